@@ -1,0 +1,1 @@
+"""A DeepSpeed trainer for FunASR recipes and any PyTorch model."""

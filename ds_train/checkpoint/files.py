@@ -1,0 +1,60 @@
+"""File operations that survive a crash or a power cut."""
+
+import errno
+import os
+import shutil
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def flush(path: Path) -> None:
+    """Force a file, or a folder's list of names, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def flush_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        flush(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to. `path` is replaced only once that is whole and on disk."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
+        flush(path.parent)
+    finally:
+        remove(temporary)
+
+
+def unused_name(path: Path, suffix: str = "", taken: Container[str] = ()) -> Path:
+    """`path` with the suffix, and with a number if that is taken too."""
+    candidate, number = path.with_name(path.name + suffix), 1
+    while candidate.exists() or candidate.name in taken:
+        number += 1
+        candidate = path.with_name(f"{path.name}{suffix}-{number}")
+    return candidate
+
+
+def rewind(path: Path, size: int) -> None:
+    """Drop what was appended to a file after it had that size."""
+    if path.exists() and path.stat().st_size > size:
+        os.truncate(path, size)

@@ -1,0 +1,79 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ds_train.errors import closest
+
+_COMMANDS = {
+    "train": "train a FunASR recipe (the default command)",
+    "check": "check a recipe and its data, without training",
+    "demo": "train and decode a tiny model on generated speech",
+    "average": "average the checkpoints of an output folder",
+    "export": "make a small model folder that loads anywhere",
+    "evaluate": "measure a model's CER and WER on a manifest",
+    "report": "write an HTML page about one or more runs",
+}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
+    _add_training_arguments(commands["train"])
+    _add_training_arguments(commands["check"])
+    commands["demo"].add_argument("--output-dir", type=Path, default=Path("demo_output"))
+    _add_folder_arguments(commands)
+
+    # The deepspeed launcher puts --local_rank before everything else. LOCAL_RANK says the same.
+    words = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))]
+    if words and words[0] not in (*commands, "-h", "--help"):
+        if words[0].isalpha() and (match := closest(words[0], commands, cutoff=0.6)):
+            parser.error(f"{words[0]} is not a command. Did you mean {match}?")
+        words.insert(0, "train")
+    if not words or words[0] not in commands:
+        return parser.parse_args(words)
+    return commands[words[0]].parse_intermixed_args(words[1:], argparse.Namespace(command=words[0]))
+
+
+def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="++KEY=VALUE", help="Hydra overrides of the recipe")
+    parser.add_argument("--config-path", "-cp", metavar="DIR", help="the recipe's folder")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="the recipe's name")
+    parser.add_argument(
+        "--deepspeed_config", "--deepspeed-config", metavar="FILE", help="a ZeRO JSON, or a shipped name such as zero2"
+    )
+    parser.add_argument("--deepspeed", action="store_true", help="accepted; DeepSpeed is always used")
+    parser.add_argument("--local_rank", "--local-rank", type=int, help="accepted from launchers")
+
+
+def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
+    average = commands["average"]
+    average.add_argument("output_dir", type=Path)
+    average.add_argument("--n", type=_positive, help="how many (default: the run's avg_nbest_model)")
+    average.add_argument("--by", choices=["best", "last"], default="best")
+
+    export = commands["export"]
+    export.add_argument("output_dir", type=Path)
+    export.add_argument("dest", type=Path)
+    export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the average)")
+
+    evaluate = commands["evaluate"]
+    evaluate.add_argument("model_dir", type=Path)
+    evaluate.add_argument("manifest", type=Path)
+    evaluate.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: model.pt)")
+    evaluate.add_argument("--json", action="store_true", help="print the result as JSON")
+    evaluate.add_argument("--batch-size", type=_positive, help="default: the recipe's decode_batch_size")
+    evaluate.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: in MODEL_DIR/evaluation/")
+    evaluate.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
+
+    report = commands["report"]
+    report.add_argument("output_dirs", type=Path, nargs="+", metavar="output_dir")
+    report.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: report.html in the first folder")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text}")
+    return int(text)

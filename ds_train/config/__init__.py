@@ -1,0 +1,1 @@
+"""Typed settings, read from a recipe and a ZeRO JSON."""

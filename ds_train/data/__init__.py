@@ -1,0 +1,1 @@
+"""From manifests to batches: reading, planning and loading."""

@@ -1,0 +1,1 @@
+"""The DeepSpeed engine: the only code that knows when the optimizer runs."""

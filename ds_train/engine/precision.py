@@ -1,0 +1,67 @@
+"""Runs a model's forward in the configured precision."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from ds_train.config.zero import EngineConfig, Precision
+
+_DTYPES = {Precision.BF16: torch.bfloat16, Precision.BF16_WEIGHTS: torch.bfloat16, Precision.FP16: torch.float16}
+_LAYERS_THAT_NEED_ONE_DTYPE = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, _NormBase, nn.RNNBase)
+
+
+def compute_dtype(config: EngineConfig) -> torch.dtype:
+    return _DTYPES.get(config.precision, torch.float32)
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
+
+
+@contextmanager
+def mixed_precision(model: nn.Module, config: EngineConfig, device: torch.device) -> Iterator[None]:
+    dtype = compute_dtype(config)
+    with ExitStack() as stack:
+        if dtype != torch.float32:
+            # Autocast is entered inside forward, because the engine turns off one that is entered around it.
+            # Its cache would hand weights that were cast under no_grad to a later pass that needs gradients.
+            autocast = torch.autocast(device.type, dtype, cache_enabled=False)
+            stack.enter_context(replaced_forward(model, autocast(model.forward)))
+        for layer in model.modules() if config.has_half_weights else ():
+            if isinstance(layer, _LAYERS_THAT_NEED_ONE_DTYPE):
+                stack.enter_context(_half_layer(layer, dtype))
+        yield
+
+
+@contextmanager
+def _half_layer(layer: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Where a model leaves autocast, or autocast does not cover a layer, fp32 values would meet half weights."""
+
+    def cast(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs)
+
+    def cast_statistics(to: torch.dtype) -> None:
+        for buffer in layer.buffers(recurse=False) if isinstance(layer, _NormBase) else ():
+            if buffer.is_floating_point():
+                buffer.data = buffer.data.to(to)
+
+    cast_statistics(dtype)
+    try:
+        with layer.register_forward_pre_hook(cast):
+            yield
+    finally:
+        cast_statistics(torch.float32)

@@ -1,0 +1,55 @@
+"""Starts DeepSpeed on this machine's accelerator."""
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from ds_train import distributed, log
+from ds_train.errors import UserError
+
+
+def start(backend: str | None = None) -> None:
+    """Join the process group. Safe to call again."""
+    log.capture(deepspeed.utils.logger.name)
+    # On CPU DeepSpeed would otherwise compile a shared-memory op, which training does not use.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    accelerator = get_accelerator()
+    if is_cpu():
+        backend = "gloo"
+    elif distributed.local_rank() >= accelerator.device_count():
+        raise UserError(
+            f"local rank {distributed.local_rank()} has no device: {accelerator.device_count()} are visible"
+        )
+    accelerator.set_device(distributed.local_rank())
+    backend = backend or accelerator.communication_backend_name()
+    distributed.initialize(backend)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def is_cpu() -> bool:
+    return get_accelerator().device_name() == "cpu"
+
+
+def device() -> torch.device:
+    return torch.device(get_accelerator().device_name(distributed.local_rank()))
+
+
+def total_memory() -> int:
+    return get_accelerator().total_memory()
+
+
+def empty_cache() -> None:
+    get_accelerator().empty_cache()
+
+
+def supports_fp16() -> bool:
+    return bool(get_accelerator().is_fp16_supported())
+
+
+def has_fast_bf16() -> bool:
+    """Without the instructions, bfloat16 is emulated and many times slower than fp32."""
+    if is_cpu():
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    if device().type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(get_accelerator().is_bf16_supported())

@@ -1,0 +1,15 @@
+"""FunASR's models, datasets, model folders and decoding. Nothing else imports funasr."""
+
+import importlib.util
+
+from ds_train.errors import UserError
+from ds_train.log import quietly
+
+if importlib.util.find_spec("funasr") is None:
+    raise UserError("a FunASR recipe needs the extra `funasr`: pip install 'funasr>=1.4.16,<1.5' kaldi-native-fbank")
+
+with quietly():
+    from funasr.utils import version_checker
+
+# Models that nest an AutoModel would ask PyPI for updates, whatever the recipe says.
+version_checker.check_for_update = lambda disable=False: None

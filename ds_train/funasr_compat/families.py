@@ -1,0 +1,41 @@
+"""What differs between FunASR's model families. The loop knows none of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Family:
+    accepts_empty_targets: bool = False
+    has_tags: bool = False  # each line starts with language, emotion, event and text-norm tags
+    reads_llm_weights: bool = True  # to build the model; if not, the LLM's config and tokenizer are enough
+    decodes_batches: bool = True
+    decodes_chats: bool = False  # takes a whole conversation in place of audio
+    decode_options: dict[str, Any] = field(default_factory=dict)
+    cannot_transcribe: str = ""
+
+
+_KEYWORD_SPOTTER = Family(
+    accepts_empty_targets=True, cannot_transcribe="a keyword spotter detects keywords, and does not transcribe"
+)
+_FAMILIES = {
+    "Transformer": Family(accepts_empty_targets=True),  # Conformer and both Branchformers descend from it
+    "Paraformer": Family(),
+    "ParaformerStreaming": Family(decodes_batches=False, decode_options={"is_final": True}),
+    "SenseVoiceSmall": Family(accepts_empty_targets=True, has_tags=True),
+    "FsmnKWS": _KEYWORD_SPOTTER,
+    "FsmnKWSMT": _KEYWORD_SPOTTER,
+    "SanmKWS": _KEYWORD_SPOTTER,
+    "FunASRNano": Family(reads_llm_weights=False),
+    "LLMASR": Family(decodes_batches=False),
+    "LLMASR2": Family(decodes_batches=False, decodes_chats=True),
+    "LLMASR4": Family(decodes_batches=False, decodes_chats=True),
+}
+
+
+def family_of(model: nn.Module) -> Family:
+    """A user's subclass belongs to its parent's family."""
+    known = (_FAMILIES[kind.__name__] for kind in type(model).__mro__ if kind.__name__ in _FAMILIES)
+    return next(known, Family())

@@ -1,0 +1,1 @@
+"""Observers of a run. No result depends on them, or on their order."""

@@ -1,0 +1,98 @@
+"""The hook interface, and the list that calls it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import hydra
+
+from ds_train import distributed
+from ds_train.errors import UserError, one_line
+from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
+
+
+class Hook:
+    """Override the events that you need."""
+
+    priority: int = 50  # lower runs first
+    interval: int = 1  # step events fire on every `interval`-th optimizer step
+    every_rank: bool = False  # by default a hook runs on rank 0 alone
+
+    def before_train(self, run: Run) -> None: ...
+
+    def after_train(self, run: Run, result: RunResult) -> None: ...
+
+    def before_epoch(self, run: Run) -> None: ...
+
+    def after_epoch(self, run: Run, report: EpochReport) -> None: ...
+
+    def before_step(self, run: Run) -> None: ...
+
+    def after_step(self, run: Run, report: StepReport) -> None: ...
+
+    def before_validation(self, run: Run) -> None: ...
+
+    def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Once for each validation set."""
+
+    def before_save(self, run: Run) -> None: ...
+
+    def after_save(self, run: Run, report: SaveReport) -> None:
+        """When the save is on disk, which may be a few steps later."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values to keep in each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before `before_train`, when a run resumes."""
+
+    def close(self) -> None:
+        """Called last, also after an error."""
+
+
+class Hooks:
+    def __init__(self, hooks: Iterable[Hook], run: Run) -> None:
+        self._run = run
+        self._hooks: dict[str, Hook] = {}
+        for hook in sorted(hooks, key=lambda hook: hook.priority):
+            if hook.interval < 1:
+                raise UserError(f"{type(hook).__name__}.interval must be at least 1")
+            name = f"{distributed.rank()}/{type(hook).__name__}"
+            while name in self._hooks:
+                name += "+"
+            if hook.every_rank or distributed.is_master():
+                self._hooks[name] = hook
+
+    def emit(self, event: str, *report: object, step: int = 0) -> None:
+        for hook in self._hooks.values():
+            if step % hook.interval == 0:
+                getattr(hook, event)(self._run, *report)
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        """This rank's states. Their names start with the rank."""
+        return {name: state for name, hook in self._hooks.items() if (state := hook.state_dict())}
+
+    def load_state_dict(self, states: Mapping[str, dict[str, Any]]) -> None:
+        for name, hook in self._hooks.items():
+            if name in states:
+                hook.load_state_dict(states[name])
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.close()
+
+
+def hook_from_recipe(entry: Mapping[str, Any]) -> Hook:
+    """`priority` and `interval` are set on the hook, so its class need not take them."""
+    arguments = {key: value for key, value in entry.items() if key not in ("priority", "interval")}
+    try:
+        hook = hydra.utils.instantiate(arguments, _convert_="all")
+    except hydra.errors.HydraException as error:
+        raise UserError(f"train_conf.hooks: {one_line(error.__cause__ or error)}") from error
+    if not isinstance(hook, Hook):
+        raise UserError(f"train_conf.hooks: {dict(entry)} needs a _target_ that names a subclass of ds_train.Hook")
+    for key in entry.keys() - arguments.keys():
+        if not isinstance(entry[key], int):
+            raise UserError(f"train_conf.hooks: {key} must be a whole number, not {entry[key]!r}")
+        setattr(hook, key, entry[key])
+    return hook

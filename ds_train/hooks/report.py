@@ -1,0 +1,5 @@
+from ds_train.hooks.base import Hook
+
+
+class Report(Hook):
+    pass

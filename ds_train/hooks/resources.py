@@ -1,0 +1,110 @@
+"""Where time and memory go."""
+
+import time
+from typing import Any
+
+import torch
+
+from ds_train.hooks.base import Hook
+from ds_train.hooks.events import EpochReport, Run, SaveReport, StepReport, ValidationReport
+from ds_train.log import FILE_ONLY, log
+from ds_train.metrics.memory import memory_use
+from ds_train.metrics.meters import MetricLogger, clock
+
+_STEPS_TO_JUDGE = 30
+_TOLERATED_WAIT = 0.1
+
+
+class Timing(Hook):
+    """Seconds by phase: the last, the mean and the sum, in train.log after each epoch."""
+
+    def __init__(self, loader_workers: int) -> None:
+        self.phases = MetricLogger()
+        self._workers = loader_workers
+        self._warm = False
+        self._since = time.perf_counter()
+
+    def after_step(self, run: Run, report: StepReport) -> None:
+        if self._warm:  # the first step waits for the workers to start
+            self.phases.update(**report.seconds)
+            if self.phases.meters["total_time"].count == _STEPS_TO_JUDGE:
+                self._judge_the_wait()
+        self._warm = True
+
+    def before_validation(self, run: Run) -> None:
+        self._since = time.perf_counter()
+
+    def after_validation(self, run: Run, report: ValidationReport) -> None:
+        self.phases.update(validation=time.perf_counter() - self._since)
+        self._since = time.perf_counter()
+
+    def after_save(self, run: Run, report: SaveReport) -> None:
+        self.phases.update(save_pause=report.pause_seconds)
+
+    def after_epoch(self, run: Run, report: EpochReport) -> None:
+        for name, meter in self.phases.meters.items():
+            log.info(
+                f"time, {name}: last {meter.value:.3f} s, mean {meter.global_avg:.3f} s, sum {meter.total:.1f} s",
+                extra=FILE_ONLY,
+            )
+
+    def _judge_the_wait(self) -> None:
+        share = self.phases.meters["data_load"].total / self.phases.meters["total_time"].total
+        if share > _TOLERATED_WAIT:
+            log.warning(
+                f"{share:.0%} of the time goes to waiting for data. Raise dataset_conf.num_workers (now "
+                f"{self._workers}) if cores are free, or keep the audio on a local disk as WAV at the model's rate."
+            )
+
+
+class Memory(Hook):
+    def before_train(self, run: Run) -> None:
+        log.info(f"before training, {memory_use()}", extra=FILE_ONLY)
+
+    def after_validation(self, run: Run, report: ValidationReport) -> None:
+        log.info(f"after validation, {memory_use()}", extra=FILE_ONLY)
+
+    def after_epoch(self, run: Run, report: EpochReport) -> None:
+        log.info(f"after epoch {run.progress.epoch_number}, {memory_use()}", extra=FILE_ONLY)
+
+
+class EpochSummary(Hook):
+    def before_epoch(self, run: Run) -> None:
+        self._began, self._audio = time.perf_counter(), 0.0
+
+    before_train = before_epoch
+
+    def after_step(self, run: Run, report: StepReport) -> None:
+        self._audio += report.audio_seconds
+
+    def after_epoch(self, run: Run, report: EpochReport) -> None:
+        seconds = time.perf_counter() - self._began
+        stats = "".join(f", {name} {report.train[name]:.3f}" for name in ("loss", "acc") if name in report.train)
+        speed = f", {self._audio / seconds:.0f} s of audio per second" if self._audio else ""
+        log.info(f"epoch {run.progress.epoch_number}/{run.max_epoch} took {clock(seconds)}{speed}; training{stats[1:]}")
+
+
+class Profile(Hook):
+    """A trace of three steps, after two to warm up."""
+
+    def __init__(self) -> None:
+        self._profiler: Any = None
+
+    def before_train(self, run: Run) -> None:
+        trace = run.output_dir / "profile" / "trace.json"
+
+        def write(profiler: Any) -> None:
+            trace.parent.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(trace))
+            log.info(f"wrote {trace}; open it in Perfetto or chrome://tracing")
+
+        schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+        self._profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
+        self._profiler.start()
+
+    def after_step(self, run: Run, report: StepReport) -> None:
+        self._profiler.step()
+
+    def close(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()

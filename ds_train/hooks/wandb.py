@@ -1,0 +1,56 @@
+"""Weights & Biases."""
+
+import os
+from typing import Any
+
+from ds_train.config.settings import TrainSettings
+from ds_train.errors import UserError
+from ds_train.hooks.base import Hook
+from ds_train.hooks.events import Run, StepReport, ValidationReport
+from ds_train.hooks.tensorboard import step_curves, validation_curves
+
+
+class WeightsAndBiases(Hook):
+    def __init__(self, settings: TrainSettings) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise UserError("train_conf.use_wandb needs the extra `wandb`: pip install wandb") from None
+        self._wandb = wandb
+        self._settings = settings
+        self._id: str | None = None
+        self._run: Any = None
+
+    def before_train(self, run: Run) -> None:
+        settings = self._settings
+        if settings.wandb_token:
+            os.environ["WANDB_API_KEY"] = settings.wandb_token
+        self._run = self._wandb.init(
+            project=settings.wandb_project,
+            entity=settings.wandb_team,
+            name=settings.wandb_exp_name,
+            config=settings.model_dump(exclude={"wandb_token"}),
+            dir=run.output_dir,
+            id=self._id,
+            resume="allow",
+            job_type="training",
+            # Its metadata has the command line, and with that the key.
+            settings=self._wandb.Settings(console="off", x_disable_meta=bool(settings.wandb_token)),
+        )
+
+    def after_step(self, run: Run, report: StepReport) -> None:
+        if report.is_logged:
+            self._run.log(step_curves(report), step=run.progress.step)
+
+    def after_validation(self, run: Run, report: ValidationReport) -> None:
+        self._run.log(validation_curves(report), step=run.progress.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self._run.id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._id = state["id"]
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()

@@ -1,0 +1,105 @@
+"""Where words go: ours to rank 0's screen and train.log, other libraries' to train.log alone."""
+
+import io
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ds_train import distributed
+
+log = distributed.get_logger("ds_train")
+FILE_ONLY = {"file_only": True}
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Keys and transcripts are users' text: they must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+class _Screen(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if distributed.is_master() and not getattr(record, "file_only", False):
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            with suppress(OSError):  # a closed terminal must not stop the last save
+                tqdm.write(prefix + printable(record.getMessage()), file=sys.stdout)
+                sys.stdout.flush()
+
+
+class _File(logging.Handler):
+    """Holds lines back until the run owns its output folder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self.path: Path | None = None
+        self.waiting: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if distributed.is_master():
+            self.write(printable(self.format(record)))
+
+    def write(self, line: str) -> None:
+        self.waiting.append(line + "\n")
+        if self.path is not None:
+            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
+                file.writelines(self.waiting)
+            self.waiting.clear()
+
+
+_screen, _file = _Screen(), _File()
+
+
+def set_up(*, capture_libraries: bool = False) -> None:
+    """Send our records to the screen and the file. A command line also takes over everyone else's."""
+    ours = log.logger
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+    ours.addHandler(_screen)
+    ours.addHandler(_file)
+    if capture_libraries:
+        logging.captureWarnings(True)
+        logging.basicConfig(level=logging.WARNING, handlers=[_file], force=True)
+
+
+def capture(name: str) -> None:
+    """Keep a library that has its own handlers off the screen."""
+    logger = logging.getLogger(name)
+    logger.handlers = [_file]
+    logger.propagate = False
+
+
+def write_to(path: Path | None) -> None:
+    _file.path = path
+
+
+def write_from_any_rank(text: str) -> None:
+    _file.write(printable(text))
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For a dry run of something that will say the same again."""
+    log.logger.disabled = True
+    try:
+        yield
+    finally:
+        log.logger.disabled = False
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Send what a library prints to the file."""
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        if text := printed.getvalue().strip():
+            log.info(text, extra=FILE_ONLY)

@@ -1,0 +1,189 @@
+"""Saves. Training pauses while the shards are written; rank 0 then finishes and commits in the background."""
+
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ds_train import distributed
+from ds_train.checkpoint import files
+from ds_train.checkpoint.folder import BEST, LATEST, NEWEST, SHARDS, RunFolder, average_name, checkpoint_name
+from ds_train.checkpoint.ledger import Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
+from ds_train.checkpoint.weights import Weights, average, load_weights
+from ds_train.config.settings import TrainSettings
+from ds_train.engine.engine import Engine
+from ds_train.engine.saved import CLIENT_KEY
+from ds_train.errors import RunError
+from ds_train.hooks.base import Hooks
+from ds_train.hooks.events import SaveReport
+from ds_train.log import log
+from ds_train.loop.state import RunState
+
+
+@dataclass(frozen=True)
+class _Pending:
+    report: SaveReport
+    commit: Future | None  # rank 0's
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, engine: Engine, settings: TrainSettings, hooks: Hooks) -> None:
+        self.folder = folder
+        self._engine = engine
+        self._settings = settings
+        self._hooks = hooks
+        self._pending: _Pending | None = None
+        self._background = ThreadPoolExecutor(1)
+        self._is_on_masters_node = distributed.from_master(socket.gethostname()) == socket.gethostname()
+        self._left_out = _left_out(engine.model, settings.effective_save_name_excludes)
+        self._told_of_fallback = False
+
+    @property
+    def has_committed(self) -> bool:
+        """On rank 0: the background work is over, and `wait` will not block."""
+        return self._pending is not None and self._pending.commit is not None and self._pending.commit.done()
+
+    def save(self, state: RunState, scores: Scores | None) -> None:
+        """Collective. Without scores only shards are saved, so that the ranking is not touched."""
+        began = time.perf_counter()
+        self.wait()
+        self._hooks.emit("before_save")
+        progress, folder = state.progress, self.folder
+        with self._writing():
+            hook_states = self._hooks.state_dict()
+        state.hooks = {name: value for states in distributed.gather(hook_states) for name, value in states.items()}
+        tag = distributed.from_master(self._unused_tag(progress.step))
+        written = self._engine.save(folder.staging / SHARDS / tag, state.as_plain_values())
+        with self._writing():
+            for error in written.errors:
+                raise error
+            for file in () if self._is_on_masters_node else written.sizes:
+                files.flush(folder.staging / SHARDS / tag / file)  # rank 0 can flush only what its own node has cached
+        sizes = {name: size for part in distributed.gather(written.sizes) for name, size in part.items()}
+        ledger = folder.draft().with_resume_point(ResumePoint(tag=tag, step=progress.step, files=sizes))
+        name, contents = None, None
+        if scores is not None:
+            name = checkpoint_name(progress.epoch, progress.step_in_epoch)
+            entry = Checkpoint(name=name, step=progress.step, scores=scores)
+            keep = self._settings.keep_nbest_models
+            ledger = ledger.with_checkpoint(entry, self._metric(scores), keep, state.fingerprints.validation)
+            ledger = ledger.but(start_scores=state.start_scores)
+            contents = self._contents(state)
+        is_best = name is not None and ledger.ranking()[0].name == name
+        commit = self._background.submit(self._commit, ledger, contents) if distributed.is_master() else None
+        weights = folder.path / name if name else None
+        report = SaveReport(progress.step, folder.path / SHARDS / tag, weights, is_best, time.perf_counter() - began)
+        self._pending = _Pending(report, commit)
+
+    def wait(self) -> None:
+        """Collective: see the last save through."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self._writing():
+                if pending.commit is not None:
+                    pending.commit.result()
+            self.folder.ledger = distributed.from_master(self.folder.ledger)
+            self._hooks.emit("after_save", pending.report)
+
+    def close(self) -> None:
+        """Also after an error, a save that has begun is finished before the folder is let go."""
+        self._background.shutdown()
+
+    def needs_average(self) -> bool:
+        ledger, count = self.folder.ledger, self._settings.avg_nbest_model
+        wanted = (average_name(count), ledger.choose(count))
+        made = (ledger.average.name, ledger.average.sources) if ledger.average else None
+        exists = distributed.from_master((self.folder.path / wanted[0]).exists())
+        return bool(wanted[1]) and not (made == wanted and exists)
+
+    def save_average(self, score: Callable[[Weights], Scores]) -> None:
+        """Collective."""
+        folder, count = self.folder, self._settings.avg_nbest_model
+        sources, staged = folder.ledger.choose(count), folder.staging / average_name(count)
+        with self._writing():
+            if distributed.is_master():
+                present = [folder.path / name for name in sources if (folder.path / name).exists()]
+                if len(present) < len(sources):
+                    log.warning(
+                        f"only {len(present)} of the best {len(sources)} checkpoints are still in {folder.path}"
+                    )
+                staged.parent.mkdir(exist_ok=True)
+                distributed.save_on_master({"state_dict": average(present or [folder.path / NEWEST])}, staged)
+        scores = score(load_weights(staged))
+        with self._writing():
+            if distributed.is_master():
+                folder.commit(folder.draft().but(average=Average(name=staged.name, sources=sources, scores=scores)))
+        folder.ledger = distributed.from_master(folder.ledger)
+
+    def _unused_tag(self, step: int) -> str:
+        taken = [point.tag for point in self.folder.ledger.resume]
+        return files.unused_name(self.folder.path / SHARDS / f"checkpoint-{step}", taken=taken).name
+
+    def _metric(self, scores: Scores) -> str:
+        wanted = self._settings.avg_keep_nbest_models_type
+        if wanted in first_set(scores):
+            return wanted
+        if scores and not self._told_of_fallback:
+            log.info(f"the model reports no {wanted}, so checkpoints are ranked by loss")
+            self._told_of_fallback = True
+        return "loss"
+
+    def _contents(self, state: RunState) -> dict[str, Any]:
+        weights = {name: value for name, value in self._engine.full_weights().items() if name not in self._left_out}
+        position = replace(RunState(), progress=state.progress, fingerprints=state.fingerprints).as_plain_values()
+        ours = {"engine": {"updates": self._engine.schedule.updates}, "run": position}
+        return {"state_dict": weights, "epoch": state.progress.epoch, "step": state.progress.step, CLIENT_KEY: ours}
+
+    def _commit(self, ledger: Ledger, contents: dict[str, Any] | None) -> None:
+        folder, staging = self.folder, self.folder.staging
+        (staging / LATEST).write_text(ledger.resume[0].tag)
+        if contents is not None:
+            newest, best = ledger.checkpoints[-1], ledger.ranking()[0]
+            distributed.save_tensors(contents, staging / newest.name)
+            shutil.copyfile(staging / newest.name, staging / NEWEST)
+            source = (staging if best is newest else folder.path) / best.name
+            if best is newest or (best != folder.ledger.best and source.exists()):
+                shutil.copyfile(source, staging / BEST)
+            ours = [entry.name for entry in folder.ledger.checkpoints]
+            folder.set_aside({newest.name, *(() if ours else (NEWEST, BEST))} - set(ours))
+        folder.commit(ledger)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A failure on any rank fails all, and gives the space back."""
+        try:
+            with distributed.together():
+                yield
+        except RunError as error:
+            if distributed.is_master():
+                with suppress(OSError):
+                    self.folder.reload()
+                    self.folder.tidy()
+            points = self.folder.ledger.resume
+            stands = f"The checkpoint of step {points[0].step} is whole" if points else "Nothing was saved before"
+            raise RunError(
+                f"cannot save to {self.folder.path}: {error}\n  {stands}. Run the same command to carry on."
+            ) from error
+
+
+def _left_out(model: Any, prefixes: list[str]) -> set[str]:
+    """Only frozen tensors: an export takes them from the shards, which is right only for what never changes."""
+    chosen = {
+        name: value for name, value in model.state_dict(keep_vars=True).items() if name.startswith(tuple(prefixes))
+    }
+    frozen = {
+        name
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if name in chosen and not chosen[name].requires_grad
+    }
+    if trained := [name for name, value in chosen.items() if getattr(value, "requires_grad", False)]:
+        log.warning(
+            f"effective_save_name_excludes names {len(trained)} trained tensors, such as {trained[0]}; they are saved"
+        )
+    if frozen:
+        log.info(f"{len(frozen)} frozen tensors are left out of model.pt*; `ds-train export` makes a whole model")
+    return frozen

@@ -1,0 +1,1 @@
+"""Weighted totals, meters and error rates."""

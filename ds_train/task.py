@@ -1,0 +1,51 @@
+"""The model contract: `model(**batch)` returns `(loss, stats, weight)`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+
+from ds_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    loss: torch.Tensor  # the batch's mean loss
+    stats: dict[str, torch.Tensor]  # scalars to report, on the loss's device; always has "loss"
+    weight: torch.Tensor  # what the loss is a mean over: utterances or tokens
+
+    @classmethod
+    def parse(cls, returned: object) -> "ModelOutput":
+        if not (isinstance(returned, tuple | list) and len(returned) == 3):
+            raise UserError(f"the model returned a {type(returned).__name__}; it must return (loss, stats, weight)")
+        loss, stats, weight = returned
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            raise UserError("the model's loss must be a tensor with one element")
+        if not _is_scalar(weight) or not isinstance(stats, Mapping | None):
+            raise UserError("the model's stats must be a dict, and its weight one number")
+        values = {**(stats or {}), "loss": loss}
+        scalars = {str(name): _scalar(value, loss.device) for name, value in values.items() if _is_scalar(value)}
+        return cls(loss.reshape(()).float(), scalars, _scalar(weight, loss.device))
+
+
+def map_tensors(value: Any, function: Any) -> Any:
+    """Apply `function` to each tensor in a nest of dicts, lists and tuples."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(item, function) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(item, function) for item in value)
+    return value
+
+
+def _is_scalar(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, Real)
+
+
+def _scalar(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().reshape(()).to(device, torch.float64, non_blocking=device.type != "cpu")
+    return torch.full((), float(value), dtype=torch.float64, device=device)
