@@ -10,10 +10,11 @@ from ds_train import distributed, log
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.config.recipe import Recipe, parse_settings, warn_of_unknown_keys
 from ds_train.config.settings import Settings
-from ds_train.config.zero import load_engine_config
+from ds_train.config.zero import EngineConfig, load_engine_config
 from ds_train.data.manifest import list_manifests
 from ds_train.engine.deepspeed_config import check_config, check_model
 from ds_train.engine.engine import Engine
+from ds_train.engine.optimizers import Optimization
 from ds_train.engine.tuning import tuned
 from ds_train.errors import UserError
 from ds_train.hooks.base import Hook, hook_from_recipe
@@ -61,12 +62,8 @@ def open_trainer(job: Job, hooks: Sequence[Hook] = ()) -> Iterator[Trainer]:
     with ExitStack() as stack:
         stack.callback(log.write_to, None)
         with distributed.together():
-            check_config(job.engine)
-            check_model(model, job.engine)
             all_hooks = [*_built_in_hooks(settings), *map(hook_from_recipe, train.hooks), *hooks]
-        config = stack.enter_context(tuned(model, job.engine, train))
-        optimization = job.optimization.overruled_by(config, job.total_steps)
-        print_overview(job, config, optimization)
+        config, optimization = stack.enter_context(_prepared(job))
         with distributed.together():
             folder = RunFolder(settings.output_dir)
             if distributed.is_master():
@@ -82,10 +79,29 @@ def open_trainer(job: Job, hooks: Sequence[Hook] = ()) -> Iterator[Trainer]:
         engine = Engine(model, config, optimization, start.saved)
         stack.callback(engine.release)
         del start  # it holds a whole copy of the weights
-        decoding = job.transcriber and Decoding(
-            job.transcriber, train.decode_batch_size, train.decode_max_utterances, settings.seed
-        )
+        limits = (train.decode_batch_size, train.decode_max_utterances, settings.seed)
+        decoding = Decoding(job.transcriber, *limits) if job.transcriber else None
         yield Trainer(engine, folder, state, settings, job.feeds, all_hooks, decoding)
+
+
+def rehearse(job: Job) -> None:
+    """The checks of start-up, without touching the output folder."""
+    for entry in job.settings.train_conf.hooks:
+        hook_from_recipe(entry)
+    with _prepared(job) as (config, _):
+        if job.feeds.training:
+            preflight.try_hardest_batch(job.model, config, job.feeds.training, job.settings.dataset_conf)
+
+
+@contextmanager
+def _prepared(job: Job) -> Iterator[tuple[EngineConfig, Optimization]]:
+    with distributed.together():
+        check_config(job.engine)
+        check_model(job.model, job.engine)
+    with tuned(job.model, job.engine, job.settings.train_conf) as config:
+        optimization = job.optimization.overruled_by(config, job.total_steps)
+        print_overview(job, config, optimization)
+        yield config, optimization
 
 
 def _built_in_hooks(settings: Settings) -> list[Hook]:

@@ -276,4 +276,4 @@ def print_on_master_only(enabled: bool = True, *, time_stamps: bool = True) -> N
             stamp = [f"[{datetime.now():%H:%M:%S}]"] if time_stamps else []
             _plain_print(*stamp, *values, **options)
 
-    builtins.print = print_on_master if enabled else _plain_print  # type: ignore[assignment]
+    builtins.print = print_on_master if enabled else _plain_print

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+NEEDS_FUNASR = "FunASR recipes need the extra `funasr`: pip install 'funasr>=1.4.16,<1.5' kaldi-native-fbank"
+
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message gives in full."""

@@ -67,6 +67,7 @@ class Ledger(Record):
     start_scores: Scores = {}
     average: Average | None = None
     assets: tuple[str, ...] = ()
+    leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
     discard: tuple[str, ...] = ()  # what this commit prunes
 
     @classmethod

@@ -29,7 +29,10 @@ def score_table(ledger: Ledger) -> list[list[str]]:
         rows[f"best ({ledger.best.name})"] = ledger.best.scores
     if ledger.average:
         rows[f"average of {len(ledger.average.sources)} ({ledger.average.name})"] = ledger.average.scores
-    rows = {label: scores for label, scores in rows.items() if scores}
+    return table({label: scores for label, scores in rows.items() if scores})
+
+
+def table(rows: dict[str, Scores]) -> list[list[str]]:
     columns = list(
         dict.fromkeys(
             (name, stat) for scores in rows.values() for name in scores for stat in _SHOWN if stat in scores[name]
@@ -43,9 +46,9 @@ def score_table(ledger: Ledger) -> list[list[str]]:
     return [header, *cells] if cells else []
 
 
-def table_lines(table: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+def table_lines(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 def setbacks(ledger: Ledger) -> list[str]:

@@ -80,12 +80,12 @@ def _owners(weights: Weights) -> dict[str, str]:
     }
 
 
-def _chunks(names: list[str], weights: Weights, parts: int = 8) -> list[list[str]]:
-    limit = max(2**22, sum(weights[name].numel() for name in names) // parts)
+def _chunks(names: list[str], weights: Weights, parts: int = 16) -> list[list[str]]:
+    limit = max(2**20, sum(weights[name].numel() for name in names) // parts)
     chunks: list[list[str]] = [[]]
     size = 0
     for name in names:
-        if size > limit:
+        if size >= limit:
             chunks.append([])
             size = 0
         chunks[-1].append(name)

@@ -22,12 +22,26 @@ Recipe = dict[str, Any]
 
 _ALSO_AT_TOP_LEVEL = ("use_deepspeed", "deepspeed_config", "use_fsdp")
 # These need no effect: FunASR never reads the first three, and the engine makes the others needless.
-_HARMLESS_TRAIN_KEYS = (
-    ["avg_checkpoint_interval", "best_model_criterion", "val_scheduler_criterion", "find_unused_parameters", "use_ddp"]
-)
+_HARMLESS_TRAIN_KEYS = [
+    "avg_checkpoint_interval",
+    "best_model_criterion",
+    "val_scheduler_criterion",
+    "find_unused_parameters",
+    "use_ddp",
+]
 # FunASR's own classes read these, or stock recipes carry them.
-_FUNASR_KEYS = ["model", "model_path", "model_revision", "hub", "check_latest", "is_training", "disable_update", "disable_log", "disable_pbar", "log_level", "ncpu", "ngpu", "debug", "use_ddp", "fp16", "bf16", "config", "normalize", "specaug", "frontend", "tokenizer", "encoder", "decoder", "predictor", "llm", "token_lists", "seg_dicts", "token_list", "vocab_size", "input_size", "batch_size", "ctc_weight", "ctc_vocab_size", "ctc_tokenizer", "detach_ctc_decoder", "decoding_ctc_weight", "beam_size", "keywords", "language", "jieba_usr_dict"]
-_FUNASR_DATA_KEYS = ["buffer_size", "dataloader", "persistent_workers", "preprocessor_speech", "preprocessor_text", "preprocessor_noise", "retry", "seaco_id", "int_pad_value", "float_pad_value", "sos", "eos", "prompt", "prompt_classes", "batch_size_scale_ratio_max", "batch_size_token_max", "audio_adaptor_downsample_rate", "audio_encoder_downsample_rate", "audio_downsample_rate", "multiturn_num_max", "do_think", "sys_prompt", "use_dynamic_output_ratio", "ctc_tokenizer", "min_token_length", "rank_split", "save_meta"]
+_FUNASR_KEYS = """
+    model model_path model_revision hub check_latest is_training disable_update disable_log disable_pbar log_level
+    ncpu ngpu debug use_ddp fp16 bf16 config normalize specaug frontend tokenizer encoder decoder predictor llm
+    token_lists seg_dicts token_list vocab_size input_size batch_size ctc_weight ctc_vocab_size ctc_tokenizer
+    detach_ctc_decoder decoding_ctc_weight beam_size keywords language jieba_usr_dict
+""".split()
+_FUNASR_DATA_KEYS = """
+    buffer_size dataloader persistent_workers preprocessor_speech preprocessor_text preprocessor_noise retry seaco_id
+    int_pad_value float_pad_value sos eos prompt prompt_classes batch_size_scale_ratio_max batch_size_token_max
+    audio_adaptor_downsample_rate audio_encoder_downsample_rate audio_downsample_rate multiturn_num_max do_think
+    sys_prompt use_dynamic_output_ratio ctc_tokenizer min_token_length rank_split save_meta
+""".split()
 
 
 def load_recipe(config_path: str | None, config_name: str | None, overrides: Sequence[str]) -> Recipe:
@@ -43,6 +57,8 @@ def load_recipe(config_path: str | None, config_name: str | None, overrides: Seq
             f"cannot read the override {error.override}\n"
             "  Write ++key=value, and quote a value with special characters: ++key=\"'a b,c'\""
         ) from error
+    except RecursionError:
+        raise UserError(f"recipe {config_name}: nested too deeply") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise UserError(f"recipe {config_name}, line {line}: not valid YAML: {error.problem}") from error

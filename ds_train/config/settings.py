@@ -47,52 +47,75 @@ class Section(BaseModel):
 class TrainSettings(Section):
     """`train_conf`"""
 
-    max_epoch: int = Field(100, ge=0, description="Epochs to train. Raise it to carry on with a finished run.")
-    accum_grad: int = Field(1, ge=1, description="Batches per rank in one optimizer step.")
-    grad_clip: float = Field(10.0, description="Largest gradient norm; 0 or less turns clipping off.")
-    grad_clip_type: float = Field(2.0, gt=0, description="Which norm. Stages 1 to 3 take only 2.")
+    max_epoch: int = Field(default=100, ge=0, description="Epochs to train. Raise it to carry on with a finished run.")
+    accum_grad: int = Field(default=1, ge=1, description="Batches per rank in one optimizer step.")
+    grad_clip: float = Field(default=10.0, description="Largest gradient norm; 0 or less turns clipping off.")
+    grad_clip_type: float = Field(default=2.0, gt=0, description="Which norm. Stages 1 to 3 take only 2.")
     loss_weighting: Literal["weight", "equal"] = Field(
-        "weight", description="`weight` weighs each batch by the model's weight; `equal` takes the plain mean."
+        default="weight", description="`weight` weighs each batch by the model's weight; `equal` takes the plain mean."
     )
-    use_fp16: bool = Field(False, description="Half precision with dynamic loss scaling.")
-    use_bf16: bool = Field(False, description="bfloat16 autocast over fp32 weights.")
-    fast: bool = Field(False, description="Use the speed-ups that change rounding, where this hardware gains by them.")
-    activation_checkpointing: bool = Field(False, description="Recompute each block in backward, to save memory.")
-    use_deepspeed: bool = Field(False, description="Read `deepspeed_config`. Also accepted at the top level.")
-    deepspeed_config: str | None = Field(None, description="A ZeRO JSON, or a shipped name such as `zero2`.")
-    use_fsdp: bool = Field(False, description="Without a JSON, use ZeRO stage 3.")
-    log_interval: int = Field(50, ge=1, description="One rank's batches between log lines.")
-    validate_interval: int = Field(5000, description="One rank's batches between validations; 0 or less: by epoch.")
-    save_checkpoint_interval: int = Field(5000, description="One rank's batches between saves; 0 or less: by epoch.")
-    keep_nbest_models: int = Field(500, description="Weight files to keep, beside the newest; 0 or less keeps all.")
-    avg_nbest_model: int = Field(10, ge=0, description="How many of the best to average after training; 0 for none.")
+    use_fp16: bool = Field(default=False, description="Half precision with dynamic loss scaling.")
+    use_bf16: bool = Field(default=False, description="bfloat16 autocast over fp32 weights.")
+    fast: bool = Field(
+        default=False, description="Use the speed-ups that change rounding, where this hardware gains by them."
+    )
+    activation_checkpointing: bool = Field(
+        default=False, description="Recompute each block in backward, to save memory."
+    )
+    use_deepspeed: bool = Field(default=False, description="Read `deepspeed_config`. Also accepted at the top level.")
+    deepspeed_config: str | None = Field(default=None, description="A ZeRO JSON, or a shipped name such as `zero2`.")
+    use_fsdp: bool = Field(default=False, description="Without a JSON, use ZeRO stage 3.")
+    log_interval: int = Field(default=50, ge=1, description="One rank's batches between log lines.")
+    validate_interval: int = Field(
+        default=5000, description="One rank's batches between validations; 0 or less: by epoch."
+    )
+    save_checkpoint_interval: int = Field(
+        default=5000, description="One rank's batches between saves; 0 or less: by epoch."
+    )
+    keep_nbest_models: int = Field(
+        default=500, description="Weight files to keep, beside the newest; 0 or less keeps all."
+    )
+    avg_nbest_model: int = Field(
+        default=10, ge=0, description="How many of the best to average after training; 0 for none."
+    )
     avg_keep_nbest_models_type: Literal["acc", "loss", "cer", "wer"] = Field(
-        "acc", description="What ranks checkpoints. A model without `acc` is ranked by loss."
+        default="acc", description="What ranks checkpoints. A model without `acc` is ranked by loss."
     )
     early_stopping_patience: int = Field(
-        0, description="Stop after this many epochs without a better validation loss, or error rate if one ranks."
+        default=0,
+        description="Stop after this many epochs without a better validation loss, or error rate if one ranks.",
     )
-    decode: bool = Field(False, description="Decode in validation, for CER and WER. Implied when one of them ranks.")
-    decode_max_utterances: int = Field(1000, description="Utterances decoded per validation set; 0 or less: all.")
-    decode_batch_size: int = Field(16, ge=1, description="Utterances decoded at once, where the model takes batches.")
+    decode: bool = Field(
+        default=False, description="Decode in validation, for CER and WER. Implied when one of them ranks."
+    )
+    decode_max_utterances: int = Field(
+        default=1000, description="Utterances decoded per validation set; 0 or less: all."
+    )
+    decode_batch_size: int = Field(
+        default=16, ge=1, description="Utterances decoded at once, where the model takes batches."
+    )
     resume: bool | str = Field(
-        True, union_mode="left_to_right", description="Carry on from the output folder; or a folder, file or https URL."
+        default=True,
+        union_mode="left_to_right",
+        description="Carry on from the output folder; or a folder, file or https URL.",
     )
-    effective_save_name_excludes: Names = Field([], description="Prefixes of frozen tensors left out of `model.pt*`.")
-    timeout: float = Field(1800, gt=0, description="Seconds without progress after which the job ends.")
+    effective_save_name_excludes: Names = Field(
+        default=[], description="Prefixes of frozen tensors left out of `model.pt*`."
+    )
+    timeout: float = Field(default=1800, gt=0, description="Seconds without progress after which the job ends.")
     reset_gpu_cache: bool = Field(
-        False,
+        default=False,
         validation_alias=AliasChoices("reset_gpu_cache", "disable_gpu_cache"),
         description="Empty the device's memory cache after each validation.",
     )
-    profile: bool = Field(False, description="Write a torch.profiler trace of a few steps to `profile/`.")
-    tensorboard_all_ranks: bool = Field(False, description="Let every rank write its own TensorBoard curves.")
-    hooks: list[dict[str, Any]] = Field([], description="Your own hooks, each a `_target_` and its arguments.")
-    use_wandb: bool = Field(False, description="Also log to Weights & Biases (extra `wandb`).")
-    wandb_project: str = Field("my_project", description="The W&B project.")
-    wandb_team: str | None = Field(None, description="The W&B entity.")
-    wandb_exp_name: str | None = Field(None, description="The W&B run's name.")
-    wandb_token: str | None = Field(None, description="The W&B API key. It is never written to disk.")
+    profile: bool = Field(default=False, description="Write a torch.profiler trace of a few steps to `profile/`.")
+    tensorboard_all_ranks: bool = Field(default=False, description="Let every rank write its own TensorBoard curves.")
+    hooks: list[dict[str, Any]] = Field(default=[], description="Your own hooks, each a `_target_` and its arguments.")
+    use_wandb: bool = Field(default=False, description="Also log to Weights & Biases (extra `wandb`).")
+    wandb_project: str = Field(default="my_project", description="The W&B project.")
+    wandb_team: str | None = Field(default=None, description="The W&B entity.")
+    wandb_exp_name: str | None = Field(default=None, description="The W&B run's name.")
+    wandb_token: str | None = Field(default=None, description="The W&B API key. It is never written to disk.")
 
     @model_validator(mode="after")
     def _one_precision(self) -> "TrainSettings":
@@ -112,62 +135,89 @@ class TrainSettings(Section):
 class DataSettings(Section):
     """`dataset_conf`"""
 
-    index_ds: str = Field("IndexDSJsonl", description="The manifest reader.")
-    batch_sampler: str = Field("BatchSampler", description="The batching rule: a stock name, or your own class.")
-    batch_type: str = Field("example", description="`example` counts utterances; `token` or `length`, padded frames.")
-    batch_size: int = Field(1, ge=1, description="The budget of one batch.")
-    batch_size_sample_max: int = Field(200, ge=1, description="Most utterances in a sorted `BatchSampler` batch.")
-    sort_size: int = Field(-1, description="`BatchSampler` sorts by length within buffers of this many utterances.")
-    shuffle: bool = Field(True, description="Shuffle the training set each epoch.")
-    drop_last: bool = Field(False, description="With `batch_type: example`, drop a last batch that is not full.")
-    data_split_num: int = Field(1, ge=1, description="Cut each epoch into this many slices.")
-    min_source_length: float = Field(0, description="Leave out clips with fewer 10 ms frames.")
-    max_source_length: float = Field(2048, description="Leave out clips with more frames.")
-    min_target_length: float = Field(0, description="Leave out shorter transcripts.")
-    max_target_length: float = Field(2048, description="Leave out longer transcripts.")
-    max_token_length: float | None = Field(
-        None, description="Most frames plus tokens (2200). `BatchSampler` by frames also limits frames to it (2048)."
+    index_ds: str = Field(default="IndexDSJsonl", description="The manifest reader.")
+    batch_sampler: str = Field(
+        default="BatchSampler", description="The batching rule: a stock name, or your own class."
     )
-    length_scale_source: float = Field(1.0, gt=0, description="Divides frames for that limit, by `example` only.")
-    max_bad_fraction: float = Field(0.05, ge=0, le=1, description="Stop when more than this share is unreadable.")
-    num_workers: int = Field(4, ge=0, description="Loader processes per rank.")
-    prefetch_factor: int = Field(2, ge=1, description="Steps that each loader process reads ahead.")
-    pin_memory: bool = Field(True, description="Pin batches for faster copies to an accelerator.")
+    batch_type: str = Field(
+        default="example", description="`example` counts utterances; `token` or `length`, padded frames."
+    )
+    batch_size: int = Field(default=1, ge=1, description="The budget of one batch.")
+    batch_size_sample_max: int = Field(
+        default=200, ge=1, description="Most utterances in a sorted `BatchSampler` batch."
+    )
+    sort_size: int = Field(
+        default=-1, description="`BatchSampler` sorts by length within buffers of this many utterances."
+    )
+    shuffle: bool = Field(default=True, description="Shuffle the training set each epoch.")
+    drop_last: bool = Field(
+        default=False, description="With `batch_type: example`, drop a last batch that is not full."
+    )
+    data_split_num: int = Field(default=1, ge=1, description="Cut each epoch into this many slices.")
+    min_source_length: float = Field(default=0, description="Leave out clips with fewer 10 ms frames.")
+    max_source_length: float = Field(default=2048, description="Leave out clips with more frames.")
+    min_target_length: float = Field(default=0, description="Leave out shorter transcripts.")
+    max_target_length: float = Field(default=2048, description="Leave out longer transcripts.")
+    max_token_length: float | None = Field(
+        default=None,
+        description="Most frames plus tokens (2200). `BatchSampler` by frames also limits frames to it (2048).",
+    )
+    length_scale_source: float = Field(
+        default=1.0, gt=0, description="Divides frames for that limit, by `example` only."
+    )
+    max_bad_fraction: float = Field(
+        default=0.05, ge=0, le=1, description="Stop when more than this share is unreadable."
+    )
+    num_workers: int = Field(default=4, ge=0, description="Loader processes per rank.")
+    prefetch_factor: int = Field(default=2, ge=1, description="Steps that each loader process reads ahead.")
+    pin_memory: bool = Field(default=True, description="Pin batches for faster copies to an accelerator.")
 
 
 class Settings(Section):
     """Top level"""
 
-    output_dir: Path = Field(Path("exp"), description="The output folder.")
-    seed: int = Field(0, ge=0, description="Seeds the initial weights, the batch plan and each batch's randomness.")
+    output_dir: Path = Field(default=Path("exp"), description="The output folder.")
+    seed: int = Field(
+        default=0, ge=0, description="Seeds the initial weights, the batch plan and each batch's randomness."
+    )
     train_data_set_list: Annotated[dict[Path, Annotated[float, Field(gt=0)]], BeforeValidator(_training_sets)] = Field(
-        {}, description="A manifest, a list of manifests or a Kaldi folder; or `{path: repeat factor, ...}`."
+        default={}, description="A manifest, a list of manifests or a Kaldi folder; or `{path: repeat factor, ...}`."
     )
     valid_data_set_list: Annotated[dict[str, Path], BeforeValidator(_validation_sets)] = Field(
-        {}, description="The same for validation; or `{name: path, ...}`, of which the first ranks."
+        default={}, description="The same for validation; or `{name: path, ...}`, of which the first ranks."
     )
-    dataset: str = Field("AudioDataset", description="FunASR's dataset class.")
-    optim: str = Field("adam", description="FunASR's name of the optimizer.")
-    optim_conf: Options = Field({}, description="Its arguments.")
-    scheduler: str | None = Field("warmuplr", description="FunASR's name of the scheduler; `null` for a constant rate.")
-    scheduler_conf: Options = Field({}, description="Its arguments.")
-    init_param: str | None = Field(None, description="A file of weights to start from.")
-    init_token_list: Path | None = Field(None, description="The token list of `init_param`, if it is not beside it.")
+    dataset: str = Field(default="AudioDataset", description="FunASR's dataset class.")
+    optim: str = Field(default="adam", description="FunASR's name of the optimizer.")
+    optim_conf: Options = Field(default={}, description="Its arguments.")
+    scheduler: str | None = Field(
+        default="warmuplr", description="FunASR's name of the scheduler; `null` for a constant rate."
+    )
+    scheduler_conf: Options = Field(default={}, description="Its arguments.")
+    init_param: str | None = Field(default=None, description="A file of weights to start from.")
+    init_token_list: Path | None = Field(
+        default=None, description="The token list of `init_param`, if it is not beside it."
+    )
     scope_map: Annotated[list[tuple[str, str]], BeforeValidator(_scope_pairs)] = Field(
-        [], description="Pairs of prefixes: the file's, then the model's. `None` is the empty prefix."
+        default=[], description="Pairs of prefixes: the file's, then the model's. `None` is the empty prefix."
     )
-    excludes: Names = Field([], description="Prefixes of tensors that are not loaded from `init_param`.")
-    ignore_init_mismatch: bool = Field(True, description="Skip a tensor of another shape; `false` makes it an error.")
-    freeze_param: Names = Field([], description="Modules or parameters that are not trained.")
-    lora_only: bool = Field(False, description="Train only the LoRA tensors (and CIF, as FunASR does).")
-    lora_bias: Literal["none", "all", "lora_only"] = Field("none", description="Which biases train with `lora_only`.")
-    device: str | None = Field(None, description="`cpu` keeps the run off the GPUs.")
-    backend: str | None = Field(None, description="The process group's back end; by default the device's own.")
-    enable_tf32: bool = Field(True, description="Allow TF32 matrix products on CUDA.")
-    cudnn_enabled: bool = Field(True, description="`torch.backends.cudnn.enabled`.")
-    cudnn_benchmark: bool = Field(False, description="`torch.backends.cudnn.benchmark`.")
-    cudnn_deterministic: bool = Field(True, description="`torch.backends.cudnn.deterministic`.")
-    trust_remote_code: bool = Field(False, description="Import `remote_code`, so that its classes are registered.")
-    remote_code: str = Field("model", description="The Python file with your own classes.")
-    train_conf: TrainSettings = Field(TrainSettings(), description="See below.")
-    dataset_conf: DataSettings = Field(DataSettings(), description="See below.")
+    excludes: Names = Field(default=[], description="Prefixes of tensors that are not loaded from `init_param`.")
+    ignore_init_mismatch: bool = Field(
+        default=True, description="Skip a tensor of another shape; `false` makes it an error."
+    )
+    freeze_param: Names = Field(default=[], description="Modules or parameters that are not trained.")
+    lora_only: bool = Field(default=False, description="Train only the LoRA tensors (and CIF, as FunASR does).")
+    lora_bias: Literal["none", "all", "lora_only"] = Field(
+        default="none", description="Which biases train with `lora_only`."
+    )
+    device: str | None = Field(default=None, description="`cpu` keeps the run off the GPUs.")
+    backend: str | None = Field(default=None, description="The process group's back end; by default the device's own.")
+    enable_tf32: bool = Field(default=True, description="Allow TF32 matrix products on CUDA.")
+    cudnn_enabled: bool = Field(default=True, description="`torch.backends.cudnn.enabled`.")
+    cudnn_benchmark: bool = Field(default=False, description="`torch.backends.cudnn.benchmark`.")
+    cudnn_deterministic: bool = Field(default=True, description="`torch.backends.cudnn.deterministic`.")
+    trust_remote_code: bool = Field(
+        default=False, description="Import `remote_code`, so that its classes are registered."
+    )
+    remote_code: str = Field(default="model", description="The Python file with your own classes.")
+    train_conf: TrainSettings = Field(default=TrainSettings(), description="See below.")
+    dataset_conf: DataSettings = Field(default=DataSettings(), description="See below.")

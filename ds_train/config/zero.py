@@ -17,9 +17,12 @@ T = TypeVar("T")
 
 # Beside this file in a wheel, at the top of a checkout.
 _SHIPPED = (Path(__file__).parent / "ds_configs", Path(__file__).parents[2] / "ds_configs")
-_MERGED = ["gradient_accumulation_steps", "gradient_clipping", "fp16", "bf16", "bfloat16", "torch_autocast", "optimizer", "scheduler"]
+_MERGED = "gradient_accumulation_steps gradient_clipping fp16 bf16 bfloat16 torch_autocast optimizer scheduler".split()
 _BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
-_PASSED_ON = ["steps_per_print", "wall_clock_breakdown", "communication_data_type", "prescale_gradients", "gradient_predivide_factor", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "comms_logger", "flops_profiler"]
+_PASSED_ON = """
+    steps_per_print wall_clock_breakdown communication_data_type prescale_gradients gradient_predivide_factor
+    zero_allow_untested_optimizer zero_force_ds_cpu_optimizer comms_logger flops_profiler
+""".split()
 _RECIPE_NAMES = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps", "total_num_steps": "total_steps"}
 
 

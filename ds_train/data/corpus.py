@@ -44,8 +44,8 @@ class UtteranceSet(Protocol):
     fingerprint: str
     source_len: np.ndarray
     target_len: np.ndarray
-    boundaries: Sequence[int]  # where each of its manifests starts, and the last ends
-    filters: Sequence[Filter]
+    boundaries: list[int]  # where each of its manifests starts, and the last ends
+    filters: list[Filter]
 
     def load(self, row: int) -> Any: ...
 

@@ -1,7 +1,7 @@
 """Any map-style PyTorch dataset as a set of utterances."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,13 @@ from ds_train.errors import UserError
 
 
 class TorchDataset:
-    filters: Sequence[Filter] = ()
-
     def __init__(self, name: str, dataset: Any, collate: Callable[[list[Any]], Mapping[str, Any]]) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise UserError(f"the {name} dataset needs __len__ and __getitem__, so that its batches can be planned")
         self.name = name
         self._dataset = dataset
         self._collate = collate
+        self.filters: list[Filter] = []
         self.boundaries = [0, len(dataset)]
         self.source_len = np.array(getattr(dataset, "lengths", np.zeros(len(dataset))), dtype=np.int32)
         if self.source_len.shape != (len(dataset),):

@@ -1,5 +1,6 @@
 """One optimizer step on a DeepSpeed engine, the same at every stage and world size."""
 
+import inspect
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -40,7 +41,6 @@ class Engine:
     ) -> None:
         """The model must already hold its weights: DeepSpeed would undo a later load at the first step."""
         self.model, self.config, self.device = model, config, runtime.device()
-        self._make_optimizer = optimization.make_optimizer
         self._route = 0
         self._patches = ExitStack()
         self._is_released = False
@@ -101,6 +101,7 @@ class Engine:
     def step(self, total_weight: float) -> Update:
         """`total_weight` is the sum over all batches on all ranks. DeepSpeed has already divided by the ranks."""
         divisor = (total_weight if total_weight > 0 else 1.0) / self.scaling.reference() / distributed.world_size()
+        self._engine.set_gradient_accumulation_boundary(True)
         update = self._step_sharded(divisor) if self.config.stage else self._step_unsharded(divisor)
         if update.applied:
             self.schedule.advance()
@@ -170,7 +171,7 @@ class Engine:
         fresh: dict[int, nn.Parameter] = {}
         for name, old in list(self.model.named_parameters(remove_duplicate=False)):
             owner, _, attribute = name.rpartition(".")
-            new = fresh.setdefault(id(weights[name]), nn.Parameter(weights[name].to(self.device), old.requires_grad))
+            new = fresh.setdefault(id(old), nn.Parameter(weights[name].to(self.device, copy=True), old.requires_grad))
             setattr(self.model.get_submodule(owner), attribute, new)
         self.model.load_state_dict(weights)
 
@@ -201,7 +202,10 @@ class Engine:
         """What this optimizer keeps per element, found by a step on a scratch parameter."""
         scratch = nn.Parameter(torch.zeros(2))
         scratch.grad = torch.ones(2)
-        optimizer = self._make_optimizer([scratch])
+        options = inspect.signature(type(self.optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
+        optimizer = type(self.optimizer)(
+            [scratch], **{key: x for key, x in self.optimizer.defaults.items() if key in options}
+        )
         optimizer.step()
         return set(OptimizerState.of({"scratch": optimizer.state[scratch]}).moments)
 

@@ -19,7 +19,7 @@ MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 MakeScheduler = Callable[[Optimizer], Any]
 
 # ZeRO steps flat partitions, which is right only for a rule that treats each element on its own.
-_ELEMENTWISE = ["Adam", "AdamW", "SGD", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+_ELEMENTWISE = "Adam AdamW SGD Adagrad Adadelta Adamax ASGD NAdam RAdam RMSprop Rprop".split()
 _NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon")
 
 
@@ -27,6 +27,14 @@ _NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon")
 class Optimization:
     optimizer: MakeOptimizer
     scheduler: MakeScheduler | None = None
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, scheduler: Any) -> "Optimization":
+        """Objects that the caller has made, over all parameters, and perhaps frozen ones."""
+        for group in optimizer.param_groups:
+            group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return cls(lambda _: optimizer, None if scheduler is None else lambda _: scheduler)
 
     def overruled_by(self, config: EngineConfig, total_steps: int) -> "Optimization":
         optimizer, scheduler = self.optimizer, self.scheduler

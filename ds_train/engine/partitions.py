@@ -88,7 +88,9 @@ def _blank_state(optimizer: torch.optim.Optimizer, master: torch.Tensor, saved: 
 def gather_weights(engine: Any, trained: dict[str, nn.Parameter], *, keep: bool) -> Weights:
     """Collective: plain fp32 copies on the host, for the ranks that `keep` them. Tied names share one tensor."""
     stage = engine.zero_optimization_stage()
-    masters = {trained[part.name]: part.master for part in partitions(engine, trained)} if stage == 0 else {}
+    masters: dict[torch.Tensor, torch.Tensor] = (
+        {trained[part.name]: part.master for part in partitions(engine, trained)} if stage == 0 else {}
+    )
     optimized = set(trained.values())
     copies: dict[int, Any] = {}
     state = engine.module.state_dict(keep_vars=True)

@@ -11,8 +11,9 @@ from ds_train.errors import UserError
 def start(backend: str | None = None) -> None:
     """Join the process group. Safe to call again."""
     log.capture(deepspeed.utils.logger.name)
-    # On CPU DeepSpeed would otherwise compile a shared-memory op, which training does not use.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # On CPU DeepSpeed would otherwise compile a shared-memory op, which training does not use. Merely reading
+    # this table would probe every op with the compiler.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
     accelerator = get_accelerator()
     if is_cpu():
         backend = "gloo"

@@ -2,11 +2,11 @@
 
 import importlib.util
 
-from ds_train.errors import UserError
+from ds_train.errors import NEEDS_FUNASR, UserError
 from ds_train.log import quietly
 
 if importlib.util.find_spec("funasr") is None:
-    raise UserError("a FunASR recipe needs the extra `funasr`: pip install 'funasr>=1.4.16,<1.5' kaldi-native-fbank")
+    raise UserError(NEEDS_FUNASR)
 
 with quietly():
     from funasr.utils import version_checker

@@ -10,7 +10,7 @@ import numpy as np
 from funasr.register import tables
 
 from ds_train.config.settings import Settings
-from ds_train.data.audio import BadUtterance
+from ds_train.data.audio import BadUtterance, is_ours_to_read
 from ds_train.data.corpus import Place
 from ds_train.data.index import ManifestIndex
 from ds_train.data.manifest import list_manifests
@@ -80,18 +80,20 @@ class FunasrSet:
         self.filters = length_filters(conf, self.source_len, self.target_len, already_filtered=not self.index)
 
     def load(self, row: int) -> Any:
-        if self.index:
-            utterance = self.index[row]
-            if not (self._accepts_empty or utterance.target.strip()):
-                raise BadUtterance("the target is empty, and this model cannot train on that")
-            if self._tags:
-                self._tags.check(utterance.tags)
+        self._check_text(row)
         audio.failures.clear()
         item = self.dataset[row]
         if item is None:
             cause = f"{type(self.dataset).__name__} turns it down: its audio or its target is over that class's limits"
             raise audio.failures[0] if audio.failures else BadUtterance(cause)
         return item
+
+    def verify(self, row: int) -> None:
+        """Raises what `load` would for the text or the audio, without computing features."""
+        self._check_text(row)
+        source = self.source(row)
+        if _is_stock(type(self.dataset)) and source and is_ours_to_read(source):
+            audio.load(source, self.dataset.fs)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
         return self.dataset.collator(items)
@@ -115,6 +117,14 @@ class FunasrSet:
         item = self.item(row)
         answer = item["assistant"][-1] if item.get("assistant") else item.get("target", "")
         return answer if isinstance(answer, str) else str(answer[0])
+
+    def _check_text(self, row: int) -> None:
+        if self.index:
+            utterance = self.index[row]
+            if not (self._accepts_empty or utterance.target.strip()):
+                raise BadUtterance("the target is empty, and this model cannot train on that")
+            if self._tags:
+                self._tags.check(utterance.tags)
 
     def _make_dataset(self, kind: type, path: Path, built: Built, training: bool) -> Any:
         audio.use_our_reader(kind)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
 
 @dataclass(frozen=True)
 class Family:
@@ -35,7 +33,7 @@ _FAMILIES = {
 }
 
 
-def family_of(model: nn.Module) -> Family:
+def family_of(model_class: type) -> Family:
     """A user's subclass belongs to its parent's family."""
-    known = (_FAMILIES[kind.__name__] for kind in type(model).__mro__ if kind.__name__ in _FAMILIES)
+    known = (_FAMILIES[kind.__name__] for kind in model_class.__mro__ if kind.__name__ in _FAMILIES)
     return next(known, Family())

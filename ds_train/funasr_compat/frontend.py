@@ -26,7 +26,7 @@ def use_our_filterbank(frontend: Any) -> None:
         )
         frontend.forward = partial(_features, frontend, filterbank)
     elif isinstance(frontend, WavFrontendOnline):  # it keeps its own caching, stacking and CMVN
-        frontend.forward = mock.patch.object(funasr_fbank, "fbank", _kaldi_fbank)(frontend.forward)
+        frontend.forward = mock.patch.object(funasr_fbank, "fbank", kaldi_fbank)(frontend.forward)
 
 
 def _features(
@@ -44,6 +44,6 @@ def _features(
 _filterbank = lru_cache(Filterbank)
 
 
-def _kaldi_fbank(waveform: torch.Tensor, **options: Any) -> torch.Tensor:
+def kaldi_fbank(waveform: torch.Tensor, **options: Any) -> torch.Tensor:
     names = ("sample_frequency", "num_mel_bins", "window_type", "frame_length", "frame_shift", "dither")
     return _filterbank(*(options[name] for name in names))(waveform[0].float())

@@ -26,7 +26,7 @@ class Built:
 
     @property
     def family(self) -> Family:
-        return family_of(self.model)
+        return family_of(type(self.model))
 
     @property
     def tokenizer(self) -> Any:

@@ -20,8 +20,11 @@ from ds_train.errors import UserError, one_line
 from ds_train.funasr_compat import registry
 
 # These describe one run, and would mislead whatever loads or tunes its model.
-_OF_ONE_RUN = ["output_dir", "model_path", "config", "init_param", "init_token_list", "scope_map", "excludes", "device", "backend", "trust_remote_code", "is_training", "check_latest", "deepspeed_config", "use_deepspeed"]
-_TRAIN_CONF_OF_ONE_RUN = ["resume", "deepspeed_config", "use_deepspeed", "hooks", "wandb_token", "effective_save_name_excludes"]
+_OF_ONE_RUN = """
+    output_dir model_path config init_param init_token_list scope_map excludes device backend trust_remote_code
+    is_training check_latest deepspeed_config use_deepspeed
+""".split()
+_TRAIN_CONF_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks wandb_token effective_save_name_excludes".split()
 _DATA = ("train_data_set_list", "valid_data_set_list")
 _NAMES_A_FILE = re.compile(r"token_lists?|seg_dicts?|bpemodel|remote_code|.*_(file|path|dict|symbols)")
 _USUAL_NAMES = {"token_list": "tokens{}", "cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}

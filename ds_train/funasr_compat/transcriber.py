@@ -51,7 +51,8 @@ class FunasrTranscriber:
         model.train(False)
 
     def transcribe(self, corpus: Corpus, utterances: Sequence[int]) -> dict[int, Transcript]:
-        inputs, rows = {}, {}
+        inputs: dict[str, Any] = {}
+        rows: dict[int, tuple[str, str]] = {}
         for utterance in utterances:
             part, row = corpus.find(utterance)
             assert isinstance(part, FunasrSet)
@@ -73,8 +74,7 @@ class FunasrTranscriber:
 
     def _decode(self, inputs: dict[str, Any]) -> dict[str, str]:
         with torch.no_grad(), quietly():
-            returned = self._built.model.inference(
-                data_in=list(inputs.values()), key=list(inputs), cache={}, **self._options
-            )
+            model: Any = self._built.model
+            returned = model.inference(data_in=list(inputs.values()), key=list(inputs), cache={}, **self._options)
         # Paraformer returns [] when no token fires. Of an n-best list, the first is the best.
         return {result["key"]: result.get("text", "") for result in reversed(returned[0] if returned else [])}

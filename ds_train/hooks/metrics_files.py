@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ds_train import distributed
@@ -10,8 +11,7 @@ from ds_train.checkpoint import files
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
 from ds_train.metrics.meters import SmoothedValue
-
-JSONL_NAME = "metrics.jsonl"
+from ds_train.report.runs import METRICS_NAME
 
 
 class MetricsJsonl(Hook):
@@ -20,7 +20,7 @@ class MetricsJsonl(Hook):
         self._speed = SmoothedValue()
 
     def before_train(self, run: Run) -> None:
-        self._path = run.output_dir / JSONL_NAME
+        self._path = run.output_dir / METRICS_NAME
         files.rewind(self._path, self._size)
         self._path.touch()
 
@@ -82,5 +82,5 @@ class MetricsCsv(Hook):
 
 
 def epoch_columns(report: EpochReport) -> dict[str, float | None]:
-    by_source = {"train": report.train, **report.validation}
+    by_source: dict[str, Mapping[str, float | None]] = {"train": report.train, **report.validation}
     return {f"{source}/{name}": value for source, stats in by_source.items() for name, value in stats.items()}

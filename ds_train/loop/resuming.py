@@ -99,8 +99,7 @@ def _outside_source(resume: bool | str) -> Path | None:
         return None
     if "://" in resume:
         with distributed.together():
-            path = _download(resume)
-        return path
+            return _download(resume)
     path = Path(resume).expanduser()
     if not path.exists():
         raise UserError(f"train_conf.resume: not found: {path}")

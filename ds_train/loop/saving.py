@@ -71,7 +71,9 @@ class Saver:
             entry = Checkpoint(name=name, step=progress.step, scores=scores)
             keep = self._settings.keep_nbest_models
             ledger = ledger.with_checkpoint(entry, self._metric(scores), keep, state.fingerprints.validation)
-            ledger = ledger.but(start_scores=state.start_scores)
+            ledger = ledger.but(
+                start_scores=state.start_scores, leaves_out_frozen=ledger.leaves_out_frozen or bool(self._left_out)
+            )
             contents = self._contents(state)
         is_best = name is not None and ledger.ranking()[0].name == name
         commit = self._background.submit(self._commit, ledger, contents) if distributed.is_master() else None
@@ -113,7 +115,9 @@ class Saver:
                     )
                 staged.parent.mkdir(exist_ok=True)
                 distributed.save_on_master({"state_dict": average(present or [folder.path / NEWEST])}, staged)
-        scores = score(load_weights(staged))
+        with distributed.together():  # every rank has the file open before the commit moves it
+            weights = load_weights(staged)
+        scores = score(weights)
         with self._writing():
             if distributed.is_master():
                 folder.commit(folder.draft().but(average=Average(name=staged.name, sources=sources, scores=scores)))

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
 
 from ds_train import distributed
 from ds_train.config.zero import Precision
 from ds_train.data.batches import Batch, Window
 from ds_train.data.seeds import seed_all
+from ds_train.engine.buffers import Buffers
 from ds_train.engine.engine import Engine, Update
 from ds_train.engine.trial import is_out_of_memory
 from ds_train.errors import RankError, UserError, one_line
@@ -35,23 +35,6 @@ class StepOutcome:
     seconds: dict[str, float]
     skip_reason: str = ""
     is_routine_overflow: bool = False  # fp16 finds its loss scale by overflowing
-
-
-class Buffers:
-    """A copy of the model's buffers, to undo what a forward did to them, such as BatchNorm's statistics."""
-
-    def __init__(self, slots: list[tuple[nn.Module, str]]) -> None:
-        self._copies = [(module, name, getattr(module, name).clone()) for module, name in slots]
-
-    @staticmethod
-    def find(model: nn.Module) -> list[tuple[nn.Module, str]]:
-        saved = model.state_dict().keys()
-        paths = (name.rpartition(".") for name, _ in model.named_buffers() if name in saved)
-        return [(model.get_submodule(owner), name) for owner, _, name in paths]
-
-    def restore(self) -> None:
-        for module, name, values in self._copies:
-            getattr(module, name).data = values
 
 
 class Stepper:

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, contextmanager
 from ds_train import distributed
 from ds_train import log as logs
 from ds_train.checkpoint import summary
-from ds_train.checkpoint.folder import Assets, RunFolder
+from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores, first_set
-from ds_train.checkpoint.weights import Weights
+from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import Settings
 from ds_train.data.audio import FRAMES_PER_SECOND
 from ds_train.data.bad_data import BadData
@@ -20,7 +20,7 @@ from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.errors import RunError
 from ds_train.hooks.base import Hook, Hooks
-from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport, ValidationReport
+from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
 from ds_train.log import log
 from ds_train.loop.decoding import Decoding
 from ds_train.loop.saving import Saver
@@ -56,12 +56,13 @@ class Trainer:
         self._bad_data = BadData(folder.path, settings.dataset_conf.max_bad_fraction)
         self.validator = Validator(self._stepper, feeds.validation, self._bad_data, decoding)
         self._skipped_in_a_row = 0
+        self._shows_average = False
 
     def fit(self, assets: Assets) -> RunResult:
         if not self.has_work() and self.state.due == Due() and not self.saver.needs_average():
             log.info("the run is already finished; raise train_conf.max_epoch to carry on")
             return self._result()
-        with self.running(assets):
+        with self.running(assets), self.watchdog.watching():
             self.settle()
             if self.has_work() and self.feeds.training:
                 at = self.state.progress
@@ -103,10 +104,10 @@ class Trainer:
         if due.save:
             self.save(scores)
 
-    def validate(self, reports: Iterable[ValidationReport] | None = None) -> Scores:
+    def validate(self) -> Scores:
         self.hooks.emit("before_validation")
         stats = {}
-        for report in self.validator.reports() if reports is None else reports:
+        for report in self.validator.reports():
             self.hooks.emit("after_validation", report)
             stats[report.set_name] = report.stats
         if self.settings.reset_gpu_cache:
@@ -134,6 +135,11 @@ class Trainer:
             self.hooks.emit("after_train", result)
         return result
 
+    def last_weights(self) -> Weights:
+        """Collective: those of the last step, on every rank."""
+        weights = self.engine.full_weights(on_every_rank=True)
+        return weights | load_weights(self.folder.path / NEWEST) if self._shows_average else weights
+
     def has_work(self) -> bool:
         return self.state.progress.epoch < self.settings.max_epoch and not self.state.has_plateaued(self.settings)
 
@@ -152,7 +158,6 @@ class Trainer:
                 self.hooks.load_state_dict(self.state.hooks)
                 self.hooks.emit("before_train")
             self.folder.ledger = distributed.from_master(self.folder.ledger)
-            stack.enter_context(self.watchdog.watching())
             yield
 
     def _step(self, window: Window, waited: float) -> None:
@@ -201,6 +206,7 @@ class Trainer:
 
     def _score(self, weights: Weights) -> Scores:
         """Of other weights than the live ones. This ends training."""
+        self._shows_average = True
         self.engine.show_weights(weights)
         return finite_scores({report.set_name: report.stats for report in self.validator.reports(weights)})
 

@@ -1,7 +1,7 @@
 """Validation: each utterance once, in batches that do not depend on the world size."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -29,6 +29,7 @@ class Validator:
         self._feeds = feeds
         self._bad_data = bad_data
         self._decoding = decoding
+        self.loaders: Callable[[], Mapping[str, Iterable[Window]]] = dict  # sets whose batches the caller brings
 
     def reports(self, weights: Weights | None = None) -> Iterable[ValidationReport]:
         """Scores the live model. `weights` are the ones that it holds, if the caller has them at hand."""
@@ -37,16 +38,18 @@ class Validator:
             distributed.synchronize_params(engine.model, buffers_only=True)
             self._decoding.load(weights or engine.full_weights(on_every_rank=True))
         for name, feed in self._feeds.items():
-            report = self.score(name, feed.windows(), feed.corpus)
+            report = self._score(name, feed.windows(), feed.corpus)
             if self._decoding:
                 rows = self._decoding.transcribe(feed.corpus)
                 rates = {"cer": character_errors(rows).percent, "wer": word_errors(rows).percent}
                 report = ValidationReport(name, report.stats | rates, report.utterances, rows[:_EXAMPLES])
             yield report
+        yield from (self._score(name, windows) for name, windows in self.loaders().items())
 
-    def score(self, name: str, windows: Iterable[Window], corpus: Corpus | None = None) -> ValidationReport:
+    def _score(self, name: str, windows: Iterable[Window], corpus: Corpus | None = None) -> ValidationReport:
         stepper, engine = self._stepper, self._stepper.engine
-        tally, utterances, unreadable = Tally(engine.device), 0, []
+        tally, utterances = Tally(engine.device), 0
+        unreadable: list[tuple[int, str]] = []
         non_finite = torch.zeros(1, dtype=torch.float64, device=engine.device)
         distributed.synchronize_params(engine.model, buffers_only=True)
         engine.model.eval()

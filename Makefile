@@ -1,0 +1,46 @@
+# Each target sets up what it needs in $(VENV), with the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+LLM_ASR := $(VENV)/llm_asr
+
+.PHONY: demo test test-matrix lint bench docs
+
+demo: $(READY)
+	$(BIN)/ds-train demo
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+# LLM-ASR needs transformers 4, so that is installed beside the environment and put in front of it.
+test-matrix: $(READY) $(LLM_ASR)
+	PYTHONPATH=$(abspath $(LLM_ASR)) $(BIN)/pytest -q -n 2 -m matrix -k llm_asr
+	$(BIN)/pytest -q -n 2 -m matrix -k "not llm_asr"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs DS_TRAIN_FSDD. Options go in ARGS; see docs/performance.md.
+bench: $(READY) $(VENV)/torchaudio
+	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.throughput $(ARGS)
+	$(BIN)/python -m benchmarks.footprint
+
+docs: $(READY)
+	$(BIN)/python -m docs.make_settings > docs/settings.md
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt torch==2.13.0
+	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,wandb,dev]'
+	touch $@
+
+$(LLM_ASR): | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 \
+		openai-whisper==20250625
+
+$(VENV)/torchaudio: | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ torchaudio==2.11.1

@@ -1,0 +1,125 @@
+"""What the benchmarks share: the corpus, fresh processes, and the two trainers with a clock on them."""
+
+import multiprocessing
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import ds_train
+from ds_train.distributed import free_port
+
+RECIPES = Path(__file__).parent / "recipes"
+HAS_GPU = torch.cuda.device_count() > 0
+TIMEOUT = 3600
+
+_context = multiprocessing.get_context("forkserver")
+# Forking after CUDA has started does not work, and importing DeepSpeed may start it.
+_context.set_forkserver_preload([] if HAS_GPU else ["funasr.bin.train_ds", "ds_train.api"])
+
+
+def make_corpus(folder, train, val):
+    recordings = os.environ.get("DS_TRAIN_FSDD") or sys.exit(
+        "set DS_TRAIN_FSDD to the recordings folder of the Free Spoken Digit Dataset"
+    )
+    script = Path(__file__).with_name("make_digits.py")
+    subprocess.run([sys.executable, script, recordings, folder, f"--train={train}", f"--val={val}"], check=True)
+    names = {
+        "train_data_set_list": "train.jsonl",
+        "valid_data_set_list": "val.jsonl",
+        "tokenizer_conf.token_list": "tokens.txt",
+    }
+    return [f"++{key}={folder / name}" for key, name in names.items()]
+
+
+def on_ranks(ranks, threads, function, *arguments):
+    """Runs the function in fresh processes, in an empty folder, and returns rank 0's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        group = {
+            "WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "OMP_NUM_THREADS": str(threads),
+        }
+        variables = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        processes = [_context.Process(target=_child, args=(folder, each, function, arguments)) for each in variables]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(TIMEOUT)
+            process.kill()
+        if any(process.exitcode != 0 for process in processes):
+            sys.exit(Path(folder, "output.log").read_text()[-4000:])
+        return pickle.loads(Path(folder, "result0").read_bytes())
+
+
+def _child(folder, variables, function, arguments):
+    os.environ.update(variables)
+    os.chdir(folder)
+    with Path("output.log").open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
+    Path(f"result{variables['RANK']}").write_bytes(pickle.dumps(function(*arguments)))
+
+
+def now():
+    if HAS_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def our_job(recipe, overrides, zero=None):
+    from ds_train import log
+    from ds_train.build import job_from_recipe
+    from ds_train.config.recipe import load_recipe
+    from ds_train.engine import runtime
+
+    log.set_up(capture_libraries=True)
+    runtime.start()
+    return job_from_recipe(load_recipe(str(RECIPES), recipe, [*overrides, "++output_dir=out"]), zero)[0]
+
+
+def train_ours(recipe, overrides, hook, zero=None):
+    from ds_train.build import open_trainer
+
+    job = our_job(recipe, overrides, zero)
+    with open_trainer(job, [hook]) as trainer:
+        trainer.fit(job.assets)
+    ds_train.distributed.all_arrive(TIMEOUT)
+
+
+def train_funasr(recipe, overrides, around_save, torchaudio=False):
+    """`around_save(save)` is called in place of each save."""
+    from funasr.bin import train_ds
+    from funasr.train_utils.trainer_ds import Trainer
+    from funasr.utils import fbank
+
+    from benchmarks import funasr_baseline
+    from ds_train.config.recipe import load_recipe
+
+    if not HAS_GPU:
+        funasr_baseline.redirect_to_cpu()
+        overrides = [*overrides, "++device=cpu", "++backend=gloo"]
+    if torchaudio:
+        funasr_baseline.use_torchaudio_fbank(Path(os.environ["TORCHAUDIO_DIR"]))
+    else:
+        import kaldi_native_fbank
+
+        fbank._HAS_TORCHAUDIO, fbank._knf = False, kaldi_native_fbank
+    save = Trainer.save_checkpoint
+    Trainer.save_checkpoint = lambda *args, **kwargs: around_save(lambda: save(*args, **kwargs))
+    # Paraformer leaves a tensor unused, which DDP has to be told.
+    unused = f"++train_conf.find_unused_parameters={'paraformer' in recipe}"
+    settings = [unused, "++output_dir=out", "++disable_update=true", f"++ncpu={torch.get_num_threads()}"]
+    train_ds.main(**load_recipe(str(RECIPES), recipe, [*overrides, *settings]))
+
+
+def spread(values, digits=0):
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

@@ -1,0 +1,170 @@
+"""What a model of 100M parameters costs: the pause for a save, bytes on disk, and memory. And a larger corpus."""
+
+import argparse
+import gc
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import ds_train
+from benchmarks.common import HAS_GPU, make_corpus, now, on_ranks, spread, train_funasr, train_ours
+from ds_train.metrics.memory import GB, memory_use
+
+RECIPE = "digits_paraformer"
+LARGE = [
+    "++encoder_conf={output_size:512,linear_units:2048,num_blocks:30}",
+    "++decoder_conf.linear_units=2048",
+    "++predictor_conf.idim=512",
+]
+
+
+def bytes_kept():
+    return sum(path.stat().st_size for path in Path("out").rglob("*") if path.is_file())
+
+
+class Pauses(ds_train.Hook):
+    """Real saves are minutes apart, so each of these waits, off the clock, until the disk is idle."""
+
+    def __init__(self):
+        self.seconds = []
+
+    def before_validation(self, run):
+        while any(run.output_dir.glob(".staging-*")):
+            time.sleep(0.05)
+        os.sync()
+
+    def after_save(self, run, report):
+        self.seconds.append(report.pause_seconds)
+        self.parameters = sum(parameter.numel() for parameter in run.model.parameters())
+
+
+def our_saves(overrides):
+    train_ours(RECIPE, overrides, pauses := Pauses())
+    return pauses.seconds, bytes_kept(), pauses.parameters
+
+
+def funasrs_saves(overrides):
+    seconds = []
+
+    def timed(save):
+        os.sync()
+        began = now()
+        save()
+        seconds.append(now() - began)
+
+    train_funasr(RECIPE, overrides, timed)
+    return seconds, bytes_kept()
+
+
+class Enough(Exception):
+    pass
+
+
+class Steps(ds_train.Hook):
+    """Ends the run after some steps, with their times and the peak of memory."""
+
+    every_rank = True
+
+    def __init__(self, count):
+        self.count, self.seconds = count, []
+
+    def after_step(self, run, report):
+        self.seconds.append(report.seconds["total_time"])
+        if len(self.seconds) == self.count:
+            ds_train.distributed.all_arrive(600)
+            raise Enough
+
+
+def some_steps(overrides, count, zero=None):
+    try:
+        train_ours(RECIPE, overrides, steps := Steps(count), zero)
+    except Enough:
+        return steps.seconds
+    raise AssertionError("the run ended early")
+
+
+def live_tensor_bytes():
+    """Of every tensor on the training device that Python can reach, and its gradient."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+        tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cuda == HAS_GPU]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def memory(overrides, zero):
+    """Model state is taken inside the optimizer's step, when weights, gradients and moments all exist."""
+    states = []
+    register_optimizer_step_post_hook(lambda *_: states.append(live_tensor_bytes()))
+    some_steps(overrides, 2, zero)
+    use = memory_use()
+    return states[-1] / GB, (use.device_peak or use.host_peak) / GB
+
+
+def report_saves(data):
+    overrides = [*data, *LARGE, "++train_conf={max_epoch:10,keep_nbest_models:10,avg_nbest_model:2}"]
+    (their_pauses, theirs), (pauses, kept, size) = (
+        on_ranks(1, 1, funasrs_saves, overrides),
+        on_ranks(1, 1, our_saves, overrides),
+    )
+    print(
+        f"{size / 1e6:.0f}M parameters, pause for a save: FunASR {spread(their_pauses, 2)} s, ours {spread(pauses, 2)} s"
+    )
+    print(
+        f"kept for 10 checkpoints: FunASR {theirs / GB:.2f} GB, ours {kept / GB:.2f} GB, ratio {kept / theirs:.2f}",
+        flush=True,
+    )
+
+
+def report_memory(data):
+    ranks = 1 if torch.cuda.device_count() == 1 else 2
+    for zero in ("zero0", "zero2", "zero2_offload", "zero3", "zero3_offload"):
+        state, peak = on_ranks(ranks, 1, memory, [*data, *LARGE, "++dataset_conf.batch_size=600"], zero)
+        print(f"{zero} on {ranks} ranks: model state {state:.2f} GB per rank, peak {peak:.2f} GB", flush=True)
+    deep = ["++encoder_conf.num_blocks=30", "++dataset_conf.batch_size=24000"]
+    for recomputes in (False, True):
+        _, peak = on_ranks(1, 1, memory, [*data, *deep, f"++train_conf.activation_checkpointing={recomputes}"], None)
+        print(
+            f"30 small blocks, batch_size 24000, activation_checkpointing={recomputes}: peak {peak:.2f} GB", flush=True
+        )
+
+
+def report_corpus_size(data, folder):
+    """Unshuffled buffers of the corpus's size give both runs the same batches."""
+    lines = (folder / "train.jsonl").read_text()
+    (folder / "tenfold.jsonl").write_text(lines * 10)
+    seconds = {"train.jsonl": [], "tenfold.jsonl": []}
+    for name in [*seconds] * 3:
+        same = ["++dataset_conf.shuffle=false", f"++dataset_conf.sort_size={len(lines.splitlines())}"]
+        seconds[name].append(
+            statistics.median(on_ranks(1, 1, some_steps, [*data, *same, f"++train_data_set_list={folder / name}"], 12))
+        )
+    print(
+        f"seconds per step: the corpus {spread(seconds['train.jsonl'], 3)}, ten times it {spread(seconds['tenfold.jsonl'], 3)}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["saves", "memory", "corpus"])
+    only = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if only in (None, "saves"):
+            report_saves(make_corpus(folder / "one", 1, 1))
+        data = make_corpus(folder, 200, 2)
+        if only in (None, "memory"):
+            report_memory(data)
+        if only in (None, "corpus"):
+            report_corpus_size(data, folder)
+
+
+if __name__ == "__main__":
+    main()

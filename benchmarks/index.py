@@ -1,0 +1,113 @@
+"""Time and memory of the manifest index, beside FunASR's IndexDSJsonl.
+
+    python -m benchmarks.index [--lines 500000 5000000]
+
+Each measurement is a fresh process. Memory is the growth of its resident size, after the imports.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from ds_train.config.settings import DataSettings
+from ds_train.data.corpus import Corpus
+from ds_train.data.feed import TrainingFeed
+from ds_train.data.index import ManifestIndex
+from ds_train.data.plan import Planner, length_filters
+from ds_train.data.survey import place_of
+from ds_train.metrics.memory import memory_use
+
+SETTINGS = DataSettings(batch_type="token", batch_size=60000, sort_size=1024, num_workers=4)
+MB = 2**20
+
+
+class RowsOnly:
+    """A set that reads its index and no audio, which is the part that could grow with the corpus."""
+
+    def __init__(self, manifest):
+        self.index = index = ManifestIndex(manifest)
+        self.name, self.fingerprint, self.boundaries = str(manifest), index.fingerprint, index.boundaries
+        self.source_len, self.target_len = index.source_len, index.target_len
+        self.filters = length_filters(SETTINGS, self.source_len, self.target_len)
+
+    def load(self, row):
+        return self.index[row].target
+
+    def collate(self, items):
+        return {"targets": items}
+
+    def place(self, row):
+        return place_of(self.index, row)
+
+
+def write_manifest(path, lines):
+    generator = random.Random(0)
+    with path.open("w", encoding="utf-8") as file:
+        for number in range(lines):
+            target = "".join(map(chr, generator.choices(range(0x4E00, 0x5E00), k=generator.randint(5, 25))))
+            row = {"key": f"utt{number:09d}", "source": f"/data/corpus/wav/{number // 1000:05d}/utt{number:09d}.wav"}
+            row |= {"source_len": generator.randint(100, 1000), "target": target, "target_len": len(target)}
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+
+def measured(work):
+    """Seconds, the memory that stays, and the peak."""
+    before, began = memory_use(), time.perf_counter()
+    kept = work()
+    seconds, after = time.perf_counter() - began, memory_use()
+    del kept
+    return f"{seconds:.1f} s, {(after.host - before.host) / MB:.0f} MB held, {(after.host_peak - before.host) / MB:.0f} MB at the peak"
+
+
+def feed_of(manifest):
+    return TrainingFeed(Corpus([RowsOnly(manifest)]), Planner(SETTINGS, 0), SETTINGS, 0, 1)
+
+
+def ours(manifest):
+    return measured(lambda: feed_of(manifest))
+
+
+def funasrs(manifest):
+    from funasr.datasets.audio_datasets.index_ds import IndexDSJsonlRankFull
+
+    return measured(lambda: IndexDSJsonlRankFull(str(manifest)))
+
+
+def epoch(manifest):
+    """The proportional size of the rank and its workers together, so that shared pages count once."""
+    feed, process, sizes = feed_of(manifest), psutil.Process(), []
+    marks = {round(feed.steps_per_epoch * share) for share in (0.05, 0.35, 0.65, 0.95)}
+    for number, _ in enumerate(feed.windows(0, 0, 0, 1)):
+        if number in marks:
+            sizes.append(sum(each.memory_full_info().pss for each in (process, *process.children())) / MB)
+    return ", ".join(f"{size:.0f}" for size in sizes) + " MB at 5, 35, 65 and 95% of the epoch"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--lines", type=int, nargs="+", default=[500_000, 5_000_000])
+    for lines in parser.parse_args().lines:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["DS_TRAIN_CACHE"] = folder
+            write_manifest(manifest := Path(folder) / "train.jsonl", lines)
+            cases = {
+                "FunASR's index": funasrs,
+                "first start": ours,
+                "second start": ours,
+                "epoch with 4 workers": epoch,
+            }
+            for label, case in cases.items():
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    print(f"{lines:>9,} lines, {label}: {pool.submit(case, manifest).result()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

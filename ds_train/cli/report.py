@@ -1,0 +1,13 @@
+"""`ds-train report`."""
+
+import argparse
+
+from ds_train.log import log
+from ds_train.report.page import REPORT_NAME, write_report
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = arguments.output or arguments.output_dirs[0] / REPORT_NAME
+    write_report(arguments.output_dirs, path)
+    log.info(f"wrote {path}")
+    return 0

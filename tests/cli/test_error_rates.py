@@ -1,0 +1,143 @@
+"""Decoding in validation, `ds-train evaluate`, and the report, on real speech."""
+
+import base64
+import json
+import re
+
+import jiwer
+import pytest
+
+from tests.support import toy
+from tests.support.processes import cli, run
+from tests.support.runs import assert_close, json_lines, ledger, metrics, recipe, stock_decode, write_lines
+
+LEARNS = (
+    "++optim_conf.lr=0.005",
+    "++scheduler_conf.warmup_steps=50",
+    "++specaug=null",
+    "++model_conf.ctc_weight=0.5",
+    "++model_conf.sampling_ratio=0.0",
+    "++dataset_conf.batch_size=2000",
+    "++frontend_conf.dither=0",
+)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, digits):
+    output = tmp_path_factory.mktemp("trained")
+    ranking = ("++train_conf.avg_keep_nbest_models_type=cer", "++train_conf.max_epoch=8")
+    cli(*recipe(digits, output, *LEARNS, *ranking, name="paraformer")).ok()
+    return output
+
+
+def jiwers_cer(folder, name, lines):
+    texts, _ = run(
+        stock_decode, [line["source"] for line in lines], 16, model=str(folder), init_param=str(folder / name)
+    ).value
+    return 100 * jiwer.cer([line["target"] for line in lines], [text.replace(" ", "") for text in texts])
+
+
+def tune(digits, parent, output, *overrides, train="val.jsonl"):
+    sets = (f"++train_data_set_list={digits / train}", f"++valid_data_set_list={digits}/val.jsonl")
+    return (f"++model={parent}", *sets, f"++output_dir={output}", "++train_conf.max_epoch=1", *overrides)
+
+
+def test_cer_ranks_and_the_average_is_scored(trained, digits):
+    rows, book = metrics(trained, "val"), ledger(trained)
+    assert min(row["cer"] for row in rows) < 60, "the model has to learn, or any scoring would agree"
+    best = sorted(reversed(rows), key=lambda row: row["cer"])[:2]
+    assert book["average"]["sources"] == [f"model.pt.ep{row['epoch']}" for row in best]
+    assert book["average"]["scores"]["valid"]["cer"] == pytest.approx(
+        jiwers_cer(trained, "model.pt.avg2", json_lines(digits / "val.jsonl"))
+    )
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 0), (2, 3)])
+def test_cer_equals_jiwers_on_stock_decoding_and_leaves_the_weights_alone(tmp_path, trained, digits, ranks, stage):
+    for name, metric in (("on", "cer"), ("off", "loss")):
+        options = (
+            f"++train_conf.avg_keep_nbest_models_type={metric}",
+            "++train_conf.max_epoch=2",
+            "--deepspeed_config",
+            toy.zero_json(tmp_path, stage),
+        )
+        cli(*tune(digits, trained, tmp_path / name, *options), ranks=ranks).ok()
+    assert_close(tmp_path / "on/model.pt", tmp_path / "off/model.pt")
+    assert metrics(tmp_path / "on", "val")[-1]["cer"] == pytest.approx(
+        jiwers_cer(tmp_path / "on", "model.pt", json_lines(digits / "val.jsonl"))
+    )
+    assert "cer" not in metrics(tmp_path / "off", "val")[-1]
+
+
+def test_decoding_with_dither_is_the_same_on_any_number_of_ranks_and_can_be_bounded(tmp_path, trained, digits):
+    options = (
+        "++frontend_conf.dither=30.0",
+        "++optim_conf.lr=0.0",
+        "++train_conf.decode_max_utterances=20",
+        "++train_conf.decode_batch_size=3",
+    )
+    for ranks in (1, 2):
+        cli(*tune(digits, trained, tmp_path / str(ranks), *options), ranks=ranks).ok()
+    rates = {row["cer"] for ranks in "12" for row in metrics(tmp_path / ranks, "val")}
+    lines = json_lines(digits / "val.jsonl")
+    length = sum(len(lines[number * 31 // 20]["target"]) for number in range(20))
+    assert len(rates) == 1
+    assert (errors := rates.pop() * length / 100) == pytest.approx(round(errors))
+    assert b"hypotheses/val" in next((tmp_path / "1/tensorboard").iterdir()).read_bytes()
+
+
+def test_evaluate(tmp_path, trained, digits):
+    lines, path = json_lines(digits / "val.jsonl"), tmp_path / "heard.jsonl"
+    arguments = ("evaluate", trained, digits / "val.jsonl", "--checkpoint", "model.pt.best", "--hypotheses", path)
+    result = json.loads(cli(*arguments, "--json").ok().output.splitlines()[-1])
+    assert result["cer"] == pytest.approx(jiwers_cer(trained, "model.pt.best", lines))
+    assert result["cer"] == pytest.approx(min(row["cer"] for row in metrics(trained, "val")))
+    heard = json_lines(path)
+    assert [(row["key"], row["reference"]) for row in heard] == [(line["key"], line["target"]) for line in lines]
+    theirs = jiwer.process_characters(
+        [row["reference"] for row in heard], [row["hypothesis"].replace(" ", "") for row in heard]
+    )
+    printed = cli(*arguments).ok().output
+    assert (
+        f"{theirs.substitutions} substitutions, {theirs.deletions} deletions, {theirs.insertions} insertions" in printed
+    )
+    assert f"worst utterances:\n  {result['worst'][0]['key']}" in printed
+
+
+def test_harmful_tuning_is_said_plainly_and_the_report_shows_both_runs(tmp_path, trained, digits):
+    lines = json_lines(digits / "val.jsonl")
+    wrong = [line | {"target": "0" * len(line["target"])} for line in lines]
+    wrong[0] |= {"key": "<script>alert(1)</script>", "source": "gone.wav"}
+    write_lines(tmp_path / "wrong.jsonl", wrong)
+    sets = (
+        f"++train_data_set_list={{{tmp_path}/wrong.jsonl:12,{digits}/train.jsonl:0.05}}",
+        f"++valid_data_set_list={{target:{tmp_path}/wrong.jsonl,general:{digits}/val.jsonl}}",
+    )
+    fast = "++scheduler_conf.warmup_steps=5"
+    finished = cli(
+        f"++model={trained}",
+        *sets,
+        fast,
+        f"++output_dir={tmp_path}/tuned",
+        "++train_conf.max_epoch=2",
+        env={"DS_TRAIN_TEST_REPORT": "1"},
+    ).ok()
+    assert "402 shown per epoch" in finished.output
+    assert re.search(r"\nstart .*\nbest \(model.pt.ep.*\naverage of 2 .*\nuse ", finished.output)
+    assert "training made general worse: cer went from" in finished.output
+    assert "training made target worse" not in finished.output
+    assert [(row["set"], row["epoch"]) for row in metrics(tmp_path / "tuned", "val")] == [
+        (name, epoch) for epoch in range(3) for name in ("target", "general")
+    ]
+    assert "Training made general worse" in (tmp_path / "tuned/report.html").read_text()
+
+    cli("report", trained, tmp_path / "tuned", "-o", tmp_path / "both.html").ok()
+    page = (tmp_path / "both.html").read_text()
+    charts = dict(re.findall(r'alt="(.*?)" src="data:image/svg\+xml;base64,(.*?)"', page))
+    assert [title.split()[0] for title in charts] == ["Loss", "Character", "Word", "Accuracy", "Learning", "Throughput"]
+    assert "tuned: general" in base64.b64decode(charts["Loss"]).decode()
+    differing = page.split("Settings that differ")[1].split("<h2>")[0]
+    assert "<td>scheduler_conf.warmup_steps</td><td>50</td><td>5</td>" in differing
+    assert "token_list" not in differing
+    assert "&lt;script&gt;" in page
+    assert not re.search("<script|http", re.sub('base64,[^"]*', "", page))

@@ -1,0 +1,131 @@
+"""The real launchers, each against the weights of one plain process."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ds_train.distributed import free_port
+from tests.support.processes import ROOT, TIMEOUT, cli, wait_until
+from tests.support.runs import PLAIN_SGD, assert_close, ledger, recipe
+
+BIN = Path(sys.executable).parent
+TRAIN = ROOT / "launch/train.py"
+
+
+def arguments(corpus, output, *overrides):
+    return [*map(str, recipe(corpus, output, *PLAIN_SGD, "--deepspeed_config", "zero2", *overrides, name="paraformer"))]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory, corpus):
+    output = tmp_path_factory.mktemp("alone")
+    cli(*arguments(corpus, output, "++train_conf.accum_grad=2")).ok()
+    return output / "model.pt"
+
+
+@contextmanager
+def started(command, log):
+    with log.open("a") as file:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=file, stderr=file, start_new_session=True, cwd=log.parent
+        )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_deepspeed_with_two_ranks_which_save_and_leave_when_it_dies(tmp_path, corpus, expected):
+    launcher = [BIN / "deepspeed", "--num_gpus", 2, "--master_port", free_port(), TRAIN, "--deepspeed"]
+    log, output = tmp_path / "log", tmp_path / "out"
+    with started(
+        [*launcher, *arguments(corpus, output, "++train_conf.max_epoch=9999", "++train_conf.keep_nbest_models=0")], log
+    ) as process:
+        wait_until(lambda: "model.pt.ep2" in log.read_text() or process.poll() is not None)
+        ranks = [
+            child
+            for child in psutil.Process(process.pid).children(recursive=True)
+            if "--local_rank" in " ".join(child.cmdline())
+        ]
+        assert len(ranks) == 2, log.read_text()
+        process.kill()
+        wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 60)
+    step = ledger(output)["resume"][0]["step"]
+    assert f"stopping on request after step {step};" in log.read_text()
+    assert_close(output / "model.pt.ep2", expected, 1e-5)
+    ours = log.read_text().split("--local_rank=1")[-1].split("stopping on request")[0].splitlines()[1:]
+    starts = ("model ", "engine ", "train", "val", "steps ", "output ", "epoch ", "saved ", "warning: ")
+    assert [line for line in ours if not line.startswith(starts)] == [], "other libraries' chatter stays off the screen"
+
+
+def test_torchrun_on_two_nodes_of_one_rank(tmp_path, corpus, expected):
+    launcher = [
+        BIN / "torchrun",
+        "--nnodes=2",
+        "--nproc_per_node=1",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
+    commands = [
+        [*launcher, f"--node_rank={node}", "-m", "ds_train", *arguments(corpus, tmp_path / "out")] for node in range(2)
+    ]
+    with started(commands[0], tmp_path / "log") as first, started(commands[1], tmp_path / "log") as second:
+        assert (first.wait(TIMEOUT), second.wait(TIMEOUT)) == (0, 0), (tmp_path / "log").read_text()
+    assert_close(tmp_path / "out/model.pt", expected, 1e-5)
+    assert (tmp_path / "out/report.html").exists()
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
+def test_mpirun(tmp_path, corpus, expected):
+    launcher = ["mpirun", "-n", 2, "--oversubscribe", "--bind-to", "none", "-x", f"MASTER_PORT={free_port()}"]
+    as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    with started(
+        [*launcher, *as_root, sys.executable, TRAIN, *arguments(corpus, tmp_path / "out")], tmp_path / "log"
+    ) as process:
+        assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
+    assert "2 ranks" in (tmp_path / "log").read_text()
+    assert_close(tmp_path / "out/model.pt", expected, 1e-5)
+
+
+def test_slurms_variables(tmp_path, corpus, expected):
+    job = {
+        "SLURM_NTASKS": "2",
+        "SLURM_JOB_ID": str(os.getpid()),
+        "SLURM_STEP_ID": "0",
+        "SLURM_JOB_NODELIST": "127.0.0.[1-2]",
+        "MASTER_PORT": "",
+    }
+    finished = cli(
+        *arguments(corpus, tmp_path), ranks=2, env=lambda rank: job | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": "0"}
+    )
+    assert "2 ranks" in finished.ok().output
+    assert_close(tmp_path / "model.pt", expected, 1e-5)
+
+
+@pytest.mark.parametrize(("status", "requeues"), [(143, True), (0, False), (2, False)])
+def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path, status, requeues):
+    for name, body in {"srun": f"exit {status}", "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    result = subprocess.run(["bash", ROOT / "launch/slurm.sbatch"], env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (status, "requeue 7\n" * requeues)
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, ds_train.cli\ntry: ds_train.cli.main(['--help'])\nfinally: print({'torch', 'pydantic', 'numpy'} & set(sys.modules))"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "evaluate" in printed
+    assert printed.endswith("set()\n")

@@ -1,0 +1,47 @@
+"""A mistake prints one clear line, once, and every rank exits with status 2."""
+
+import importlib.util
+
+import pytest
+
+from tests.support.processes import cli, command_line, run
+from tests.support.runs import recipe
+
+MISTAKES = {
+    "missing manifest": (["++train_data_set_list=gone.jsonl"], "manifest not found: gone.jsonl"),
+    "missing JSON": (["--deepspeed_config=gone.json"], "DeepSpeed config not found: gone.json"),
+    "malformed JSON": (["--deepspeed_config=broken.json"], "broken.json, line 2: not valid JSON"),
+    "misspelt ZeRO key": (["--deepspeed_config=typo.json"], "Did you mean overlap_comm?"),
+    "unknown model": (["++model=Paraformr"], "model=Paraformr is not known. Did you mean Paraformer?"),
+    "unknown encoder": (["++encoder=SANMEncodr"], "Did you mean SANMEncoder?"),
+    "missing model folder": (["++model=./gone"], "model folder not found: ./gone"),
+    "misspelt setting": (
+        ["++train_conf.max_epochs=3"],
+        "train_conf.max_epochs is not a setting. Did you mean train_conf.max_epoch?",
+    ),
+    "misspelt optimizer option": (["++optim_conf.learning_rate=1"], "learning_rate"),
+    "missing token list": (["++tokenizer_conf.token_list=gone.txt"], "not found: gone.txt"),
+    "missing recipe": (["--config-name=paraformr"], "Did you mean paraformer?"),
+    "missing hook": (["++train_conf.hooks=[{_target_:no.Such}]"], "train_conf.hooks"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake(tmp_path, corpus, mistake):
+    (tmp_path / "broken.json").write_text('{"zero_optimization":\n{"stage": 2,}}')
+    (tmp_path / "typo.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
+    overrides, words = MISTAKES[mistake]
+    assert (
+        len(cli(*recipe(corpus, tmp_path / "out", *overrides), ranks=2, cwd=tmp_path).refused(words).splitlines()) == 1
+    )
+    assert not (tmp_path / "out").exists()
+
+
+def without_funasr(*arguments):
+    find_spec = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, *rest: None if name == "funasr" else find_spec(name, *rest)
+    command_line(*arguments)
+
+
+def test_a_recipe_without_funasr_says_what_to_install(tmp_path, corpus):
+    run(without_funasr, *recipe(corpus, tmp_path)).refused("pip install", "funasr")

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: two ranks share two cores, and threads do not survive a fork
+
+import pytest
+from hypothesis import settings
+
+from ds_train.data import synthetic
+from tests.support import family_assets, processes, runs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(processes.ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["DS_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Synthetic vowels, labelled as the digits 1 to 5: 40 utterances to train on, and 11 to validate."""
+    folder = tmp_path_factory.mktemp("corpus")
+    digits = str.maketrans("aeiou", "12345", " ")
+    for split, rows in synthetic.write_corpus(folder, {"train": 40, "val": 11}).items():
+        runs.write_lines(folder / f"{split}.jsonl", [row | {"target": row["target"].translate(digits)} for row in rows])
+    (folder / "tokens.txt").write_text("\n".join(["<blank>", "<s>", "</s>", *"0123456789", "<unk>"]) + "\n")
+    os.environ["ASSETS"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def families(corpus):
+    """The corpus, with the tokenizers, chat manifests and tiny LLM that some families need."""
+    processes.run(family_assets.add_to, corpus).ok()
+    return corpus
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """Real speech."""
+    recordings = os.environ.get("DS_TRAIN_FSDD")
+    if not recordings:
+        pytest.skip("DS_TRAIN_FSDD does not name the recordings folder of the Free Spoken Digit Dataset")
+    folder = tmp_path_factory.mktemp("digits")
+    script = processes.ROOT / "benchmarks/make_digits.py"
+    sizes = ["--train=600", "--val=31", "--max-digits=3"]
+    subprocess.run([sys.executable, script, Path(recordings), folder, *sizes], check=True, timeout=120)
+    return folder

@@ -1,0 +1,158 @@
+"""A fault at each file operation of a save."""
+
+import errno
+import itertools
+import os
+import resource
+import signal
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import ds_train
+from tests.support import toy
+from tests.support.processes import run
+from tests.support.runs import assert_close, ledger, metrics, weights
+
+DATA, VALID = toy.batches(2), toy.batches(2, seed=2)
+OPTIONS = {"max_epoch": 3, "keep_nbest_models": 1, "avg_nbest_model": 1, "deepspeed_config": "zero2"}
+EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate")
+
+
+class Saboteur(ds_train.Hook):
+    """Fails the nth file operation from the start of the last save, which also prunes, to the end of the average."""
+
+    def __init__(self, nth, fault):
+        self.left, self.fault, self.armed, self.fired = nth, fault, False, False
+
+    def before_save(self, run):
+        self.armed = run.progress.step == 6
+
+    def after_train(self, run, result):
+        self.armed = False
+
+    def operation(self):
+        self.left -= self.armed
+        if self.armed and self.left < 0:
+            self.armed, self.fired = False, True
+            if self.fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(self.fault, os.strerror(self.fault))
+
+
+def intercept(output, current):
+    def audit(event, arguments):
+        if event in EVENTS and (str(output) in str(arguments[0]) or event in ("os.remove", "os.rmdir")):
+            current[-1].operation()
+
+    fsync = os.fsync
+    os.fsync = lambda descriptor: (current[-1].operation(), fsync(descriptor))
+    sys.addaudithook(audit)
+
+
+def fail_each_operation(folder, fault):
+    current = []
+    intercept(folder, current)
+    for nth in itertools.count():
+        current.append(Saboteur(nth, fault))
+        try:
+            toy.train(folder / str(nth), DATA, VALID, hooks=current[-1:], **OPTIONS)
+        except ds_train.RunError as error:
+            assert os.strerror(fault) in str(error)
+        if not current[-1].fired:
+            return nth
+
+
+def kill_at(folder, nth):
+    intercept(folder, current := [Saboteur(nth, "kill")])
+    toy.train(folder / str(nth), DATA, VALID, hooks=current, **OPTIONS)
+
+
+def resume_all(folder, count):
+    return [len(toy.train(folder / str(nth), DATA, VALID, **OPTIONS)[1]) for nth in range(count)]
+
+
+@pytest.mark.parametrize("fault", [errno.EIO, errno.ENOSPC, "kill"])
+def test_a_fault_at_each_file_operation_leaves_a_run_that_resumes(tmp_path, fault):
+    if fault == "kill":
+        count = next(nth for nth in itertools.count() if run(kill_at, tmp_path, nth).statuses != [-signal.SIGKILL])
+    else:
+        count = run(fail_each_operation, tmp_path, fault).value
+    whole = tmp_path / str(count)
+    assert count > 40
+    for nth in range(count):
+        assert weights(tmp_path / str(nth) / "model.pt").keys() == weights(whole / "model.pt").keys()
+    assert set(run(resume_all, tmp_path, count).value) == {0, 2}, "the last epoch is done again at most"
+    listing = sorted(path.relative_to(whole) for path in whole.rglob("*") if "tfevents" not in path.name)
+    for output in (tmp_path / str(nth) for nth in range(count)):
+        assert sorted(path.relative_to(output) for path in output.rglob("*") if "tfevents" not in path.name) == listing
+        for name in ("model.pt", "model.pt.best", "model.pt.avg1"):
+            assert_close(output / name, whole / name)
+        assert [row["step"] for row in metrics(output, "val")] == [2, 4, 6]
+
+
+class FillTheDisk(ds_train.Hook):
+    """The kernel cuts rank 1's writes short, in the middle of a file."""
+
+    every_rank = True
+
+    def before_save(self, run):
+        if run.progress.epoch == 2 and ds_train.distributed.rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_write_that_fails_on_one_rank_stops_all_and_names_the_checkpoint_that_stands(tmp_path, stage):
+    train = partial(run, toy.train, tmp_path, DATA, ranks=2, max_epoch=2, deepspeed_config=f"zero{stage}")
+    assert "File too large\n  The checkpoint of step 1 is whole" in train(hooks=[FillTheDisk()]).outputs[0]
+    assert not list(tmp_path.glob(".staging*"))
+    assert_close(train().value[0], toy.plain_loop(DATA, per_step=2, epochs=2)[0], 1e-6)
+
+
+def test_pruning_keeps_the_best_the_newest_two_sets_of_shards_and_what_is_not_ours(tmp_path):
+    foreign = ["model.pt.ep99", "model.pt.ep2", "notes.txt", "ds_state/checkpoint-77/mine"]
+    for name in foreign:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in DATA]
+    options = {"max_epoch": 6, "keep_nbest_models": 2, "avg_nbest_model": 2, "avg_keep_nbest_models_type": "loss"}
+    run(toy.train, tmp_path, DATA, contrary, **options).ok()
+    best = [f"model.pt.ep{row['epoch']}" for row in sorted(metrics(tmp_path, "val"), key=lambda row: row["loss"])[:2]]
+    assert "model.pt.ep6" not in best
+    assert {path.name for path in tmp_path.glob("model.pt.ep*")} == {
+        *best,
+        "model.pt.ep6",
+        "model.pt.ep99",
+        "model.pt.ep2.orig",
+    }
+    assert {path.name for path in (tmp_path / "ds_state").iterdir()} == {
+        "checkpoint-10",
+        "checkpoint-12",
+        "checkpoint-77",
+        "latest",
+    }
+    assert (tmp_path / "model.pt.ep2.orig").read_text() == "model.pt.ep2"
+    assert_close(tmp_path / "model.pt.best", tmp_path / best[0])
+    assert_close(tmp_path / "model.pt", tmp_path / "model.pt.ep6")
+    assert not any(path.is_symlink() or path.stat().st_nlink > 1 for path in tmp_path.glob("model.pt*"))
+    first, second = (weights(tmp_path / name) for name in best)
+    assert_close(tmp_path / "model.pt.avg2", {name: (first[name] + second[name]) / 2 for name in first}, 1e-7)
+    assert ledger(tmp_path)["average"]["sources"] == best
+
+
+def deepspeeds_own_view(shards):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    tag = (shards / "latest").read_text()
+    state = torch.load(next((shards / tag).glob("*model_states.pt")), weights_only=False)
+    return get_fp32_state_dict_from_zero_checkpoint(str(shards)), state["ds_train"]["run"]["progress"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeeds_own_tools_read_the_shards(tmp_path, stage):
+    run(toy.train, tmp_path, DATA, ranks=2, deepspeed_config=f"zero{stage}").ok()
+    theirs, progress = run(deepspeeds_own_view, tmp_path / "ds_state").value
+    assert_close(tmp_path / "model.pt", theirs)
+    assert progress["step"] == 1

@@ -1,0 +1,16 @@
+"""LLMASR calls its encoder as Whisper's is called. This tiny one stands in for that."""
+
+from funasr.register import tables
+from torch import nn
+
+
+@tables.register("encoder_classes", "StandInEncoder")
+class StandInEncoder(nn.Conv1d):
+    def __init__(self, input_size, **_):
+        super().__init__(input_size, 32, kernel_size=2, stride=2)
+
+    def output_size(self):
+        return 32
+
+    def forward(self, features):
+        return super().forward(features).transpose(1, 2)

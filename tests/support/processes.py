@@ -1,0 +1,130 @@
+"""Real processes for tests, forked from a server that has done the slow imports."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ds_train import distributed
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 240
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Finished:
+    statuses: list
+    outputs: list
+    values: list
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+    @property
+    def value(self):
+        return self.ok().values[0]
+
+    def ok(self):
+        assert set(self.statuses) == {0}, f"{self.statuses}\n{self.output}"
+        return self
+
+    def refused(self, *words):
+        """Status 2 on every rank, and one message that holds the words."""
+        assert set(self.statuses) == {2}, f"{self.statuses}\n{self.output}"
+        assert "Traceback" not in self.output
+        assert self.output.count("error: ") == 1, self.output
+        message = self.output[self.output.index("error: ") :]
+        assert all(word in message for word in words), message
+        return message
+
+
+class Running:
+    def __init__(self, function, *args, ranks=1, env=None, cwd=None, **kwargs):
+        """`env` and `cwd` may be functions of the rank."""
+        self._folder = tempfile.TemporaryDirectory()
+        self._files = [Path(self._folder.name) / str(rank) for rank in range(ranks)]
+        port = str(distributed.free_port())
+        call = pickle.dumps((function, args, kwargs))  # multiprocessing's own pickling would share tensors
+        self.processes = []
+        for rank, file in enumerate(self._files):
+            launcher = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} if ranks > 1 else {}
+            variables = env(rank) if callable(env) else launcher | (env or {})
+            variables = dict(os.environ) | ({"MASTER_PORT": port} if ranks > 1 else {}) | variables
+            setting = (variables, cwd(rank) if callable(cwd) else cwd, file)
+            self.processes.append(_context.Process(target=_child, args=(call, *setting)))
+            self.processes[-1].start()
+
+    def output(self, rank=0):
+        path = self._files[rank].with_suffix(".log")
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def wait_for(self, words):
+        wait_until(lambda: words in self.output() or not self.processes[0].is_alive())
+        assert words in self.output(), self.output()
+
+    def finish(self, *, until=None):
+        """Waits for all ranks, or `until` the statuses satisfy a condition. Whatever is left is killed."""
+        try:
+            wait_until(lambda: None not in self._statuses() or (until and until(self._statuses())))
+        finally:
+            for process in self.processes:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.join()
+        values = [pickle.loads(file.read_bytes()) if file.exists() else None for file in self._files]
+        finished = Finished(self._statuses(), [self.output(rank) for rank in range(len(self._files))], values)
+        self._folder.cleanup()
+        return finished
+
+    def _statuses(self):
+        return [process.exitcode for process in self.processes]
+
+
+def run(function, *args, **options):
+    """As a launcher would, this ends the other ranks when one is killed."""
+    return Running(function, *args, **options).finish(until=lambda statuses: -signal.SIGKILL in statuses)
+
+
+def command_line(*arguments):
+    from ds_train.cli import main
+
+    sys.exit(main([str(argument) for argument in arguments]))
+
+
+def cli(*arguments, **options):
+    return run(command_line, *arguments, **options)
+
+
+def wait_until(condition, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def _child(call, variables, cwd, file):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(cwd or file.parent)
+    with file.with_suffix(".log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    if "DS_TRAIN_TEST_REPORT" not in variables:  # drawing takes longer than most of these runs
+        from ds_train.hooks.report import Report
+
+        del Report.after_train
+    function, args, kwargs = pickle.loads(call)
+    file.write_bytes(pickle.dumps(function(*args, **kwargs)))
+    distributed.all_arrive(30)

@@ -1,0 +1,89 @@
+"""Recipes to run, and ways to look at what a run left."""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+import ds_train
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+SMALL = ("++dataset_conf.batch_size=900", "++scheduler_conf.warmup_steps=2")
+PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.01,momentum:0.9}")
+
+
+def recipe(corpus, output, *overrides, name="paraformer_aishell", train="train.jsonl", val="val.jsonl"):
+    sets = (f"++train_data_set_list='{corpus / train}'", f"++valid_data_set_list='{corpus / val}'")
+    return ("--config-path", RECIPES, "--config-name", name, *sets, f"++output_dir={output}", *SMALL, *overrides)
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def assert_close(actual, expected, tolerance=0.0):
+    actual, expected = (weights(side) if isinstance(side, Path) else dict(side) for side in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def metrics(output, kind):
+    return [row for row in json_lines(output / "metrics.jsonl") if row["kind"] == kind]
+
+
+def ledger(output):
+    return json.loads((output / "ledger.json").read_text())
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path): (hashlib.sha256(path.read_bytes()).hexdigest(), path.stat().st_mtime_ns) for path in files}
+
+
+def scalars(folder):
+    """Every (tag, step) in the event files, read with TensorBoard's own loader."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    events = (event for path in sorted(folder.glob("events*")) for event in LegacyEventFileLoader(str(path)).Load())
+    return [(value.tag, event.step) for event in events for value in event.summary.value]
+
+
+def stock_decode(sources, batch_size=1, **options):
+    """Runs in a process that has imported nothing of our FunASR layer."""
+    from funasr import AutoModel
+
+    model = AutoModel(device="cpu", disable_update=True, disable_pbar=True, ncpu=1, **options)
+    results = model.generate(sources, batch_size=batch_size)
+    return [result["text"] for result in results], model.model.state_dict()
+
+
+class SignalAt(ds_train.Hook):
+    """Sends this rank a signal as a step begins."""
+
+    every_rank = True
+
+    def __init__(self, step, name="SIGTERM", rank=0):
+        self.step, self.number, self.rank = step, getattr(signal, name), rank
+
+    def before_step(self, run):
+        if run.progress.step + 1 == self.step and ds_train.distributed.rank() == self.rank:
+            while any(run.output_dir.glob(".staging-*")):  # so that the test knows which save stands
+                time.sleep(0.01)
+            os.kill(os.getpid(), self.number)
+
+
+def hook(kind, **arguments):
+    listed = "".join(f",{key}:{value}" for key, value in arguments.items())
+    return f"++train_conf.hooks=[{{_target_:tests.support.runs.{kind}{listed}}}]"

@@ -1,0 +1,59 @@
+import runpy
+
+import pytest
+import torch
+
+import ds_train
+from tests.support import toy
+from tests.support.processes import ROOT, run
+from tests.support.runs import assert_close, metrics
+
+
+def example():
+    runpy.run_path(str(ROOT / "examples/toy.py"), run_name="__main__")
+
+
+def test_the_toy_example_learns(tmp_path):
+    run(example, cwd=tmp_path, ranks=2).ok()
+    assert metrics(tmp_path / "outputs/toy", "val")[-1]["acc"] > 0.95
+
+
+def test_the_public_surface_is_what_was_promised():
+    names = "EpochReport Hook MetricLogger Run RunError RunResult SaveReport SmoothedValue StepReport UserError ValidationReport train"
+    assert ds_train.__all__ == names.split()
+    assert [getattr(ds_train, name).__name__ for name in ds_train.__all__] == ds_train.__all__
+
+
+def train_then_use(folder, stage):
+    model, data = toy.Toy(), toy.batches(4)
+    model.head.weight.data += ds_train.distributed.rank()
+    toy.train(folder / "first", data, data, model=model, max_epoch=2, deepspeed_config=toy.zero_json(folder, stage))
+    loss = model(**data[0])[0]  # on one rank this would hang, if the model were still sharded
+    if ds_train.distributed.is_master():
+        model(**data[0])[0].backward()
+        model.zero_grad()
+    assert model.tied.weight is model.first.weight
+    return loss.item(), toy.train(folder / "second", data, model=model, deepspeed_config=toy.zero_json(folder, stage))[
+        0
+    ]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_model_comes_back_plain_and_can_be_trained_again(tmp_path, stage):
+    model, data = toy.Toy(), toy.batches(4)
+    toy.plain_loop(data, per_step=2, epochs=2, model=model)
+    expected_loss = model(**data[0])[0].item()
+    for loss, weights in run(train_then_use, tmp_path, stage, ranks=2).ok().values[:1]:
+        assert loss == pytest.approx(expected_loss, abs=1e-6)
+        assert_close(weights, toy.plain_loop(data, per_step=2, model=model)[0], 1e-6)
+
+
+class LossOnly(torch.nn.Linear):
+    def forward(self, x, **_):
+        return super().forward(x).mean()
+
+
+def test_a_model_that_breaks_the_contract_is_told_so(tmp_path):
+    assert (
+        "it must return (loss, stats, weight)" in run(toy.train, tmp_path, toy.batches(1), model=LossOnly(5, 1)).output
+    )
