@@ -96,7 +96,7 @@ class Trainer:
         """One data slice, with validation and saves at their intervals. A signal saves and raises SystemExit."""
         trainer = self._started(model, optim, scheduler)
         state, data_slice, done = trainer.state, kwargs.get("data_split_i", 0), kwargs.get("start_step", 0)
-        self._validation_loader = dataloader_val or self._validation_loader
+        self._validation_loader = self._validation_loader if dataloader_val is None else dataloader_val
         if epoch != state.progress.epoch:
             state.end_epoch()
         elif not done:

@@ -24,18 +24,16 @@ def test_the_public_surface_is_what_was_promised():
     assert [getattr(ds_train, name).__name__ for name in ds_train.__all__] == ds_train.__all__
 
 
-def train_then_use(folder, stage):
+def train_then_use(folder, config):
     model, data = toy.Toy(), toy.batches(4)
     model.head.weight.data += ds_train.distributed.rank()
-    toy.train(folder / "first", data, data, model=model, max_epoch=2, deepspeed_config=toy.zero_json(folder, stage))
+    toy.train(folder / "first", data, data, model=model, max_epoch=2, deepspeed_config=config)
     loss = model(**data[0])[0]  # on one rank this would hang, if the model were still sharded
     if ds_train.distributed.is_master():
         model(**data[0])[0].backward()
         model.zero_grad()
     assert model.tied.weight is model.first.weight
-    return loss.item(), toy.train(folder / "second", data, model=model, deepspeed_config=toy.zero_json(folder, stage))[
-        0
-    ]
+    return loss.item(), toy.train(folder / "second", data, model=model, deepspeed_config=config)[0]
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -43,7 +41,7 @@ def test_the_model_comes_back_plain_and_can_be_trained_again(tmp_path, stage):
     model, data = toy.Toy(), toy.batches(4)
     toy.plain_loop(data, per_step=2, epochs=2, model=model)
     expected_loss = model(**data[0])[0].item()
-    for loss, weights in run(train_then_use, tmp_path, stage, ranks=2).ok().values[:1]:
+    for loss, weights in run(train_then_use, tmp_path, toy.zero_json(tmp_path, stage), ranks=2).ok().values[:1]:
         assert loss == pytest.approx(expected_loss, abs=1e-6)
         assert_close(weights, toy.plain_loop(data, per_step=2, model=model)[0], 1e-6)
 

@@ -106,6 +106,8 @@ def _span(clip: Clip, file: soundfile.SoundFile) -> tuple[int, int]:
 
 
 def _is_cut_short(file: soundfile.SoundFile) -> bool:
-    """libsndfile reads what is left of a truncated WAV without an error, but notes it in its log."""
+    """libsndfile reads what is left of a truncated WAV or Ogg without an error, but notes it in its log."""
+    if "lacks an end-of-stream bit" in file.extra_info and "Junk after the last page" in file.extra_info:
+        return True
     sizes = re.search(r"data\s*: (\d+) \(should be (\d+)\)", file.extra_info)
     return sizes is not None and int(sizes[2]) + 1024 < int(sizes[1]) < _UNKNOWN_SIZE

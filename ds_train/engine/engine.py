@@ -54,6 +54,7 @@ class Engine:
         self._trained = {
             names[parameter]: parameter for group in optimizer.param_groups for parameter in group["params"]
         }
+        self._patches.callback(_forget_sharding, [(module, set(vars(module))) for module in model.modules()])
         self._patches.enter_context(mixed_precision(model, config, self.device))
         with quietly():
             self._engine, *_ = deepspeed.initialize(
@@ -121,9 +122,9 @@ class Engine:
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         config = self.config
         in_fp32 = [gradient.float() for gradient in gradients] if config.has_half_weights else gradients
-        norm = torch.nn.utils.get_total_norm(in_fp32, config.grad_clip_type).item() / divisor / self.scaling.scale
-        if math.isfinite(norm):
-            clip = min(1.0, config.grad_clip / (norm + 1e-6)) if config.grad_clip else 1.0
+        on_device = torch.nn.utils.get_total_norm(in_fp32, config.grad_clip_type) / (divisor * self.scaling.scale)
+        if math.isfinite(norm := on_device.item()):
+            clip = ((config.grad_clip or math.inf) / (on_device + 1e-6)).clamp(max=1.0)
             torch._foreach_mul_(gradients, clip / divisor)
             self._engine.step()
         elif config.precision is Precision.FP16:
@@ -216,6 +217,18 @@ class Engine:
         for name, module in self.model.named_modules():
             if next(module.parameters(recurse=False), None) is not None:
                 self._patches.enter_context(module.register_forward_pre_hook(partial(note, name.encode())))
+
+
+def _forget_sharding(modules: list[tuple[nn.Module, set[str]]]) -> None:
+    """Stage 3 leaves its records on each module, where a later engine would pick them up."""
+    for module, own_attributes in modules:
+        if "ds_id" in vars(module):
+            module._parameters = dict(module._parameters.items())
+            for name in vars(module).keys() - own_attributes:
+                if name.startswith(("ds_", "_ds_", "applied_pre_backward")) or name.endswith(
+                    ("_bwd_fn", "_parameters", "_params")
+                ):
+                    delattr(module, name)
 
 
 def _ties(model: nn.Module) -> dict[str, str]:

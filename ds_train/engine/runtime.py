@@ -1,11 +1,17 @@
 """Starts DeepSpeed on this machine's accelerator."""
 
+import ctypes
+import os
+import platform
+
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
 from ds_train import distributed, log
 from ds_train.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def start(backend: str | None = None) -> None:
@@ -17,6 +23,7 @@ def start(backend: str | None = None) -> None:
     accelerator = get_accelerator()
     if is_cpu():
         backend = "gloo"
+        _keep_freed_memory()
     elif distributed.local_rank() >= accelerator.device_count():
         raise UserError(
             f"local rank {distributed.local_rank()} has no device: {accelerator.device_count()} are visible"
@@ -25,6 +32,14 @@ def start(backend: str | None = None) -> None:
     backend = backend or accelerator.communication_backend_name()
     distributed.initialize(backend)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next step pays a page fault for every page."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_M") for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def is_cpu() -> bool:

@@ -23,7 +23,7 @@ from ds_train.funasr_compat.tokens import TagChecker
 from ds_train.log import quietly
 
 _OUR_INDEX = "DsTrainIndex"
-_NO_LIMIT = 10**12
+_NO_LIMIT = 10**9  # datasets compare it with int32 tensors
 _AUDIO_IN_A_PROMPT = re.compile(r"<\|startofspeech\|>!(.*?)<\|endofspeech\|>")
 
 
@@ -64,7 +64,7 @@ class FunasrSet:
         if self.index and _is_stock(kind):
             check_sample(self.index, conf.max_bad_fraction)
         self.dataset = self._make_dataset(kind, path, built, training)
-        self._accepts_empty = built.family.accepts_empty_targets or getattr(built.model, "predictor_bias", 0) == 1
+        self._accepts_empty = built.family.accepts_empty_targets and getattr(built.model, "predictor_bias", 1) > 0
         self._tags = TagChecker(built.tokenizer) if built.family.has_tags else None
         if self.index:
             self.source_len, self.target_len = (

@@ -11,6 +11,7 @@ class Family:
     reads_llm_weights: bool = True  # to build the model; if not, the LLM's config and tokenizer are enough
     decodes_batches: bool = True
     decodes_chats: bool = False  # takes a whole conversation in place of audio
+    rate_option: str = "fs"  # how `inference` is told the rate of the samples that it is given
     decode_options: dict[str, Any] = field(default_factory=dict)
     cannot_transcribe: str = ""
 
@@ -20,16 +21,17 @@ _KEYWORD_SPOTTER = Family(
 )
 _FAMILIES = {
     "Transformer": Family(accepts_empty_targets=True),  # Conformer and both Branchformers descend from it
-    "Paraformer": Family(),
+    "Paraformer": Family(accepts_empty_targets=True),  # where predictor_bias gives it an end token to predict
+    "SeacoParaformer": Family(),
     "ParaformerStreaming": Family(decodes_batches=False, decode_options={"is_final": True}),
     "SenseVoiceSmall": Family(accepts_empty_targets=True, has_tags=True),
     "FsmnKWS": _KEYWORD_SPOTTER,
     "FsmnKWSMT": _KEYWORD_SPOTTER,
     "SanmKWS": _KEYWORD_SPOTTER,
-    "FunASRNano": Family(reads_llm_weights=False),
+    "FunASRNano": Family(reads_llm_weights=False, rate_option="audio_fs"),
     "LLMASR": Family(decodes_batches=False),
-    "LLMASR2": Family(decodes_batches=False, decodes_chats=True),
-    "LLMASR4": Family(decodes_batches=False, decodes_chats=True),
+    "LLMASR2": Family(decodes_batches=False, decodes_chats=True, rate_option="audio_fs"),
+    "LLMASR4": Family(decodes_batches=False, decodes_chats=True, rate_option="audio_fs"),
 }
 
 

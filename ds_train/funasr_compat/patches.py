@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from funasr.losses.label_smoothing_loss import LabelSmoothingLoss
+from funasr.models.contextual_paraformer.model import ContextualParaformer
 from funasr.models.ctc.ctc import CTC
 from torch import nn
 
@@ -14,6 +15,9 @@ from ds_train.task import map_tensors
 
 def prepare_for_engine(model: nn.Module) -> None:
     for module in list(model.modules()):
+        if isinstance(module, ContextualParaformer):  # it squeezes the lengths of a batch of one down to scalars
+            for name in ("encode", "_calc_ctc_loss", "_calc_att_clas_loss"):
+                setattr(module, name, partial(_with_lengths_as_vectors, getattr(module, name)))
         if isinstance(module, CTC):
             _prepare_ctc(module)
         # FunASR's own fp32 blocks cover CUDA only, and leave their inputs in half precision.
@@ -21,6 +25,10 @@ def prepare_for_engine(model: nn.Module) -> None:
             ("Predictor", "PredictorV2", "PredictorV3")
         ):
             module.forward = partial(_in_fp32, module.forward, keep_autocast=isinstance(module, CTC))
+
+
+def _with_lengths_as_vectors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*map_tensors(args, torch.atleast_1d), **kwargs)
 
 
 def _prepare_ctc(ctc: Any) -> None:

@@ -39,7 +39,9 @@ class FunasrTranscriber:
         options = {key: value for key, value in built.options.items() if key != "model"}
         size = batch_size if self.takes_batches else 1
         self._options = (
-            options | built.family.decode_options | {"device": str(device), "batch_size": size, "fs": built.frontend.fs}
+            options
+            | built.family.decode_options
+            | {"device": str(device), "batch_size": size, built.family.rate_option: built.frontend.fs}
         )
 
     def load(self, weights: Weights) -> None:

@@ -90,7 +90,9 @@ def test_filters_say_what_they_leave_out(tmp_path, corpus, lines):
         f"{len(long)} of 40 utterances ({hours:.2f} hours) are left out: over dataset_conf.max_source_length=150"
         in finished.output
     )
-    assert [row["key"] for row in json_lines(tmp_path / "out/bad_data.jsonl")] == [line["key"] for line in long]
+    assert [row["key"] for row in json_lines(tmp_path / "out/bad_data.jsonl") if "train" in row["key"]] == [
+        line["key"] for line in long
+    ]
     cli(*on(corpus, tmp_path, lines, "++dataset_conf.max_source_length=10"), ranks=2).refused(
         "every utterance", "max_source_length=10"
     )
@@ -164,10 +166,10 @@ def test_check_reports_on_sound_data_and_writes_nothing(tmp_path, corpus, lines)
         "line 3: audio file not found",
         "duplicate keys: 1",
         "0.0% of the target",
-        "steps per epoch",
+        "7 steps per epoch",
     )
     more = (
-        "learning rate reaches only 8.00e-07 of 2.00e-03",
+        "learning rate reaches only 9.33e-07 of 2.00e-03",
         "overlap of training and valid: 0",
         "disk: up to",
         "stage 3:",

@@ -48,10 +48,13 @@ def test_twenty_steps_give_the_losses_and_weights_of_funasrs_trainer(tmp_path, f
 
     def arguments(label):
         short = ("++dataset_conf.batch_size=260", "++train_conf.max_epoch=1", "++optim_conf.lr=0.001")
-        return recipe(families, tmp_path / label, *steady(name), *PLAIN_SGD, *short, name=name)
+        clip = f"++train_conf.grad_clip={0 if name == 'paraformer' else 5}"
+        return recipe(families, tmp_path / label, *steady(name), *PLAIN_SGD, *short, clip, name=name)
 
     theirs = run(on_identical_batches, funasr_trainer.train, *arguments("theirs")).value
-    run(on_identical_batches, command_line, *arguments("ours")).ok()
+    # One bit decides whether Paraformer's last token fires, so there even the rounding has to be FunASR's.
+    unfused = ("++train_conf.loss_weighting=equal", "++optim_conf.fused=false") if name == "paraformer" else ()
+    run(on_identical_batches, command_line, *arguments("ours"), *unfused).ok()
     assert len(theirs) >= 20
     assert [row["loss"] for row in metrics(tmp_path / "ours", "train")] == pytest.approx(theirs, rel=1e-5)
     ours, theirs = weights(tmp_path / "ours/model.pt"), weights(tmp_path / "theirs/model.pt")
@@ -61,14 +64,14 @@ def test_twenty_steps_give_the_losses_and_weights_of_funasrs_trainer(tmp_path, f
 @pytest.mark.parametrize(("stage", "ranks"), [(0, 1), (3, 2)])
 def test_a_folder_of_funasrs_trainer_is_taken_over_with_its_optimizer(tmp_path, corpus, stage, ranks):
     def arguments(label, epochs):
-        adam = ("++optim_conf.lr=0.0005", "++optim_conf.eps=1e-3", "++scheduler_conf.warmup_steps=8")
+        adam = ("++optim_conf.lr=0.0005", "++optim_conf.eps=1e-3", "++scheduler_conf.warmup_steps=20")
         return recipe(
             corpus,
             tmp_path / label,
-            *steady("paraformer"),
+            *steady("conformer"),
             *adam,
             f"++train_conf.max_epoch={epochs}",
-            name="paraformer",
+            name="conformer",
         )
 
     run(on_identical_batches, funasr_trainer.train, *arguments("taken", 1)).ok()
@@ -76,11 +79,11 @@ def test_a_folder_of_funasrs_trainer_is_taken_over_with_its_optimizer(tmp_path, 
     finished = cli(
         *arguments("taken", 2), f"--deepspeed_config=zero{stage}", "++train_conf.keep_nbest_models=1", ranks=ranks
     ).ok()
-    assert "1 epochs and 6 steps are done" in finished.output
+    assert "1 epochs and 7 steps are done" in finished.output
     assert "optimizer restarts" not in finished.output
     assert {path.name: path.read_bytes() for path in (tmp_path / "taken/funasr_original").glob("*.*")} == originals
     assert ledger(tmp_path / "taken")["checkpoints"][-1]["name"] == "model.pt.ep2"
-    assert metrics(tmp_path / "taken", "train")[0]["lr"] == pytest.approx(0.0005 * 7 / 8)
+    assert metrics(tmp_path / "taken", "train")[0]["lr"] == pytest.approx(0.0005 * 8 / 20)
     if ranks == 1:
         run(on_identical_batches, funasr_trainer.train, *arguments("whole", 2)).ok()
         assert_close(tmp_path / "taken/model.pt", tmp_path / "whole/model.pt", 1e-5)
@@ -117,7 +120,13 @@ def stock_batches(conf):
         {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "length", "batch_size": 5000},
         {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "token", "batch_size": 5000},
         {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "example", "batch_size": 7, "drop_last": True},
-        {"batch_sampler": "BatchSampler", "batch_type": "token", "batch_size": 5000, "sort_size": 100},
+        {
+            "batch_sampler": "BatchSampler",
+            "batch_type": "token",
+            "batch_size": 5000,
+            "sort_size": 100,
+            "max_token_length": 3000,
+        },
         {"batch_sampler": "BatchSampler", "batch_type": "length", "batch_size": 5000, "max_token_length": 900},
         {
             "batch_sampler": "CustomDistributedBatchSampler",

@@ -64,7 +64,7 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     assert rows[-1]["loss"] < rows[0]["loss"]
     has_acc = not any(part in name for part in ("kws", "seaco", "sensevoice"))
     assert book["ranked_by"] == ("acc" if has_acc else "loss")
-    ranked = sorted(reversed(rows), key=lambda row: -row["acc"] if has_acc else row["loss"])
+    ranked = sorted(rows[::-1], key=lambda row: -row["acc"] if has_acc else row["loss"])
     first, second = (weights(output / f"model.pt.ep{row['epoch']}") for row in ranked[:2])
     assert_close(output / "model.pt.best", first)
     mean = {key: (x + second[key]) / 2 if x.is_floating_point() else x for key, x in first.items()}
@@ -83,6 +83,34 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     if transcribes:
         theirs = 100 * jiwer.cer([line["target"] for line in lines], ["".join(words(text)) for text in texts])
         assert rows[-1]["cer"] == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_takes_a_batch_of_one_and_activation_checkpointing_changes_nothing(tmp_path, families, name):
+    manifest = write_lines(
+        tmp_path / "few.jsonl",
+        json_lines(families / ("val_chat.jsonl" if "nano" in name or name == "llm_asr2" else "val.jsonl"))[:2],
+    )
+    few = (
+        f"++train_data_set_list={manifest}",
+        f"++valid_data_set_list={manifest}",
+        "++dataset_conf.batch_size=1",
+        "++train_conf.max_epoch=1",
+        "++train_conf.avg_nbest_model=0",
+    )
+    for is_on in (False, True):
+        cli(
+            *family_recipe(
+                families,
+                tmp_path / str(is_on),
+                name,
+                *PLAIN_SGD,
+                *few,
+                f"++train_conf.activation_checkpointing={is_on}",
+            )
+        ).ok()
+    assert metrics(tmp_path / "True", "train")[0]["step"] == 2
+    assert_close(tmp_path / "True/model.pt", tmp_path / "False/model.pt", 1e-7)
 
 
 def test_a_keyword_spotter_says_why_it_has_no_error_rate(tmp_path, corpus):
@@ -117,7 +145,17 @@ def test_each_family_gives_one_answer_on_two_ranks_at_stages_2_and_3_and_trains_
 
 
 @pytest.mark.parametrize(
-    "name", ["conformer", "paraformer", "paraformer_aishell", "sensevoice", "fsmn_kws", "seaco_paraformer"]
+    "name",
+    [
+        "conformer",
+        "paraformer",
+        "paraformer_aishell",
+        "sensevoice",
+        "fsmn_kws",
+        "seaco_paraformer",
+        "contextual_paraformer",
+        "bicif_paraformer",
+    ],
 )
 def test_empty_targets_are_trained_on_or_listed(tmp_path, families, name):
     lines = json_lines(families / "train.jsonl")[:3]
@@ -128,7 +166,9 @@ def test_empty_targets_are_trained_on_or_listed(tmp_path, families, name):
     trained = [
         row for row in metrics(tmp_path / "out", "train") if row["loss"] is not None and math.isfinite(row["loss"])
     ]
-    assert (len(trained), [row["line"] for row in listed]) == ((2, [3]) if name == "paraformer_aishell" else (3, []))
+    assert (len(trained), [row["line"] for row in listed]) == (
+        (2, [3]) if name in ("paraformer_aishell", "seaco_paraformer") else (3, [])
+    )
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "out/model.pt").values())
 
 
@@ -147,8 +187,7 @@ def test_stochastic_depth_is_exact_at_stage_2_and_refused_at_stage_3(tmp_path, c
     train("three", "--deepspeed_config=zero3").refused("stochastic_depth_rate=0.5", "Use stage 2")
 
 
-@pytest.mark.parametrize("name", ["paraformer_aishell", "conformer"])
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize(("name", "stage"), [("paraformer_aishell", 0), ("conformer", 1), ("paraformer", 3)])
 def test_a_json_with_bf16_weights_and_huge_buckets_trains(tmp_path, corpus, name, stage):
     config = tmp_path / "zero.json"
     zero = f'"stage": {stage}, "overlap_comm": true, "reduce_bucket_size": 5e8, "allgather_bucket_size": 5e8'

@@ -55,14 +55,13 @@ def intercept(output, current):
 def fail_each_operation(folder, fault):
     current = []
     intercept(folder, current)
-    for nth in itertools.count():
-        current.append(Saboteur(nth, fault))
+    while not current or current[-1].fired:
+        current.append(Saboteur(nth := len(current), fault))
         try:
             toy.train(folder / str(nth), DATA, VALID, hooks=current[-1:], **OPTIONS)
         except ds_train.RunError as error:
             assert os.strerror(fault) in str(error)
-        if not current[-1].fired:
-            return nth
+    return nth
 
 
 def kill_at(folder, nth):

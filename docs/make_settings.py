@@ -1,0 +1,54 @@
+"""Prints docs/settings.md, from the typed settings. `make docs` writes it, and a test keeps it current."""
+
+import json
+
+from ds_train.config.settings import DataSettings, Settings, TrainSettings
+
+INTRODUCTION = """\
+# Settings
+
+A recipe is FunASR's YAML, read by Hydra. Override any key with `++key=value`. Keys that are not listed here
+(`model`, `encoder_conf` and so on) go to FunASR's own classes.
+
+An unknown `train_conf` key that is close to a real one is an error. Any other unknown key is a warning.
+`find_unused_parameters`, `use_ddp`, `avg_checkpoint_interval`, `best_model_criterion` and
+`val_scheduler_criterion` are accepted and need no effect. `disable_gpu_cache` is `reset_gpu_cache`'s old name.
+
+## The ZeRO JSON
+
+The JSON is used when `--deepspeed_config` is given, or when `use_deepspeed` is true and `deepspeed_config` is set.
+The shipped names are `zero0` to `zero3`, `zero2_offload` and `zero3_offload`; they choose sharding only.
+Without a JSON the stage is 0, or 3 with `use_fsdp`.
+
+| In the JSON | What happens |
+|---|---|
+| A value that is `"auto"` or absent | It comes from the recipe. |
+| `gradient_accumulation_steps`, `gradient_clipping`, precision, `optimizer`, `scheduler` | The JSON wins. If the recipe differs, a warning names both. |
+| `train_batch_size`, `train_micro_batch_size_per_gpu` | Ignored: the recipe sizes batches. |
+| `bf16.enabled` | Weights are held in bf16, over fp32 masters; frozen weights are rounded. A model that cannot run so gets autocast. |
+| `fp16` | Its scaling options apply at every stage. `hysteresis` and `min_loss_scale` apply at stages 1 to 3 only. |
+| `optimizer` | torch's class of that name, so that no compiler is needed. `Adam` decays weights as DeepSpeed's does. |
+| Bucket sizes | Capped at the model's size. |
+| NVMe or partial offload, hpZ, MiCS, ZenFlow, quantised weights | Refused. |
+| Any other section | Ignored with a warning, but for DeepSpeed's communication, logging and profiling options. |
+"""
+
+
+def render():
+    parts = [INTRODUCTION]
+    for section in (Settings, TrainSettings, DataSettings):
+        defaults = section().model_dump(mode="json", warnings=False)
+        fields = {
+            name: field for name, field in section.model_fields.items() if name not in ("train_conf", "dataset_conf")
+        }
+        rows = [
+            f"| `{name}` | `{json.dumps(defaults[name])}` | {field.description} |" for name, field in fields.items()
+        ]
+        parts.append(
+            "\n".join([f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
+        )
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(render(), end="")
