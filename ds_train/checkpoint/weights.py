@@ -50,24 +50,30 @@ def without_wrapper_prefix(weights: Weights) -> Weights:
 
 
 def average(paths: Sequence[Path]) -> Weights:
-    """The mean of the files, summed in float64 one tensor at a time. Counters are the first file's."""
+    """The mean of the files, summed in float64 a few tensors at a time. Counters are the first file's."""
     first = load_weights(paths[0])
-    shapes = {name: getattr(value, "shape", None) for name, value in first.items()}
-    averaged: Weights = {}
     owners = _owners(first)
-    names = [name for name, owner in owners.items() if name == owner and first[name].is_floating_point()]
-    for chunk in _chunks(names, first):
-        sums = {name: torch.zeros(first[name].shape, dtype=torch.float64) for name in chunk}
+    own = {name: first[name] for name, owner in owners.items() if name == owner}
+    averaged = {name: torch.empty_like(x) if x.is_floating_point() else x.clone() for name, x in own.items()}
+    chunks = _chunks([name for name, tensor in own.items() if tensor.is_floating_point()], own)
+    scratch = torch.empty(max(sum(own[name].numel() for name in chunk) for chunk in chunks), dtype=torch.float64)
+    for chunk in chunks:
+        sizes = [own[name].numel() for name in chunk]
+        sums = dict(zip(chunk, scratch[: sum(sizes)].zero_().split(sizes), strict=True))
         for path in paths:
             # Opening the file anew for each chunk lets go of the pages that the last chunk read.
             weights = load_weights(path)
-            if {name: getattr(value, "shape", None) for name, value in weights.items()} != shapes:
+            if _shapes(weights) != _shapes(first):
                 raise UserError(f"{path} and {paths[0]} hold different tensors, and cannot be averaged")
-            for name in chunk:
-                sums[name] += weights[name]
-        averaged |= {name: total.div_(len(paths)).to(first[name].dtype) for name, total in sums.items()}
-    averaged |= {name: first[name].clone() for name, owner in owners.items() if name == owner and name not in averaged}
+            for name, total in sums.items():
+                total.add_(weights[name].flatten())
+        for name, total in sums.items():
+            averaged[name].copy_(total.div_(len(paths)).view(own[name].shape))
     return {name: averaged[owners[name]] if name in owners else value for name, value in first.items()}
+
+
+def _shapes(weights: Weights) -> dict[str, object]:
+    return {name: getattr(value, "shape", None) for name, value in weights.items()}
 
 
 def _owners(weights: Weights) -> dict[str, str]:

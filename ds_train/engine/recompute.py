@@ -24,6 +24,8 @@ def recomputing(model: nn.Module) -> Iterator[None]:
         for block in blocks:
             if _recomputes_itself(block):
                 block.gradient_checkpointing_enable({"use_reentrant": False})
+                if hasattr(block, "_require_grads_hook"):  # needless here, and it forbids writing into the embeddings
+                    block.disable_input_require_grads()
                 stack.callback(block.gradient_checkpointing_disable)
             else:
                 stack.enter_context(replaced_forward(block, partial(_run, block.forward, Buffers.find(block))))

@@ -25,6 +25,7 @@ _OF_ONE_RUN = """
     is_training check_latest deepspeed_config use_deepspeed
 """.split()
 _TRAIN_CONF_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks wandb_token effective_save_name_excludes".split()
+_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "profile")
 _DATA = ("train_data_set_list", "valid_data_set_list")
 _NAMES_A_FILE = re.compile(r"token_lists?|seg_dicts?|bpemodel|remote_code|.*_(file|path|dict|symbols)")
 _USUAL_NAMES = {"token_list": "tokens{}", "cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
@@ -60,6 +61,7 @@ def read_folder(folder: Path) -> Recipe:
     listed = Path(loaded.get("init_param") or "")
     weights = listed if listed.is_file() and listed.resolve().is_relative_to(folder.resolve()) else folder / NEWEST
     recipe = {key: value for key, value in _without_run(loaded).items() if key not in _DATA}
+    recipe["train_conf"] = {key: x for key, x in (recipe.get("train_conf") or {}).items() if key not in _OF_ONE_MACHINE}
     return {"model_conf": {}} | recipe | {"init_param": str(weights), "model_path": str(folder)}
 
 

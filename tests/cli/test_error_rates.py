@@ -45,7 +45,7 @@ def tune(digits, parent, output, *overrides, train="val.jsonl"):
 def test_cer_ranks_and_the_average_is_scored(trained, digits):
     rows, book = metrics(trained, "val"), ledger(trained)
     assert min(row["cer"] for row in rows) < 60, "the model has to learn, or any scoring would agree"
-    best = sorted(rows[::-1], key=lambda row: row["cer"])[:2]
+    best = sorted(rows, key=lambda row: (row["cer"], -row["step"]))[:2]
     assert book["average"]["sources"] == [f"model.pt.ep{row['epoch']}" for row in best]
     assert book["average"]["scores"]["valid"]["cer"] == pytest.approx(
         jiwers_cer(trained, "model.pt.avg2", json_lines(digits / "val.jsonl"))

@@ -64,7 +64,7 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     assert rows[-1]["loss"] < rows[0]["loss"]
     has_acc = not any(part in name for part in ("kws", "seaco", "sensevoice"))
     assert book["ranked_by"] == ("acc" if has_acc else "loss")
-    ranked = sorted(rows[::-1], key=lambda row: -row["acc"] if has_acc else row["loss"])
+    ranked = sorted(rows, key=lambda row: (-row["acc"] if has_acc else row["loss"], -row["step"]))
     first, second = (weights(output / f"model.pt.ep{row['epoch']}") for row in ranked[:2])
     assert_close(output / "model.pt.best", first)
     mean = {key: (x + second[key]) / 2 if x.is_floating_point() else x for key, x in first.items()}

@@ -106,7 +106,7 @@ def test_a_real_model_trains_in_fp16(tmp_path, corpus, stage):
     ).ok()
     losses = [row["loss"] for row in metrics(tmp_path / "out", "val")]
     assert losses[-1] < 0.9 * losses[0]
-    assert {tensor.dtype for tensor in weights(tmp_path / "out/model.pt").values()} == {torch.float32, torch.int64}
+    assert {tensor.dtype for tensor in weights(tmp_path / "out/model.pt").values()} == {torch.float32}
 
 
 def test_intervals_count_one_ranks_batches_and_a_save_is_validated_first(tmp_path):

@@ -16,6 +16,8 @@ from tests.support.processes import Running, cli, command_line, run
 from tests.support.runs import SignalAt, assert_close, hook, json_lines, ledger, metrics, recipe, scalars, snapshot
 
 OFTEN = (
+    "++encoder_conf.num_blocks=1",
+    "++decoder_conf.num_blocks=1",
     "++dataset_conf.num_workers=2",
     "++dataset_conf.data_split_num=2",
     "++dataset_conf.batch_size=450",

@@ -10,6 +10,7 @@ audio_adaptor: Transformer
 audio_adaptor_conf: {downsample_rate: 2, ffn_dim: 64, llm_dim: 32, encoder_dim: 32, n_layer: 0}
 frontend: WhisperFrontend
 frontend_conf: {fs: 16000, n_mels: 80, do_pad_trim: true, permute: true}
+permute: false  # decoding would otherwise lay the features out for Whisper's encoder
 tokenizer: HuggingfaceTokenizer
 tokenizer_conf: {init_param_path: '${oc.env:ASSETS}/llm'}
 optim: adam
