@@ -114,9 +114,7 @@ def report_saves(data):
         on_ranks(1, 1, funasrs_saves, overrides),
         on_ranks(1, 1, our_saves, overrides),
     )
-    print(
-        f"{size / 1e6:.0f}M parameters, pause for a save: FunASR {spread(their_pauses, 2)} s, ours {spread(pauses, 2)} s"
-    )
+    print(f"{size / 1e6:.0f}M parameters, pause: FunASR {spread(their_pauses, 2)} s, ours {spread(pauses, 2)} s")
     print(
         f"kept for 10 checkpoints: FunASR {theirs / GB:.2f} GB, ours {kept / GB:.2f} GB, ratio {kept / theirs:.2f}",
         flush=True,
@@ -146,9 +144,7 @@ def report_corpus_size(data, folder):
         seconds[name].append(
             statistics.median(on_ranks(1, 1, some_steps, [*data, *same, f"++train_data_set_list={folder / name}"], 12))
         )
-    print(
-        f"seconds per step: the corpus {spread(seconds['train.jsonl'], 3)}, ten times it {spread(seconds['tenfold.jsonl'], 3)}"
-    )
+    print("seconds per step: the corpus {}, ten times it {}".format(*(spread(each, 3) for each in seconds.values())))
 
 
 def main():

@@ -64,7 +64,8 @@ def measured(work):
     kept = work()
     seconds, after = time.perf_counter() - began, memory_use()
     del kept
-    return f"{seconds:.1f} s, {(after.host - before.host) / MB:.0f} MB held, {(after.host_peak - before.host) / MB:.0f} MB at the peak"
+    held, peak = (after.host - before.host) / MB, (after.host_peak - before.host) / MB
+    return f"{seconds:.1f} s, {held:.0f} MB held, {peak:.0f} MB at the peak"
 
 
 def feed_of(manifest):

@@ -98,6 +98,8 @@ def _prepared(job: Job) -> Iterator[tuple[EngineConfig, Optimization]]:
     with distributed.together():
         check_config(job.engine)
         check_model(job.model, job.engine)
+    if len(set(distributed.gather(job.fingerprints))) > 1:
+        raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
     with tuned(job.model, job.engine, job.settings.train_conf) as config:
         optimization = job.optimization.overruled_by(config, job.total_steps)
         print_overview(job, config, optimization)

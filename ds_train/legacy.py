@@ -196,9 +196,7 @@ class Trainer:
     def _started(self, model: Any, optim: Any = None, scheduler: Any = None) -> loop.Trainer:
         if self._loop is None:
             if optim is None:
-                raise UserError(
-                    "the engine is made on first use and needs the optimizer: call resume_checkpoint or train_epoch first"
-                )
+                raise UserError("the engine needs the optimizer: call resume_checkpoint or train_epoch first")
             plain = _unwrapped(model)
             if _HAS_FUNASR:
                 importlib.import_module("ds_train.funasr_compat.patches").prepare_for_engine(plain)

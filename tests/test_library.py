@@ -19,7 +19,8 @@ def test_the_toy_example_learns(tmp_path):
 
 
 def test_the_public_surface_is_what_was_promised():
-    names = "EpochReport Hook MetricLogger Run RunError RunResult SaveReport SmoothedValue StepReport UserError ValidationReport train"
+    names = """EpochReport Hook MetricLogger Run RunError RunResult SaveReport SmoothedValue StepReport UserError
+        ValidationReport train"""
     assert ds_train.__all__ == names.split()
     assert [getattr(ds_train, name).__name__ for name in ds_train.__all__] == ds_train.__all__
 

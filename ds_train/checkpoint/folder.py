@@ -79,6 +79,8 @@ class RunFolder:
                 log.warning(f"{self.path} cannot be locked ({error.strerror}): start only one run in it at a time")
             self.reload()
             self.tidy()
+            for leftover in self.path.glob(".*.partial"):
+                files.remove(leftover)
             yield
 
     @property
@@ -88,6 +90,8 @@ class RunFolder:
 
     def commit(self, ledger: Ledger) -> None:
         self.staging.mkdir(exist_ok=True)
+        if ledger.resume[:1] != self.ledger.resume[:1]:
+            write_assets({LATEST: ledger.resume[0].tag}, self.staging)
         files.flush_tree(self.staging)
         ledger = ledger.but(commit=self.ledger.commit + 1)
         with files.replacing(self.path / LEDGER) as temporary:
@@ -104,7 +108,7 @@ class RunFolder:
         staged = self._staging(self.ledger.commit)
         if staged.exists():
             self._publish(staged)
-        for leftover in [*self.path.glob(".staging-*"), *self.path.glob(".*.partial")]:
+        for leftover in self.path.glob(".staging-*"):
             files.remove(leftover)
 
     def add_assets(self, assets: Assets) -> None:

@@ -38,7 +38,6 @@ def _report(message: str, *, on_every_rank: bool) -> None:
     line = log.printable(f"error: {message}")
     if on_every_rank or distributed.is_master():
         print(line, file=sys.stderr, flush=True)
-        log.write_from_any_rank(line)
     # A rank that finds itself alone with the error has to say it after all.
     if not on_every_rank and not distributed.all_arrive(10) and not distributed.is_master():
         print(line, file=sys.stderr, flush=True)

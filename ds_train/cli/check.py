@@ -16,6 +16,8 @@ from ds_train.checkpoint.ledger import KEPT_RESUME_POINTS
 from ds_train.cli.train import start
 from ds_train.data.audio import FRAMES_PER_SECOND, BadUtterance
 from ds_train.data.bad_data import too_many
+from ds_train.data.batches import WindowReader
+from ds_train.data.survey import evenly_spaced
 from ds_train.errors import UserError
 from ds_train.log import log
 from ds_train.metrics.memory import size
@@ -59,9 +61,10 @@ def _check_corpus(corpus: "Corpus", job: "Job", built: "Built") -> Iterator[str]
     log.info(f"\n{corpus.name}: {corpus.size:,} utterances, {corpus.hours(corpus.usable()):.2f} hours")
     _print_histogram(corpus.source_len[corpus.usable()] / FRAMES_PER_SECOND)
     unreadable = _unreadable(corpus)
+    yield from _try_loading(corpus, job)
     log.info("\n    ".join([f"  unreadable: {len(unreadable):,}", *unreadable[:_LISTED]]))
     if too_many(len(unreadable), corpus.size, job.settings.dataset_conf.max_bad_fraction):
-        yield f"{corpus.name}: {len(unreadable):,} utterances cannot be read, more than dataset_conf.max_bad_fraction allows"
+        yield f"{corpus.name}: {len(unreadable):,} unreadable utterances are over dataset_conf.max_bad_fraction"
     targets = (part.target(row) for part in _sets(corpus) for row in range(len(part.source_len)))
     unknown = unknown_tokens(built.tokenizer, targets)
     log.info(f"  {unknown}")
@@ -70,6 +73,14 @@ def _check_corpus(corpus: "Corpus", job: "Job", built: "Built") -> Iterator[str]
     keys = Counter(corpus.place(utterance).key for utterance in corpus.usable())
     repeated = [key for key, count in keys.items() if count > 1]
     log.info(f"  duplicate keys: {len(repeated):,}" + (f", such as {', '.join(repeated[:3])}" if repeated else ""))
+
+
+def _try_loading(corpus: "Corpus", job: "Job") -> Iterator[str]:
+    """Audio that can be read may still be turned down by the dataset class."""
+    failures: list[tuple[int, str]] = []
+    sample = corpus.usable()[evenly_spaced(corpus.size, 20)]
+    if WindowReader(corpus, job.settings.seed, 0, 1, training=False).read(sample, 0, failures) is None:
+        yield f"none of {len(sample)} sampled utterances loads. {corpus.place(failures[0][0])}: {failures[0][1]}"
 
 
 def _print_histogram(seconds: np.ndarray) -> None:

@@ -16,7 +16,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.manifest import list_manifests
 from ds_train.errors import UserError
 from ds_train.log import log, printable, quietly
-from ds_train.loop.decoding import Decoding
+from ds_train.loop.decoding import Decoding, from_all_ranks
 from ds_train.metrics.error_rates import Transcript, character_errors, word_errors
 from ds_train.metrics.meters import MetricLogger
 
@@ -80,13 +80,13 @@ def _transcribe(arguments: argparse.Namespace) -> tuple[list[Transcript], int]:
         registry.import_remote_code(recipe)
     settings, built = parse_settings(recipe), build_model(recipe)
     size = arguments.batch_size or settings.train_conf.decode_batch_size
-    decoding = Decoding(FunasrTranscriber(built, runtime.device(), size), size, 0, settings.seed, _with_progress)
+    decoding = Decoding(FunasrTranscriber(built, runtime.device(), size), size, 0, settings.seed)
     weights = whole_weights(arguments.model_dir, arguments.checkpoint or Path(recipe["init_param"]).name)
-    decoding.load(weights)
+    decoding.transcriber.load(weights)
     if missing := [name for name, _ in built.model.named_parameters() if name not in weights]:
         raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
     corpus = Corpus([FunasrSet(arguments.manifest, built, settings, training=False)])
-    rows = decoding.transcribe(corpus)
+    rows = from_all_ranks(decoding.transcribe(corpus, _with_progress))
     if not rows:
         raise UserError(f"no utterance of {arguments.manifest} can be read")
     if len(rows) < corpus.size:

@@ -1,6 +1,7 @@
 """Merges a ZeRO JSON with the recipe. Where both give a value the JSON wins; "auto" defers to the recipe."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -23,6 +24,7 @@ _PASSED_ON = """
     steps_per_print wall_clock_breakdown communication_data_type prescale_gradients gradient_predivide_factor
     zero_allow_untested_optimizer zero_force_ds_cpu_optimizer comms_logger flops_profiler
 """.split()
+_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 _RECIPE_NAMES = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps", "total_num_steps": "total_steps"}
 
 
@@ -74,7 +76,7 @@ def load_engine_config(settings: Settings, json_path: str | None = None) -> Engi
 
 
 def merge(given: dict[str, Any], settings: Settings, source: str) -> EngineConfig:
-    train, values = settings.train_conf, _Json(_without_auto(given), source)
+    train, values = settings.train_conf, _Json(_normalised(given), source)
     values.report_unused_keys()
     zero = values.section("zero_optimization")
     config = EngineConfig(
@@ -118,12 +120,13 @@ def _read_json(name: str) -> dict[str, Any]:
     return values
 
 
-def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_auto(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value not in ("auto", None)
-    }
+def _normalised(value: Any) -> Any:
+    """Without "auto", and with "16", 16.0 and "true" as what they mean, however a tool has saved them."""
+    if isinstance(value, dict):
+        return {key: _normalised(item) for key, item in value.items() if item not in ("auto", None)}
+    if isinstance(value, str) and _SCALAR.fullmatch(value.strip().lower()):
+        value = json.loads(value.lower())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @dataclass(frozen=True)

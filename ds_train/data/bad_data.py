@@ -37,10 +37,10 @@ class BadData:
         self._unreadable: dict[Corpus, dict[int, LeftOut]] = {}
         self._listed: set[int] | None = None
 
-    def report(self, corpus: Corpus, mine: Iterable[tuple[int, str]]) -> None:
-        """Collective: share each rank's unreadable utterances."""
+    def report(self, corpus: Corpus, unreadable: Iterable[tuple[int, str]]) -> None:
+        """Every rank passes the utterances and reasons of all ranks."""
         known = self._unreadable.setdefault(corpus, {})
-        found = {utterance: reason for part in distributed.gather(list(mine)) for utterance, reason in part}
+        found = dict(unreadable)
         news = {item: LeftOut(corpus.place(item), reason) for item, reason in found.items() if item not in known}
         for count, item in enumerate(news.values(), start=len(known)):
             more = f" Others are listed only in {self._path}." if count == _ON_SCREEN - 1 else ""

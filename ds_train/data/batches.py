@@ -21,6 +21,12 @@ class Batch:
     frames: int = 0
     is_filler: bool = False  # run only so that this rank enters every collective; its weight is zero
 
+    @property
+    def bytes(self) -> int:
+        sizes: list[int] = []
+        map_tensors(self.inputs, lambda tensor: sizes.append(tensor.nbytes))
+        return sum(sizes)
+
     def with_tensors(self, function: Any) -> "Batch":
         return replace(self, inputs=map_tensors(self.inputs, function))
 

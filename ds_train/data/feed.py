@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -19,7 +18,7 @@ from ds_train.data.seeds import derive
 from ds_train.errors import UserError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_CACHED_FRAMES = 3_000_000  # about 1 GB of validation features per rank
+_CACHED_BYTES = 2**30  # of validation features, per rank
 
 
 class Planning(Protocol):
@@ -67,19 +66,19 @@ class ValidationFeed:
         self.plan = planner.validation(corpus)
         self._reader = _reader(corpus, seed, training=False)
         self._settings = settings
-        self._fits = np.maximum(corpus.source_len, 100).sum() < _CACHED_FRAMES * distributed.world_size()
         self._cached: list[Window] = []
 
     def windows(self) -> Iterator[Window]:
         if self._cached:
             yield from map(_copied, self._cached)
             return
-        kept = []
+        kept, size = [], 0
         for window in _load(self._reader, _cut(self.plan, distributed.world_size()), self._settings):
-            if self._fits:
+            size += sum(batch.bytes for batch in window.batches)
+            if size < _CACHED_BYTES:
                 kept.append(_copied(window))
             yield window
-        self._cached = kept
+        self._cached = kept if size < _CACHED_BYTES else []
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def _limit_nesting(text: str, path: Path, number: int) -> None:
 def _utterance(row: Any) -> Utterance:
     if not isinstance(row, dict):
         raise ValueError('expected an object such as {"source": "a.wav", "target": "text"}')
-    source, target = _text(row, "source").strip(), _text(row, "target")
+    source, target = _text(row, "source").strip(), _text(row, "target").replace("\xa0", " ")
     if source.endswith("|"):
         raise ValueError(f"{row.get('key', 'source')} is a command, and commands are never run: {source[:200]}")
     # FunASR's rule, on which the AISHELL recipes rely.

@@ -51,6 +51,6 @@ def _wrong_unit(index: ManifestIndex, ratios: dict[int, float]) -> UserError:
         (f"in {name}" for name, ratio in _UNITS.items() if ratio / 3.5 < typical < ratio * 3.5), "in another unit"
     )
     return UserError(
-        f"{place_of(index, row)}: source_len is {index.source_len[row]} for {duration(index.clip(row)):.2f} s of audio, "
-        f"so lengths seem to be {unit}.\n  source_len counts 10 ms frames. Correct it, or leave it out."
+        f"{place_of(index, row)}: source_len is {index.source_len[row]} for {duration(index.clip(row)):.2f} s of "
+        f"audio, so lengths seem to be {unit}.\n  source_len counts 10 ms frames. Correct it, or leave it out."
     )

@@ -84,13 +84,16 @@ class Engine:
             return
         # These stages pair gradients across ranks by their order of arrival, so ranks that used different
         # parameters would mix them up. Reduce at the end instead, all parameters, in one fixed order.
-        reduction = self._engine.coalesce_grad_reduction()
-        reduction.__enter__()
-        yield  # after an error there is no reduction: it would wait for ranks that are elsewhere
-        for parameter in self._trained.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        reduction.__exit__(None, None, None)
+        with self._engine.coalesce_grad_reduction():
+            try:
+                yield
+            except BaseException:
+                # The reduction on the way out would wait for ranks that are elsewhere.
+                self._engine._flush_coalesced_reduction_zero12 = lambda optimizer: None
+                raise
+            for parameter in self._trained.values():
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
 
     def backward(self, loss: torch.Tensor, weight: torch.Tensor, *, is_last: bool) -> None:
         """A loss that is not finite, or a weight of NaN, makes the step skip on all ranks."""

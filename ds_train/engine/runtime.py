@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import warnings
 
 import deepspeed
 import torch
@@ -17,6 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def start(backend: str | None = None) -> None:
     """Join the process group. Safe to call again."""
     log.capture(deepspeed.utils.logger.name)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     # On CPU DeepSpeed would otherwise compile a shared-memory op, which training does not use. Merely reading
     # this table would probe every op with the compiler.
     vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False

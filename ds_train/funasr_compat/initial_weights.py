@@ -127,7 +127,7 @@ def _report_tokens(old: list[str], new: list[str], extended: list[str]) -> None:
     if extended:
         kept = len(set(old) & set(new))
         log.info(
-            f"the token list has changed: {len(extended)} tensors keep the rows of {kept} tokens, and {len(new) - kept} are new"
+            f"new token list: {len(extended)} tensors keep the rows of {kept} tokens, and {len(new) - kept} are new"
         )
     elif old and len(old) == len(new) and old != new:
         changed = sum(before != now for before, now in zip(old, new, strict=True))

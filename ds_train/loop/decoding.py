@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
 from ds_train.data.corpus import Corpus
 from ds_train.data.seeds import derive, seed_all
+from ds_train.data.survey import evenly_spaced
 from ds_train.metrics.error_rates import Transcript
 
 
@@ -32,21 +32,21 @@ class Decoding:
     batch_size: int
     max_utterances: int
     seed: int
-    watch: Callable[[list[list[int]]], Iterable[list[int]]] = iter  # to show progress through the batches
 
-    def load(self, weights: Weights) -> None:
-        self.transcriber.load(weights)
-
-    def transcribe(self, corpus: Corpus) -> list[Transcript]:
-        """Collective. Batches follow the manifest's order; a limit takes evenly spaced utterances."""
+    def transcribe(self, corpus: Corpus, watch: Callable[[list[Any]], Iterable[Any]]) -> dict[int, Transcript]:
+        """This rank's share. Batches follow the manifest's order; a limit takes evenly spaced utterances."""
         chosen = corpus.usable()
-        if 0 < self.max_utterances < len(chosen):
-            chosen = chosen[np.arange(self.max_utterances) * len(chosen) // self.max_utterances]
+        if self.max_utterances > 0:
+            chosen = chosen[evenly_spaced(len(chosen), self.max_utterances)]
         size = self.batch_size if self.transcriber.takes_batches else 1
         batches = [chosen[first : first + size].tolist() for first in range(0, len(chosen), size)]
         mine: dict[int, Transcript] = {}
-        for batch in self.watch(batches[distributed.rank() :: distributed.world_size()]):
+        for batch in watch(batches[distributed.rank() :: distributed.world_size()]):
             seed_all(derive(self.seed, "decode", batch[0]), self.transcriber.device)
             mine |= self.transcriber.transcribe(corpus, batch)
-        everyone = {utterance: row for part in distributed.gather(mine) for utterance, row in part.items()}
-        return [everyone[utterance] for utterance in sorted(everyone)]
+        return mine
+
+
+def from_all_ranks(mine: dict[int, Transcript]) -> list[Transcript]:
+    everyone = {utterance: row for part in distributed.gather(mine) for utterance, row in part.items()}
+    return [everyone[utterance] for utterance in sorted(everyone)]

@@ -19,7 +19,8 @@ def print_overview(job: Job, config: EngineConfig, optimization: Optimization) -
     rows = [
         (
             "model",
-            f"{type(job.model).__name__}, {_count(total)} parameters; {len(frozen)} tensors frozen ({_count(sum(frozen))})",
+            f"{type(job.model).__name__}, {_count(total)} parameters"
+            + f"; {len(frozen)} tensors frozen, with {_count(sum(frozen))} of them" * bool(frozen),
         ),
         (
             "engine",

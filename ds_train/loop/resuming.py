@@ -113,7 +113,8 @@ def _download(url: str) -> Path:
     digest = re.search(r"-([a-f0-9]{8,})\.", name)
     if not url.startswith("https://") or digest is None:
         raise UserError(
-            f"train_conf.resume takes an https URL of a file named like model-<first 8 or more digits of its SHA-256>.pt, not {url}"
+            f"train_conf.resume={url}: a URL must be https, and its file name must hold the first 8 or more "
+            "digits of the file's SHA-256, as in model-1a2b3c4d.pt"
         )
     path = Path(torch.hub.get_dir()) / "checkpoints" / name
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ds_train import distributed
 from ds_train.checkpoint import files
-from ds_train.checkpoint.folder import BEST, LATEST, NEWEST, SHARDS, RunFolder, average_name, checkpoint_name
+from ds_train.checkpoint.folder import BEST, NEWEST, SHARDS, RunFolder, average_name, checkpoint_name
 from ds_train.checkpoint.ledger import Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
 from ds_train.checkpoint.weights import Weights, average, load_weights
 from ds_train.config.settings import TrainSettings
@@ -144,7 +144,6 @@ class Saver:
 
     def _commit(self, ledger: Ledger, contents: dict[str, Any] | None) -> None:
         folder, staging = self.folder, self.folder.staging
-        (staging / LATEST).write_text(ledger.resume[0].tag)
         if contents is not None:
             newest, best = ledger.checkpoints[-1], ledger.ranking()[0]
             distributed.save_tensors(contents, staging / newest.name)

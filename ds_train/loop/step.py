@@ -41,7 +41,7 @@ class Stepper:
     def __init__(self, engine: Engine, watchdog: Watchdog, *, equal_weights: bool) -> None:
         self.engine = engine
         self.reducer = Reducer()
-        self._watchdog = watchdog
+        self.watchdog = watchdog
         self._equal_weights = equal_weights
         self._buffers = Buffers.find(engine.model)
 
@@ -118,7 +118,7 @@ class Stepper:
     def running(self, batch: Batch) -> Iterator[None]:
         """Around a batch's forward and backward: names it if they fail, and lets a filler leave no trace."""
         before = Buffers(self._buffers if batch.is_filler else [])
-        self._watchdog.beat()
+        self.watchdog.beat()
         try:
             yield
         except Exception as error:
@@ -128,10 +128,10 @@ class Stepper:
                     f"out of memory on {where}\n  {one_line(error)}\n"
                     "  The last checkpoint is whole. Lower dataset_conf.batch_size and run the same command again."
                 ) from error
-            self._watchdog.activity = f"running {where}"
+            self.watchdog.activity = f"running {where}"
             raise
         before.restore()
-        self._watchdog.beat()
+        self.watchdog.beat()
 
 
 def _require_one_route(total: float, squares: float) -> None:

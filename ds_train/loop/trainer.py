@@ -158,7 +158,11 @@ class Trainer:
                 self.hooks.load_state_dict(self.state.hooks)
                 self.hooks.emit("before_train")
             self.folder.ledger = distributed.from_master(self.folder.ledger)
-            yield
+            try:
+                yield
+            except RunError as error:
+                log.error(str(error), extra=logs.FILE_ONLY)
+                raise
 
     def _step(self, window: Window, waited: float) -> None:
         state, began, lr = self.state, time.perf_counter(), self.engine.schedule.lr
@@ -175,7 +179,8 @@ class Trainer:
         if committed:
             self.saver.wait()
         if outcome.unreadable and self.feeds.training:
-            self._bad_data.report(self.feeds.training.corpus, window.unreadable)
+            unreadable = [item for part in distributed.gather(window.unreadable) for item in part]
+            self._bad_data.report(self.feeds.training.corpus, unreadable)
         self._count_skips(outcome)
         report = StepReport(
             stats=outcome.totals.means(),

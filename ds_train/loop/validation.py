@@ -13,7 +13,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.feed import ValidationFeed
 from ds_train.hooks.events import ValidationReport
 from ds_train.log import log
-from ds_train.loop.decoding import Decoding
+from ds_train.loop.decoding import Decoding, from_all_ranks
 from ds_train.loop.step import Stepper
 from ds_train.metrics.error_rates import character_errors, word_errors
 from ds_train.metrics.totals import Tally
@@ -33,14 +33,16 @@ class Validator:
 
     def reports(self, weights: Weights | None = None) -> Iterable[ValidationReport]:
         """Scores the live model. `weights` are the ones that it holds, if the caller has them at hand."""
-        engine = self._stepper.engine
+        engine, watchdog = self._stepper.engine, self._stepper.watchdog
         if self._decoding and self._feeds:
             distributed.synchronize_params(engine.model, buffers_only=True)
-            self._decoding.load(weights or engine.full_weights(on_every_rank=True))
+            self._decoding.transcriber.load(weights or engine.full_weights(on_every_rank=True))
         for name, feed in self._feeds.items():
             report = self._score(name, feed.windows(), feed.corpus)
             if self._decoding:
-                rows = self._decoding.transcribe(feed.corpus)
+                mine = self._decoding.transcribe(feed.corpus, watchdog.beating)
+                with watchdog.patient():
+                    rows = from_all_ranks(mine)
                 rates = {"cer": character_errors(rows).percent, "wer": word_errors(rows).percent}
                 report = ValidationReport(name, report.stats | rates, report.utterances, rows[:_EXAMPLES])
             yield report
@@ -65,6 +67,8 @@ class Validator:
                         non_finite += ~output.loss.isfinite()
         engine.model.train()
         engine.take_route()
+        with stepper.watchdog.patient():
+            unreadable = [item for part in distributed.gather(unreadable) for item in part]
         reduced = stepper.reducer.reduce(tally, torch.cat([non_finite, torch.full_like(non_finite, utterances)]))
         if corpus is not None:
             self._bad_data.report(corpus, unreadable)

@@ -6,13 +6,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ds_train import distributed, log
 from ds_train.checkpoint import files
 from ds_train.errors import RankError, RunError
+
+T = TypeVar("T")
 
 # How torch says that a peer has gone.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "Timed out waiting")
@@ -24,7 +28,7 @@ class Watchdog:
 
     def __init__(self, output_dir: Path, timeout: float) -> None:
         self.activity = ""  # what this rank was doing when it failed
-        self._notes = output_dir / ".stalled"
+        self._notes = output_dir / distributed.from_master(f".stalled-{uuid.uuid4().hex}")
         self._timeout = timeout
         self._grace = min(5.0, timeout / 4)  # for the other ranks' notes; part of the time-out
         self._rank, self._ranks = distributed.rank(), distributed.world_size()
@@ -36,9 +40,14 @@ class Watchdog:
         self._beats += 1
         self._last_beat = time.monotonic()
 
+    def beating(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            yield item
+            self.beat()
+
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """For disk work that shows no progress. It may take ten time-outs, and at least an hour."""
+        """For disk work, and for waiting on ranks that are still busy. Ten time-outs, and at least an hour."""
         self._patience += 1
         try:
             yield
@@ -48,8 +57,8 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if distributed.is_master():
-            files.remove(self._notes)
+        for earlier in self._notes.parent.glob(".stalled-*") if distributed.is_master() else ():
+            files.remove(earlier)
         done = threading.Event()
         self.beat()
         threading.Thread(target=self._watch, args=(done, threading.get_ident()), daemon=True).start()
@@ -66,7 +75,7 @@ class Watchdog:
     def _watch(self, done: threading.Event, main_thread: int) -> None:
         while not done.wait(min(1.0, self._timeout / 20)):
             limit = max(3600.0, 10 * self._timeout) if self._patience else self._timeout - self._grace
-            if time.monotonic() - self._last_beat > limit:
+            if time.monotonic() - self._last_beat > limit or (self._patience and self._notes.exists()):
                 stack = "".join(traceback.format_stack(sys._current_frames()[main_thread]))
                 waits = any(place in stack for place in _WAITING_IN)
                 culprits, speaks = self._exchange(stack, waits=waits)

@@ -80,7 +80,7 @@ def _left_out(run: RunRecord) -> Iterator[str]:
     yield _table([["reason", "utterances"], *([reason, f"{count:,}"] for reason, count in run.left_out.most_common())])
     columns = ["key", "manifest", "line", "reason"]
     rows = [[str(row.get(column, "")) for column in columns] for row in run.left_out_examples]
-    yield f"<details><summary>The first {len(rows)} lines of bad_data.jsonl</summary>{_table([columns, *rows])}</details>"
+    yield f"<details><summary>The first {len(rows)}, from bad_data.jsonl</summary>{_table([columns, *rows])}</details>"
 
 
 def _settings(runs: Sequence[RunRecord]) -> Iterator[str]:

@@ -9,17 +9,7 @@ import pytest
 
 from tests.support import toy
 from tests.support.processes import cli, run
-from tests.support.runs import assert_close, json_lines, ledger, metrics, recipe, stock_decode, write_lines
-
-LEARNS = (
-    "++optim_conf.lr=0.005",
-    "++scheduler_conf.warmup_steps=50",
-    "++specaug=null",
-    "++model_conf.ctc_weight=0.5",
-    "++model_conf.sampling_ratio=0.0",
-    "++dataset_conf.batch_size=2000",
-    "++frontend_conf.dither=0",
-)
+from tests.support.runs import LEARNS, assert_close, json_lines, ledger, metrics, recipe, stock_decode, write_lines
 
 
 @pytest.fixture(scope="module")

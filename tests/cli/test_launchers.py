@@ -125,7 +125,10 @@ def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path, status,
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, ds_train.cli\ntry: ds_train.cli.main(['--help'])\nfinally: print({'torch', 'pydantic', 'numpy'} & set(sys.modules))"
+    script = (
+        "import sys, ds_train.cli\ntry: ds_train.cli.main(['--help'])\n"
+        "finally: print({'torch', 'pydantic', 'numpy'} & set(sys.modules))"
+    )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "evaluate" in printed
     assert printed.endswith("set()\n")

@@ -141,6 +141,12 @@ def test_precision(merged, warnings, values, train_conf, precision, warns):
     assert (merged(values, **train_conf).precision, bool(warnings)) == (precision, warns)
 
 
+def test_numbers_as_text_or_with_a_point_mean_the_same(merged):
+    plain = merged({"steps_per_print": 9, "fp16": {"enabled": True, "loss_scale": 0, "initial_scale_power": 8}})
+    typed = merged({"steps_per_print": "9", "fp16": {"enabled": "TRUE", "loss_scale": "0", "initial_scale_power": 8.0}})
+    assert repr(typed) == repr(plain)
+
+
 def test_auto_takes_the_optimizers_and_schedulers_values_from_the_recipe(tmp_path):
     values = {
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": "auto"}},

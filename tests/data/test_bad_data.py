@@ -133,6 +133,7 @@ def test_sensevoice_names_a_tag_that_it_lacks_and_never_trains_on_a_dummy(tmp_pa
     too_long = [line | {"target": "1" * 201} for line in lines[:3]]
     cli(*on(families, tmp_path, too_long, name="sensevoice")).refused("SenseVoiceCTCDataset turns it down")
     assert not (tmp_path / "out/model.pt").exists()
+    cli("check", *on(families, tmp_path, too_long, name="sensevoice")).refused("turns it down")
 
 
 def test_spans_of_one_recording_in_a_kaldi_folder_or_a_messy_array_train_as_the_clean_manifest_does(

@@ -82,6 +82,7 @@ SPELLINGS = {
     ).encode(),
     "numbers as floats": lambda rows: as_lines(row | {"source_len": row["source_len"] * 1.0} for row in rows).encode(),
     "integer target": lambda rows: as_lines([rows[0] | {"target": 12}, *rows[1:]]).encode(),
+    "no-break spaces": lambda rows: as_lines(rows).replace("a b c", "a\xa0b c").encode(),
     "relative paths": lambda rows: as_lines(relative(rows)).encode(),
     "Windows paths": lambda rows: as_lines(relative(rows, "\\")).encode(),
     "no lengths or keys": lambda rows: as_lines(without(rows, "source_len", "target_len", "key")).encode(),
@@ -178,7 +179,7 @@ def test_the_index_is_cached_until_the_manifest_or_a_missing_file_changes(tmp_pa
 
 
 @given(
-    targets=st.lists(st.text(), min_size=1, max_size=5),
+    targets=st.lists(st.text().filter(lambda text: "\xa0" not in text), min_size=1, max_size=5),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"]),
     end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     as_array=st.booleans(),

@@ -1,5 +1,7 @@
 """The same batches and the same numbers as FunASR's own classes."""
 
+import json
+
 import kaldi_native_fbank
 import numpy as np
 import pytest
@@ -87,6 +89,27 @@ def test_a_folder_of_funasrs_trainer_is_taken_over_with_its_optimizer(tmp_path, 
     if ranks == 1:
         run(on_identical_batches, funasr_trainer.train, *arguments("whole", 2)).ok()
         assert_close(tmp_path / "taken/model.pt", tmp_path / "whole/model.pt", 1e-5)
+
+
+def test_a_folder_that_funasr_wrote_through_deepspeed_is_taken_over(tmp_path, corpus):
+    config = tmp_path / "zero.json"
+    zero = {"stage": 2, "reduce_bucket_size": 10**6, "allgather_bucket_size": 10**6}
+    config.write_text(json.dumps({"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}))
+    arguments = recipe(
+        corpus,
+        tmp_path / "out",
+        "++train_conf.max_epoch=1",
+        "++use_deepspeed=true",
+        f"++deepspeed_config={config}",
+        name="transformer",
+    )
+    run(funasr_trainer.train, *arguments, ranks=2).ok()
+    theirs = weights(tmp_path / "out/model.pt.avg2")
+    finished = cli(*arguments, "++train_conf.max_epoch=2").ok()
+    assert "optimizer restarts" not in finished.output
+    assert (tmp_path / "out/funasr_original/model.pt").is_dir()
+    assert_close(tmp_path / "out/model.pt.ep1", theirs)
+    assert (tmp_path / "out/model.pt.ep2").is_file()
 
 
 class Lengths:

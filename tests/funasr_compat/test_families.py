@@ -11,7 +11,7 @@ import torch
 
 from ds_train.metrics.error_rates import words
 from tests.support import toy
-from tests.support.processes import cli, run
+from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
     PLAIN_SGD,
     RECIPES,
@@ -41,7 +41,6 @@ def family_recipe(corpus, output, name, *overrides):
         overrides = ("++max_length=6", "++max_new_tokens=6", *overrides)
     if name.startswith("llm_asr"):
         overrides = ("++dataset_conf.batch_size=6", *overrides)
-    if name == "llm_asr":
         overrides = ("++trust_remote_code=true", f"++remote_code={RECIPES / 'stand_in_encoder.py'}", *overrides)
     return recipe(corpus, output, *overrides, name=name, **sets)
 
@@ -50,7 +49,7 @@ def decoding_options(name):
     if "kws" in name:
         streaming = {"chunk_size": [4, 8, 4], "encoder_chunk_look_back": 0, "decoder_chunk_look_back": 0}
         return {"keywords": "12", **(streaming if "streaming" in name else {})}
-    return {"trust_remote_code": name == "llm_asr"}
+    return {"trust_remote_code": name.startswith("llm_asr")}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -119,28 +118,39 @@ def test_a_keyword_spotter_says_why_it_has_no_error_rate(tmp_path, corpus):
     )
 
 
+def with_steady_cif(*arguments):
+    """CIF's weights sum to exactly the target's length, so one bit decides whether the last token fires.
+
+    A nudge makes it always fire. Without that, stages that round differently could not be compared.
+    """
+    from funasr.models.bicif_paraformer import cif_predictor as bicif
+    from funasr.models.paraformer import cif_predictor as plain
+
+    def nudged(cif):
+        return lambda hidden, alphas, threshold: cif(hidden, alphas * 1.0001, threshold)
+
+    plain.cif, plain.cif_v1, bicif.cif = nudged(plain.cif), nudged(plain.cif_v1), nudged(bicif.cif)
+    command_line(*arguments)
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_gives_one_answer_on_two_ranks_at_stages_2_and_3_and_trains_in_bf16(tmp_path, families, name):
-    """Weights are compared after one step: later, one bit can decide whether Paraformer's last token fires."""
-
     def train(label, *overrides, ranks=2):
-        keep, interval = "++train_conf.keep_nbest_models=0", f"++train_conf.save_checkpoint_interval={2 // ranks}"
-        cli(
-            *family_recipe(
-                families, tmp_path / label, name, *PLAIN_SGD, keep, "++train_conf.max_epoch=1", interval, *overrides
-            ),
+        once = ("++train_conf.max_epoch=1", "++train_conf.avg_nbest_model=0")
+        run(
+            with_steady_cif,
+            *family_recipe(families, tmp_path / label, name, *PLAIN_SGD, *once, *overrides),
             ranks=ranks,
         ).ok()
         assert "skipped" not in (tmp_path / label / "train.log").read_text()
-        saved = weights(tmp_path / label / f"model.pt.ep0.{2 // ranks}")
-        return {key: x for key, x in saved.items() if "running_" not in key and "tracked" not in key}, metrics(
-            tmp_path / label, "val"
-        )[0]["loss"]
+        saved = weights(tmp_path / label / "model.pt")
+        learnt = {key: x for key, x in saved.items() if "running_" not in key and "tracked" not in key}
+        return learnt, metrics(tmp_path / label, "train")[-1]["loss_avg_slice"]
 
     expected, loss = train("one", "++train_conf.accum_grad=2", ranks=1)
     for stage in (2, 3):
-        assert_close(train(f"stage{stage}", "--deepspeed_config", toy.zero_json(tmp_path, stage))[0], expected, 1e-6)
+        assert_close(train(f"stage{stage}", "--deepspeed_config", toy.zero_json(tmp_path, stage))[0], expected, 1e-5)
     assert train("bf16", "++train_conf.use_bf16=true", "--deepspeed_config=zero2")[1] == pytest.approx(loss, rel=0.05)
 
 

@@ -17,7 +17,7 @@ import yaml
 
 from tests.support import funasr_trainer
 from tests.support.processes import cli, command_line, run
-from tests.support.runs import assert_close, json_lines, metrics, recipe, stock_decode, weights, write_lines
+from tests.support.runs import LEARNS, assert_close, json_lines, metrics, recipe, stock_decode, weights, write_lines
 
 STILL = ("++optim_conf.lr=0.0", "++train_conf.max_epoch=1")
 
@@ -309,15 +309,7 @@ def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, digits):
     write_lines(tmp_path / "old.jsonl", [line for line in lines if not set(line["target"]) & set("89")])
     (tmp_path / "old.txt").write_text("\n".join(old := ["<blank>", "<s>", "</s>", *"01234567", "<unk>"]) + "\n")
     new = (digits / "tokens.txt").read_text().split()
-    fast = (
-        "++optim_conf.lr=0.005",
-        "++scheduler_conf.warmup_steps=50",
-        "++specaug=null",
-        "++model_conf.ctc_weight=0.5",
-        "++model_conf.sampling_ratio=0.0",
-        "++dataset_conf.batch_size=2000",
-    )
-    first = (*fast, f"++tokenizer_conf.token_list={tmp_path}/old.txt", "++train_conf.max_epoch=8")
+    first = (*LEARNS, f"++tokenizer_conf.token_list={tmp_path}/old.txt", "++train_conf.max_epoch=8")
     cli(*recipe(digits, tmp_path / "old", *first, name="paraformer", train=tmp_path / "old.jsonl")).ok()
     extend = partial(tune, digits, tmp_path / "old")
     tokens = f"++tokenizer_conf.token_list={digits}/tokens.txt"

@@ -212,7 +212,7 @@ class Greedy(torch.nn.Module):
 
     def forward(self, frames):
         self.calls += 1
-        if frames.max() * len(frames) > 1000 or self.calls == self.on_call:
+        if frames.max() * len(frames) > 1000 or (self.calls == self.on_call and ds_train.distributed.rank() == 1):
             torch.empty(2**50, dtype=torch.uint8, device=frames.device)
         return self.scale.square(), {}, len(frames)
 
@@ -223,7 +223,16 @@ class Clips(list):
 
 def train_greedy(output, batch_size, **options):
     data = Clips({"frames": length} for length in Clips.lengths)
-    ds_train.train(Greedy(**options), data, output_dir=output, batch_type="length", batch_size=batch_size, max_epoch=2)
+    ds_train.train(
+        Greedy(**options),
+        data,
+        output_dir=output,
+        batch_type="length",
+        batch_size=batch_size,
+        max_epoch=3,
+        deepspeed_config="zero2",
+        timeout=8,
+    )
 
 
 def test_a_batch_that_cannot_fit_is_found_before_step_1_with_a_size_that_does(tmp_path):
@@ -235,6 +244,7 @@ def test_a_batch_that_cannot_fit_is_found_before_step_1_with_a_size_that_does(tm
 
 
 def test_running_out_of_memory_later_names_the_batch_and_leaves_the_checkpoint_whole(tmp_path):
-    finished = run(train_greedy, tmp_path, 1000, on_call=8)
-    assert "out of memory on the batch of" in finished.output
+    finished = run(train_greedy, tmp_path, 1000, on_call=6, ranks=2)
+    assert "out of memory on the batch of" in finished.outputs[1]
+    assert "rank 1 died" in finished.outputs[0]
     assert "resuming from" in run(train_greedy, tmp_path, 1000).ok().output

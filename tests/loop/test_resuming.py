@@ -215,6 +215,16 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
     assert [row["step"] for row in metrics(tmp_path, "val")] == [2, 4, 6]
 
 
+def train_on_different_data(output):
+    toy.train(output, toy.batches(3 + ds_train.distributed.rank()))
+
+
+def test_ranks_that_see_different_data_are_told_so(tmp_path):
+    assert all(
+        "do not see the same data" in output for output in run(train_on_different_data, tmp_path, ranks=2).outputs
+    )
+
+
 def test_nodes_without_a_shared_disk_are_told_so(tmp_path):
     for rank in range(2):
         (tmp_path / str(rank)).mkdir()

@@ -1,16 +1,15 @@
 # A shrunken LLMASR2, for tests.
-# Needs transformers 4. A plumbing test only: the encoder is a stand-in.
+# Needs transformers 4, and stand_in_encoder.py as remote_code.
 model: LLMASR2
 model_conf: {lsm_weight: 0.1, length_normalized_loss: true}
-audio_encoder: SenseVoiceEncoderSmall
-audio_encoder_conf: {output_size: 32, attention_heads: 2, linear_units: 64, num_blocks: 2, kernel_size: 11, sanm_shfit: 0, input_layer: pe, selfattention_layer_type: sanm, tp_blocks: 1, freeze: true}
+audio_encoder: StandInEncoder
+audio_encoder_conf: {freeze: true}
 llm: Qwen3
 llm_conf: {freeze: true, init_param_path: '${oc.env:ASSETS}/llm'}
 audio_adaptor: Transformer
 audio_adaptor_conf: {downsample_rate: 2, ffn_dim: 64, llm_dim: 32, encoder_dim: 32, n_layer: 0}
 frontend: WhisperFrontend
-frontend_conf: {fs: 16000, n_mels: 80, do_pad_trim: true, permute: true}
-permute: false  # decoding would otherwise lay the features out for Whisper's encoder
+frontend_conf: {fs: 16000, n_mels: 80, do_pad_trim: true, permute: false}
 tokenizer: HuggingfaceTokenizer
 tokenizer_conf: {init_param_path: '${oc.env:ASSETS}/llm'}
 optim: adam

@@ -1,4 +1,4 @@
-"""LLMASR calls its encoder as Whisper's is called. This tiny one stands in for that."""
+"""LLM-ASR calls its encoder as Whisper's is called. This tiny one stands in for that."""
 
 from funasr.register import tables
 from torch import nn
@@ -12,5 +12,6 @@ class StandInEncoder(nn.Conv1d):
     def output_size(self):
         return 32
 
-    def forward(self, features):
-        return super().forward(features).transpose(1, 2)
+    def forward(self, features, lengths=None):
+        encoded = super().forward(features).transpose(1, 2)
+        return encoded if lengths is None else (encoded, lengths // 2)

@@ -10,8 +10,11 @@ def train(*arguments):
 
     from benchmarks.funasr_baseline import DEFAULTS, redirect_to_cpu
     from ds_train.config.recipe import load_recipe
+    from ds_train.engine import runtime
 
     redirect_to_cpu()
+    if "++use_deepspeed=true" in arguments:
+        runtime.start()  # without compiling anything
     losses, log = [], Trainer.log
     Trainer.log = lambda self, step, tag="train": (losses.append((tag, step["loss"].item())), log(self, step, tag))
     overrides = [f"++{key}={value}" for key, value in DEFAULTS.items()] + [str(word) for word in arguments[4:]]

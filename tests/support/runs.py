@@ -14,6 +14,16 @@ import ds_train
 RECIPES = Path(__file__).parents[1] / "recipes"
 SMALL = ("++dataset_conf.batch_size=900", "++scheduler_conf.warmup_steps=2")
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.01,momentum:0.9}")
+# With these, the shrunken Paraformer learns short strings of real digits in a few hundred steps.
+LEARNS = (
+    "++optim_conf.lr=0.005",
+    "++scheduler_conf.warmup_steps=50",
+    "++specaug=null",
+    "++model_conf.ctc_weight=0.5",
+    "++model_conf.sampling_ratio=0.0",
+    "++dataset_conf.batch_size=2000",
+    "++frontend_conf.dither=0",
+)
 
 
 def recipe(corpus, output, *overrides, name="paraformer_aishell", train="train.jsonl", val="val.jsonl"):
