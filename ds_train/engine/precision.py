@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,10 +42,19 @@ def mixed_precision(model: nn.Module, config: EngineConfig, device: torch.device
             # Its cache would hand weights that were cast under no_grad to a later pass that needs gradients.
             autocast = torch.autocast(device.type, dtype, cache_enabled=False)
             stack.enter_context(replaced_forward(model, autocast(model.forward)))
+        for layer in model.modules() if dtype != torch.float32 and device.type == "cpu" else ():
+            if isinstance(layer, nn.RNNBase):
+                stack.enter_context(replaced_forward(layer, partial(_without_autocast, layer, layer.forward)))
         for layer in model.modules() if config.has_half_weights else ():
             if isinstance(layer, _LAYERS_THAT_NEED_ONE_DTYPE):
                 stack.enter_context(_half_layer(layer, dtype))
         yield
+
+
+def _without_autocast(layer: nn.Module, forward: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Autocast hands a recurrent layer to oneDNN, which fails on a CPU without half-precision instructions."""
+    with torch.autocast("cpu", enabled=False):
+        return forward(inputs.to(next(layer.parameters()).dtype), *args, **kwargs)
 
 
 @contextmanager

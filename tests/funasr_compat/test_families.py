@@ -130,6 +130,8 @@ def with_steady_cif(*arguments):
         return lambda hidden, alphas, threshold: cif(hidden, alphas * 1.0001, threshold)
 
     plain.cif, plain.cif_v1, bicif.cif = nudged(plain.cif), nudged(plain.cif_v1), nudged(bicif.cif)
+    align = plain.CifPredictorV2.gen_frame_alignments
+    plain.CifPredictorV2.gen_frame_alignments = lambda self, alphas, *rest: align(self, alphas * 1.0001, *rest)
     command_line(*arguments)
 
 

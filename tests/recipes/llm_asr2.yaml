@@ -3,7 +3,7 @@
 model: LLMASR2
 model_conf: {lsm_weight: 0.1, length_normalized_loss: true}
 audio_encoder: StandInEncoder
-audio_encoder_conf: {freeze: true}
+audio_encoder_conf: {stride: 4, freeze: true}
 llm: Qwen3
 llm_conf: {freeze: true, init_param_path: '${oc.env:ASSETS}/llm'}
 audio_adaptor: Transformer
