@@ -52,7 +52,7 @@ def without_wrapper_prefix(weights: Weights) -> Weights:
 def average(paths: Sequence[Path]) -> Weights:
     """The mean of the files, summed in float64 a few tensors at a time. Counters are the first file's."""
     first = load_weights(paths[0])
-    owners = _owners(first)
+    owners = tie_owners(first)
     own = {name: first[name] for name, owner in owners.items() if name == owner}
     averaged = {name: torch.empty_like(x) if x.is_floating_point() else x.clone() for name, x in own.items()}
     chunks = _chunks([name for name, tensor in own.items() if tensor.is_floating_point()], own)
@@ -76,7 +76,7 @@ def _shapes(weights: Weights) -> dict[str, object]:
     return {name: getattr(value, "shape", None) for name, value in weights.items()}
 
 
-def _owners(weights: Weights) -> dict[str, str]:
+def tie_owners(weights: Weights) -> dict[str, str]:
     """For each tensor, the first name that it is tied to."""
     seen: dict[object, str] = {}
     return {

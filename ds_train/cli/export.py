@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from ds_train import distributed
-from ds_train.checkpoint import files
+from ds_train.checkpoint import files, summary
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, write_assets
-from ds_train.checkpoint.weights import Weights, load_weights
+from ds_train.checkpoint.weights import Weights, load_weights, tie_owners
 from ds_train.errors import RunError, UserError
 from ds_train.log import log, quietly
 from ds_train.metrics.memory import size
@@ -18,7 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
     folder, destination = RunFolder.existing(arguments.output_dir), arguments.dest.resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{arguments.dest} exists and is not an empty folder")
-    name = arguments.checkpoint or (folder.ledger.average.name if folder.ledger.average else BEST)
+    average = folder.ledger.average
+    name = arguments.checkpoint or (average.name if average else BEST)
     with quietly():
         from ds_train.engine.whole_weights import whole_weights
     weights = _compact(whole_weights(folder.path, name))
@@ -33,21 +34,22 @@ def run(arguments: argparse.Namespace) -> int:
         files.flush_tree(temporary)
     total = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
     log.info(f"exported {name} to {arguments.dest} ({size(total)}), and checked that it loads")
+    if not arguments.checkpoint and average and average.scores and summary.recommended(folder.ledger)[0] == BEST:
+        log.warning(f"the average scored worse than the best checkpoint; --checkpoint {BEST} exports that")
     return 0
 
 
 def _compact(weights: Weights) -> Weights:
     """A tensor read from shards may be a view of a far larger buffer, which torch would save whole."""
-    copies: dict[object, torch.Tensor] = {}
-    return {
-        name: copies.setdefault(
-            (value.data_ptr(), value.shape, value.dtype),
-            value.float().clone() if value.is_floating_point() else value.clone(),
-        )
-        if isinstance(value, torch.Tensor)
-        else value
-        for name, value in weights.items()
-    }
+    copies = {}
+    for name, owner in tie_owners(weights).items():
+        if name == owner:
+            copies[name] = weights[name].to(
+                torch.float32 if weights[name].is_floating_point() else weights[name].dtype, copy=True
+            )
+        else:
+            copies[name] = copies[owner]
+    return weights | copies
 
 
 def _add_assets_and_load(source: Path, export: Path) -> Weights:

@@ -1,6 +1,5 @@
 """One optimizer step on a DeepSpeed engine, the same at every stage and world size."""
 
-import inspect
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -20,9 +19,9 @@ from ds_train.config.zero import EngineConfig, Precision
 from ds_train.engine import partitions, runtime
 from ds_train.engine.deepspeed_config import deepspeed_config
 from ds_train.engine.emulation import fast_products
-from ds_train.engine.optimizers import Optimization, Schedule
+from ds_train.engine.optimizers import Optimization, Schedule, moment_names
 from ds_train.engine.precision import compute_dtype, mixed_precision
-from ds_train.engine.saved import CLIENT_KEY, OptimizerState, SavedState
+from ds_train.engine.saved import CLIENT_KEY, SavedState
 from ds_train.engine.scaling import LossScaling
 from ds_train.engine.shard_writer import ShardWriter, write_shards
 from ds_train.log import log, quietly
@@ -44,7 +43,7 @@ class Engine:
         self._route = 0
         self._patches = ExitStack()
         self._is_released = False
-        self._ties = _ties(model)
+        self._ties = partitions.tied_names(model)
         for parameter in model.parameters():
             if parameter.requires_grad:  # a frozen LLM may stay in the half precision that it came in
                 parameter.data = parameter.data.float()
@@ -54,7 +53,7 @@ class Engine:
         self._trained = {
             names[parameter]: parameter for group in optimizer.param_groups for parameter in group["params"]
         }
-        self._patches.callback(_forget_sharding, [(module, set(vars(module))) for module in model.modules()])
+        self._patches.callback(partitions.forget_sharding, [(module, set(vars(module))) for module in model.modules()])
         self._patches.enter_context(mixed_precision(model, config, self.device))
         with quietly():
             self._engine, *_ = deepspeed.initialize(
@@ -190,7 +189,7 @@ class Engine:
             log.warning("the optimizer restarts: the checkpoint holds no state for it")
         elif earlier.get("optimizer", name) != name:
             log.warning(f"the optimizer restarts: it was {earlier['optimizer']}, and is now {name}")
-        elif "optimizer" not in earlier and set(saved.optimizer.moments) != self._moment_names():
+        elif "optimizer" not in earlier and set(saved.optimizer.moments) != moment_names(self.optimizer):
             log.warning(f"the optimizer restarts: the checkpoint's state is not that of {name}")
         elif thawed := set(self._trained) - set(earlier.get("trained", self._trained)):
             log.warning(f"the optimizer restarts: {len(thawed)} tensors are no longer frozen, such as {min(thawed)}")
@@ -202,17 +201,6 @@ class Engine:
                     f"saved at ZeRO stage {earlier['stage']}; the optimizer's state is resharded and carries on"
                 )
 
-    def _moment_names(self) -> set[str]:
-        """What this optimizer keeps per element, found by a step on a scratch parameter."""
-        scratch = nn.Parameter(torch.zeros(2))
-        scratch.grad = torch.ones(2)
-        options = inspect.signature(type(self.optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
-        optimizer = type(self.optimizer)(
-            [scratch], **{key: x for key, x in self.optimizer.defaults.items() if key in options}
-        )
-        optimizer.step()
-        return set(OptimizerState.of({"scratch": optimizer.state[scratch]}).moments)
-
     def _trace_route(self) -> None:
         def note(name: bytes, *_: object) -> None:
             self._route = zlib.crc32(name, self._route)
@@ -220,21 +208,3 @@ class Engine:
         for name, module in self.model.named_modules():
             if next(module.parameters(recurse=False), None) is not None:
                 self._patches.enter_context(module.register_forward_pre_hook(partial(note, name.encode())))
-
-
-def _forget_sharding(modules: list[tuple[nn.Module, set[str]]]) -> None:
-    """Stage 3 leaves its records on each module, where a later engine would pick them up."""
-    for module, own_attributes in modules:
-        if "ds_id" in vars(module):
-            module._parameters = dict(module._parameters.items())
-            for name in vars(module).keys() - own_attributes:
-                if name.startswith(("ds_", "_ds_", "applied_pre_backward")) or name.endswith(
-                    ("_bwd_fn", "_parameters", "_params")
-                ):
-                    delattr(module, name)
-
-
-def _ties(model: nn.Module) -> dict[str, str]:
-    owners = {parameter: name for name, parameter in model.named_parameters()}
-    pairs = model.named_parameters(remove_duplicate=False)
-    return {name: owners[parameter] for name, parameter in pairs if owners[parameter] != name}

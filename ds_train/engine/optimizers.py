@@ -89,6 +89,16 @@ def fused(kind: Callable[..., Optimizer], options: dict[str, Any]) -> MakeOptimi
     return partial(kind, **options)
 
 
+def moment_names(optimizer: Optimizer) -> set[str]:
+    """What this kind of optimizer keeps for each element, found by a step on a scratch parameter."""
+    scratch = nn.Parameter(torch.zeros(2))
+    scratch.grad = torch.ones(2)
+    accepted = inspect.signature(type(optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
+    twin = type(optimizer)([scratch], **{key: value for key, value in optimizer.defaults.items() if key in accepted})
+    twin.step()
+    return {key for key, value in twin.state[scratch].items() if isinstance(value, torch.Tensor) and value.dim()}
+
+
 def _json_optimizer(name: str, options: dict[str, Any]) -> MakeOptimizer:
     known = {known.lower(): known for known in _ELEMENTWISE}
     if name.lower() not in known:

@@ -1,5 +1,6 @@
 """Where each parameter's fp32 master lies in a live engine: to gather weights, and to restore state."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from torch import nn
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
 from ds_train.engine.saved import OptimizerState
+
+_STAGE_3_RECORD = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|parameters|params)")
 
 
 @dataclass(frozen=True)
@@ -110,3 +113,19 @@ def gather_weights(engine: Any, trained: dict[str, nn.Parameter], *, keep: bool)
 def _plain(tensor: torch.Tensor, keep: bool) -> torch.Tensor | None:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format) if keep else None
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """Each further name of a parameter, with its first."""
+    owners = {parameter: name for name, parameter in model.named_parameters()}
+    pairs = model.named_parameters(remove_duplicate=False)
+    return {name: owners[parameter] for name, parameter in pairs if owners[parameter] != name}
+
+
+def forget_sharding(modules: list[tuple[nn.Module, set[str]]]) -> None:
+    """Stage 3 leaves records on each module, which a later engine would pick up. The sets are their own names."""
+    for module, own_attributes in modules:
+        if "ds_id" in vars(module):
+            module._parameters = dict(module._parameters.items())
+            for name in filter(_STAGE_3_RECORD.fullmatch, vars(module).keys() - own_attributes):
+                delattr(module, name)

@@ -28,8 +28,10 @@ def make_job(recipe: Recipe, settings: Settings, engine: EngineConfig) -> tuple[
     """Collective, so that a mistake which only one rank meets stops them all."""
     train = settings.train_conf
     with distributed.together():
-        if settings.trust_remote_code:
-            registry.import_remote_code(recipe)
+        code = registry.import_remote_code(recipe) if settings.trust_remote_code else None
+        # The output folder gets a copy of exactly the code that was trusted.
+        recipe = {key: value for key, value in recipe.items() if key != "remote_code"}
+        recipe |= {"remote_code": str(code)} if code else {}
         optimization = registry.optimization(settings)
         built = build_model(recipe)
         starts_trained = load_initial_weights(built, settings)

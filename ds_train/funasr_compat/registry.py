@@ -73,19 +73,19 @@ def optimization(settings: Settings) -> Optimization:
     return Optimization(fused(kind, options), scheduler)
 
 
-def import_remote_code(recipe: Mapping[str, Any]) -> None:
-    """Stock recipes set `trust_remote_code` without having a file, so only a file that was named must exist."""
+def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
+    """Returns the file. Stock recipes trust code without having any, so only a file that was named must exist."""
     name = str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
     places = [Path(name), Path(recipe.get("model_path") or ".") / name]
     path = next((place.resolve() for place in places if place.is_file()), None)
     if path is None:
         if "remote_code" in recipe:
             raise UserError(f"remote_code not found: {name}")
-        return
+        return None
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None
     if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
-        return
+        return path
     sys.path.append(str(path.parent))
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(path.stem, module)
@@ -94,3 +94,4 @@ def import_remote_code(recipe: Mapping[str, Any]) -> None:
             spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"remote_code {path} failed to import: {one_line(error)}") from error
+    return path

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from ds_train import distributed
 from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import BEST, NEWEST, SHARDS, RunFolder, average_name, checkpoint_name
@@ -52,34 +54,14 @@ class Saver:
         began = time.perf_counter()
         self.wait()
         self._hooks.emit("before_save")
-        progress, folder = state.progress, self.folder
-        with self._writing():
-            hook_states = self._hooks.state_dict()
-        state.hooks = {name: value for states in distributed.gather(hook_states) for name, value in states.items()}
-        tag = distributed.from_master(self._unused_tag(progress.step))
-        written = self._engine.save(folder.staging / SHARDS / tag, state.as_plain_values())
-        with self._writing():
-            for error in written.errors:
-                raise error
-            for file in () if self._is_on_masters_node else written.sizes:
-                files.flush(folder.staging / SHARDS / tag / file)  # rank 0 can flush only what its own node has cached
-        sizes = {name: size for part in distributed.gather(written.sizes) for name, size in part.items()}
-        ledger = folder.draft().with_resume_point(ResumePoint(tag=tag, step=progress.step, files=sizes))
-        name, contents = None, None
+        point = self._write_shards(state)
+        ledger, contents, weights, is_best = self.folder.draft().with_resume_point(point), None, None, False
         if scores is not None:
-            name = checkpoint_name(progress.epoch, progress.step_in_epoch)
-            entry = Checkpoint(name=name, step=progress.step, scores=scores)
-            keep = self._settings.keep_nbest_models
-            ledger = ledger.with_checkpoint(entry, self._metric(scores), keep, state.fingerprints.validation)
-            ledger = ledger.but(
-                start_scores=state.start_scores, leaves_out_frozen=ledger.leaves_out_frozen or bool(self._left_out)
-            )
-            contents = self._contents(state)
-        is_best = name is not None and ledger.ranking()[0].name == name
+            ledger, contents = self._ranked(ledger, state, scores), self._contents(state)
+            weights, is_best = self.folder.path / ledger.checkpoints[-1].name, ledger.best is ledger.checkpoints[-1]
         commit = self._background.submit(self._commit, ledger, contents) if distributed.is_master() else None
-        weights = folder.path / name if name else None
-        report = SaveReport(progress.step, folder.path / SHARDS / tag, weights, is_best, time.perf_counter() - began)
-        self._pending = _Pending(report, commit)
+        shards = self.folder.path / SHARDS / point.tag
+        self._pending = _Pending(SaveReport(point.step, shards, weights, is_best, time.perf_counter() - began), commit)
 
     def wait(self) -> None:
         """Collective: see the last save through."""
@@ -123,9 +105,29 @@ class Saver:
                 folder.commit(folder.draft().but(average=Average(name=staged.name, sources=sources, scores=scores)))
         folder.ledger = distributed.from_master(folder.ledger)
 
-    def _unused_tag(self, step: int) -> str:
+    def _write_shards(self, state: RunState) -> ResumePoint:
+        with self._writing():
+            hook_states = self._hooks.state_dict()
+        state.hooks = {name: value for states in distributed.gather(hook_states) for name, value in states.items()}
+        usual = self.folder.path / SHARDS / f"checkpoint-{state.progress.step}"
         taken = [point.tag for point in self.folder.ledger.resume]
-        return files.unused_name(self.folder.path / SHARDS / f"checkpoint-{step}", taken=taken).name
+        staged = self.folder.staging / SHARDS / distributed.from_master(files.unused_name(usual, taken=taken).name)
+        written = self._engine.save(staged, state.as_plain_values())
+        with self._writing():
+            if written.errors:
+                raise written.errors[0]
+            if not self._is_on_masters_node:  # rank 0 can flush only what its own node has cached
+                for name in written.sizes:
+                    files.flush(staged / name)
+        sizes = {name: size for part in distributed.gather(written.sizes) for name, size in part.items()}
+        return ResumePoint(tag=staged.name, step=state.progress.step, files=sizes)
+
+    def _ranked(self, ledger: Ledger, state: RunState, scores: Scores) -> Ledger:
+        at, keep = state.progress, self._settings.keep_nbest_models
+        entry = Checkpoint(name=checkpoint_name(at.epoch, at.step_in_epoch), step=at.step, scores=scores)
+        ledger = ledger.with_checkpoint(entry, self._metric(scores), keep, state.fingerprints.validation)
+        leaves_out_frozen = ledger.leaves_out_frozen or bool(self._left_out)
+        return ledger.but(start_scores=state.start_scores, leaves_out_frozen=leaves_out_frozen)
 
     def _metric(self, scores: Scores) -> str:
         wanted = self._settings.avg_keep_nbest_models_type
@@ -173,19 +175,13 @@ class Saver:
             ) from error
 
 
-def _left_out(model: Any, prefixes: list[str]) -> set[str]:
+def _left_out(model: nn.Module, prefixes: list[str]) -> set[str]:
     """Only frozen tensors: an export takes them from the shards, which is right only for what never changes."""
-    chosen = {
-        name: value for name, value in model.state_dict(keep_vars=True).items() if name.startswith(tuple(prefixes))
-    }
-    frozen = {
-        name
-        for name, _ in model.named_parameters(remove_duplicate=False)
-        if name in chosen and not chosen[name].requires_grad
-    }
-    if trained := [name for name, value in chosen.items() if getattr(value, "requires_grad", False)]:
+    chosen = [item for item in model.named_parameters(remove_duplicate=False) if item[0].startswith(tuple(prefixes))]
+    frozen = {name for name, parameter in chosen if not parameter.requires_grad}
+    if trained := [name for name, parameter in chosen if parameter.requires_grad]:
         log.warning(
-            f"effective_save_name_excludes names {len(trained)} trained tensors, such as {trained[0]}; they are saved"
+            f"{len(trained)} tensors in effective_save_name_excludes are trained, so are saved: {trained[0]}, ..."
         )
     if frozen:
         log.info(f"{len(frozen)} frozen tensors are left out of model.pt*; `ds-train export` makes a whole model")

@@ -64,10 +64,10 @@ class Trainer:
             return self._result()
         with self.running(assets), self.watchdog.watching():
             self.settle()
-            if self.has_work() and self.feeds.training:
-                at = self.state.progress
+            at, feed = self.state.progress, self.feeds.training
+            if feed and self.has_work():
                 with closing(
-                    self.feeds.training.windows(at.epoch, at.data_slice, at.batches_done, self.settings.max_epoch)
+                    feed.windows(at.epoch, at.data_slice, at.batches_done, self.settings.max_epoch)
                 ) as windows:
                     self.train(windows)
             return self.finish()

@@ -52,7 +52,7 @@ def charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, str]]:
                 axes.set_yscale("log")
                 axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
                 axes.yaxis.set_minor_formatter(ticker.NullFormatter())
-            elif min(values) >= 0:
+            elif min(values) >= 0 and chart.train_stat != "acc":
                 axes.set_ylim(0, 1.08 * max(values) or 1)
             axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
             axes.set_xlabel("optimizer step")
