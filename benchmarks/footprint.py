@@ -101,6 +101,7 @@ def live_tensor_bytes():
 
 def memory(overrides, zero):
     """Model state is taken inside the optimizer's step, when weights, gradients and moments all exist."""
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # or the peak would count freed memory that is kept for reuse
     states = []
     register_optimizer_step_post_hook(lambda *_: states.append(live_tensor_bytes()))
     some_steps(overrides, 2, zero)

@@ -28,7 +28,7 @@ Without a JSON the stage is 0, or 3 with `use_fsdp`.
 | `bf16.enabled` | Weights are held in bf16, over fp32 masters; frozen weights are rounded. A model that cannot run so gets autocast. |
 | `fp16` | Its scaling options apply at every stage. `hysteresis` and `min_loss_scale` apply at stages 1 to 3 only. |
 | `optimizer` | torch's class of that name, so that no compiler is needed. `Adam` decays weights as DeepSpeed's does. |
-| Bucket sizes | Capped at the model's size. |
+| Bucket sizes | Capped at the model's size. By default a sixteenth of it, from 4M to 50M elements. |
 | NVMe or partial offload, hpZ, MiCS, ZenFlow, quantised weights | Refused. |
 | Any other section | Ignored with a warning, but for DeepSpeed's communication, logging and profiling options. |
 """

@@ -11,7 +11,7 @@ from ds_train.checkpoint.folder import RunFolder
 from ds_train.data import synthetic
 from ds_train.errors import NEEDS_FUNASR, RunError, UserError
 from ds_train.log import log
-from ds_train.metrics.error_rates import Transcript, word_errors
+from ds_train.metrics.error_rates import Transcript, character_errors
 
 _SIZES = {"train": 600, "val": 40, "test": 8}
 
@@ -32,8 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
     model = load_as_users_do(output, init_param=str((output / average.name).resolve()))
     rows = [Transcript(row["key"], row["target"], model.generate(row["source"])[0]["text"]) for row in held_out]
     for row in rows:
-        log.info(f"  {row.key}  said: {row.reference:<16} heard: {row.hypothesis}")
-    log.info(f"Word error rate: {word_errors(rows).percent:.1f}%")
+        heard = " ".join(row.hypothesis.replace(" ", "").lower())  # FunASR writes a run of letters as an abbreviation
+        log.info(f"  {row.key}  said: {row.reference:<16} heard: {heard}")
+    log.info(f"Character error rate: {character_errors(rows).percent:.1f}%")
     return 0
 
 

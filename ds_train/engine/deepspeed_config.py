@@ -65,8 +65,9 @@ def _zero(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
     zero = {**config.zero, "stage": config.stage, "elastic_checkpoint": False}
     # DeepSpeed allocates whole buckets, and its defaults are gigabytes.
     whole_model = sum(parameter.numel() for parameter in model.parameters()) + 1024
+    usual = min(max(whole_model // 16, 2**22), 5e7)
     for key in _BUCKETS:
-        zero[key] = min(int(float(zero.get(key, 5e7))), whole_model) // 16 * 16 or 16
+        zero[key] = min(int(zero.get(key, usual)), whole_model) // 16 * 16 or 16
     if config.stage in (1, 2):
         zero |= {"overlap_comm": False, "compute_grad_norm": True}  # gradients are reduced after the last backward
     if config.stage == 0:

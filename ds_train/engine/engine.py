@@ -63,6 +63,7 @@ class Engine:
         if config.has_half_weights:
             self._undo_half_precision_set_up(exact)
         if config.stage == 3:
+            partitions.share_masters(self._engine)
             self._trace_route()
         earlier = saved.extras.get(CLIENT_KEY, {}).get("engine", {}) if saved else {}
         self.schedule = Schedule(optimization.scheduler, self.optimizer, earlier.get("updates", 0))

@@ -66,6 +66,14 @@ def restore_masters(parts: list[Partition], weights: Weights) -> None:
         part.within(part.master, weights[part.name].flatten()[part.start : part.start + part.count])
 
 
+def share_masters(engine: Any) -> None:
+    """In fp32, stage 3 holds each partition twice: as the weights, and as their master. Make the two one."""
+    zero = engine.optimizer
+    for master, weights in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
+        if (master.dtype, master.device, master.shape) == (weights.dtype, weights.device, weights.shape):
+            master.data = weights.data
+
+
 def restore_optimizer(optimizer: torch.optim.Optimizer, parts: list[Partition], saved: OptimizerState) -> None:
     states: dict[torch.Tensor, dict[str, Any]] = {}
     for part in parts:

@@ -23,7 +23,7 @@ def model_state_bytes(model: nn.Module, config: EngineConfig, stage: int, ranks:
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     width = 2 if config.has_half_weights else 4
-    masters = 4 if stage > 0 or config.has_half_weights else 0
+    masters = 4 if stage in (1, 2) or config.has_half_weights else 0
     shards = ranks if stage == 3 else 1
     optimizer = 0 if config.offloads else (8 + masters) * trained / (ranks if stage > 0 else 1)
     return width * total / shards, width * trained / shards, optimizer
