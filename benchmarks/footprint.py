@@ -104,9 +104,9 @@ def memory(overrides, zero):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # or the peak would count freed memory that is kept for reuse
     states = []
     register_optimizer_step_post_hook(lambda *_: states.append(live_tensor_bytes()))
-    some_steps(overrides, 2, zero)
+    some_steps(overrides, 1, zero)
     use = memory_use()
-    return states[-1] / GB, (use.device_peak or use.host_peak) / GB
+    return max(states) / GB, (use.device_peak or use.host_peak) / GB
 
 
 def report_saves(data):

@@ -68,6 +68,7 @@ def _zero(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
     usual = min(max(whole_model // 16, 2**22), 5e7)
     for key in _BUCKETS:
         zero[key] = min(int(zero.get(key, usual)), whole_model) // 16 * 16 or 16
+    zero.setdefault("sub_group_size", int(usual))  # stage 3 copies the gradients of one such group at a time
     if config.stage in (1, 2):
         zero |= {"overlap_comm": False, "compute_grad_norm": True}  # gradients are reduced after the last backward
     if config.stage == 0:

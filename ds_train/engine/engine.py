@@ -47,7 +47,7 @@ class Engine:
         for parameter in model.parameters():
             if parameter.requires_grad:  # a frozen LLM may stay in the half precision that it came in
                 parameter.data = parameter.data.float()
-        exact = {name: parameter.data for name, parameter in model.named_parameters()}
+        exact = {name: parameter.data for name, parameter in model.named_parameters() if config.has_half_weights}
         optimizer = optimization.make_optimizer([p for p in model.parameters() if p.requires_grad], config.stage)
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._trained = {

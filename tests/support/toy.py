@@ -9,7 +9,12 @@ from torch import nn
 import ds_train
 
 # Tiny models would otherwise stay whole at stage 3, which hides hangs.
-TIGHT = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 0, "stage3_param_persistence_threshold": 0}
+TIGHT = {
+    "stage3_max_reuse_distance": 0,
+    "stage3_max_live_parameters": 0,
+    "stage3_param_persistence_threshold": 0,
+    "sub_group_size": 30,
+}
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 DECAY = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.9)
 
