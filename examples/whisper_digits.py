@@ -15,6 +15,7 @@ import jiwer
 import soundfile
 import soxr
 import torch
+import transformers
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
@@ -78,6 +79,7 @@ def main():
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     ds_train.distributed.print_on_master_only()
+    transformers.logging.set_verbosity_error()
 
     paths = sorted(arguments.recordings.glob("*.wav"))
     random.Random(0).shuffle(paths)
