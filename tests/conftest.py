@@ -41,8 +41,8 @@ def families(corpus):
 
 
 @pytest.fixture(scope="session")
-def digits(tmp_path_factory):
-    """Real speech."""
+def digits(tmp_path_factory, corpus):
+    """Real speech. The recipes take their token list from `corpus`, which has the same."""
     recordings = os.environ.get("DS_TRAIN_FSDD")
     if not recordings:
         pytest.skip("DS_TRAIN_FSDD does not name the recordings folder of the Free Spoken Digit Dataset")

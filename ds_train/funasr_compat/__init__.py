@@ -9,6 +9,7 @@ if importlib.util.find_spec("funasr") is None:
     raise UserError(NEEDS_FUNASR)
 
 with quietly():
+    from funasr import AutoModel  # noqa: F401  (it prints as it loads)
     from funasr.utils import version_checker
 
 # Models that nest an AutoModel would ask PyPI for updates, whatever the recipe says.
