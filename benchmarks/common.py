@@ -18,10 +18,11 @@ from ds_train.distributed import free_port
 RECIPES = Path(__file__).parent / "recipes"
 HAS_GPU = torch.cuda.device_count() > 0
 TIMEOUT = 3600
+PRELOADED = ["funasr.bin.train_ds", "ds_train.api", "deepspeed.runtime.zero.muon.muon_optimizer", "matplotlib.figure"]
 
 _context = multiprocessing.get_context("forkserver")
 # Forking after CUDA has started does not work, and importing DeepSpeed may start it.
-_context.set_forkserver_preload([] if HAS_GPU else ["funasr.bin.train_ds", "ds_train.api"])
+_context.set_forkserver_preload([] if HAS_GPU else PRELOADED)
 
 
 def make_corpus(folder, train, val):

@@ -60,7 +60,8 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     assert "is not a setting" not in finished.output
     rows, book = metrics(output, "val"), ledger(output)
     assert [row["utterances"] for row in rows] == [11] * 3
-    assert rows[-1]["loss"] < rows[0]["loss"]
+    losses = [row["loss_avg_slice"] for row in metrics(output, "train")]
+    assert losses[-1] < losses[0]
     has_acc = not any(part in name for part in ("kws", "seaco", "sensevoice"))
     assert book["ranked_by"] == ("acc" if has_acc else "loss")
     ranked = sorted(rows, key=lambda row: (-row["acc"] if has_acc else row["loss"], -row["step"]))

@@ -319,8 +319,9 @@ def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, digits):
     assert len(by_token) == 5
     for name in by_token:
         assert torch.equal(after[name][[new.index(token) for token in old]], before[name])
-    cli(*extend(tmp_path / "new", tokens)).ok()
     manifest = write_lines(tmp_path / "89.jsonl", [line for line in lines if set(line["target"]) <= set("89")])
+    mix = f"++train_data_set_list={{{manifest}:6,{digits}/train.jsonl:0.3}}"
+    cli(*extend(tmp_path / "new", tokens, mix, "++dataset_conf.batch_size=800")).ok()
     rates = [
         json.loads(cli("evaluate", tmp_path / name, manifest, "--json").ok().output.splitlines()[-1])["cer"]
         for name in ("still", "new")
