@@ -20,9 +20,9 @@ HAS_GPU = torch.cuda.device_count() > 0
 TIMEOUT = 3600
 PRELOADED = ["funasr.bin.train_ds", "ds_train.api", "deepspeed.runtime.zero.muon.muon_optimizer", "matplotlib.figure"]
 
-_context = multiprocessing.get_context("forkserver")
+context = multiprocessing.get_context("forkserver")
 # Forking after CUDA has started does not work, and importing DeepSpeed may start it.
-_context.set_forkserver_preload([] if HAS_GPU else PRELOADED)
+context.set_forkserver_preload([] if HAS_GPU else PRELOADED)
 
 
 def make_corpus(folder, train, val):
@@ -39,9 +39,12 @@ def make_corpus(folder, train, val):
     return [f"++{key}={folder / name}" for key, name in names.items()]
 
 
-def on_ranks(ranks, threads, function, *arguments):
-    """Runs the function in fresh processes, in an empty folder, and returns rank 0's result."""
-    with tempfile.TemporaryDirectory() as folder:
+class Ranks:
+    """A function running in fresh processes, in an empty folder."""
+
+    def __init__(self, ranks, threads, function, *arguments):
+        self._folder = tempfile.TemporaryDirectory()
+        self._path = Path(self._folder.name)
         group = {
             "WORLD_SIZE": str(ranks),
             "MASTER_ADDR": "127.0.0.1",
@@ -49,15 +52,38 @@ def on_ranks(ranks, threads, function, *arguments):
             "OMP_NUM_THREADS": str(threads),
         }
         variables = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
-        processes = [_context.Process(target=_child, args=(folder, each, function, arguments)) for each in variables]
-        for process in processes:
+        self._processes = [
+            context.Process(target=_child, args=(self._path, each, function, arguments)) for each in variables
+        ]
+        for process in self._processes:
             process.start()
-        for process in processes:
-            process.join(TIMEOUT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
             process.kill()
-        if any(process.exitcode != 0 for process in processes):
-            sys.exit(Path(folder, "output.log").read_text()[-4000:])
-        return pickle.loads(Path(folder, "result0").read_bytes())
+            process.join()
+        self._folder.cleanup()
+
+    def wait_until(self, condition):
+        """Ends the benchmark, with the ranks' output, if one of them fails first."""
+        deadline = time.monotonic() + TIMEOUT
+        while not condition():
+            if any(process.exitcode for process in self._processes) or time.monotonic() > deadline:
+                sys.exit((self._path / "output.log").read_text()[-4000:])
+            time.sleep(0.1)
+
+    def result(self):
+        """Rank 0's."""
+        self.wait_until(lambda: all(process.exitcode == 0 for process in self._processes))
+        return pickle.loads((self._path / "result0").read_bytes())
+
+
+def on_ranks(ranks, threads, function, *arguments):
+    with Ranks(ranks, threads, function, *arguments) as running:
+        return running.result()
 
 
 def _child(folder, variables, function, arguments):

@@ -199,7 +199,9 @@ class Trainer:
                 raise UserError("the engine needs the optimizer: call resume_checkpoint or train_epoch first")
             plain = _unwrapped(model)
             if _HAS_FUNASR:
-                importlib.import_module("ds_train.funasr_compat.patches").prepare_for_engine(plain)
+                importlib.import_module("ds_train.funasr_compat.patches").prepare_for_engine(
+                    plain, fast=self._settings.train_conf.fast
+                )
             distributed.synchronize_params(plain)
             job = Job(plain, self._settings, load_engine_config(self._settings), Optimization.of(optim, scheduler))
             with ExitStack() as stack:

@@ -64,7 +64,7 @@ def read_audio(clip: Clip, rate: int) -> np.ndarray:
             raise BadUtterance(f"audio is longer than the limit of {MAX_SECONDS} s: {clip.path}")
         try:
             file.seek(first)
-            samples = file.read(last - first, dtype="float32", always_2d=True)
+            samples = _read(file, last - first)
         except soundfile.SoundFileError as error:
             raise BadUtterance(f"audio is damaged or cut short: {clip.path}") from error
         if len(samples) < last - first - MIN_SECONDS * file.samplerate or (clip.end is None and _is_cut_short(file)):
@@ -94,6 +94,12 @@ def _open(clip: Clip) -> soundfile.SoundFile:
         return soundfile.SoundFile(clip.path)
     except (soundfile.SoundFileError, OSError, TypeError, ValueError) as error:
         raise BadUtterance(f"not a readable audio file (WAV, FLAC, MP3 or Ogg): {clip.path}") from error
+
+
+def _read(file: soundfile.SoundFile, count: int) -> np.ndarray:
+    if file.subtype == "PCM_16":  # the same numbers, but numpy converts them several times as fast as libsndfile
+        return np.multiply(file.read(count, dtype="int16", always_2d=True), 2.0**-15, dtype=np.float32)
+    return file.read(count, dtype="float32", always_2d=True)
 
 
 def _span(clip: Clip, file: soundfile.SoundFile) -> tuple[int, int]:

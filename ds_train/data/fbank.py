@@ -8,6 +8,7 @@ from ds_train.errors import unknown_name
 
 _PREEMPHASIS = 0.97
 _LOWEST_HZ = 20.0
+_BYTE_DEVIATION = math.sqrt((256**2 - 1) / 12)
 
 
 class Filterbank:
@@ -35,15 +36,14 @@ class Filterbank:
         if len(samples) < self.frame_size:
             return samples.new_zeros(0, self._mel_weights.shape[1])
         frames = samples.unfold(0, self.frame_size, self._shift)
-        # As in Kaldi, overlapping frames get independent noise.
-        frames = torch.empty(frames.shape).normal_(0, self._dither).add_(frames) if self._dither else frames.clone()
+        frames = _dithered(frames, self._dither) if self._dither else frames.clone()
         frames -= frames.mean(dim=1, keepdim=True)
         padded = frames.new_zeros(len(frames), self._fft_size)
         torch.sub(frames[:, 1:], frames[:, :-1], alpha=_PREEMPHASIS, out=padded[:, 1 : self.frame_size])
         padded[:, 0] = frames[:, 0] * (1 - _PREEMPHASIS)
         padded[:, : self.frame_size] *= self._window
-        spectrum = torch.fft.rfft(padded)
-        power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
+        squares = torch.view_as_real(torch.fft.rfft(padded)).square_()
+        power = squares[..., 0] + squares[..., 1]
         return (power @ self._mel_weights).clamp_min_(torch.finfo(torch.float32).eps).log_()
 
     def _mirrored(self, samples: torch.Tensor) -> torch.Tensor:
@@ -52,6 +52,17 @@ class Filterbank:
         first = self._shift // 2 - self.frame_size // 2
         places = torch.arange(first, first + (frames - 1) * self._shift + self.frame_size) % (2 * len(samples))
         return samples[torch.minimum(places, 2 * len(samples) - 1 - places)]
+
+
+def _dithered(frames: torch.Tensor, deviation: float) -> torch.Tensor:
+    """As in Kaldi, overlapping frames get independent noise.
+
+    Kaldi's is Gaussian, which would take nearly half the filterbank's time to draw. A random byte for each sample is
+    white noise too, and Gaussian in the spectrum, where each bin sums hundreds of them.
+    """
+    words = torch.empty(-(-frames.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+    noise = words.view(torch.int8)[: frames.numel()].view(frames.shape).float()
+    return torch.add(frames, noise, alpha=deviation / _BYTE_DEVIATION, out=noise)
 
 
 def stack_frames(features: torch.Tensor, count: int, stride: int) -> torch.Tensor:

@@ -25,7 +25,7 @@ def start(backend: str | None = None) -> None:
     accelerator = get_accelerator()
     if is_cpu():
         backend = "gloo"
-        _keep_freed_memory()
+        keep_freed_memory()
     elif distributed.local_rank() >= accelerator.device_count():
         raise UserError(
             f"local rank {distributed.local_rank()} has no device: {accelerator.device_count()} are visible"
@@ -36,7 +36,7 @@ def start(backend: str | None = None) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and the next step pays a page fault for every page."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_M") for name in os.environ):
         libc = ctypes.CDLL(None)

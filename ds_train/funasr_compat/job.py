@@ -36,7 +36,7 @@ def make_job(recipe: Recipe, settings: Settings, engine: EngineConfig) -> tuple[
         built = build_model(recipe)
         starts_trained = load_initial_weights(built, settings)
         freeze(built.model, settings)
-        prepare_for_engine(built.model)
+        prepare_for_engine(built.model, fast=train.fast)
         data = _data(built, settings)
         decodes = train.decodes and bool(data.validation)
         transcriber = (

@@ -10,10 +10,15 @@ from funasr.models.contextual_paraformer.model import ContextualParaformer
 from funasr.models.ctc.ctc import CTC
 from torch import nn
 
+from ds_train.engine import runtime
+from ds_train.funasr_compat.attention import use_additive_masks
+from ds_train.log import log
 from ds_train.task import map_tensors
 
 
-def prepare_for_engine(model: nn.Module) -> None:
+def prepare_for_engine(model: nn.Module, *, fast: bool = False) -> None:
+    if fast and runtime.is_cpu() and use_additive_masks(model):
+        log.info("fast: additive attention masks")
     for module in list(model.modules()):
         if isinstance(module, ContextualParaformer):  # it squeezes the lengths of a batch of one down to scalars
             for name in ("encode", "_calc_ctc_loss", "_calc_att_clas_loss"):
