@@ -1,7 +1,4 @@
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: two ranks share two cores, and threads do not survive a fork
 
@@ -43,11 +40,6 @@ def families(corpus):
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory, corpus):
     """Real speech. The recipes take their token list from `corpus`, which has the same."""
-    recordings = os.environ.get("DS_TRAIN_FSDD")
-    if not recordings:
+    if not os.environ.get("DS_TRAIN_FSDD"):
         pytest.skip("DS_TRAIN_FSDD does not name the recordings folder of the Free Spoken Digit Dataset")
-    folder = tmp_path_factory.mktemp("digits")
-    script = processes.ROOT / "benchmarks/make_digits.py"
-    sizes = ["--train=600", "--val=31", "--max-digits=3"]
-    subprocess.run([sys.executable, script, Path(recordings), folder, *sizes], check=True, timeout=120)
-    return folder
+    return runs.make_digits(tmp_path_factory.mktemp("digits"), 600, 31)

@@ -60,8 +60,12 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     assert "is not a setting" not in finished.output
     rows, book = metrics(output, "val"), ledger(output)
     assert [row["utterances"] for row in rows] == [11] * 3
-    losses = [row["loss_avg_slice"] for row in metrics(output, "train")]
-    assert losses[-1] < losses[0]
+    earlier = rows[0]["loss"]
+    if name == "seaco_paraformer":  # its hotword branch, over a random backbone, levels off within the first epoch
+        still = ("++optim_conf.lr=0.0", "++train_conf.max_epoch=1")
+        cli(*family_recipe(families, tmp_path / "untrained", name, *options, *still)).ok()
+        earlier = metrics(tmp_path / "untrained", "val")[0]["loss"]
+    assert rows[-1]["loss"] < earlier
     has_acc = not any(part in name for part in ("kws", "seaco", "sensevoice"))
     assert book["ranked_by"] == ("acc" if has_acc else "loss")
     ranked = sorted(rows, key=lambda row: (-row["acc"] if has_acc else row["loss"], -row["step"]))
@@ -155,6 +159,20 @@ def test_each_family_gives_one_answer_on_two_ranks_at_stages_2_and_3_and_trains_
     for stage in (2, 3):
         assert_close(train(f"stage{stage}", "--deepspeed_config", toy.zero_json(tmp_path, stage))[0], expected, 1e-5)
     assert train("bf16", "++train_conf.use_bf16=true", "--deepspeed_config=zero2")[1] == pytest.approx(loss, rel=0.05)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_has_the_same_validation_loss_with_fast_layers(tmp_path, families, name):
+    """The rate is zero, so that dropout's other masks leave the weights alike. BatchNorm's statistics do differ."""
+    still = ("++optim=sgd", "++optim_conf={lr:0.0}", "++train_conf.max_epoch=1", "++train_conf.use_bf16=true")
+    for is_on in (False, True):
+        run(
+            with_steady_cif, *family_recipe(families, tmp_path / str(is_on), name, *still, f"++train_conf.fast={is_on}")
+        ).ok()
+        assert "skipped" not in (tmp_path / str(is_on) / "train.log").read_text()
+    plain, fast = (metrics(tmp_path / str(is_on), "val")[0]["loss"] for is_on in (False, True))
+    assert fast == pytest.approx(plain, rel=0.01)
 
 
 @pytest.mark.parametrize(

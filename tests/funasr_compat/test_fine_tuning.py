@@ -17,7 +17,17 @@ import yaml
 
 from tests.support import funasr_trainer
 from tests.support.processes import cli, command_line, run
-from tests.support.runs import LEARNS, assert_close, json_lines, metrics, recipe, stock_decode, weights, write_lines
+from tests.support.runs import (
+    LEARNS,
+    assert_close,
+    json_lines,
+    make_digits,
+    metrics,
+    recipe,
+    stock_decode,
+    weights,
+    write_lines,
+)
 
 STILL = ("++optim_conf.lr=0.0", "++train_conf.max_epoch=1")
 
@@ -322,8 +332,11 @@ def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, digits):
     manifest = write_lines(tmp_path / "89.jsonl", [line for line in lines if set(line["target"]) <= set("89")])
     mix = f"++train_data_set_list={{{manifest}:6,{digits}/train.jsonl:0.3}}"
     cli(*extend(tmp_path / "new", tokens, mix, "++dataset_conf.batch_size=800")).ok()
-    rates = [
-        json.loads(cli("evaluate", tmp_path / name, manifest, "--json").ok().output.splitlines()[-1])["cer"]
-        for name in ("still", "new")
-    ]
-    assert rates[0] > 90 > 40 > rates[1]
+    others = json_lines(make_digits(tmp_path / "more", 1, 300) / "val.jsonl")
+    unheard = write_lines(tmp_path / "unheard.jsonl", [line for line in others if set(line["target"]) <= set("89")])
+
+    def cer(name, utterances):
+        return json.loads(cli("evaluate", tmp_path / name, utterances, "--json").ok().output.splitlines()[-1])["cer"]
+
+    assert cer("still", manifest) > 90 > 40 > cer("new", manifest)
+    assert cer("still", unheard) > 90 > 75 > cer("new", unheard)

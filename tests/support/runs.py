@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -29,6 +31,15 @@ LEARNS = (
 def recipe(corpus, output, *overrides, name="paraformer_aishell", train="train.jsonl", val="val.jsonl"):
     sets = (f"++train_data_set_list='{corpus / train}'", f"++valid_data_set_list='{corpus / val}'")
     return ("--config-path", RECIPES, "--config-name", name, *sets, f"++output_dir={output}", *SMALL, *overrides)
+
+
+def make_digits(folder, train, val):
+    """Strings of up to three real digits. The two sets share no recording."""
+    script, sizes = RECIPES.parents[1] / "benchmarks/make_digits.py", [f"--train={train}", f"--val={val}"]
+    subprocess.run(
+        [sys.executable, script, os.environ["DS_TRAIN_FSDD"], folder, *sizes, "--max-digits=3"], check=True, timeout=120
+    )
+    return folder
 
 
 def weights(path):
