@@ -18,10 +18,10 @@ from ds_train.engine.optimizers import Optimization
 from ds_train.engine.tuning import tuned
 from ds_train.errors import UserError
 from ds_train.hooks.base import Hook, hook_from_recipe
-from ds_train.hooks.console import Console
+from ds_train.hooks.console import Console, EpochSummary
 from ds_train.hooks.metrics_files import MetricsCsv, MetricsJsonl
 from ds_train.hooks.report import Report
-from ds_train.hooks.resources import EpochSummary, Memory, Profile, Timing
+from ds_train.hooks.resources import Memory, Profile, Timing
 from ds_train.hooks.tensorboard import TensorBoard
 from ds_train.hooks.wandb import WeightsAndBiases
 from ds_train.loop import preflight

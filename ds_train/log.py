@@ -2,7 +2,6 @@
 
 import io
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -11,16 +10,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ds_train import distributed
+from ds_train.text import printable
 
 log = distributed.get_logger("ds_train")
 FILE_ONLY = {"file_only": True}
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Keys and transcripts are users' text: they must not steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 class _Screen(logging.Handler):

@@ -1,6 +1,8 @@
-"""Reads text files as editors, Windows and spreadsheets save them."""
+"""Users' text: read as editors, Windows and spreadsheets save it, and written out again safely."""
 
 import codecs
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -16,6 +18,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PADDING = " \t\r\n\ufeff\x1a\x00\u00a0"
 
 
@@ -34,6 +37,16 @@ def first_character(path: Path) -> str:
     """The first character that is not blank, which tells JSON from a list of paths."""
     with _open(path) as file:
         return file.read(4096).lstrip(_PADDING)[:1]
+
+
+def printable(text: str) -> str:
+    """Keys and transcripts are users' text: they must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def json_line(value: object) -> str:
+    """Every script stays readable. What would steer a terminal, or is not valid UTF-8, gets JSON's own escape."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", json.dumps(value, ensure_ascii=False))
 
 
 def _open(path: Path) -> TextIO:

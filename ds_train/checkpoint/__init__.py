@@ -1,1 +1,1 @@
-"""The output folder: its ledger, atomic commits, weight files, averages and exports."""
+"""The output folder: its ledger, atomic commits, weight files and averages."""

@@ -12,16 +12,19 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ds_train.checkpoint import files
-from ds_train.checkpoint.ledger import Ledger
+from ds_train.checkpoint.ledger import SHARDS, Ledger
 from ds_train.errors import UserError
 from ds_train.log import log
 
 LEDGER = "ledger.json"
 NEWEST = "model.pt"
 BEST = "model.pt.best"
-SHARDS = "ds_state"
+METRICS = "metrics.jsonl"
 LATEST = f"{SHARDS}/latest"
 
 Assets = Mapping[str, str | Path]  # name in the folder -> text to write, or a file to copy
@@ -54,6 +57,11 @@ class RunFolder:
     def reload(self) -> None:
         ledger = self.path / LEDGER
         self.ledger = Ledger.parse(ledger.read_bytes(), str(ledger)) if ledger.exists() else Ledger()
+
+    def recipe(self) -> dict[str, Any]:
+        """Empty for a run that was not started from one."""
+        config = self.path / "config.yaml"
+        return yaml.safe_load(config.read_text(encoding="utf-8")) if config.exists() else {}
 
     def locate(self, name: str) -> Path:
         """Where a committed file is, also if its commit was cut short."""

@@ -10,6 +10,7 @@ from ds_train.errors import UserError
 
 FORMAT_VERSION = 1
 KEPT_RESUME_POINTS = 2
+SHARDS = "ds_state"
 
 Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. The first set ranks.
 
@@ -111,7 +112,7 @@ class Ledger(Record):
     def keeping(self, first: int, last: int | None = None) -> "Ledger":
         """Prunes the resume points outside that range."""
         kept = self.resume[first:last]
-        pruned = [f"ds_state/{point.tag}" for point in self.resume if point not in kept]
+        pruned = [f"{SHARDS}/{point.tag}" for point in self.resume if point not in kept]
         return self.but(resume=kept, discard=(*self.discard, *pruned))
 
     def but(self, **changes: object) -> "Ledger":

@@ -1,9 +1,9 @@
-"""Files of weights: safe loading, and averaging."""
+"""Files of weights: safe loading, and the ties between their tensors."""
 
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,31 +49,10 @@ def without_wrapper_prefix(weights: Weights) -> Weights:
     return weights
 
 
-def average(paths: Sequence[Path]) -> Weights:
-    """The mean of the files, summed in float64 a few tensors at a time. Counters are the first file's."""
-    first = load_weights(paths[0])
-    owners = tie_owners(first)
-    own = {name: first[name] for name, owner in owners.items() if name == owner}
-    averaged = {name: torch.empty_like(x) if x.is_floating_point() else x.clone() for name, x in own.items()}
-    chunks = _chunks([name for name, tensor in own.items() if tensor.is_floating_point()], own)
-    scratch = torch.empty(max(sum(own[name].numel() for name in chunk) for chunk in chunks), dtype=torch.float64)
-    for chunk in chunks:
-        sizes = [own[name].numel() for name in chunk]
-        sums = dict(zip(chunk, scratch[: sum(sizes)].zero_().split(sizes), strict=True))
-        for path in paths:
-            # Opening the file anew for each chunk lets go of the pages that the last chunk read.
-            weights = load_weights(path)
-            if _shapes(weights) != _shapes(first):
-                raise UserError(f"{path} and {paths[0]} hold different tensors, and cannot be averaged")
-            for name, total in sums.items():
-                total.add_(weights[name].flatten())
-        for name, total in sums.items():
-            averaged[name].copy_(total.div_(len(paths)).view(own[name].shape))
-    return {name: averaged[owners[name]] if name in owners else value for name, value in first.items()}
-
-
-def _shapes(weights: Weights) -> dict[str, object]:
-    return {name: getattr(value, "shape", None) for name, value in weights.items()}
+def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """As a weight file holds it: on the host, with storage of its own, and in fp32 unless it is a counter."""
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def tie_owners(weights: Weights) -> dict[str, str]:
@@ -84,16 +63,3 @@ def tie_owners(weights: Weights) -> dict[str, str]:
         for name, value in weights.items()
         if isinstance(value, torch.Tensor)
     }
-
-
-def _chunks(names: list[str], weights: Weights, parts: int = 16) -> list[list[str]]:
-    limit = max(2**20, sum(weights[name].numel() for name in names) // parts)
-    chunks: list[list[str]] = [[]]
-    size = 0
-    for name in names:
-        if size >= limit:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(name)
-        size += weights[name].numel()
-    return chunks

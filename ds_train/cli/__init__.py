@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ds_train.cli.arguments import parse
 from ds_train.errors import RankError, RunError
+from ds_train.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(message: str, *, on_every_rank: bool) -> None:
-    from ds_train import distributed, log
+    from ds_train import distributed
 
-    line = log.printable(f"error: {message}")
+    line = printable(f"error: {message}")
     if on_every_rank or distributed.is_master():
         print(line, file=sys.stderr, flush=True)
     # A rank that finds itself alone with the error has to say it after all.

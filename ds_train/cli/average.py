@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-import yaml
-
 from ds_train.checkpoint.averaging import average_folder
+from ds_train.checkpoint.folder import RunFolder
 from ds_train.config.settings import TrainSettings
 from ds_train.log import log
 
@@ -18,6 +17,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recipes_count(folder: Path) -> int:
-    config = folder / "config.yaml"
-    recipe = yaml.safe_load(config.read_text(encoding="utf-8")) if config.exists() else {}
-    return int((recipe.get("train_conf") or {}).get("avg_nbest_model") or TrainSettings().avg_nbest_model)
+    train_conf = RunFolder.existing(folder).recipe().get("train_conf") or {}
+    return int(train_conf.get("avg_nbest_model") or TrainSettings().avg_nbest_model)

@@ -1,7 +1,7 @@
 """`ds-train evaluate`."""
 
 import argparse
-import json
+import heapq
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
@@ -15,10 +15,11 @@ from ds_train.config.recipe import parse_settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.manifest import list_manifests
 from ds_train.errors import UserError
-from ds_train.log import log, printable, quietly
+from ds_train.log import log, quietly
 from ds_train.loop.decoding import Decoding, from_all_ranks
-from ds_train.metrics.error_rates import Transcript, character_errors, word_errors
+from ds_train.metrics.error_rates import Errors, Transcript, character_errors, word_errors
 from ds_train.metrics.meters import MetricLogger
+from ds_train.text import json_line
 
 _WORST = 10
 _NO_LENGTH_LIMITS = {"max_source_length": 1e9, "max_target_length": 1e9, "max_token_length": 1e9}
@@ -31,34 +32,36 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     name = f"{arguments.manifest.stem}.{Path(arguments.checkpoint or NEWEST).name}.jsonl"
     path = arguments.hypotheses or arguments.model_dir / "evaluation" / name
-    worst = sorted(
-        (row for row in rows if character_errors([row]).total), key=lambda row: -character_errors([row]).total
-    )
-    rates = {"cer": character_errors(rows), "wer": word_errors(rows)}
+    by_row = [character_errors([row]) for row in rows]
+    wrong = [(errors.total, row) for errors, row in zip(by_row, rows, strict=True) if errors.total]
+    worst = [row for _, row in heapq.nlargest(_WORST, wrong, key=lambda pair: pair[0])]
+    rates = {"cer": sum(by_row, Errors()), "wer": word_errors(rows)}
     if arguments.json:
-        result = {name: errors.percent for name, errors in rates.items()}
-        details = {f"{name}_counts": asdict(errors) for name, errors in rates.items()}
-        counts = {"utterances": len(rows), "unreadable": total - len(rows), "hypotheses": str(path)}
-        print(
-            printable(
-                json.dumps(
-                    result | details | counts | {"worst": [asdict(row) for row in worst[:_WORST]]}, ensure_ascii=False
-                )
-            )
-        )
+        _print_json(rates, worst, {"utterances": len(rows), "unreadable": total - len(rows), "hypotheses": str(path)})
     else:
         log.info(f"{len(rows):,} utterances of {arguments.manifest}")
-        for name, errors in rates.items():
-            log.info(
-                f"{name.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
-                f"{errors.deletions:,} deletions, {errors.insertions:,} insertions"
-            )
-        for number, row in enumerate(worst[:_WORST]):
-            heading = "worst utterances:\n" * (number == 0)
-            log.info(f"{heading}  {row.key}\n    reference:  {row.reference}\n    hypothesis: {row.hypothesis}")
+        _print_text(rates, worst)
         log.info(f"hypotheses: {path}")
     _write(rows, path)
     return 0
+
+
+def _print_json(rates: dict[str, Errors], worst: list[Transcript], facts: dict[str, object]) -> None:
+    percentages = {name: errors.percent for name, errors in rates.items()}
+    counts = {f"{name}_counts": asdict(errors) for name, errors in rates.items()}
+    print(json_line({**percentages, **counts, **facts, "worst": [asdict(row) for row in worst]}))
+
+
+def _print_text(rates: dict[str, Errors], worst: list[Transcript]) -> None:
+    for name, errors in rates.items():
+        log.info(
+            f"{name.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
+            f"{errors.deletions:,} deletions, {errors.insertions:,} insertions"
+        )
+    if worst:
+        log.info("worst utterances:")
+    for row in worst:
+        log.info(f"  {row.key}\n    reference:  {row.reference}\n    hypothesis: {row.hypothesis}")
 
 
 def _transcribe(arguments: argparse.Namespace) -> tuple[list[Transcript], int]:
@@ -104,7 +107,6 @@ def _write(rows: list[Transcript], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as temporary:
-            lines = (json.dumps(asdict(row), ensure_ascii=False) + "\n" for row in rows)
-            temporary.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+            temporary.write_text("".join(json_line(asdict(row)) + "\n" for row in rows), encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another place with --hypotheses.") from error

@@ -8,7 +8,7 @@ import torch
 from ds_train import distributed
 from ds_train.checkpoint import files, summary
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, write_assets
-from ds_train.checkpoint.weights import Weights, load_weights, tie_owners
+from ds_train.checkpoint.weights import Weights, load_weights, plain_copy, tie_owners
 from ds_train.errors import RunError, UserError
 from ds_train.log import log, quietly
 from ds_train.metrics.memory import size
@@ -41,15 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compact(weights: Weights) -> Weights:
     """A tensor read from shards may be a view of a far larger buffer, which torch would save whole."""
-    copies = {}
-    for name, owner in tie_owners(weights).items():
-        if name == owner:
-            copies[name] = weights[name].to(
-                torch.float32 if weights[name].is_floating_point() else weights[name].dtype, copy=True
-            )
-        else:
-            copies[name] = copies[owner]
-    return weights | copies
+    owners = tie_owners(weights)
+    copies = {owner: plain_copy(weights[owner]) for owner in set(owners.values())}
+    return weights | {name: copies[owner] for name, owner in owners.items()}
 
 
 def _add_assets_and_load(source: Path, export: Path) -> Weights:

@@ -1,6 +1,5 @@
 """Lists the utterances that a run leaves out, and stops it when too many are unreadable."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from ds_train import distributed
 from ds_train.data.corpus import Corpus, LeftOut
 from ds_train.errors import UserError
 from ds_train.log import FILE_ONLY, log
+from ds_train.text import json_line
 
 FILE_NAME = "bad_data.jsonl"
 _TOLERATED = 9  # a share of a small set says little
@@ -57,8 +57,7 @@ class BadData:
             return
         if self._listed is None:
             self._listed = {hash(line) for line in self._lines()}
-        lines = (json.dumps(asdict(item.place) | {"reason": item.reason}, ensure_ascii=False) for item in items)
-        lines = (line.encode(errors="backslashreplace").decode() for line in lines)
+        lines = (json_line(asdict(item.place) | {"reason": item.reason}) for item in items)
         news = [line + "\n" for line in lines if hash(line) not in self._listed]
         self._listed.update(hash(line[:-1]) for line in news)
         if news:

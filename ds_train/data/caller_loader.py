@@ -9,6 +9,7 @@ import torch
 from ds_train import distributed
 from ds_train.data.batches import Batch, Span, Window
 from ds_train.errors import UserError
+from ds_train.metrics.meters import length_of
 
 
 def windows_from(
@@ -27,7 +28,7 @@ def windows_from(
             spare = next(filter(None, distributed.gather(spare)))
         assert spare is not None
         fillers = [spare.as_filler() for _ in range(max(counts) - len(mine))]
-        planned = max(_length(loader), done + max(counts))
+        planned = max(length_of(loader) or 0, done + max(counts))
         span = Span(epoch, data_slice, done * ranks, max(counts) * ranks, planned * ranks, False, False)
         done += max(counts)
         yield Window(span, (*mine, *fillers))
@@ -38,10 +39,3 @@ def _batch(inputs: Mapping[str, Any]) -> Batch:
         raise UserError(f"a batch must be a dict of the model's arguments, not a {type(inputs).__name__}")
     size = next((len(value) for value in inputs.values() if isinstance(value, torch.Tensor) and value.dim()), 1)
     return Batch(inputs, None, tuple(f"item {number}" for number in range(size)))
-
-
-def _length(loader: Any) -> int:
-    try:
-        return len(loader)
-    except TypeError:
-        return 0

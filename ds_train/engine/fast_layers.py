@@ -1,7 +1,7 @@
 """Faster forwards for some of torch's layers. Each computes what the layer does, with other rounding or draws."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -93,7 +93,8 @@ def _pooled_dropout(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
     return inputs * pool[offset : offset + size].view(inputs.shape)
 
 
-@lru_cache(maxsize=16)
+@cache
+@torch.inference_mode(False)
 def _mask_pool(rate: float, dtype: torch.dtype, longest_mask: int) -> torch.Tensor:
     """It depends on its arguments alone, so it is the same on every rank and after a resume."""
     draws = torch.rand(longest_mask + _MASK_OFFSETS, generator=torch.Generator().manual_seed(0))

@@ -11,7 +11,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch import nn
 
 from ds_train import distributed
-from ds_train.checkpoint.weights import Weights
+from ds_train.checkpoint.weights import Weights, plain_copy
 from ds_train.engine.saved import OptimizerState
 
 _STAGE_3_RECORD = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|parameters|params)")
@@ -103,6 +103,7 @@ def gather_weights(engine: Any, trained: dict[str, nn.Parameter], *, keep: bool)
         {trained[part.name]: part.master for part in partitions(engine, trained)} if stage == 0 else {}
     )
     optimized = set(trained.values())
+    copied = plain_copy if keep else lambda tensor: None
     copies: dict[int, Any] = {}
     state = engine.module.state_dict(keep_vars=True)
     for value in state.values():
@@ -111,16 +112,11 @@ def gather_weights(engine: Any, trained: dict[str, nn.Parameter], *, keep: bool)
         if not isinstance(value, torch.Tensor):
             copies[id(value)] = value
         elif value in optimized and stage > 0 and (stage == 3 or value.dtype != torch.float32):
-            copies[id(value)] = _plain(safe_get_full_fp32_param(value), keep)
+            copies[id(value)] = copied(safe_get_full_fp32_param(value))
         else:
             with deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):
-                copies[id(value)] = _plain(masters.get(value, value), keep)
+                copies[id(value)] = copied(masters.get(value, value))
     return {name: copies[id(value)] for name, value in state.items()} if keep else {}
-
-
-def _plain(tensor: torch.Tensor, keep: bool) -> torch.Tensor | None:
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format) if keep else None
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
 from ds_train.config.zero import EngineConfig, Precision
+from ds_train.engine.forwards import replaced_forward
 
 _DTYPES = {Precision.BF16: torch.bfloat16, Precision.BF16_WEIGHTS: torch.bfloat16, Precision.FP16: torch.float16}
 _LAYERS_THAT_NEED_ONE_DTYPE = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, _NormBase, nn.RNNBase)
@@ -18,19 +19,6 @@ _LAYERS_THAT_NEED_ONE_DTYPE = (nn.Linear, _ConvNd, nn.LayerNorm, nn.GroupNorm, _
 
 def compute_dtype(config: EngineConfig) -> torch.dtype:
     return _DTYPES.get(config.precision, torch.float32)
-
-
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        if own is None:
-            del module.forward
-        else:
-            module.forward = own
 
 
 @contextmanager

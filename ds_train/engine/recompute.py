@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ds_train.engine.buffers import Buffers
-from ds_train.engine.precision import replaced_forward
+from ds_train.engine.forwards import replaced_forward
 from ds_train.errors import UserError
 from ds_train.log import log
 

@@ -10,7 +10,7 @@ from ds_train.config.settings import TrainSettings
 from ds_train.config.zero import EngineConfig, Precision
 from ds_train.engine import runtime
 from ds_train.engine.fast_layers import faster_forward
-from ds_train.engine.precision import replaced_forward
+from ds_train.engine.forwards import replaced_forward
 from ds_train.engine.recompute import recomputing
 from ds_train.log import log
 

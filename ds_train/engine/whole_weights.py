@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ds_train.checkpoint.folder import LEDGER, SHARDS, RunFolder
+from ds_train.checkpoint.folder import LEDGER, RunFolder
+from ds_train.checkpoint.ledger import SHARDS
 from ds_train.checkpoint.weights import Weights, load_weights, without_wrapper_prefix
 from ds_train.engine.saved import read_shards
 from ds_train.errors import UserError

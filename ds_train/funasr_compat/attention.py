@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from funasr.models.sanm.attention import MultiHeadedAttentionCrossAtt, MultiHeadedAttentionSANM
+from funasr.models.sense_voice.model import MultiHeadedAttentionSANM as SenseVoiceAttention
 from funasr.models.transformer.attention import MultiHeadedAttention
 from torch import nn
 
-_STOCK = {
-    kind.forward_attention for kind in (MultiHeadedAttention, MultiHeadedAttentionSANM, MultiHeadedAttentionCrossAtt)
-}
+_KINDS = (MultiHeadedAttention, MultiHeadedAttentionSANM, MultiHeadedAttentionCrossAtt, SenseVoiceAttention)
+_STOCK = {kind.forward_attention for kind in _KINDS}
 
 
 def use_additive_masks(model: nn.Module) -> bool:

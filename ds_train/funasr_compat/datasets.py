@@ -4,14 +4,14 @@ import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from funasr.register import tables
 
 from ds_train.config.settings import Settings
 from ds_train.data.audio import BadUtterance, is_ours_to_read
-from ds_train.data.corpus import Place
+from ds_train.data.corpus import Corpus, Place
 from ds_train.data.index import ManifestIndex
 from ds_train.data.manifest import list_manifests
 from ds_train.data.plan import length_filters
@@ -144,6 +144,15 @@ class FunasrSet:
             if not training and isinstance(getattr(dataset, "preprocessor_speech", None), audio.SpeedPerturbation):
                 dataset.preprocessor_speech = None
         return dataset
+
+
+def sets_of(corpus: Corpus) -> list[FunasrSet]:
+    """Of a corpus that was made from a recipe."""
+    return cast(list[FunasrSet], corpus.sets)
+
+
+def find(corpus: Corpus, utterance: int) -> tuple[FunasrSet, int]:
+    return cast(tuple[FunasrSet, int], corpus.find(utterance))
 
 
 def _is_stock(kind: type) -> bool:

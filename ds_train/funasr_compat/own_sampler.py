@@ -11,7 +11,7 @@ from ds_train.data.plan import Plan
 from ds_train.data.seeds import derive, seed_host
 from ds_train.errors import UserError
 from ds_train.funasr_compat import registry
-from ds_train.funasr_compat.datasets import FunasrSet
+from ds_train.funasr_compat.datasets import find
 from ds_train.log import log
 
 
@@ -72,6 +72,5 @@ class _Items:
         return len(self._ids)
 
     def __getitem__(self, index: int) -> Any:
-        part, row = self._corpus.find(self._ids[index])
-        assert isinstance(part, FunasrSet)
+        part, row = find(self._corpus, self._ids[index])
         return part.item(row)

@@ -1,4 +1,4 @@
-"""Small changes to a built model, so that it trains right in mixed precision and under ZeRO stage 3."""
+"""Small changes to a built model, so that it trains right in mixed precision and under ZeRO stage 3, or faster."""
 
 from collections.abc import Callable
 from functools import partial

@@ -10,13 +10,13 @@ from ds_train.data.audio import BadUtterance
 from ds_train.data.corpus import Corpus
 from ds_train.errors import UserError
 from ds_train.funasr_compat import audio
-from ds_train.funasr_compat.datasets import FunasrSet
+from ds_train.funasr_compat.datasets import FunasrSet, find
 from ds_train.funasr_compat.model import Built
 from ds_train.log import quietly
 from ds_train.metrics.error_rates import Transcript
 
 
-def require_transcription(built: Built) -> None:
+def _require_transcription(built: Built) -> None:
     reason = built.family.cannot_transcribe or (
         "" if hasattr(built.model, "inference") else "it has no inference method"
     )
@@ -29,7 +29,7 @@ def require_transcription(built: Built) -> None:
 class FunasrTranscriber:
     def __init__(self, built: Built, device: torch.device, batch_size: int) -> None:
         """Takes the model for its own."""
-        require_transcription(built)
+        _require_transcription(built)
         self.device = device
         self.takes_batches = built.family.decodes_batches
         self._built = built
@@ -56,8 +56,7 @@ class FunasrTranscriber:
         inputs: dict[str, Any] = {}
         rows: dict[int, tuple[str, str]] = {}
         for utterance in utterances:
-            part, row = corpus.find(utterance)
-            assert isinstance(part, FunasrSet)
+            part, row = find(corpus, utterance)
             try:
                 inputs[str(utterance)] = self._input(part, row)
             except BadUtterance:
@@ -70,8 +69,8 @@ class FunasrTranscriber:
         samples = audio.load(part.source(row), self._built.frontend.fs)
         if not self._built.family.decodes_chats:
             return samples
-        turns = zip(*(part.item(row)[role] for role in ("system", "user", "assistant")), strict=False)
         roles = ("system", "user", "assistant")
+        turns = zip(*(part.item(row)[role] for role in roles), strict=False)
         return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
     def _decode(self, inputs: dict[str, Any]) -> dict[str, str]:

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from tqdm import tqdm
 
 from ds_train.hooks.base import Hook
-from ds_train.hooks.events import Run, SaveReport, StepReport, ValidationReport
+from ds_train.hooks.events import EpochReport, Run, SaveReport, StepReport, ValidationReport
 from ds_train.log import FILE_ONLY, log
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import clock
-from ds_train.metrics.totals import perplexity
 
 
 class Console(Hook):
@@ -59,6 +58,22 @@ class Console(Hook):
         return clock((time.monotonic() - began) * (total - done) / (done - done_then) if done > done_then else math.nan)
 
 
+class EpochSummary(Hook):
+    def before_epoch(self, run: Run) -> None:
+        self._began, self._audio = time.perf_counter(), 0.0
+
+    before_train = before_epoch
+
+    def after_step(self, run: Run, report: StepReport) -> None:
+        self._audio += report.audio_seconds
+
+    def after_epoch(self, run: Run, report: EpochReport) -> None:
+        seconds = time.perf_counter() - self._began
+        stats = "".join(f", {name} {report.train[name]:.3f}" for name in ("loss", "acc") if name in report.train)
+        speed = f", {self._audio / seconds:.0f} s of audio per second" if self._audio else ""
+        log.info(f"epoch {run.progress.epoch_number}/{run.max_epoch} took {clock(seconds)}{speed}; training{stats[1:]}")
+
+
 def _train_line(run: Run, report: StepReport) -> str:
     progress, running = run.progress, report.slice_stats
     loss = running.get("loss", math.nan)
@@ -68,10 +83,14 @@ def _train_line(run: Run, report: StepReport) -> str:
         f"data_slice: {progress.data_slice + 1}/{run.data_slices}, "
         f"step_in_slice: {progress.batches_done}/{report.slice_batches}, step_in_epoch: {progress.step_in_epoch}, "
         f"total step: {progress.step}, (loss_avg_rank: {report.stats.get('loss', math.nan):.3f}), "
-        f"(loss_avg_slice: {loss:.3f}), (ppl_avg_slice: {perplexity(loss):.3e}), {accuracy}(lr: {report.lr:.3e}), "
+        f"(loss_avg_slice: {loss:.3f}), (ppl_avg_slice: {_perplexity(loss):.3e}), {accuracy}(lr: {report.lr:.3e}), "
         f"[{_stats(report.stats)}], {{{_stats(report.seconds)}}}, {memory_use()}"
     )
 
 
 def _stats(stats: Mapping[str, float]) -> str:
     return ", ".join(f"{name}: {value:.3f}" for name, value in stats.items())
+
+
+def _perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)

@@ -1,17 +1,17 @@
 """metrics.jsonl and metrics.csv. Resuming cuts them back to the checkpoint, so that no step shows twice."""
 
 import csv
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from ds_train import distributed
 from ds_train.checkpoint import files
+from ds_train.checkpoint.folder import METRICS
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
 from ds_train.metrics.meters import SmoothedValue
-from ds_train.report.runs import METRICS_NAME
+from ds_train.text import json_line
 
 
 class MetricsJsonl(Hook):
@@ -20,7 +20,7 @@ class MetricsJsonl(Hook):
         self._speed = SmoothedValue()
 
     def before_train(self, run: Run) -> None:
-        self._path = run.output_dir / METRICS_NAME
+        self._path = run.output_dir / METRICS
         files.rewind(self._path, self._size)
         self._path.touch()
 
@@ -55,7 +55,7 @@ class MetricsJsonl(Hook):
         # JSON has no NaN. A model's stat must not replace the record's own keys.
         finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(place | finite | place, ensure_ascii=False) + "\n")
+            file.write(json_line(place | finite | place) + "\n")
 
 
 class MetricsCsv(Hook):
@@ -69,11 +69,8 @@ class MetricsCsv(Hook):
             with files.replacing(self._path) as temporary:
                 temporary.touch()
                 for row in rows:
-                    if (
-                        None not in row.values()
-                        and row.get("epoch", "").isdigit()
-                        and int(row["epoch"]) <= run.progress.epoch
-                    ):
+                    is_whole = None not in row.values() and row.get("epoch", "").isdigit()
+                    if is_whole and int(row["epoch"]) <= run.progress.epoch:
                         distributed.write_csv_on_master(row, temporary)
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:

@@ -9,7 +9,7 @@ from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, SaveReport, StepReport, ValidationReport
 from ds_train.log import FILE_ONLY, log
 from ds_train.metrics.memory import memory_use
-from ds_train.metrics.meters import MetricLogger, clock
+from ds_train.metrics.meters import MetricLogger
 
 _STEPS_TO_JUDGE = 30
 _TOLERATED_WAIT = 0.1
@@ -66,22 +66,6 @@ class Memory(Hook):
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
         log.info(f"after epoch {run.progress.epoch_number}, {memory_use()}", extra=FILE_ONLY)
-
-
-class EpochSummary(Hook):
-    def before_epoch(self, run: Run) -> None:
-        self._began, self._audio = time.perf_counter(), 0.0
-
-    before_train = before_epoch
-
-    def after_step(self, run: Run, report: StepReport) -> None:
-        self._audio += report.audio_seconds
-
-    def after_epoch(self, run: Run, report: EpochReport) -> None:
-        seconds = time.perf_counter() - self._began
-        stats = "".join(f", {name} {report.train[name]:.3f}" for name in ("loss", "acc") if name in report.train)
-        speed = f", {self._audio / seconds:.0f} s of audio per second" if self._audio else ""
-        log.info(f"epoch {run.progress.epoch_number}/{run.max_epoch} took {clock(seconds)}{speed}; training{stats[1:]}")
 
 
 class Profile(Hook):

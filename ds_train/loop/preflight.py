@@ -69,9 +69,8 @@ def learning_rate_note(optimization: Optimization, model: nn.Module, steps: int)
             f"the run ends within its warm-up: in {steps:,} steps the learning rate reaches only {highest:.2e} of "
             f"{wanted:.2e}. Lower scheduler_conf.warmup_steps."
         ), True
-    return f"the learning rate reaches {highest:.2e}" + (
-        " or more" if rising and steps > _LONGEST_REPLAY else ""
-    ), False
+    more = " or more" if rising and steps > _LONGEST_REPLAY else ""
+    return f"the learning rate reaches {highest:.2e}{more}", False
 
 
 def try_hardest_batch(

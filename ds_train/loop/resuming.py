@@ -12,8 +12,8 @@ from filelock import FileLock
 from torch import nn
 
 from ds_train import distributed
-from ds_train.checkpoint.folder import LEDGER, NEWEST, SHARDS, RunFolder
-from ds_train.checkpoint.ledger import ResumePoint
+from ds_train.checkpoint.folder import LEDGER, NEWEST, RunFolder
+from ds_train.checkpoint.ledger import SHARDS, ResumePoint
 from ds_train.checkpoint.weights import Weights
 from ds_train.engine.saved import CLIENT_KEY, SavedState, read_shards
 from ds_train.errors import UserError, one_line

@@ -13,9 +13,10 @@ from torch import nn
 
 from ds_train import distributed
 from ds_train.checkpoint import files
-from ds_train.checkpoint.folder import BEST, NEWEST, SHARDS, RunFolder, average_name, checkpoint_name
-from ds_train.checkpoint.ledger import Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
-from ds_train.checkpoint.weights import Weights, average, load_weights
+from ds_train.checkpoint.averaging import write_average
+from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
+from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
+from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.engine import Engine
 from ds_train.engine.saved import CLIENT_KEY
@@ -95,8 +96,7 @@ class Saver:
                     log.warning(
                         f"only {len(present)} of the best {len(sources)} checkpoints are still in {folder.path}"
                     )
-                staged.parent.mkdir(exist_ok=True)
-                distributed.save_on_master({"state_dict": average(present or [folder.path / NEWEST])}, staged)
+                write_average(present or [folder.path / NEWEST], staged)
         with distributed.together():  # every rank has the file open before the commit moves it
             weights = load_weights(staged)
         scores = score(weights)

@@ -15,6 +15,7 @@ from typing import TypeVar
 from ds_train import distributed, log
 from ds_train.checkpoint import files
 from ds_train.errors import RankError, RunError
+from ds_train.text import printable
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class Watchdog:
         if not lost_a_peer or self._ranks == 1:
             log.write_from_any_rank(f"rank {self._rank} failed:\n{stack}")
             if self.activity:
-                print(log.printable(f"rank {self._rank} failed while {self.activity}"), file=sys.stderr)
+                print(printable(f"rank {self._rank} failed while {self.activity}"), file=sys.stderr)
             return
         culprits, _ = self._exchange(stack, waits=True)
         raise RankError(f"{culprits} died. The last checkpoint is whole; stacks are in train.log.") from error

@@ -90,7 +90,7 @@ class MetricLogger:
 
     def log_every(self, iterable: Iterable[T], interval: int, header: str = "") -> Iterator[T]:
         """Yield the items, with a line after every `interval` of them. Without a length there is no ETA."""
-        total = _length(iterable)
+        total = length_of(iterable)
         step_time, data_time = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
         began = asked = time.perf_counter()
         for done, item in enumerate(iterable, start=1):
@@ -113,7 +113,7 @@ def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))) if math.isfinite(seconds) else "?"
 
 
-def _length(iterable: Iterable[T]) -> int | None:
+def length_of(iterable: Iterable[T]) -> int | None:
     try:
         return len(iterable) if isinstance(iterable, Sized) else None
     except TypeError:  # a DataLoader over an IterableDataset

@@ -1,6 +1,5 @@
 """Weighted means of the model's stats, over batches and over ranks."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -71,7 +70,3 @@ class Reducer:
 
     def _totals(self, values: list[float]) -> Totals:
         return Totals(dict(zip(self._names, zip(values[::2], values[1::2], strict=True), strict=True)))
-
-
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)

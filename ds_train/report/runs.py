@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data import bad_data
 
-METRICS_NAME = "metrics.jsonl"
 _EXAMPLES = 20
 
 
@@ -29,17 +26,15 @@ class RunRecord:
 
     @classmethod
     def read(cls, folder: Path, label: str) -> "RunRecord":
-        ledger = RunFolder.existing(folder).ledger
-        config = folder / "config.yaml"
-        recipe = yaml.safe_load(config.read_text(encoding="utf-8")) if config.exists() else {}
+        run = RunFolder.existing(folder)
         # Each run names its own copies of the assets, which is no difference in settings.
-        settings = {name: value.replace(f"{folder.resolve()}/", "") for name, value in _flattened(recipe)}
+        settings = {name: value.replace(f"{folder.resolve()}/", "") for name, value in _flattened(run.recipe())}
         reasons: Counter[str] = Counter()
         examples: list[dict[str, Any]] = []
         for row in _json_lines(folder / bad_data.FILE_NAME):
             reasons[str(row.get("reason")).split(":")[0].split(" (")[0]] += 1
             examples += [row] if len(examples) < _EXAMPLES else []
-        return cls(label, ledger, list(_json_lines(folder / METRICS_NAME)), settings, reasons, examples)
+        return cls(label, run.ledger, list(_json_lines(folder / METRICS)), settings, reasons, examples)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
         rows = (row for row in self.metrics if row.get("kind") == kind and row.get("set") == set_name)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from ds_train.checkpoint.weights import average
+from ds_train.checkpoint.averaging import average
 from ds_train.errors import UserError
 from tests.support import toy
 from tests.support.processes import cli, run

@@ -94,6 +94,17 @@ def test_evaluate(tmp_path, trained, digits):
     assert f"worst utterances:\n  {result['worst'][0]['key']}" in printed
 
 
+def test_evaluate_prints_valid_json_whatever_the_keys_hold(tmp_path, trained, digits):
+    key = "长\x1b[2J\x7f\x85\ud800"
+    line = json_lines(digits / "val.jsonl")[0] | {"key": key, "target": "0" * 20}
+    (tmp_path / "odd.jsonl").write_text(json.dumps(line))
+    output = cli("evaluate", trained, tmp_path / "odd.jsonl", "--json", "--hypotheses", tmp_path / "heard").ok().output
+    printed = output.splitlines()[-1]
+    assert printed.isprintable()
+    assert "长" in printed
+    assert json.loads(printed)["worst"][0]["key"] == json_lines(tmp_path / "heard")[0]["key"] == key
+
+
 def test_harmful_tuning_is_said_plainly_and_the_report_shows_both_runs(tmp_path, trained, digits):
     lines = json_lines(digits / "val.jsonl")
     wrong = [line | {"target": "0" * len(line["target"])} for line in lines]

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.processes import cli, run
+from tests.support import toy
+from tests.support.processes import cli, command_line, run
 from tests.support.runs import PLAIN_SGD, assert_close, metrics, recipe
 
 
@@ -111,6 +112,26 @@ def test_fast_logs_its_choices_and_keeps_one_answer_on_any_split(tmp_path, corpu
     assert "fast: channels-last convolutions" in one.output
     assert "fast: additive attention masks" in one.output
     assert_close(tmp_path / "one/model.pt", tmp_path / "two/model.pt", 1e-5)
+
+
+def on_avx2(*arguments):
+    from ds_train.engine import runtime
+
+    torch.backends.cpu.get_cpu_capability, runtime.has_fast_bf16 = lambda: "AVX2", lambda: False
+    command_line(*arguments)
+
+
+def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path, corpus):
+    """The probes of the hardware are patched, so that every machine takes the same path."""
+
+    def train(name, *overrides):
+        options = (*PLAIN_SGD, "++train_conf.fast=true", "++train_conf.max_epoch=1", *overrides)
+        return run(on_avx2, *recipe(corpus, tmp_path / name, *options, name="conformer"), ranks=2).ok()
+
+    train("plain")
+    lean = train("lean", "++train_conf.activation_checkpointing=true", "--deepspeed_config", toy.zero_json(tmp_path, 3))
+    assert "convolution gradients as matrix products" in lean.output
+    assert_close(tmp_path / "lean/model.pt", tmp_path / "plain/model.pt", 1e-5)
 
 
 @pytest.mark.parametrize("zero", ["zero2_offload", "zero3_offload"])
