@@ -42,6 +42,10 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Each batch has a new shape, for which oneDNN and torch cache new kernels. Their default of 1,024 entries,
+        # strewn among the freed tensors, would fragment the heap to several times its size.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "64")
 
 
 def is_cpu() -> bool:
