@@ -1,11 +1,12 @@
 """Seconds of audio per second over whole epochs, with validation and saving: FunASR, ours, and the floor.
 
-All cases stay alive and take turns, an epoch each, so that a machine whose speed drifts treats them alike. Ratios are
-taken within a round. The first round warms up and is not counted.
+All cases stay alive and take turns in shuffled order, an epoch each, so that a machine whose speed drifts treats them
+alike. Ratios are taken within a round. The first round warms up and is not counted.
 """
 
 import argparse
 import json
+import random
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -108,8 +109,9 @@ def take_turns(chosen, recipe, overrides, ranks, options):
             running[name] = (stack.enter_context(group), mine)
             _end_of_turn(*running[name])
         seconds = {name: [] for name in chosen}
-        for _ in range(options.rounds):
-            for name, (group, pipes) in running.items():
+        for number in range(options.rounds):
+            # A case can be slowed by what the one before it left to the kernel, such as writes and freed pages.
+            for name, (group, pipes) in random.Random(number).sample(list(running.items()), len(running)):
                 for pipe in pipes:
                     pipe.send("go")
                 seconds[name].append(_end_of_turn(group, pipes))
