@@ -14,23 +14,19 @@ from pathlib import Path
 import jiwer
 
 import ds_train
-from benchmarks.common import make_corpus, on_ranks, train_funasr, train_ours
+from benchmarks.common import make_corpus, on_ranks, train_ours
 
 CASES = {
     "fp32": [],
     "tuned": ["++train_conf.fast=true"],
     "tuned_bf16": ["++train_conf.fast=true", "++train_conf.use_bf16=true"],
-    "funasr": [],
 }
 
 
 def train_and_score(case, recipe, overrides, manifest):
     from funasr import AutoModel
 
-    if case == "funasr":
-        train_funasr(recipe, overrides, lambda save: save(), torchaudio=False)
-    else:
-        train_ours(recipe, [*overrides, *CASES[case]], ds_train.Hook())
+    train_ours(recipe, [*overrides, *CASES[case]], ds_train.Hook())
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
     model = AutoModel(model="out", init_param="out/model.pt.avg3", disable_update=True, disable_pbar=True, ncpu=1)
     heard = ["".join(result["text"] for result in model.generate(row["source"])) for row in rows]

@@ -40,7 +40,7 @@ def _channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor) -> torch.Tenso
 
 
 def _has_slow_weight_gradient(layer: nn.Conv2d) -> bool:
-    """With AVX2, oneDNN's is at most half as fast as a matrix product, on the layers that subsample speech."""
+    """With AVX2, oneDNN's is about half as fast as a matrix product, on the layers that subsample speech."""
     is_plain = layer.groups == 1 and layer.padding == (0, 0) and layer.dilation == (1, 1)
     return is_plain and layer.in_channels >= 16 and torch.backends.cpu.get_cpu_capability() == "AVX2"
 

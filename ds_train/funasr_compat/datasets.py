@@ -152,7 +152,9 @@ def sets_of(corpus: Corpus) -> list[FunasrSet]:
 
 
 def find(corpus: Corpus, utterance: int) -> tuple[FunasrSet, int]:
-    return cast(tuple[FunasrSet, int], corpus.find(utterance))
+    part, row = corpus.find(utterance)
+    assert isinstance(part, FunasrSet)
+    return part, row
 
 
 def _is_stock(kind: type) -> bool:

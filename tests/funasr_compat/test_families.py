@@ -60,6 +60,8 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     assert "is not a setting" not in finished.output
     rows, book = metrics(output, "val"), ledger(output)
     assert [row["utterances"] for row in rows] == [11] * 3
+    losses = [row["loss_avg_slice"] for row in metrics(output, "train")]
+    assert losses[-1] < losses[0]
     earlier = rows[0]["loss"]
     if name == "seaco_paraformer":  # its hotword branch, over a random backbone, levels off within the first epoch
         still = ("++optim_conf.lr=0.0", "++train_conf.max_epoch=1")
