@@ -24,7 +24,7 @@ def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool 
             # The run's own average keeps its scores, unless this one has just replaced it with something else.
             earlier = folder.ledger.average
             keeps_earlier = earlier and (earlier.name != made.name or earlier.sources == made.sources)
-            folder.commit(folder.draft().but(average=earlier if keeps_earlier else made))
+            folder.commit(folder.draft().updated(average=earlier if keeps_earlier else made))
             return made
     except FolderInUse:
         return _write(folder, count, by, path)
@@ -41,7 +41,7 @@ def _write(folder: RunFolder, count: int, by: str, destination: Path) -> Average
 def write_average(sources: Sequence[Path], path: Path) -> None:
     weights = average(sources)
     path.parent.mkdir(exist_ok=True)
-    with files.replacing(path) as temporary:
+    with files.atomic_write(path) as temporary:
         distributed.save_tensors({"state_dict": weights}, temporary)
 
 

@@ -33,7 +33,7 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """A temporary name to write to. `path` is replaced only once that is whole and on disk."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

@@ -86,7 +86,7 @@ class RunFolder:
                     ) from None
                 log.warning(f"{self.path} cannot be locked ({error.strerror}): start only one run in it at a time")
             self.reload()
-            self.tidy()
+            self.finish_commit()
             for leftover in self.path.glob(".*.partial"):
                 files.remove(leftover)
             yield
@@ -101,17 +101,17 @@ class RunFolder:
         if ledger.resume[:1] != self.ledger.resume[:1]:
             write_assets({LATEST: ledger.resume[0].tag}, self.staging)
         files.flush_tree(self.staging)
-        ledger = ledger.but(commit=self.ledger.commit + 1)
-        with files.replacing(self.path / LEDGER) as temporary:
+        ledger = ledger.updated(commit=self.ledger.commit + 1)
+        with files.atomic_write(self.path / LEDGER) as temporary:
             temporary.write_text(ledger.model_dump_json(indent=2) + "\n", encoding="utf-8")
         self.ledger = ledger
-        self.tidy()
+        self.finish_commit()
 
     def draft(self) -> Ledger:
         """The ledger to build the next commit from."""
-        return self.ledger.but(discard=())
+        return self.ledger.updated(discard=())
 
-    def tidy(self) -> None:
+    def finish_commit(self) -> None:
         """Finish the last commit, and clear what was never committed."""
         staged = self._staging(self.ledger.commit)
         if staged.exists():
@@ -124,7 +124,7 @@ class RunFolder:
         if changed or tuple(assets) != self.ledger.assets or not self.ledger.commit:
             self.set_aside(name for name in changed if name not in self.ledger.assets)
             write_assets(changed, self.staging)
-            self.commit(self.draft().but(assets=tuple(assets)))
+            self.commit(self.draft().updated(assets=tuple(assets)))
 
     def set_aside(self, names: Iterable[str]) -> None:
         """Never overwrite a file that we did not write."""

@@ -101,19 +101,19 @@ class Ledger(Record):
     def with_checkpoint(self, new: Checkpoint, metric: str, keep: int, scored_on: str) -> "Ledger":
         """Keeps the best `keep`, and the newest. Scores on another validation set leave the ranking."""
         earlier = [entry for entry in self.checkpoints if entry.name != new.name and scored_on == self.scored_on]
-        ledger = self.but(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, average=None)
+        ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, average=None)
         pruned = [entry.name for entry in ledger.ranking()[keep:] if keep > 0 and entry is not new]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
-        return ledger.but(checkpoints=kept, discard=(*self.discard, *pruned))
+        return ledger.updated(checkpoints=kept, discard=(*self.discard, *pruned))
 
     def with_resume_point(self, new: ResumePoint) -> "Ledger":
-        return self.but(resume=(new, *self.resume)).keeping(0, KEPT_RESUME_POINTS)
+        return self.updated(resume=(new, *self.resume)).with_resume_points(0, KEPT_RESUME_POINTS)
 
-    def keeping(self, first: int, last: int | None = None) -> "Ledger":
+    def with_resume_points(self, first: int, last: int | None = None) -> "Ledger":
         """Prunes the resume points outside that range."""
         kept = self.resume[first:last]
         pruned = [f"{SHARDS}/{point.tag}" for point in self.resume if point not in kept]
-        return self.but(resume=kept, discard=(*self.discard, *pruned))
+        return self.updated(resume=kept, discard=(*self.discard, *pruned))
 
-    def but(self, **changes: object) -> "Ledger":
+    def updated(self, **changes: object) -> "Ledger":
         return self.model_copy(update=changes)

@@ -106,7 +106,7 @@ def _with_progress(batches: list[list[int]]) -> Iterable[list[int]]:
 def _write(rows: list[Transcript], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as temporary:
+        with files.atomic_write(path) as temporary:
             temporary.write_text("".join(json_line(asdict(row)) + "\n" for row in rows), encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another place with --hypotheses.") from error

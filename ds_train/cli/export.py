@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
         from ds_train.engine.whole_weights import whole_weights
     weights = _compact(whole_weights(folder.path, name))
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing(destination) as temporary:
+    with files.atomic_write(destination) as temporary:
         temporary.mkdir()
         distributed.save_tensors({"state_dict": weights}, temporary / NEWEST)
         is_funasr = "configuration.json" in folder.ledger.assets

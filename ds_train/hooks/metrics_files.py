@@ -66,7 +66,7 @@ class MetricsCsv(Hook):
         if self._path.exists():
             with self._path.open(newline="", encoding="utf-8") as file:
                 rows = list(csv.DictReader(file))
-            with files.replacing(self._path) as temporary:
+            with files.atomic_write(self._path) as temporary:
                 temporary.touch()
                 for row in rows:
                     is_whole = None not in row.values() and row.get("epoch", "").isdigit()

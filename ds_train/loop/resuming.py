@@ -70,7 +70,7 @@ def _newest_whole(folder: RunFolder, *, prune: bool) -> Path:
             if number and prune:  # or the next save would keep the damaged one, and drop this
                 with distributed.together():
                     if distributed.is_master():
-                        folder.commit(folder.draft().keeping(number))
+                        folder.commit(folder.draft().with_resume_points(number))
                 folder.ledger = distributed.from_master(folder.ledger)
             return path
         log.warning(f"{path} is damaged ({damage}); trying the checkpoint before it")

@@ -102,7 +102,7 @@ class Saver:
         scores = score(weights)
         with self._writing():
             if distributed.is_master():
-                folder.commit(folder.draft().but(average=Average(name=staged.name, sources=sources, scores=scores)))
+                folder.commit(folder.draft().updated(average=Average(name=staged.name, sources=sources, scores=scores)))
         folder.ledger = distributed.from_master(folder.ledger)
 
     def _write_shards(self, state: RunState) -> ResumePoint:
@@ -127,7 +127,7 @@ class Saver:
         entry = Checkpoint(name=checkpoint_name(at.epoch, at.step_in_epoch), step=at.step, scores=scores)
         ledger = ledger.with_checkpoint(entry, self._metric(scores), keep, state.fingerprints.validation)
         leaves_out_frozen = ledger.leaves_out_frozen or bool(self._left_out)
-        return ledger.but(start_scores=state.start_scores, leaves_out_frozen=leaves_out_frozen)
+        return ledger.updated(start_scores=state.start_scores, leaves_out_frozen=leaves_out_frozen)
 
     def _metric(self, scores: Scores) -> str:
         wanted = self._settings.avg_keep_nbest_models_type
@@ -167,7 +167,7 @@ class Saver:
             if distributed.is_master():
                 with suppress(OSError):
                     self.folder.reload()
-                    self.folder.tidy()
+                    self.folder.finish_commit()
             points = self.folder.ledger.resume
             stands = f"The checkpoint of step {points[0].step} is whole" if points else "Nothing was saved before"
             raise RunError(

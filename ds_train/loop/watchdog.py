@@ -100,7 +100,7 @@ class Watchdog:
         log.write_from_any_rank(f"stack of rank {self._rank}:\n{stack}")
         with suppress(OSError):
             self._notes.mkdir(exist_ok=True)
-            with files.replacing(self._notes / str(self._rank)) as note:
+            with files.atomic_write(self._notes / str(self._rank)) as note:
                 note.write_text(json.dumps([waits, self._beats]))
         deadline = time.monotonic() + self._grace
         notes: dict[int, list[int]] = {}

@@ -30,7 +30,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     parts = [f"{head}<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>", *_sections(runs), "</html>"]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing(path) as temporary:
+    with files.atomic_write(path) as temporary:
         temporary.write_text("\n".join(parts), encoding="utf-8", errors="backslashreplace")
 
 

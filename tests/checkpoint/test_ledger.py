@@ -12,7 +12,7 @@ SCORES = st.lists(st.sampled_from([0.1, 0.2, 0.5, 0.9, math.nan, math.inf]), min
 
 def saved(ledger, step, value, metric, keep):
     entry = Checkpoint(name=f"model.pt.ep{step}", step=step, scores=finite_scores({"valid": {metric: value}}))
-    return ledger.but(discard=()).with_checkpoint(entry, metric, keep, "set")
+    return ledger.updated(discard=()).with_checkpoint(entry, metric, keep, "set")
 
 
 def best_first(values, metric):
