@@ -104,21 +104,21 @@ def now():
 
 def our_job(recipe, overrides, zero=None):
     from ds_train import log
-    from ds_train.build import job_from_recipe
     from ds_train.config.recipe import load_recipe
-    from ds_train.engine import runtime
+    from ds_train.startup.from_recipe import job_from_recipe
+    from ds_train.startup.process import start_process
 
     log.set_up(capture_libraries=True)
-    runtime.start()
+    start_process(keep_freed_memory=True)
     return job_from_recipe(load_recipe(str(RECIPES), recipe, [*overrides, "++output_dir=out"]), zero)[0]
 
 
 def train_ours(recipe, overrides, hook, zero=None):
-    from ds_train.build import open_trainer
+    from ds_train.startup.sequence import open_trainer
 
     job = our_job(recipe, overrides, zero)
     with open_trainer(job, [hook]) as trainer:
-        trainer.fit(job.assets)
+        trainer.fit()
     ds_train.distributed.all_arrive(TIMEOUT)
 
 

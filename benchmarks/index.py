@@ -19,11 +19,11 @@ import psutil
 
 from ds_train.config.settings import DataSettings
 from ds_train.data.corpus import Corpus
-from ds_train.data.feed import TrainingFeed
-from ds_train.data.index import ManifestIndex
-from ds_train.data.plan import Planner, length_filters
-from ds_train.data.survey import place_of
+from ds_train.data.filters import length_filters
+from ds_train.data.loaders import TrainingLoader
+from ds_train.data.plan import StockPlanner
 from ds_train.metrics.memory import memory_use
+from ds_train.speech.index import ManifestIndex
 
 SETTINGS = DataSettings(batch_type="token", batch_size=60000, sort_size=1024, num_workers=4)
 MB = 2**20
@@ -39,13 +39,13 @@ class RowsOnly:
         self.filters = length_filters(SETTINGS, self.source_len, self.target_len)
 
     def load(self, row):
-        return self.index[row].target
+        return self.index[row].text
 
     def collate(self, items):
         return {"targets": items}
 
-    def place(self, row):
-        return place_of(self.index, row)
+    def location(self, row):
+        return self.index.location(row)
 
 
 def write_manifest(path, lines):
@@ -68,12 +68,12 @@ def measured(work):
     return f"{seconds:.1f} s, {held:.0f} MB held, {peak:.0f} MB at the peak"
 
 
-def feed_of(manifest):
-    return TrainingFeed(Corpus([RowsOnly(manifest)]), Planner(SETTINGS, 0), SETTINGS, 0, 1)
+def loader_of(manifest):
+    return TrainingLoader(Corpus([RowsOnly(manifest)]), StockPlanner(SETTINGS, 0), SETTINGS, 0, 1)
 
 
 def ours(manifest):
-    return measured(lambda: feed_of(manifest))
+    return measured(lambda: loader_of(manifest))
 
 
 def funasrs(manifest):
@@ -84,9 +84,9 @@ def funasrs(manifest):
 
 def epoch(manifest):
     """The proportional size of the rank and its workers together, so that shared pages count once."""
-    feed, process, sizes = feed_of(manifest), psutil.Process(), []
-    marks = {round(feed.steps_per_epoch * share) for share in (0.05, 0.35, 0.65, 0.95)}
-    for number, _ in enumerate(feed.windows(0, 0, 0, 1)):
+    loader, process, sizes = loader_of(manifest), psutil.Process(), []
+    marks = {round(loader.steps_per_epoch * share) for share in (0.05, 0.35, 0.65, 0.95)}
+    for number, _ in enumerate(loader.steps(max_epoch=1)):
         if number in marks:
             sizes.append(sum(each.memory_full_info().pss for each in (process, *process.children())) / MB)
     return ", ".join(f"{size:.0f}" for size in sizes) + " MB at 5, 35, 65 and 95% of the epoch"

@@ -58,9 +58,9 @@ def funasr(turns, recipe, overrides, torchaudio, *extra):
 
 def funasr_keeping_memory(*arguments):
     """Shows how much of our lead is the allocator's setting, which FunASR's users could make too."""
-    from ds_train.engine import runtime
+    from ds_train.startup.process import make_allocator_keep_freed_memory
 
-    runtime.keep_freed_memory()
+    make_allocator_keep_freed_memory()
     funasr(*arguments)
 
 
@@ -71,13 +71,12 @@ def floor(turns, recipe, overrides):
     job, device = our_job(recipe, overrides), runtime.device()
     model, epochs = job.model.to(device).train(), job.settings.train_conf.max_epoch
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
-    windows = list(job.feeds.training.windows(0, 0, 0, epochs))
-    batches = [window.batches[0].with_tensors(lambda tensor: tensor.to(device)) for window in windows]
-    for window, batch in zip(windows, batches, strict=True):
-        model(**batch.inputs)[0].backward()
+    steps = [step.map_tensors(lambda tensor: tensor.to(device)) for step in job.loaders.training.steps(epochs)]
+    for step in steps:
+        model(**step.batches[0].inputs)[0].backward()
         optimizer.step()
         optimizer.zero_grad()
-        if window.span.ends_epoch:
+        if step.position.ends_epoch:
             turns.hand_over()
 
 

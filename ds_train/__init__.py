@@ -28,14 +28,17 @@ __all__ = [
     "train",
 ]
 
-_HOMES = ("errors", "metrics.meters", "hooks.events", "hooks.base", "api")  # lightest first
+# The modules that define those names. They are searched in this order, so the lightest to import comes first.
+_PUBLIC_MODULES = ("errors", "metrics.meters", "hooks.events", "hooks.base", "api")
 
 
 def __getattr__(name: str) -> Any:
     """Imports wait until a name is used: torch and DeepSpeed take seconds, and `ds-train --help` needs neither."""
     if name == "distributed":
         return importlib.import_module("ds_train.distributed")
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"ds_train.{home}"), name):
-            return getattr(module, name)
+    if name in __all__:
+        for module_name in _PUBLIC_MODULES:
+            module = importlib.import_module(f"ds_train.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module 'ds_train' has no attribute {name!r}")

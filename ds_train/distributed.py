@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -36,6 +36,12 @@ T = TypeVar("T")
 
 # The trainer's watchdog ends a stalled job; a collective's own limit must not fire during a long save.
 PATIENCE = timedelta(hours=24)
+_DEFAULT_GROUP_TIMEOUT = timedelta(minutes=30)
+
+_DEFAULT_PORT = 29500  # torch's own
+# SLURM jobs can share a node, so each takes a port from this range by its job number.
+_FIRST_SLURM_PORT = 15000
+_SLURM_PORT_COUNT = 10000
 
 # Rank, world size and local rank, under each launcher. SLURM's step variables exist only under srun, so a
 # single process inside a job of many tasks is not mistaken for one of them.
@@ -52,6 +58,8 @@ _plain_print = builtins.print
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's place in the job, as its launcher gave it. The defaults are a process on its own."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -63,35 +71,53 @@ def discover(environ: Mapping[str, str] = os.environ) -> Placement:
         if size_name == "SLURM_NTASKS" and _is_slurm_batch_script(environ):
             continue
         if rank_name in environ and size_name in environ:
-            return Placement(int(environ[rank_name]), int(environ[size_name]), int(environ.get(local_name, 0)))
+            return Placement(
+                rank=int(environ[rank_name]),
+                world_size=int(environ[size_name]),
+                local_rank=int(environ.get(local_name, 0)),
+            )
     return Placement()
 
 
 def _is_slurm_batch_script(environ: Mapping[str, str]) -> bool:
-    return "SLURM_JOB_NAME" in environ and not {"SLURM_STEP_ID", "SLURM_STEPID"} & set(environ)
+    """Whether this process runs in a SLURM job, but was not started by srun."""
+    is_in_a_step = "SLURM_STEP_ID" in environ or "SLURM_STEPID" in environ
+    return "SLURM_JOB_NAME" in environ and not is_in_a_step
 
 
 def master_address(environ: Mapping[str, str] = os.environ) -> tuple[str, int]:
     """MASTER_ADDR and MASTER_PORT, or defaults that every rank of the job works out alike."""
-    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
-    mpi_nodes_differ = environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.get("OMPI_COMM_WORLD_SIZE")
+    return _master_host(environ), _master_port(environ)
+
+
+def _master_host(environ: Mapping[str, str]) -> str:
     if "MASTER_ADDR" in environ:
-        host = environ["MASTER_ADDR"]
-    elif nodes:
-        host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09,12],big1 -> gpu07
-    elif mpi_nodes_differ:
+        return environ["MASTER_ADDR"]
+    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
+    if nodes:
+        # gpu[07-09,12],big1 -> gpu07,big1 -> gpu07
+        first_of_each_range = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes)
+        return first_of_each_range.split(",")[0]
+    mpi_spans_nodes = environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.get("OMPI_COMM_WORLD_SIZE")
+    if mpi_spans_nodes:
         raise UserError("mpirun on several nodes needs rank 0's host: add -x MASTER_ADDR=<host>")
-    else:
-        host = "127.0.0.1"
-    job = environ.get("SLURM_JOB_ID", "")
-    return host, int(environ.get("MASTER_PORT") or (15000 + int(job) % 10000 if job.isdigit() else 29500))
+    return "127.0.0.1"
+
+
+def _master_port(environ: Mapping[str, str]) -> int:
+    if environ.get("MASTER_PORT"):
+        return int(environ["MASTER_PORT"])
+    job_id = environ.get("SLURM_JOB_ID", "")
+    if job_id.isdigit():
+        return _FIRST_SLURM_PORT + int(job_id) % _SLURM_PORT_COUNT
+    return _DEFAULT_PORT
 
 
 def initialize(backend: str | None = None) -> None:
     """Join the launcher's process group, or make a group of one. A group that exists is kept."""
     global _host_group
     if not dist.is_initialized():
-        _join(discover(), backend or ("nccl" if torch.cuda.is_available() else "gloo"))
+        _join(discover(), backend or _default_backend())
     if _host_group is None:
         # Objects and waits for the disk go over gloo, outside NCCL's watchdog.
         _host_group = dist.new_group(backend="gloo", timeout=PATIENCE)
@@ -99,40 +125,65 @@ def initialize(backend: str | None = None) -> None:
         _share_cores()
 
 
+def _default_backend() -> str:
+    if torch.cuda.is_available():
+        return "nccl"
+    return "gloo"
+
+
 def _join(placement: Placement, backend: str) -> None:
-    os.environ.update(
-        RANK=str(placement.rank), WORLD_SIZE=str(placement.world_size), LOCAL_RANK=str(placement.local_rank)
-    )
+    # DeepSpeed and FunASR read torchrun's variables, whichever launcher started the job.
+    os.environ["RANK"] = str(placement.rank)
+    os.environ["WORLD_SIZE"] = str(placement.world_size)
+    os.environ["LOCAL_RANK"] = str(placement.local_rank)
     if backend == "nccl":
+        # A launcher may show each process only its own GPU.
         torch.cuda.set_device(placement.local_rank % torch.cuda.device_count())
-    if placement.world_size == 1 and "MASTER_PORT" not in os.environ:
+
+    is_alone = placement.world_size == 1
+    if is_alone and "MASTER_PORT" not in os.environ:
         os.environ["MASTER_PORT"] = str(free_port())
     host, port = master_address()
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    os.environ["MASTER_ADDR"] = host
+    os.environ["MASTER_PORT"] = str(port)
+
     # A process on its own needs no rendezvous, so any number of them can run side by side.
-    store = dist.HashStore() if placement.world_size == 1 else None
+    store = None
+    if is_alone:
+        store = dist.HashStore()
     dist.init_process_group(
-        backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=timedelta(minutes=30)
+        backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=_DEFAULT_GROUP_TIMEOUT
     )
 
 
 def _share_cores() -> None:
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    here = (socket.gethostname(), cores)
-    sharers = gather(here).count(here)
+    """Divide the cores among the ranks that run on the same ones, unless OMP_NUM_THREADS is set."""
+    cores = _usable_cores()
+    host_and_cores = (socket.gethostname(), cores)
+    # Every rank must enter the collective, also one that has the variable set.
+    ranks_on_these_cores = gather(host_and_cores).count(host_and_cores)
     if "OMP_NUM_THREADS" not in os.environ:
-        threads = max(1, min(torch.get_num_threads(), len(cores) // sharers))
+        fair_share = len(cores) // ranks_on_these_cores
+        threads = max(1, min(torch.get_num_threads(), fair_share))
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
 
 
+def _usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
 def free_port() -> int:
+    """A TCP port of this machine that nothing uses at the moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def shut_down() -> None:
+    """Leave the process group, if there is one."""
     global _host_group
     _host_group = None
     if dist.is_initialized():
@@ -140,11 +191,17 @@ def shut_down() -> None:
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else discover().rank
+    """This process's rank. Before there is a group it is the launcher's, so that only rank 0 speaks from the start."""
+    if dist.is_initialized():
+        return dist.get_rank()
+    return discover().rank
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    """The size of the group. Without a group it is 1 under any launcher, so that no helper tries a collective."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 def local_rank() -> int:
@@ -164,7 +221,13 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def gather_lists(items: Iterable[T]) -> list[T]:
+    """Every rank's items in one list, in the order of the ranks, on every rank."""
+    return [item for of_one_rank in gather(list(items)) for item in of_one_rank]
+
+
 def from_master(value: T) -> T:
+    """Rank 0's value, on every rank."""
     values = [value]
     if world_size() > 1:
         dist.broadcast_object_list(values, src=0, group=_host_group)
@@ -172,7 +235,7 @@ def from_master(value: T) -> T:
 
 
 def all_arrive(seconds: float) -> bool:
-    """A barrier that gives up."""
+    """A barrier that gives up: False if some rank has not come within that time."""
     try:
         if world_size() > 1:
             dist.monitored_barrier(_host_group, timeout=timedelta(seconds=seconds))
@@ -191,15 +254,23 @@ def together() -> Iterator[None]:
         failure = error
     except OSError as error:
         failure = RunError(str(error))
-    for first in filter(None, gather(failure)):
-        raise failure if failure is not None and str(failure) == str(first) else first
+
+    failures = [reported for reported in gather(failure) if reported is not None]
+    if not failures:
+        return
+    # Every rank raises the first failure. One that met it itself raises its own copy, which has the traceback.
+    first = failures[0]
+    if failure is not None and str(failure) == str(first):
+        raise failure
+    raise first
 
 
 def all_reduce_sum(values: torch.Tensor) -> torch.Tensor:
     """A new tensor with the sum over ranks."""
     total = values.detach().clone()
     if world_size() > 1:
-        total = total.cuda() if dist.get_backend() == "nccl" else total
+        if dist.get_backend() == "nccl":
+            total = total.cuda()
         dist.all_reduce(total)
     return total.to(values.device)
 
@@ -208,15 +279,24 @@ def all_reduce_mean(value: float | torch.Tensor) -> Any:
     """The mean over ranks: a float for a number, a new tensor for a tensor."""
     if isinstance(value, torch.Tensor):
         return all_reduce_sum(value) / world_size()
-    return all_reduce_sum(torch.tensor(value, dtype=torch.float64)).item() / world_size()
+    total = all_reduce_sum(torch.tensor(value, dtype=torch.float64))
+    return total.item() / world_size()
 
 
 def synchronize_params(module: torch.nn.Module, *, buffers_only: bool = False) -> None:
     """Give every rank rank 0's parameters and buffers."""
-    if world_size() > 1:
-        for tensor in module.state_dict(keep_vars=True).values():
-            if isinstance(tensor, torch.Tensor) and not (buffers_only and isinstance(tensor, torch.nn.Parameter)):
-                dist.broadcast(tensor.data, src=0, group=_host_group if tensor.is_cpu else None)
+    if world_size() == 1:
+        return
+    # Without keep_vars, parameters could not be told from buffers.
+    for tensor in module.state_dict(keep_vars=True).values():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if buffers_only and isinstance(tensor, torch.nn.Parameter):
+            continue
+        if tensor.is_cpu:  # the default group may be NCCL's, which cannot send it
+            dist.broadcast(tensor.data, src=0, group=_host_group)
+        else:
+            dist.broadcast(tensor.data, src=0)
 
 
 def save_on_master(value: object, path: str | Path) -> None:
@@ -244,17 +324,22 @@ def write_csv_on_master(row: Mapping[str, object], path: str | Path) -> None:
     path.touch()
     with path.open("r+", newline="", encoding="utf-8") as file:
         reader = csv.DictReader(file)
-        known = list(reader.fieldnames or [])
-        columns = list(dict.fromkeys([*known, *row]))
-        rows: list[Mapping[str, object]] = [row] if columns == known else [*reader, row]
-        file.seek(0, os.SEEK_END if columns == known else os.SEEK_SET)
+        old_columns = list(reader.fieldnames or [])
+        columns = list(dict.fromkeys([*old_columns, *row]))  # each name once, with the row's new ones last
         writer = csv.DictWriter(file, columns)
-        if columns != known:
+        if columns == old_columns:
+            file.seek(0, os.SEEK_END)
+        else:
+            old_rows = list(reader)
+            file.seek(0)
             writer.writeheader()
-        writer.writerows(rows)
+            writer.writerows(old_rows)
+        writer.writerow(row)
 
 
 class RankLogger(logging.LoggerAdapter):
+    """A standard logger that can also log on rank 0 alone. `get_logger` makes one."""
+
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         return msg, kwargs  # the base class would drop the caller's `extra`
 
@@ -272,8 +357,14 @@ def print_on_master_only(enabled: bool = True, *, time_stamps: bool = True) -> N
     """Make `print` silent on other ranks, unless it is called with `force=True`."""
 
     def print_on_master(*values: object, force: bool = False, **options: Any) -> None:
-        if force or is_master():
-            stamp = [f"[{datetime.now():%H:%M:%S}]"] if time_stamps else []
-            _plain_print(*stamp, *values, **options)
+        if not (force or is_master()):
+            return
+        if time_stamps:
+            _plain_print(f"[{datetime.now():%H:%M:%S}]", *values, **options)
+        else:
+            _plain_print(*values, **options)
 
-    builtins.print = print_on_master if enabled else _plain_print
+    if enabled:
+        builtins.print = print_on_master
+    else:
+        builtins.print = _plain_print

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 NEEDS_FUNASR = "FunASR recipes need the extra `funasr`: pip install 'funasr>=1.4.16,<1.5' kaldi-native-fbank"
 
+_MAX_QUOTED_LENGTH = 400
+
 
 class RunError(Exception):
     """The run cannot go on, for a reason that the message gives in full."""
 
-    status = 1
+    status = 1  # the command's exit status
 
 
 class UserError(RunError):
@@ -26,17 +28,25 @@ def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
     """The known name that `name` is probably a misspelling of."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
-    return by_lowercase[matches[0]] if matches else None
+    if not matches:
+        return None
+    return by_lowercase[matches[0]]
 
 
 def unknown_name(setting: str, name: object, known: Iterable[str]) -> UserError:
+    """The error for a setting whose value is none of the known names. It suggests one, or lists them all."""
     names = sorted(known)
     match = closest(str(name), names, cutoff=0.7)
-    advice = f"Did you mean {match}?" if match else f"Known: {', '.join(names)}."
-    return UserError(f"{setting}={name} is not known. {advice}")
+    problem = f"{setting}={name} is not known."
+    if match:
+        return UserError(f"{problem} Did you mean {match}?")
+    return UserError(f"{problem} Known: {', '.join(names)}.")
 
 
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in ours."""
-    text = " ".join(str(error).split())[:400]
-    return text if isinstance(error, RunError) else f"{type(error).__name__}: {text}"
+    text = " ".join(str(error).split())
+    text = text[:_MAX_QUOTED_LENGTH]
+    if isinstance(error, RunError):
+        return text
+    return f"{type(error).__name__}: {text}"

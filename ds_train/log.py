@@ -13,20 +13,25 @@ from ds_train import distributed
 from ds_train.text import printable
 
 log = distributed.get_logger("ds_train")
-FILE_ONLY = {"file_only": True}
+FILE_ONLY = {"file_only": True}  # as a record's `extra`, keeps it off the screen
 
 
 class _Screen(logging.Handler):
+    """Prints rank 0's records, through tqdm so that they do not break a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        if distributed.is_master() and not getattr(record, "file_only", False):
-            prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            with suppress(OSError):  # a closed terminal must not stop the last save
-                tqdm.write(prefix + printable(record.getMessage()), file=sys.stdout)
-                sys.stdout.flush()
+        if not distributed.is_master() or getattr(record, "file_only", False):
+            return
+        prefix = ""
+        if record.levelno >= logging.WARNING:
+            prefix = "warning: "
+        with suppress(OSError):  # a closed terminal must not stop the last save
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stdout)
+            sys.stdout.flush()
 
 
 class _File(logging.Handler):
-    """Holds lines back until the run owns its output folder."""
+    """Appends rank 0's records to train.log. It holds lines back until the run owns its output folder."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,7 +51,8 @@ class _File(logging.Handler):
             self.waiting.clear()
 
 
-_screen, _file = _Screen(), _File()
+_screen = _Screen()
+_file = _File()
 
 
 def set_up(*, capture_libraries: bool = False) -> None:
@@ -69,16 +75,18 @@ def capture(name: str) -> None:
 
 
 def write_to(path: Path | None) -> None:
+    """Name the log file. With None, lines are held back until one is named."""
     _file.path = path
 
 
 def write_from_any_rank(text: str) -> None:
+    """Append to the log file on whichever rank calls this, for failures that rank 0 cannot know of."""
     _file.write(printable(text))
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For a dry run of something that will say the same again."""
+    """Drop our records, for a dry run of something that will say the same again."""
     log.logger.disabled = True
     try:
         yield
@@ -94,5 +102,6 @@ def quietly() -> Iterator[None]:
         with redirect_stdout(printed):
             yield
     finally:
-        if text := printed.getvalue().strip():
+        text = printed.getvalue().strip()
+        if text:
             log.info(text, extra=FILE_ONLY)

@@ -12,12 +12,15 @@ from ds_train.errors import UserError
 
 @dataclass(frozen=True)
 class ModelOutput:
+    """What a model returned for one batch, checked and made uniform. The engine hands it to the loop."""
+
     loss: torch.Tensor  # the batch's mean loss
     stats: dict[str, torch.Tensor]  # scalars to report, on the loss's device; always has "loss"
     weight: torch.Tensor  # what the loss is a mean over: utterances or tokens
 
     @classmethod
     def parse(cls, returned: object) -> "ModelOutput":
+        """Check a model's return value against the contract. Stats that are not single numbers are dropped."""
         if not (isinstance(returned, tuple | list) and len(returned) == 3):
             raise UserError(f"the model returned a {type(returned).__name__}; it must return (loss, stats, weight)")
         loss, stats, weight = returned
@@ -25,9 +28,14 @@ class ModelOutput:
             raise UserError("the model's loss must be a tensor with one element")
         if not _is_scalar(weight) or not isinstance(stats, Mapping | None):
             raise UserError("the model's stats must be a dict, and its weight one number")
-        values = {**(stats or {}), "loss": loss}
-        scalars = {str(name): _scalar(value, loss.device) for name, value in values.items() if _is_scalar(value)}
-        return cls(loss.reshape(()).float(), scalars, _scalar(weight, loss.device))
+
+        values = dict(stats or {})
+        values["loss"] = loss
+        scalars = {}
+        for name, value in values.items():
+            if _is_scalar(value):
+                scalars[str(name)] = _scalar(value, loss.device)
+        return cls(loss=loss.reshape(()).float(), stats=scalars, weight=_scalar(weight, loss.device))
 
 
 def map_tensors(value: Any, function: Any) -> Any:
@@ -36,16 +44,21 @@ def map_tensors(value: Any, function: Any) -> Any:
         return function(value)
     if isinstance(value, Mapping):
         return {key: map_tensors(item, function) for key, item in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple):  # a subclass, such as a named tuple, may not be built from one iterable
         return type(value)(map_tensors(item, function) for item in value)
     return value
 
 
 def _is_scalar(value: object) -> bool:
-    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, Real)
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return isinstance(value, Real)
 
 
 def _scalar(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:
+    """A number as a float64 tensor on the device, without dimensions or a gradient."""
     if isinstance(value, torch.Tensor):
-        return value.detach().reshape(()).to(device, torch.float64, non_blocking=device.type != "cpu")
+        # A copy to the host must block, or the value could be read before it has arrived.
+        non_blocking = device.type != "cpu"
+        return value.detach().reshape(()).to(device, torch.float64, non_blocking=non_blocking)
     return torch.full((), float(value), dtype=torch.float64, device=device)

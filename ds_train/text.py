@@ -1,9 +1,9 @@
 """Users' text: read as editors, Windows and spreadsheets save it, and written out again safely."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -11,26 +11,24 @@ from ds_train.errors import UserError
 
 MAX_LINE_CHARACTERS = 1_000_000
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_NO_LIMIT = -1
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_PADDING = " \t\r\n\ufeff\x1a\x00\u00a0"
+_BYTE_ORDER_MARK = "\ufeff"
+# White space, and what else tools leave around a line: a joined file's mark, DOS's end of file, NUL, a no-break space.
+_PADDING = f" \t\r\n{_BYTE_ORDER_MARK}\x1a\x00\u00a0"
 
 
-def read_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, stripped, with its number."""
-    for number, line in _decoded_lines(path, limit):
-        if stripped := line.strip(_PADDING):
+    for number, line in _decoded_lines(path, MAX_LINE_CHARACTERS):
+        stripped = line.strip(_PADDING)
+        if stripped:
             yield number, stripped
 
 
 def read_text(path: Path) -> str:
-    return "".join(line for _, line in _decoded_lines(path, limit=-1)).lstrip("\ufeff").rstrip(_PADDING)
+    text = "".join(line for _, line in _decoded_lines(path, _NO_LIMIT))
+    return text.lstrip(_BYTE_ORDER_MARK).rstrip(_PADDING)
 
 
 def first_character(path: Path) -> str:
@@ -46,30 +44,26 @@ def printable(text: str) -> str:
 
 def json_line(value: object) -> str:
     """Every script stays readable. What would steer a terminal, or is not valid UTF-8, gets JSON's own escape."""
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", json.dumps(value, ensure_ascii=False))
+    line = json.dumps(value, ensure_ascii=False)
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", line)
 
 
 def _open(path: Path) -> TextIO:
     try:
         with path.open("rb") as file:
-            encoding = _encoding(file.read(4))
-        return path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
+            encoding = json.detect_encoding(file.read(4))
+        if encoding.startswith("utf-8"):
+            # Bad bytes are kept as surrogates, so that the error can name their line.
+            return path.open(encoding=encoding, errors="surrogateescape")
+        return path.open(encoding=encoding, errors="replace")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if len(head) > 1 and (head[0] == 0) != (head[1] == 0):
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
 def _decoded_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     with _open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(limit), ""), start=1):
+        lines = iter(partial(file.readline, limit), "")
+        for number, line in enumerate(lines, start=1):
             if len(line) == limit:
                 raise UserError(f"{path}, line {number}: longer than the limit of {limit:,} characters")
             if not line.isascii():

@@ -5,7 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: two ranks share two c
 import pytest
 from hypothesis import settings
 
-from ds_train.data import synthetic
+from ds_train.speech import synthetic
 from tests.support import family_assets, processes, runs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

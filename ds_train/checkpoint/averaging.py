@@ -12,30 +12,47 @@ from ds_train.checkpoint.ledger import Average
 from ds_train.checkpoint.weights import Weights, load_weights, tie_owners
 from ds_train.errors import UserError
 
+# The float64 sums take twice the memory of the weights, so a model is summed in about this many chunks.
+_CHUNKS_PER_MODEL = 16
+_MIN_CHUNK_ELEMENTS = 2**20
+
 
 def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool = False) -> Average:
-    """`is_in_use` is for the process that holds the folder's lock, which would not stop itself."""
+    """Average the `count` best or last checkpoints of an output folder into `model.pt.avg{count}`.
+
+    While a run holds the folder, the file is written and the ledger is left alone. `is_in_use` is for the process
+    that holds the folder's lock, which would not stop itself.
+    """
     folder = RunFolder.existing(path)
     if is_in_use:
-        return _write(folder, count, by, path)
+        return _average_into(folder, count, by, path)
     try:
         with folder.locked():
-            made = _write(folder, count, by, folder.staging)
-            # The run's own average keeps its scores, unless this one has just replaced it with something else.
-            earlier = folder.ledger.average
-            keeps_earlier = earlier and (earlier.name != made.name or earlier.sources == made.sources)
-            folder.commit(folder.draft().updated(average=earlier if keeps_earlier else made))
+            made = _average_into(folder, count, by, folder.staging)
+            recorded = _average_to_record(folder.ledger.average, made)
+            folder.commit(folder.draft().updated(average=recorded))
             return made
     except FolderInUse:
-        return _write(folder, count, by, path)
+        return _average_into(folder, count, by, path)
 
 
-def _write(folder: RunFolder, count: int, by: str, destination: Path) -> Average:
+def _average_to_record(earlier: Average | None, made: Average) -> Average:
+    """The run's own average keeps its scores, unless the new one has just replaced its file with something else."""
+    if earlier is None:
+        return made
+    if earlier.name == made.name and earlier.sources != made.sources:
+        return made
+    return earlier
+
+
+def _average_into(folder: RunFolder, count: int, by: str, destination: Path) -> Average:
     sources = folder.ledger.choose(count, by)
     if not sources:
         raise UserError(f"{folder.path} has no checkpoint to average yet")
-    write_average([folder.locate(name) for name in sources], destination / average_name(count))
-    return Average(name=average_name(count), sources=sources)
+    paths = [folder.locate(source) for source in sources]
+    name = average_name(count)
+    write_average(paths, destination / name)
+    return Average(name=name, sources=sources)
 
 
 def write_average(sources: Sequence[Path], path: Path) -> None:
@@ -49,13 +66,24 @@ def average(paths: Sequence[Path]) -> Weights:
     """The mean of the files, summed in float64 a few tensors at a time. Counters are the first file's."""
     first = load_weights(paths[0])
     owners = tie_owners(first)
-    own = {name: first[name] for name, owner in owners.items() if name == owner}
-    averaged = {name: torch.empty_like(x) if x.is_floating_point() else x.clone() for name, x in own.items()}
-    chunks = _chunks([name for name, tensor in own.items() if tensor.is_floating_point()], own)
-    scratch = torch.empty(max(sum(own[name].numel() for name in chunk) for chunk in chunks), dtype=torch.float64)
+
+    averaged: Weights = {}
+    sizes: dict[str, int] = {}  # of the tensors to sum
+    for name, owner in owners.items():
+        if name != owner:
+            continue
+        tensor = first[name]
+        if tensor.is_floating_point():
+            averaged[name] = torch.empty_like(tensor)
+            sizes[name] = tensor.numel()
+        else:
+            averaged[name] = tensor.clone()
+
+    chunks = _chunks(sizes)
+    largest_chunk = max(sum(chunk.values()) for chunk in chunks)
+    scratch = torch.empty(largest_chunk, dtype=torch.float64)
     for chunk in chunks:
-        sizes = [own[name].numel() for name in chunk]
-        sums = dict(zip(chunk, scratch[: sum(sizes)].zero_().split(sizes), strict=True))
+        sums = _zeroed_views(scratch, chunk)
         for path in paths:
             # Opening the file anew for each chunk lets go of the pages that the last chunk read.
             weights = load_weights(path)
@@ -64,22 +92,37 @@ def average(paths: Sequence[Path]) -> Weights:
             for name, total in sums.items():
                 total.add_(weights[name].flatten())
         for name, total in sums.items():
-            averaged[name].copy_(total.div_(len(paths)).view(own[name].shape))
-    return {name: averaged[owners[name]] if name in owners else value for name, value in first.items()}
+            mean = total.div_(len(paths))
+            averaged[name].copy_(mean.view(first[name].shape))
+
+    # Tied names get one tensor, so that they are still tied in the file. What is not a tensor stays as it is.
+    result = dict(first)
+    for name, owner in owners.items():
+        result[name] = averaged[owner]
+    return result
 
 
 def _shapes(weights: Weights) -> dict[str, object]:
     return {name: getattr(value, "shape", None) for name, value in weights.items()}
 
 
-def _chunks(names: list[str], weights: Weights, parts: int = 16) -> list[list[str]]:
-    limit = max(2**20, sum(weights[name].numel() for name in names) // parts)
-    chunks: list[list[str]] = [[]]
-    size = 0
-    for name in names:
-        if size >= limit:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(name)
-        size += weights[name].numel()
+def _chunks(sizes: dict[str, int]) -> list[dict[str, int]]:
+    """Split the tensors' sizes into groups with about the same number of elements."""
+    limit = max(_MIN_CHUNK_ELEMENTS, sum(sizes.values()) // _CHUNKS_PER_MODEL)
+    chunks: list[dict[str, int]] = [{}]
+    filled = 0
+    for name, size in sizes.items():
+        if filled >= limit:
+            chunks.append({})
+            filled = 0
+        chunks[-1][name] = size
+        filled += size
     return chunks
+
+
+def _zeroed_views(scratch: torch.Tensor, sizes: dict[str, int]) -> dict[str, torch.Tensor]:
+    """A flat piece of `scratch` for each name, filled with zeros."""
+    used = scratch[: sum(sizes.values())]
+    used.zero_()
+    pieces = used.split(list(sizes.values()))
+    return dict(zip(sizes, pieces, strict=True))

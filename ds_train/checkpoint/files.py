@@ -21,11 +21,13 @@ def flush(path: Path) -> None:
 
 
 def flush_tree(folder: Path) -> None:
+    """Force a folder and everything in it to disk."""
     for path in [*folder.rglob("*"), folder]:
         flush(path)
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -40,14 +42,15 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield temporary
         flush(temporary)
         temporary.replace(path)
-        flush(path.parent)
+        flush(path.parent)  # the rename is a change to the folder
     finally:
         remove(temporary)
 
 
 def unused_name(path: Path, suffix: str = "", taken: Container[str] = ()) -> Path:
     """`path` with the suffix, and with a number if that is taken too."""
-    candidate, number = path.with_name(path.name + suffix), 1
+    candidate = path.with_name(path.name + suffix)
+    number = 1
     while candidate.exists() or candidate.name in taken:
         number += 1
         candidate = path.with_name(f"{path.name}{suffix}-{number}")

@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
@@ -31,7 +31,10 @@ Assets = Mapping[str, str | Path]  # name in the folder -> text to write, or a f
 
 
 def checkpoint_name(epoch: int, step_in_epoch: int) -> str:
-    return f"model.pt.ep{epoch}.{step_in_epoch}" if step_in_epoch else f"model.pt.ep{epoch}"
+    """FunASR's name for a weight file. A save at the end of an epoch has no step in its name."""
+    if step_in_epoch:
+        return f"model.pt.ep{epoch}.{step_in_epoch}"
+    return f"model.pt.ep{epoch}"
 
 
 def average_name(count: int) -> str:
@@ -39,10 +42,15 @@ def average_name(count: int) -> str:
 
 
 class FolderInUse(UserError):
-    pass
+    """Another process holds the lock of the output folder."""
 
 
 class RunFolder:
+    """A run's output folder and its ledger. The trainer saves through it, and the other commands read through it.
+
+    To change the folder: hold `locked()`, write new files under `staging`, and `commit` a ledger built from `draft()`.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ledger = Ledger()
@@ -50,23 +58,32 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
+        """The folder of a run that has started. Any other path is the user's mistake."""
         if not (path / LEDGER).is_file():
             raise UserError(f"{path} is not an output folder of ds-train: it has no {LEDGER}")
         return cls(path)
 
     def reload(self) -> None:
-        ledger = self.path / LEDGER
-        self.ledger = Ledger.parse(ledger.read_bytes(), str(ledger)) if ledger.exists() else Ledger()
+        """Read the ledger from disk. A new folder gets an empty one."""
+        ledger_path = self.path / LEDGER
+        if ledger_path.exists():
+            self.ledger = Ledger.parse(ledger_path.read_bytes(), str(ledger_path))
+        else:
+            self.ledger = Ledger()
 
     def recipe(self) -> dict[str, Any]:
-        """Empty for a run that was not started from one."""
+        """The recipe in config.yaml. Empty for a run that was not started from one."""
         config = self.path / "config.yaml"
-        return yaml.safe_load(config.read_text(encoding="utf-8")) if config.exists() else {}
+        if not config.exists():
+            return {}
+        return yaml.safe_load(config.read_text(encoding="utf-8"))
 
     def locate(self, name: str) -> Path:
         """Where a committed file is, also if its commit was cut short."""
         staged = self._staging(self.ledger.commit) / name
-        return staged if staged.exists() else self.path / name
+        if staged.exists():
+            return staged
+        return self.path / name
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -77,14 +94,8 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot write to output_dir {self.path}: {error.strerror}") from error
         with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise FolderInUse(
-                        f"another run is using {self.path}. Stop it, or set another output_dir."
-                    ) from None
-                log.warning(f"{self.path} cannot be locked ({error.strerror}): start only one run in it at a time")
+            self._acquire(lock)
+            # The last owner may have committed since the ledger was read, or have been killed halfway.
             self.reload()
             self.finish_commit()
             for leftover in self.path.glob(".*.partial"):
@@ -97,10 +108,15 @@ class RunFolder:
         return self._staging(self.ledger.commit + 1)
 
     def commit(self, ledger: Ledger) -> None:
+        """Make `ledger`, and the files under `staging`, the state of the folder."""
         self.staging.mkdir(exist_ok=True)
-        if ledger.resume[:1] != self.ledger.resume[:1]:
+        has_new_resume_point = ledger.resume[:1] != self.ledger.resume[:1]
+        if has_new_resume_point:
+            # DeepSpeed's own tools find the newest shards through this file.
             write_assets({LATEST: ledger.resume[0].tag}, self.staging)
+        # The files must be on disk before a ledger names them.
         files.flush_tree(self.staging)
+
         ledger = ledger.updated(commit=self.ledger.commit + 1)
         with files.atomic_write(self.path / LEDGER) as temporary:
             temporary.write_text(ledger.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -116,42 +132,73 @@ class RunFolder:
         staged = self._staging(self.ledger.commit)
         if staged.exists():
             self._publish(staged)
+            self._prune()
         for leftover in self.path.glob(".staging-*"):
             files.remove(leftover)
 
     def add_assets(self, assets: Assets) -> None:
-        changed = {name: source for name, source in assets.items() if not _is_same(source, self.path / name)}
-        if changed or tuple(assets) != self.ledger.assets or not self.ledger.commit:
-            self.set_aside(name for name in changed if name not in self.ledger.assets)
+        """Commit the files that go with the weights, such as the recipe and the token list, if any has changed."""
+        changed = {}
+        for name, source in assets.items():
+            if not _is_same(source, self.path / name):
+                changed[name] = source
+
+        names = tuple(assets)
+        is_new_folder = self.ledger.commit == 0
+        if changed or names != self.ledger.assets or is_new_folder:
+            not_ours = [name for name in changed if name not in self.ledger.assets]
+            self.set_aside(not_ours)
             write_assets(changed, self.staging)
-            self.commit(self.draft().updated(assets=tuple(assets)))
+            self.commit(self.draft().updated(assets=names))
 
     def set_aside(self, names: Iterable[str]) -> None:
-        """Never overwrite a file that we did not write."""
-        for path in (self.path / name for name in names):
+        """Rename these files, if they exist, to `*.orig`: we never overwrite a file that we did not write."""
+        for name in names:
+            path = self.path / name
             if path.exists():
                 moved = path.rename(files.unused_name(path, ".orig"))
                 log.warning(f"{path} was not written by this run, and is now {moved.name}")
+
+    def _acquire(self, lock: TextIO) -> None:
+        """Lock the open file without waiting. A file system that has no locks gets only a warning."""
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise FolderInUse(f"another run is using {self.path}. Stop it, or set another output_dir.") from None
+            log.warning(f"{self.path} cannot be locked ({error.strerror}): start only one run in it at a time")
 
     def _staging(self, commit: int) -> Path:
         return self.path / f".staging-{commit}"
 
     def _publish(self, staged: Path) -> None:
-        shards = sorted((staged / SHARDS).glob("checkpoint-*"))
-        for source in [*shards, *(path for path in staged.rglob("*") if not _is_within(path, shards))]:
-            target = self.path / source.relative_to(staged)
-            if source.is_dir() and source not in shards:
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                source.replace(target)
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
-                raise UserError(f"{target.parent} must be on the same file system as {self.path}") from error
-            files.flush(target.parent)
+        """Move a commit's files from its staging folder to their places."""
+        # A folder of shards moves in one rename, so that it is never seen half full, and before `latest` names it.
+        shard_folders = sorted((staged / SHARDS).glob("checkpoint-*"))
+        other_paths = [path for path in staged.rglob("*") if not _is_within(path, shard_folders)]
+        for folder in shard_folders:
+            self._move_into_place(folder, staged)
+        for path in other_paths:
+            if not path.is_dir():
+                self._move_into_place(path, staged)
+
+    def _move_into_place(self, source: Path, staged: Path) -> None:
+        target = self.path / source.relative_to(staged)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            source.replace(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            raise UserError(f"{target.parent} must be on the same file system as {self.path}") from error
+        files.flush(target.parent)
+
+    def _prune(self) -> None:
+        """Delete what the last commit discarded."""
         for name in self.ledger.discard:
-            if ".." not in Path(name).parts and not Path(name).is_absolute():
+            # The ledger may have been edited, or come from someone else.
+            leads_outside = ".." in Path(name).parts or Path(name).is_absolute()
+            if not leads_outside:
                 files.remove(self.path / name)
 
 
@@ -166,6 +213,7 @@ def write_assets(assets: Assets, folder: Path) -> None:
 
 
 def _is_same(source: str | Path, target: Path) -> bool:
+    """Whether `target` already holds this asset's text, or the bytes of its file."""
     if not target.is_file():
         return False
     if isinstance(source, Path):

@@ -16,28 +16,41 @@ Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. 
 
 
 def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
-    return {
-        name: {stat: value if math.isfinite(value) else None for stat, value in stats.items()}
-        for name, stats in stats_by_set.items()
-    }
+    """The stats with None for NaN and infinity, which JSON cannot hold."""
+    scores: Scores = {}
+    for set_name, stats in stats_by_set.items():
+        scores[set_name] = {}
+        for stat, value in stats.items():
+            if math.isfinite(value):
+                scores[set_name][stat] = value
+            else:
+                scores[set_name][stat] = None
+    return scores
 
 
 def first_set(scores: Scores) -> dict[str, float | None]:
+    """The stats of the validation set that ranks. Empty if nothing was scored."""
     return next(iter(scores.values()), {})
 
 
 def badness(scores: Scores, metric: str) -> float:
-    """Lower is better. A missing score is the worst."""
+    """The metric on the first set, turned so that lower is better. A missing score is the worst."""
     value = first_set(scores).get(metric)
-    return math.inf if value is None else -value if metric == "acc" else value
+    if value is None:
+        return math.inf
+    if metric == "acc":
+        return -value
+    return value
 
 
 class Record(BaseModel):
+    """The base of the ledger and its entries. They are frozen, so a change always makes a new ledger."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class Checkpoint(Record):
-    """A `model.pt.ep*` file."""
+    """The ledger's entry for a `model.pt.ep*` file: weights that can be ranked and averaged."""
 
     name: str
     step: int
@@ -45,7 +58,7 @@ class Checkpoint(Record):
 
 
 class ResumePoint(Record):
-    """A folder of shards under `ds_state/`."""
+    """The ledger's entry for a folder of shards under `ds_state/`, from which a run can carry on."""
 
     tag: str
     step: int
@@ -53,26 +66,31 @@ class ResumePoint(Record):
 
 
 class Average(Record):
+    """The ledger's entry for a `model.pt.avg*` file, with the checkpoints that it is the mean of."""
+
     name: str
     sources: tuple[str, ...]
     scores: Scores = {}
 
 
 class Ledger(Record):
+    """The contents of ledger.json. Each save builds the next ledger from this one, and `RunFolder` commits it."""
+
     format_version: int = FORMAT_VERSION
-    commit: int = 0
+    commit: int = 0  # how many commits the folder has had
     resume: tuple[ResumePoint, ...] = ()  # newest first
     checkpoints: tuple[Checkpoint, ...] = ()  # in the order saved
     ranked_by: str = "loss"
     scored_on: str = ""  # a fingerprint of the validation set that ranks
-    start_scores: Scores = {}
+    start_scores: Scores = {}  # of the weights that the run started from
     average: Average | None = None
-    assets: tuple[str, ...] = ()
+    assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe
     leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
     discard: tuple[str, ...] = ()  # what this commit prunes
 
     @classmethod
     def parse(cls, text: bytes, where: str) -> "Ledger":
+        """Read the bytes of a ledger.json. `where` names the file in errors."""
         try:
             values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
@@ -90,30 +108,47 @@ class Ledger(Record):
 
     @property
     def best(self) -> Checkpoint | None:
-        return next(iter(self.ranking()), None)
+        ranking = self.ranking()
+        if not ranking:
+            return None
+        return ranking[0]
 
     def choose(self, count: int, by: str = "best") -> tuple[str, ...]:
-        """The files to average. One that could not be scored is used only if none could."""
-        entries = self.ranking() if by == "best" else list(reversed(self.checkpoints))
-        scored = [entry for entry in entries if badness(entry.scores, self.ranked_by) < math.inf]
-        return tuple(entry.name for entry in (scored if by == "best" and scored else entries)[:count])
+        """The names of the best or the last `count` checkpoints, to average."""
+        if by == "best":
+            ranking = self.ranking()
+            scored = [entry for entry in ranking if badness(entry.scores, self.ranked_by) < math.inf]
+            # One that could not be scored is used only if none could.
+            candidates = scored or ranking
+        else:
+            candidates = list(reversed(self.checkpoints))
+        return tuple(entry.name for entry in candidates[:count])
 
     def with_checkpoint(self, new: Checkpoint, metric: str, keep: int, scored_on: str) -> "Ledger":
-        """Keeps the best `keep`, and the newest. Scores on another validation set leave the ranking."""
-        earlier = [entry for entry in self.checkpoints if entry.name != new.name and scored_on == self.scored_on]
+        """Add a checkpoint, and prune all but it and the best `keep`. A `keep` of 0 or less prunes none."""
+        # Scores on another validation set cannot be compared with the new one, so they leave the ranking.
+        earlier = []
+        if scored_on == self.scored_on:
+            earlier = [entry for entry in self.checkpoints if entry.name != new.name]
         ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, average=None)
-        pruned = [entry.name for entry in ledger.ranking()[keep:] if keep > 0 and entry is not new]
+
+        pruned = []
+        if keep > 0:
+            pruned = [entry.name for entry in ledger.ranking()[keep:] if entry is not new]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
         return ledger.updated(checkpoints=kept, discard=(*self.discard, *pruned))
 
     def with_resume_point(self, new: ResumePoint) -> "Ledger":
-        return self.updated(resume=(new, *self.resume)).with_resume_points(0, KEPT_RESUME_POINTS)
+        """Add a resume point, and prune all but the newest `KEPT_RESUME_POINTS`."""
+        ledger = self.updated(resume=(new, *self.resume))
+        return ledger.with_resume_points(0, KEPT_RESUME_POINTS)
 
     def with_resume_points(self, first: int, last: int | None = None) -> "Ledger":
-        """Prunes the resume points outside that range."""
+        """Keep `resume[first:last]`, and prune the other resume points."""
         kept = self.resume[first:last]
         pruned = [f"{SHARDS}/{point.tag}" for point in self.resume if point not in kept]
         return self.updated(resume=kept, discard=(*self.discard, *pruned))
 
     def updated(self, **changes: object) -> "Ledger":
+        """A copy with these fields replaced."""
         return self.model_copy(update=changes)

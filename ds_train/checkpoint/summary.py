@@ -5,19 +5,18 @@ import math
 from ds_train.checkpoint.folder import BEST
 from ds_train.checkpoint.ledger import Ledger, Scores, badness, first_set
 
-_SHOWN = ("loss", "acc", "cer", "wer")
+_SHOWN_STATS = ("loss", "acc", "cer", "wer")
+_ERROR_RATES = ("cer", "wer")  # in percent
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
-    """The average, unless it scored worse than the best."""
-    best, average = ledger.best, ledger.average
+    """The name and the scores of the file to use: the average, unless it scored worse than the best."""
+    best = ledger.best
     if best is None:
         return None, {}
-    if (
-        average
-        and average.scores
-        and badness(average.scores, ledger.ranked_by) <= badness(best.scores, ledger.ranked_by)
-    ):
+    average = ledger.average
+    metric = ledger.ranked_by
+    if average and average.scores and badness(average.scores, metric) <= badness(best.scores, metric):
         return average.name, average.scores
     return BEST, best.scores
 
@@ -29,41 +28,81 @@ def score_table(ledger: Ledger) -> list[list[str]]:
         rows[f"best ({ledger.best.name})"] = ledger.best.scores
     if ledger.average:
         rows[f"average of {len(ledger.average.sources)} ({ledger.average.name})"] = ledger.average.scores
-    return table({label: scores for label, scores in rows.items() if scores})
+    scored_rows = {label: scores for label, scores in rows.items() if scores}
+    return table(scored_rows)
 
 
 def table(rows: dict[str, Scores]) -> list[list[str]]:
-    columns = list(
-        dict.fromkeys(
-            (name, stat) for scores in rows.values() for name in scores for stat in _SHOWN if stat in scores[name]
-        )
-    )
-    header = ["", *(f"{name} {stat}" + (" %" if stat in ("cer", "wer") else "") for name, stat in columns)]
-    cells = [
-        [label, *(_cell(scores.get(name, {}).get(stat), stat) for name, stat in columns)]
-        for label, scores in rows.items()
-    ]
-    return [header, *cells] if cells else []
+    """Cells of text: a header, then a row for each label. Without rows there is no header either."""
+    if not rows:
+        return []
+    columns = _columns(rows)
+
+    header = [""]
+    for set_name, stat in columns:
+        title = f"{set_name} {stat}"
+        if stat in _ERROR_RATES:
+            title += " %"
+        header.append(title)
+
+    cells = [header]
+    for label, scores in rows.items():
+        row = [label]
+        for set_name, stat in columns:
+            value = scores.get(set_name, {}).get(stat)
+            row.append(_cell(value, stat))
+        cells.append(row)
+    return cells
+
+
+def _columns(rows: dict[str, Scores]) -> list[tuple[str, str]]:
+    """Each pair of a validation set and a shown stat that any row has, in the order first seen."""
+    columns = []
+    for scores in rows.values():
+        for set_name, stats in scores.items():
+            for stat in _SHOWN_STATS:
+                if stat in stats and (set_name, stat) not in columns:
+                    columns.append((set_name, stat))
+    return columns
 
 
 def table_lines(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    """A table as lines of text, with the labels flush left and the numbers flush right."""
+    widths = []
+    for column in zip(*rows, strict=True):
+        widths.append(max(len(cell) for cell in column))
+
+    lines = []
+    for row in rows:
+        label = row[0].ljust(widths[0])
+        numbers = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
+        lines.append("  ".join([label, *numbers]))
+    return lines
 
 
 def setbacks(ledger: Ledger) -> list[str]:
-    """Each validation set on which the file to use is worse than the weights that the run started from."""
+    """A message for each validation set on which the file to use is worse than the weights that the run began with."""
     _, scores = recommended(ledger)
-    metric = "cer" if "cer" in first_set(scores) and ledger.ranked_by != "wer" else ledger.ranked_by
-    return [
-        f"training made {name} worse: {metric} went from {_cell(start.get(metric), metric)} "
-        f"to {_cell(scores[name].get(metric), metric)}"
-        for name, start in ledger.start_scores.items()
-        if name in scores and badness({name: scores[name]}, metric) > badness({name: start}, metric)
-    ]
+    # An error rate says more to a user than the loss or the accuracy, even when one of those ranks.
+    metric = ledger.ranked_by
+    if metric != "wer" and "cer" in first_set(scores):
+        metric = "cer"
+
+    messages = []
+    for set_name, start in ledger.start_scores.items():
+        if set_name not in scores:
+            continue
+        end = scores[set_name]
+        if badness({set_name: end}, metric) > badness({set_name: start}, metric):
+            before = _cell(start.get(metric), metric)
+            after = _cell(end.get(metric), metric)
+            messages.append(f"training made {set_name} worse: {metric} went from {before} to {after}")
+    return messages
 
 
 def _cell(value: float | None, stat: str) -> str:
     if value is None or not math.isfinite(value):
         return "-"
-    return f"{value:.2f}" if stat in ("cer", "wer") else f"{value:.4f}"
+    if stat in _ERROR_RATES:
+        return f"{value:.2f}"
+    return f"{value:.4f}"

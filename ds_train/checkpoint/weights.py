@@ -17,12 +17,16 @@ Weights = dict[str, torch.Tensor]
 def load_file(path: Path) -> Any:
     """Loads tensors and plain values only, never code. Tensors are mapped, so they cost memory only when read."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        can_map = zipfile.is_zipfile(path)  # torch's older format cannot be mapped
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     except FileNotFoundError:
         raise UserError(f"file not found: {path}") from None
     except pickle.UnpicklingError as error:
-        name = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it holds a Python object ({name[1]}), which is not safe to load" if name else "it is damaged"
+        refused_object = re.search(r"GLOBAL (\S+)", str(error))
+        if refused_object:
+            cause = f"it holds a Python object ({refused_object[1]}), which is not safe to load"
+        else:
+            cause = "it is damaged"
         raise UserError(f"cannot load {path}: {cause}") from error
     except Exception as error:  # torch reports a damaged file in many ways
         raise UserError(f"cannot load {path}: it is damaged, or not a PyTorch file ({one_line(error)})") from error
@@ -43,7 +47,7 @@ def load_weights(path: Path) -> Weights:
 
 
 def without_wrapper_prefix(weights: Weights) -> Weights:
-    """DistributedDataParallel puts `module.` before every name."""
+    """The weights without the `module.` that DistributedDataParallel puts before every name."""
     if all(name.startswith("module.") for name in weights):
         return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     return weights
@@ -51,15 +55,22 @@ def without_wrapper_prefix(weights: Weights) -> Weights:
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     """As a weight file holds it: on the host, with storage of its own, and in fp32 unless it is a counter."""
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    dtype = tensor.dtype
+    if tensor.is_floating_point():
+        dtype = torch.float32
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def tie_owners(weights: Weights) -> dict[str, str]:
-    """For each tensor, the first name that it is tied to."""
-    seen: dict[object, str] = {}
-    return {
-        name: seen.setdefault((value.data_ptr(), value.shape, value.stride(), value.dtype), name)
-        for name, value in weights.items()
-        if isinstance(value, torch.Tensor)
-    }
+    """For each tensor's name, the first name that it is tied to. An untied tensor is its own owner."""
+    owners = {}
+    owner_by_view: dict[object, str] = {}
+    for name, value in weights.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        # In a state dict, tied weights are separate objects that view the same memory in the same way.
+        view = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+        if view not in owner_by_view:
+            owner_by_view[view] = name
+        owners[name] = owner_by_view[view]
+    return owners

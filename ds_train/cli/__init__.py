@@ -8,17 +8,25 @@ from ds_train.cli.arguments import parse
 from ds_train.errors import RankError, RunError
 from ds_train.text import printable
 
+_INTERRUPTED_STATUS = 130  # as a shell reports Ctrl-C: 128 + SIGINT
+# How long a rank waits for the others before it exits.
+_WAIT_AT_END_SECONDS = 60
+_WAIT_AFTER_ERROR_SECONDS = 10
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
-    arguments = parse(sys.argv[1:] if argv is None else argv)
+    """Run a command, and return its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    arguments = parse(argv)
     try:
         from ds_train import log
 
         log.set_up(capture_libraries=True)
-        status = importlib.import_module(f"ds_train.cli.{arguments.command}").run(arguments)
+        command = importlib.import_module(f"ds_train.cli.{arguments.command}")
+        status = command.run(arguments)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED_STATUS
     except RunError as error:
         _report(str(error), on_every_rank=isinstance(error, RankError))
         return error.status
@@ -28,17 +36,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ds_train import distributed
 
     # Launchers kill the other ranks when one exits with an error status, so none may leave early.
-    distributed.all_arrive(60)
+    distributed.all_arrive(_WAIT_AT_END_SECONDS)
     distributed.shut_down()
     return status
 
 
 def _report(message: str, *, on_every_rank: bool) -> None:
+    """Print an error. One that all ranks share is printed by rank 0 alone."""
     from ds_train import distributed
 
     line = printable(f"error: {message}")
     if on_every_rank or distributed.is_master():
         print(line, file=sys.stderr, flush=True)
+    if on_every_rank:
+        return
     # A rank that finds itself alone with the error has to say it after all.
-    if not on_every_rank and not distributed.all_arrive(10) and not distributed.is_master():
+    all_ranks_have_it = distributed.all_arrive(_WAIT_AFTER_ERROR_SECONDS)
+    if not all_ranks_have_it and not distributed.is_master():
         print(line, file=sys.stderr, flush=True)

@@ -18,23 +18,43 @@ _COMMANDS = {
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The arguments, with the command's name in `command`. A line that names no command is for `train`."""
     parser = argparse.ArgumentParser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes.")
+    commands = _add_commands(parser)
+
+    # The deepspeed launcher puts --local_rank before everything else. LOCAL_RANK says the same.
+    words = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))]
+    if not words or words[0] in ("-h", "--help"):
+        return parser.parse_args(words)  # prints the usage or the help, and exits
+
+    if words[0] in commands:
+        command = words.pop(0)
+    else:
+        _reject_misspelt_command(parser, words[0])
+        command = "train"
+    # Overrides may stand between options, which argparse allows only in a parser that has no subcommands.
+    return commands[command].parse_intermixed_args(words, argparse.Namespace(command=command))
+
+
+def _reject_misspelt_command(parser: argparse.ArgumentParser, word: str) -> None:
+    if not word.isalpha():  # an option or an override
+        return
+    match = closest(word, _COMMANDS, cutoff=0.6)
+    if match:
+        parser.error(f"{word} is not a command. Did you mean {match}?")
+
+
+def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    """Add each command with its arguments, and return their parsers by name."""
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
+    commands = {}
+    for name, summary in _COMMANDS.items():
+        commands[name] = subparsers.add_parser(name, help=summary, description=summary)
     _add_training_arguments(commands["train"])
     _add_training_arguments(commands["check"])
     commands["demo"].add_argument("--output-dir", type=Path, default=Path("demo_output"))
     _add_folder_arguments(commands)
-
-    # The deepspeed launcher puts --local_rank before everything else. LOCAL_RANK says the same.
-    words = [word for word in argv if not word.startswith(("--local_rank=", "--local-rank="))]
-    if words and words[0] not in (*commands, "-h", "--help"):
-        if words[0].isalpha() and (match := closest(words[0], commands, cutoff=0.6)):
-            parser.error(f"{words[0]} is not a command. Did you mean {match}?")
-        words.insert(0, "train")
-    if not words or words[0] not in commands:
-        return parser.parse_args(words)
-    return commands[words[0]].parse_intermixed_args(words[1:], argparse.Namespace(command=words[0]))
+    return commands
 
 
 def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +69,7 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
+    """The arguments of the commands that work on what a run has written."""
     average = commands["average"]
     average.add_argument("output_dir", type=Path)
     average.add_argument("--n", type=_positive, help="how many (default: the run's avg_nbest_model)")

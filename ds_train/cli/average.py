@@ -11,11 +11,15 @@ from ds_train.log import log
 
 def run(arguments: argparse.Namespace) -> int:
     folder = arguments.output_dir
-    made = average_folder(folder, arguments.n or _recipes_count(folder), arguments.by)
-    log.info(f"wrote {folder / made.name}, the mean of {', '.join(made.sources)}")
+    count = arguments.n or _count_from_recipe(folder)
+    average = average_folder(folder, count, arguments.by)
+    log.info(f"wrote {folder / average.name}, the mean of {', '.join(average.sources)}")
     return 0
 
 
-def _recipes_count(folder: Path) -> int:
-    train_conf = RunFolder.existing(folder).recipe().get("train_conf") or {}
-    return int(train_conf.get("avg_nbest_model") or TrainSettings().avg_nbest_model)
+def _count_from_recipe(folder: Path) -> int:
+    """The run's `avg_nbest_model`, or the default if it gave none or turned averaging off."""
+    recipe = RunFolder.existing(folder).recipe()
+    train_conf = recipe.get("train_conf") or {}
+    count = train_conf.get("avg_nbest_model") or TrainSettings().avg_nbest_model
+    return int(count)

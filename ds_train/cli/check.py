@@ -2,24 +2,30 @@
 
 import argparse
 
-from ds_train.cli.train import start
+from ds_train.cli.train import read_recipe_and_start
 from ds_train.errors import UserError
 from ds_train.log import log
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipe = start(arguments)
-    from ds_train.build import job_from_recipe, rehearse
+    recipe = read_recipe_and_start(arguments)
+    # These import DeepSpeed, which has to wait until the recipe has chosen the device.
+    from ds_train.speech.audit import check_data
+    from ds_train.startup.estimates import check_disk, print_memory
+    from ds_train.startup.from_recipe import job_from_recipe
+    from ds_train.startup.sequence import rehearse
 
-    job, built = job_from_recipe(recipe, arguments.deepspeed_config)
-    rehearse(job)
-    from ds_train.funasr_compat.audit import check_data
-    from ds_train.loop.estimates import check_disk, print_memory
+    job, model = job_from_recipe(recipe, arguments.deepspeed_config)
+    precision = rehearse(job)
 
-    problems = [*check_data(job, built), *check_disk(job)]
-    print_memory(job)
+    assert job.data is not None
+    problems = list(check_data(job.data.training, job.data.validation, job.settings, model.count_unknown_tokens))
+    problems += check_disk(job)
+    print_memory(job, precision)
+
     if problems:
-        heading = f"{len(problems)} problem{'s' * (len(problems) > 1)} would stop or spoil the run:"
+        noun = "problem" if len(problems) == 1 else "problems"
+        heading = f"{len(problems)} {noun} would stop or spoil the run:"
         raise UserError("\n  ".join([heading, *problems]))
     log.info("\nnothing found that would stop or spoil the run")
     return 0

@@ -5,108 +5,148 @@ import heapq
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ds_train import distributed
 from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import NEWEST
-from ds_train.config.recipe import parse_settings
+from ds_train.config.parsing import parse_settings
 from ds_train.data.corpus import Corpus
-from ds_train.data.manifest import list_manifests
 from ds_train.errors import UserError
-from ds_train.log import log, quietly
-from ds_train.loop.decoding import Decoding, from_all_ranks
-from ds_train.metrics.error_rates import Errors, Transcript, character_errors, word_errors
+from ds_train.hooks.events import Transcript
+from ds_train.log import log
 from ds_train.metrics.meters import MetricLogger
+from ds_train.speech.decoding import SpeechDecoder, gather_transcripts
+from ds_train.speech.error_rates import Errors, character_errors, word_errors
+from ds_train.speech.sources import find_manifests
+from ds_train.startup.process import start_process
 from ds_train.text import json_line
 
-_WORST = 10
+_WORST_SHOWN = 10
 _NO_LENGTH_LIMITS = {"max_source_length": 1e9, "max_target_length": 1e9, "max_token_length": 1e9}
 
 
+@dataclass(frozen=True)
+class _Result:
+    errors: dict[str, Errors]  # "cer" and "wer"
+    worst: list[Transcript]
+    utterances: int
+    unreadable: int
+    hypotheses: Path
+
+
 def run(arguments: argparse.Namespace) -> int:
+    if not arguments.model_dir.is_dir():
+        raise UserError(f"model folder not found: {arguments.model_dir}")
+    find_manifests(arguments.manifest)  # a wrong path should not have to wait for the model
+
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
-        rows, total = _transcribe(arguments)
+        start_process(keep_freed_memory=True)
+        decoder, corpus = _open_model_and_corpus(arguments)
+        transcripts = _transcribe(decoder, corpus)
     if not distributed.is_master():
         return 0
-    name = f"{arguments.manifest.stem}.{Path(arguments.checkpoint or NEWEST).name}.jsonl"
-    path = arguments.hypotheses or arguments.model_dir / "evaluation" / name
-    by_row = [character_errors([row]) for row in rows]
-    wrong = [(errors.total, row) for errors, row in zip(by_row, rows, strict=True) if errors.total]
-    worst = [row for _, row in heapq.nlargest(_WORST, wrong, key=lambda pair: pair[0])]
-    rates = {"cer": sum(by_row, Errors()), "wer": word_errors(rows)}
+
+    result = _score(transcripts, corpus.size, _hypotheses_path(arguments))
     if arguments.json:
-        _print_json(rates, worst, {"utterances": len(rows), "unreadable": total - len(rows), "hypotheses": str(path)})
+        _print_json(result)
     else:
-        log.info(f"{len(rows):,} utterances of {arguments.manifest}")
-        _print_text(rates, worst)
-        log.info(f"hypotheses: {path}")
-    _write(rows, path)
+        _print_text(result, arguments.manifest)
+    _write_hypotheses(transcripts, result.hypotheses)
     return 0
 
 
-def _print_json(rates: dict[str, Errors], worst: list[Transcript], facts: dict[str, object]) -> None:
-    percentages = {name: errors.percent for name, errors in rates.items()}
-    counts = {f"{name}_counts": asdict(errors) for name, errors in rates.items()}
-    print(json_line({**percentages, **counts, **facts, "worst": [asdict(row) for row in worst]}))
+def _open_model_and_corpus(arguments: argparse.Namespace) -> tuple[SpeechDecoder, Corpus]:
+    # These import DeepSpeed, which prints unless `start_process` has imported it first.
+    from ds_train import backends
+    from ds_train.engine import runtime
+    from ds_train.engine.shards import read_whole_weights
 
-
-def _print_text(rates: dict[str, Errors], worst: list[Transcript]) -> None:
-    for name, errors in rates.items():
-        log.info(
-            f"{name.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
-            f"{errors.deletions:,} deletions, {errors.insertions:,} insertions"
-        )
-    if worst:
-        log.info("worst utterances:")
-    for row in worst:
-        log.info(f"  {row.key}\n    reference:  {row.reference}\n    hypothesis: {row.hypothesis}")
-
-
-def _transcribe(arguments: argparse.Namespace) -> tuple[list[Transcript], int]:
-    if not arguments.model_dir.is_dir():
-        raise UserError(f"model folder not found: {arguments.model_dir}")
-    list_manifests(arguments.manifest)
-    with quietly():
-        from ds_train.engine import runtime
-        from ds_train.engine.whole_weights import whole_weights
-    from ds_train.funasr_compat import model_folder, registry
-    from ds_train.funasr_compat.datasets import FunasrSet
-    from ds_train.funasr_compat.model import build_model
-    from ds_train.funasr_compat.transcriber import FunasrTranscriber
-
-    runtime.start()
-    recipe = model_folder.read_folder(arguments.model_dir)
+    backend = backends.for_model_folder(arguments.model_dir)
+    recipe = backend.read_model_folder(arguments.model_dir)
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
     if arguments.trust_remote_code:
-        registry.import_remote_code(recipe)
-    settings, built = parse_settings(recipe), build_model(recipe)
-    size = arguments.batch_size or settings.train_conf.decode_batch_size
-    decoding = Decoding(FunasrTranscriber(built, runtime.device(), size), size, 0, settings.seed)
-    weights = whole_weights(arguments.model_dir, arguments.checkpoint or Path(recipe["init_param"]).name)
-    decoding.transcriber.load(weights)
-    if missing := [name for name, _ in built.model.named_parameters() if name not in weights]:
+        backend.import_remote_code(recipe)
+    settings = parse_settings(recipe)
+    model = backend.build_model(recipe)
+
+    batch_size = arguments.batch_size or settings.train_conf.decode_batch_size
+    decoder = SpeechDecoder(model.as_transcriber(runtime.device(), batch_size), settings.seed)
+    weights = read_whole_weights(arguments.model_dir, arguments.checkpoint or Path(recipe["init_param"]).name)
+    decoder.load(weights)
+    missing = [name for name, _ in model.module.named_parameters() if name not in weights]
+    if missing:
         raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
-    corpus = Corpus([FunasrSet(arguments.manifest, built, settings, training=False)])
-    rows = from_all_ranks(decoding.transcribe(corpus, _with_progress))
-    if not rows:
-        raise UserError(f"no utterance of {arguments.manifest} can be read")
-    if len(rows) < corpus.size:
-        log.warning(
-            f"{corpus.size - len(rows)} utterances cannot be read, and are not scored; `ds-train check` lists them"
-        )
-    return rows, corpus.size
+
+    return decoder, Corpus([model.open_dataset(arguments.manifest, settings, training=False)])
+
+
+def _transcribe(decoder: SpeechDecoder, corpus: Corpus) -> list[Transcript]:
+    transcripts = gather_transcripts(decoder.transcribe_own_share(corpus, _with_progress))
+    if not transcripts:
+        raise UserError(f"no utterance of {corpus.name} can be read")
+    unreadable = corpus.size - len(transcripts)
+    if unreadable:
+        log.warning(f"{unreadable} utterances cannot be read, and are not scored; `ds-train check` lists them")
+    return transcripts
 
 
 def _with_progress(batches: list[list[int]]) -> Iterable[list[int]]:
     return MetricLogger(emit=log.info).log_every(batches, 50, "decoding")
 
 
-def _write(rows: list[Transcript], path: Path) -> None:
+def _score(transcripts: list[Transcript], total: int, hypotheses: Path) -> _Result:
+    errors_of_each = [character_errors([transcript]) for transcript in transcripts]
+    wrong = [number for number, errors in enumerate(errors_of_each) if errors.total > 0]
+    worst = heapq.nlargest(_WORST_SHOWN, wrong, key=lambda number: errors_of_each[number].total)
+    return _Result(
+        errors={"cer": sum(errors_of_each, Errors()), "wer": word_errors(transcripts)},
+        worst=[transcripts[number] for number in worst],
+        utterances=len(transcripts),
+        unreadable=total - len(transcripts),
+        hypotheses=hypotheses,
+    )
+
+
+def _print_json(result: _Result) -> None:
+    values = {
+        **{name: errors.percent for name, errors in result.errors.items()},
+        **{f"{name}_counts": asdict(errors) for name, errors in result.errors.items()},
+        "utterances": result.utterances,
+        "unreadable": result.unreadable,
+        "hypotheses": str(result.hypotheses),
+        "worst": [asdict(transcript) for transcript in result.worst],
+    }
+    print(json_line(values))
+
+
+def _print_text(result: _Result, manifest: Path) -> None:
+    log.info(f"{result.utterances:,} utterances of {manifest}")
+    for name, errors in result.errors.items():
+        log.info(
+            f"{name.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
+            f"{errors.deletions:,} deletions, {errors.insertions:,} insertions"
+        )
+    if result.worst:
+        log.info("worst utterances:")
+    for transcript in result.worst:
+        log.info(f"  {transcript.key}\n    reference:  {transcript.reference}\n    hypothesis: {transcript.hypothesis}")
+    log.info(f"hypotheses: {result.hypotheses}")
+
+
+def _hypotheses_path(arguments: argparse.Namespace) -> Path:
+    if arguments.hypotheses:
+        return arguments.hypotheses
+    checkpoint = Path(arguments.checkpoint or NEWEST).name
+    return arguments.model_dir / "evaluation" / f"{arguments.manifest.stem}.{checkpoint}.jsonl"
+
+
+def _write_hypotheses(transcripts: list[Transcript], path: Path) -> None:
+    text = "".join(json_line(asdict(transcript)) + "\n" for transcript in transcripts)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_write(path) as temporary:
-            temporary.write_text("".join(json_line(asdict(row)) + "\n" for row in rows), encoding="utf-8")
+            temporary.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another place with --hypotheses.") from error

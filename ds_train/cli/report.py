@@ -7,7 +7,9 @@ from ds_train.report.page import REPORT_NAME, write_report
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = arguments.output or arguments.output_dirs[0] / REPORT_NAME
+    path = arguments.output
+    if path is None:
+        path = arguments.output_dirs[0] / REPORT_NAME
     write_report(arguments.output_dirs, path)
     log.info(f"wrote {path}")
     return 0

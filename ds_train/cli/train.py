@@ -1,40 +1,39 @@
 """`ds-train train`."""
 
 import argparse
-import os
 
 from ds_train import distributed
 from ds_train.config.recipe import Recipe, load_recipe
 from ds_train.errors import UserError
-from ds_train.log import quietly
-from ds_train.loop.stopping import launchers
+from ds_train.startup.process import start_process
 
 
 def run(arguments: argparse.Namespace) -> int:
-    launchers()
-    recipe = start(arguments)
-    from ds_train.build import job_from_recipe, open_trainer
+    recipe = read_recipe_and_start(arguments)
+    # These import DeepSpeed, which has to wait until the recipe has chosen the device.
+    from ds_train.startup.from_recipe import job_from_recipe
+    from ds_train.startup.sequence import open_trainer
 
     job, _ = job_from_recipe(recipe, arguments.deepspeed_config)
     with open_trainer(job) as trainer:
-        result = trainer.fit(job.assets)
-    return 128 + result.signal if result.signal else 0
+        result = trainer.fit()
+    if result.signal:
+        return 128 + result.signal
+    return 0
 
 
-def start(arguments: argparse.Namespace) -> Recipe:
-    """Read the recipe and join the process group. A mistake waits for the group, so that it is printed once."""
-    recipe, mistake = {}, None
+def read_recipe_and_start(arguments: argparse.Namespace) -> Recipe:
+    """On several ranks, a mistake in the recipe waits for the process group, so that it is printed once."""
+    recipe: Recipe = {}
+    mistake = None
     try:
         recipe = load_recipe(arguments.config_path, arguments.config_name, arguments.overrides)
     except UserError as error:
+        if distributed.discover().world_size == 1:
+            raise
         mistake = error
-    if mistake and distributed.discover().world_size == 1:
-        raise mistake
-    if recipe.get("device") == "cpu":
-        os.environ["DS_ACCELERATOR"] = "cpu"
-    with quietly():
-        from ds_train.engine import runtime
-    runtime.start(recipe.get("backend"))
+
+    start_process(keep_freed_memory=True, device=recipe.get("device"), backend=recipe.get("backend"))
     with distributed.together():
         if mistake:
             raise mistake

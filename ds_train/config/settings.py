@@ -6,44 +6,80 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-DEFAULT_SET = "valid"
+DEFAULT_SET = "valid"  # the name of a validation set that was given without one
 
 
 def _names(value: object) -> object:
     """Recipes give lists as "a,b", and an empty one as "None"."""
-    if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
+    if value is None:
         return []
-    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("none", "null"):
+        return []
+    names = [name.strip() for name in value.split(",")]
+    return [name for name in names if name]
 
 
 def _scope_pairs(value: object) -> object:
-    names = value.split(",") if isinstance(value, str) and "," in value else _names(value)
-    if not isinstance(names, list) or len(names) % 2:
+    """`scope_map` is a flat list of prefixes, which pair up in order. "None" is the empty prefix."""
+    if isinstance(value, str) and "," in value:
+        value = value.split(",")  # an empty name is a prefix too, and `_names` would drop it from a string
+    names = _names(value)
+    if not isinstance(names, list) or len(names) % 2 != 0:
         raise ValueError("give pairs of prefixes: the file's, then the model's")
-    prefixes = ["" if str(name).strip().lower() == "none" else str(name).strip() for name in names]
-    return list(zip(prefixes[::2], prefixes[1::2], strict=True))
+
+    prefixes = []
+    for name in names:
+        prefix = str(name).strip()
+        if prefix.lower() == "none":
+            prefix = ""
+        prefixes.append(prefix)
+    file_prefixes = prefixes[::2]
+    model_prefixes = prefixes[1::2]
+    return list(zip(file_prefixes, model_prefixes, strict=True))
 
 
 def _training_sets(value: object) -> object:
+    """One manifest, or a list of them, as `{path: repeat factor}`."""
     if isinstance(value, str | Path):
         return {value: 1}
-    return dict.fromkeys(value, 1) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return dict.fromkeys(value, 1)
+    return value
 
 
 def _validation_sets(value: object) -> object:
+    """One manifest, or a list of them, as `{name: path}`. Those in a list are named after their files."""
     if isinstance(value, list):
         return {Path(str(path)).stem: path for path in value}
-    return value if isinstance(value, Mapping) else {DEFAULT_SET: value} if value else {}
+    if isinstance(value, Mapping):
+        return value
+    if not value:
+        return {}
+    return {DEFAULT_SET: value}
+
+
+def _options(value: object) -> object:
+    """A section that is left empty in YAML arrives as None."""
+    return value or {}
 
 
 Names = Annotated[list[str], BeforeValidator(_names)]
-Options = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+Options = Annotated[dict[str, Any], BeforeValidator(_options)]
+_RepeatFactor = Annotated[float, Field(gt=0)]
+_TrainingSets = Annotated[dict[Path, _RepeatFactor], BeforeValidator(_training_sets)]
+_ValidationSets = Annotated[dict[str, Path], BeforeValidator(_validation_sets)]
+_ScopePairs = Annotated[list[tuple[str, str]], BeforeValidator(_scope_pairs)]
 
 
 class Section(BaseModel):
+    """The base of each group of settings. A subclass's docstring is its heading in docs/settings.md."""
+
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, protected_namespaces=())
 
 
+# How the loop trains, validates, saves and logs.
 class TrainSettings(Section):
     """`train_conf`"""
 
@@ -129,9 +165,11 @@ class TrainSettings(Section):
 
     @property
     def decodes(self) -> bool:
+        """Whether validation decodes: on request, or because an error rate ranks the checkpoints."""
         return self.decode or self.ranks_by_error_rate
 
 
+# How utterances are filtered, batched and loaded.
 class DataSettings(Section):
     """`dataset_conf`"""
 
@@ -173,6 +211,7 @@ class DataSettings(Section):
     pin_memory: bool = Field(default=True, description="Pin batches for faster copies to an accelerator.")
 
 
+# All that the trainer reads of a recipe, with the two sections above inside it.
 class Settings(Section):
     """Top level"""
 
@@ -180,10 +219,10 @@ class Settings(Section):
     seed: int = Field(
         default=0, ge=0, description="Seeds the initial weights, the batch plan and each batch's randomness."
     )
-    train_data_set_list: Annotated[dict[Path, Annotated[float, Field(gt=0)]], BeforeValidator(_training_sets)] = Field(
+    train_data_set_list: _TrainingSets = Field(
         default={}, description="A manifest, a list of manifests or a Kaldi folder; or `{path: repeat factor, ...}`."
     )
-    valid_data_set_list: Annotated[dict[str, Path], BeforeValidator(_validation_sets)] = Field(
+    valid_data_set_list: _ValidationSets = Field(
         default={}, description="The same for validation; or `{name: path, ...}`, of which the first ranks."
     )
     dataset: str = Field(default="AudioDataset", description="FunASR's dataset class.")
@@ -197,7 +236,7 @@ class Settings(Section):
     init_token_list: Path | None = Field(
         default=None, description="The token list of `init_param`, if it is not beside it."
     )
-    scope_map: Annotated[list[tuple[str, str]], BeforeValidator(_scope_pairs)] = Field(
+    scope_map: _ScopePairs = Field(
         default=[], description="Pairs of prefixes: the file's, then the model's. `None` is the empty prefix."
     )
     excludes: Names = Field(default=[], description="Prefixes of tensors that are not loaded from `init_param`.")

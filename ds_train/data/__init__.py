@@ -1,1 +1,1 @@
-"""From manifests to batches: reading, planning and loading."""
+"""From datasets to each rank's batches: the batch plan, seeds and loading. It knows items only by their lengths."""

@@ -1,4 +1,4 @@
-"""Windows from a loader that somebody else made, whose ranks may have different numbers of batches."""
+"""Steps from a loader that somebody else made, whose ranks may have different numbers of batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -7,35 +7,59 @@ from typing import Any
 import torch
 
 from ds_train import distributed
-from ds_train.data.batches import Batch, Span, Window
-from ds_train.errors import UserError
+from ds_train.data.batches import Batch, StepBatches, StepPosition
+from ds_train.data.dataset import require_keyword_arguments
 from ds_train.metrics.meters import length_of
 
 
-def windows_from(
-    loader: Iterable[Mapping[str, Any]], accum_grad: int, epoch: int = 0, data_slice: int = 0, done: int = 0
-) -> Iterator[Window]:
-    """Collective. A rank that has run out repeats its last batch as a filler. `done` counts one rank's batches."""
-    batches, ranks = map(_batch, loader), distributed.world_size()
+def steps_from(
+    loader: Iterable[Mapping[str, Any]], accum_grad: int, epoch: int = 0, data_slice: int = 0, batches_done: int = 0
+) -> Iterator[StepBatches]:
+    """Collective. A rank that has run out repeats a batch as a filler. `batches_done` counts one rank's."""
+    remaining = map(_as_batch, loader)
+    ranks = distributed.world_size()
     spare: Batch | None = None
     while True:
-        mine = list(islice(batches, accum_grad))
-        counts = distributed.gather(len(mine))
-        if not any(counts):
+        batches = list(islice(remaining, accum_grad))
+        counts = distributed.gather(len(batches))
+        most = max(counts)
+        if most == 0:
             return
-        spare = mine[0].as_filler() if mine else spare
-        if 0 in counts and not all(distributed.gather(spare is not None)):
-            spare = next(filter(None, distributed.gather(spare)))
+
+        if batches:
+            spare = batches[0].as_filler()
+        if min(counts) == 0:
+            spare = _borrow_if_any_rank_lacks(spare)
         assert spare is not None
-        fillers = [spare.as_filler() for _ in range(max(counts) - len(mine))]
-        planned = max(length_of(loader) or 0, done + max(counts))
-        span = Span(epoch, data_slice, done * ranks, max(counts) * ranks, planned * ranks, False, False)
-        done += max(counts)
-        yield Window(span, (*mine, *fillers))
+        batches += [spare.as_filler() for _ in range(most - len(batches))]
+
+        expected_batches = max(length_of(loader) or 0, batches_done + most)
+        position = StepPosition(
+            epoch=epoch,
+            data_slice=data_slice,
+            first_batch=batches_done * ranks,
+            batch_count=most * ranks,
+            slice_batches=expected_batches * ranks,
+        )
+        batches_done += most
+        yield StepBatches(position, tuple(batches))
 
 
-def _batch(inputs: Mapping[str, Any]) -> Batch:
-    if not isinstance(inputs, Mapping):
-        raise UserError(f"a batch must be a dict of the model's arguments, not a {type(inputs).__name__}")
-    size = next((len(value) for value in inputs.values() if isinstance(value, torch.Tensor) and value.dim()), 1)
-    return Batch(inputs, None, tuple(f"item {number}" for number in range(size)))
+def _borrow_if_any_rank_lacks(spare: Batch | None) -> Batch | None:
+    """Collective. A rank whose loader was empty from the start has no batch of its own to repeat."""
+    if all(distributed.gather(spare is not None)):
+        return spare
+    return next(batch for batch in distributed.gather(spare) if batch is not None)
+
+
+def _as_batch(inputs: Mapping[str, Any]) -> Batch:
+    require_keyword_arguments(inputs)
+    keys = tuple(f"item {number}" for number in range(_batch_size(inputs)))
+    return Batch(inputs, seed=None, keys=keys)
+
+
+def _batch_size(inputs: Mapping[str, Any]) -> int:
+    for value in inputs.values():
+        if isinstance(value, torch.Tensor) and value.dim() > 0:
+            return len(value)
+    return 1

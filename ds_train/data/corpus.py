@@ -1,149 +1,140 @@
-"""The utterances of one or more sets, numbered as one, with the recipe's filters and slices applied."""
+"""One or more datasets as a single numbered list of items."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ds_train.data.audio import FRAMES_PER_SECOND
-from ds_train.data.seeds import derive
+from ds_train.data.dataset import Dataset, Location, hours
+from ds_train.data.seeds import derive_seed
 from ds_train.errors import UserError
 
-
-@dataclass(frozen=True)
-class Place:
-    key: str
-    manifest: str
-    line: int | None
-
-    def __str__(self) -> str:
-        return f"{self.manifest}, line {self.line}" if self.line else f"{self.manifest}, item {self.key}"
+AnyDataset = TypeVar("AnyDataset", bound=Dataset)
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    place: Place
+    """An item that is not trained on, because it is filtered out or cannot be read."""
+
+    location: Location
     reason: str
-
-
-@dataclass(frozen=True)
-class Filter:
-    """The rows that a limit leaves out."""
-
-    reason: str
-    rows: np.ndarray
-
-
-class UtteranceSet(Protocol):
-    """A dataset whose lengths are known without reading it."""
-
-    name: str
-    fingerprint: str
-    source_len: np.ndarray
-    target_len: np.ndarray
-    boundaries: list[int]  # where each of its manifests starts, and the last ends
-    filters: list[Filter]
-
-    def load(self, row: int) -> Any: ...
-
-    def collate(self, items: list[Any]) -> Mapping[str, Any]: ...
-
-    def place(self, row: int) -> Place: ...
 
 
 @dataclass(frozen=True)
 class _Share:
-    """The usable utterances that one set gives to one slice."""
+    """The usable items that one dataset gives to one data slice."""
 
     ids: np.ndarray
-    repeat: float
+    repeat: float  # how often an epoch shows them
 
     def draw(self, seed: int, epoch: int) -> np.ndarray:
-        """Epochs walk round one fixed shuffle, so a tenth of a set is a new tenth each time."""
-        if self.repeat == 1 or not len(self.ids):
+        """Epochs walk round one fixed shuffle, so a tenth of a dataset is a new tenth each time."""
+        if self.repeat == 1 or len(self.ids) == 0:
             return self.ids
         count = max(1, round(len(self.ids) * self.repeat))
-        shuffled = np.random.default_rng(derive(seed, "repeat")).permutation(self.ids)
-        return np.sort(shuffled.take(np.arange(epoch * count, (epoch + 1) * count) % len(shuffled)))
+        shuffled = np.random.default_rng(derive_seed(seed, "repeat")).permutation(self.ids)
+        positions = np.arange(epoch * count, (epoch + 1) * count) % len(shuffled)
+        return np.sort(shuffled.take(positions))
 
 
-class Corpus:
-    def __init__(self, sets: Sequence[UtteranceSet], repeats: Sequence[float] = (), slices: int = 1) -> None:
-        self.sets = sets
-        self._starts = [0, *accumulate(len(part.source_len) for part in sets)]
-        self.source_len = _joined([part.source_len for part in sets])
-        self.target_len = _joined([part.target_len for part in sets])
-        repeats = repeats or [1.0] * len(sets)
-        self.fingerprint = str([(part.fingerprint, float(repeat)) for part, repeat in zip(sets, repeats, strict=True)])
-        by_set = [
-            [_Share(ids + np.int32(start), repeat) for ids in _cut(part, slices)]
-            for part, start, repeat in zip(sets, self._starts, repeats, strict=False)
-        ]
-        self._slices = [shares for shares in zip(*by_set, strict=True) if any(len(share.ids) for share in shares)]
-        self.size = sum(len(share.ids) for shares in self._slices for share in shares)
+class Corpus(Generic[AnyDataset]):
+    """All the training data, or one validation set: what a planner cuts into batches.
+
+    An item's id counts through all the datasets, and its row through its own. Each epoch is cut into data slices
+    (`dataset_conf.data_split_num`), and every slice has its share of every dataset.
+    """
+
+    def __init__(self, datasets: Sequence[AnyDataset], repeats: Sequence[float] = (), slices: int = 1) -> None:
+        self.datasets = datasets
+        self.source_len = _concatenate([dataset.source_len for dataset in datasets])
+        self.target_len = _concatenate([dataset.target_len for dataset in datasets])
+        self._first_ids = [0, *accumulate(len(dataset.source_len) for dataset in datasets)]
+
+        repeats = repeats or [1.0] * len(datasets)
+        pairs = zip(datasets, repeats, strict=True)
+        self.fingerprint = str([(dataset.fingerprint, float(repeat)) for dataset, repeat in pairs])
+
+        all_slices: list[list[_Share]] = [[] for _ in range(slices)]
+        for dataset, first_id, repeat in zip(datasets, self._first_ids, repeats, strict=False):
+            for shares, rows in zip(all_slices, _cut_into_slices(dataset, slices), strict=True):
+                shares.append(_Share(rows + np.int32(first_id), repeat))
+        self._slices = [shares for shares in all_slices if _count_items(shares) > 0]
+        self.size = sum(map(_count_items, self._slices))
 
     @property
     def name(self) -> str:
-        return ", ".join(part.name for part in self.sets)
+        return ", ".join(dataset.name for dataset in self.datasets)
 
     @property
     def slices(self) -> int:
         return len(self._slices)
 
-    def usable(self) -> np.ndarray:
+    def usable_ids(self) -> np.ndarray:
+        """Each item that passes the filters, once."""
         return np.concatenate([share.ids for shares in self._slices for share in shares])
 
-    def members(self, seed: int, epoch: int, data_slice: int) -> np.ndarray:
-        """The list that a slice's batch plan starts from."""
+    def slice_ids(self, seed: int, epoch: int, data_slice: int) -> np.ndarray:
+        """The items that this epoch shows in this slice, with repeats."""
         return np.concatenate([share.draw(seed, epoch) for share in self._slices[data_slice]])
 
-    def hours(self, ids: np.ndarray) -> float:
-        return hours(self.source_len[ids])
+    def hours(self) -> float:
+        return hours(self.source_len[self.usable_ids()])
 
-    def load(self, utterance: int) -> Any:
-        part, row = self.find(utterance)
-        return part.load(row)
+    def find(self, item_id: int) -> tuple[AnyDataset, int]:
+        """The item's dataset, and its row there."""
+        number = bisect_right(self._first_ids, item_id) - 1
+        return self.datasets[number], int(item_id) - self._first_ids[number]
+
+    def load(self, item_id: int) -> Any:
+        dataset, row = self.find(item_id)
+        return dataset.load(row)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
-        return self.sets[0].collate(items)
+        return self.datasets[0].collate(items)
 
-    def place(self, utterance: int) -> Place:
-        part, row = self.find(utterance)
-        return part.place(row)
-
-    def find(self, utterance: int) -> tuple[UtteranceSet, int]:
-        number = bisect_right(self._starts, utterance) - 1
-        return self.sets[number], int(utterance) - self._starts[number]
+    def location(self, item_id: int) -> Location:
+        dataset, row = self.find(item_id)
+        return dataset.location(row)
 
     def filtered_out(self) -> Iterator[LeftOut]:
-        for part in self.sets:
-            for limit in part.filters:
-                yield from (LeftOut(part.place(int(row)), limit.reason) for row in limit.rows)
+        for dataset in self.datasets:
+            for limit in dataset.filters:
+                for row in limit.rows:
+                    yield LeftOut(dataset.location(int(row)), limit.reason)
 
 
-def hours(frames: np.ndarray) -> float:
-    return float(frames.sum(dtype=np.int64, where=frames > 0)) / FRAMES_PER_SECOND / 3600
+def _count_items(shares: list[_Share]) -> int:
+    return sum(len(share.ids) for share in shares)
 
 
-def _joined(columns: list[np.ndarray]) -> np.ndarray:
-    return np.asarray(columns[0]) if len(columns) == 1 else np.concatenate(columns)
+def _concatenate(columns: list[np.ndarray]) -> np.ndarray:
+    if len(columns) == 1:
+        return np.asarray(columns[0])  # no copy: it may be a mapped file that all ranks share
+    return np.concatenate(columns)
 
 
-def _cut(part: UtteranceSet, slices: int) -> list[np.ndarray]:
-    """A list of manifests is cut between files, as FunASR does; fewer files than slices are cut evenly."""
-    usable = np.ones(len(part.source_len), bool)
-    for limit in part.filters:
-        usable[limit.rows] = False
-    ids = np.flatnonzero(usable).astype(np.int32)
-    if not len(ids):
-        causes = "; ".join(f"{len(limit.rows):,} {limit.reason}" for limit in part.filters)
-        raise UserError(f"{part.name}: every utterance is left out: {causes or 'it is empty'}")
-    files = len(part.boundaries) - 1
+def _usable_rows(dataset: Dataset) -> np.ndarray:
+    is_usable = np.ones(len(dataset.source_len), bool)
+    for limit in dataset.filters:
+        is_usable[limit.rows] = False
+    if not is_usable.any():
+        causes = "; ".join(f"{len(limit.rows):,} {limit.reason}" for limit in dataset.filters)
+        raise UserError(f"{dataset.name}: every utterance is left out: {causes or 'it is empty'}")
+    return np.flatnonzero(is_usable).astype(np.int32)
+
+
+def _cut_into_slices(dataset: Dataset, slices: int) -> list[np.ndarray]:
+    """A list of manifests is cut between files. With fewer files than slices, the cut is even."""
+    rows = _usable_rows(dataset)
+    files = len(dataset.boundaries) - 1
     if files < slices:
-        return np.array_split(ids, slices)
-    per_slice = -(-files // slices)
-    edges = np.searchsorted(ids, [part.boundaries[min(files, number * per_slice)] for number in range(slices + 1)])
-    return [ids[start:end] for start, end in pairwise(edges)]
+        return np.array_split(rows, slices)
+
+    files_per_slice = math.ceil(files / slices)
+    first_files = [min(files, number * files_per_slice) for number in range(slices + 1)]
+    edges = np.searchsorted(rows, [dataset.boundaries[file] for file in first_files])
+    return [rows[start:end] for start, end in pairwise(edges)]

@@ -1,4 +1,4 @@
-"""Every random draw follows from the run's seed and a place in the plan, so there is no random state to save."""
+"""Every random draw follows from the run's seed and a position in the plan, so there is no random state to save."""
 
 import hashlib
 import random
@@ -7,9 +7,14 @@ import numpy as np
 import torch
 
 
-def derive(*place: object) -> int:
-    digest = hashlib.sha256("/".join(map(str, place)).encode()).digest()
+def derive_seed(*parts: object) -> int:
+    """A 32-bit hash of the parts, the same in every process."""
+    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:4], "little")
+
+
+def fingerprint_of(*parts: object) -> str:
+    return f"{derive_seed(*parts):08x}"
 
 
 def seed_host(seed: int) -> None:

@@ -1,1 +1,1 @@
-"""The DeepSpeed engine: the only code that knows when the optimizer runs."""
+"""The DeepSpeed engine: the only code that imports deepspeed, and the only code that knows when the optimizer runs."""

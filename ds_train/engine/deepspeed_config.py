@@ -4,85 +4,99 @@ from typing import Any
 
 from deepspeed.runtime.precision_config import DeepSpeedFP16Config
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from torch import nn
 
-from ds_train.config.zero import EngineConfig, Precision
-from ds_train.engine import runtime
+from ds_train.config.engine_config import EngineConfig
 from ds_train.errors import UserError, closest
+from ds_train.model.parameters import count_parameters, trained_parameters
+from ds_train.model.precision import BF16_WEIGHTS, FP16_AUTOCAST, FP16_WEIGHTS, Precision
 
-_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
 _LAYER_DROP_RATES = ("stochastic_depth_rate", "layer_drop_rate", "layerdrop")
+
+# Buckets are measured in elements. By default one takes a sixteenth of the model, within these bounds.
+_BUCKET_OPTIONS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
+_SMALLEST_DEFAULT_BUCKET = 2**22
+_LARGEST_DEFAULT_BUCKET = 50_000_000
+_BUCKET_ALIGNMENT = 16
+_ROOM_FOR_PADDING = 1024
 
 
 def check_config(config: EngineConfig) -> None:
     """Refuse what DeepSpeed would, before the slow part of start-up."""
-    sections = {
-        "zero_optimization": (DeepSpeedZeroConfig, config.zero),
-        "fp16": (DeepSpeedFP16Config, config.loss_scaling),
-    }
-    for name, (schema, values) in sections.items():
-        try:
-            schema(**values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"]))
-            known = [field.alias or field_name for field_name, field in schema.model_fields.items()]
-            match = closest(key, known) if problem["type"] == "extra_forbidden" else None
-            advice = f"not a setting. Did you mean {match}?" if match else problem["msg"]
-            raise UserError(f"DeepSpeed config: {name}.{key}: {advice}") from error
-    if config.precision is Precision.FP16 and config.stage > 0 and not runtime.supports_fp16():
-        raise UserError(f"this device has no fp16 for ZeRO stage {config.stage}. Use stage 0, or use_bf16=true.")
+    _check_section("zero_optimization", DeepSpeedZeroConfig, config.zero_options)
+    _check_section("fp16", DeepSpeedFP16Config, config.loss_scale_options)
 
 
 def check_model(model: nn.Module, config: EngineConfig) -> None:
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    if not trained_parameters(model):
         raise UserError("every parameter is frozen, so there is nothing to train")
-    for name, module in model.named_modules() if config.stage == 3 else ():
-        for rate in _LAYER_DROP_RATES:
-            if isinstance(value := getattr(module, rate, 0), float) and value > 0:
+    if config.stage == 3:
+        _refuse_layer_drop(model)
+
+
+def deepspeed_config(config: EngineConfig, precision: Precision, model: nn.Module) -> dict[str, Any]:
+    values = {
+        **config.other_options,
+        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed only counts with it; the plan sizes the batches
+        "gradient_accumulation_steps": config.accum_grad,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
+        **_precision_sections(precision, config.loss_scale_options),
+    }
+    if config.stage == 0:
+        # Here `Engine.step` clips, in the same pass that looks for non-finite gradients.
+        return values | {"gradient_clipping": 0.0, "zero_optimization": {"stage": 0}}
+    return values | {"gradient_clipping": config.grad_clip, "zero_optimization": _zero_section(config, model)}
+
+
+def _check_section(section: str, schema: type[BaseModel], values: dict[str, Any]) -> None:
+    try:
+        schema(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        advice = problem["msg"]
+        match = closest(key, [field.alias or name for name, field in schema.model_fields.items()])
+        if problem["type"] == "extra_forbidden" and match:
+            advice = f"not a setting. Did you mean {match}?"
+        raise UserError(f"DeepSpeed config: {section}.{key}: {advice}") from error
+
+
+def _refuse_layer_drop(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        for option in _LAYER_DROP_RATES:
+            rate = getattr(module, option, 0)
+            if isinstance(rate, float) and rate > 0:
                 raise UserError(
-                    f"ZeRO stage 3 needs every rank to run the same layers, and {name} has {rate}={value:g}. "
+                    f"ZeRO stage 3 needs every rank to run the same layers, and {name} has {option}={rate:g}. "
                     "Use stage 2, or set the rate to 0."
                 )
 
 
-def deepspeed_config(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
-    return {
-        **config.passed_on,
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": config.accum_grad,
-        # At stage 0 Engine.step clips, in the same pass that looks for non-finite gradients.
-        "gradient_clipping": config.grad_clip if config.stage else 0.0,
-        "zero_optimization": _zero(config, model),
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
-        **_precision(config),
-    }
+def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
+    section = {**config.zero_options, "stage": config.stage, "elastic_checkpoint": False}
 
-
-def _zero(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
-    zero = {**config.zero, "stage": config.stage, "elastic_checkpoint": False}
     # DeepSpeed allocates whole buckets, and its defaults are gigabytes.
-    whole_model = sum(parameter.numel() for parameter in model.parameters()) + 1024
-    usual = min(max(whole_model // 16, 2**22), 5e7)
-    for key in _BUCKETS:
-        zero[key] = min(int(zero.get(key, usual)), whole_model) // 16 * 16 or 16
-    zero.setdefault("sub_group_size", int(usual))  # stage 3 copies the gradients of one such group at a time
+    whole_model = count_parameters(model) + _ROOM_FOR_PADDING
+    default_size = min(max(whole_model // 16, _SMALLEST_DEFAULT_BUCKET), _LARGEST_DEFAULT_BUCKET)
+    for option in _BUCKET_OPTIONS:
+        size = min(int(section.get(option, default_size)), whole_model)
+        section[option] = max(size - size % _BUCKET_ALIGNMENT, _BUCKET_ALIGNMENT)
+    section.setdefault("sub_group_size", default_size)  # stage 3 copies the gradients of one such group at a time
+
     if config.stage in (1, 2):
-        zero |= {"overlap_comm": False, "compute_grad_norm": True}  # gradients are reduced after the last backward
-    if config.stage == 0:
-        zero = {"stage": 0}
-    return zero
+        section["overlap_comm"] = False  # gradients are reduced after the last backward
+        section["compute_grad_norm"] = True
+    return section
 
 
-def _precision(config: EngineConfig) -> dict[str, Any]:
-    """fp16 takes two routes: at stage 0 `fp16.enabled` unscales a loss that it never scaled, and at the other
-    stages `torch_autocast` clips a gradient that is still scaled."""
-    if config.precision is Precision.BF16_WEIGHTS:
+def _precision_sections(precision: Precision, loss_scale_options: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed needs to be told only of half weights and of loss scaling. Autocast is one of our own passes."""
+    if precision == BF16_WEIGHTS:
         return {"bf16": {"enabled": True, "check_grad_overflow": True}}
-    if config.precision is Precision.FP16 and config.stage > 0:
-        return {"fp16": {**config.loss_scaling, "enabled": True, "auto_cast": False}}
-    if config.precision is Precision.FP16:
+    if precision == FP16_WEIGHTS:
+        return {"fp16": {**loss_scale_options, "enabled": True, "auto_cast": False}}
+    if precision == FP16_AUTOCAST:
         return {"torch_autocast": {"enabled": True, "dtype": "float16", "lower_precision_safe_modules": []}}
     return {}

@@ -9,9 +9,12 @@ from ds_train import distributed
 from ds_train.errors import UserError, one_line
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
 
+# A recipe may give these for any hook.
+_COMMON_OPTIONS = ("priority", "interval")
+
 
 class Hook:
-    """Override the events that you need."""
+    """An observer of a run, which the trainer calls at each event. Subclass it, and override the events you need."""
 
     priority: int = 50  # lower runs first
     interval: int = 1  # step events fire on every `interval`-th optimizer step
@@ -51,12 +54,15 @@ class Hook:
 
 
 class Hooks:
+    """The hooks that run on this rank, in order of priority. The trainer sends its events through it."""
+
     def __init__(self, hooks: Iterable[Hook], run: Run) -> None:
         self._run = run
         self._hooks: dict[str, Hook] = {}
         for hook in sorted(hooks, key=lambda hook: hook.priority):
             if hook.interval < 1:
                 raise UserError(f"{type(hook).__name__}.interval must be at least 1")
+            # A checkpoint keeps the hook's state under this name, so two hooks of one class must differ in it.
             name = f"{distributed.rank()}/{type(hook).__name__}"
             while name in self._hooks:
                 name += "+"
@@ -64,13 +70,19 @@ class Hooks:
                 self._hooks[name] = hook
 
     def emit(self, event: str, *report: object, step: int = 0) -> None:
+        """Call the method named `event` on each hook. Without a `step`, no hook's interval holds it back."""
         for hook in self._hooks.values():
             if step % hook.interval == 0:
                 getattr(hook, event)(self._run, *report)
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         """This rank's states. Their names start with the rank."""
-        return {name: state for name, hook in self._hooks.items() if (state := hook.state_dict())}
+        states = {}
+        for name, hook in self._hooks.items():
+            state = hook.state_dict()
+            if state:
+                states[name] = state
+        return states
 
     def load_state_dict(self, states: Mapping[str, dict[str, Any]]) -> None:
         for name, hook in self._hooks.items():
@@ -83,15 +95,20 @@ class Hooks:
 
 
 def hook_from_recipe(entry: Mapping[str, Any]) -> Hook:
-    """`priority` and `interval` are set on the hook, so its class need not take them."""
-    arguments = {key: value for key, value in entry.items() if key not in ("priority", "interval")}
+    """Build a hook from an entry of `train_conf.hooks`.
+
+    `priority` and `interval` are set on the hook afterwards, so its class need not take them.
+    """
+    arguments = {key: value for key, value in entry.items() if key not in _COMMON_OPTIONS}
     try:
         hook = hydra.utils.instantiate(arguments, _convert_="all")
     except hydra.errors.HydraException as error:
         raise UserError(f"train_conf.hooks: {one_line(error.__cause__ or error)}") from error
     if not isinstance(hook, Hook):
         raise UserError(f"train_conf.hooks: {dict(entry)} needs a _target_ that names a subclass of ds_train.Hook")
-    for key in entry.keys() - arguments.keys():
+
+    common_options = entry.keys() - arguments.keys()
+    for key in common_options:
         if not isinstance(entry[key], int):
             raise UserError(f"train_conf.hooks: {key} must be a whole number, not {entry[key]!r}")
         setattr(hook, key, entry[key])

@@ -1,4 +1,4 @@
-"""What hooks are told."""
+"""What hooks are told. These classes are public: docs/library.md describes them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,28 +6,29 @@ from pathlib import Path
 from torch import nn
 
 from ds_train.checkpoint.ledger import Scores
-from ds_train.metrics.error_rates import Transcript
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands. Enough to find the next batch at any world size."""
+    """Where a run stands: enough to find the next batch at any world size. Checkpoints hold these field names."""
 
     epoch: int = 0  # whole epochs done
     data_slice: int = 0
     batches_done: int = 0  # in this slice, over all ranks
-    step_in_epoch: int = 0  # one rank's batches in this epoch, which is what FunASR's intervals count
+    step_in_epoch: int = 0  # one rank's batches in this epoch, which is what the recipe's intervals count
     step: int = 0  # optimizer steps since the start, skipped ones too
 
     @property
     def epoch_number(self) -> int:
         """The epoch, counted from 1, that the last step belonged to."""
-        return self.epoch + 1 if self.step_in_epoch else self.epoch
+        if self.step_in_epoch == 0:
+            return self.epoch
+        return self.epoch + 1
 
 
 @dataclass
 class Run:
-    """The run as it stands. The trainer keeps `progress` up to date."""
+    """The run as it stands, which every event is given. The trainer keeps `progress` up to date."""
 
     model: nn.Module
     output_dir: Path
@@ -38,6 +39,8 @@ class Run:
 
 @dataclass(frozen=True)
 class StepReport:
+    """One optimizer step, for `after_step`."""
+
     stats: dict[str, float]  # weighted means over all ranks, "loss" among them
     rank_stats: dict[str, float]  # the same for this rank alone
     slice_stats: dict[str, float]  # running means since the data slice began
@@ -53,7 +56,18 @@ class StepReport:
 
 
 @dataclass(frozen=True)
+class Transcript:
+    """One decoded item: the text that it should have given, and the text that it gave."""
+
+    key: str
+    reference: str
+    hypothesis: str
+
+
+@dataclass(frozen=True)
 class ValidationReport:
+    """One validation set's scores, for `after_validation`."""
+
     set_name: str
     stats: dict[str, float]
     utterances: int
@@ -62,12 +76,16 @@ class ValidationReport:
 
 @dataclass(frozen=True)
 class EpochReport:
+    """An epoch's mean training stats and its last validation, for `after_epoch`."""
+
     train: dict[str, float]
     validation: Scores
 
 
 @dataclass(frozen=True)
 class SaveReport:
+    """A save that is on disk, for `after_save`."""
+
     step: int
     shards: Path
     weights: Path | None  # None for a save caused by a signal
@@ -77,6 +95,8 @@ class SaveReport:
 
 @dataclass(frozen=True)
 class RunResult:
+    """How a run ended, for `after_train`. `ds_train.train` returns it."""
+
     output_dir: Path
     weights: Path | None  # the file to use: the average or the best, whichever scored better
     scores: Scores  # that file's, by validation set

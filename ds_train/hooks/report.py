@@ -7,9 +7,12 @@ from ds_train.report.page import REPORT_NAME, write_report
 
 
 class Report(Hook):
+    """Writes the run's HTML report when training ends, unless a signal stopped it."""
+
     priority = 90
 
     def after_train(self, run: Run, result: RunResult) -> None:
         if result.signal is None:
-            write_report([run.output_dir], run.output_dir / REPORT_NAME)
-            log.info(f"report: {run.output_dir / REPORT_NAME}")
+            path = run.output_dir / REPORT_NAME
+            write_report([run.output_dir], path)
+            log.info(f"report: {path}")

@@ -12,31 +12,35 @@ from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import MetricLogger
 
 _STEPS_TO_JUDGE = 30
-_TOLERATED_WAIT = 0.1
+_TOLERATED_WAIT = 0.1  # the share of a step's time
 
 
 class Timing(Hook):
-    """Seconds by phase: the last, the mean and the sum, in train.log after each epoch."""
+    """Writes the seconds of each phase to train.log after each epoch: the last, the mean and the sum.
+
+    It also warns, once, if training waits too long for data.
+    """
 
     def __init__(self, loader_workers: int) -> None:
         self.phases = MetricLogger()
         self._workers = loader_workers
-        self._warm = False
-        self._since = time.perf_counter()
+        self._is_past_first_step = False
+        self._validation_began = time.perf_counter()
 
     def after_step(self, run: Run, report: StepReport) -> None:
-        if self._warm:  # the first step waits for the workers to start
+        if self._is_past_first_step:  # the first step waits for the workers to start
             self.phases.update(**report.seconds)
             if self.phases.meters["total_time"].count == _STEPS_TO_JUDGE:
-                self._judge_the_wait()
-        self._warm = True
+                self._warn_if_data_is_slow()
+        self._is_past_first_step = True
 
     def before_validation(self, run: Run) -> None:
-        self._since = time.perf_counter()
+        self._validation_began = time.perf_counter()
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
-        self.phases.update(validation=time.perf_counter() - self._since)
-        self._since = time.perf_counter()
+        self.phases.update(validation=time.perf_counter() - self._validation_began)
+        # This event comes once for each set, and the next set starts now.
+        self._validation_began = time.perf_counter()
 
     def after_save(self, run: Run, report: SaveReport) -> None:
         self.phases.update(save_pause=report.pause_seconds)
@@ -48,8 +52,9 @@ class Timing(Hook):
                 extra=FILE_ONLY,
             )
 
-    def _judge_the_wait(self) -> None:
-        share = self.phases.meters["data_load"].total / self.phases.meters["total_time"].total
+    def _warn_if_data_is_slow(self) -> None:
+        meters = self.phases.meters
+        share = meters["data_load"].total / meters["total_time"].total
         if share > _TOLERATED_WAIT:
             log.warning(
                 f"{share:.0%} of the time goes to waiting for data. Raise dataset_conf.num_workers (now "
@@ -58,6 +63,8 @@ class Timing(Hook):
 
 
 class Memory(Hook):
+    """Writes rank 0's memory use to train.log: before training, and after each validation and epoch."""
+
     def before_train(self, run: Run) -> None:
         log.info(f"before training, {memory_use()}", extra=FILE_ONLY)
 
@@ -69,7 +76,7 @@ class Memory(Hook):
 
 
 class Profile(Hook):
-    """A trace of three steps, after two to warm up."""
+    """For `train_conf.profile`: writes a torch.profiler trace of three steps, after two to warm up."""
 
     def __init__(self) -> None:
         self._profiler: Any = None
@@ -77,13 +84,13 @@ class Profile(Hook):
     def before_train(self, run: Run) -> None:
         trace = run.output_dir / "profile" / "trace.json"
 
-        def write(profiler: Any) -> None:
+        def write_trace(profiler: Any) -> None:
             trace.parent.mkdir(exist_ok=True)
             profiler.export_chrome_trace(str(trace))
             log.info(f"wrote {trace}; open it in Perfetto or chrome://tracing")
 
         schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
-        self._profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True)
+        self._profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=write_trace, record_shapes=True)
         self._profiler.start()
 
     def after_step(self, run: Run, report: StepReport) -> None:

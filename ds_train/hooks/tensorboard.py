@@ -18,50 +18,54 @@ from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
 from ds_train.hooks.metrics_files import epoch_columns
 
-_SUFFIX = ".ds_train"
+_SUFFIX = ".ds_train"  # marks the event files that are ours to cut back or delete
+_MARKDOWN_SYMBOL = re.compile(r"[\\`*_\[\]|!]")
 
 
 class TensorBoard(Hook):
-    """Writes without a background thread, so that a checkpoint can record how far the files had got."""
+    """Writes a run's event files under `tensorboard/`. With `every_rank`, each other rank gets a folder inside it.
+
+    It writes without a background thread, so that a checkpoint can record how far the files had got.
+    """
 
     def __init__(self, every_rank: bool = False) -> None:
         self.every_rank = every_rank
-        self._sizes: dict[str, int] = {}
+        self._saved_sizes: dict[str, int] = {}  # of the files, at the checkpoint that the run resumes from
         self._writer: Any = None
         self._rank = f"rank{distributed.rank()}"
 
     def before_train(self, run: Run) -> None:
-        self._folder = run.output_dir / "tensorboard" / ("" if distributed.is_master() else self._rank)
+        self._folder = run.output_dir / "tensorboard"
+        if not distributed.is_master():
+            self._folder /= self._rank
         self._folder.mkdir(parents=True, exist_ok=True)
-        for path in self._files():
-            if path.name in self._sizes:
-                files.rewind(path, self._sizes[path.name])
-            else:
-                path.unlink()
-        self._writer = EventsWriter(str(self._folder / "events"), f".{len(self._sizes):04d}{_SUFFIX}")
+        self._rewind_to_checkpoint()
+
+        # The number gives each start a file of its own, even two starts within one second.
+        suffix = f".{len(self._saved_sizes):04d}{_SUFFIX}"
+        self._writer = EventsWriter(str(self._folder / "events"), suffix)
         if run.progress.step:  # tells a TensorBoard that is already open to forget the later steps
             self._write(run.progress.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def after_step(self, run: Run, report: StepReport) -> None:
         if report.is_logged:
-            mine = self._funasr_tags(report.rank_stats | report.seconds, "train") | {
-                f"{self._rank}_lr/train": report.lr
-            }
-            self._scalars(run.progress.step, mine, step_curves(report))
+            rank_curves = self._funasr_tags(report.rank_stats | report.seconds, "train")
+            rank_curves[f"{self._rank}_lr/train"] = report.lr
+            self._write_scalars(run.progress.step, rank_curves, step_curves(report))
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
         label = _label(report)
-        self._scalars(run.progress.step, self._funasr_tags(report.stats, label), validation_curves(report))
+        rank_curves = self._funasr_tags(report.stats, label)
+        self._write_scalars(run.progress.step, rank_curves, validation_curves(report))
         if report.examples and distributed.is_master():
-            rows = [
-                f"| {_cell(row.key)} | {_cell(row.reference)} | {_cell(row.hypothesis)} |" for row in report.examples
-            ]
-            table = "\n".join(["| key | reference | hypothesis |", "|---|---|---|", *rows])
-            self._write(run.progress.step, summary=text(f"hypotheses/{label}", table))
+            self._write(run.progress.step, summary=text(f"hypotheses/{label}", _examples_table(report)))
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
-        curves = {f"epoch/{tag}": value for tag, value in epoch_columns(report).items() if value is not None}
-        self._scalars(run.progress.epoch_number, {}, curves)
+        curves = {}
+        for tag, value in epoch_columns(report).items():
+            if value is not None:
+                curves[f"epoch/{tag}"] = value
+        self._write_scalars(run.progress.epoch_number, {}, curves)
 
     def state_dict(self) -> dict[str, Any]:
         for path in self._files():
@@ -69,7 +73,7 @@ class TensorBoard(Hook):
         return {path.name: path.stat().st_size for path in self._files()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sizes = state
+        self._saved_sizes = state
 
     def close(self) -> None:
         if self._writer is not None:
@@ -78,13 +82,28 @@ class TensorBoard(Hook):
     def _files(self) -> list[Path]:
         return sorted(self._folder.glob(f"events.*{_SUFFIX}"))
 
-    def _funasr_tags(self, stats: Mapping[str, float], label: str) -> dict[str, float]:
-        tags = {f"stats_{self._rank}_{name}/{label}": value for name, value in stats.items()}
-        return tags | ({f"{self._rank}_loss/{label}": stats["loss"]} if "loss" in stats else {})
+    def _rewind_to_checkpoint(self) -> None:
+        """Drop the events that were written after the checkpoint, so that no step shows twice."""
+        for path in self._files():
+            if path.name in self._saved_sizes:
+                files.rewind(path, self._saved_sizes[path.name])
+            else:
+                path.unlink()
 
-    def _scalars(self, step: int, mine: dict[str, float], shared: dict[str, float]) -> None:
-        values = mine | shared if distributed.is_master() else mine
-        self._write(step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]))
+    def _funasr_tags(self, stats: Mapping[str, float], label: str) -> dict[str, float]:
+        """The stats under the tags that FunASR gives one rank's curves."""
+        tags = {f"stats_{self._rank}_{name}/{label}": value for name, value in stats.items()}
+        if "loss" in stats:
+            tags[f"{self._rank}_loss/{label}"] = stats["loss"]
+        return tags
+
+    def _write_scalars(self, step: int, rank_curves: dict[str, float], shared_curves: dict[str, float]) -> None:
+        """The shared curves are the same on every rank, so only rank 0 writes them."""
+        curves = rank_curves
+        if distributed.is_master():
+            curves = rank_curves | shared_curves
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in curves.items()]
+        self._write(step, summary=Summary(value=values))
 
     def _write(self, step: int, **content: Any) -> None:
         self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
@@ -92,19 +111,37 @@ class TensorBoard(Hook):
 
 
 def step_curves(report: StepReport) -> dict[str, float]:
+    """A step's means over all ranks, by tag. Weights & Biases gets the same tags."""
     values = report.stats | {"lr": report.lr, "grad_norm": report.grad_norm}
     return {f"{name}/train": value for name, value in values.items()}
 
 
 def validation_curves(report: ValidationReport) -> dict[str, float]:
-    return {f"{name}/{_label(report)}": value for name, value in report.stats.items()}
+    """A validation set's stats, by tag."""
+    label = _label(report)
+    return {f"{name}/{label}": value for name, value in report.stats.items()}
 
 
 def _label(report: ValidationReport) -> str:
-    return "val" if report.set_name == DEFAULT_SET else f"val_{report.set_name}"
+    if report.set_name == DEFAULT_SET:
+        return "val"
+    return f"val_{report.set_name}"
+
+
+def _examples_table(report: ValidationReport) -> str:
+    """The decoded examples beside their references, in Markdown."""
+    lines = ["| key | reference | hypothesis |", "|---|---|---|"]
+    for example in report.examples:
+        lines.append(f"| {_cell(example.key)} | {_cell(example.reference)} | {_cell(example.hypothesis)} |")
+    return "\n".join(lines)
 
 
 def _cell(words: str) -> str:
-    """TensorBoard renders Markdown, and a transcript must stay text."""
-    plain = " ".join(words.encode(errors="backslashreplace").decode().split())
-    return re.sub(r"[\\`*_\[\]|!]", lambda match: f"&#{ord(match.group())};", html.escape(plain))
+    """Escape a cell of the table: TensorBoard renders Markdown, and a transcript must stay text."""
+    valid_utf8 = words.encode(errors="backslashreplace").decode()
+    on_one_line = " ".join(valid_utf8.split())
+    return _MARKDOWN_SYMBOL.sub(_html_entity, html.escape(on_one_line))
+
+
+def _html_entity(match: re.Match[str]) -> str:
+    return f"&#{ord(match.group())};"

@@ -11,6 +11,8 @@ from ds_train.hooks.tensorboard import step_curves, validation_curves
 
 
 class WeightsAndBiases(Hook):
+    """For `train_conf.use_wandb`: logs the curves to W&B. A resumed run carries on in the same W&B run."""
+
     def __init__(self, settings: TrainSettings) -> None:
         try:
             import wandb
@@ -18,20 +20,20 @@ class WeightsAndBiases(Hook):
             raise UserError("train_conf.use_wandb needs the extra `wandb`: pip install wandb") from None
         self._wandb = wandb
         self._settings = settings
-        self._id: str | None = None
-        self._run: Any = None
+        self._resumed_id: str | None = None
+        self._wandb_run: Any = None
 
     def before_train(self, run: Run) -> None:
         settings = self._settings
         if settings.wandb_token:
             os.environ["WANDB_API_KEY"] = settings.wandb_token
-        self._run = self._wandb.init(
+        self._wandb_run = self._wandb.init(
             project=settings.wandb_project,
             entity=settings.wandb_team,
             name=settings.wandb_exp_name,
             config=settings.model_dump(exclude={"wandb_token"}),
             dir=run.output_dir,
-            id=self._id,
+            id=self._resumed_id,
             resume="allow",
             job_type="training",
             # Its metadata has the command line, and with that the key.
@@ -40,17 +42,17 @@ class WeightsAndBiases(Hook):
 
     def after_step(self, run: Run, report: StepReport) -> None:
         if report.is_logged:
-            self._run.log(step_curves(report), step=run.progress.step)
+            self._wandb_run.log(step_curves(report), step=run.progress.step)
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
-        self._run.log(validation_curves(report), step=run.progress.step)
+        self._wandb_run.log(validation_curves(report), step=run.progress.step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self._run.id}
+        return {"id": self._wandb_run.id}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._id = state["id"]
+        self._resumed_id = state["id"]
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish()
+        if self._wandb_run is not None:
+            self._wandb_run.finish()

@@ -1,1 +1,1 @@
-"""The training loop, and the steps of it: validation, saving, resuming and stopping."""
+"""The training loop and its parts: the step, validation, saving, stopping on request, and the watchdog."""

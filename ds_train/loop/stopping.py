@@ -9,18 +9,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import FrameType
 
 import psutil
 
-from ds_train.data.feed import STOP_SIGNALS
+from ds_train.data.workers import STOP_SIGNALS
 
 _LAUNCHERS = {
-    *("deepspeed", "ds", "deepspeed.launcher.runner", "deepspeed.launcher.launch"),
-    *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
-    *("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted"),
+    # DeepSpeed
+    "deepspeed",
+    "ds",
+    "deepspeed.launcher.runner",
+    "deepspeed.launcher.launch",
+    # PyTorch
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    # Open MPI
+    "mpirun",
+    "mpiexec",
+    "orterun",
+    "orted",
+    "prterun",
+    "prted",
 }
+# A launcher's name is among the first words of its command line, as in `python -u -m deepspeed.launcher.launch`.
+_PROGRAM_WORDS = 4
 # One Ctrl-C can arrive twice: from the terminal, and again from a launcher.
 _ECHO_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+_SIGNALS_PER_READ = 64
+_STOP_LISTENING = b"\0"  # no signal has the number 0
 
 
 @cache
@@ -29,29 +48,38 @@ def launchers() -> list[psutil.Process]:
     found = []
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error):
-            if any(Path(word).name in _LAUNCHERS for word in ancestor.cmdline()[:4]):
+            first_words = ancestor.cmdline()[:_PROGRAM_WORDS]
+            if any(Path(word).name in _LAUNCHERS for word in first_words):
                 found.append(ancestor)
     return found
 
 
 class StopRequest:
-    """A thread listens, because Python's handlers do not run while the main thread waits in a collective."""
+    """Whether this rank has been asked to stop. The trainer reads the two flags at each step.
+
+    A second Ctrl-C ends the process at once. A thread listens for it, because Python's handlers do not run while the
+    main thread waits in a collective.
+    """
 
     def __init__(self) -> None:
-        self.interrupted = False
-        self.terminated = False
-        self._first_interrupt: float | None = None
+        self.interrupted = False  # by Ctrl-C
+        self.terminated = False  # by another signal, or by the death of a launcher
+        self._first_interrupt_time: float | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Handle the stop signals inside the block, and put the earlier handlers back after it."""
+        # Python lets only the main thread set handlers.
         if threading.current_thread() is not threading.main_thread():
             yield
             return
+
         read_end, write_end = os.pipe()
         os.set_blocking(write_end, False)
-        # nohup ignores SIGHUP, and means it.
-        numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-        handlers = {number: signal.signal(number, lambda number, _: self._note(number)) for number in numbers}
+        earlier_handlers = {}
+        for number in _signals_to_handle():
+            earlier_handlers[number] = signal.signal(number, self._on_signal)
+        # Python writes a signal's number to this pipe as it arrives, whatever the main thread is doing.
         earlier_wakeup = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
         listener = threading.Thread(target=self._listen, args=(read_end,), daemon=True)
         listener.start()
@@ -59,28 +87,52 @@ class StopRequest:
             yield
         finally:
             signal.set_wakeup_fd(earlier_wakeup)
-            for number, handler in handlers.items():
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
-            os.write(write_end, b"\0")
+            os.write(write_end, _STOP_LISTENING)
             listener.join()
             os.close(write_end)
             os.close(read_end)
 
-    def _note(self, number: int) -> None:
-        self.interrupted |= number == signal.SIGINT
-        self.terminated |= number != signal.SIGINT
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            self.interrupted = True
+        else:
+            self.terminated = True
 
     def _listen(self, pipe: int) -> None:
         while True:
-            numbers = os.read(pipe, 64) if select.select([pipe], [], [], 0.5)[0] else b""
-            if 0 in numbers:
+            numbers = _read_signal_numbers(pipe)
+            if _STOP_LISTENING in numbers:
                 return
             if signal.SIGINT in numbers:
-                self._first_interrupt = self._first_interrupt or time.monotonic()
-                if time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
-                    os._exit(128 + signal.SIGINT)
-            if not all(map(_is_alive, launchers())):
+                self._exit_on_second_interrupt()
+            if not all(_is_alive(launcher) for launcher in launchers()):
                 self.terminated = True
+
+    def _exit_on_second_interrupt(self) -> None:
+        if self._first_interrupt_time is None:
+            self._first_interrupt_time = time.monotonic()
+        if time.monotonic() - self._first_interrupt_time > _ECHO_SECONDS:
+            os._exit(128 + signal.SIGINT)  # the status by which a shell reports that signal
+
+
+def _signals_to_handle() -> list[int]:
+    numbers: list[int] = []
+    for number in STOP_SIGNALS:
+        # nohup ignores SIGHUP, and means it.
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue
+        numbers.append(number)
+    return numbers
+
+
+def _read_signal_numbers(pipe: int) -> bytes:
+    """A byte for each signal that has arrived. It waits only briefly, so that the launchers are checked too."""
+    readable, _, _ = select.select([pipe], [], [], _POLL_SECONDS)
+    if not readable:
+        return b""
+    return os.read(pipe, _SIGNALS_PER_READ)
 
 
 def _is_alive(process: psutil.Process) -> bool:

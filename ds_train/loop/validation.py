@@ -1,81 +1,115 @@
-"""Validation: each utterance once, in batches that do not depend on the world size."""
+"""Validation: each item once, in batches that do not depend on the world size."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
-from ds_train.data.bad_data import BadData
-from ds_train.data.batches import Window
+from ds_train.config.settings import DEFAULT_SET
+from ds_train.data.bad_data import BadDataLog
+from ds_train.data.batches import StepBatches, Unreadable
+from ds_train.data.caller_loader import steps_from
 from ds_train.data.corpus import Corpus
-from ds_train.data.feed import ValidationFeed
-from ds_train.hooks.events import ValidationReport
+from ds_train.data.loaders import ValidationLoader
+from ds_train.hooks.events import Transcript, ValidationReport
 from ds_train.log import log
-from ds_train.loop.decoding import Decoding, from_all_ranks
-from ds_train.loop.step import Stepper
-from ds_train.metrics.error_rates import character_errors, word_errors
-from ds_train.metrics.totals import Tally
+from ds_train.loop.batch_runner import BatchRunner
+from ds_train.loop.watchdog import Watchdog
+from ds_train.metrics.totals import DeviceTotals
 
-_EXAMPLES = 5
+# A model's own stats of these names are teacher-forced fractions. The plain names are kept for a decoder's.
+_RENAMED_STATS = {"cer": "model_cer", "wer": "model_wer"}
+
+
+class Decoder(Protocol):
+    """Scores what a model puts out when it is not shown the targets. speech/decoding.py has the one for speech."""
+
+    def load(self, weights: Weights) -> None: ...
+
+    def score(self, corpus: Corpus, watchdog: Watchdog) -> tuple[dict[str, float], list[Transcript]]:
+        """Collective: stats, and a few examples."""
 
 
 class Validator:
+    """Scores the engine's model on each validation set, for the trainer."""
+
     def __init__(
-        self, stepper: Stepper, feeds: Mapping[str, ValidationFeed], bad_data: BadData, decoding: Decoding | None
+        self,
+        runner: BatchRunner,
+        loaders: Mapping[str, ValidationLoader],
+        bad_data: BadDataLog,
+        decoder: Decoder | None,
     ) -> None:
-        self._stepper = stepper
-        self._feeds = feeds
+        self.caller_loader: Iterable[Mapping[str, Any]] | None = None  # `legacy.Trainer` brings its own batches
+        self._runner = runner
+        self._engine = runner.engine
+        self._loaders = loaders
         self._bad_data = bad_data
-        self._decoding = decoding
-        self.loaders: Callable[[], Mapping[str, Iterable[Window]]] = dict  # sets whose batches the caller brings
+        self._decoder = decoder
 
-    def reports(self, weights: Weights | None = None) -> Iterable[ValidationReport]:
-        """Scores the live model. `weights` are the ones that it holds, if the caller has them at hand."""
-        engine, watchdog = self._stepper.engine, self._stepper.watchdog
-        if self._decoding and self._feeds:
-            distributed.synchronize_params(engine.model, buffers_only=True)
-            self._decoding.transcriber.load(weights or engine.full_weights(on_every_rank=True))
-        for name, feed in self._feeds.items():
-            report = self._score(name, feed.windows(), feed.corpus)
-            if self._decoding:
-                mine = self._decoding.transcribe(feed.corpus, watchdog.beating)
-                with watchdog.patient():
-                    rows = from_all_ranks(mine)
-                rates = {"cer": character_errors(rows).percent, "wer": word_errors(rows).percent}
-                report = ValidationReport(name, report.stats | rates, report.utterances, rows[:_EXAMPLES])
+    def reports(self, weights: Weights | None = None) -> Iterator[ValidationReport]:
+        """Collective. `weights` are the ones that the model holds, if the caller has them at hand."""
+        if self._decoder and self._loaders:
+            distributed.synchronize_params(self._engine.model, buffers_only=True)
+            self._decoder.load(weights or self._engine.gather_weights(on_every_rank=True))
+
+        for name, loader in self._loaders.items():
+            report = self._score(name, loader.steps(), loader.corpus)
+            if self._decoder:
+                stats, examples = self._decoder.score(loader.corpus, self._runner.watchdog)
+                report = replace(report, stats=report.stats | stats, examples=examples)
             yield report
-        yield from (self._score(name, windows) for name, windows in self.loaders().items())
 
-    def _score(self, name: str, windows: Iterable[Window], corpus: Corpus | None = None) -> ValidationReport:
-        stepper, engine = self._stepper, self._stepper.engine
-        tally, utterances = Tally(engine.device), 0
-        unreadable: list[tuple[int, str]] = []
-        non_finite = torch.zeros(1, dtype=torch.float64, device=engine.device)
-        distributed.synchronize_params(engine.model, buffers_only=True)
-        engine.model.eval()
+        if self.caller_loader is not None:
+            yield self._score(DEFAULT_SET, steps_from(self.caller_loader, accum_grad=1))
+
+    def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
+        model = self._engine.model
+        totals = DeviceTotals(self._engine.device)
+        unreadable: list[Unreadable] = []
+
+        distributed.synchronize_params(model, buffers_only=True)  # BatchNorm's statistics are rank 0's
+        model.eval()
         with torch.no_grad():
-            for window in windows:
-                unreadable += window.unreadable
-                # Only stage 3 needs every rank to run as many forwards as the others.
-                for batch in (batch for batch in window.batches if not batch.is_filler or engine.config.stage == 3):
-                    with stepper.running(batch):
-                        output, _ = stepper.forward(batch, tally)
-                    if not batch.is_filler:
-                        utterances += len(batch.keys)
-                        non_finite += ~output.loss.isfinite()
-        engine.model.train()
-        engine.take_route()
-        with stepper.watchdog.patient():
-            unreadable = [item for part in distributed.gather(unreadable) for item in part]
-        reduced = stepper.reducer.reduce(tally, torch.cat([non_finite, torch.full_like(non_finite, utterances)]))
+            counts = self._run_batches(steps, totals, unreadable)
+        model.train()
+        self._engine.layer_order.take_checksum()  # so that the next step's is of that step alone
+
+        with self._runner.watchdog.patient():
+            unreadable = distributed.gather_lists(unreadable)
+        reduced = self._runner.reducer.all_reduce(totals, counts)
+        non_finite_batches, items = map(int, reduced.counts)
         if corpus is not None:
             self._bad_data.report(corpus, unreadable)
-        if reduced.counts[0]:
+        if non_finite_batches:
             log.warning(
-                f"{reduced.counts[0]:.0f} batches of {name} have a loss that is not finite; the mean is without them"
+                f"{non_finite_batches} batches of {name} have a loss that is not finite; the mean is without them"
             )
-        # A model's own cer and wer are teacher-forced fractions; these names are for decoded error rates.
-        stats = {f"model_{key}" if key in ("cer", "wer") else key: x for key, x in reduced.everyone.means().items()}
-        return ValidationReport(name, {"loss": math.nan} | stats, int(reduced.counts[1]))
+
+        stats = {"loss": math.nan}
+        for stat, mean in reduced.all_ranks.means().items():
+            stats[_RENAMED_STATS.get(stat, stat)] = mean
+        return ValidationReport(name, stats, utterances=items)
+
+    def _run_batches(
+        self, steps: Iterable[StepBatches], totals: DeviceTotals, unreadable: list[Unreadable]
+    ) -> torch.Tensor:
+        """Adds to `totals` and `unreadable`. Returns two counts: batches whose loss is not finite, and items."""
+        needs_fillers = self._engine.config.stage == 3  # only there does a forward hold collectives
+        non_finite_batches = torch.zeros(1, dtype=torch.float64, device=self._engine.device)
+        items = 0
+        for step in steps:
+            unreadable.extend(step.unreadable)
+            for batch in step.batches:
+                if batch.is_filler and not needs_fillers:
+                    continue
+                with self._runner.running(batch):
+                    output = self._runner.forward(batch, totals)
+                if not batch.is_filler:
+                    non_finite_batches += ~output.loss.isfinite()
+                    items += len(batch.keys)
+        return torch.cat([non_finite_batches, torch.full_like(non_finite_batches, items)])

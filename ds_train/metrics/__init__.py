@@ -1,1 +1,1 @@
-"""Weighted totals, meters and error rates."""
+"""Weighted totals of a model's stats, meters, and memory use."""

@@ -8,11 +8,13 @@ import psutil
 import torch
 
 GB = 2**30
+_MB = 2**20
+_KB = 2**10
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """In bytes. The device's figures are None on CPU."""
+    """This process's memory in bytes, as the log lines show it. The device's figures are None on CPU."""
 
     host: int
     host_peak: int
@@ -28,12 +30,22 @@ class MemoryUse:
 
 def memory_use() -> MemoryUse:
     host = psutil.Process().memory_info().rss
-    peak = max(host, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    host_peak = max(host, _peak_resident_bytes())
     if not torch.cuda.is_initialized():
-        return MemoryUse(host, peak)
-    return MemoryUse(host, peak, torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
+        return MemoryUse(host, host_peak)
+    return MemoryUse(host, host_peak, torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
+
+
+def _peak_resident_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # macOS counts in bytes, and Linux in kilobytes.
+    if sys.platform == "darwin":
+        return peak
+    return peak * _KB
 
 
 def size(count: float) -> str:
     """A number of bytes, for people."""
-    return f"{count / GB:.1f} GB" if count >= GB else f"{count / 2**20:.1f} MB"
+    if count >= GB:
+        return f"{count / GB:.1f} GB"
+    return f"{count / _MB:.1f} MB"

@@ -10,46 +10,51 @@ from ds_train import distributed
 
 @dataclass(frozen=True)
 class Totals:
-    """Σ weight * value and Σ weight for each stat. A stat that a batch lacks takes no weight from it."""
+    """Σ weight * value and Σ weight for each stat, on the host. A stat that a batch lacks takes no weight from it."""
 
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def __add__(self, other: "Totals") -> "Totals":
         sums = dict(self.sums)
         for name, (total, weight) in other.sums.items():
-            earlier = sums.get(name, (0.0, 0.0))
-            sums[name] = (earlier[0] + total, earlier[1] + weight)
+            earlier_total, earlier_weight = sums.get(name, (0.0, 0.0))
+            sums[name] = (earlier_total + total, earlier_weight + weight)
         return Totals(sums)
 
     def means(self) -> dict[str, float]:
         return {name: total / weight for name, (total, weight) in self.sums.items() if weight > 0}
 
 
-class Tally:
-    """One rank's totals, kept on the device until they are reduced."""
+class DeviceTotals:
+    """One rank's totals while it runs batches. They stay on the device, so that adding to them does not wait for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.zero = torch.zeros(2, dtype=torch.float64, device=device)
-        self.sums: dict[str, torch.Tensor] = {}
+        self.device = device
+        self.sums: dict[str, torch.Tensor] = {}  # each holds Σ weight * value, then Σ weight
 
     def add(self, stats: Mapping[str, torch.Tensor], weight: torch.Tensor) -> None:
-        """Values that are not finite are left out, so that one batch cannot erase a mean."""
         values = torch.stack(list(stats.values()))
-        rows = torch.stack([values * weight, weight.expand_as(values)], dim=1)
-        rows = rows.where(rows[:, :1].isfinite(), 0.0)
-        for name, row in zip(stats, rows, strict=True):
-            self.sums[name] = self.sums[name] + row if name in self.sums else row
+        pairs = torch.stack([values * weight, weight.expand_as(values)], dim=1)
+        # Values that are not finite are left out, so that one batch cannot erase a mean.
+        pairs = pairs.where(pairs[:, :1].isfinite(), 0.0)
+        for name, pair in zip(stats, pairs, strict=True):
+            if name in self.sums:
+                self.sums[name] = self.sums[name] + pair
+            else:
+                self.sums[name] = pair
 
 
 @dataclass(frozen=True)
 class Reduced:
-    mine: Totals
-    everyone: Totals
+    """What an all-reduce of totals gives back."""
+
+    this_rank: Totals
+    all_ranks: Totals
     counts: list[float]  # summed over ranks
 
 
-class Reducer:
-    """Sums tallies and counts in one all-reduce, and reads the result on the host once.
+class TotalsReducer:
+    """Sums totals and other counts over ranks in one all-reduce, and reads the result on the host once.
 
     Ranks may report different stats, so they travel in an agreed order, which grows when a rank has a new one.
     """
@@ -57,16 +62,31 @@ class Reducer:
     def __init__(self) -> None:
         self._names: list[str] = []
 
-    def reduce(self, tally: Tally, counts: torch.Tensor) -> Reduced:
-        news = [name for name in tally.sums if name not in self._names]
-        has_news = tally.zero[:1] + len(news)
-        local = torch.cat([has_news, counts, *(tally.sums.get(name, tally.zero) for name in self._names)])
-        mine, summed = torch.stack([local, distributed.all_reduce_sum(local)]).tolist()
-        if summed[0]:
-            self._names += dict.fromkeys(name for names in distributed.gather(news) for name in names)
-            return self.reduce(tally, counts)
-        first = 1 + len(counts)
-        return Reduced(self._totals(mine[first:]), self._totals(summed[first:]), summed[1:first])
+    def all_reduce(self, totals: DeviceTotals, counts: torch.Tensor) -> Reduced:
+        """Collective. `counts` is a float64 vector on the device."""
+        new_names = [name for name in totals.sums if name not in self._names]
+        no_value = torch.zeros(2, dtype=torch.float64, device=totals.device)
+        pairs = [totals.sums.get(name, no_value) for name in self._names]
+        new_name_count = no_value[:1] + len(new_names)
 
-    def _totals(self, values: list[float]) -> Totals:
-        return Totals(dict(zip(self._names, zip(values[::2], values[1::2], strict=True), strict=True)))
+        packed = torch.cat([new_name_count, counts, *pairs])
+        local, summed = torch.stack([packed, distributed.all_reduce_sum(packed)]).tolist()
+        if summed[0] > 0:
+            self._agree_on(new_names)
+            return self.all_reduce(totals, counts)
+
+        first_pair = 1 + len(counts)
+        return Reduced(
+            this_rank=self._unpack(local[first_pair:]),
+            all_ranks=self._unpack(summed[first_pair:]),
+            counts=summed[1:first_pair],
+        )
+
+    def _agree_on(self, new_names: list[str]) -> None:
+        for name in distributed.gather_lists(new_names):
+            if name not in self._names:
+                self._names.append(name)
+
+    def _unpack(self, values: list[float]) -> Totals:
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return Totals(dict(zip(self._names, pairs, strict=True)))

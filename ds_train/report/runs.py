@@ -12,40 +12,63 @@ from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data import bad_data
 
-_EXAMPLES = 20
+_MAX_EXAMPLES = 20
+_MAX_SETTING_LENGTH = 200  # a setting can be a whole token list
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that the report shows about one run, read from its output folder."""
+
     label: str
     ledger: Ledger
-    metrics: list[dict[str, Any]]
-    settings: dict[str, str]
+    metrics: list[dict[str, Any]]  # the records of metrics.jsonl
+    settings: dict[str, str]  # by dotted name
     left_out: Counter[str]  # by kind of reason
     left_out_examples: list[dict[str, Any]]
 
     @classmethod
     def read(cls, folder: Path, label: str) -> "RunRecord":
         run = RunFolder.existing(folder)
+
         # Each run names its own copies of the assets, which is no difference in settings.
-        settings = {name: value.replace(f"{folder.resolve()}/", "") for name, value in _flattened(run.recipe())}
-        reasons: Counter[str] = Counter()
+        own_folder = f"{folder.resolve()}/"
+        settings = {name: value.replace(own_folder, "") for name, value in _flattened(run.recipe())}
+
+        left_out: Counter[str] = Counter()
         examples: list[dict[str, Any]] = []
         for row in _json_lines(folder / bad_data.FILE_NAME):
-            reasons[str(row.get("reason")).split(":")[0].split(" (")[0]] += 1
-            examples += [row] if len(examples) < _EXAMPLES else []
-        return cls(label, run.ledger, list(_json_lines(folder / METRICS)), settings, reasons, examples)
+            left_out[_kind_of_reason(str(row.get("reason")))] += 1
+            if len(examples) < _MAX_EXAMPLES:
+                examples.append(row)
+
+        metrics = list(_json_lines(folder / METRICS))
+        return cls(label, run.ledger, metrics, settings, left_out, examples)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
-        rows = (row for row in self.metrics if row.get("kind") == kind and row.get("set") == set_name)
-        return [(row["step"], row[stat]) for row in rows if row.get(stat) is not None]
+        """The steps and the values of one stat. `kind` is "train", or "val" with the name of a validation set."""
+        points = []
+        for row in self.metrics:
+            is_wanted = row.get("kind") == kind and row.get("set") == set_name
+            if is_wanted and row.get(stat) is not None:
+                points.append((row["step"], row[stat]))
+        return points
 
     @property
     def validation_sets(self) -> list[str]:
-        return list(dict.fromkeys(row["set"] for row in self.metrics if "set" in row))
+        """Their names, in the order first validated."""
+        names = [row["set"] for row in self.metrics if "set" in row]
+        return list(dict.fromkeys(names))
+
+
+def _kind_of_reason(reason: str) -> str:
+    """A reason without its details, which follow a colon or a bracket: "audio is too short (0.050 s, ...): a.wav"."""
+    before_colon = reason.split(":")[0]
+    return before_colon.split(" (")[0]
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole records of a file, and none if there is no file."""
     with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
         for line in file:
             with suppress(ValueError):  # a run that is writing, or was killed, leaves half a line
@@ -53,8 +76,9 @@ def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each setting of a nested recipe: its dotted name, and its value as text."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", str(value)[:200]
+            yield f"{prefix}{key}", str(value)[:_MAX_SETTING_LENGTH]

@@ -3,8 +3,9 @@ import logging
 
 import pytest
 
-from ds_train.config.recipe import load_recipe, parse_settings, warn_of_unknown_keys
-from ds_train.config.zero import Precision, load_engine_config
+from ds_train.config.engine_config import load_engine_config
+from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
+from ds_train.config.recipe import load_recipe
 from ds_train.errors import UserError
 from ds_train.log import log
 
@@ -41,6 +42,21 @@ def test_hydra_reads_the_recipe_and_the_json_however_they_were_saved(tmp_path, m
     recipe = load_recipe("conf", "r.yaml", ["train_conf.max_epoch=3", "++a.b=[1,2]"])
     assert recipe == {"optim_conf": {"lr": 1e-4}, "later": 1e-4, "train_conf": {"max_epoch": 3}, "a": {"b": [1, 2]}}
     assert load_engine_config(parse_settings(recipe), "z.json").stage == 2
+
+
+def test_a_recipe_in_utf_16_finds_its_config_groups_and_any_suffix(tmp_path):
+    (tmp_path / "optim_conf").mkdir()
+    (tmp_path / "optim_conf/slow.yaml").write_text("lr: 0.1\n")
+    (tmp_path / "optim_conf/quick.yaml").write_text("lr: 0.9\n")
+    (tmp_path / "r.yml").write_text("defaults:\n  - optim_conf: slow\n  - _self_\nseed: 3\n", encoding="utf-16")
+    assert load_recipe(str(tmp_path), "r", []) == {"optim_conf": {"lr": 0.1}, "seed": 3}
+    assert load_recipe(str(tmp_path), "r", ["optim_conf=quick"]) == {"optim_conf": {"lr": 0.9}, "seed": 3}
+
+
+def test_without_a_recipe_the_current_folder_is_not_searched_for_config_groups(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe(None, None, ["++model=exp"]) == {"model": "exp"}
 
 
 def test_a_recipe_may_build_on_its_neighbours_and_sets_may_replace_a_path(tmp_path):
@@ -126,25 +142,10 @@ def test_the_json_wins_and_the_warning_names_both_values(merged, warnings):
     assert len(warnings) == 2
 
 
-@pytest.mark.parametrize(
-    ("values", "train_conf", "precision", "warns"),
-    [
-        ({}, {"use_bf16": True}, Precision.BF16, False),
-        ({"fp16": {"enabled": "auto"}}, {"use_fp16": True}, Precision.FP16, False),
-        ({"fp16": {"enabled": False}}, {"use_bf16": True}, Precision.BF16, False),
-        ({"bf16": {"enabled": True}}, {"use_bf16": True}, Precision.BF16_WEIGHTS, False),
-        ({"bf16": {"enabled": True}}, {"use_fp16": True}, Precision.BF16_WEIGHTS, True),
-        ({"fp16": {"enabled": "false"}}, {"use_fp16": True}, Precision.FP32, True),
-    ],
-)
-def test_precision(merged, warnings, values, train_conf, precision, warns):
-    assert (merged(values, **train_conf).precision, bool(warnings)) == (precision, warns)
-
-
 def test_numbers_as_text_or_with_a_point_mean_the_same(merged):
     plain = merged({"steps_per_print": 9, "fp16": {"enabled": True, "loss_scale": 0, "initial_scale_power": 8}})
     typed = merged({"steps_per_print": "9", "fp16": {"enabled": "TRUE", "loss_scale": "0", "initial_scale_power": 8.0}})
-    assert repr(typed) == repr(plain)
+    assert repr(typed.json.values) == repr(plain.json.values)
 
 
 def test_auto_takes_the_optimizers_and_schedulers_values_from_the_recipe(tmp_path):

@@ -192,14 +192,14 @@ def private_memory_while_loading(manifest):
     from benchmarks.index import RowsOnly
     from ds_train.config.settings import DataSettings
     from ds_train.data.corpus import Corpus
-    from ds_train.data.feed import TrainingFeed
-    from ds_train.data.plan import Planner
+    from ds_train.data.loaders import TrainingLoader
+    from ds_train.data.plan import StockPlanner
 
     settings = DataSettings(batch_size=200, num_workers=2)
-    feed = TrainingFeed(Corpus([RowsOnly(manifest)]), Planner(settings, 0), settings, 0, 1)
+    loader = TrainingLoader(Corpus([RowsOnly(manifest)]), StockPlanner(settings, 0), settings, 0, 1)
     sizes = []
-    for number, _ in enumerate(feed.windows(0, 0, 0, 1)):
-        if number in (50, feed.steps_per_epoch - 10):
+    for number, _ in enumerate(loader.steps(max_epoch=1)):
+        if number in (50, loader.steps_per_epoch - 10):
             sizes.append(sum(worker.memory_full_info().uss for worker in psutil.Process().children()))
     return sizes
 

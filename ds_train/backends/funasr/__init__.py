@@ -1,0 +1,16 @@
+"""FunASR's models, datasets, model folders and decoding. Nothing else imports funasr. Start at backend.py."""
+
+import importlib.util
+
+from ds_train.errors import NEEDS_FUNASR, UserError
+from ds_train.log import quietly
+
+if importlib.util.find_spec("funasr") is None:
+    raise UserError(NEEDS_FUNASR)
+
+with quietly():
+    from funasr import AutoModel  # noqa: F401  (it prints as it loads)
+
+    from ds_train.backends.funasr import internals
+
+internals.disable_update_check()

@@ -1,0 +1,104 @@
+"""FunASR behind the back-end seam. The work is done in this package's other modules."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from ds_train.backends.base import Backend, SpeechModel
+from ds_train.backends.funasr import assets, exporting, model_folder, passes, registry
+from ds_train.backends.funasr.datasets import FunasrDataset
+from ds_train.backends.funasr.families import family_of
+from ds_train.backends.funasr.initial_weights import load_initial_weights
+from ds_train.backends.funasr.model import build_parts, train_only_lora
+from ds_train.backends.funasr.own_sampler import OwnSamplerPlanner
+from ds_train.backends.funasr.tokens import count_unknown_tokens
+from ds_train.backends.funasr.transcriber import FunasrTranscriber
+from ds_train.checkpoint.folder import Assets
+from ds_train.checkpoint.weights import Weights
+from ds_train.config.recipe import Recipe
+from ds_train.config.settings import Settings
+from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
+from ds_train.engine.optimizers import Optimization
+from ds_train.errors import UserError
+from ds_train.model.parameters import freeze
+from ds_train.speech.vocabulary import UnknownTokens
+
+
+class FunasrModel(SpeechModel):
+    """Any model in FunASR's registry, a user's own too."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._parts = build_parts(recipe)
+        self.module = self._parts.model
+        self.passes = passes.PASSES
+        self.fast_passes = passes.FAST_PASSES
+
+    def vocabulary_fingerprint(self) -> str:
+        options = self._parts.options
+        tokens = options.get("token_list")
+        if isinstance(tokens, dict):
+            tokens = sorted(tokens.items())
+        description = ascii((tokens, options["vocab_size"]))
+        return hashlib.sha256(description.encode()).hexdigest()[:16]
+
+    def load_initial_weights(self, settings: Settings) -> bool:
+        return load_initial_weights(self._parts, settings)
+
+    def freeze(self, settings: Settings) -> None:
+        freeze(self.module, settings.freeze_param)
+        if settings.lora_only:
+            train_only_lora(self.module, settings.lora_bias)
+
+    def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> FunasrDataset:
+        loader = self._parts.dataset_conf.get("dataloader", "DataloaderMapStyle")
+        if training and loader != "DataloaderMapStyle":
+            raise UserError(f"dataset_conf.dataloader={loader} is not supported: batches are planned from a manifest")
+        return FunasrDataset(path, self._parts, settings, training=training)
+
+    def planner(self, settings: Settings) -> Planner:
+        name = settings.dataset_conf.batch_sampler
+        sampler = registry.look_up("dataset_conf.batch_sampler", name)
+        if name in STOCK_SAMPLERS and registry.is_stock(sampler):  # a user may have registered over a stock name
+            return StockPlanner(settings.dataset_conf, settings.seed)
+        return OwnSamplerPlanner(name, self._parts.dataset_conf, settings.seed)
+
+    def count_unknown_tokens(self, texts: Iterable[str]) -> UnknownTokens:
+        return count_unknown_tokens(self._parts.tokenizer, texts)
+
+    def as_transcriber(self, device: torch.device, batch_size: int) -> FunasrTranscriber:
+        return FunasrTranscriber(self._parts, device, batch_size)
+
+    def assets(self, output_dir: Path) -> Assets:
+        return assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve())
+
+
+class FunasrBackend(Backend):
+    """Recipes and model folders in FunASR's format."""
+
+    def resolve_recipe(self, recipe: Recipe) -> Recipe:
+        return model_folder.resolve_recipe(recipe)
+
+    def read_model_folder(self, folder: Path) -> Recipe:
+        return model_folder.read_folder(folder)
+
+    def import_remote_code(self, recipe: Recipe) -> Path | None:
+        return registry.import_remote_code(recipe)
+
+    def optimization(self, settings: Settings) -> Optimization:
+        return registry.optimization(settings)
+
+    def build_model(self, recipe: Recipe) -> FunasrModel:
+        return FunasrModel(recipe)
+
+    def export_assets(self, output_dir: Path) -> Assets:
+        recipe = model_folder.read_folder(output_dir)
+        if "remote_code" in recipe:  # the user's own code, which this run was trusted to import
+            registry.import_remote_code(recipe)
+        family = family_of(registry.look_up("model", recipe["model"]))
+        return assets.for_export(recipe, family)
+
+    def load_export(self, folder: Path) -> Weights:
+        return exporting.load_as_users_do(folder).model.state_dict()

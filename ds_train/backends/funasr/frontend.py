@@ -1,0 +1,72 @@
+"""FunASR's frontends on our filterbank, which is faster, and whose dither can be seeded."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from funasr.frontends.wav_frontend import WavFrontend, WavFrontendOnline
+from torch.nn.utils.rnn import pad_sequence
+
+from ds_train import patching
+from ds_train.backends.funasr import internals
+from ds_train.speech.fbank import Filterbank, normalize, stack_frames
+
+_INT16_SCALE = 2**15
+
+_cached_filterbank = lru_cache(Filterbank)
+
+
+def use_our_filterbank(frontend: Any) -> None:
+    """For the life of the frontend. A subclass with a forward of its own keeps it."""
+    if type(frontend).forward is WavFrontend.forward:
+        filterbank = Filterbank(
+            rate=frontend.fs,
+            mels=frontend.n_mels,
+            window=frontend.window,
+            frame_ms=frontend.frame_length,
+            shift_ms=frontend.frame_shift,
+            dither=frontend.dither,
+            snip_edges=frontend.snip_edges,
+        )
+        patching.replace(frontend, "forward", partial(_compute_features, frontend, filterbank))
+    elif isinstance(frontend, WavFrontendOnline):  # it keeps its own caching, stacking and CMVN
+        patching.replace(frontend, "forward", partial(_with_our_fbank, frontend.forward))
+
+
+def kaldi_fbank(waveform: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Our filterbank, with the arguments of FunASR's `fbank`."""
+    filterbank = _cached_filterbank(
+        rate=options["sample_frequency"],
+        mels=options["num_mel_bins"],
+        window=options["window_type"],
+        frame_ms=options["frame_length"],
+        shift_ms=options["frame_shift"],
+        dither=options["dither"],
+    )
+    return filterbank(waveform[0].float())
+
+
+def _compute_features(
+    frontend: Any, filterbank: Filterbank, waveforms: torch.Tensor, lengths: Any, **_: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Padded features, and their lengths."""
+    scale = _INT16_SCALE if frontend.upsacle_samples else 1  # FunASR's spelling
+    clips = []
+    for waveform, length in zip(waveforms, lengths, strict=True):
+        features = filterbank(waveform[:length].float() * scale)
+        features = stack_frames(features, frontend.lfr_m, frontend.lfr_n)
+        if frontend.cmvn is not None:
+            features = normalize(features, frontend.cmvn)
+        clips.append(features)
+
+    feature_lengths = torch.tensor([len(features) for features in clips])
+    if len(clips) == 1:  # the usual case, which needs no copy
+        return clips[0][None], feature_lengths
+    return pad_sequence(clips, batch_first=True), feature_lengths
+
+
+def _with_our_fbank(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with patching.Patches() as patches:
+        internals.replace_fbank(patches, kaldi_fbank)
+        return forward(*args, **kwargs)

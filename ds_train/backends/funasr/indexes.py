@@ -1,0 +1,106 @@
+"""Adapters between our index and FunASR's `index_ds`, one for each direction."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from funasr.register import tables
+
+from ds_train.backends.funasr import audio
+from ds_train.data.dataset import Location
+from ds_train.speech.audio import Clip
+from ds_train.speech.index import ManifestIndex
+
+_REGISTERED_NAME = "DsTrainIndex"
+_AUDIO_IN_A_PROMPT = re.compile(r"<\|startofspeech\|>!(.*?)<\|endofspeech\|>")
+
+
+class OurIndexForFunasr:
+    """Our index, in the shape that FunASR's datasets expect of their `index_ds`."""
+
+    def __init__(self, path: str, ds_train_index: ManifestIndex, **_: Any) -> None:
+        self._index = ds_train_index
+
+    @staticmethod
+    def dataset_options(index: ManifestIndex) -> dict[str, Any]:
+        """With these, a dataset makes this class in place of the recipe's, and hands it the index."""
+        return {"index_ds": _REGISTERED_NAME, "ds_train_index": index}
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        utterance = self._index[row]
+        return {
+            "source": audio.ClipPath.of(self._index.clip(row)),
+            "target": utterance.text,
+            "prompt": "<ASR>",
+            "source_len": int(self._index.source_len[row]),
+            "target_len": utterance.text_length,
+            **utterance.fields,
+        }
+
+    def get_source_len(self, item: Mapping[str, Any]) -> int:
+        return item["source_len"]
+
+    def get_target_len(self, item: Mapping[str, Any]) -> int:
+        return item["target_len"]
+
+
+tables.index_ds_classes[_REGISTERED_NAME] = OurIndexForFunasr
+
+
+class FunasrsOwnIndex:
+    """What a dataset has read with FunASR's own `index_ds`, as an `Index`. For chat manifests and users' classes."""
+
+    def __init__(self, path: Path, dataset: Any) -> None:
+        rows = range(len(dataset))
+        self.path = path
+        self.source_len = np.fromiter(map(dataset.get_source_len, rows), np.int32)
+        self.target_len = np.fromiter(map(dataset.get_target_len, rows), np.int32)
+        self.boundaries = [0, len(rows)]
+        self.fingerprint = hashlib.sha256(self.source_len.tobytes()).hexdigest()
+        self._dataset = dataset
+
+    def location(self, row: int) -> Location:
+        entry = entry_of(self._dataset, row)
+        key = entry.get("key") or Path(audio_of(entry) or str(row)).stem
+        return Location(str(key), str(self.path), line=None)
+
+    def clip(self, row: int) -> Clip | None:
+        path = audio_of(entry_of(self._dataset, row))
+        if not path:
+            return None
+        return audio.clip_of(path)
+
+    def text(self, row: int) -> str:
+        entry = entry_of(self._dataset, row)
+        if entry.get("assistant"):
+            answer = entry["assistant"][-1]
+        else:
+            answer = entry.get("target", "")
+        if isinstance(answer, str):
+            return answer
+        return str(answer[0])
+
+
+def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:
+    """A row of the dataset's `index_ds`. It is empty where a user's class has none that we can read."""
+    if not hasattr(dataset, "index_ds"):
+        return {}
+    entry = dataset.index_ds[row]
+    if not isinstance(entry, Mapping):
+        return {}
+    return entry
+
+
+def audio_of(entry: Mapping[str, Any]) -> str:
+    """A chat names its audio inside the user's last turn."""
+    if entry.get("user"):
+        match = _AUDIO_IN_A_PROMPT.search(str(entry["user"][-1]))
+        if match:
+            return match[1]
+    return entry.get("source", "")

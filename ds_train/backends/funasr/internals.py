@@ -1,0 +1,46 @@
+"""Where ds_train reaches into FunASR's own modules and objects. tests/test_private_names.py checks each name."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from funasr.utils import fbank, version_checker
+from funasr.utils.load_utils import load_audio_text_image_video
+
+from ds_train import patching
+from ds_train.patching import Patches
+
+# The methods of ContextualParaformer that are given lengths.
+CONTEXTUAL_METHODS = ("encode", "_calc_ctc_loss", "_calc_att_clas_loss")
+
+_NO_LIMIT = 10**9  # datasets compare it with int32 tensors
+_DATASET_OVERRIDES = {"retry": 1, "batch_size": _NO_LIMIT, "batch_size_token_max": _NO_LIMIT}
+
+
+def disable_update_check() -> None:
+    """Models that nest an AutoModel would ask PyPI for updates, whatever the recipe says."""
+    patching.replace(version_checker, "check_for_update", lambda disable=False: None)
+
+
+def replace_audio_loader(dataset_class: type, loader: Callable[..., Any]) -> None:
+    """Each dataset's module imports FunASR's loader by name, so it is replaced in each."""
+    for ancestor in dataset_class.__mro__:
+        module = sys.modules.get(ancestor.__module__)
+        if getattr(module, "load_audio_text_image_video", None) is load_audio_text_image_video:
+            patching.replace(module, "load_audio_text_image_video", loader)
+
+
+def replace_fbank(patches: Patches, function: Callable[..., Any]) -> None:
+    patches.replace(fbank, "fbank", function)
+
+
+def keep_batches_as_planned(dataset: Any) -> None:
+    """Some stock datasets would swap a failed item for a random one, and cut batches that the plan has sized."""
+    for name, value in _DATASET_OVERRIDES.items():
+        if hasattr(dataset, name):
+            patching.replace(dataset, name, value)
+
+
+def bypass_ctc_loss_module(ctc: Any, patches: Patches) -> None:
+    """FunASR calls the loss's grad_fn to find bad samples, and stage 3 wraps a submodule's output in its own."""
+    patches.replace(ctc, "ctc_loss", ctc.ctc_loss.forward)

@@ -1,0 +1,101 @@
+"""Builds a recipe's model, tokenizer and frontend with FunASR's own builder."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from funasr import AutoModel
+from funasr.models.lora.utils import mark_only_lora_as_trainable
+from torch import nn
+
+from ds_train.backends.funasr import registry
+from ds_train.backends.funasr.families import Family, family_of
+from ds_train.backends.funasr.frontend import use_our_filterbank
+from ds_train.config.recipe import Recipe
+from ds_train.errors import UserError, one_line
+from ds_train.log import quietly
+
+# FunASR's classes do not check their options, so a mistake in a recipe can come out as any of these.
+_ERRORS_OF_A_BAD_RECIPE = (
+    TypeError,
+    ValueError,
+    KeyError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    OSError,
+    RuntimeError,
+)
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """What FunASR's builder returns: the model, and the recipe with the built tokenizer and frontend in it."""
+
+    model: nn.Module
+    options: dict[str, Any]
+
+    @property
+    def family(self) -> Family:
+        return family_of(type(self.model))
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.options["tokenizer"]
+
+    @property
+    def frontend(self) -> Any:
+        return self.options["frontend"]
+
+    @property
+    def tokens(self) -> list[str]:
+        """Empty for a tokenizer that has no plain list, such as SentencePiece."""
+        return getattr(self.tokenizer, "token_list", None) or []
+
+    @property
+    def dataset_conf(self) -> dict[str, Any]:
+        return self.options.get("dataset_conf") or {}
+
+
+def build_parts(recipe: Recipe) -> ModelParts:
+    """On the host, with the recipe's seed for the initial weights. `init_param` is not loaded."""
+    registry.check_names(recipe)
+    _require_token_list(recipe)
+    threads = torch.get_num_threads()
+    try:
+        with quietly():
+            model, options = AutoModel.build_model(**_builder_arguments(recipe, threads))
+    except FileNotFoundError as error:
+        raise UserError(f"the recipe names a file that is not found: {error.filename or error}") from error
+    except _ERRORS_OF_A_BAD_RECIPE as error:
+        raise UserError(f"FunASR cannot build {recipe['model']} from this recipe: {one_line(error)}") from error
+    finally:
+        torch.set_num_threads(threads)  # an AutoModel nested in a model sets its own
+
+    parts = ModelParts(model, options)
+    if parts.frontend is not None:
+        use_our_filterbank(parts.frontend)
+    return parts
+
+
+def train_only_lora(model: nn.Module, bias: str) -> None:
+    if not any("lora_" in name for name, _ in model.named_parameters()):
+        raise UserError("lora_only=true, but the model has no LoRA tensors. Set lora_list, or llm_conf.use_lora.")
+    mark_only_lora_as_trainable(model, bias=bias)
+
+
+def _builder_arguments(recipe: Recipe, threads: int) -> Recipe:
+    arguments = copy.deepcopy(recipe)
+    arguments |= {"init_param": None, "device": "cpu", "ncpu": threads, "disable_log": True}
+    arguments["model_conf"] = arguments.get("model_conf") or {}
+    # With these, FunASR would write to the output folder, or cast the weights.
+    for key in ("output_dir", "fp16", "bf16"):
+        arguments.pop(key, None)
+    return arguments
+
+
+def _require_token_list(recipe: Recipe) -> None:
+    conf = recipe.get("tokenizer_conf") or {}
+    if recipe.get("tokenizer") == "CharTokenizer" and isinstance(conf, dict) and not conf.get("token_list"):
+        raise UserError("tokenizer_conf.token_list is not set. Add ++tokenizer_conf.token_list=<tokens.txt>.")

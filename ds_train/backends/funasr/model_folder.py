@@ -1,0 +1,120 @@
+"""Reads the model folder that `model` names, downloading it if need be, and lays a recipe over its own."""
+
+import copy
+import io
+import socket
+from collections.abc import Collection, Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from funasr.download.download_model_from_hub import download_model
+from omegaconf import OmegaConf
+
+from ds_train import distributed
+from ds_train.backends.funasr import registry
+from ds_train.checkpoint.folder import NEWEST
+from ds_train.config.recipe import Recipe
+from ds_train.errors import UserError, one_line
+
+DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
+
+# These describe one run, and would mislead whatever loads or tunes its model.
+_KEYS_OF_ONE_RUN = """
+    output_dir model_path config init_param init_token_list scope_map excludes device backend trust_remote_code
+    is_training check_latest deepspeed_config use_deepspeed
+""".split()
+_TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks wandb_token effective_save_name_excludes".split()
+# A folder records these, but a run that starts from it does not inherit them.
+_TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "profile")
+
+
+def resolve_recipe(recipe: Recipe) -> Recipe:
+    """Collective."""
+    if not isinstance(recipe.get("model"), str):
+        raise UserError("no model is given. Pass --config-path and --config-name, or ++model=<folder or hub name>.")
+    if _names_a_class(recipe):
+        return {"model_conf": {}} | recipe
+
+    base = read_folder(_download_once_per_node(recipe))
+    overrides = without_keys(recipe, ["model"])
+    base_tokenizer = base.get("tokenizer_conf")
+    uses_folders_weights = "init_param" not in overrides
+    if uses_folders_weights and isinstance(base_tokenizer, dict) and isinstance(base_tokenizer.get("token_list"), str):
+        overrides.setdefault("init_token_list", base_tokenizer["token_list"])
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(base, overrides))
+    return merged
+
+
+def read_folder(folder: Path) -> Recipe:
+    """A folder's recipe, with the folder's own weights and assets."""
+    if not any((folder / name).is_file() for name in ("config.yaml", "configuration.json")):
+        raise UserError(f"{folder} is not a model folder: it has neither config.yaml nor configuration.json")
+    try:
+        loaded = download_model(model=str(folder.resolve()), check_latest=False, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(f"cannot read the model folder {folder}: {one_line(error)}") from error
+
+    recipe: Recipe = {"model_conf": {}} | without_keys(without_run_settings(loaded), DATA_KEYS)
+    recipe["train_conf"] = without_keys(recipe.get("train_conf") or {}, _TRAIN_KEYS_OF_ONE_MACHINE)
+    recipe["init_param"] = str(_own_weights(folder, Path(loaded.get("init_param") or "")))
+    recipe["model_path"] = str(folder)
+    return recipe
+
+
+def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
+    """A deep copy."""
+    kept = copy.deepcopy(without_keys(recipe, _KEYS_OF_ONE_RUN))
+    if isinstance(kept.get("train_conf"), dict):
+        kept["train_conf"] = without_keys(kept["train_conf"], _TRAIN_KEYS_OF_ONE_RUN)
+    return kept
+
+
+def without_keys(values: Mapping[str, Any], keys: Collection[str]) -> Recipe:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def _names_a_class(recipe: Recipe) -> bool:
+    """As opposed to a folder or a hub name."""
+    name = recipe["model"]
+    if "/" in name:
+        return False
+    if registry.is_registered("model", name):
+        return True
+    # A recipe that configures its model means a class: one that remote code will register, or a misspelt one.
+    if "model_conf" not in recipe:
+        return False
+    return bool(recipe.get("trust_remote_code")) or not Path(name).is_dir()
+
+
+def _own_weights(folder: Path, listed: Path) -> Path:
+    """FunASR's own output folders list the init_param that they were tuned from, which lies elsewhere."""
+    if listed.is_file() and listed.resolve().is_relative_to(folder.resolve()):
+        return listed
+    return folder / NEWEST
+
+
+def _download_once_per_node(recipe: Recipe) -> Path:
+    """Collective. A folder that exists is not downloaded."""
+    name = recipe["model"]
+    host = socket.gethostname()
+    first_rank_of_node = distributed.gather(host).index(host)
+    folder = Path(name).expanduser()
+    with distributed.together():
+        if not folder.exists():
+            if name.startswith((".", "/", "~")):
+                raise UserError(f"model folder not found: {name}")
+            if distributed.rank() == first_rank_of_node:
+                folder = _download(recipe)
+    return distributed.gather(folder)[first_rank_of_node]
+
+
+def _download(recipe: Recipe) -> Path:
+    options = {key: recipe[key] for key in ("model", "hub", "model_revision") if key in recipe}
+    with redirect_stdout(io.StringIO()) as printed:  # FunASR prints a failure, and carries on
+        downloaded = download_model(**options, is_training=True, check_latest=False)
+    folder = Path(downloaded.get("model_path", ""))
+    if not folder.name or not folder.is_dir():
+        cause = " ".join(printed.getvalue().split())[-300:]
+        raise UserError(f"model={recipe['model']} is not a model class, a folder or a model on the hub. {cause}")
+    return folder

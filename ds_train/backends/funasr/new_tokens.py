@@ -1,0 +1,75 @@
+"""Carries trained weights over to a token list of another size."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.text import read_text
+
+_OUTPUT_ROW_SPREAD = 0.01  # of the old rows' deviation
+
+
+class TokenChange:
+    """The token list of `init_param` beside the model's. Either is empty where it is not known."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        self._old = old
+        self._new = new
+
+    def explains(self, saved: torch.Tensor, wanted: torch.Tensor) -> bool:
+        """Whether both tensors have a row for each token, and are otherwise alike."""
+        row_shape = saved.shape[1:]
+        return saved.shape == (len(self._old), *row_shape) and wanted.shape == (len(self._new), *row_shape)
+
+    def convert(self, saved: torch.Tensor, seed: int, *, is_embedding: bool) -> torch.Tensor:
+        """Old tokens keep their rows, and a new embedding is drawn like the old ones.
+
+        A new output row starts near their mean, where it cannot outscore the token that the model would have chosen.
+        """
+        saved = saved.float()
+        generator = torch.Generator().manual_seed(seed)
+        noise = torch.randn(len(self._new), *saved.shape[1:], generator=generator) * saved.std(dim=0)
+        if not is_embedding:
+            noise *= _OUTPUT_ROW_SPREAD
+        rows = saved.mean(dim=0) + noise
+
+        old_row_of = {token: row for row, token in enumerate(self._old)}
+        kept_rows = [row for row, token in enumerate(self._new) if token in old_row_of]
+        their_old_rows = [old_row_of[self._new[row]] for row in kept_rows]
+        rows[kept_rows] = saved[their_old_rows]
+        return rows
+
+    def report(self, converted_tensors: int) -> None:
+        if converted_tensors:
+            kept = len(set(self._old) & set(self._new))
+            added = len(self._new) - kept
+            log.info(f"new token list: {converted_tensors} tensors keep the rows of {kept} tokens, and {added} are new")
+        elif len(self._old) == len(self._new) and self._old != self._new:
+            changed = sum(old != new for old, new in zip(self._old, self._new, strict=True))
+            log.warning(
+                f"{changed} tokens differ from those of init_param, in a list of the same size; "
+                "rows are kept by position"
+            )
+
+
+def read_old_tokens(init_param: Path, init_token_list: Path | None) -> list[str]:
+    """From the list that the recipe names, or else from one beside the weights."""
+    if init_token_list:
+        return _read_token_list(init_token_list)
+    for name in ("tokens.txt", "tokens.json"):
+        if (init_param.parent / name).is_file():
+            return _read_token_list(init_param.parent / name)
+    return []
+
+
+def _read_token_list(path: Path) -> list[str]:
+    text = read_text(path)
+    if path.suffix != ".json":
+        return [line.rstrip() for line in text.split("\n")]
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error

@@ -1,0 +1,71 @@
+"""The passes that FunASR's models need to train rightly in mixed precision and at ZeRO stage 3, or to train faster."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from funasr.losses.label_smoothing_loss import LabelSmoothingLoss
+from funasr.models.contextual_paraformer.model import ContextualParaformer
+from funasr.models.ctc.ctc import CTC
+from torch import nn
+
+from ds_train.backends.funasr import internals
+from ds_train.backends.funasr.attention import use_additive_masks
+from ds_train.model.passes import Pass
+from ds_train.patching import Patches
+from ds_train.task import map_tensors
+
+_PREDICTOR_SUFFIXES = ("Predictor", "PredictorV2", "PredictorV3")
+
+
+def _allow_batches_of_one(model: nn.Module, patches: Patches) -> None:
+    """ContextualParaformer squeezes the lengths of a batch of one down to scalars, and then fails on them."""
+    for module in model.modules():
+        if isinstance(module, ContextualParaformer):
+            for method in internals.CONTEXTUAL_METHODS:
+                patches.wrap(module, method, _with_scalars_as_vectors)
+
+
+def _with_scalars_as_vectors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*map_tensors(args, torch.atleast_1d), **kwargs)
+
+
+def _make_ctc_safe_at_stage_3(model: nn.Module, patches: Patches) -> None:
+    for module in model.modules():
+        if isinstance(module, CTC) and isinstance(module.ctc_loss, nn.CTCLoss):
+            internals.bypass_ctc_loss_module(module, patches)
+
+
+def _keep_islands_in_fp32(model: nn.Module, patches: Patches) -> None:
+    """Losses, and Paraformer's predictor. FunASR's own fp32 blocks cover CUDA only, and leave their inputs half."""
+    for module in model.modules():
+        if isinstance(module, CTC):
+            patches.wrap(module, "forward", _with_fp32_inputs)  # its projection may still run under autocast
+            patches.wrap(module, "loss_fn", _in_fp32)
+        elif isinstance(module, LabelSmoothingLoss) or type(module).__name__.endswith(_PREDICTOR_SUFFIXES):
+            patches.wrap(module, "forward", _in_fp32)
+
+
+def _in_fp32(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not (args and isinstance(args[0], torch.Tensor)):
+        return _with_fp32_inputs(function, *args, **kwargs)  # nothing tells whose autocast to turn off
+    with torch.autocast(args[0].device.type, enabled=False):
+        return _with_fp32_inputs(function, *args, **kwargs)
+
+
+def _with_fp32_inputs(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*map_tensors(args, _to_fp32), **map_tensors(kwargs, _to_fp32))
+
+
+def _to_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_floating_point():
+        return tensor.float()
+    return tensor
+
+
+PASSES = (
+    Pass("batches of one", _allow_batches_of_one),
+    Pass("CTC for stage 3", _make_ctc_safe_at_stage_3),
+    Pass("fp32 islands", _keep_islands_in_fp32),
+)
+FAST_PASSES = (Pass("additive attention masks", use_additive_masks, cpu_only=True),)

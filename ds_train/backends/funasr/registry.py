@@ -1,0 +1,128 @@
+"""Looks names up in FunASR's registry, where a user's own classes also go."""
+
+import importlib.util
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import funasr
+import torch
+from funasr.optimizers import optim_classes
+from funasr.register import tables
+from funasr.schedulers import scheduler_classes
+
+from ds_train.config.settings import Settings
+from ds_train.engine.optimizers import MakeOptimizer, MakeScheduler, Optimization, fused_if_possible
+from ds_train.errors import UserError, one_line, unknown_name
+from ds_train.log import quietly
+
+# For each setting that names a class, FunASR's table of such classes.
+_TABLES = {
+    "model": "model_classes",
+    "encoder": "encoder_classes",
+    "decoder": "decoder_classes",
+    "predictor": "predictor_classes",
+    "specaug": "specaug_classes",
+    "normalize": "normalize_classes",
+    "frontend": "frontend_classes",
+    "tokenizer": "tokenizer_classes",
+    "dataset": "dataset_classes",
+    "dataset_conf.index_ds": "index_ds_classes",
+    "dataset_conf.batch_sampler": "batch_sampler_classes",
+    "dataset_conf.preprocessor_speech": "preprocessor_classes",
+    "dataset_conf.preprocessor_text": "preprocessor_classes",
+}
+
+
+def is_registered(setting: str, name: object) -> bool:
+    return name in getattr(tables, _TABLES[setting])
+
+
+def is_stock(registered: Any) -> bool:
+    """Whether a class or a function is FunASR's, and not a user's."""
+    return registered.__module__.startswith("funasr.")
+
+
+def look_up(setting: str, name: str) -> Any:
+    table = getattr(tables, _TABLES[setting])
+    if name in table:
+        return table[name]
+    # FunASR registers a class by importing its module, and keeps quiet when that fails.
+    for module, cause in funasr.get_import_errors().items():
+        words_of_module = module.lower().replace("_", "").split(".")
+        if name.lower() in words_of_module:
+            raise UserError(f"{setting}={name} is not available, because {module} did not import: {cause}")
+    raise unknown_name(setting, name, table)
+
+
+def check_names(recipe: Mapping[str, Any]) -> None:
+    """FunASR would fail on a misspelt component with "'NoneType' object is not callable"."""
+    for setting in _TABLES:
+        for name in _names_given(recipe, setting):
+            look_up(setting, name)
+
+
+def optimization(settings: Settings) -> Optimization:
+    return Optimization(_optimizer(settings), _scheduler(settings))
+
+
+def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
+    """Returns the file. Stock recipes trust code without having any, so only a file that was named must exist."""
+    name = str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
+    model_folder = Path(recipe.get("model_path") or ".")
+    for path in (Path(name), model_folder / name):
+        if path.is_file():
+            _import_file(path.resolve())
+            return path.resolve()
+    if "remote_code" in recipe:
+        raise UserError(f"remote_code not found: {name}")
+    return None
+
+
+def _names_given(recipe: Mapping[str, Any], setting: str) -> list[str]:
+    """A model with two tokenizers lists them, or separates them with a comma."""
+    section, _, key = setting.rpartition(".")
+    if section:
+        recipe = recipe.get(section) or {}
+    value = recipe.get(key)
+    if isinstance(value, str):
+        return value.split(",")
+    if isinstance(value, list):
+        return value
+    return []
+
+
+def _optimizer(settings: Settings) -> MakeOptimizer:
+    if settings.optim not in optim_classes:
+        raise unknown_name("optim", settings.optim, optim_classes)
+    optimizer_class = optim_classes[settings.optim]
+    if optimizer_class.__module__ == "funasr.optimizers.sgd":
+        # That is torch's SGD with a default rate, and it hides the fused kernel.
+        return fused_if_possible(torch.optim.SGD, {"lr": 0.1, **settings.optim_conf})
+    return fused_if_possible(optimizer_class, settings.optim_conf)
+
+
+def _scheduler(settings: Settings) -> MakeScheduler | None:
+    if settings.scheduler is None:
+        return None
+    if settings.scheduler not in scheduler_classes:
+        raise unknown_name("scheduler", settings.scheduler, scheduler_classes)
+    return partial(scheduler_classes[settings.scheduler], **settings.scheduler_conf)
+
+
+def _import_file(path: Path) -> None:
+    already_imported = getattr(sys.modules.get(path.stem), "__file__", None) == str(path)
+    if already_imported:
+        return
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for the modules beside it
+    sys.modules.setdefault(path.stem, module)
+    try:
+        with quietly():
+            spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"remote_code {path} failed to import: {one_line(error)}") from error

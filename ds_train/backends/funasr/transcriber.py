@@ -1,0 +1,90 @@
+"""Decodes with the model's own `inference`, as stock FunASR does."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ds_train.backends.funasr import audio
+from ds_train.backends.funasr.datasets import FunasrDataset
+from ds_train.backends.funasr.indexes import audio_of
+from ds_train.backends.funasr.model import ModelParts
+from ds_train.checkpoint.weights import Weights
+from ds_train.data.corpus import Corpus
+from ds_train.errors import UserError
+from ds_train.log import quietly
+from ds_train.speech.audio import BadUtterance
+
+_CHAT_ROLES = ("system", "user", "assistant")
+
+
+class FunasrTranscriber:
+    """A `Transcriber` for any FunASR model that has `inference`."""
+
+    def __init__(self, parts: ModelParts, device: torch.device, batch_size: int) -> None:
+        _require_transcription(parts)
+        self.device = device
+        self.batch_size = batch_size if _decodes_batches(parts) else 1
+        self._model: Any = parts.model
+        self._family = parts.family
+        self._sample_rate = parts.frontend.fs
+        self._options = {
+            **{key: value for key, value in parts.options.items() if key != "model"},
+            **self._family.decode_options,
+            "device": str(device),
+            "batch_size": self.batch_size,
+            self._family.rate_option: self._sample_rate,
+        }
+
+    def load(self, weights: Weights) -> None:
+        model = self._model
+        model.load_state_dict(weights, strict=False)  # beam search adds names of its own to the model
+        if hasattr(model, "on_pretrained_model_loaded"):
+            model.on_pretrained_model_loaded(frozenset(weights))
+        model.to(self.device)
+        model.train(False)
+
+    def transcribe(self, corpus: Corpus[FunasrDataset], ids: Sequence[int]) -> dict[int, str]:
+        inputs = {}
+        for item_id in ids:
+            dataset, row = corpus.find(item_id)
+            with suppress(BadUtterance):
+                inputs[item_id] = self._read_input(dataset.entry(row))
+        if not inputs:
+            return {}
+
+        with torch.no_grad(), quietly():
+            keys = [str(item_id) for item_id in inputs]
+            returned = self._model.inference(data_in=list(inputs.values()), key=keys, cache={}, **self._options)
+        texts: dict[str, str] = {}
+        if returned:  # Paraformer returns [] when no token fires
+            for result in returned[0]:
+                texts.setdefault(result["key"], result.get("text", ""))  # of an n-best list, the first is the best
+        return {item_id: texts.get(str(item_id), "") for item_id in inputs}
+
+    def _read_input(self, entry: Mapping[str, Any]) -> Any:
+        samples = audio.load(audio_of(entry), self._sample_rate)  # for a chat too, to find out whether it can be read
+        if not self._family.decodes_chats:
+            return samples
+        messages = []
+        for turn in zip(*(entry[role] for role in _CHAT_ROLES), strict=False):
+            messages += [{"role": role, "content": text} for role, text in zip(_CHAT_ROLES, turn, strict=True)]
+        return messages
+
+
+def _require_transcription(parts: ModelParts) -> None:
+    reason = parts.family.cannot_transcribe
+    if not reason and not hasattr(parts.model, "inference"):
+        reason = "it has no inference method"
+    if reason:
+        name = type(parts.model).__name__
+        raise UserError(f"{name} has no error rate: {reason}. Rank by loss, without train_conf.decode.")
+
+
+def _decodes_batches(parts: ModelParts) -> bool:
+    # Without CTC, the Conformer family has only its beam search, which takes one utterance.
+    needs_ctc = getattr(parts.model, "inference_batch_ctc", None) is not None
+    if needs_ctc and getattr(parts.model, "ctc", None) is None:
+        return False
+    return parts.family.decodes_batches

@@ -1,0 +1,107 @@
+"""Turns a recipe into typed settings, and points out the keys that nothing will read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from ds_train.config.recipe import Recipe
+from ds_train.config.settings import DataSettings, Settings, TrainSettings
+from ds_train.errors import UserError, closest
+from ds_train.log import log
+
+_ALSO_AT_TOP_LEVEL = ("use_deepspeed", "deepspeed_config", "use_fsdp")
+# These need no effect: FunASR never reads the first three, and the engine makes the others needless.
+_HARMLESS_TRAIN_KEYS = [
+    "avg_checkpoint_interval",
+    "best_model_criterion",
+    "val_scheduler_criterion",
+    "find_unused_parameters",
+    "use_ddp",
+]
+# FunASR's own classes read these, or stock recipes carry them.
+_FUNASR_KEYS = """
+    model model_path model_revision hub check_latest is_training disable_update disable_log disable_pbar log_level
+    ncpu ngpu debug use_ddp fp16 bf16 config normalize specaug frontend tokenizer encoder decoder predictor llm
+    token_lists seg_dicts token_list vocab_size input_size batch_size ctc_weight ctc_vocab_size ctc_tokenizer
+    detach_ctc_decoder decoding_ctc_weight beam_size keywords language jieba_usr_dict
+    max_length max_new_tokens chunk_size audio_encoder audio_adaptor adaptor seaco_decoder ctc_decoder ctc_conf
+""".split()
+_FUNASR_DATA_KEYS = """
+    buffer_size dataloader persistent_workers preprocessor_speech preprocessor_text preprocessor_noise retry seaco_id
+    int_pad_value float_pad_value sos eos prompt prompt_classes batch_size_scale_ratio_max batch_size_token_max
+    audio_adaptor_downsample_rate audio_encoder_downsample_rate audio_downsample_rate multiturn_num_max do_think
+    sys_prompt use_dynamic_output_ratio ctc_tokenizer min_token_length rank_split save_meta
+""".split()
+
+
+def parse_settings(recipe: Mapping[str, Any]) -> Settings:
+    """A key of `train_conf` that looks like a misspelt setting is an error. Other unknown keys are let through."""
+    train_conf = _section(recipe, "train_conf")
+    for key in _ALSO_AT_TOP_LEVEL:
+        if key in recipe:
+            train_conf[key] = recipe[key]
+
+    for key in _unknown_train_keys(train_conf):
+        match = closest(key, TrainSettings.model_fields)
+        if match:
+            raise UserError(f"train_conf.{key} is not a setting. Did you mean train_conf.{match}?")
+
+    values = {**recipe, "train_conf": train_conf, "dataset_conf": _section(recipe, "dataset_conf")}
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        raise UserError(_describe(error)) from error
+
+
+def warn_of_unknown_keys(recipe: Mapping[str, Any]) -> None:
+    for key in _unknown_train_keys(_section(recipe, "train_conf")):
+        _warn(f"train_conf.{key}", closest(key, Settings.model_fields))
+
+    top_level_keys = [*Settings.model_fields, *_ALSO_AT_TOP_LEVEL, *_FUNASR_KEYS]
+    for key in _unknown_keys(recipe, top_level_keys):
+        if key in TrainSettings.model_fields:
+            _warn(key, f"train_conf.{key}")
+        else:
+            _warn(key, closest(key, top_level_keys))
+
+    data_keys = [*DataSettings.model_fields, *_FUNASR_DATA_KEYS]
+    for key in _unknown_keys(_section(recipe, "dataset_conf"), data_keys):
+        _warn(f"dataset_conf.{key}", closest(key, data_keys))
+
+
+def _describe(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    setting = ".".join(map(str, problem["loc"][:2]))
+    if not isinstance(problem["input"], Mapping):
+        setting += f"={problem['input']!r}"
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{setting}: {reason}"
+
+
+def _section(recipe: Mapping[str, Any], name: str) -> Recipe:
+    section = recipe.get(name) or {}
+    if not isinstance(section, Mapping):
+        raise UserError(f"{name} must be a mapping of settings, not {section!r}")
+    return {str(key): value for key, value in section.items()}
+
+
+def _unknown_train_keys(train_conf: Recipe) -> list[str]:
+    known = {*TrainSettings.model_fields, *_HARMLESS_TRAIN_KEYS, "disable_gpu_cache"}
+    return [key for key in train_conf if key not in known]
+
+
+def _unknown_keys(section: Mapping[str, Any], known: Sequence[str]) -> list[str]:
+    """Recipes give any component as a pair of keys, `x` and `x_conf`, so such a pair counts as known."""
+    keys = [str(key) for key in section]
+    components = {key for key in keys if f"{key}_conf" in keys}
+    component_options = {f"{key}_conf" for key in [*keys, *known]}
+    accepted = {*known, *components, *component_options}
+    return [key for key in keys if key not in accepted]
+
+
+def _warn(key: str, suggestion: str | None) -> None:
+    message = f"{key} is not a setting of the trainer."
+    if suggestion:
+        message += f" Did you mean {suggestion}?"
+    log.warning(message)

@@ -1,0 +1,95 @@
+"""Reads a user's DeepSpeed JSON, and gives typed access to its values."""
+
+import json
+import re
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.text import read_text
+
+T = TypeVar("T")
+
+# The shipped files are beside this one in a wheel, and at the top of a checkout.
+_SHIPPED_FOLDERS = (Path(__file__).parent / "ds_configs", Path(__file__).parents[2] / "ds_configs")
+_BOOLEAN_OR_NUMBER = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
+
+
+class ZeroJson:
+    """The contents of a DeepSpeed JSON. Its errors and warnings name the file."""
+
+    def __init__(self, as_written: dict[str, Any], name: str = "") -> None:
+        self.name = name
+        self.as_written = as_written
+        self.values: dict[str, Any] = _normalised(as_written)
+
+    @classmethod
+    def read(cls, name: str) -> "ZeroJson":
+        """`name` is a path, or the name of a shipped file such as `zero2`."""
+        path = _find(name)
+        try:
+            values = json.loads(read_text(path), object_pairs_hook=partial(_without_duplicates, path))
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+        except RecursionError:
+            raise UserError(f"{path}: nested too deeply") from None
+        if not isinstance(values, dict):
+            raise UserError(f"{path} must hold one JSON object")
+        return cls(values, name)
+
+    def as_type(self, key: str, value: object, kind: type[T]) -> T:
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            raise UserError(f"{self.name}: {key}={value!r}: {error.errors()[0]['msg']}") from error
+
+    def section(self, key: str) -> dict[str, Any]:
+        return self.as_type(key, self.values.get(key, {}), dict)
+
+    def is_enabled(self, section: str) -> bool | None:
+        """None where the file does not say."""
+        value = self.section(section).get("enabled")
+        if value is None:
+            return None
+        return self.as_type(f"{section}.enabled", value, bool)
+
+    def warn_of_conflict(self, in_json: str, in_recipe: str) -> None:
+        log.warning(f"{in_json} in {self.name} wins over the recipe's {in_recipe}")
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+
+    shipped = {}
+    for folder in _SHIPPED_FOLDERS:
+        for file in sorted(folder.glob("*.json")):
+            shipped[file.stem] = file
+    stem = name.removesuffix(".json")
+    if stem not in shipped:
+        raise UserError(f"DeepSpeed config not found: {name}. Shipped names: {', '.join(shipped)}")
+    return shipped[stem]
+
+
+def _without_duplicates(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise UserError(f"{path}: {key} is given twice")
+    return dict(pairs)
+
+
+def _normalised(value: Any) -> Any:
+    """Without "auto", and with "16", 16.0 and "true" as what they mean, however a tool has saved them."""
+    if isinstance(value, dict):
+        return {key: _normalised(item) for key, item in value.items() if item not in ("auto", None)}
+    if isinstance(value, str) and _BOOLEAN_OR_NUMBER.fullmatch(value.strip().lower()):
+        value = json.loads(value.lower())
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

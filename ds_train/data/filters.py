@@ -1,0 +1,68 @@
+"""The recipe's limits on length, and the rows that each of them leaves out."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ds_train.config.settings import DataSettings
+from ds_train.data.dataset import Filter
+from ds_train.data.plan import BUFFER_SAMPLERS
+
+# `max_token_length` is applied twice, with two defaults: when a manifest is read, and by the sampler.
+_DEFAULT_MAX_TOTAL_LENGTH = 2200
+_DEFAULT_MAX_SAMPLER_LENGTH = 2048
+
+
+class _Limit(NamedTuple):
+    side: Literal["under", "over"]  # of the limit, on which a row is left out
+    setting: str
+    value: float
+    lengths: np.ndarray
+
+    def excludes(self) -> np.ndarray:
+        if self.side == "under":
+            return self.lengths < self.value
+        return self.lengths > self.value
+
+
+def length_filters(
+    settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, *, already_filtered: bool = False
+) -> list[Filter]:
+    """A row is listed under the first limit that excludes it.
+
+    `already_filtered` is for a reader that applies the manifest's limits itself, which leaves only the sampler's.
+    """
+    limits = []
+    if not already_filtered:
+        limits += _manifest_limits(settings, source_len, target_len)
+    if settings.batch_sampler in BUFFER_SAMPLERS:
+        limits.append(_sampler_limit(settings, source_len))
+
+    remaining = source_len >= 0  # an item of unknown length is unreadable, and is listed as such when it is loaded
+    filters = []
+    for limit in limits:
+        excluded = remaining & limit.excludes()
+        if excluded.any():
+            reason = f"{limit.side} dataset_conf.{limit.setting}={limit.value:g}"
+            filters.append(Filter(reason, np.flatnonzero(excluded)))
+            remaining &= ~excluded
+    return filters
+
+
+def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray) -> list[_Limit]:
+    max_total_length = settings.max_token_length or _DEFAULT_MAX_TOTAL_LENGTH
+    return [
+        _Limit("under", "min_source_length", settings.min_source_length, source_len),
+        _Limit("over", "max_source_length", settings.max_source_length, source_len),
+        _Limit("under", "min_target_length", settings.min_target_length, target_len),
+        _Limit("over", "max_target_length", settings.max_target_length, target_len),
+        _Limit("over", "max_token_length", max_total_length, source_len + target_len),
+    ]
+
+
+def _sampler_limit(settings: DataSettings, source_len: np.ndarray) -> _Limit:
+    if settings.batch_type == "example":
+        scaled_lengths = source_len / settings.length_scale_source
+        return _Limit("over", "max_token_length", settings.max_token_length or math.inf, scaled_lengths)
+    return _Limit("over", "max_token_length", settings.max_token_length or _DEFAULT_MAX_SAMPLER_LENGTH, source_len)

@@ -1,0 +1,50 @@
+"""Corrections to how DeepSpeed starts, and to what it leaves in a model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from ds_train import torch_internals
+from ds_train.engine.internals.partitions import is_sharded
+
+_STAGE_3_ATTRIBUTE = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|parameters|params)")
+
+
+def skip_shared_memory_op() -> None:
+    """On CPU DeepSpeed would compile an op that training does not use."""
+    # Not `patching.replace`: DeepSpeed fills this table when it is first read, by probing every op with the compiler.
+    compatible_ops = vars(deepspeed.ops).setdefault("__compatible_ops__", {})
+    compatible_ops["deepspeed_shm_comm"] = False
+
+
+def torch_optimizer(engine: Any) -> torch.optim.Optimizer:
+    """Without the wrapper that DeepSpeed adds for ZeRO or for half weights."""
+    return getattr(engine.optimizer, "optimizer", engine.optimizer)
+
+
+def share_masters_with_weights(engine: Any) -> None:
+    """In fp32, stage 3 holds each partition twice: as the weights, and as their master. Make the two one."""
+    zero = engine.optimizer
+    for master, weights in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
+        if (master.dtype, master.device, master.shape) == (weights.dtype, weights.device, weights.shape):
+            master.data = weights.data
+
+
+@contextmanager
+def stage_3_attributes_removed_afterwards(model: nn.Module) -> Iterator[None]:
+    """Stage 3 leaves attributes on each module, which a later engine would pick up."""
+    own_attributes = [(module, set(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, own in own_attributes:
+            if is_sharded(module):
+                torch_internals.reset_parameter_table(module)
+                for name in vars(module).keys() - own:
+                    if _STAGE_3_ATTRIBUTE.fullmatch(name):
+                        delattr(module, name)

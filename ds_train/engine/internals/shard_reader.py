@@ -1,0 +1,138 @@
+"""Reads DeepSpeed's shards as whole named tensors, whatever stage and world size wrote them.
+
+A checkpoint has model files (one, or at stage 3 one for each rank) and, under ZeRO, an optimizer file for each rank.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.utils.tensor_fragment import fragment_address
+
+from ds_train.checkpoint.weights import Weights, load_file
+from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record, is_moment
+from ds_train.errors import UserError
+
+# Shards hold instances of these. They are plain data, and safe to load.
+_PLAIN_CLASSES: list[Any] = [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
+
+
+class _Fragment(NamedTuple):
+    """Where a rank's part of a parameter lies in one of its flat masters."""
+
+    name: str
+    group: int
+    elements: slice
+
+
+def read_shards(folder: Path) -> SavedState:
+    """Unlike DeepSpeed's own loader, this runs no pickled code."""
+    with torch.serialization.safe_globals(_PLAIN_CLASSES):
+        model_files = _load_by_rank(folder, "*model_states.pt")
+        optimizer_files = _load_by_rank(folder, "*optim_states.pt")
+    if not model_files:
+        raise UserError(f"{folder} holds no DeepSpeed checkpoint")
+    model = model_files[0]
+    shards = [file["optimizer_state_dict"] for file in optimizer_files]
+    if model.get("param_shapes") and len(shards) != model["dp_world_size"]:
+        raise UserError(f"{folder} holds the shards of {len(shards)} of its {model['dp_world_size']} ranks")
+
+    optimizer: OptimizerState | None
+    if shards:
+        masters, optimizer = _read_sharded_optimizer(model, shards)
+    else:
+        masters, optimizer = _read_unsharded_optimizer(model)
+
+    # The module's own tensors may be rounded to half precision, or at stage 3 empty. The masters are exact.
+    weights = dict(model["module"]) | masters
+    if shards and shards[0]["zero_stage"] == 3:
+        weights |= _read_frozen_parameters(model_files)
+    ties = engine_record(model).get("ties", model.get("shared_params") or {})
+    weights |= {alias: weights[owner] for alias, owner in ties.items()}
+    return SavedState(weights, optimizer, extras=model)
+
+
+def _load_by_rank(folder: Path, pattern: str) -> list[Any]:
+    def ranks_in_name(path: Path) -> list[int]:
+        return [int(digits) for digits in re.findall(r"rank_(\d+)", path.name)]
+
+    return [load_file(path) for path in sorted(folder.glob(pattern), key=ranks_in_name)]
+
+
+def _read_unsharded_optimizer(model: dict[str, Any]) -> tuple[Weights, OptimizerState | None]:
+    """At stage 0 its state is in the model's file, by number. Only our own record says which parameter that is."""
+    names = engine_record(model).get("trained")
+    if names is None:
+        return {}, None
+
+    saved = model["optimizer"]
+    masters: Weights = {}
+    if "fp32_groups" in saved:  # the weights are half, and a wrapper holds the masters and the torch optimizer
+        tensors = [master.detach() for group in saved["fp32_groups"] for master in group]
+        masters = dict(zip(names, tensors, strict=True))
+        saved = saved["optimizer_state_dict"]
+    states = {names[number]: state for number, state in saved["state"].items()}
+    return masters, OptimizerState.from_unsharded(states)
+
+
+def _read_sharded_optimizer(model: dict[str, Any], shards: list[dict[str, Any]]) -> tuple[Weights, OptimizerState]:
+    shapes = {name: shape for group in model["param_shapes"] for name, shape in group.items()}
+    masters: dict[str, SplitTensor] = defaultdict(SplitTensor)
+    optimizer = OptimizerState()
+    for shard in shards:
+        if shard["zero_stage"] == 3:
+            flat_masters = shard["fp32_flat_groups"]
+            states = shard["optimizer_state_dict"]["state"]
+            fragments = _fragments_at_stage_3(shapes, flat_masters, ranks=len(shards))
+        else:
+            flat_masters = shard["single_partition_of_fp32_groups"]
+            states = shard["base_optimizer_state"]["state"]
+            fragments = _fragments_at_stages_1_and_2(shard)
+
+        for name, group, elements in fragments:
+            masters[name].parts.append(flat_masters[group].detach()[elements])
+            for key, value in states.get(group, {}).items():
+                if is_moment(value):
+                    optimizer.append_moment(key, name, value[elements])
+                elif value is not None:
+                    optimizer.scalars[key] = value
+
+    whole_masters = {name: masters[name].read_whole(shape) for name, shape in shapes.items()}
+    return whole_masters, optimizer
+
+
+def _fragments_at_stages_1_and_2(shard: dict[str, Any]) -> Iterator[_Fragment]:
+    for group, addresses in enumerate(shard["param_slice_mappings"]):
+        for name, address in addresses.items():
+            yield _Fragment(name, group, slice(address.start, address.start + address.numel))
+
+
+def _fragments_at_stage_3(
+    shapes: dict[str, torch.Size], flat_masters: list[torch.Tensor], ranks: int
+) -> Iterator[_Fragment]:
+    """Every rank holds an equal, padded part of each parameter, one after another."""
+    group = 0
+    offset = 0
+    for name, shape in shapes.items():
+        count = math.ceil(shape.numel() / ranks)
+        if count > 0 and offset == flat_masters[group].numel():
+            group += 1
+            offset = 0
+        yield _Fragment(name, group, slice(offset, offset + count))
+        offset += count
+
+
+def _read_frozen_parameters(model_files: list[dict[str, Any]]) -> Weights:
+    """Stage 3 shards these too. They have no master, so each rank's part is in its model file."""
+    shapes = model_files[0]["frozen_param_shapes"] or {}
+    weights = {}
+    for name, shape in shapes.items():
+        parts = [file["frozen_param_fragments"][name].flatten() for file in model_files]
+        weights[name] = SplitTensor(parts).read_whole(shape)
+    return weights

@@ -1,0 +1,47 @@
+"""Writes DeepSpeed's shards so that a failure on one rank does not leave the others at a barrier."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+
+from ds_train import patching
+from ds_train.distributed import save_tensors
+from ds_train.engine.saved_state import WrittenShards
+
+
+def write_shards(engine: Any, folder: Path, client_state: dict[str, Any]) -> WrittenShards:
+    """Collective. The folder's name is the checkpoint's tag."""
+    writer = _ErrorHoldingWriter()
+    patching.replace(engine, "checkpoint_engine", writer)
+    # DeepSpeed would copy zero_to_fp32.py into every checkpoint. It also installs that script as a command.
+    patching.replace(engine, "_copy_recovery_script", lambda path: None)
+    engine.save_checkpoint(str(folder.parent), folder.name, client_state, save_latest=False)
+    return writer.written
+
+
+class _ErrorHoldingWriter(TorchCheckpointEngine):
+    """Holds an error back until DeepSpeed's save has passed all its barriers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written = WrittenShards()
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        with self._holding_errors():
+            Path(path).mkdir(parents=True, exist_ok=True)
+
+    def save(self, state_dict: Any, path: str) -> None:
+        file = Path(path)
+        with self._holding_errors():
+            save_tensors(state_dict, file)
+            self.written.sizes[file.name] = file.stat().st_size
+
+    @contextmanager
+    def _holding_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.written.errors.append(error)

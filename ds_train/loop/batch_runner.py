@@ -1,0 +1,63 @@
+"""Runs the model on one batch, for training and for validation alike."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from ds_train.data.batches import Batch
+from ds_train.data.seeds import seed_all
+from ds_train.engine.engine import Engine
+from ds_train.errors import RankError, one_line
+from ds_train.loop.watchdog import Watchdog
+from ds_train.metrics.totals import DeviceTotals, TotalsReducer
+from ds_train.model.buffers import BufferSnapshot, saved_buffers
+from ds_train.model.memory import is_out_of_memory
+from ds_train.task import ModelOutput
+
+
+class BatchRunner:
+    """What a training step and a validation share: seeding, weighting, fillers, and naming a batch that fails."""
+
+    def __init__(self, engine: Engine, watchdog: Watchdog, *, equal_weights: bool) -> None:
+        self.engine = engine
+        self.watchdog = watchdog
+        self.reducer = TotalsReducer()
+        self._equal_weights = equal_weights
+        self._buffers = saved_buffers(engine.model)
+
+    def forward(self, batch: Batch, totals: DeviceTotals) -> ModelOutput:
+        """The model's output, with the weight that the batch counts for. Its stats are added to `totals`."""
+        if batch.seed is not None:
+            seed_all(batch.seed, self.engine.device)
+        output = self.engine.forward(batch.inputs)
+        if batch.is_filler:
+            return replace(output, weight=torch.zeros_like(output.weight))
+        if self._equal_weights:
+            output = replace(output, weight=torch.ones_like(output.weight))
+        totals.add(output.stats, output.weight)
+        return output
+
+    def snapshot_buffers(self) -> BufferSnapshot:
+        return BufferSnapshot(self._buffers)
+
+    @contextmanager
+    def running(self, batch: Batch) -> Iterator[None]:
+        """Around a batch's forward and backward: names it if they fail, and lets a filler leave no trace."""
+        buffers_before = self.snapshot_buffers() if batch.is_filler else None
+        self.watchdog.beat()
+        try:
+            yield
+        except Exception as error:
+            name = f"the batch of {len(batch.keys)} utterances ({batch.length} frames): {', '.join(batch.keys)}"
+            if is_out_of_memory(error):
+                raise RankError(
+                    f"out of memory on {name}\n  {one_line(error)}\n"
+                    "  The last checkpoint is whole. Lower dataset_conf.batch_size and run the same command again."
+                ) from error
+            self.watchdog.activity = f"running {name}"
+            raise
+        if buffers_before is not None:
+            buffers_before.restore()
+        self.watchdog.beat()

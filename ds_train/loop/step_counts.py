@@ -1,0 +1,45 @@
+"""What the ranks tell each other in every step, in the same all-reduce as the stats."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ds_train.data.batches import StepBatches
+
+
+class StepFlags(NamedTuple):
+    """Things that one rank notices by itself, and on which all ranks must act at the same step."""
+
+    interrupted: bool  # Ctrl-C
+    terminated: bool  # another signal, or the launcher's death
+    save_committed: bool  # rank 0 has finished a save in the background
+
+
+@dataclass(frozen=True)
+class StepCounts:
+    """Sums over all ranks, and so the same on each."""
+
+    weight: float
+    items: int
+    length: int
+    unreadable: int
+    layer_checksums: float
+    squared_layer_checksums: float
+    flags: StepFlags  # each true if it was on any rank
+
+    @staticmethod
+    def pack(step: StepBatches, weight: torch.Tensor, layer_checksum: int, flags: StepFlags) -> torch.Tensor:
+        """This rank's counts as a vector, in the order of the fields. The weight never leaves the device."""
+        real_batches = [batch for batch in step.batches if not batch.is_filler]
+        items = sum(len(batch.keys) for batch in real_batches)
+        length = sum(batch.length for batch in real_batches)
+        counts = [items, length, len(step.unreadable), layer_checksum, layer_checksum**2, *flags]
+        on_host = torch.tensor(counts, dtype=torch.float64)
+        return torch.cat([weight[None], on_host.to(weight.device)])
+
+    @classmethod
+    def unpack(cls, sums: list[float]) -> "StepCounts":
+        weight, items, length, unreadable, checksums, squared_checksums, *flag_counts = sums
+        flags = StepFlags(*(count > 0 for count in flag_counts))
+        return cls(weight, int(items), int(length), int(unreadable), checksums, squared_checksums, flags)

@@ -1,0 +1,1 @@
+"""Passes over a plain torch module: precision, recomputation and fast layers. Nothing here knows of DeepSpeed."""

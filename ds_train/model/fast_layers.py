@@ -1,0 +1,92 @@
+"""The passes of `train_conf.fast` for torch's own layers. Each computes the same, with other rounding or draws."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ds_train.model.passes import Pass
+from ds_train.patching import Patches
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+_MASK_OFFSETS = 2**20  # so many different masks a dropout layer can draw
+
+
+def _stock_layers(model: nn.Module, kind: type[Layer]) -> Iterator[Layer]:
+    """A subclass, or a layer whose forward has been replaced, may compute something else."""
+    for layer in model.modules():
+        if type(layer) is kind and "forward" not in vars(layer):
+            yield layer
+
+
+def _use_channels_last_conv2d(model: nn.Module, patches: Patches) -> None:
+    for layer in _stock_layers(model, nn.Conv2d):
+        if layer.padding_mode == "zeros":
+            patches.replace(layer, "forward", partial(_channels_last_conv2d, layer))
+
+
+def _channels_last_conv2d(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tensor:
+    # The parameter itself keeps its layout, which ZeRO's flat partitions rely on.
+    weight = layer.weight.to(memory_format=torch.channels_last)
+    return functional.conv2d(inputs, weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+
+def _use_channels_last_conv1d(model: nn.Module, patches: Patches) -> None:
+    for layer in _stock_layers(model, nn.Conv1d):
+        if layer.groups > 1 and layer.padding_mode == "zeros":
+            patches.replace(layer, "forward", partial(_channels_last_conv1d, layer))
+
+
+def _channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor) -> torch.Tensor:
+    """Only images have a channels-last layout, so each sequence becomes an image of height one."""
+    if inputs.dim() != 3 or isinstance(layer.padding, str):
+        return nn.Conv1d.forward(layer, inputs)
+    images = inputs.unsqueeze(2).contiguous(memory_format=torch.channels_last)
+    outputs = functional.conv2d(
+        images,
+        layer.weight.unsqueeze(2),
+        layer.bias,
+        stride=(1, *layer.stride),
+        padding=(0, *layer.padding),
+        dilation=(1, *layer.dilation),
+        groups=layer.groups,
+    )
+    return outputs.squeeze(2)
+
+
+def _use_pooled_dropout(model: nn.Module, patches: Patches) -> None:
+    for layer in _stock_layers(model, nn.Dropout):
+        if 0 < layer.p < 1:
+            patches.replace(layer, "forward", partial(_pooled_dropout, layer))
+
+
+def _pooled_dropout(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
+    """Drawing a mask costs more than applying it. So one number is drawn: where to cut it from a long one."""
+    if not layer.training:
+        return inputs
+    size = inputs.numel()
+    next_power_of_two = 1 << size.bit_length()  # so that a few pools serve all sizes
+    pool = _mask_pool(layer.p, inputs.dtype, max(_MASK_OFFSETS, next_power_of_two))
+    offset = int(torch.randint(_MASK_OFFSETS, ()))
+    mask = pool[offset : offset + size].view(inputs.shape)
+    return inputs * mask
+
+
+@cache
+@torch.inference_mode(False)
+def _mask_pool(rate: float, dtype: torch.dtype, longest_mask: int) -> torch.Tensor:
+    """It depends on its arguments alone, so it is the same on every rank and after a resume."""
+    draws = torch.rand(longest_mask + _MASK_OFFSETS, generator=torch.Generator().manual_seed(0))
+    is_kept = draws.ge_(rate)
+    return is_kept.div_(1 - rate).to(dtype)
+
+
+FAST_LAYERS = (
+    Pass("channels-last 2-D convolutions", _use_channels_last_conv2d),
+    Pass("channels-last grouped 1-D convolutions", _use_channels_last_conv1d, cpu_only=True),
+    Pass("dropout masks cut from a pool", _use_pooled_dropout, cpu_only=True),
+)

@@ -1,0 +1,37 @@
+"""The one mechanism by which a model is changed for training, and changed back afterwards."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ds_train.patching import Patches
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A change to how some layers compute. Their classes, parameters and names stay, and so do the checkpoints.
+
+    `apply` makes every change through the `Patches` that it is given, which is how the change is undone.
+    """
+
+    name: str  # for the log
+    apply: Callable[[nn.Module, Patches], None]
+    cpu_only: bool = False
+
+
+@contextmanager
+def applied(model: nn.Module, passes: Iterable[Pass], device: torch.device) -> Iterator[list[str]]:
+    """Apply the passes in order, for the length of the block. Yields the names of those that replaced something."""
+    names = []
+    with Patches() as patches:
+        for model_pass in passes:
+            if model_pass.cpu_only and device.type != "cpu":
+                continue
+            count_before = patches.count
+            model_pass.apply(model, patches)
+            if patches.count > count_before:
+                names.append(model_pass.name)
+        yield names

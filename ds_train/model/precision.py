@@ -1,0 +1,95 @@
+"""Runs a model's forward in a given precision. Which one is decided in startup/precision.py."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ds_train.model.passes import Pass
+from ds_train.patching import Patches
+from ds_train.torch_internals import AnyConvolution, NormWithStatistics
+
+_LAYERS_THAT_NEED_ONE_DTYPE = (nn.Linear, AnyConvolution, nn.LayerNorm, nn.GroupNorm, NormWithStatistics, nn.RNNBase)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The number formats of a run. The optimizer always steps fp32 weights."""
+
+    name: str
+    dtype: torch.dtype  # of matrix products
+    half_weights: bool = False  # the model holds weights of that dtype, and the engine their fp32 masters
+
+    @property
+    def scales_loss(self) -> bool:
+        """fp16 has so small a range that gradients underflow unless the loss is scaled up."""
+        return self.dtype == torch.float16
+
+
+FP32 = Precision("fp32", torch.float32)
+BF16_AUTOCAST = Precision("bf16 autocast", torch.bfloat16)
+BF16_WEIGHTS = Precision("bf16 weights", torch.bfloat16, half_weights=True)
+FP16_AUTOCAST = Precision("fp16", torch.float16)
+FP16_WEIGHTS = Precision("fp16", torch.float16, half_weights=True)
+
+
+def precision_passes(precision: Precision, device: torch.device) -> list[Pass]:
+    if precision == FP32:
+        return []
+    passes = [
+        Pass("autocast", partial(_autocast_forward, precision.dtype, device)),
+        Pass("recurrent layers outside autocast", _exempt_recurrent_layers, cpu_only=True),
+    ]
+    if precision.half_weights:
+        passes.append(Pass("half-precision inputs", partial(_cast_layer_inputs, precision.dtype)))
+    return passes
+
+
+def _autocast_forward(dtype: torch.dtype, device: torch.device, model: nn.Module, patches: Patches) -> None:
+    # Autocast is entered inside forward, because the engine turns off one that is entered around it.
+    # Its cache would hand weights that were cast under no_grad to a later pass that needs gradients.
+    autocast = torch.autocast(device.type, dtype, cache_enabled=False)
+    patches.replace(model, "forward", autocast(model.forward))
+
+
+def _exempt_recurrent_layers(model: nn.Module, patches: Patches) -> None:
+    """Autocast hands a recurrent layer to oneDNN, which fails on a CPU without half-precision instructions."""
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            patches.wrap(layer, "forward", partial(_in_the_dtype_of_its_weights, layer))
+
+
+def _in_the_dtype_of_its_weights(
+    layer: nn.Module, forward: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    dtype = next(layer.parameters()).dtype
+    with torch.autocast("cpu", enabled=False):
+        return forward(inputs.to(dtype), *args, **kwargs)
+
+
+def _cast_layer_inputs(dtype: torch.dtype, model: nn.Module, patches: Patches) -> None:
+    """Where a model leaves autocast, or autocast does not cover a layer, fp32 values would meet half weights."""
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return value.to(dtype)
+        return value
+
+    def cast_all(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(cast, inputs))
+
+    for layer in model.modules():
+        if isinstance(layer, _LAYERS_THAT_NEED_ONE_DTYPE):
+            patches.enter_context(layer.register_forward_pre_hook(cast_all))
+        if isinstance(layer, NormWithStatistics):
+            _cast_statistics(layer, dtype)
+            patches.callback(_cast_statistics, layer, torch.float32)
+
+
+def _cast_statistics(layer: nn.Module, dtype: torch.dtype) -> None:
+    for buffer in layer.buffers(recurse=False):
+        if buffer.is_floating_point():
+            buffer.data = buffer.data.to(dtype)

@@ -1,0 +1,86 @@
+"""Activation checkpointing: each block keeps only its input, and runs again in backward."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.model.buffers import BufferSlot, BufferSnapshot, saved_buffers
+from ds_train.model.passes import Pass
+from ds_train.patching import Patches
+
+
+def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
+    blocks = list(_find_blocks(model))
+    if not blocks:
+        raise UserError("train_conf.activation_checkpointing found no blocks: it looks in ModuleList and Sequential")
+    for block in blocks:
+        if _has_own_checkpointing(block):
+            _enable_own_checkpointing(block, patches)
+        else:
+            patches.wrap(block, "forward", partial(_run_checkpointed, saved_buffers(block)))
+    log.info(f"activation checkpointing: {len(blocks)} blocks are recomputed in backward")
+
+
+def _find_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of a ModuleList or a Sequential that have layers of their own."""
+    if _has_own_checkpointing(module):
+        yield module
+        return
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        if is_stack and _is_block(child):
+            yield child
+        else:
+            yield from _find_blocks(child)
+
+
+def _is_block(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList):
+        return False  # it has no forward
+    return any(list(layer.parameters()) for layer in module.children())
+
+
+def _has_own_checkpointing(module: nn.Module) -> bool:
+    """A Hugging Face model does it itself, because it also has to turn its key-value cache off."""
+    return bool(getattr(module, "supports_gradient_checkpointing", False))
+
+
+def _enable_own_checkpointing(model: Any, patches: Patches) -> None:
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    patches.callback(model.gradient_checkpointing_disable)
+    # Enabling may also hook the embeddings to require gradients. That is needless here, and forbids writing into them.
+    if hasattr(model, "_require_grads_hook"):
+        model.disable_input_require_grads()
+
+
+def _run_checkpointed(buffers: list[BufferSlot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+
+    def contexts_of_first_and_second_run() -> tuple[Any, Any]:
+        return nullcontext(), _KeepBuffers(buffers)
+
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts_of_first_and_second_run, **kwargs)
+
+
+class _KeepBuffers:
+    """The second run must not move BatchNorm's statistics again. A class, because torch may enter it twice."""
+
+    def __init__(self, buffers: list[BufferSlot]) -> None:
+        self._buffers = buffers
+
+    def __enter__(self) -> None:
+        self._snapshot = BufferSnapshot(self._buffers)
+
+    def __exit__(self, *_: object) -> None:
+        self._snapshot.restore()
+
+
+RECOMPUTE = Pass("activation checkpointing", _recompute_blocks)

@@ -1,0 +1,75 @@
+"""Tells what has changed since a checkpoint. Another model is refused; other data is a warning."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ds_train.checkpoint.weights import Weights
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.metrics.totals import Totals
+from ds_train.resume.state import Fingerprints, Plateau, RunState
+
+_HOW_TO_START_ANEW = "To start from its weights, choose a new output_dir and set init_param."
+
+
+def require_same_model(model: nn.Module, saved: Weights, source: Path) -> None:
+    state = model.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    may_lack_frozen = not source.is_dir()  # shards are always whole; see `effective_save_name_excludes`
+
+    changes = []
+    for name, value in saved.items():
+        if isinstance(value, torch.Tensor) and name not in tensors:
+            changes.append(f"{name} is gone")
+    for name, tensor in tensors.items():
+        if name not in saved:
+            if tensor.requires_grad or not may_lack_frozen:
+                changes.append(f"{name} is new")
+        elif saved[name].shape != tensor.shape:
+            changes.append(f"{name} was {tuple(saved[name].shape)} and is now {tuple(tensor.shape)}")
+
+    if changes:
+        raise UserError(
+            f"the model is not the one in {source}: {changes[0]} ({len(changes)} tensors differ). {_HOW_TO_START_ANEW}"
+        )
+
+
+def require_same_vocabulary(then: Fingerprints, now: Fingerprints, source: Path) -> None:
+    if then.vocabulary and then.vocabulary != now.vocabulary:
+        raise UserError(f"the token list is not the one that {source} was trained with. {_HOW_TO_START_ANEW}")
+
+
+def adapt_to_changed_data(state: RunState, now: Fingerprints, slices: int) -> None:
+    """Forget what held only for the old data: the position within a slice, and the scores to beat."""
+    then = state.fingerprints
+    if then.plan != now.plan:
+        if then.plan:
+            _warn_of_changed_plan(state)
+        if not state.due.epoch_end:
+            _restart_slice(state, slices)
+
+    if then.validation and then.validation != now.validation:
+        log.warning(
+            "the validation set has changed since the checkpoint, so ranking and early stopping begin anew. "
+            "Earlier model.pt.ep* files stay, but are no longer averaged or pruned."
+        )
+        state.plateau = Plateau()
+        state.start_scores = {}
+    state.fingerprints = now
+
+
+def _warn_of_changed_plan(state: RunState) -> None:
+    message = "the training data, the batching or the seed has changed since the checkpoint"
+    if state.progress.batches_done:
+        message += f"; epoch {state.progress.epoch + 1} starts its data slice again"
+    log.warning(message)
+
+
+def _restart_slice(state: RunState, slices: int) -> None:
+    data_slice = min(state.progress.data_slice, slices - 1)
+    state.progress = replace(state.progress, data_slice=data_slice, batches_done=0)
+    state.due = replace(state.due, slice_end=False)
+    state.slice_totals = Totals()

@@ -1,0 +1,93 @@
+"""Finds a checkpoint that is whole: in an output folder, or where `train_conf.resume` points."""
+
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from urllib.parse import urlparse
+
+import torch
+from filelock import FileLock
+
+from ds_train import distributed
+from ds_train.checkpoint.folder import LEDGER, NEWEST, RunFolder
+from ds_train.checkpoint.ledger import SHARDS, ResumePoint
+from ds_train.errors import UserError, one_line
+from ds_train.log import log
+
+_DIGEST_IN_NAME = re.compile(r"-([a-f0-9]{8,})\.")
+_ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError, NotImplementedError, EOFError)
+
+
+def newest_whole_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
+    """Collective: a folder of shards."""
+    for number, point in enumerate(folder.ledger.resume):
+        path = folder.locate(f"{SHARDS}/{point.tag}")
+        damage = distributed.gather_lists(_check_own_share(path, point))
+        if damage:
+            log.warning(f"{path} is damaged ({damage[0]}); trying the checkpoint before it")
+            continue
+        if number > 0 and drop_damaged:
+            _drop_newest(folder, count=number)  # or the next save would keep the damaged one, and prune this
+        return path
+    raise UserError(
+        f"no checkpoint in {folder.path / SHARDS} is whole. To carry on from the weights alone, choose a new "
+        f"output_dir and set train_conf.resume={folder.path / NEWEST}"
+    )
+
+
+def named_checkpoint(name: str) -> Path:
+    """Collective. `name` is a URL, a file, a folder of shards, or the output folder of either trainer."""
+    if "://" in name:
+        with distributed.together():
+            return _download(name)
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise UserError(f"train_conf.resume: not found: {path}")
+    if (path / LEDGER).exists():
+        return newest_whole_checkpoint(RunFolder(path), drop_damaged=False)
+    if (path / NEWEST).exists():
+        return path / NEWEST
+    return path
+
+
+def _check_own_share(path: Path, point: ResumePoint) -> list[str]:
+    """The first damage in this rank's share of the files, found by the checksums that torch writes into them."""
+    share = sorted(point.files.items())[distributed.rank() :: distributed.world_size()]
+    for name, size in share:
+        try:
+            if (path / name).stat().st_size != size:
+                return [f"{name} has the wrong size"]
+            with zipfile.ZipFile(path / name) as archive:
+                if archive.testzip() is not None:
+                    return [f"{name} fails its checksum"]
+        except _ERRORS_OF_A_DAMAGED_ZIP as error:
+            return [f"{name}: {one_line(error)}"]
+    return []
+
+
+def _drop_newest(folder: RunFolder, count: int) -> None:
+    with distributed.together():
+        if distributed.is_master():
+            folder.commit(folder.draft().with_resume_points(count))
+    folder.ledger = distributed.from_master(folder.ledger)
+
+
+def _download(url: str) -> Path:
+    name = Path(urlparse(url).path).name
+    digest = _DIGEST_IN_NAME.search(name)
+    if not url.startswith("https://") or digest is None:
+        raise UserError(
+            f"train_conf.resume={url}: a URL must be https, and its file name must hold the first 8 or more "
+            "digits of the file's SHA-256, as in model-1a2b3c4d.pt"
+        )
+
+    path = Path(torch.hub.get_dir()) / "checkpoints" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):  # the ranks of a node share one download
+        if not path.exists():
+            try:
+                torch.hub.download_url_to_file(url, str(path), digest[1], progress=False)
+            except (OSError, RuntimeError) as error:
+                raise UserError(f"train_conf.resume: cannot download {url}: {one_line(error)}") from error
+    return path

@@ -1,0 +1,80 @@
+"""Decides what a run starts from."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from ds_train import distributed
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.engine.saved_state import CLIENT_KEY, SavedState
+from ds_train.engine.shards import read_shards
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.resume import changes, finding, takeover
+from ds_train.resume.state import Fingerprints, RunState
+
+
+@dataclass(frozen=True)
+class Start:
+    """The state for the loop, and for the engine the checkpoint that it came from. A new run has none."""
+
+    state: RunState
+    saved: SavedState | None = None
+
+
+def find_start(
+    folder: RunFolder, resume: bool | str, model: nn.Module, fingerprints: Fingerprints, slices: int
+) -> Start:
+    """Collective. If there is a checkpoint, its weights are loaded into the model.
+
+    The folder's own checkpoints come first, then those that FunASR left in it, and then the one that `resume` names.
+    """
+    has_own_checkpoint = bool(folder.ledger.resume)
+    funasr_checkpoint = None
+    if not has_own_checkpoint:
+        funasr_checkpoint = distributed.from_master(takeover.find_checkpoint(folder))
+    if resume is False and (has_own_checkpoint or funasr_checkpoint):
+        raise UserError(
+            f"train_conf.resume=false, but {folder.path} already has checkpoints. "
+            "Choose another output_dir, delete this one, or set train_conf.resume=true."
+        )
+
+    if has_own_checkpoint:
+        source = finding.newest_whole_checkpoint(folder, drop_damaged=True)
+    elif funasr_checkpoint:
+        source = funasr_checkpoint
+    elif isinstance(resume, str):
+        source = finding.named_checkpoint(resume)
+    else:
+        return Start(RunState(fingerprints=fingerprints))
+
+    with distributed.together():
+        state, saved = _load(source, model, fingerprints)
+    if funasr_checkpoint:
+        with distributed.together():
+            takeover.move_originals(folder)
+    if not has_own_checkpoint:
+        # Rank and save what came from outside first, so that this folder stands on its own.
+        state.due = replace(state.due, validation=True, save=True)
+        state.hooks = {}
+        state.start_scores = {}
+
+    log.info(f"resuming from {source}: {state.progress.epoch} epochs and {state.progress.step} steps are done")
+    changes.adapt_to_changed_data(state, fingerprints, slices)
+    return Start(state, saved)
+
+
+def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[RunState, SavedState]:
+    if source.is_dir():
+        saved = read_shards(source)
+    else:
+        saved = takeover.read_single_file(source, model)
+    if CLIENT_KEY not in saved.extras:
+        saved = takeover.convert_funasr_state(saved, source)
+    state = RunState.from_plain_values(saved.extras[CLIENT_KEY]["run"])
+
+    changes.require_same_model(model, saved.weights, source)
+    changes.require_same_vocabulary(state.fingerprints, fingerprints, source)
+    model.load_state_dict(saved.weights, strict=False)
+    return state, saved

@@ -1,0 +1,106 @@
+"""What a run must remember beside its tensors. Checkpoints hold these field names, so a new name needs a migration."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ds_train.checkpoint.ledger import Scores
+from ds_train.config.settings import TrainSettings
+from ds_train.data.batches import StepBatches
+from ds_train.hooks.events import Progress
+from ds_train.metrics.totals import Totals
+
+
+@dataclass(frozen=True)
+class PendingWork:
+    """What has to follow the last step. A signal saves before it is done, and the resumed run does it first."""
+
+    validation: bool = False
+    save: bool = False
+    slice_end: bool = False
+    epoch_end: bool = False
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """How long the validation score has not improved, for early stopping. Lower scores are better."""
+
+    metric: str = "loss"
+    best: float | None = None
+    epochs: int = 0  # since the best
+
+    def after_epoch(self, metric: str, value: float | None) -> "Plateau":
+        best = self.best
+        if metric != self.metric:
+            best = None
+        if value is not None and (best is None or value < best):
+            return Plateau(metric, best=value, epochs=0)
+        return Plateau(metric, best, self.epochs + 1)
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Hashes by which a resumed run tells what has changed. Each is empty where it is not known."""
+
+    plan: str = ""  # the training data, the batching and the seed
+    validation: str = ""  # the set that ranks checkpoints
+    vocabulary: str = ""
+
+
+@dataclass
+class RunState:
+    """The loop's state. It is the same on every rank, and every checkpoint holds it."""
+
+    progress: Progress = field(default_factory=Progress)
+    due: PendingWork = field(default_factory=PendingWork)
+    slice_totals: Totals = field(default_factory=Totals)
+    epoch_totals: Totals = field(default_factory=Totals)
+    plateau: Plateau = field(default_factory=Plateau)
+    start_scores: Scores = field(default_factory=dict)  # of the trained weights that the run started from
+    fingerprints: Fingerprints = field(default_factory=Fingerprints)
+    hooks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def as_plain_values(self) -> dict[str, Any]:
+        return _ADAPTER.dump_python(self, mode="json")
+
+    @classmethod
+    def from_plain_values(cls, values: dict[str, Any]) -> "RunState":
+        return _ADAPTER.validate_python(values)
+
+    def record_step(self, step: StepBatches, totals: Totals, settings: TrainSettings) -> None:
+        """Move past a step that was just taken, and note what has to follow it."""
+        position = step.position
+        self.progress = Progress(
+            epoch=position.epoch,
+            data_slice=position.data_slice,
+            batches_done=position.first_batch + position.batch_count,
+            step_in_epoch=self.progress.step_in_epoch + len(step.batches),
+            step=self.progress.step + 1,
+        )
+        self.slice_totals += totals
+        self.epoch_totals += totals
+
+        save = position.ends_epoch or self.reached_interval(settings.save_checkpoint_interval, step)
+        # A checkpoint without a score could be neither ranked nor pruned.
+        validation = save or self.reached_interval(settings.validate_interval, step)
+        self.due = PendingWork(validation, save, position.ends_slice, position.ends_epoch)
+
+    def reached_interval(self, interval: int, step: StepBatches) -> bool:
+        """Whether the step that was just recorded reached or passed a multiple of `interval` batches."""
+        return interval > 0 and self.progress.step_in_epoch % interval < len(step.batches)
+
+    def end_slice(self) -> None:
+        self.progress = replace(self.progress, data_slice=self.progress.data_slice + 1, batches_done=0)
+        self.slice_totals = Totals()
+
+    def end_epoch(self) -> None:
+        self.progress = Progress(epoch=self.progress.epoch + 1, step=self.progress.step)
+        self.slice_totals = Totals()
+        self.epoch_totals = Totals()
+
+    def has_plateaued(self, settings: TrainSettings) -> bool:
+        return 0 < settings.early_stopping_patience <= self.plateau.epochs
+
+
+_ADAPTER = TypeAdapter(RunState)

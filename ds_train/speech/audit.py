@@ -1,0 +1,145 @@
+"""For `ds-train check`: reads every utterance of a run, and says what would stop or spoil it."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from tqdm import tqdm
+
+from ds_train.config.settings import Settings
+from ds_train.data.bad_data import is_too_many
+from ds_train.data.batches import Unreadable
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import evenly_spaced
+from ds_train.data.step_reader import StepReader
+from ds_train.log import log
+from ds_train.metrics.meters import MetricLogger
+from ds_train.speech.audio import FRAMES_PER_SECOND, BadUtterance
+from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.vocabulary import UnknownTokens
+
+SpeechCorpus = Corpus[SpeechDataset]
+CountUnknown = Callable[[Iterable[str]], UnknownTokens]
+
+_SPOILING_UNKNOWN_RATE = 0.1
+_UNREADABLE_LISTED = 10
+_UTTERANCES_LOADED = 20
+_FILES_PER_TASK = 256
+_HISTOGRAM_BINS = 8
+_HISTOGRAM_WIDTH = 40
+
+
+def check_data(
+    training: SpeechCorpus, validation: Mapping[str, SpeechCorpus], settings: Settings, count_unknown: CountUnknown
+) -> Iterator[str]:
+    """Prints what it finds, and yields each problem."""
+    for corpus in (training, *validation.values()):
+        log.info(f"\n{corpus.name}: {corpus.size:,} utterances, {corpus.hours():.2f} hours")
+        _print_histogram(corpus)
+        yield from _check_loading(corpus, settings.seed)
+        yield from _check_audio(corpus, settings.dataset_conf.max_bad_fraction)
+        yield from _check_tokens(corpus, count_unknown)
+        _print_duplicate_keys(corpus)
+    yield from _check_overlap(training, validation)
+
+
+def _print_histogram(corpus: SpeechCorpus) -> None:
+    seconds = corpus.source_len[corpus.usable_ids()] / FRAMES_PER_SECOND
+    counts, edges = np.histogram(seconds[seconds >= 0], bins=_HISTOGRAM_BINS)
+    for count, low, high in zip(counts, edges, edges[1:], strict=False):
+        bar = "#" * int(np.ceil(_HISTOGRAM_WIDTH * count / max(1, counts.max())))
+        log.info(f"  {low:6.1f} to {high:6.1f} s {count:9,} {bar}")
+
+
+def _check_loading(corpus: SpeechCorpus, seed: int) -> Iterator[str]:
+    """Audio that can be read may still be turned down by the dataset class."""
+    sample = corpus.usable_ids()[evenly_spaced(corpus.size, _UTTERANCES_LOADED)]
+    failures: list[Unreadable] = []
+    batch = StepReader(corpus, seed, training=False).read_batch(sample, 0, failures)
+    if batch is None:
+        first = failures[0]
+        yield f"none of {len(sample)} sampled utterances loads. {corpus.location(first.item_id)}: {first.reason}"
+
+
+def _check_audio(corpus: SpeechCorpus, max_bad_fraction: float) -> Iterator[str]:
+    unreadable = _find_unreadable(corpus)
+    log.info("\n    ".join([f"  unreadable: {len(unreadable):,}", *unreadable[:_UNREADABLE_LISTED]]))
+    if is_too_many(len(unreadable), corpus.size, max_bad_fraction):
+        yield f"{corpus.name}: {len(unreadable):,} unreadable utterances are over dataset_conf.max_bad_fraction"
+
+
+def _find_unreadable(corpus: SpeechCorpus) -> list[str]:
+    ids = corpus.usable_ids()
+    threads = min(16, 2 * (os.cpu_count() or 1))
+    unreadable = []
+    with ThreadPoolExecutor(threads) as pool:
+        tasks = []
+        for first in range(0, len(ids), _FILES_PER_TASK):
+            tasks.append(pool.submit(_verify_each, corpus, ids[first : first + _FILES_PER_TASK]))
+        try:
+            for task in _with_progress(tasks):
+                unreadable += task.result()
+        finally:
+            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the whole corpus
+    return unreadable
+
+
+def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[str]:
+    failures = []
+    for item_id in ids:
+        dataset, row = corpus.find(item_id)
+        try:
+            dataset.verify(row)
+        except BadUtterance as error:
+            failures.append(f"{dataset.location(row)}: {error}")
+    return failures
+
+
+def _with_progress(tasks: list[Future]) -> Iterable[Future]:
+    if sys.stdout.isatty():
+        return tqdm(tasks, "  reading audio", unit_scale=_FILES_PER_TASK, unit=" files", leave=False, file=sys.stdout)
+    return MetricLogger(emit=log.info).log_every(tasks, 20, f"  reading audio, {_FILES_PER_TASK} files at a time")
+
+
+def _check_tokens(corpus: SpeechCorpus, count_unknown: CountUnknown) -> Iterator[str]:
+    texts = (dataset.index.text(row) for dataset in corpus.datasets for row in range(len(dataset)))
+    unknown = count_unknown(texts)
+    log.info(f"  {unknown}")
+    if unknown.rate > _SPOILING_UNKNOWN_RATE:
+        yield f"{corpus.name}: {unknown}"
+
+
+def _print_duplicate_keys(corpus: SpeechCorpus) -> None:
+    counts = Counter(corpus.location(item_id).key for item_id in corpus.usable_ids())
+    duplicates = [key for key, count in counts.items() if count > 1]
+    line = f"  duplicate keys: {len(duplicates):,}"
+    if duplicates:
+        line += f", such as {', '.join(duplicates[:3])}"
+    log.info(line)
+
+
+def _check_overlap(training: SpeechCorpus, validation: Mapping[str, SpeechCorpus]) -> Iterator[str]:
+    if not validation:
+        return
+    held_out = {name: set(_recordings(corpus)) for name, corpus in validation.items()}
+    all_held_out = set().union(*held_out.values())
+    # The training set may have millions, so it is walked once, and not kept.
+    also_trained_on = all_held_out.intersection(_recordings(training))
+    for name, recordings in held_out.items():
+        shared = recordings & also_trained_on
+        log.info(f"\noverlap of training and {name}: {len(shared):,} utterances")
+        if shared:
+            example_path, _ = min(shared)
+            yield f"{len(shared):,} utterances of {name} are also in the training set, such as {example_path}"
+
+
+def _recordings(corpus: SpeechCorpus) -> Iterator[tuple[str, float]]:
+    """Each utterance's absolute path and start."""
+    for dataset in corpus.datasets:
+        for row in range(len(dataset)):
+            clip = dataset.index.clip(row)
+            if clip and clip.path:
+                yield os.path.abspath(clip.path), clip.start  # noqa: PTH100  (`resolve` would ask the disk each time)

@@ -1,0 +1,58 @@
+"""A dataset of utterances: the part that all back ends share, and the part that each provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from ds_train.data.dataset import Filter, Location
+from ds_train.speech.audio import Clip
+
+
+class Index(Protocol):
+    """What is known of each utterance without reading its audio. Usually this is a `ManifestIndex`."""
+
+    path: Path
+    fingerprint: str
+    source_len: np.ndarray
+    target_len: np.ndarray
+    boundaries: list[int]
+
+    def location(self, row: int) -> Location: ...
+
+    def clip(self, row: int) -> Clip | None: ...
+
+    def text(self, row: int) -> str: ...
+
+
+class SpeechDataset(ABC):
+    """A `data.dataset.Dataset` over an index. A back end adds how its model wants utterances loaded and batched."""
+
+    def __init__(self, index: Index, filters: list[Filter]) -> None:
+        self.index = index
+        self.name = str(index.path)
+        self.fingerprint = index.fingerprint
+        self.source_len = index.source_len
+        self.target_len = index.target_len
+        self.boundaries = index.boundaries
+        self.filters = filters
+
+    def __len__(self) -> int:
+        return len(self.source_len)
+
+    def location(self, row: int) -> Location:
+        return self.index.location(row)
+
+    @abstractmethod
+    def load(self, row: int) -> Any:
+        """One utterance's features and labels. Raises `BadUtterance` for one that cannot be used."""
+
+    @abstractmethod
+    def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Loaded utterances as the model's keyword arguments."""
+
+    @abstractmethod
+    def verify(self, row: int) -> None:
+        """Raise what `load` would for the text or the audio, without computing features. For `ds-train check`."""

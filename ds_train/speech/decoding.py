@@ -1,0 +1,78 @@
+"""Transcribes a corpus on all ranks, the same way at any world size. Validation and `ds-train evaluate` share it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from ds_train import distributed
+from ds_train.checkpoint.weights import Weights
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import evenly_spaced
+from ds_train.data.seeds import derive_seed, seed_all
+from ds_train.hooks.events import Transcript
+from ds_train.loop.watchdog import Watchdog
+from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.error_rates import character_errors, word_errors
+
+_EXAMPLES = 5
+
+IdBatches = list[list[int]]
+
+
+class Transcriber(Protocol):
+    """A back end's inference. It holds a plain model of its own: decoding alters a live model, and hangs at stage 3."""
+
+    device: torch.device
+    batch_size: int  # 1 for a model that cannot decode batches
+
+    def load(self, weights: Weights) -> None: ...
+
+    def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
+        """The text heard in each utterance. Unreadable ones are left out."""
+
+
+@dataclass(frozen=True)
+class SpeechDecoder:
+    """The loop's `Decoder` for speech: character and word error rates."""
+
+    transcriber: Transcriber
+    seed: int
+    max_utterances: int = 0  # 0 or less: all
+
+    def load(self, weights: Weights) -> None:
+        self.transcriber.load(weights)
+
+    def score(self, corpus: Corpus[SpeechDataset], watchdog: Watchdog) -> tuple[dict[str, float], list[Transcript]]:
+        own_share = self.transcribe_own_share(corpus, watchdog.beating)
+        with watchdog.patient():
+            transcripts = gather_transcripts(own_share)
+        rates = {"cer": character_errors(transcripts).percent, "wer": word_errors(transcripts).percent}
+        return rates, transcripts[:_EXAMPLES]
+
+    def transcribe_own_share(
+        self, corpus: Corpus[SpeechDataset], show_progress: Callable[[IdBatches], Iterable[list[int]]]
+    ) -> dict[int, Transcript]:
+        own_batches = self._batches(corpus)[distributed.rank() :: distributed.world_size()]
+        transcripts = {}
+        for ids in show_progress(own_batches):
+            seed_all(derive_seed(self.seed, "decode", ids[0]), self.transcriber.device)
+            for item_id, hypothesis in self.transcriber.transcribe(corpus, ids).items():
+                dataset, row = corpus.find(item_id)
+                transcripts[item_id] = Transcript(dataset.location(row).key, dataset.index.text(row), hypothesis)
+        return transcripts
+
+    def _batches(self, corpus: Corpus) -> IdBatches:
+        """In the manifest's order. A limit takes evenly spaced utterances."""
+        ids = corpus.usable_ids()
+        if self.max_utterances > 0:
+            ids = ids[evenly_spaced(len(ids), self.max_utterances)]
+        size = self.transcriber.batch_size
+        return [ids[first : first + size].tolist() for first in range(0, len(ids), size)]
+
+
+def gather_transcripts(own_share: dict[int, Transcript]) -> list[Transcript]:
+    """Collective: those of all ranks, in the manifest's order."""
+    by_id = dict(distributed.gather_lists(own_share.items()))
+    return [by_id[item_id] for item_id in sorted(by_id)]

@@ -1,0 +1,98 @@
+"""A Kaldi data folder: wav.scp, text, and optionally segments."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ds_train.errors import UserError
+from ds_train.speech.sources.base import Source, Utterance
+from ds_train.speech.sources.rows import utterance_from
+from ds_train.text import read_lines
+
+_RECORDINGS = "wav.scp"
+_TEXTS = "text"
+_SEGMENTS = "segments"
+_TO_THE_END = ("-1", "-1.0")  # as a segment's end
+
+
+class _Entry(NamedTuple):
+    line: int
+    value: str
+
+
+class KaldiSource(Source):
+    """Given as the folder, or as its wav.scp."""
+
+    def recognises(self, path: Path) -> bool:
+        return path.is_dir() or path.name == _RECORDINGS
+
+    def listing(self, path: Path) -> Path:
+        folder = _folder(path)
+        if (folder / _SEGMENTS).exists():
+            return folder / _SEGMENTS
+        return folder / _RECORDINGS
+
+    def files(self, path: Path) -> list[Path]:
+        return [_folder(path) / name for name in (_RECORDINGS, _TEXTS, _SEGMENTS)]
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        folder = _folder(path)
+        for name in (_RECORDINGS, _TEXTS):
+            if not (folder / name).is_file():
+                raise UserError(f"{folder} is a folder without {name}. Give a manifest, or a Kaldi data folder.")
+        recordings = _read_table(folder / _RECORDINGS)
+        texts = _read_table(folder / _TEXTS)
+        _refuse_commands(recordings, folder / _RECORDINGS)
+
+        listing = self.listing(path)
+        has_segments = listing.name == _SEGMENTS
+        utterances = _read_table(listing) if has_segments else recordings
+        for key, (line, value) in utterances.items():
+            where = f"{listing}, line {line}"
+            if key not in texts:
+                raise UserError(f"{where}: {key} has no line in {folder / _TEXTS}")
+            row = {"key": key, "target": texts[key].value}
+            if has_segments:
+                row |= _parse_segment(value, recordings, where)
+            else:
+                row["source"] = value
+            yield line, utterance_from(row, listing, line)
+
+
+def _folder(path: Path) -> Path:
+    if path.name == _RECORDINGS:
+        return path.parent
+    return path
+
+
+def _read_table(path: Path) -> dict[str, _Entry]:
+    """Each line is a key, white space, and a value that may be empty."""
+    table: dict[str, _Entry] = {}
+    for number, line in read_lines(path):
+        key, *value = line.split(maxsplit=1)
+        if key in table:
+            raise UserError(f"{path}, line {number}: {key} is also on line {table[key].line}")
+        table[key] = _Entry(number, "".join(value))
+    return table
+
+
+def _refuse_commands(recordings: dict[str, _Entry], path: Path) -> None:
+    for key, entry in recordings.items():
+        if entry.value.endswith("|"):
+            raise UserError(
+                f"{path}, line {entry.line}: {key} is a piped command, and commands are never run.\n"
+                "  Convert the audio to files first."
+            )
+
+
+def _parse_segment(value: str, recordings: dict[str, _Entry], where: str) -> dict[str, str]:
+    fields = value.split()
+    if len(fields) != 3:
+        raise UserError(f"{where}: expected: utterance recording start end")
+    recording, start, end = fields
+    if recording not in recordings:
+        raise UserError(f"{where}: recording {recording} has no line in wav.scp")
+    row = {"source": recordings[recording].value, "start": start}
+    if end not in _TO_THE_END:
+        row["end"] = end
+    return row

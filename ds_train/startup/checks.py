@@ -1,0 +1,49 @@
+"""Checks that take seconds, and save a night."""
+
+import time
+import uuid
+from pathlib import Path
+
+from ds_train import distributed
+from ds_train.engine.deepspeed_config import check_config, check_model
+from ds_train.errors import UserError
+from ds_train.startup.job import Job
+
+_NETWORK_DISK_SECONDS = 5  # a network file system shows a new file late
+
+
+def check_job(job: Job) -> None:
+    """Collective."""
+    with distributed.together():
+        check_config(job.engine_config)
+        check_model(job.model, job.engine_config)
+    if len(set(distributed.gather(job.fingerprints))) > 1:
+        raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
+
+
+def require_shared_disk(output_dir: Path) -> None:
+    """Collective. Rank 0 makes a file, and every rank looks for it."""
+    if distributed.world_size() == 1:
+        return
+    # The next start removes a file with this suffix, should this one be killed.
+    marker = output_dir / distributed.from_master(f".{uuid.uuid4().hex}.partial")
+    with distributed.together():
+        if distributed.is_master():
+            marker.touch()
+
+    seen_by_rank = distributed.gather(_appears(marker))
+    if distributed.is_master():
+        marker.unlink()
+    if not all(seen_by_rank):
+        rank = seen_by_rank.index(False)
+        raise UserError(f"rank {rank} does not see rank 0's {output_dir}. All nodes need output_dir on a shared disk.")
+
+
+def _appears(file: Path) -> bool:
+    deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+    # The folder is listed, because NFS remembers that a name which it was asked for did not exist.
+    while file not in file.parent.glob(".*.partial"):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
+    return True

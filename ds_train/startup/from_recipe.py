@@ -1,0 +1,121 @@
+"""Makes a job of a recipe, through the recipe's back end."""
+
+import torch
+
+from ds_train import backends, distributed
+from ds_train import log as logs
+from ds_train.backends.base import Backend, SpeechModel
+from ds_train.config.engine_config import load_engine_config
+from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
+from ds_train.config.recipe import Recipe
+from ds_train.config.settings import Settings
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import evenly_spaced
+from ds_train.engine import runtime
+from ds_train.engine.deepspeed_config import check_config
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.decoding import SpeechDecoder
+from ds_train.speech.sources import find_manifests
+from ds_train.startup.job import Data, Job
+from ds_train.startup.precision import choose_precision
+
+_TOLERATED_UNKNOWN_RATE = 0.01
+_TEXTS_SAMPLED = 1000
+
+
+def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechModel]:
+    """Collective, so that a mistake which only one rank meets stops them all."""
+    with distributed.together(), logs.muted():
+        _check_without_backend(recipe, json_path)
+
+    backend = backends.for_recipe(recipe)
+    warn_of_unknown_keys(recipe)
+    recipe = backend.resolve_recipe(recipe)
+    settings = parse_settings(recipe)
+    engine_config = load_engine_config(settings, json_path)
+    _set_cuda_flags(settings)
+
+    with distributed.together():
+        recipe = _import_trusted_code(backend, recipe, settings)
+        optimization = backend.optimization(settings)
+        model = backend.build_model(recipe)
+        starts_trained = model.load_initial_weights(settings)
+        model.freeze(settings)
+        data = _open_data(model, settings)
+        decoder = None
+        if settings.train_conf.decodes and data.validation:
+            decoder = _make_decoder(backend, recipe, settings)
+        assets = model.assets(settings.output_dir)
+
+    job = Job(
+        model=model.module,
+        settings=settings,
+        engine_config=engine_config,
+        optimization=optimization,
+        data=data,
+        passes=model.passes,
+        fast_passes=model.fast_passes,
+        decoder=decoder,
+        assets=assets,
+        vocabulary=model.vocabulary_fingerprint(),
+        starts_trained=starts_trained,
+    )
+    return job, model
+
+
+def _check_without_backend(recipe: Recipe, json_path: str | None) -> None:
+    """Importing a back end takes many seconds, so the mistakes that can be found without it are found first."""
+    settings = parse_settings(recipe)
+    engine_config = load_engine_config(settings, json_path)
+    check_config(engine_config)
+    choose_precision(settings.train_conf, engine_config)
+    if not settings.train_data_set_list:
+        raise UserError("train_data_set_list is not set. Add ++train_data_set_list=<train.jsonl>.")
+    for path in [*settings.train_data_set_list, *settings.valid_data_set_list.values()]:
+        find_manifests(path)
+
+
+def _set_cuda_flags(settings: Settings) -> None:
+    torch.backends.cudnn.enabled = settings.cudnn_enabled
+    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    torch.backends.cudnn.deterministic = settings.cudnn_deterministic
+    torch.backends.cuda.matmul.allow_tf32 = settings.enable_tf32
+
+
+def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -> Recipe:
+    """Returns a recipe that names exactly the code that was imported, since the output folder gets a copy of it."""
+    trusted = {key: value for key, value in recipe.items() if key != "remote_code"}
+    if settings.trust_remote_code:
+        path = backend.import_remote_code(recipe)
+        if path is not None:
+            trusted["remote_code"] = str(path)
+    return trusted
+
+
+def _open_data(model: SpeechModel, settings: Settings) -> Data:
+    datasets = [model.open_dataset(path, settings, training=True) for path in settings.train_data_set_list]
+    repeats = list(settings.train_data_set_list.values())
+    training = Corpus(datasets, repeats, slices=settings.dataset_conf.data_split_num)
+
+    validation = {}
+    for name, path in settings.valid_data_set_list.items():
+        validation[name] = Corpus([model.open_dataset(path, settings, training=False)])
+
+    for dataset in datasets:
+        _warn_of_unknown_tokens(model, dataset)
+    return Data(training, validation, model.planner(settings))
+
+
+def _warn_of_unknown_tokens(model: SpeechModel, dataset: SpeechDataset) -> None:
+    texts = [dataset.index.text(row) for row in evenly_spaced(len(dataset), _TEXTS_SAMPLED)]
+    unknown = model.count_unknown_tokens(texts)
+    if unknown.rate > _TOLERATED_UNKNOWN_RATE:
+        log.warning(f"{dataset.name}: {unknown}")
+
+
+def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings) -> SpeechDecoder:
+    second_model = backend.build_model(recipe)
+    transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
+    return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)

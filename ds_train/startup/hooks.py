@@ -1,0 +1,41 @@
+"""Which hooks a run has."""
+
+from collections.abc import Sequence
+
+from ds_train import distributed
+from ds_train.config.settings import Settings
+from ds_train.hooks.base import Hook, hook_from_recipe
+from ds_train.hooks.console import Console, EpochSummary
+from ds_train.hooks.metrics_files import MetricsCsv, MetricsJsonl
+from ds_train.hooks.report import Report
+from ds_train.hooks.resources import Memory, Profile, Timing
+from ds_train.hooks.tensorboard import TensorBoard
+from ds_train.hooks.wandb import WeightsAndBiases
+
+
+def make_hooks(settings: Settings, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
+    """Collective: the built-in ones, the recipe's and the caller's. Hooks of equal priority run in this order."""
+    with distributed.together():
+        built_in = _built_in_hooks(settings)
+        from_recipe = [hook_from_recipe(entry) for entry in settings.train_conf.hooks]
+    return [*built_in, *from_recipe, *caller_hooks]
+
+
+def _built_in_hooks(settings: Settings) -> list[Hook]:
+    """Checkpoints hold each hook's state under its class name, so a new name needs a migration."""
+    train_conf = settings.train_conf
+    hooks = [
+        Console(),
+        MetricsJsonl(),
+        MetricsCsv(),
+        TensorBoard(train_conf.tensorboard_all_ranks),
+        EpochSummary(),
+        Timing(settings.dataset_conf.num_workers),
+        Memory(),
+        Report(),
+    ]
+    if train_conf.profile:
+        hooks.append(Profile())
+    if train_conf.use_wandb:
+        hooks.append(WeightsAndBiases(train_conf))
+    return hooks

@@ -1,0 +1,77 @@
+"""Everything that a run is made of, before any of it touches the engine or the output folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import nn
+
+from ds_train.checkpoint.folder import Assets
+from ds_train.config.engine_config import EngineConfig
+from ds_train.config.settings import Settings
+from ds_train.data.corpus import Corpus
+from ds_train.data.loaders import Loaders, TrainingLoader, ValidationLoader
+from ds_train.data.plan import Planner
+from ds_train.data.seeds import fingerprint_of
+from ds_train.engine.optimizers import Optimization
+from ds_train.loop.validation import Decoder
+from ds_train.model.passes import Pass
+from ds_train.resume.state import Fingerprints
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a job trains and validates on, and how that is cut into batches."""
+
+    training: Corpus
+    validation: dict[str, Corpus]  # the first ranks the checkpoints
+    planner: Planner
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `open_trainer` needs. It is the same for a recipe and for a caller's own model."""
+
+    model: nn.Module
+    settings: Settings
+    engine_config: EngineConfig
+    optimization: Optimization
+    data: Data | None = None  # None where the caller brings the batches
+    passes: Sequence[Pass] = ()  # that the model needs
+    fast_passes: Sequence[Pass] = ()  # for `train_conf.fast`, beside those for torch's own layers
+    decoder: Decoder | None = None  # for error rates in validation
+    assets: Assets = field(default_factory=dict)  # files for the output folder
+    vocabulary: str = ""  # a fingerprint of the token list
+    starts_trained: bool = False  # if so, it is validated before the first step
+    weights_may_differ: bool = False  # between ranks, as when a caller has made the model
+
+    @cached_property
+    def loaders(self) -> Loaders:
+        """Collective, where a user's own sampler plans."""
+        if self.data is None:
+            return Loaders()
+        planner = self.data.planner
+        conf = self.settings.dataset_conf
+        seed = self.settings.seed
+        validation = {}
+        for name, corpus in self.data.validation.items():
+            validation[name] = ValidationLoader(corpus, planner, conf, seed)
+        training = TrainingLoader(self.data.training, planner, conf, seed, self.engine_config.accum_grad)
+        return Loaders(training, validation)
+
+    @property
+    def total_steps(self) -> int:
+        if self.loaders.training is None:
+            return 0
+        return self.loaders.training.steps_per_epoch * self.settings.train_conf.max_epoch
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        plan = ""
+        if self.loaders.training:
+            plan = self.loaders.training.fingerprint
+        validation = ""
+        if self.loaders.validation:
+            ranking_set = next(iter(self.loaders.validation.values()))
+            validation = fingerprint_of(ranking_set.corpus.fingerprint)
+        return Fingerprints(plan, validation, self.vocabulary)

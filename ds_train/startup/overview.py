@@ -1,0 +1,128 @@
+"""The short summary that start-up prints, and the warnings that follow from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from ds_train import distributed
+from ds_train.config.engine_config import EngineConfig
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import hours
+from ds_train.engine import runtime
+from ds_train.engine.optimizers import Optimization, Schedule
+from ds_train.log import log
+from ds_train.model.emulation import is_emulated
+from ds_train.model.parameters import count_parameters, trained_parameters
+from ds_train.model.precision import Precision
+from ds_train.startup.job import Job
+
+_LONGEST_REPLAY = 100_000  # steps of the scheduler
+_NEARLY_WARM = 0.9  # of the recipe's learning rate
+
+
+@dataclass(frozen=True)
+class _RateForecast:
+    text: str
+    ends_in_warm_up: bool = False
+
+
+def print_overview(job: Job, precision: Precision, optimization: Optimization) -> None:
+    """Collective."""
+    rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
+    warnings = [note for corpus in job.loaders.corpora for note in _filter_notes(corpus)]
+    if is_emulated(precision.dtype, runtime.device()):
+        warnings.append(f"this CPU has no instructions for {precision.name}, which makes it slower than fp32")
+
+    training = job.loaders.training
+    if training is not None:
+        rows.append(("train", _describe_corpus(training.corpus, job.settings.seed)))
+        for name, loader in job.loaders.validation.items():
+            rows.append((name, _describe_corpus(loader.corpus, job.settings.seed)))
+
+        steps = f"{training.steps_per_epoch:,} steps per epoch, {job.settings.train_conf.max_epoch} epochs"
+        with distributed.together():
+            forecast = _forecast_learning_rate(optimization, job.model, job.total_steps)
+        if forecast.ends_in_warm_up:
+            warnings.append(forecast.text)
+        else:
+            steps += f"; {forecast.text}"
+        rows.append(("steps", steps))
+        if not job.loaders.validation:
+            warnings.append("there is no validation set, so the newest checkpoints count as the best")
+    rows.append(("output", str(job.settings.output_dir)))
+
+    width = max(len(label) for label, _ in rows)
+    log.info("\n".join(f"{label:<{width}}  {text}" for label, text in rows))
+    for warning in warnings:
+        log.warning(warning)
+
+
+def _describe_model(model: nn.Module) -> str:
+    text = f"{type(model).__name__}, {_short_count(count_parameters(model))} parameters"
+    frozen_sizes = [parameter.numel() for parameter in model.parameters() if not parameter.requires_grad]
+    if frozen_sizes:
+        text += f"; {len(frozen_sizes)} tensors frozen, with {_short_count(sum(frozen_sizes))} of them"
+    return text
+
+
+def _describe_engine(config: EngineConfig, precision: Precision) -> str:
+    ranks = f"{distributed.world_size()} rank"
+    if distributed.world_size() > 1:
+        ranks += "s"
+    stage = f"ZeRO stage {config.stage}"
+    if config.offloads:
+        stage += " with offload"
+    return f"{ranks} on {runtime.device().type}, {stage}, {precision.name}, accum_grad {config.accum_grad}"
+
+
+def _describe_corpus(corpus: Corpus, seed: int) -> str:
+    total_hours = corpus.hours()
+    if total_hours > 0:
+        text = f"{corpus.size:,} utterances, {total_hours:.2f} hours"
+    else:
+        text = f"{corpus.size:,} items"
+    if corpus.slices > 1:
+        text += f", in {corpus.slices} slices"
+    shown = sum(len(corpus.slice_ids(seed, 0, data_slice)) for data_slice in range(corpus.slices))
+    if shown != corpus.size:
+        text += f"; {shown:,} shown per epoch"
+    return text
+
+
+def _filter_notes(corpus: Corpus) -> Iterator[str]:
+    for dataset in corpus.datasets:
+        for limit in dataset.filters:
+            yield (
+                f"{dataset.name}: {len(limit.rows):,} of {len(dataset.source_len):,} utterances "
+                f"({hours(dataset.source_len[limit.rows]):.2f} hours) are left out: {limit.reason}"
+            )
+
+
+def _forecast_learning_rate(optimization: Optimization, model: nn.Module, steps: int) -> _RateForecast:
+    """Plays the schedule on a scratch optimizer, to find the highest rate that the run reaches."""
+    optimizer = optimization.make_optimizer(trained_parameters(model))
+    wanted = float(optimizer.param_groups[0]["lr"])
+    schedule = Schedule(optimization.scheduler, optimizer)
+    highest = schedule.lr
+    is_still_rising = False
+    for _ in range(min(steps, _LONGEST_REPLAY) - 1):
+        schedule.advance()
+        is_still_rising = schedule.lr > highest
+        highest = max(highest, schedule.lr)
+
+    if is_still_rising and steps > _LONGEST_REPLAY:
+        return _RateForecast(f"the learning rate reaches {highest:.2e} or more")
+    if is_still_rising and highest < _NEARLY_WARM * wanted:
+        text = (
+            f"the run ends within its warm-up: in {steps:,} steps the learning rate reaches only {highest:.2e} of "
+            f"{wanted:.2e}. Lower scheduler_conf.warmup_steps."
+        )
+        return _RateForecast(text, ends_in_warm_up=True)
+    return _RateForecast(f"the learning rate reaches {highest:.2e}")
+
+
+def _short_count(number: int) -> str:
+    if number < 100_000:
+        return f"{number:,}"
+    return f"{number / 1e6:,.2f}M"

@@ -1,0 +1,95 @@
+"""The one place that decides a run's precision: from the recipe, the JSON, `fast`, the device and a trial run."""
+
+from collections.abc import Callable
+
+from ds_train import distributed
+from ds_train.config.engine_config import EngineConfig
+from ds_train.config.settings import TrainSettings
+from ds_train.config.zero_json import ZeroJson
+from ds_train.engine import runtime
+from ds_train.errors import UserError, one_line
+from ds_train.log import log
+from ds_train.model.precision import BF16_AUTOCAST, BF16_WEIGHTS, FP16_AUTOCAST, FP16_WEIGHTS, FP32, Precision
+
+_SPELLINGS_OF_BF16 = ("bfloat16", "bf16", "torch.bfloat16")
+
+
+def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precision:
+    precision = _requested(train_conf, config.json)
+
+    if precision == FP32 and train_conf.fast:
+        if runtime.has_fast_bf16():
+            log.info("fast: bf16 autocast")
+            return BF16_AUTOCAST
+        log.info("fast: no bf16, for which this device has no instructions")
+
+    # Each of DeepSpeed's two kinds of fp16 is right at only some stages. At stage 0, half weights unscale a loss
+    # that was never scaled. At the others, autocast clips a gradient that is still scaled.
+    if precision == FP16_AUTOCAST and config.stage > 0:
+        if not runtime.supports_fp16():
+            raise UserError(f"this device has no fp16 for ZeRO stage {config.stage}. Use stage 0, or use_bf16=true.")
+        return FP16_WEIGHTS
+    return precision
+
+
+def confirm_precision(precision: Precision, run_trial: Callable[[Precision], None]) -> Precision:
+    """Collective. bf16 weights give way to autocast, on all ranks, if the model cannot run on them on any."""
+    with distributed.together():
+        try:
+            run_trial(precision)
+        except (RuntimeError, TypeError) as error:
+            if precision != BF16_WEIGHTS:
+                raise
+            log.info(f"the model cannot run on bf16 weights here, so it uses bf16 autocast ({one_line(error)[:120]})")
+            precision = BF16_AUTOCAST
+            run_trial(precision)
+    if BF16_AUTOCAST in distributed.gather(precision):
+        return BF16_AUTOCAST
+    return precision
+
+
+def _requested(train_conf: TrainSettings, json: ZeroJson) -> Precision:
+    """The JSON wins. Any fp16 is `FP16_AUTOCAST` here, because the stage decides which kind it will be."""
+    in_recipe = _in_recipe(train_conf)
+    in_json = _in_json(json, in_recipe)
+    if in_json is None:
+        return in_recipe
+    recipe_says_so = {"use_fp16", "use_bf16"} & train_conf.model_fields_set
+    if recipe_says_so and in_json.dtype != in_recipe.dtype:
+        json.warn_of_conflict(f"precision {in_json.name}", in_recipe.name)
+    return in_json
+
+
+def _in_recipe(train_conf: TrainSettings) -> Precision:
+    if train_conf.use_fp16:
+        return FP16_AUTOCAST
+    if train_conf.use_bf16:
+        return BF16_AUTOCAST
+    return FP32
+
+
+def _in_json(json: ZeroJson, in_recipe: Precision) -> Precision | None:
+    """None where the JSON leaves it to the recipe."""
+    fp16 = json.is_enabled("fp16")
+    if "bf16" in json.values:
+        bf16 = json.is_enabled("bf16")
+    else:
+        bf16 = json.is_enabled("bfloat16")
+
+    if fp16 and bf16:
+        raise UserError(f"{json.name}: fp16 and bf16 are both enabled; choose one")
+    if fp16:
+        return FP16_AUTOCAST
+    if bf16:
+        return BF16_WEIGHTS
+    if json.is_enabled("torch_autocast"):
+        if json.section("torch_autocast").get("dtype", "bfloat16") in _SPELLINGS_OF_BF16:
+            return BF16_AUTOCAST
+        return FP16_AUTOCAST
+
+    # The JSON may also turn off just what the recipe asks for.
+    if in_recipe == FP16_AUTOCAST and fp16 is False:
+        return FP32
+    if in_recipe == BF16_AUTOCAST and bf16 is False:
+        return FP32
+    return None

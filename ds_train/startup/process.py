@@ -1,0 +1,43 @@
+"""What a process does once, before it has a job."""
+
+import ctypes
+import os
+import platform
+
+from ds_train import log
+from ds_train.loop.stopping import launchers
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def start_process(*, keep_freed_memory: bool, device: str | None = None, backend: str | None = None) -> None:
+    """Set up logging, take a device and join the process group. Safe to call again."""
+    launchers()
+    log.set_up()
+    if device == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    with log.quietly():
+        from ds_train.engine import runtime  # not earlier: DeepSpeed chooses its accelerator as it is imported
+
+    if keep_freed_memory and runtime.is_cpu():
+        make_allocator_keep_freed_memory()
+    runtime.start(backend)
+
+
+def make_allocator_keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next step pays a page fault for every page.
+
+    This holds for the whole process and cannot be undone. So the commands do it, and the library only when asked.
+    """
+    user_has_chosen = any(name.startswith("MALLOC_M") for name in os.environ)
+    if user_has_chosen or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # Each batch has a new shape, for which oneDNN and torch cache new kernels. Their default of 1,024 entries,
+    # strewn among the freed tensors, would fragment the heap to several times its size.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")

@@ -1,0 +1,107 @@
+"""From a job to a trainer: the one sequence that recipes, `ds_train.train` and `legacy.Trainer` all go through."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from ds_train import distributed
+from ds_train import log as logs
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.engine import runtime
+from ds_train.engine.engine import Engine
+from ds_train.engine.optimizers import Optimization
+from ds_train.hooks.base import Hook
+from ds_train.log import log
+from ds_train.loop.trainer import Trainer
+from ds_train.model.fast_layers import FAST_LAYERS
+from ds_train.model.passes import applied
+from ds_train.model.precision import Precision
+from ds_train.model.recompute import RECOMPUTE
+from ds_train.resume.start import find_start
+from ds_train.resume.state import PendingWork
+from ds_train.startup import checks
+from ds_train.startup.hooks import make_hooks
+from ds_train.startup.job import Job
+from ds_train.startup.overview import print_overview
+from ds_train.startup.precision import choose_precision, confirm_precision
+from ds_train.startup.probe import MemoryProbe
+
+
+@contextmanager
+def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Trainer]:
+    """Collective. Leaving the block closes the engine, lets go of the output folder, and undoes the passes."""
+    train_conf = job.settings.train_conf
+    with ExitStack() as cleanup:
+        cleanup.callback(logs.write_to, None)
+
+        # 1. Check the job and prepare its model. Nothing is written yet.
+        hooks = make_hooks(job.settings, caller_hooks)
+        precision, optimization = _prepare(job, cleanup)
+
+        # 2. Take the output folder, and resume from it if it has a checkpoint.
+        folder = _take_output_folder(job, cleanup)
+        start = find_start(folder, train_conf.resume, job.model, job.fingerprints, job.loaders.slices)
+        state = start.state
+        if start.saved is None and job.starts_trained:
+            state.due = PendingWork(validation=True)
+
+        # 3. Run the hardest batch once, while running out of memory can still be explained.
+        if state.progress.epoch < train_conf.max_epoch:
+            precision = _probe(job, precision)
+
+        # 4. Hand the model to DeepSpeed.
+        engine = Engine(job.model, job.engine_config, precision, optimization, start.saved)
+        cleanup.callback(engine.close)
+        del start  # it holds a whole copy of the weights
+
+        yield Trainer(engine, folder, state, job.settings, job.loaders, hooks, job.decoder, job.assets)
+
+
+def rehearse(job: Job) -> Precision:
+    """Steps 1 and 3 of `open_trainer`, for `ds-train check`. Returns the precision that a run would have."""
+    with ExitStack() as cleanup:
+        make_hooks(job.settings)
+        precision, _ = _prepare(job, cleanup)
+        return _probe(job, precision)
+
+
+def _prepare(job: Job, cleanup: ExitStack) -> tuple[Precision, Optimization]:
+    runtime.warn_of_untested_version()
+    checks.check_job(job)
+    with distributed.together():
+        precision = choose_precision(job.settings.train_conf, job.engine_config)
+    if job.weights_may_differ:
+        distributed.synchronize_params(job.model)
+    _apply_passes(job, cleanup)
+    optimization = job.optimization.overridden_by(job.engine_config, job.total_steps)
+    print_overview(job, precision, optimization)
+    return precision, optimization
+
+
+def _apply_passes(job: Job, cleanup: ExitStack) -> None:
+    """Later passes wrap earlier ones. The engine adds the outermost, for precision."""
+    train_conf = job.settings.train_conf
+    device = runtime.device()
+    cleanup.enter_context(applied(job.model, job.passes, device))
+    if train_conf.fast:
+        names = cleanup.enter_context(applied(job.model, [*FAST_LAYERS, *job.fast_passes], device))
+        if names:
+            log.info(f"fast: {'; '.join(names)}")
+    if train_conf.activation_checkpointing:
+        cleanup.enter_context(applied(job.model, [RECOMPUTE], device))
+
+
+def _take_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
+    with distributed.together():
+        folder = RunFolder(job.settings.output_dir)
+        if distributed.is_master():
+            cleanup.enter_context(folder.locked())
+    folder.ledger = distributed.from_master(folder.ledger)
+    checks.require_shared_disk(folder.path)
+    return folder
+
+
+def _probe(job: Job, precision: Precision) -> Precision:
+    if job.loaders.training is None:
+        return precision
+    probe = MemoryProbe(job.model, job.engine_config, job.loaders.training, job.settings.dataset_conf)
+    return confirm_precision(precision, probe.try_hardest_batch)

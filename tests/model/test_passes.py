@@ -1,0 +1,220 @@
+import pytest
+import torch
+from torch import nn
+
+from ds_train.model.emulation import ProductsThroughFp32
+from ds_train.model.fast_layers import FAST_LAYERS
+from ds_train.model.passes import Pass, applied
+from ds_train.model.precision import BF16_WEIGHTS, precision_passes
+from ds_train.model.recompute import RECOMPUTE
+from tests.support import toy
+from tests.support.processes import cli, command_line, run
+from tests.support.runs import PLAIN_SGD, RECIPES, assert_close, metrics, recipe
+
+CPU = torch.device("cpu")
+
+
+def fast(layers):
+    return applied(layers, FAST_LAYERS, CPU)
+
+
+def everything_about(model):
+    """Each module's attributes by identity, its hooks, and its buffers' types."""
+    return [
+        (
+            {name: id(value) for name, value in vars(module).items()},
+            list(module._forward_pre_hooks),
+            [buffer.dtype for buffer in module.buffers()],
+        )
+        for module in model.modules()
+    ]
+
+
+def apply_every_pass(name):
+    from ds_train.backends.funasr.backend import FunasrModel
+    from ds_train.config.recipe import load_recipe
+
+    built = FunasrModel(load_recipe(str(RECIPES), name, []))
+    passes = [*built.passes, *FAST_LAYERS, *built.fast_passes, RECOMPUTE, *precision_passes(BF16_WEIGHTS, CPU)]
+    before = everything_about(built.module)
+    with applied(built.module, passes, CPU) as names:
+        assert everything_about(built.module) != before
+    assert everything_about(built.module) == before
+    return names
+
+
+def test_every_pass_is_undone(corpus):
+    names = {*run(apply_every_pass, "conformer").value, *run(apply_every_pass, "contextual_paraformer").value}
+    assert names == {
+        *("batches of one", "CTC for stage 3", "fp32 islands", "additive attention masks"),
+        *(each.name for each in FAST_LAYERS),
+        *("activation checkpointing", "autocast", "recurrent layers outside autocast"),
+    }
+
+
+def test_a_pass_that_fails_undoes_those_before_it():
+    def fail(model, patches):
+        raise ValueError("no")
+
+    layer = nn.Dropout(0.5)
+    with pytest.raises(ValueError, match="no"), applied(layer, [*FAST_LAYERS, Pass("fails", fail)], CPU):
+        pass
+    assert "forward" not in vars(layer)
+
+
+def test_passes_for_the_cpu_leave_other_devices_alone():
+    layers = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Dropout(0.5))
+    with applied(layers, FAST_LAYERS, torch.device("meta")) as names:
+        assert names == ["channels-last 2-D convolutions"]
+
+
+def plain_and_fast_convolutions():
+    torch.manual_seed(0)
+    cases = [
+        (nn.Conv2d(2, 4, 3, 2), (3, 2, 11, 9)),
+        (nn.Conv2d(16, 5, (3, 2), (2, 3)), (2, 16, 301, 40)),
+        (nn.Conv2d(16, 3, 5, bias=False), (1, 16, 5, 9)),
+        (nn.Conv2d(16, 3, 3).requires_grad_(False), (2, 16, 5, 9)),
+        (nn.Conv2d(16, 3, 3, padding=1), (2, 16, 5, 9)),
+        (nn.Conv2d(16, 3, 3), (16, 5, 9)),
+        (nn.Conv1d(6, 6, 5, padding=2, dilation=2, groups=6), (3, 6, 20)),
+    ]
+    layers = nn.ModuleList(layer for layer, _ in cases)
+    inputs = [torch.randn(shape, requires_grad=True) for _, shape in cases]
+    leaves = [*inputs, *(parameter for parameter in layers.parameters() if parameter.requires_grad)]
+
+    def results():
+        outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+        gradients = torch.autograd.grad(sum(output.sin().sum() for output in outputs), leaves)
+        return [output.detach() for output in outputs], gradients
+
+    with fast(layers):
+        assert all("forward" in vars(layer) for layer in layers)
+        changed = results()
+    return changed, results()
+
+
+def test_fast_convolutions_compute_what_torchs_do():
+    torch.testing.assert_close(*run(plain_and_fast_convolutions).value, rtol=1e-4, atol=2e-4)
+
+
+def dropout_masks():
+    layer = nn.Dropout(0.1)
+
+    def mask(seed, *shape):
+        torch.manual_seed(seed)
+        return layer(torch.ones(shape))
+
+    with fast(layer):
+        many = torch.stack([mask(seed, 500) for seed in range(2000)])
+        large, again = mask(0, 1501, 999), mask(0, 500)
+        return many, large, again, layer.eval()(torch.ones(500))
+
+
+def test_fast_dropout_draws_independent_masks_that_follow_from_the_seed():
+    many, large, again, unused = run(dropout_masks).value
+    assert ((large == 0).float().mean(), large.mean()) == pytest.approx((0.1, 1), abs=0.002)
+    assert ((many == 0).float().mean(dim=0) - 0.1).abs().max() < 0.03, "some elements are dropped more than others"
+    assert (torch.corrcoef(many.T) - torch.eye(500)).abs().max() < 0.13, "some elements are dropped together"
+    assert torch.equal(again, many[0]), "a mask depends on what was drawn before"
+    assert torch.equal(unused, torch.ones(500))
+
+
+def attention_both_ways():
+    from funasr.models.sanm.attention import MultiHeadedAttentionCrossAtt, MultiHeadedAttentionSANM
+    from funasr.models.transformer.attention import RelPositionMultiHeadedAttention
+
+    from ds_train.backends.funasr.passes import FAST_PASSES
+
+    torch.manual_seed(0)
+    x = torch.randn(3, 6, 8, requires_grad=True)
+    padding = (torch.arange(6) < torch.tensor([6, 2, 4])[:, None])[:, None]
+    sanm, cross = MultiHeadedAttentionSANM(2, 8, 8, 0.1, 3), MultiHeadedAttentionCrossAtt(2, 8, 0.1)
+    relative, positions = RelPositionMultiHeadedAttention(2, 8, 0.1), torch.randn(1, 11, 8)
+    layers = nn.ModuleList([sanm, cross, relative])
+
+    def results():
+        torch.manual_seed(1)
+        outputs = [
+            sanm(x, padding.float()),
+            sanm(x, padding.float(), mask_att_chunk_encoder=torch.ones(6, 6).tril()),
+            cross(x[:, :2], x, padding),
+            *cross(x, x, padding, ret_attn=True),
+            relative(x, x, x, positions, padding & torch.ones(6, 6, dtype=torch.bool).tril()),
+            relative(x, x, x, positions, padding & padding.mT),  # padded queries see nothing
+            relative(x, x, x, positions, None),
+        ]
+        gradients = torch.autograd.grad(sum(output.sin().sum() for output in outputs), [x, *layers.parameters()])
+        return [output.detach() for output in outputs], gradients
+
+    with applied(layers, FAST_PASSES, CPU):
+        assert all("forward_attention" in vars(layer) for layer in layers)
+        ours = results()
+    return ours, results()
+
+
+def test_additive_masks_give_funasrs_attention():
+    torch.testing.assert_close(*run(attention_both_ways).value)
+
+
+def test_fast_logs_its_choices_and_keeps_one_answer_on_any_split(tmp_path, corpus):
+    options = (*PLAIN_SGD, "++train_conf.fast=true", "++train_conf.max_epoch=1")
+    one = cli(*recipe(corpus, tmp_path / "one", *options, "++train_conf.accum_grad=2", name="branchformer")).ok()
+    cli(*recipe(corpus, tmp_path / "two", *options, name="branchformer"), ranks=2).ok()
+    assert "fast: channels-last 2-D convolutions" in one.output
+    assert "; additive attention masks" in one.output
+    assert_close(tmp_path / "one/model.pt", tmp_path / "two/model.pt", 1e-5)
+
+
+def in_fp32(*arguments):
+    from ds_train.engine import runtime
+
+    runtime.has_fast_bf16 = lambda: False
+    command_line(*arguments)
+
+
+def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path, corpus):
+    """The probe for bf16 is patched, so that every machine takes the same path."""
+
+    def train(name, *overrides):
+        options = (*PLAIN_SGD, "++train_conf.fast=true", "++train_conf.max_epoch=1", *overrides)
+        return run(in_fp32, *recipe(corpus, tmp_path / name, *options, name="conformer"), ranks=2).ok()
+
+    train("plain")
+    lean = train("lean", "++train_conf.activation_checkpointing=true", "--deepspeed_config", toy.zero_json(tmp_path, 3))
+    assert "channels-last 2-D convolutions" in lean.output
+    assert_close(tmp_path / "lean/model.pt", tmp_path / "plain/model.pt", 1e-5)
+
+
+@pytest.mark.parametrize("zero", ["zero2_offload", "zero3_offload"])
+def test_activation_checkpointing_with_offload_saves_resumes_and_changes_nothing(tmp_path, corpus, zero):
+    def train(name, *overrides):
+        options = (*PLAIN_SGD, "++dataset_conf.batch_size=2500", *overrides)
+        return cli(*recipe(corpus, tmp_path / name, *options, name="conformer"), ranks=2).ok()
+
+    train("plain")
+    for epochs in (1, 2):
+        train(
+            "lean",
+            "++train_conf.activation_checkpointing=true",
+            f"--deepspeed_config={zero}",
+            f"++train_conf.max_epoch={epochs}",
+        )
+    assert_close(tmp_path / "lean/model.pt", tmp_path / "plain/model.pt", 1e-5)
+    assert len(metrics(tmp_path / "lean", "val")) == 2
+
+
+def products_both_ways():
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Conv1d(4, 8, 3), nn.Linear(30, 5)).bfloat16(), torch.randn(2, 4, 32).bfloat16()
+
+    def results():
+        return (output := model(inputs)), torch.autograd.grad(output.sum(), list(model.parameters()))
+
+    with ProductsThroughFp32(torch.bfloat16):
+        emulated = results()
+    return emulated, results()
+
+
+def test_emulated_bf16_gives_the_numbers_of_torchs_own_kernels():
+    torch.testing.assert_close(*run(products_both_ways).value, rtol=0.02, atol=0.02)
