@@ -9,7 +9,7 @@ def test_the_settings_reference_is_current():
 
 
 def test_the_readme_lists_every_page_and_no_link_is_dead():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]
     links = {
         page: {
             (page.parent / link).resolve()
