@@ -246,7 +246,10 @@ def all_arrive(seconds: float) -> bool:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Fail on every rank if the block fails on any. The block itself must hold no collective."""
+    """Collective. If the block raises a `RunError` or an `OSError` on any rank, all ranks raise it.
+
+    Otherwise the others would wait for ever in their next collective. The block itself must hold none.
+    """
     failure: RunError | None = None
     try:
         yield

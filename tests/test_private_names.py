@@ -135,7 +135,7 @@ def test_the_names_in_modules_exist():
 
 
 def missing_on_objects_of_torch():
-    iterator = iter(DataLoader([1], num_workers=1))
+    iterator = iter(DataLoader([1], num_workers=1, multiprocessing_context="fork"))
     scaler_state = torch.amp.GradScaler("cpu").state_dict()
     return [
         *(name for name in ON_A_MODULE if lacks(nn.Module(), name)),

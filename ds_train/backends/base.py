@@ -1,4 +1,4 @@
-"""The back-end seam: what a kind of model must provide. The commands use nothing else of it."""
+"""What a back end, a library of models, must provide. The commands use nothing else of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,7 @@ class SpeechModel(ABC):
 
     @abstractmethod
     def vocabulary_fingerprint(self) -> str:
-        """A run does not resume with another."""
+        """A hash of the token list. Resuming is refused if it has changed."""
 
     @abstractmethod
     def load_initial_weights(self, settings: Settings) -> bool:
@@ -43,10 +43,12 @@ class SpeechModel(ABC):
         """`path` is one entry of the recipe's training or validation sets."""
 
     @abstractmethod
-    def planner(self, settings: Settings) -> Planner: ...
+    def planner(self, settings: Settings) -> Planner:
+        """What cuts the data into batches: `StockPlanner`, unless the user has a sampler of their own."""
 
     @abstractmethod
-    def count_unknown_tokens(self, texts: Iterable[str]) -> UnknownTokens: ...
+    def count_unknown_tokens(self, texts: Iterable[str]) -> UnknownTokens:
+        """What the tokenizer makes of these transcripts, for the warning at start-up and for `ds-train check`."""
 
     @abstractmethod
     def as_transcriber(self, device: torch.device, batch_size: int) -> Transcriber:
@@ -54,7 +56,7 @@ class SpeechModel(ABC):
 
     @abstractmethod
     def assets(self, output_dir: Path) -> Assets:
-        """The files beside the weights that make an output folder load in the model's own library."""
+        """For start-up: the files beside the weights that make the output folder load in the model's library."""
 
 
 class Backend(ABC):
@@ -82,7 +84,7 @@ class Backend(ABC):
 
     @abstractmethod
     def export_assets(self, output_dir: Path) -> Assets:
-        """The files beside the weights that an export needs. They name nothing outside it."""
+        """For `ds-train export`: the files beside the weights, from that run. They name nothing outside the export."""
 
     @abstractmethod
     def load_export(self, folder: Path) -> Weights:

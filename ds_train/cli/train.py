@@ -33,7 +33,7 @@ def read_recipe_and_start(arguments: argparse.Namespace) -> Recipe:
             raise
         mistake = error
 
-    start_process(keep_freed_memory=True, device=recipe.get("device"), backend=recipe.get("backend"))
+    start_process(keep_freed_memory=True, device=recipe.get("device"), dist_backend=recipe.get("backend"))
     with distributed.together():
         if mistake:
             raise mistake

@@ -15,7 +15,7 @@ class Progress:
     epoch: int = 0  # whole epochs done
     data_slice: int = 0
     batches_done: int = 0  # in this slice, over all ranks
-    step_in_epoch: int = 0  # one rank's batches in this epoch, which is what the recipe's intervals count
+    step_in_epoch: int = 0  # despite its name, one rank's batches in this epoch: what the recipe's intervals count
     step: int = 0  # optimizer steps since the start, skipped ones too
 
     @property

@@ -55,7 +55,7 @@ class Trainer:
         self.engine = engine
         self.folder = folder
         self.state = state
-        self.settings = settings.train_conf
+        self.train_conf = settings.train_conf
         self.signal: int | None = None  # the one that stopped the run
         self._loaders = loaders
         self._assets = assets
@@ -63,11 +63,11 @@ class Trainer:
         self._skipped_in_a_row = 0
         self._model_holds_average = False
 
-        self.run = Run(engine.model, folder.path, self.settings.max_epoch, loaders.slices, state.progress)
+        self.run = Run(engine.model, folder.path, self.train_conf.max_epoch, loaders.slices, state.progress)
         self.hooks = Hooks(hooks, self.run)
-        self.watchdog = Watchdog(folder.path, self.settings.timeout)
-        self.saver = Saver(folder, engine, self.settings, self.hooks)
-        self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.settings.loss_weighting == "equal")
+        self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
+        self.saver = Saver(folder, engine, self.train_conf, self.hooks)
+        self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)
         self.validator = Validator(self._runner, loaders.validation, self._bad_data, decoder)
 
@@ -82,7 +82,7 @@ class Trainer:
             if self._loaders.training and self._has_epochs_left():
                 progress = self.state.progress
                 steps = self._loaders.training.steps(
-                    self.settings.max_epoch, progress.epoch, progress.data_slice, progress.batches_done
+                    self.train_conf.max_epoch, progress.epoch, progress.data_slice, progress.batches_done
                 )
                 with closing(steps):
                     self.train(steps)
@@ -99,7 +99,7 @@ class Trainer:
                 return
 
             self._run_pending_work()
-            if self.state.has_plateaued(self.settings):
+            if self.state.has_plateaued(self.train_conf):
                 plateau = self.state.plateau
                 log.info(f"stopping early: no better {plateau.metric} for {plateau.epochs} epochs")
                 return
@@ -111,7 +111,7 @@ class Trainer:
         for report in self.validator.reports():
             self.hooks.emit("after_validation", report)
             stats_by_set[report.set_name] = report.stats
-        if self.settings.reset_gpu_cache:
+        if self.train_conf.reset_gpu_cache:
             runtime.empty_cache()
         return finite_scores(stats_by_set)
 
@@ -119,8 +119,8 @@ class Trainer:
         self.hooks.emit("after_epoch", EpochReport(self.state.epoch_totals.means(), scores))
         if scores:
             metric = "loss"
-            if self.settings.ranks_by_error_rate:
-                metric = self.settings.avg_keep_nbest_models_type
+            if self.train_conf.ranks_by_error_rate:
+                metric = self.train_conf.avg_keep_nbest_models_type
             self.state.plateau = self.state.plateau.after_epoch(metric, first_set(scores).get(metric))
         self.state.end_epoch()
         self.run.progress = self.state.progress
@@ -165,13 +165,13 @@ class Trainer:
         state = self.state
         began = time.perf_counter()
         lr = self.engine.schedule.lr  # the step moves it on
-        if state.progress.step_in_epoch == 0:
+        if state.progress.step_in_epoch == 0:  # no batch of this epoch has run
             self.hooks.emit("before_epoch")
         self.hooks.emit("before_step", step=state.progress.step + 1)
 
         outcome = run_step(self._runner, step, self._read_flags)
 
-        state.record_step(step, outcome.totals, self.settings)
+        state.record_step(step, outcome.totals, self.train_conf)
         self.run.progress = state.progress
         self._act_on_flags(outcome.counts.flags)
         if outcome.counts.unreadable and self._loaders.training:
@@ -227,7 +227,7 @@ class Trainer:
             audio_seconds=outcome.counts.length / LENGTH_PER_SECOND,
             seconds=seconds,
             slice_batches=step.position.slice_batches,
-            is_logged=step.position.ends_epoch or self.state.reached_interval(self.settings.log_interval, step),
+            is_logged=step.position.ends_epoch or self.state.reached_interval(self.train_conf.log_interval, step),
         )
 
     def _run_pending_work(self) -> None:
@@ -253,7 +253,7 @@ class Trainer:
     # The end of a run
 
     def _has_epochs_left(self) -> bool:
-        return self.state.progress.epoch < self.settings.max_epoch and not self.state.has_plateaued(self.settings)
+        return self.state.progress.epoch < self.train_conf.max_epoch and not self.state.has_plateaued(self.train_conf)
 
     def _is_finished(self) -> bool:
         has_pending_work = self.state.due != PendingWork()

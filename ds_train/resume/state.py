@@ -71,11 +71,12 @@ class RunState:
     def record_step(self, step: StepBatches, totals: Totals, settings: TrainSettings) -> None:
         """Move past a step that was just taken, and note what has to follow it."""
         position = step.position
+        batches_in_epoch = self.progress.step_in_epoch + len(step.batches)
         self.progress = Progress(
             epoch=position.epoch,
             data_slice=position.data_slice,
             batches_done=position.first_batch + position.batch_count,
-            step_in_epoch=self.progress.step_in_epoch + len(step.batches),
+            step_in_epoch=batches_in_epoch,
             step=self.progress.step + 1,
         )
         self.slice_totals += totals

@@ -44,9 +44,10 @@ def _cache_folder() -> Path:
 
 
 def _stamp(manifests: list[Manifest]) -> str:
-    """Changes when any file behind the index does."""
-    entries = []
+    """Changes when any file behind the index does, or the code that reads it."""
+    entries: list[tuple] = []
     for manifest in manifests:
+        entries.append((type(manifest.source).__name__, manifest.source.version))
         for file in manifest.files():
             if file.exists():
                 stat = file.stat()

@@ -17,7 +17,8 @@ def check_job(job: Job) -> None:
     with distributed.together():
         check_config(job.engine_config)
         check_model(job.model, job.engine_config)
-    if len(set(distributed.gather(job.fingerprints))) > 1:
+    fingerprints = job.fingerprints  # the first use of the job's loaders, so the batches are planned here
+    if len(set(distributed.gather(fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
 
 

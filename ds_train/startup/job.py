@@ -24,7 +24,7 @@ class Data:
     """What a job trains and validates on, and how that is cut into batches."""
 
     training: Corpus
-    validation: dict[str, Corpus]  # the first ranks the checkpoints
+    validation: dict[str, Corpus]  # checkpoints are compared on the first set
     planner: Planner
 
 
@@ -47,7 +47,7 @@ class Job:
 
     @cached_property
     def loaders(self) -> Loaders:
-        """Collective, where a user's own sampler plans."""
+        """Made on first use, which plans the first epoch. That is collective if a user's own sampler plans."""
         if self.data is None:
             return Loaders()
         planner = self.data.planner

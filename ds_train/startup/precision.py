@@ -79,7 +79,7 @@ def _in_json(json: ZeroJson, in_recipe: Precision) -> Precision | None:
     if fp16 and bf16:
         raise UserError(f"{json.name}: fp16 and bf16 are both enabled; choose one")
     if fp16:
-        return FP16_AUTOCAST
+        return FP16_AUTOCAST  # `choose_precision` turns it into half weights at stages 1 to 3
     if bf16:
         return BF16_WEIGHTS
     if json.is_enabled("torch_autocast"):

@@ -12,9 +12,9 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
 
-def start_process(*, keep_freed_memory: bool, device: str | None = None, backend: str | None = None) -> None:
-    """Set up logging, take a device and join the process group. Safe to call again."""
-    launchers()
+def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_backend: str | None = None) -> None:
+    """Set up logging, take a device and join the process group, over gloo or NCCL. Safe to call again."""
+    launchers()  # it remembers them, and has to find them while they are alive
     log.set_up()
     if device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -23,7 +23,7 @@ def start_process(*, keep_freed_memory: bool, device: str | None = None, backend
 
     if keep_freed_memory and runtime.is_cpu():
         make_allocator_keep_freed_memory()
-    runtime.start(backend)
+    runtime.start(dist_backend)
 
 
 def make_allocator_keep_freed_memory() -> None:

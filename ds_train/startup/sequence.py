@@ -42,9 +42,10 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         start = find_start(folder, train_conf.resume, job.model, job.fingerprints, job.loaders.slices)
         state = start.state
         if start.saved is None and job.starts_trained:
-            state.due = PendingWork(validation=True)
+            state.due = PendingWork(validation=True)  # score the trained weights before the first step
 
         # 3. Run the hardest batch once, while running out of memory can still be explained.
+        #    This also finds a model that cannot run on bf16 weights, and gives it autocast.
         if state.progress.epoch < train_conf.max_epoch:
             precision = _probe(job, precision)
 

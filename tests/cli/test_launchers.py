@@ -70,6 +70,7 @@ def test_deepspeed_with_two_ranks_which_save_and_leave_when_it_dies(tmp_path, co
     assert [line for line in ours if not line.startswith(starts)] == [], "other libraries' chatter stays off the screen"
 
 
+@pytest.mark.matrix
 def test_torchrun_on_two_nodes_of_one_rank(tmp_path, corpus, expected):
     launcher = [
         BIN / "torchrun",

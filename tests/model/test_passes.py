@@ -8,6 +8,7 @@ from ds_train.model.passes import Pass, applied
 from ds_train.model.precision import BF16_WEIGHTS, precision_passes
 from ds_train.model.recompute import RECOMPUTE
 from tests.support import toy
+from tests.support.marks import matrix
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import PLAIN_SGD, RECIPES, assert_close, metrics, recipe
 
@@ -186,7 +187,7 @@ def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path,
     assert_close(tmp_path / "lean/model.pt", tmp_path / "plain/model.pt", 1e-5)
 
 
-@pytest.mark.parametrize("zero", ["zero2_offload", "zero3_offload"])
+@pytest.mark.parametrize("zero", ["zero2_offload", matrix("zero3_offload")])
 def test_activation_checkpointing_with_offload_saves_resumes_and_changes_nothing(tmp_path, corpus, zero):
     def train(name, *overrides):
         options = (*PLAIN_SGD, "++dataset_conf.batch_size=2500", *overrides)

@@ -12,6 +12,7 @@ import torch
 
 import ds_train
 from tests.support import toy
+from tests.support.marks import matrix
 from tests.support.processes import Running, cli, command_line, run
 from tests.support.runs import SignalAt, assert_close, hook, json_lines, ledger, metrics, recipe, scalars, snapshot
 
@@ -44,7 +45,7 @@ def timeless(output):
     return [{key: x for key, x in row.items() if "second" not in key} for row in json_lines(output / "metrics.jsonl")]
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 2), (2, 3)])
+@pytest.mark.parametrize(("ranks", "stage"), [matrix(1, 0), (2, 2), matrix(2, 3)])
 def test_a_real_model_that_is_killed_or_stopped_ends_bit_for_bit_the_same(tmp_path, corpus, ranks, stage):
     def arguments(name, *overrides):
         return (*recipe(corpus, tmp_path / name, *OFTEN, *overrides), f"--deepspeed_config=zero{stage}")

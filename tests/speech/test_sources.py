@@ -1,10 +1,11 @@
-"""The source seam: a new corpus format is one class, and gets everything else."""
+"""A new corpus format is one class, and gets everything else."""
 
-import csv
-
+from ds_train import UserError
 from ds_train.speech import sources
+from ds_train.speech.index import ManifestIndex
 from ds_train.speech.sources.base import Source
 from ds_train.speech.sources.rows import utterance_from
+from ds_train.text import read_lines
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import assert_close, json_lines, recipe
 
@@ -14,9 +15,28 @@ class PipeSeparated(Source):
         return path.suffix == ".psv"
 
     def read(self, path):
-        with path.open(newline="") as file:
-            for line, (audio, text) in enumerate(csv.reader(file, delimiter="|"), start=1):
-                yield line, utterance_from({"source": audio, "target": text}, path, line)
+        for number, line in read_lines(path):
+            cells = line.split("|")
+            if len(cells) != 2:
+                raise UserError(f"{path}, line {number}: expected: audio|text")
+            yield number, utterance_from({"source": cells[0], "target": cells[1]}, path, number)
+
+
+def test_a_cached_index_is_built_again_when_its_source_has_a_new_version(tmp_path, monkeypatch):
+    source = PipeSeparated()
+    monkeypatch.setattr(sources, "SOURCES", (source,))
+    path = tmp_path / "a.psv"
+    path.write_text("a.wav|old\n")
+    ManifestIndex(path)
+    source.read = lambda path: [(1, utterance_from({"source": "a.wav", "target": "new"}, path, 1))]
+    assert ManifestIndex(path).text(0) == "old"
+    source.version += 1
+    assert ManifestIndex(path).text(0) == "new"
+
+
+def test_a_source_may_give_real_numbers(tmp_path):
+    utterance = utterance_from({"source": "a.wav", "target": "x", "start": 1, "end": 1.29}, tmp_path, 1)
+    assert (utterance.clip, utterance.frames) == (("a.wav", 1.0, 1.29), 29)
 
 
 def with_the_new_source(*arguments):

@@ -1,4 +1,4 @@
-"""FunASR behind the back-end seam. The work is done in this package's other modules."""
+"""FunASR as a back end. The work is done in this package's other modules."""
 
 import hashlib
 from collections.abc import Iterable

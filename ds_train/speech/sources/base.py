@@ -1,4 +1,4 @@
-"""The source seam: all that a corpus format has to provide. The index, lengths, batching and checks are shared."""
+"""All that a corpus format has to provide. The index, lengths, batching and checks are shared."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -23,13 +23,18 @@ class Utterance(NamedTuple):
 class Source(ABC):
     """Reads one corpus format."""
 
+    version = 1  # raise it when `read` gives something else for the same files, so that cached indexes are rebuilt
+
     @abstractmethod
     def recognises(self, path: Path) -> bool:
-        """Whether this file or folder, which exists, is in the format."""
+        """Whether the path, which exists, is in the format. It is asked about any file, and about folders too."""
 
     @abstractmethod
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
-        """Each utterance with its line number. A mistake is a `UserError` that names the file and the line."""
+        """Each utterance with its line number. A mistake is a `UserError` that names the file and the line.
+
+        `text.read_lines` reads a text file however it was saved, and `rows.utterance_from` checks a row.
+        """
 
     def listing(self, path: Path) -> Path:
         """The file whose lines `read` numbers. Relative audio paths are also looked for beside it."""

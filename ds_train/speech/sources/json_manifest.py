@@ -19,6 +19,8 @@ class JsonSource(Source):
     """Known by its suffix, or else by its first character."""
 
     def recognises(self, path: Path) -> bool:
+        if path.is_dir():
+            return False
         return path.suffix.lower() in (".jsonl", ".json") or first_character(path) in ("{", "[")
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:

@@ -1,12 +1,13 @@
 """Checks one row of a corpus, and makes an utterance of it. A source only has to give its rows these keys:
 
-    source, target             the audio's path and the transcript; both are needed
-    key                        by default the audio file's name
-    start, end                 a span, in seconds
-    source_len, target_len     10 ms frames, and words or characters
-    any of `_FIELDS`
+    source, target           the audio's path and the transcript, as strings; only these two are needed
+    key                      by default the audio file's stem, which all spans of one file share
+    start, end               a span of the file, in seconds
+    source_len               the length in 10 ms frames; without it or `end`, the audio is measured
+    target_len               the length in words or characters
+    any of `_FIELDS`         strings that are passed on to the model's dataset
 
-Every value is text, numbers too, so that nothing is lost before it is checked.
+Other keys are dropped. A number may be given as a string.
 """
 
 import json
@@ -24,6 +25,7 @@ _FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_
 
 
 def utterance_from(row: Any, file: Path, line: int) -> Utterance:
+    """`file` and `line` are for errors. As in FunASR, a target loses its spaces if its path holds "aishell"."""
     try:
         return _parse(row)
     except ValueError as error:
@@ -37,7 +39,7 @@ def _parse(row: Any) -> Utterance:
     text = _text(row, "target").replace("\xa0", " ")
     if path.endswith("|"):
         raise ValueError(f"{row.get('key', 'source')} is a command, and commands are never run: {path[:200]}")
-    # FunASR's rule, on which the AISHELL recipes rely.
+    # The AISHELL recipes rely on this.
     if "aishell" in path and row.get("text_language") != "en":
         text = text.replace(" ", "")
 
@@ -103,10 +105,10 @@ def _number(row: dict[str, Any], name: str) -> float | None:
 
 
 def _as_float(value: Any) -> float:
-    """NaN for anything but a number written as text."""
-    if not isinstance(value, str):
+    """NaN for anything that is not a number."""
+    if isinstance(value, bool):
         return math.nan
     try:
         return float(value)
-    except ValueError:
+    except (ValueError, TypeError):
         return math.nan
