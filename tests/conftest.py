@@ -18,16 +18,27 @@ def own_cache(tmp_path_factory):
     os.environ["DS_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    """Synthetic vowels, labelled as the digits 1 to 5: 40 utterances to train on, and 11 to validate."""
-    folder = tmp_path_factory.mktemp("corpus")
+def write_vowels(folder, sizes):
+    """Synthetic vowels, labelled as the digits 1 to 5."""
     digits = str.maketrans("aeiou", "12345", " ")
-    for split, rows in synthetic.write_corpus(folder, {"train": 40, "val": 11}).items():
+    for split, rows in synthetic.write_corpus(folder, sizes).items():
         runs.write_lines(folder / f"{split}.jsonl", [row | {"target": row["target"].translate(digits)} for row in rows])
     (folder / "tokens.txt").write_text("\n".join(["<blank>", "<s>", "</s>", *"0123456789", "<unk>"]) + "\n")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A few synthetic vowels: 40 utterances to train on, and 11 to validate."""
+    folder = write_vowels(tmp_path_factory.mktemp("corpus"), {"train": 40, "val": 11})
     os.environ["ASSETS"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def vowels(tmp_path_factory, corpus):
+    """Enough synthetic vowels to learn to transcribe them. The recipes take their token list from `corpus`."""
+    return write_vowels(tmp_path_factory.mktemp("vowels"), {"train": 200, "val": 31, "test": 300})
 
 
 @pytest.fixture(scope="session")

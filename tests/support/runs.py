@@ -16,21 +16,32 @@ import ds_train
 RECIPES = Path(__file__).parents[1] / "recipes"
 SMALL = ("++dataset_conf.batch_size=900", "++scheduler_conf.warmup_steps=2")
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.01,momentum:0.9}")
-# With these, the shrunken Paraformer learns short strings of real digits in a few hundred steps.
+# A test marked `learns` must pass under any seed: `DS_TRAIN_TEST_SEED=3 pytest -m learns`.
+SEED = int(os.environ.get("DS_TRAIN_TEST_SEED", "0"))
+# With these, the shrunken Transformer transcribes the synthetic vowels without error after about 150 steps.
+# A Paraformer of this size goes on miscounting tokens, by an amount that depends on the seed and on rounding.
 LEARNS = (
-    "++optim_conf.lr=0.005",
-    "++scheduler_conf.warmup_steps=50",
-    "++specaug=null",
-    "++model_conf.ctc_weight=0.5",
-    "++model_conf.sampling_ratio=0.0",
-    "++dataset_conf.batch_size=2000",
+    "++normalize=UtteranceMVN",  # without this, CTC may give only blanks for hundreds of steps
+    "++normalize_conf={norm_vars:false}",
+    "++frontend_conf.n_mels=24",
     "++frontend_conf.dither=0",
+    "++specaug=null",
+    "++encoder_conf.num_blocks=1",
+    "++decoder_conf.num_blocks=1",
+    "++model_conf.ctc_weight=0.7",
+    "++optim_conf.lr=0.01",
+    "++scheduler_conf.warmup_steps=10",
+    "++dataset_conf.batch_size=1000",
 )
+# A tiny model's loss falls within a few steps and then levels off. With a rate that is still rising at the end,
+# the first epoch is scored before that fall and the last one after it.
+SLOW_START = ("++optim_conf.lr=0.003", "++scheduler_conf.warmup_steps=40")
 
 
 def recipe(corpus, output, *overrides, name="paraformer_aishell", train="train.jsonl", val="val.jsonl"):
     sets = (f"++train_data_set_list='{corpus / train}'", f"++valid_data_set_list='{corpus / val}'")
-    return ("--config-path", RECIPES, "--config-name", name, *sets, f"++output_dir={output}", *SMALL, *overrides)
+    settings = (*sets, f"++output_dir={output}", f"++seed={SEED}", *SMALL, *overrides)
+    return ("--config-path", RECIPES, "--config-name", name, *settings)
 
 
 def make_digits(folder, train, val):

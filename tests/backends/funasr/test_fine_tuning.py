@@ -21,7 +21,6 @@ from tests.support.runs import (
     LEARNS,
     assert_close,
     json_lines,
-    make_digits,
     metrics,
     recipe,
     stock_decode,
@@ -314,29 +313,38 @@ def test_speed_perturbation_runs_without_sox_and_is_seeded(tmp_path, corpus):
     assert train("a", "[0.9,1.0,1.1]") == train("b", "[0.9,1.0,1.1]") != train("c", "[1.0]")
 
 
-def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, digits):
-    lines = json_lines(digits / "train.jsonl")
-    write_lines(tmp_path / "old.jsonl", [line for line in lines if not set(line["target"]) & set("89")])
-    (tmp_path / "old.txt").write_text("\n".join(old := ["<blank>", "<s>", "</s>", *"01234567", "<unk>"]) + "\n")
-    new = (digits / "tokens.txt").read_text().split()
+def utterances_of(tokens, manifest, path):
+    """Writes a manifest of the utterances that hold no other tokens."""
+    return write_lines(path, [line for line in json_lines(manifest) if set(line["target"]) <= set(tokens)])
+
+
+@pytest.mark.learns
+def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, vowels):
+    new = (vowels / "tokens.txt").read_text().split()
+    old = [token for token in new if token not in ("4", "5")]
+    (tmp_path / "old.txt").write_text("\n".join(old) + "\n")
+    known = utterances_of(old, vowels / "train.jsonl", tmp_path / "known.jsonl")
     first = (*LEARNS, f"++tokenizer_conf.token_list={tmp_path}/old.txt", "++train_conf.max_epoch=8")
-    cli(*recipe(digits, tmp_path / "old", *first, name="paraformer", train=tmp_path / "old.jsonl")).ok()
-    extend = partial(tune, digits, tmp_path / "old")
-    tokens = f"++tokenizer_conf.token_list={digits}/tokens.txt"
-    assert "keep the rows of 12 tokens, and 2 are new" in cli(*extend(tmp_path / "still", tokens, *STILL)).ok().output
-    before, after = weights(tmp_path / "old/model.pt"), weights(tmp_path / "still/model.pt")
+    cli(*recipe(vowels, tmp_path / "old", *first, name="transformer", train=known, val=known)).ok()
+
+    extend = partial(tune, vowels, tmp_path / "old")
+    tokens = f"++tokenizer_conf.token_list={vowels}/tokens.txt"
+    heard = utterances_of("45", vowels / "train.jsonl", tmp_path / "heard.jsonl")
+    finished = cli(*extend(tmp_path / "still", tokens, f"++train_data_set_list={heard}", *STILL)).ok()
+    assert "keep the rows of 12 tokens, and 2 are new" in finished.output
+    before = weights(tmp_path / "old/model.pt")
+    after = weights(tmp_path / "still/model.pt")
     by_token = [name for name in before if before[name].shape != after[name].shape]
     assert len(by_token) == 5
     for name in by_token:
         assert torch.equal(after[name][[new.index(token) for token in old]], before[name])
-    manifest = write_lines(tmp_path / "89.jsonl", [line for line in lines if set(line["target"]) <= set("89")])
-    mix = f"++train_data_set_list={{{manifest}:6,{digits}/train.jsonl:0.3}}"
-    cli(*extend(tmp_path / "new", tokens, mix, "++dataset_conf.batch_size=800")).ok()
-    others = json_lines(make_digits(tmp_path / "more", 1, 300) / "val.jsonl")
-    unheard = write_lines(tmp_path / "unheard.jsonl", [line for line in others if set(line["target"]) <= set("89")])
 
     def cer(name, utterances):
         return json.loads(cli("evaluate", tmp_path / name, utterances, "--json").ok().output.splitlines()[-1])["cer"]
 
-    assert cer("still", manifest) > 90 > 40 > cer("new", manifest)
-    assert cer("still", unheard) > 90 > 75 > cer("new", unheard)
+    mix = f"++train_data_set_list={{{heard}:3,{vowels}/train.jsonl:1}}"
+    cli(*extend(tmp_path / "new", tokens, mix, "++train_conf.max_epoch=6")).ok()
+    unheard = utterances_of("45", vowels / "test.jsonl", tmp_path / "unheard.jsonl")
+    for utterances in (heard, unheard):
+        assert cer("still", utterances) > 90
+        assert cer("new", utterances) < 15
