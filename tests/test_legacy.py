@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ds_train import UserError, distributed
 from tests.support import toy
 from tests.support.processes import run
-from tests.support.runs import RECIPES, assert_close, ledger, metrics, recipe, stock_decode, weights
+from tests.support.runs import RECIPES, SLOW_START, assert_close, ledger, metrics, recipe, stock_decode, weights
 
 
 def own_script(output, epochs, data, use_fsdp=False, stop_after=None):
@@ -99,10 +99,12 @@ def funasrs_train_py(*arguments):
     )
 
 
+@pytest.mark.learns
 def test_funasrs_own_train_py_runs_on_this_class(tmp_path, corpus):
-    run(funasrs_train_py, *recipe(corpus, tmp_path)).ok()
+    run(funasrs_train_py, *recipe(corpus, tmp_path, *SLOW_START)).ok()
     first, last = metrics(tmp_path, "val")
-    assert (last["loss"] < first["loss"], last["utterances"]) == (True, 11)
+    assert last["loss"] < first["loss"]
+    assert last["utterances"] == 11
     _, loaded = run(
         stock_decode,
         [str(corpus / "val/val_0000.wav")],

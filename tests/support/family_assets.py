@@ -25,7 +25,7 @@ def write_sensevoice_tokenizer(corpus: Path) -> None:
     )
 
 
-def write_tiny_llm(folder: Path) -> None:
+def write_tiny_llm(folder: Path, initializer_range: float = 0.02) -> None:
     from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -46,6 +46,7 @@ def write_tiny_llm(folder: Path) -> None:
         num_attention_heads=2,
         num_key_value_heads=1,
         head_dim=16,
+        initializer_range=initializer_range,
         tie_word_embeddings=True,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
@@ -68,6 +69,8 @@ def write_chat_manifest(corpus: Path, split: str) -> None:
 def add_to(corpus: Path) -> None:
     write_sensevoice_tokenizer(corpus)
     write_tiny_llm(corpus / "llm")
+    # That LLM's logits are all below 1. While its head is frozen, no training can lower its loss by much.
+    write_tiny_llm(corpus / "sharp_llm", initializer_range=0.2)
     write_chat_manifest(corpus, "train")
     write_chat_manifest(corpus, "val")
     (corpus / "tokens2.txt").write_text("<blank>\n1\n2\n<unk>\n")

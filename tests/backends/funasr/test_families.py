@@ -15,6 +15,7 @@ from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
     PLAIN_SGD,
     RECIPES,
+    SLOW_START,
     assert_close,
     json_lines,
     ledger,
@@ -45,6 +46,21 @@ def family_recipe(corpus, output, name, *overrides):
     return recipe(corpus, output, *overrides, name=name, **sets)
 
 
+def learning_options(families, name):
+    """Settings under which the family's loss falls clearly within three short epochs."""
+    options = [*SLOW_START]
+    learns_slowly = ("sensevoice", "nano", "lora", "llm", "transformer", "branchformer", "e_paraformer")
+    if any(part in name for part in learns_slowly):
+        options.append("++optim_conf.lr=0.01")
+    if name in ("fun_asr_nano_lora", "llm_asr", "llm_asr2"):  # the LLM's head is frozen
+        options.append(f"++llm_conf.init_param_path={families}/sharp_llm")
+    if name == "llm_asr2":  # its adaptor alone has to steer a random LLM, and needs more steps for that
+        options.append("++dataset_conf.batch_size=2")
+    if name == "fun_asr_nano_lora":
+        options.append("++llm_conf.lora_conf.target_modules=[q_proj,v_proj,o_proj,down_proj]")
+    return options
+
+
 def decoding_options(name):
     if "kws" in name:
         streaming = {"chunk_size": [4, 8, 4], "encoder_chunk_look_back": 0, "decoder_chunk_look_back": 0}
@@ -52,11 +68,13 @@ def decoding_options(name):
     return {"trust_remote_code": name.startswith("llm_asr")}
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path, families, name):
     transcribes, output = "kws" not in name, tmp_path / "out"
     options = (f"++train_conf.decode={transcribes}", "++train_conf.decode_batch_size=4", "++frontend_conf.dither=0")
-    finished = cli(*family_recipe(families, output, name, *options, "++train_conf.max_epoch=3")).ok()
+    learning = (*learning_options(families, name), "++train_conf.max_epoch=3")
+    finished = cli(*family_recipe(families, output, name, *options, *learning)).ok()
     assert "is not a setting" not in finished.output
     rows, book = metrics(output, "val"), ledger(output)
     assert [row["utterances"] for row in rows] == [11] * 3
@@ -235,24 +253,24 @@ def test_stochastic_depth_is_exact_at_stage_2_and_refused_at_stage_3(tmp_path, c
     train("three", "--deepspeed_config=zero3").refused("stochastic_depth_rate=0.5", "Use stage 2")
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("name", "stage"), [("paraformer_aishell", 0), ("conformer", 1), ("paraformer", 3)])
 def test_a_json_with_bf16_weights_and_huge_buckets_trains(tmp_path, corpus, name, stage):
     config = tmp_path / "zero.json"
     zero = f'"stage": {stage}, "overlap_comm": true, "reduce_bucket_size": 5e8, "allgather_bucket_size": 5e8'
     config.write_text(f'{{"bf16": {{"enabled": true}}, "zero_optimization": {{{zero}}}}}')
-    finished = cli(*recipe(corpus, tmp_path / "out", name=name), "--deepspeed_config", config, ranks=2).ok()
+    arguments = recipe(corpus, tmp_path / "out", *SLOW_START, "++optim_conf.lr=0.008", name=name)
+    finished = cli(*arguments, "--deepspeed_config", config, ranks=2).ok()
     first, last = metrics(tmp_path / "out", "val")
     assert last["loss"] < first["loss"]
     assert "cannot run on bf16 weights" not in finished.output
 
 
+@pytest.mark.learns
 def test_nano_trains_with_a_bf16_llm(tmp_path, families):
-    cli(
-        *family_recipe(
-            families, tmp_path, "fun_asr_nano_lora", "++llm_conf.llm_dtype=bf16", "--deepspeed_config=zero2"
-        ),
-        ranks=2,
-    ).ok()
+    name = "fun_asr_nano_lora"
+    options = (*learning_options(families, name), "++optim_conf.lr=0.03", "++llm_conf.llm_dtype=bf16")
+    cli(*family_recipe(families, tmp_path, name, *options, "--deepspeed_config=zero2"), ranks=2).ok()
     first, last = metrics(tmp_path, "val")
     assert last["loss"] < first["loss"]
 
