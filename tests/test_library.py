@@ -1,4 +1,5 @@
 import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -6,13 +7,18 @@ import torch
 import ds_train
 from tests.support import toy
 from tests.support.processes import ROOT, run
-from tests.support.runs import assert_close, metrics
+from tests.support.runs import SEED, assert_close, metrics
 
 
 def example():
+    """The example's own seeds are 0. Ours takes their place, for its points and weights and for the run."""
+    manual_seed = torch.manual_seed
+    torch.manual_seed = lambda seed: manual_seed(seed + SEED)
+    ds_train.train = partial(ds_train.train, seed=SEED)
     runpy.run_path(str(ROOT / "examples/toy.py"), run_name="__main__")
 
 
+@pytest.mark.learns
 def test_the_toy_example_learns(tmp_path):
     run(example, cwd=tmp_path, ranks=2).ok()
     assert metrics(tmp_path / "outputs/toy", "val")[-1]["acc"] > 0.95

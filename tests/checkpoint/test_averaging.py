@@ -10,7 +10,7 @@ from ds_train.checkpoint.averaging import average
 from ds_train.errors import UserError
 from tests.support import toy
 from tests.support.processes import cli, run
-from tests.support.runs import SignalAt, assert_close, metrics, weights
+from tests.support.runs import SEED, SignalAt, assert_close, metrics, weights
 
 
 def save_all(folder, states):
@@ -59,12 +59,14 @@ def test_memory_holds_about_two_models_whatever_n_is(tmp_path):
     assert run(peak_growth, [path] * 12).value < 2.2 * path.stat().st_size
 
 
+@pytest.mark.learns
 def test_a_run_that_was_stopped_early_is_averaged_from_what_is_there(tmp_path):
     cli("average", tmp_path).refused("not an output folder")
     contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in toy.batches(2)]
     options = {"max_epoch": 9, "avg_keep_nbest_models_type": "loss", "hooks": [SignalAt(9)]}
-    assert run(toy.train, tmp_path, toy.batches(2), contrary, **options).statuses == [143]
+    assert run(toy.train, tmp_path, toy.batches(2), contrary, model=toy.Toy(seed=SEED), **options).statuses == [143]
     best = [row["epoch"] for row in sorted(metrics(tmp_path, "val"), key=lambda row: row["loss"])]
+    assert set(best[:2]) != {3, 4}, "the best must not be the last, or either choice would agree"
     for arguments, name, epochs in [
         ((), "avg10", best),
         (("--n", 2), "avg2", best[:2]),

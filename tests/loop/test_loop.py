@@ -11,7 +11,7 @@ import torch
 import ds_train
 from tests.support import toy
 from tests.support.processes import Running, cli, run
-from tests.support.runs import PLAIN_SGD, assert_close, ledger, metrics, recipe, weights
+from tests.support.runs import LEARNS, PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
@@ -92,18 +92,27 @@ def train_in_fp16(*arguments):
     command_line(*arguments, "++train_conf.use_fp16=true")
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_real_model_trains_in_fp16(tmp_path, corpus, stage):
+NAN_FROM_PADDING = pytest.mark.xfail(
+    not torch.cuda.is_available(),
+    reason="on CPU, a LayerNorm with fp16 weights has a NaN gradient for a row of zeros, as in Paraformer's padding",
+    raises=AssertionError,
+    strict=True,
+)
+
+
+@pytest.mark.learns
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [("paraformer", 0), pytest.param("paraformer", 2, marks=NAN_FROM_PADDING), ("transformer", 2), ("transformer", 3)],
+)
+def test_a_real_model_trains_in_fp16(tmp_path, corpus, name, stage):
     """DeepSpeed's hardware probe is patched."""
     config = tmp_path / "zero.json"
     config.write_text(json.dumps({"zero_optimization": {"stage": stage}, "fp16": {"initial_scale_power": 6}}))
-    run(
-        train_in_fp16,
-        *recipe(corpus, tmp_path / "out", "++train_conf.max_epoch=3", name="paraformer"),
-        "--deepspeed_config",
-        config,
-        ranks=2,
-    ).ok()
+    learning = {"paraformer": (*SLOW_START, "++optim_conf.lr=0.008"), "transformer": LEARNS}
+    arguments = recipe(corpus, tmp_path / "out", *learning[name], "++train_conf.max_epoch=3", name=name)
+    finished = run(train_in_fp16, *arguments, "--deepspeed_config", config, ranks=2).ok()
+    assert finished.output.count("is skipped") <= 2, "a loss can fall although most of the 12 steps overflow"
     losses = [row["loss"] for row in metrics(tmp_path / "out", "val")]
     assert losses[-1] < 0.9 * losses[0]
     assert {tensor.dtype for tensor in weights(tmp_path / "out/model.pt").values()} == {torch.float32}
@@ -129,9 +138,11 @@ def test_running_averages_are_weighted_and_begin_anew_each_epoch(tmp_path):
         assert epoch[-1].slice_stats["loss"] == pytest.approx(mean)
 
 
+@pytest.mark.learns
 def test_early_stopping_counts_epochs_and_holds_after_a_restart(tmp_path):
     contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in toy.batches(4)]
-    train = partial(run, toy.train, tmp_path, toy.batches(4), contrary, max_epoch=30, early_stopping_patience=2)
+    options = {"model": toy.Toy(seed=SEED), "max_epoch": 30, "early_stopping_patience": 2}
+    train = partial(run, toy.train, tmp_path, toy.batches(4), contrary, **options)
     assert "stopping early" in train().ok().output
     losses = [row["loss"] for row in metrics(tmp_path, "val")]
     assert losses.index(min(losses)) == len(losses) - 3

@@ -14,7 +14,7 @@ import torch
 import ds_train
 from tests.support import toy
 from tests.support.processes import run
-from tests.support.runs import assert_close, ledger, metrics, weights
+from tests.support.runs import SEED, assert_close, ledger, metrics, weights
 
 DATA, VALID = toy.batches(2), toy.batches(2, seed=2)
 OPTIONS = {"max_epoch": 3, "keep_nbest_models": 1, "avg_nbest_model": 1, "deepspeed_config": "zero2"}
@@ -110,6 +110,7 @@ def test_a_write_that_fails_on_one_rank_stops_all_and_names_the_checkpoint_that_
     assert_close(train().value[0], toy.plain_loop(DATA, per_step=2, epochs=2)[0], 1e-6)
 
 
+@pytest.mark.learns
 def test_pruning_keeps_the_best_the_newest_two_sets_of_shards_and_what_is_not_ours(tmp_path):
     foreign = ["model.pt.ep99", "model.pt.ep2", "notes.txt", "ds_state/checkpoint-77/mine"]
     for name in foreign:
@@ -117,7 +118,7 @@ def test_pruning_keeps_the_best_the_newest_two_sets_of_shards_and_what_is_not_ou
         (tmp_path / name).write_text(name)
     contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in DATA]
     options = {"max_epoch": 6, "keep_nbest_models": 2, "avg_nbest_model": 2, "avg_keep_nbest_models_type": "loss"}
-    run(toy.train, tmp_path, DATA, contrary, **options).ok()
+    run(toy.train, tmp_path, DATA, contrary, model=toy.Toy(seed=SEED), **options).ok()
     best = [f"model.pt.ep{row['epoch']}" for row in sorted(metrics(tmp_path, "val"), key=lambda row: row["loss"])[:2]]
     assert "model.pt.ep6" not in best
     assert {path.name for path in tmp_path.glob("model.pt.ep*")} == {

@@ -22,9 +22,9 @@ DECAY = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.9)
 class Toy(nn.Module):
     """Has a frozen layer, a tied weight, and sizes that do not divide among two ranks."""
 
-    def __init__(self, branching=False, batch_norm=False):
+    def __init__(self, branching=False, batch_norm=False, seed=0):
         super().__init__()
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         self.frozen = nn.Linear(5, 7).requires_grad_(False)
         self.norm = nn.BatchNorm1d(7) if batch_norm else nn.Identity()
         self.first, self.second, self.tied = nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 7)
