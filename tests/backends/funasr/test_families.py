@@ -13,6 +13,7 @@ from ds_train.speech.error_rates import words
 from tests.support import toy
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
+    LEARNS,
     PLAIN_SGD,
     RECIPES,
     SLOW_START,
@@ -259,7 +260,8 @@ def test_a_json_with_bf16_weights_and_huge_buckets_trains(tmp_path, corpus, name
     config = tmp_path / "zero.json"
     zero = f'"stage": {stage}, "overlap_comm": true, "reduce_bucket_size": 5e8, "allgather_bucket_size": 5e8'
     config.write_text(f'{{"bf16": {{"enabled": true}}, "zero_optimization": {{{zero}}}}}')
-    arguments = recipe(corpus, tmp_path / "out", *SLOW_START, "++optim_conf.lr=0.008", name=name)
+    learning = LEARNS if name == "conformer" else (*SLOW_START, "++optim_conf.lr=0.008")
+    arguments = recipe(corpus, tmp_path / "out", *learning, name=name)
     finished = cli(*arguments, "--deepspeed_config", config, ranks=2).ok()
     first, last = metrics(tmp_path / "out", "val")
     assert last["loss"] < first["loss"]
