@@ -9,13 +9,17 @@ from typing import Any
 from ds_train.errors import RunError
 
 
+def can_replace(owner: object, name: str) -> bool:
+    is_property = inspect.isdatadescriptor(getattr(type(owner), name, None))
+    return not is_property and hasattr(owner, name)
+
+
 def replace(owner: object, name: str, value: object) -> Callable[[], None]:
     """Set an attribute of an instance or a module, and return the function that undoes it.
 
     The attribute must exist already. After a library has renamed it, a plain assignment would do nothing, in silence.
     """
-    is_property = inspect.isdatadescriptor(getattr(type(owner), name, None))
-    if is_property or not hasattr(owner, name):
+    if not can_replace(owner, name):
         description = getattr(owner, "__name__", type(owner).__name__)
         raise RunError(
             f"{description} has no attribute `{name}` to replace. "

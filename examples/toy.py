@@ -21,5 +21,6 @@ class Classifier(nn.Module):
 
 
 torch.manual_seed(0)
-data = [{"point": point, "label": int(point.norm() > 1.2)} for point in torch.randn(2200, 2)]
+points = [point for point in torch.randn(2700, 2) if not 1.05 < point.norm() < 1.35]  # a disc, a gap and a ring
+data = [{"point": point, "label": int(point.norm() > 1.2)} for point in points]
 ds_train.train(Classifier(), data[:2000], data[2000:], output_dir="outputs/toy", max_epoch=8, avg_nbest_model=3)

@@ -61,7 +61,6 @@ IN_SOURCE_CODE = {
     "funasr.datasets.audio_datasets.datasets": ["self.preprocessor_speech"],
     "funasr.frontends.wav_frontend": ["kaldi.fbank(", "self.upsacle_samples"],
     "funasr.models.ctc.ctc": ["self.ctc_loss"],
-    "transformers.modeling_utils": ["self._require_grads_hook"],
 }
 
 # Reached from objects of torch.

@@ -1,6 +1,7 @@
 """Reads a YAML recipe and its overrides with Hydra."""
 
 import io
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,8 @@ from ds_train.text import read_text
 
 Recipe = dict[str, Any]
 
-_NAME_IN_HYDRA = "ds_train_recipe"
+_NAME_IN_HYDRA = "_the_recipe_given_to_ds_train"  # a file of this name beside the recipe would come first
+_PACKAGE_HEADER = re.compile(r"\s*#\s*@package\s+(\S+)")
 
 
 def load_recipe(config_path: str | None, config_name: str | None, overrides: Sequence[str]) -> Recipe:
@@ -47,8 +49,10 @@ def _compose(config_path: str | None, config_name: str | None, overrides: list[s
 
     # Hydra itself reads only UTF-8, so it is handed the parsed recipe. It still finds `defaults` in the folder.
     path = _find_recipe(config_path, config_name)
-    parsed = OmegaConf.load(io.StringIO(read_text(path)))
-    ConfigStore.instance().store(_NAME_IN_HYDRA, parsed)
+    text = read_text(path)
+    header = _PACKAGE_HEADER.match(text)  # a comment to YAML, but Hydra puts the file's keys under that name
+    package = header[1] if header else None
+    ConfigStore.instance().store(_NAME_IN_HYDRA, OmegaConf.load(io.StringIO(text)), package=package)
     with hydra.initialize_config_dir(str(path.parent), version_base=None):
         return hydra.compose(_NAME_IN_HYDRA, overrides)
 

@@ -1,7 +1,7 @@
 """Activation checkpointing: each block keeps only its input, and runs again in backward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -56,7 +56,7 @@ def _enable_own_checkpointing(model: Any, patches: Patches) -> None:
     model.gradient_checkpointing_enable({"use_reentrant": False})
     patches.callback(model.gradient_checkpointing_disable)
     # Enabling may also hook the embeddings to require gradients. That is needless here, and forbids writing into them.
-    if hasattr(model, "_require_grads_hook"):
+    with suppress(AttributeError):  # transformers 4 raises this if there is no such hook
         model.disable_input_require_grads()
 
 

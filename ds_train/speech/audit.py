@@ -105,7 +105,7 @@ def _with_progress(tasks: list[Future]) -> Iterable[Future]:
 
 
 def _check_tokens(corpus: SpeechCorpus, count_unknown: CountUnknown) -> Iterator[str]:
-    texts = (dataset.index.text(row) for dataset in corpus.datasets for row in range(len(dataset)))
+    texts = (dataset.text(row) for dataset in corpus.datasets for row in range(len(dataset)))
     unknown = count_unknown(texts)
     log.info(f"  {unknown}")
     if unknown.rate > _SPOILING_UNKNOWN_RATE:
@@ -140,6 +140,6 @@ def _recordings(corpus: SpeechCorpus) -> Iterator[tuple[str, float]]:
     """Each utterance's absolute path and start."""
     for dataset in corpus.datasets:
         for row in range(len(dataset)):
-            clip = dataset.index.clip(row)
-            if clip and clip.path:
+            clip = dataset.clip(row)
+            if clip is not None:
                 yield os.path.abspath(clip.path), clip.start  # noqa: PTH100  (`resolve` would ask the disk each time)

@@ -12,7 +12,7 @@ from ds_train.speech.audio import Clip
 
 
 class Index(Protocol):
-    """What is known of each utterance without reading its audio. Usually this is a `ManifestIndex`."""
+    """Each utterance's lengths, and where it is listed. Usually this is a `ManifestIndex`."""
 
     path: Path
     fingerprint: str
@@ -21,10 +21,6 @@ class Index(Protocol):
     boundaries: list[int]
 
     def location(self, row: int) -> Location: ...
-
-    def clip(self, row: int) -> Clip | None: ...
-
-    def text(self, row: int) -> str: ...
 
 
 class SpeechDataset(ABC):
@@ -44,6 +40,14 @@ class SpeechDataset(ABC):
 
     def location(self, row: int) -> Location:
         return self.index.location(row)
+
+    @abstractmethod
+    def text(self, row: int) -> str:
+        """The transcript that the model is trained on, and scored against. It need not be the index's."""
+
+    @abstractmethod
+    def clip(self, row: int) -> Clip | None:
+        """The audio that `load` reads, if that is known."""
 
     @abstractmethod
     def load(self, row: int) -> Any:

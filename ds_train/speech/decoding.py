@@ -60,7 +60,7 @@ class SpeechDecoder:
             seed_all(derive_seed(self.seed, "decode", ids[0]), self.transcriber.device)
             for item_id, hypothesis in self.transcriber.transcribe(corpus, ids).items():
                 dataset, row = corpus.find(item_id)
-                transcripts[item_id] = Transcript(dataset.location(row).key, dataset.index.text(row), hypothesis)
+                transcripts[item_id] = Transcript(dataset.location(row).key, dataset.text(row), hypothesis)
         return transcripts
 
     def _batches(self, corpus: Corpus) -> IdBatches:

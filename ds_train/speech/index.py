@@ -54,9 +54,6 @@ class ManifestIndex:
     def clip(self, row: int) -> Clip:
         return self[row].clip.located(self._listing_of(row).parent)
 
-    def text(self, row: int) -> str:
-        return self[row].text
-
     def _listing_of(self, row: int) -> Path:
         return self._listings[bisect_right(self.boundaries, row) - 1]
 

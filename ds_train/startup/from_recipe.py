@@ -109,7 +109,7 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
 
 
 def _warn_of_unknown_tokens(model: SpeechModel, dataset: SpeechDataset) -> None:
-    texts = [dataset.index.text(row) for row in evenly_spaced(len(dataset), _TEXTS_SAMPLED)]
+    texts = [dataset.text(row) for row in evenly_spaced(len(dataset), _TEXTS_SAMPLED)]
     unknown = model.count_unknown_tokens(texts)
     if unknown.rate > _TOLERATED_UNKNOWN_RATE:
         log.warning(f"{dataset.name}: {unknown}")

@@ -21,6 +21,7 @@ def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_ba
     with log.quietly():
         from ds_train.engine import runtime  # not earlier: DeepSpeed chooses its accelerator as it is imported
 
+    runtime.warn_of_untested_version()
     if keep_freed_memory and runtime.is_cpu():
         make_allocator_keep_freed_memory()
     runtime.start(dist_backend)

@@ -66,7 +66,6 @@ def rehearse(job: Job) -> Precision:
 
 
 def _prepare(job: Job, cleanup: ExitStack) -> tuple[Precision, Optimization]:
-    runtime.warn_of_untested_version()
     checks.check_job(job)
     with distributed.together():
         precision = choose_precision(job.settings.train_conf, job.engine_config)

@@ -53,6 +53,11 @@ def test_a_recipe_in_utf_16_finds_its_config_groups_and_any_suffix(tmp_path):
     assert load_recipe(str(tmp_path), "r", ["optim_conf=quick"]) == {"optim_conf": {"lr": 0.9}, "seed": 3}
 
 
+def test_hydras_package_header_is_honoured(tmp_path):
+    (tmp_path / "r.yaml").write_text("# @package train_conf\nmax_epoch: 2\n")
+    assert load_recipe(str(tmp_path), "r", []) == {"train_conf": {"max_epoch": 2}}
+
+
 def test_without_a_recipe_the_current_folder_is_not_searched_for_config_groups(tmp_path, monkeypatch):
     (tmp_path / "model").mkdir()
     monkeypatch.chdir(tmp_path)

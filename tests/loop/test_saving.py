@@ -13,6 +13,7 @@ import torch
 
 import ds_train
 from tests.support import toy
+from tests.support.marks import matrix
 from tests.support.processes import run
 from tests.support.runs import SEED, assert_close, ledger, metrics, weights
 
@@ -73,7 +74,7 @@ def resume_all(folder, count):
     return [len(toy.train(folder / str(nth), DATA, VALID, **OPTIONS)[1]) for nth in range(count)]
 
 
-@pytest.mark.parametrize("fault", [errno.EIO, errno.ENOSPC, "kill"])
+@pytest.mark.parametrize("fault", [matrix(errno.EIO), matrix(errno.ENOSPC), "kill"])
 def test_a_fault_at_each_file_operation_leaves_a_run_that_resumes(tmp_path, fault):
     if fault == "kill":
         count = next(nth for nth in itertools.count() if run(kill_at, tmp_path, nth).statuses != [-signal.SIGKILL])

@@ -29,9 +29,9 @@ def test_a_cached_index_is_built_again_when_its_source_has_a_new_version(tmp_pat
     path.write_text("a.wav|old\n")
     ManifestIndex(path)
     source.read = lambda path: [(1, utterance_from({"source": "a.wav", "target": "new"}, path, 1))]
-    assert ManifestIndex(path).text(0) == "old"
+    assert ManifestIndex(path)[0].text == "old"
     source.version += 1
-    assert ManifestIndex(path).text(0) == "new"
+    assert ManifestIndex(path)[0].text == "new"
 
 
 def test_a_source_may_give_real_numbers(tmp_path):

@@ -6,14 +6,14 @@ from typing import Any
 
 from ds_train import patching
 from ds_train.backends.funasr import audio, internals, registry
-from ds_train.backends.funasr.indexes import FunasrsOwnIndex, OurIndexForFunasr, audio_of, entry_of
+from ds_train.backends.funasr.indexes import FunasrsOwnIndex, OurIndexForFunasr, audio_of, entry_of, text_of
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.funasr.tokens import check_sensevoice_tags
 from ds_train.config.settings import Settings
 from ds_train.data.filters import length_filters
 from ds_train.errors import UserError, one_line
 from ds_train.log import quietly
-from ds_train.speech.audio import BadUtterance, is_ours_to_read
+from ds_train.speech.audio import BadUtterance, Clip, is_ours_to_read
 from ds_train.speech.dataset import Index, SpeechDataset
 from ds_train.speech.index import ManifestIndex
 from ds_train.speech.sources import find_manifests
@@ -52,6 +52,15 @@ class FunasrDataset(SpeechDataset):
         self._has_tags = parts.family.has_tags
         self._accepts_empty = parts.family.accepts_empty_targets and getattr(parts.model, "predictor_bias", 1) > 0
 
+    def text(self, row: int) -> str:
+        return text_of(self.entry(row))
+
+    def clip(self, row: int) -> Clip | None:
+        path = audio_of(self.entry(row))
+        if not path:
+            return None
+        return audio.clip_of(path)
+
     def load(self, row: int) -> Any:
         self._check_text(row)
         audio.last_failure.clear()
@@ -73,7 +82,7 @@ class FunasrDataset(SpeechDataset):
             audio.load(path, self._dataset.fs)
 
     def entry(self, row: int) -> Mapping[str, Any]:
-        """The row as FunASR's classes see it."""
+        """The row as the dataset class sees it. A user's class may have changed what the manifest says."""
         return entry_of(self._dataset, row)
 
     def _check_text(self, row: int) -> None:

@@ -11,7 +11,6 @@ from funasr.register import tables
 
 from ds_train.backends.funasr import audio
 from ds_train.data.dataset import Location
-from ds_train.speech.audio import Clip
 from ds_train.speech.index import ManifestIndex
 
 _REGISTERED_NAME = "DsTrainIndex"
@@ -70,22 +69,6 @@ class FunasrsOwnIndex:
         key = entry.get("key") or Path(audio_of(entry) or str(row)).stem
         return Location(str(key), str(self.path), line=None)
 
-    def clip(self, row: int) -> Clip | None:
-        path = audio_of(entry_of(self._dataset, row))
-        if not path:
-            return None
-        return audio.clip_of(path)
-
-    def text(self, row: int) -> str:
-        entry = entry_of(self._dataset, row)
-        if entry.get("assistant"):
-            answer = entry["assistant"][-1]
-        else:
-            answer = entry.get("target", "")
-        if isinstance(answer, str):
-            return answer
-        return str(answer[0])
-
 
 def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:
     """A row of the dataset's `index_ds`. It is empty where a user's class has none that we can read."""
@@ -104,3 +87,14 @@ def audio_of(entry: Mapping[str, Any]) -> str:
         if match:
             return match[1]
     return entry.get("source", "")
+
+
+def text_of(entry: Mapping[str, Any]) -> str:
+    """A chat's transcript is the assistant's last turn."""
+    if entry.get("assistant"):
+        answer = entry["assistant"][-1]
+    else:
+        answer = entry.get("target", "")
+    if isinstance(answer, str):
+        return answer
+    return str(answer[0])

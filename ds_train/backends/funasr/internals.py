@@ -37,7 +37,7 @@ def replace_fbank(patches: Patches, function: Callable[..., Any]) -> None:
 def keep_batches_as_planned(dataset: Any) -> None:
     """Some stock datasets would swap a failed item for a random one, and cut batches that the plan has sized."""
     for name, value in _DATASET_OVERRIDES.items():
-        if hasattr(dataset, name):
+        if patching.can_replace(dataset, name):
             patching.replace(dataset, name, value)
 
 

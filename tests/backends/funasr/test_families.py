@@ -110,6 +110,7 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
         assert rows[-1]["cer"] == pytest.approx(theirs)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_takes_a_batch_of_one_and_activation_checkpointing_changes_nothing(tmp_path, families, name):
     manifest = write_lines(

@@ -301,6 +301,31 @@ def test_a_users_own_model_and_sampler(tmp_path, corpus):
     assert (tmp_path / "export/mine.py").read_text() == OWN_CLASSES
 
 
+OWN_DATASET = """
+from funasr.datasets.audio_datasets.datasets import AudioDataset
+from funasr.register import tables
+
+@tables.register("dataset_classes", "Backwards")
+class Backwards(AudioDataset):
+    batch_size = property(lambda self: 1)
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        rows = [self.index_ds[row] for row in range(len(self.index_ds))]
+        self.index_ds = [row | {"target": row["target"][::-1]} for row in rows]
+"""
+
+
+def test_a_users_own_dataset_is_scored_against_the_text_that_it_trains_on(tmp_path, corpus):
+    (tmp_path / "mine.py").write_text(OWN_DATASET)
+    own = ("++dataset=Backwards", "++trust_remote_code=true", f"++remote_code={tmp_path}/mine.py")
+    cli(*recipe(corpus, tmp_path / "out", *own, *STILL, name="paraformer")).ok()
+    heard = tmp_path / "heard.jsonl"
+    cli("evaluate", tmp_path / "out", corpus / "val.jsonl", "--trust-remote-code", "--hypotheses", heard).ok()
+    expected = [line["target"][::-1] for line in json_lines(corpus / "val.jsonl")]
+    assert [row["reference"] for row in json_lines(heard)] == expected
+
+
 def test_speed_perturbation_runs_without_sox_and_is_seeded(tmp_path, corpus):
     def train(name, factors):
         speed = (
