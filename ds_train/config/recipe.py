@@ -19,7 +19,7 @@ from ds_train.text import read_text
 
 Recipe = dict[str, Any]
 
-_NAME_IN_HYDRA = "_the_recipe_given_to_ds_train"  # a file of this name beside the recipe would come first
+_NAME_IN_HYDRA = "the_recipe_given_to_ds_train"  # a file of this name beside the recipe would come first
 _PACKAGE_HEADER = re.compile(r"\s*#\s*@package\s+(\S+)")
 
 
