@@ -13,6 +13,7 @@ from ds_train.patching import Patches
 from ds_train.torch_internals import AnyConvolution, NormWithStatistics
 
 _LAYERS_THAT_NEED_ONE_DTYPE = (nn.Linear, AnyConvolution, nn.LayerNorm, nn.GroupNorm, NormWithStatistics, nn.RNNBase)
+_SMALLEST_FP16_EPSILON = 1e-9  # one over its square root is about half of fp16's largest number
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def precision_passes(precision: Precision, device: torch.device) -> list[Pass]:
     ]
     if precision.half_weights:
         passes.append(Pass("half-precision inputs", partial(_cast_layer_inputs, precision.dtype)))
+    if precision == FP16_WEIGHTS:
+        passes.append(Pass("LayerNorm within fp16's range", _raise_layer_norm_epsilon, cpu_only=True))
     return passes
 
 
@@ -87,6 +90,13 @@ def _cast_layer_inputs(dtype: torch.dtype, model: nn.Module, patches: Patches) -
         if isinstance(layer, NormWithStatistics):
             _cast_statistics(layer, dtype)
             patches.callback(_cast_statistics, layer, torch.float32)
+
+
+def _raise_layer_norm_epsilon(model: nn.Module, patches: Patches) -> None:
+    """On CPU, torch keeps 1 / sqrt(variance + eps) in fp16. For a padded row of zeros it would overflow, to NaN."""
+    for layer in model.modules():
+        if isinstance(layer, nn.LayerNorm) and layer.eps < _SMALLEST_FP16_EPSILON:
+            patches.replace(layer, "eps", _SMALLEST_FP16_EPSILON)
 
 
 def _cast_statistics(layer: nn.Module, dtype: torch.dtype) -> None:

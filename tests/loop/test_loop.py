@@ -11,7 +11,7 @@ import torch
 import ds_train
 from tests.support import toy
 from tests.support.processes import Running, cli, run
-from tests.support.runs import LEARNS, PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
+from tests.support.runs import PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
@@ -92,25 +92,14 @@ def train_in_fp16(*arguments):
     command_line(*arguments, "++train_conf.use_fp16=true")
 
 
-NAN_FROM_PADDING = pytest.mark.xfail(
-    not torch.cuda.is_available(),
-    reason="on CPU, a LayerNorm with fp16 weights has a NaN gradient for a row of zeros, as in Paraformer's padding",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 @pytest.mark.learns
-@pytest.mark.parametrize(
-    ("name", "stage"),
-    [("paraformer", 0), pytest.param("paraformer", 2, marks=NAN_FROM_PADDING), ("transformer", 2), ("transformer", 3)],
-)
-def test_a_real_model_trains_in_fp16(tmp_path, corpus, name, stage):
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_real_model_trains_in_fp16(tmp_path, corpus, stage):
     """DeepSpeed's hardware probe is patched."""
     config = tmp_path / "zero.json"
     config.write_text(json.dumps({"zero_optimization": {"stage": stage}, "fp16": {"initial_scale_power": 6}}))
-    learning = {"paraformer": (*SLOW_START, "++optim_conf.lr=0.008"), "transformer": LEARNS}
-    arguments = recipe(corpus, tmp_path / "out", *learning[name], "++train_conf.max_epoch=3", name=name)
+    learning = (*SLOW_START, "++optim_conf.lr=0.008", "++train_conf.max_epoch=3")
+    arguments = recipe(corpus, tmp_path / "out", *learning, name="paraformer")
     finished = run(train_in_fp16, *arguments, "--deepspeed_config", config, ranks=2).ok()
     assert finished.output.count("is skipped") <= 2, "a loss can fall although most of the 12 steps overflow"
     losses = [row["loss"] for row in metrics(tmp_path / "out", "val")]
