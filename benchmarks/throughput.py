@@ -94,7 +94,7 @@ def cases(ranks):
         found["FunASR, torchaudio's, with our allocator setting, fp32"] = (funasr_keeping_memory, True)
     found |= {f"ours, stage {stage}, fp32": (ours, f"zero{stage}") for stage in (range(3) if ranks == 1 else [0])}
     precision = "bf16" if on_ranks(1, 1, has_fast_bf16) else "fp32"
-    found[f"ours, tuned, {precision}"] = (ours, "zero0", "++train_conf.fast=true")
+    found[f"ours, `fast`, {precision}"] = (ours, "zero0", "++train_conf.fast=true")
     return found | ({FLOOR: (floor,)} if ranks == 1 else {})
 
 
