@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ds_train import UserError, distributed
+from ds_train import UserError, distributed, placement
 from tests.support.processes import run
 
 SRUN = {"SLURM_JOB_NAME": "a", "SLURM_STEP_ID": "0", "SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1"}
@@ -31,17 +31,17 @@ MPI = {
     ids=["alone", "srun", "mpirun in a SLURM job", "torchrun under srun", "python in a batch script"],
 )
 def test_discovery(environ, expected):
-    assert distributed.discover(environ) == distributed.Placement(*expected)
+    assert placement.discover(environ) == placement.Placement(*expected)
 
 
 @pytest.mark.parametrize(("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],big1", "gpu07"), ("r[1-2]n[3,5]", "r1n3")])
 def test_the_master_is_slurms_first_node(nodes, first):
-    assert distributed.master_address({"SLURM_JOB_NODELIST": nodes, "SLURM_JOB_ID": "123456"}) == (first, 18456)
+    assert placement.master_address({"SLURM_JOB_NODELIST": nodes, "SLURM_JOB_ID": "123456"}) == (first, 18456)
 
 
 def test_mpirun_on_several_nodes_needs_an_address():
     with pytest.raises(UserError, match="MASTER_ADDR"):
-        distributed.master_address(MPI)
+        placement.master_address(MPI)
 
 
 def use_every_helper(folder, with_group):

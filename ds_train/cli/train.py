@@ -2,7 +2,7 @@
 
 import argparse
 
-from ds_train import distributed
+from ds_train import distributed, placement
 from ds_train.config.recipe import Recipe, load_recipe
 from ds_train.errors import UserError
 from ds_train.startup.process import start_process
@@ -29,7 +29,7 @@ def read_recipe_and_start(arguments: argparse.Namespace) -> Recipe:
     try:
         recipe = load_recipe(arguments.config_path, arguments.config_name, arguments.overrides)
     except UserError as error:
-        if distributed.discover().world_size == 1:
+        if placement.discover().world_size == 1:
             raise
         mistake = error
 
