@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from ds_train.errors import RunError
 from ds_train.placement import Placement, discover, master_address
+from ds_train.rendezvous import open_store
 
 __all__ = [
     "all_reduce_mean",
@@ -36,6 +37,8 @@ T = TypeVar("T")
 # The trainer's watchdog ends a stalled job; a collective's own limit must not fire during a long save.
 PATIENCE = timedelta(hours=24)
 _DEFAULT_GROUP_TIMEOUT = timedelta(minutes=30)
+# How torch says that a peer has gone.
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "Timed out waiting")
 
 _host_group: dist.ProcessGroup | None = None
 _plain_print = builtins.print
@@ -75,10 +78,7 @@ def _join(placement: Placement, backend: str) -> None:
     os.environ["MASTER_ADDR"] = host
     os.environ["MASTER_PORT"] = str(port)
 
-    # A process on its own needs no rendezvous, so any number of them can run side by side.
-    store = None
-    if is_alone:
-        store = dist.HashStore()
+    store = open_store(placement, _DEFAULT_GROUP_TIMEOUT)
     dist.init_process_group(
         backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=_DEFAULT_GROUP_TIMEOUT
     )
@@ -170,6 +170,13 @@ def all_arrive(seconds: float) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def lost_a_peer(error: BaseException) -> bool:
+    """Whether the error only shows that another rank has gone."""
+    if world_size() == 1 or not isinstance(error, RuntimeError):
+        return False
+    return any(phrase in str(error) for phrase in _LOST_PEER)
 
 
 @contextmanager

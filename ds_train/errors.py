@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from ds_train.redaction import redacted
+
 NEEDS_FUNASR = "FunASR recipes need the extra `funasr`: pip install 'funasr>=1.4.16,<1.5' kaldi-native-fbank"
 
 _MAX_QUOTED_LENGTH = 400
@@ -46,7 +48,7 @@ def unknown_name(setting: str, name: object, known: Iterable[str]) -> UserError:
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in ours."""
     text = " ".join(str(error).split())
-    text = text[:_MAX_QUOTED_LENGTH]
+    text = redacted(text)[:_MAX_QUOTED_LENGTH]  # in this order, since half a secret would not be recognised
     if isinstance(error, RunError):
         return text
     return f"{type(error).__name__}: {text}"

@@ -132,9 +132,7 @@ class Trainer:
         steps = steps_from(dataloader_train, trainer.engine.config.accum_grad, epoch, data_slice, batches_done)
         with trainer.watchdog.watching():
             trainer.train(steps)
-        if trainer.signal:
-            self.close()
-            raise SystemExit(128 + trainer.signal)
+        self._exit_if_stopped(trainer)
 
         means = state.slice_totals.means()
         self.train_loss_avg = means.get("loss", 0.0)
@@ -145,11 +143,12 @@ class Trainer:
     def validate_epoch(
         self, model: Any = None, dataloader_val: Any = None, epoch: int = 0, writer: Any = None, **kwargs: Any
     ) -> None:
-        """Sets `val_loss_avg` and `val_acc_avg`."""
+        """Sets `val_loss_avg` and `val_acc_avg`. A signal saves and raises SystemExit."""
         trainer = self._open(model)
         trainer.validator.caller_loader = dataloader_val
         with trainer.watchdog.watching():
             scores = trainer.validate()
+        self._exit_if_stopped(trainer)
         self._scores_by_step = {trainer.state.progress.step: scores}
 
         stats = {name: value for name, value in first_set(scores).items() if value is not None}
@@ -173,6 +172,7 @@ class Trainer:
         scores = self._scores_by_step.get(state.progress.step)
         if scores is None:
             scores = trainer.validate()
+            self._exit_if_stopped(trainer)
 
         if step is None:
             trainer.end_epoch(scores)
@@ -230,6 +230,12 @@ class Trainer:
             self._loop = None
         if writer is not None:
             writer.close()
+
+    def _exit_if_stopped(self, trainer: loop.Trainer) -> None:
+        if trainer.signal:
+            self.close()
+            distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
+            raise SystemExit(128 + trainer.signal)
 
     def _open(self, model: Any, optim: Any = None, scheduler: Any = None) -> loop.Trainer:
         """Runs start-up on the first call."""

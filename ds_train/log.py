@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import cache
 from pathlib import Path
 
 from tqdm import tqdm
@@ -72,6 +73,12 @@ def capture(name: str) -> None:
     logger = logging.getLogger(name)
     logger.handlers = [_file]
     logger.propagate = False
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For code that runs many times, and would find the same each time."""
+    log.warning(message)
 
 
 def write_to(path: Path | None) -> None:

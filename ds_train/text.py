@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ds_train.errors import UserError
+from ds_train.redaction import redacted
 
 MAX_LINE_CHARACTERS = 1_000_000
 
@@ -31,6 +33,16 @@ def read_text(path: Path) -> str:
     return text.lstrip(_BYTE_ORDER_MARK).rstrip(_PADDING)
 
 
+def read_json_objects(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole records of a file of JSON lines that a run appends to. One that was killed leaves half a line."""
+    with _open(path) as file:
+        for line in file:
+            with suppress(ValueError):
+                record = json.loads(line.strip(_PADDING))
+                if isinstance(record, dict):
+                    yield record
+
+
 def first_character(path: Path) -> str:
     """The first character that is not blank, which tells JSON from a list of paths."""
     with _open(path) as file:
@@ -38,18 +50,25 @@ def first_character(path: Path) -> str:
 
 
 def printable(text: str) -> str:
-    """Keys and transcripts are users' text: they must not steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+    """For the screen and the log: without secrets, and without users' control characters, which steer a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], redacted(text))
 
 
 def json_line(value: object) -> str:
-    """Every script stays readable. What would steer a terminal, or is not valid UTF-8, gets JSON's own escape."""
-    line = json.dumps(value, ensure_ascii=False)
+    """Without secrets. Every script stays readable, but what would steer a terminal, or is not UTF-8, is escaped."""
+    line = json.dumps(redacted(value), ensure_ascii=False)
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", line)
+
+
+def refuse_stream(path: Path) -> None:
+    """Reading a pipe or a device may never end, and every rank has to read the same contents."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise UserError(f"{path} is a pipe or a device. Write its contents to a file, and give that.")
 
 
 def _open(path: Path) -> TextIO:
     try:
+        refuse_stream(path)
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))
         if encoding.startswith("utf-8"):

@@ -1,20 +1,25 @@
 """Averages checkpoints: at the end of a run, or on request, whether or not the run is still going."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from ds_train import distributed
-from ds_train.checkpoint import files
+from ds_train.checkpoint import damage, files
 from ds_train.checkpoint.folder import FolderInUse, RunFolder, average_name
 from ds_train.checkpoint.ledger import Average
-from ds_train.checkpoint.weights import Weights, load_weights, tie_owners
+from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_file, load_weights, tie_owners
 from ds_train.errors import UserError
+from ds_train.log import log
 
 # The float64 sums take twice the memory of the weights, so a model is summed in about this many chunks.
 _CHUNKS_PER_MODEL = 16
 _MIN_CHUNK_ELEMENTS = 2**20
+
+
+def _carry_on() -> None:
+    pass
 
 
 def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool = False) -> Average:
@@ -46,23 +51,54 @@ def _average_to_record(earlier: Average | None, made: Average) -> Average:
 
 
 def _average_into(folder: RunFolder, count: int, by: str, destination: Path) -> Average:
-    sources = folder.ledger.choose(count, by)
-    if not sources:
+    chosen = folder.ledger.choose(count, by)
+    if not chosen:
         raise UserError(f"{folder.path} has no checkpoint to average yet")
-    paths = [folder.locate(source) for source in sources]
-    name = average_name(count)
-    write_average(paths, destination / name)
-    return Average(name=name, sources=sources)
+    made = write_average(folder, chosen, destination / average_name(count))
+    if made is None:
+        raise UserError(f"{folder.path} has no whole checkpoint among the {by} {count}")
+    return made
 
 
-def write_average(sources: Sequence[Path], path: Path) -> None:
-    weights = average(sources)
+def write_average(
+    folder: RunFolder, chosen: Sequence[str], path: Path, between_reads: Callable[[], None] = _carry_on
+) -> Average | None:
+    """The mean of those checkpoints that can be used. None, and no file, if none can.
+
+    `between_reads` may raise, to abandon the work.
+    """
+    sources = _usable(folder, chosen, between_reads)
+    if not sources:
+        return None
+    paths = [folder.locate(name) for name in sources]
+    contents = {"state_dict": average(paths, between_reads)}
+    first = load_file(paths[0])
+    if LEFT_OUT_KEY in first:
+        contents[LEFT_OUT_KEY] = first[LEFT_OUT_KEY]
+
     path.parent.mkdir(exist_ok=True)
     with files.atomic_write(path) as temporary:
-        distributed.save_tensors({"state_dict": weights}, temporary)
+        distributed.save_tensors(contents, temporary)
+    skipped = tuple(name for name in chosen if name not in sources)
+    return Average(name=path.name, sources=sources, skipped=skipped)
 
 
-def average(paths: Sequence[Path]) -> Weights:
+def _usable(folder: RunFolder, names: Sequence[str], between_reads: Callable[[], None]) -> tuple[str, ...]:
+    """Those that are whole, and hold the same tensors as the first of them. Unfreezing a module can change that."""
+    usable: list[str] = []
+    for name in names:
+        between_reads()
+        problem = damage.of_tensor_file(folder.locate(name))
+        if not problem and usable and _shapes_in(folder.locate(name)) != _shapes_in(folder.locate(usable[0])):
+            problem = f"{name} holds other tensors than {usable[0]}"
+        if problem:
+            log.warning(f"{problem}, and is left out of the average")
+        else:
+            usable.append(name)
+    return tuple(usable)
+
+
+def average(paths: Sequence[Path], between_reads: Callable[[], None] = _carry_on) -> Weights:
     """The mean of the files, summed in float64 a few tensors at a time. Counters are the first file's."""
     first = load_weights(paths[0])
     owners = tie_owners(first)
@@ -85,6 +121,7 @@ def average(paths: Sequence[Path]) -> Weights:
     for chunk in chunks:
         sums = _zeroed_views(scratch, chunk)
         for path in paths:
+            between_reads()
             # Opening the file anew for each chunk lets go of the pages that the last chunk read.
             weights = load_weights(path)
             if _shapes(weights) != _shapes(first):
@@ -100,6 +137,10 @@ def average(paths: Sequence[Path]) -> Weights:
     for name, owner in owners.items():
         result[name] = averaged[owner]
     return result
+
+
+def _shapes_in(path: Path) -> dict[str, object]:
+    return _shapes(load_weights(path))
 
 
 def _shapes(weights: Weights) -> dict[str, object]:

@@ -10,21 +10,25 @@ import fcntl
 import filecmp
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 import yaml
 
-from ds_train.checkpoint import files
-from ds_train.checkpoint.ledger import SHARDS, Ledger
+from ds_train.checkpoint import damage, files
+from ds_train.checkpoint.ledger import SHARDS, DamagedLedger, Ledger
 from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.log import log, warn_once
+from ds_train.text import read_text
 
 LEDGER = "ledger.json"
+LEDGER_COPY = "ledger.json.bak"
+RECIPE = "config.yaml"
 NEWEST = "model.pt"
 BEST = "model.pt.best"
 METRICS = "metrics.jsonl"
+METRICS_CSV = "metrics.csv"
 LATEST = f"{SHARDS}/latest"
 
 Assets = Mapping[str, str | Path]  # name in the folder -> text to write, or a file to copy
@@ -54,29 +58,72 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ledger = Ledger()
+        self._reads_the_copy = False
         self.reload()
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
         """The folder of a run that has started. Any other path is the user's mistake."""
-        if not (path / LEDGER).is_file():
+        if not has_ledger(path):
             raise UserError(f"{path} is not an output folder of ds-train: it has no {LEDGER}")
         return cls(path)
 
     def reload(self) -> None:
-        """Read the ledger from disk. A new folder gets an empty one."""
-        ledger_path = self.path / LEDGER
-        if ledger_path.exists():
-            self.ledger = Ledger.parse(ledger_path.read_bytes(), str(ledger_path))
-        else:
+        """Read the ledger from disk, or its copy if it is lost. A new folder gets an empty one."""
+        self._reads_the_copy = False
+        if not has_ledger(self.path):
             self.ledger = Ledger()
+            return
+        for name in (LEDGER, LEDGER_COPY):
+            with suppress(FileNotFoundError, DamagedLedger):
+                self.ledger = Ledger.parse((self.path / name).read_bytes(), str(self.path / name))
+                return
+            self._reads_the_copy = True
+            if (self.path / LEDGER_COPY).is_file():
+                warn_once(f"{self.path / LEDGER} is missing or damaged, so its copy, {LEDGER_COPY}, is used")
+        raise DamagedLedger(str(self.path / LEDGER), "damaged")
 
     def recipe(self) -> dict[str, Any]:
-        """The recipe in config.yaml. Empty for a run that was not started from one."""
-        config = self.path / "config.yaml"
-        if not config.exists():
+        """The recipe in config.yaml. Empty for a run that was not started from one, or if the file is lost."""
+        path = self.locate(RECIPE)
+        if RECIPE not in self.ledger.assets:
             return {}
-        return yaml.safe_load(config.read_text(encoding="utf-8"))
+        problem = self.asset_damage(RECIPE)
+        if not problem:
+            with suppress(yaml.YAMLError, UserError):
+                recipe = yaml.safe_load(read_text(path))
+                if isinstance(recipe, dict):
+                    return recipe
+            problem = f"{path} is damaged"
+        log.warning(f"{problem}, so the run's settings are not known. Its training command writes the file again.")
+        return {}
+
+    def require_whole_weights(self, name: str) -> None:
+        """Only a file that the run wrote is sure to have checksums."""
+        ours = {NEWEST, BEST, *(entry.name for entry in self.ledger.checkpoints)}
+        if self.ledger.average:
+            ours.add(self.ledger.average.name)
+        if not (self.ledger.checkpoints and name in ours):
+            return
+        problem = damage.of_tensor_file(self.locate(name))
+        if problem:
+            raise UserError(f"{self.path}: {problem}. Choose another of its weight files.")
+
+    def asset_damage(self, name: str) -> str | None:
+        return damage.of_asset(self.locate(name), self.ledger.asset_sizes.get(name))
+
+    def require_whole_assets(self) -> None:
+        """For a command that builds the run's model from them."""
+        for name in self.ledger.assets:
+            # Earlier releases recorded no sizes, and also copied files that no model needs and a user may delete.
+            if name not in self.ledger.asset_sizes and not self.locate(name).exists():
+                continue
+            problem = self.asset_damage(name)
+            if problem:
+                raise UserError(f"{problem}. The run's training command writes it again, also if the run is finished.")
+            size = self.locate(name).stat().st_size
+            if size != self.ledger.asset_sizes.get(name, size):
+                warn_once(f"{self.locate(name)} has changed since the run wrote it, and is used as it is")
 
     def locate(self, name: str) -> Path:
         """Where a committed file is, also if its commit was cut short."""
@@ -97,6 +144,9 @@ class RunFolder:
             self._acquire(lock)
             # The last owner may have committed since the ledger was read, or have been killed halfway.
             self.reload()
+            self._refuse_shards_without_a_ledger()
+            if self._reads_the_copy:
+                self._write_ledger(self.ledger)
             self.finish_commit()
             for leftover in self.path.glob(".*.partial"):
                 files.remove(leftover)
@@ -114,12 +164,12 @@ class RunFolder:
         if has_new_resume_point:
             # DeepSpeed's own tools find the newest shards through this file.
             write_assets({LATEST: ledger.resume[0].tag}, self.staging)
+        ledger = ledger.updated(commit=self.ledger.commit + 1)
+        write_assets({LEDGER_COPY: _as_text(ledger)}, self.staging)
         # The files must be on disk before a ledger names them.
         files.flush_tree(self.staging)
 
-        ledger = ledger.updated(commit=self.ledger.commit + 1)
-        with files.atomic_write(self.path / LEDGER) as temporary:
-            temporary.write_text(ledger.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        self._write_ledger(ledger)
         self.ledger = ledger
         self.finish_commit()
 
@@ -147,9 +197,12 @@ class RunFolder:
         is_new_folder = self.ledger.commit == 0
         if changed or names != self.ledger.assets or is_new_folder:
             not_ours = [name for name in changed if name not in self.ledger.assets]
+            if is_new_folder:
+                not_ours += [METRICS, METRICS_CSV]
             self.set_aside(not_ours)
             write_assets(changed, self.staging)
-            self.commit(self.draft().updated(assets=names))
+            sizes = {name: _size_of(source) for name, source in assets.items()}
+            self.commit(self.draft().updated(assets=names, asset_sizes=sizes))
 
     def set_aside(self, names: Iterable[str]) -> None:
         """Rename these files, if they exist, to `*.orig`: we never overwrite a file that we did not write."""
@@ -158,6 +211,15 @@ class RunFolder:
             if path.exists():
                 moved = path.rename(files.unused_name(path, ".orig"))
                 log.warning(f"{path} was not written by this run, and is now {moved.name}")
+
+    def _refuse_shards_without_a_ledger(self) -> None:
+        """Such a folder would be taken for a new one, or for FunASR's."""
+        if not has_ledger(self.path) and any(self.path.glob(f"{SHARDS}/checkpoint-*/*model_states.pt")):
+            raise DamagedLedger(str(self.path / LEDGER), "missing")
+
+    def _write_ledger(self, ledger: Ledger) -> None:
+        with files.atomic_write(self.path / LEDGER) as temporary:
+            temporary.write_text(_as_text(ledger), encoding="utf-8")
 
     def _acquire(self, lock: TextIO) -> None:
         """Lock the open file without waiting. A file system that has no locks gets only a warning."""
@@ -202,6 +264,13 @@ class RunFolder:
                 files.remove(self.path / name)
 
 
+def has_ledger(folder: Path) -> bool:
+    """The copy counts only beside shards: whoever deletes both the ledger and those means to start again."""
+    if (folder / LEDGER).is_file():
+        return True
+    return (folder / LEDGER_COPY).is_file() and (folder / SHARDS).is_dir()
+
+
 def write_assets(assets: Assets, folder: Path) -> None:
     for name, source in assets.items():
         target = folder / name
@@ -210,6 +279,16 @@ def write_assets(assets: Assets, folder: Path) -> None:
             shutil.copyfile(source, target)
         else:
             target.write_text(source, encoding="utf-8")
+
+
+def _as_text(ledger: Ledger) -> str:
+    return ledger.model_dump_json(indent=2) + "\n"
+
+
+def _size_of(source: str | Path) -> int:
+    if isinstance(source, Path):
+        return source.stat().st_size
+    return len(source.encode())
 
 
 def _is_same(source: str | Path, target: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ds_train.config.settings import USUAL_STATS
 from ds_train.errors import UserError
 
 FORMAT_VERSION = 1
@@ -13,6 +14,20 @@ KEPT_RESUME_POINTS = 2
 SHARDS = "ds_state"
 
 Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. The first set ranks.
+
+
+class DamagedLedger(UserError):
+    """A folder's ledger cannot be read."""
+
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(where, problem)  # as pickle needs them, to send the error to other ranks
+
+    def __str__(self) -> str:
+        where, problem = self.args
+        return (
+            f"{where} is {problem}. To carry on, choose a new output_dir and set train_conf.resume to the newest "
+            f"folder under the old one's {SHARDS}/."
+        )
 
 
 def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
@@ -31,16 +46,6 @@ def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
 def first_set(scores: Scores) -> dict[str, float | None]:
     """The stats of the validation set that ranks. Empty if nothing was scored."""
     return next(iter(scores.values()), {})
-
-
-def badness(scores: Scores, metric: str) -> float:
-    """The metric on the first set, turned so that lower is better. A missing score is the worst."""
-    value = first_set(scores).get(metric)
-    if value is None:
-        return math.inf
-    if metric == "acc":
-        return -value
-    return value
 
 
 class Record(BaseModel):
@@ -71,6 +76,7 @@ class Average(Record):
     name: str
     sources: tuple[str, ...]
     scores: Scores = {}
+    skipped: tuple[str, ...] = ()  # chosen too, but missing or damaged
 
 
 class Ledger(Record):
@@ -81,10 +87,12 @@ class Ledger(Record):
     resume: tuple[ResumePoint, ...] = ()  # newest first
     checkpoints: tuple[Checkpoint, ...] = ()  # in the order saved
     ranked_by: str = "loss"
+    higher_is_better: bool = False  # where a stat of the model's own ranks
     scored_on: str = ""  # a fingerprint of the validation set that ranks
     start_scores: Scores = {}  # of the weights that the run started from
     average: Average | None = None
     assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe
+    asset_sizes: dict[str, int] = {}
     leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
     discard: tuple[str, ...] = ()  # what this commit prunes
 
@@ -97,14 +105,21 @@ class Ledger(Record):
                 raise UserError(f"{where} has format version {values['format_version']}; upgrade ds-train to open it")
             return cls(**values)
         except (ValueError, ValidationError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{where} is damaged. To carry on, choose a new output_dir and set train_conf.resume to the newest "
-                "folder under the old one's ds_state/."
-            ) from error
+            raise DamagedLedger(where, "damaged") from error
+
+    def badness(self, scores: Scores, metric: str | None = None) -> float:
+        """A stat on the first set, by default the one that ranks, turned so that lower is better. None is worst."""
+        metric = metric or self.ranked_by
+        value = first_set(scores).get(metric)
+        if value is None:
+            return math.inf
+        if USUAL_STATS.get(metric, self.higher_is_better):
+            return -value
+        return value
 
     def ranking(self) -> list[Checkpoint]:
         """Best first. Of equals, the newer wins."""
-        return sorted(self.checkpoints, key=lambda entry: (badness(entry.scores, self.ranked_by), -entry.step))
+        return sorted(self.checkpoints, key=lambda entry: (self.badness(entry.scores), -entry.step))
 
     @property
     def best(self) -> Checkpoint | None:
@@ -117,7 +132,7 @@ class Ledger(Record):
         """The names of the best or the last `count` checkpoints, to average."""
         if by == "best":
             ranking = self.ranking()
-            scored = [entry for entry in ranking if badness(entry.scores, self.ranked_by) < math.inf]
+            scored = [entry for entry in ranking if self.badness(entry.scores) < math.inf]
             # One that could not be scored is used only if none could.
             candidates = scored or ranking
         else:

@@ -3,7 +3,7 @@
 import math
 
 from ds_train.checkpoint.folder import BEST
-from ds_train.checkpoint.ledger import Ledger, Scores, badness, first_set
+from ds_train.checkpoint.ledger import Ledger, Scores, first_set
 
 _SHOWN_STATS = ("loss", "acc", "cer", "wer")
 _ERROR_RATES = ("cer", "wer")  # in percent
@@ -15,8 +15,7 @@ def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
     if best is None:
         return None, {}
     average = ledger.average
-    metric = ledger.ranked_by
-    if average and average.scores and badness(average.scores, metric) <= badness(best.scores, metric):
+    if average and average.scores and ledger.badness(average.scores) <= ledger.badness(best.scores):
         return average.name, average.scores
     return BEST, best.scores
 
@@ -29,14 +28,14 @@ def score_table(ledger: Ledger) -> list[list[str]]:
     if ledger.average:
         rows[f"average of {len(ledger.average.sources)} ({ledger.average.name})"] = ledger.average.scores
     scored_rows = {label: scores for label, scores in rows.items() if scores}
-    return table(scored_rows)
+    return table(scored_rows, ledger.ranked_by)
 
 
-def table(rows: dict[str, Scores]) -> list[list[str]]:
+def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
     """Cells of text: a header, then a row for each label. Without rows there is no header either."""
     if not rows:
         return []
-    columns = _columns(rows)
+    columns = _columns(rows, [*_SHOWN_STATS, ranked_by])
 
     header = [""]
     for set_name, stat in columns:
@@ -55,12 +54,12 @@ def table(rows: dict[str, Scores]) -> list[list[str]]:
     return cells
 
 
-def _columns(rows: dict[str, Scores]) -> list[tuple[str, str]]:
+def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str, str]]:
     """Each pair of a validation set and a shown stat that any row has, in the order first seen."""
     columns = []
     for scores in rows.values():
         for set_name, stats in scores.items():
-            for stat in _SHOWN_STATS:
+            for stat in shown_stats:
                 if stat in stats and (set_name, stat) not in columns:
                     columns.append((set_name, stat))
     return columns
@@ -93,7 +92,7 @@ def setbacks(ledger: Ledger) -> list[str]:
         if set_name not in scores:
             continue
         end = scores[set_name]
-        if badness({set_name: end}, metric) > badness({set_name: start}, metric):
+        if ledger.badness({set_name: end}, metric) > ledger.badness({set_name: start}, metric):
             before = _cell(start.get(metric), metric)
             after = _cell(end.get(metric), metric)
             messages.append(f"training made {set_name} worse: {metric} went from {before} to {after}")

@@ -10,12 +10,17 @@ from typing import Any
 import torch
 
 from ds_train.errors import UserError, one_line
+from ds_train.text import refuse_stream
 
 Weights = dict[str, torch.Tensor]
+
+# A weight file that was saved without some frozen tensors lists their names under this key.
+LEFT_OUT_KEY = "left_out"
 
 
 def load_file(path: Path) -> Any:
     """Loads tensors and plain values only, never code. Tensors are mapped, so they cost memory only when read."""
+    refuse_stream(path)
     try:
         can_map = zipfile.is_zipfile(path)  # torch's older format cannot be mapped
         return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)

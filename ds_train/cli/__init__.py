@@ -1,14 +1,17 @@
 """The `ds-train` command. Each command's module is imported only when it runs, so that --help is instant."""
 
+import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 
 from ds_train.cli.arguments import parse
-from ds_train.errors import RankError, RunError
+from ds_train.errors import RankError, RunError, one_line
+from ds_train.redaction import remember_secrets_in_arguments
+from ds_train.signals import exiting_on_a_signal
 from ds_train.text import printable
 
-_INTERRUPTED_STATUS = 130  # as a shell reports Ctrl-C: 128 + SIGINT
 # How long a rank waits for the others before it exits.
 _WAIT_AT_END_SECONDS = 60
 _WAIT_AFTER_ERROR_SECONDS = 10
@@ -18,22 +21,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if argv is None:
         argv = sys.argv[1:]
+    remember_secrets_in_arguments(argv)
     arguments = parse(argv)
-    try:
-        from ds_train import log
+    with exiting_on_a_signal():
+        return _run(arguments)
 
+
+def _run(arguments: argparse.Namespace) -> int:
+    from ds_train import distributed, log
+
+    try:
         log.set_up(capture_libraries=True)
         command = importlib.import_module(f"ds_train.cli.{arguments.command}")
         status = command.run(arguments)
-    except KeyboardInterrupt:
-        return _INTERRUPTED_STATUS
     except RunError as error:
         _report(str(error), on_every_rank=isinstance(error, RankError))
         return error.status
     except OSError as error:
         _report(str(error), on_every_rank=True)
         return 1
-    from ds_train import distributed
+    except Exception as error:
+        if distributed.lost_a_peer(error):
+            _report(f"another rank has stopped or died ({one_line(error)})", on_every_rank=True)
+        else:
+            print(printable(traceback.format_exc()), file=sys.stderr, end="")  # Python's own would show secrets
+        return 1
 
     # Launchers kill the other ranks when one exits with an error status, so none may leave early.
     distributed.all_arrive(_WAIT_AT_END_SECONDS)

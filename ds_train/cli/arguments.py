@@ -3,8 +3,10 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from ds_train.errors import closest
+from ds_train.text import printable
 
 _COMMANDS = {
     "train": "train a FunASR recipe (the default command)",
@@ -17,9 +19,14 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it quotes the arguments
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the command's name in `command`. A line that names no command is for `train`."""
-    parser = argparse.ArgumentParser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes.")
+    parser = _Parser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes.")
     commands = _add_commands(parser)
 
     # The deepspeed launcher puts --local_rank before everything else. LOCAL_RANK says the same.

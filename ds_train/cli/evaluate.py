@@ -68,6 +68,8 @@ def _open_model_and_corpus(arguments: argparse.Namespace) -> tuple[SpeechDecoder
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
     if arguments.trust_remote_code:
         backend.import_remote_code(recipe)
+    elif "remote_code" in recipe:
+        log.warning(f"the model was trained with {recipe['remote_code']}, which only --trust-remote-code imports")
     settings = parse_settings(recipe)
     model = backend.build_model(recipe)
 

@@ -10,7 +10,7 @@ from ds_train.checkpoint import files, summary
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, write_assets
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.checkpoint.weights import Weights, load_weights, plain_copy, tie_owners
-from ds_train.errors import RunError, UserError
+from ds_train.errors import UserError
 from ds_train.log import log, quietly
 from ds_train.metrics.memory import size
 
@@ -24,8 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.checkpoint or _default_checkpoint(folder.ledger)
     _export(folder, name, destination)
 
+    contents = sorted(path.name for path in destination.iterdir())
     total_bytes = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
     log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)}), and checked that it loads")
+    log.info(f"it holds: {', '.join(contents)}")
     if not arguments.checkpoint and _average_is_worse(folder.ledger):
         log.warning(f"the average scored worse than the best checkpoint; --checkpoint {BEST} exports that")
     return 0
@@ -39,6 +41,7 @@ def _export(folder: RunFolder, name: str, destination: Path) -> None:
 
     weights = _compact(read_whole_weights(folder.path, name))
     backend = backends.for_output_folder(folder)
+    assets = backend.export_assets(folder.path) if backend else {}
     destination.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic_write(destination) as temporary:
         temporary.mkdir()
@@ -46,7 +49,7 @@ def _export(folder: RunFolder, name: str, destination: Path) -> None:
         if backend is None:
             loaded = load_weights(temporary / NEWEST)
         else:
-            write_assets(backend.export_assets(folder.path), temporary)
+            write_assets(assets, temporary)
             loaded = backend.load_export(temporary)
         _require_equal(loaded, weights)
         files.flush_tree(temporary)
@@ -81,4 +84,4 @@ def _require_equal(loaded: Weights, saved: Weights) -> None:
         if not isinstance(tensor, torch.Tensor):
             continue
         if name not in saved or not torch.equal(tensor, saved[name].to(tensor.dtype)):
-            raise RunError(f"the export does not load as it was saved: {name} differs. Nothing was written.")
+            raise UserError(f"the export does not load as it was saved: {name} differs. Nothing was written.")

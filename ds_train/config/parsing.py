@@ -9,6 +9,7 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DataSettings, Settings, TrainSettings
 from ds_train.errors import UserError, closest
 from ds_train.log import log
+from ds_train.redaction import remember_secrets
 
 _ALSO_AT_TOP_LEVEL = ("use_deepspeed", "deepspeed_config", "use_fsdp")
 # These need no effect: FunASR never reads the first three, and the engine makes the others needless.
@@ -37,6 +38,7 @@ _FUNASR_DATA_KEYS = """
 
 def parse_settings(recipe: Mapping[str, Any]) -> Settings:
     """A key of `train_conf` that looks like a misspelt setting is an error. Other unknown keys are let through."""
+    remember_secrets(recipe)
     train_conf = _section(recipe, "train_conf")
     for key in _ALSO_AT_TOP_LEVEL:
         if key in recipe:

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ds_train.errors import UserError, closest, one_line
+from ds_train.redaction import remember_secrets
 from ds_train.text import read_text
 
 Recipe = dict[str, Any]
@@ -39,6 +40,7 @@ def load_recipe(config_path: str | None, config_name: str | None, overrides: Seq
         raise UserError(f"recipe {config_name}, line {line}: not valid YAML: {error.problem}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise UserError(f"cannot read the recipe: {one_line(error)}") from error
+    remember_secrets(recipe)
     return recipe
 
 

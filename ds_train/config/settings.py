@@ -1,12 +1,16 @@
 """The settings that the trainer itself reads. docs/settings.md is generated from these descriptions."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 DEFAULT_SET = "valid"  # the name of a validation set that was given without one
+# The stats that mean the same for every model, and whether more of each is better.
+USUAL_STATS = {"acc": True, "loss": False, "cer": False, "wer": False}
 
 
 def _names(value: object) -> object:
@@ -45,14 +49,17 @@ def _training_sets(value: object) -> object:
     if isinstance(value, str | Path):
         return {value: 1}
     if isinstance(value, list):
-        return dict.fromkeys(value, 1)
+        return Counter(map(str, value))
     return value
 
 
 def _validation_sets(value: object) -> object:
     """One manifest, or a list of them, as `{name: path}`. Those in a list are named after their files."""
     if isinstance(value, list):
-        return {Path(str(path)).stem: path for path in value}
+        by_stem = {Path(str(path)).stem: path for path in value}
+        if len(by_stem) == len(value):
+            return by_stem
+        return {str(path): path for path in value}  # as with a/dev.jsonl and b/dev.jsonl
     if isinstance(value, Mapping):
         return value
     if not value:
@@ -65,9 +72,17 @@ def _options(value: object) -> object:
     return value or {}
 
 
+def _holds_nan(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_holds_nan, value.values()))
+    if isinstance(value, list):
+        return any(map(_holds_nan, value))
+    return isinstance(value, float) and math.isnan(value)
+
+
 Names = Annotated[list[str], BeforeValidator(_names)]
 Options = Annotated[dict[str, Any], BeforeValidator(_options)]
-_RepeatFactor = Annotated[float, Field(gt=0)]
+_RepeatFactor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _TrainingSets = Annotated[dict[Path, _RepeatFactor], BeforeValidator(_training_sets)]
 _ValidationSets = Annotated[dict[str, Path], BeforeValidator(_validation_sets)]
 _ScopePairs = Annotated[list[tuple[str, str]], BeforeValidator(_scope_pairs)]
@@ -77,6 +92,14 @@ class Section(BaseModel):
     """The base of each group of settings. A subclass's docstring is its heading in docs/settings.md."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, protected_namespaces=())
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_nan(cls, value: object) -> object:
+        """Every comparison with NaN is false, so it would turn a limit off in silence."""
+        if _holds_nan(value):
+            raise ValueError("NaN is not a number")
+        return value
 
 
 # How the loop trains, validates, saves and logs.
@@ -114,12 +137,15 @@ class TrainSettings(Section):
     avg_nbest_model: int = Field(
         default=10, ge=0, description="How many of the best to average after training; 0 for none."
     )
-    avg_keep_nbest_models_type: Literal["acc", "loss", "cer", "wer"] = Field(
-        default="acc", description="What ranks checkpoints. A model without `acc` is ranked by loss."
+    avg_keep_nbest_models_type: str = Field(
+        default="acc",
+        description="What ranks checkpoints: `acc` (or loss, if there is none), `loss`, `cer`, `wer`, or any stat.",
+    )
+    higher_is_better: bool | None = Field(
+        default=None, description="The direction, where a stat of the model's own ranks. Unset, lower is better."
     )
     early_stopping_patience: int = Field(
-        default=0,
-        description="Stop after this many epochs without a better validation loss, or error rate if one ranks.",
+        default=0, description="Stop after this many epochs without a better score. Where `acc` ranks, loss decides."
     )
     decode: bool = Field(
         default=False, description="Decode in validation, for CER and WER. Implied when one of them ranks."
@@ -160,6 +186,10 @@ class TrainSettings(Section):
         return self
 
     @property
+    def ranks_by_own_stat(self) -> bool:
+        return self.avg_keep_nbest_models_type not in USUAL_STATS
+
+    @property
     def ranks_by_error_rate(self) -> bool:
         return self.avg_keep_nbest_models_type in ("cer", "wer")
 
@@ -191,7 +221,7 @@ class DataSettings(Section):
     drop_last: bool = Field(
         default=False, description="With `batch_type: example`, drop a last batch that is not full."
     )
-    data_split_num: int = Field(default=1, ge=1, description="Cut each epoch into this many slices.")
+    data_split_num: int = Field(default=1, ge=1, le=100_000, description="Cut each epoch into this many slices.")
     min_source_length: float = Field(default=0, description="Leave out clips with fewer 10 ms frames.")
     max_source_length: float = Field(default=2048, description="Leave out clips with more frames.")
     min_target_length: float = Field(default=0, description="Leave out shorter transcripts.")
@@ -206,8 +236,8 @@ class DataSettings(Section):
     max_bad_fraction: float = Field(
         default=0.05, ge=0, le=1, description="Stop when more than this share is unreadable."
     )
-    num_workers: int = Field(default=4, ge=0, description="Loader processes per rank.")
-    prefetch_factor: int = Field(default=2, ge=1, description="Steps that each loader process reads ahead.")
+    num_workers: int = Field(default=4, ge=0, le=1024, description="Loader processes per rank.")
+    prefetch_factor: int = Field(default=2, ge=1, le=10_000, description="Steps that each loader process reads ahead.")
     pin_memory: bool = Field(default=True, description="Pin batches for faster copies to an accelerator.")
 
 

@@ -1,5 +1,6 @@
 """Lists the items that a run leaves out, and stops it when too many are unreadable."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import islice
@@ -64,7 +65,7 @@ class BadDataLog:
         if not distributed.is_master():
             return
         if self._hashes_of_lines is None:
-            self._hashes_of_lines = set(map(hash, self._read_lines()))
+            self._hashes_of_lines = set(map(hash, self._read_whole_lines()))
 
         new_lines = []
         for item in items:
@@ -85,7 +86,11 @@ class BadDataLog:
         else:
             log.warning(message, extra=FILE_ONLY)
 
-    def _read_lines(self) -> list[str]:
+    def _read_whole_lines(self) -> list[str]:
         if not self._path.exists():
             return []
-        return self._path.read_text(encoding="utf-8", errors="replace").split("\n")
+        content = self._path.read_bytes()
+        whole_lines = content[: content.rfind(b"\n") + 1]
+        if whole_lines != content:
+            os.truncate(self._path, len(whole_lines))  # or the next record would be joined to half a line
+        return whole_lines.decode(errors="replace").split("\n")

@@ -15,6 +15,10 @@ from ds_train.errors import UserError
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
 
+# A plan lists every item of an epoch. A repeat factor past both of these limits is a slip, and would fill memory.
+_LARGEST_USUAL_REPEAT = 100
+_MOST_REPEATED_ITEMS = 100_000_000
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -60,6 +64,7 @@ class Corpus(Generic[AnyDataset]):
 
         all_slices: list[list[_Share]] = [[] for _ in range(slices)]
         for dataset, first_id, repeat in zip(datasets, self._first_ids, repeats, strict=False):
+            _check_repeat(dataset, repeat)
             for shares, rows in zip(all_slices, _cut_into_slices(dataset, slices), strict=True):
                 shares.append(_Share(rows + np.int32(first_id), repeat))
         self._slices = [shares for shares in all_slices if _count_items(shares) > 0]
@@ -105,6 +110,14 @@ class Corpus(Generic[AnyDataset]):
             for limit in dataset.filters:
                 for row in limit.rows:
                     yield LeftOut(dataset.location(int(row)), limit.reason)
+
+
+def _check_repeat(dataset: Dataset, repeat: float) -> None:
+    if repeat > _LARGEST_USUAL_REPEAT and repeat * len(dataset.source_len) > _MOST_REPEATED_ITEMS:
+        raise UserError(
+            f"{dataset.name}: a repeat factor of {repeat:g} makes an epoch of over {_MOST_REPEATED_ITEMS:,} items. "
+            "Lower it, and raise train_conf.max_epoch."
+        )
 
 
 def _count_items(shares: list[_Share]) -> int:

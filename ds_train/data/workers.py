@@ -13,8 +13,7 @@ from ds_train.config.settings import DataSettings
 from ds_train.data.batches import StepBatches
 from ds_train.data.step_reader import PlannedStep, StepReader
 from ds_train.errors import UserError
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+from ds_train.signals import STOP_SIGNALS
 
 
 def read_ahead(

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
-from ds_train.checkpoint.folder import LEDGER, RunFolder
+from ds_train.checkpoint import damage
+from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import SHARDS
 from ds_train.checkpoint.weights import Weights, load_weights, without_wrapper_prefix
 from ds_train.engine.internals.shard_reader import read_shards
+from ds_train.engine.saved_state import engine_record
 from ds_train.errors import UserError
+from ds_train.log import log
 
-__all__ = ["read_shards", "read_whole_weights"]
+__all__ = ["frozen_weights", "read_shards", "read_whole_weights"]
 
 
 def read_whole_weights(folder: Path, name: str) -> Weights:
@@ -18,15 +21,31 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
     if not path.exists():
         names = sorted(file.name for file in folder.glob("model.pt*"))
         raise UserError(f"{folder} has no {name}. It has: {', '.join(names) or 'no weights yet'}")
-
     if path.is_dir():
-        weights = read_shards(path).weights
-    else:
-        weights = without_wrapper_prefix(load_weights(path))
+        return read_shards(path).weights
+
+    weights = without_wrapper_prefix(load_weights(path))
+    run.require_whole_weights(name)
     if not run.ledger.leaves_out_frozen:
         return weights
 
-    shards = run.locate(f"{SHARDS}/{run.ledger.resume[0].tag}")
-    if not shards.is_dir():
-        raise UserError(f"{path} was saved without its frozen tensors, and {shards}, which {LEDGER} lists, is gone")
-    return read_shards(shards).weights | weights
+    lacking = frozen_weights(run, weights)
+    if lacking is None:
+        raise UserError(f"{path} was saved without its frozen tensors, and no shards in {folder / SHARDS} hold them")
+    return lacking | weights
+
+
+def frozen_weights(run: RunFolder, weights: Weights) -> Weights | None:
+    """What one of the run's weight files lacks, from its shards. None if those are gone, or have other values now."""
+    for point in run.ledger.resume:
+        path = run.locate(f"{SHARDS}/{point.tag}")
+        problem = damage.of_shards(path, point.files.items())
+        if problem:
+            log.warning(f"{path} is damaged ({problem})")
+            continue
+        saved = read_shards(path)
+        lacking = {name: value for name, value in saved.weights.items() if name not in weights}
+        trained_since = lacking.keys() & set(engine_record(saved.extras).get("trained", ()))
+        if not trained_since:
+            return lacking
+    return None

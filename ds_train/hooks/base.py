@@ -1,13 +1,16 @@
 """The hook interface, and the list that calls it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import hydra
 
 from ds_train import distributed
 from ds_train.errors import UserError, one_line
+from ds_train.hooks import state as hook_state
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
+from ds_train.log import log, warn_once
 
 # A recipe may give these for any hook.
 _COMMON_OPTIONS = ("priority", "interval")
@@ -43,14 +46,14 @@ class Hook:
         """When the save is on disk, which may be a few steps later."""
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in each checkpoint."""
+        """What to keep in each checkpoint: numbers, text, tensors and arrays, in dicts, lists, tuples and sets."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called before `before_train`, when a run resumes."""
 
     def close(self) -> None:
-        """Called last, also after an error."""
+        """Called last: also after an error, and for a run that was already finished."""
 
 
 class Hooks:
@@ -75,23 +78,64 @@ class Hooks:
             if step % hook.interval == 0:
                 getattr(hook, event)(self._run, *report)
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
-        """This rank's states. Their names start with the rank."""
-        states = {}
-        for name, hook in self._hooks.items():
-            state = hook.state_dict()
-            if state:
-                states[name] = state
-        return states
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's states, for a save. Their names start with the rank."""
+        return _encode_all({name: hook.state_dict() for name, hook in self._hooks.items()})
 
-    def load_state_dict(self, states: Mapping[str, dict[str, Any]]) -> None:
+    def snapshot(self) -> dict[str, Any]:
+        """As `state_dict`, for a save that may never come."""
+        return _encode_all(self._states_so_far())
+
+    def check_states(self) -> None:
+        """Before the first step, so that no work is lost to a state that cannot be stored."""
+        for name, state in self._states_so_far().items():
+            try:
+                hook_state.encode(state, _place(name))
+            except TypeError as error:
+                raise UserError(f"{error}. Use numbers, text, tensors and arrays, in dicts and lists.") from error
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
         for name, hook in self._hooks.items():
             if name in states:
-                hook.load_state_dict(states[name])
+                hook.load_state_dict(hook_state.own_copy(states[name]))
 
     def close(self) -> None:
+        """One that fails does not keep the others open."""
+        with ExitStack() as closing:
+            for hook in reversed(self._hooks.values()):
+                closing.callback(hook.close)
+
+    def close_unused(self) -> None:
+        """For a run with nothing left to do. A hook may count on `before_train`, so its failure is only a warning."""
         for hook in self._hooks.values():
-            hook.close()
+            try:
+                hook.close()
+            except Exception as error:
+                log.warning(f"{type(hook).__name__}.close failed, in a run that did not train: {one_line(error)}")
+
+    def _states_so_far(self) -> dict[str, Any]:
+        states = {}
+        for name, hook in self._hooks.items():
+            with suppress(Exception):  # a hook may have no state before its first step, or its first validation
+                states[name] = hook.state_dict()
+        return states
+
+
+def _encode_all(states: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's weights are worth more than a hook's state, so one that cannot be stored is left out."""
+    encoded = {}
+    for name, state in states.items():
+        try:
+            if state:
+                encoded[name] = hook_state.encode(state, _place(name))
+        except TypeError as error:
+            warn_once(f"{error}. That hook's state is not saved, and a resumed run will not give it back.")
+    return encoded
+
+
+def _place(name: str) -> str:
+    class_name = name.partition("/")[2].rstrip("+")
+    return f"{class_name}.state_dict()"
 
 
 def hook_from_recipe(entry: Mapping[str, Any]) -> Hook:

@@ -16,7 +16,9 @@ from ds_train.checkpoint import files
 from ds_train.config.settings import DEFAULT_SET
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
-from ds_train.hooks.metrics_files import epoch_columns
+from ds_train.hooks.metrics_csv import epoch_columns
+from ds_train.log import log
+from ds_train.redaction import redacted
 
 _SUFFIX = ".ds_train"  # marks the event files that are ours to cut back or delete
 _MARKDOWN_SYMBOL = re.compile(r"[\\`*_\[\]|!]")
@@ -38,8 +40,9 @@ class TensorBoard(Hook):
         self._folder = run.output_dir / "tensorboard"
         if not distributed.is_master():
             self._folder /= self._rank
+        if self._folder.is_dir():
+            self._rewind_to_checkpoint()
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._rewind_to_checkpoint()
 
         # The number gives each start a file of its own, even two starts within one second.
         suffix = f".{len(self._saved_sizes):04d}{_SUFFIX}"
@@ -84,6 +87,10 @@ class TensorBoard(Hook):
 
     def _rewind_to_checkpoint(self) -> None:
         """Drop the events that were written after the checkpoint, so that no step shows twice."""
+        for name, size in self._saved_sizes.items():
+            path = self._folder / name
+            if not path.is_file() or path.stat().st_size < size:
+                log.warning(f"{path} is missing or cut short, so TensorBoard's curves have a gap")
         for path in self._files():
             if path.name in self._saved_sizes:
                 files.rewind(path, self._saved_sizes[path.name])
@@ -138,7 +145,7 @@ def _examples_table(report: ValidationReport) -> str:
 
 def _cell(words: str) -> str:
     """Escape a cell of the table: TensorBoard renders Markdown, and a transcript must stay text."""
-    valid_utf8 = words.encode(errors="backslashreplace").decode()
+    valid_utf8 = redacted(words).encode(errors="backslashreplace").decode()
     on_one_line = " ".join(valid_utf8.split())
     return _MARKDOWN_SYMBOL.sub(_html_entity, html.escape(on_one_line))
 

@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import os
+import sys
 from typing import Any
 
 from ds_train.config.settings import TrainSettings
@@ -8,6 +9,7 @@ from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, StepReport, ValidationReport
 from ds_train.hooks.tensorboard import step_curves, validation_curves
+from ds_train.redaction import has_secret, redacted
 
 
 class WeightsAndBiases(Hook):
@@ -27,17 +29,18 @@ class WeightsAndBiases(Hook):
         settings = self._settings
         if settings.wandb_token:
             os.environ["WANDB_API_KEY"] = settings.wandb_token
+        # W&B's metadata has the command line, and with that any secret in it.
+        hides_command_line = bool(settings.wandb_token) or has_secret(" ".join(sys.argv))
         self._wandb_run = self._wandb.init(
             project=settings.wandb_project,
             entity=settings.wandb_team,
             name=settings.wandb_exp_name,
-            config=settings.model_dump(exclude={"wandb_token"}),
+            config=redacted(settings.model_dump()),
             dir=run.output_dir,
             id=self._resumed_id,
             resume="allow",
             job_type="training",
-            # Its metadata has the command line, and with that the key.
-            settings=self._wandb.Settings(console="off", x_disable_meta=bool(settings.wandb_token)),
+            settings=self._wandb.Settings(console="off", x_disable_meta=hides_command_line),
         )
 
     def after_step(self, run: Run, report: StepReport) -> None:

@@ -4,7 +4,7 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,19 +13,21 @@ from typing import Any
 from torch import nn
 
 from ds_train import distributed
-from ds_train.checkpoint import files
+from ds_train.checkpoint import damage, files
 from ds_train.checkpoint.averaging import write_average
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
 from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
-from ds_train.checkpoint.weights import Weights, load_weights
+from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.engine import Engine
 from ds_train.engine.saved_state import CLIENT_KEY
 from ds_train.errors import RunError
 from ds_train.hooks.base import Hooks
 from ds_train.hooks.events import SaveReport
-from ds_train.log import log
+from ds_train.log import log, warn_once
 from ds_train.resume.state import RunState
+
+_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Saver:
         self._is_on_masters_node = distributed.from_master(socket.gethostname()) == socket.gethostname()
         self._left_out = _names_to_leave_out(engine.model, settings.effective_save_name_excludes)
         self._has_explained_ranking = False
+        self._abandons_average = False
 
     @property
     def has_committed(self) -> bool:
@@ -55,13 +58,16 @@ class Saver:
             return False
         return self._unfinished.commit.done()
 
-    def save(self, state: RunState, scores: Scores | None) -> None:
-        """Without scores only shards are saved, so that the ranking is not touched."""
+    def save(self, state: RunState, scores: Scores | None, hook_states: dict[str, Any] | None = None) -> None:
+        """Without scores only shards are saved, so that the ranking is not touched.
+
+        `hook_states` are saved in place of the hooks' present ones.
+        """
         began = time.perf_counter()
         self.wait()
         self._hooks.emit("before_save")
 
-        point = self._write_shards(state)
+        point = self._write_shards(state, hook_states)
         ledger = self._folder.draft().with_resume_point(point)
 
         weight_file = None
@@ -101,44 +107,68 @@ class Saver:
     def close(self) -> None:
         """Also after an error, a save that has begun is finished before the folder is let go."""
         self._background.shutdown()
+        if distributed.is_master():
+            with suppress(OSError, RunError):
+                self._clear_uncommitted()
 
     def needs_average(self) -> bool:
         count = self._settings.avg_nbest_model
-        name = average_name(count)
-        sources = self._folder.ledger.choose(count)
+        chosen = self._folder.ledger.choose(count)
         made = self._folder.ledger.average
-        file_exists = distributed.from_master((self._folder.path / name).exists())
-        is_current = made is not None and made.name == name and made.sources == sources and file_exists
-        return bool(sources) and not is_current
+        if not chosen:
+            return False
+        if made is None or made.name != average_name(count) or {*made.sources, *made.skipped} != set(chosen):
+            return True
+        problem = distributed.from_master(damage.at_a_glance(self._folder.path / made.name))
+        if problem:
+            warn_once(f"{problem}, and is made again")
+        return bool(problem)
 
-    def save_average(self, score: Callable[[Weights], Scores]) -> None:
+    def save_average(self, score: Callable[[Weights], Scores], check_stop: Callable[[], None]) -> None:
         """Rank 0 averages the best checkpoints, all ranks score the result, and rank 0 commits it."""
         folder = self._folder
-        sources = folder.ledger.choose(self._settings.avg_nbest_model)
         staged = folder.staging / average_name(self._settings.avg_nbest_model)
-        with self._failing_together():
-            if distributed.is_master():
-                write_average(self._files_still_there(sources), staged)
+        average = self._write_average(staged, check_stop)
+        if average is None:
+            log.warning("there is no average, because none of the best checkpoints is whole")
+            return
 
         with distributed.together():  # every rank has the file open before the commit moves it
             weights = load_weights(staged)
-        average = Average(name=staged.name, sources=sources, scores=score(weights))
+        average = average.model_copy(update={"scores": score(weights)})
 
         with self._failing_together():
             if distributed.is_master():
                 folder.commit(folder.draft().updated(average=average))
         folder.ledger = distributed.from_master(folder.ledger)
 
-    def _files_still_there(self, names: tuple[str, ...]) -> list[Path]:
-        folder = self._folder.path
-        present = [folder / name for name in names if (folder / name).exists()]
-        if len(present) < len(names):
-            log.warning(f"only {len(present)} of the best {len(names)} checkpoints are still in {folder}")
-        return present or [folder / NEWEST]
+    def _write_average(self, staged: Path, check_stop: Callable[[], None]) -> Average | None:
+        """Rank 0 works in the background, so that all ranks can go on listening for a signal."""
+        work = None
+        if distributed.is_master():
+            chosen = self._folder.ledger.choose(self._settings.avg_nbest_model)
+            work = self._background.submit(write_average, self._folder, chosen, staged, self._raise_if_abandoned)
+        try:
+            while not distributed.from_master(work is not None and _ends_soon(work)):
+                check_stop()
+        except BaseException:
+            self._abandons_average = True
+            raise
 
-    def _write_shards(self, state: RunState) -> ResumePoint:
+        average = None
         with self._failing_together():
-            hook_states = self._hooks.state_dict()
+            if work is not None:
+                average = work.result()
+        return distributed.from_master(average)
+
+    def _raise_if_abandoned(self) -> None:
+        if self._abandons_average:
+            raise CancelledError
+
+    def _write_shards(self, state: RunState, hook_states: dict[str, Any] | None) -> ResumePoint:
+        if hook_states is None:
+            with self._failing_together():
+                hook_states = self._hooks.state_dict()
         state.hooks = dict(distributed.gather_lists(hook_states.items()))
 
         staged = self._folder.staging / SHARDS / self._free_tag(state.progress.step)
@@ -162,6 +192,7 @@ class Saver:
     def _with_ranked_checkpoint(self, ledger: Ledger, state: RunState, scores: Scores) -> Ledger:
         progress = state.progress
         name = checkpoint_name(progress.epoch, progress.step_in_epoch)
+        ledger = ledger.updated(higher_is_better=bool(self._settings.higher_is_better))
         ledger = ledger.with_checkpoint(
             Checkpoint(name=name, step=progress.step, scores=scores),
             metric=self._ranking_metric(scores),
@@ -184,12 +215,15 @@ class Saver:
         """The weights, and enough of the run's position to resume from this file alone."""
         all_weights = self._engine.gather_weights()
         position = RunState(progress=state.progress, fingerprints=state.fingerprints)
-        return {
+        contents: dict[str, Any] = {
             "state_dict": {name: value for name, value in all_weights.items() if name not in self._left_out},
             "epoch": state.progress.epoch,
             "step": state.progress.step,
             CLIENT_KEY: {"engine": {"updates": self._engine.schedule.updates}, "run": position.as_plain_values()},
         }
+        if self._left_out:
+            contents[LEFT_OUT_KEY] = sorted(self._left_out)
+        return contents
 
     def _commit(self, ledger: Ledger, weight_file: dict[str, Any] | None) -> None:
         """Runs on rank 0, in the background."""
@@ -208,7 +242,7 @@ class Saver:
         best = ledger.ranking()[0]
         if best is newest:
             shutil.copyfile(staged, folder.staging / BEST)
-        elif best != folder.ledger.best and (folder.path / best.name).exists():
+        elif best != folder.ledger.best and not damage.of_tensor_file(folder.path / best.name):
             # An older file has become the best, as when the ranking metric changes.
             shutil.copyfile(folder.path / best.name, folder.staging / BEST)
 
@@ -219,6 +253,10 @@ class Saver:
             about_to_be_written |= {NEWEST, BEST}
         self._folder.set_aside(about_to_be_written - ours)
 
+    def _clear_uncommitted(self) -> None:
+        self._folder.reload()
+        self._folder.finish_commit()
+
     @contextmanager
     def _failing_together(self) -> Iterator[None]:
         """A failure on any rank fails all, and gives the disk space back."""
@@ -228,8 +266,7 @@ class Saver:
         except RunError as error:
             if distributed.is_master():
                 with suppress(OSError):
-                    self._folder.reload()
-                    self._folder.finish_commit()
+                    self._clear_uncommitted()
             points = self._folder.ledger.resume
             what_stands = "Nothing was saved before"
             if points:
@@ -237,6 +274,10 @@ class Saver:
             raise RunError(
                 f"cannot save to {self._folder.path}: {error}\n  {what_stands}. Run the same command to carry on."
             ) from error
+
+
+def _ends_soon(work: Future) -> bool:
+    return bool(wait([work], timeout=_SECONDS_BETWEEN_CHECKS).done)
 
 
 def _names_to_leave_out(model: nn.Module, prefixes: list[str]) -> set[str]:

@@ -1,19 +1,15 @@
 """Notices a request to stop: a signal, or the death of the launcher."""
 
 import os
-import select
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
-from ds_train.data.workers import STOP_SIGNALS
+from ds_train import distributed, signals
 
 _LAUNCHERS = {
     # DeepSpeed
@@ -37,9 +33,6 @@ _LAUNCHERS = {
 _PROGRAM_WORDS = 4
 # One Ctrl-C can arrive twice: from the terminal, and again from a launcher.
 _ECHO_SECONDS = 0.5
-_POLL_SECONDS = 0.5
-_SIGNALS_PER_READ = 64
-_STOP_LISTENING = b"\0"  # no signal has the number 0
 
 
 @cache
@@ -54,11 +47,18 @@ def launchers() -> list[psutil.Process]:
     return found
 
 
-class StopRequest:
-    """Whether this rank has been asked to stop. The trainer reads the two flags at each step.
+class Stopped(Exception):
+    """Ends a validation or an average, on every rank at once. The trainer catches it."""
 
-    A second Ctrl-C ends the process at once. A thread listens for it, because Python's handlers do not run while the
-    main thread waits in a collective.
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = number
+
+
+class StopRequest:
+    """Whether this rank has been asked to stop. A training step carries the two flags; other work calls `check`.
+
+    A second Ctrl-C ends the process at once.
     """
 
     def __init__(self) -> None:
@@ -66,73 +66,42 @@ class StopRequest:
         self.terminated = False  # by another signal, or by the death of a launcher
         self._first_interrupt_time: float | None = None
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Handle the stop signals inside the block, and put the earlier handlers back after it."""
-        # Python lets only the main thread set handlers.
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
+    def listening(self) -> AbstractContextManager[None]:
+        """Inside this block, a stop signal only sets a flag."""
+        return signals.listening(self._on_signal, self._watch)
 
-        read_end, write_end = os.pipe()
-        os.set_blocking(write_end, False)
-        earlier_handlers = {}
-        for number in _signals_to_handle():
-            earlier_handlers[number] = signal.signal(number, self._on_signal)
-        # Python writes a signal's number to this pipe as it arrives, whatever the main thread is doing.
-        earlier_wakeup = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        listener = threading.Thread(target=self._listen, args=(read_end,), daemon=True)
-        listener.start()
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(earlier_wakeup)
-            for number, handler in earlier_handlers.items():
-                signal.signal(number, handler)
-            os.write(write_end, _STOP_LISTENING)
-            listener.join()
-            os.close(write_end)
-            os.close(read_end)
+    def agreed_signal(self) -> int | None:
+        """Collective: the signal that any rank has had."""
+        by_rank = distributed.gather((self.interrupted, self.terminated))
+        if any(interrupted for interrupted, _ in by_rank):
+            return signal.SIGINT
+        if any(terminated for _, terminated in by_rank):
+            return signal.SIGTERM
+        return None
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+    def check(self) -> None:
+        """Collective. Raises `Stopped` if any rank has been asked to stop."""
+        number = self.agreed_signal()
+        if number:
+            raise Stopped(number)
+
+    def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
             self.interrupted = True
         else:
             self.terminated = True
 
-    def _listen(self, pipe: int) -> None:
-        while True:
-            numbers = _read_signal_numbers(pipe)
-            if _STOP_LISTENING in numbers:
-                return
-            if signal.SIGINT in numbers:
-                self._exit_on_second_interrupt()
-            if not all(_is_alive(launcher) for launcher in launchers()):
-                self.terminated = True
+    def _watch(self, numbers: bytes) -> None:
+        if signal.SIGINT in numbers:
+            self._exit_on_second_interrupt()
+        if not all(_is_alive(launcher) for launcher in launchers()):
+            self.terminated = True
 
     def _exit_on_second_interrupt(self) -> None:
         if self._first_interrupt_time is None:
             self._first_interrupt_time = time.monotonic()
         if time.monotonic() - self._first_interrupt_time > _ECHO_SECONDS:
-            os._exit(128 + signal.SIGINT)  # the status by which a shell reports that signal
-
-
-def _signals_to_handle() -> list[int]:
-    numbers: list[int] = []
-    for number in STOP_SIGNALS:
-        # nohup ignores SIGHUP, and means it.
-        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-            continue
-        numbers.append(number)
-    return numbers
-
-
-def _read_signal_numbers(pipe: int) -> bytes:
-    """A byte for each signal that has arrived. It waits only briefly, so that the launchers are checked too."""
-    readable, _, _ = select.select([pipe], [], [], _POLL_SECONDS)
-    if not readable:
-        return b""
-    return os.read(pipe, _SIGNALS_PER_READ)
+            os._exit(signals.exit_status(signal.SIGINT))
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -3,15 +3,18 @@
 import signal
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 from ds_train import distributed
 from ds_train import log as logs
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores, first_set
+from ds_train.checkpoint.repair import repair
 from ds_train.checkpoint.weights import Weights, load_weights
-from ds_train.config.settings import Settings
+from ds_train.config.settings import USUAL_STATS, Settings
 from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import StepBatches
 from ds_train.data.dataset import LENGTH_PER_SECOND
@@ -26,7 +29,7 @@ from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.saving import Saver
 from ds_train.loop.step import Skip, StepOutcome, run_step
 from ds_train.loop.step_counts import StepFlags
-from ds_train.loop.stopping import StopRequest
+from ds_train.loop.stopping import Stopped, StopRequest
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
 from ds_train.resume.state import PendingWork, RunState
@@ -60,6 +63,7 @@ class Trainer:
         self._loaders = loaders
         self._assets = assets
         self._stop_request = StopRequest()
+        self._first_step = state.progress.step
         self._skipped_in_a_row = 0
         self._model_holds_average = False
 
@@ -69,17 +73,21 @@ class Trainer:
         self.saver = Saver(folder, engine, self.train_conf, self.hooks)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)
-        self.validator = Validator(self._runner, loaders.validation, self._bad_data, decoder)
+        self.validator = Validator(self._runner, loaders.validation, self._bad_data, decoder, self._stop_request)
 
     def fit(self) -> RunResult:
         """Train to the end, or until a signal."""
+        self._repair_folder()
         if self._is_finished():
             log.info("the run is already finished; raise train_conf.max_epoch to carry on")
+            self.hooks.load_state_dict(self.state.hooks)
+            self.hooks.close_unused()
             return self._conclude()
 
         with self.running(), self.watchdog.watching():
+            self._check_ranking_stat()
             self._run_pending_work()
-            if self._loaders.training and self._has_epochs_left():
+            if self._loaders.training and self._has_epochs_left() and not self.signal:
                 progress = self.state.progress
                 steps = self._loaders.training.steps(
                     self.train_conf.max_epoch, progress.epoch, progress.data_slice, progress.batches_done
@@ -94,11 +102,12 @@ class Trainer:
         for step in steps:
             self._take_step(step, data_seconds=time.perf_counter() - waiting_since)
             if self.signal:
-                log.info(f"stopping on request after step {self.state.progress.step}; run the same command to carry on")
-                self.save(scores=None)
+                self._save_and_stop()
                 return
 
             self._run_pending_work()
+            if self.signal:
+                return
             if self.state.has_plateaued(self.train_conf):
                 plateau = self.state.plateau
                 log.info(f"stopping early: no better {plateau.metric} for {plateau.epochs} epochs")
@@ -106,11 +115,19 @@ class Trainer:
             waiting_since = time.perf_counter()
 
     def validate(self) -> Scores:
+        """If a signal cuts it short, the run is saved as it was before, `signal` is set, and there are no scores."""
+        hook_states = self.hooks.snapshot()  # the resumed run validates again, so hooks must forget this attempt
         self.hooks.emit("before_validation")
         stats_by_set = {}
-        for report in self.validator.reports():
-            self.hooks.emit("after_validation", report)
-            stats_by_set[report.set_name] = report.stats
+        try:
+            for report in self.validator.reports():
+                self.hooks.emit("after_validation", report)
+                stats_by_set[report.set_name] = report.stats
+        except Stopped as stop:
+            self.signal = stop.signal
+        if self.signal:
+            self._save_and_stop(hook_states)
+            return {}
         if self.train_conf.reset_gpu_cache:
             runtime.empty_cache()
         return finite_scores(stats_by_set)
@@ -118,16 +135,13 @@ class Trainer:
     def end_epoch(self, scores: Scores) -> None:
         self.hooks.emit("after_epoch", EpochReport(self.state.epoch_totals.means(), scores))
         if scores:
-            metric = "loss"
-            if self.train_conf.ranks_by_error_rate:
-                metric = self.train_conf.avg_keep_nbest_models_type
-            self.state.plateau = self.state.plateau.after_epoch(metric, first_set(scores).get(metric))
+            self.state.plateau = self.state.plateau.after_epoch(*self._score_for_early_stopping(scores))
         self.state.end_epoch()
         self.run.progress = self.state.progress
 
-    def save(self, scores: Scores | None) -> None:
+    def save(self, scores: Scores | None, hook_states: dict[str, Any] | None = None) -> None:
         with self.watchdog.patient():
-            self.saver.save(self.state, scores)
+            self.saver.save(self.state, scores, hook_states)
 
     def last_weights(self) -> Weights:
         """Those of the last step, on every rank."""
@@ -151,6 +165,7 @@ class Trainer:
                     self._bad_data.write(item for corpus in self._loaders.corpora for item in corpus.filtered_out())
                 self.hooks.load_state_dict(self.state.hooks)
                 self.hooks.emit("before_train")
+                self.hooks.check_states()
             self.folder.ledger = distributed.from_master(self.folder.ledger)
 
             try:
@@ -158,6 +173,27 @@ class Trainer:
             except RunError as error:
                 log.error(str(error), extra=logs.FILE_ONLY)
                 raise
+
+    # Before the first step
+
+    def _repair_folder(self) -> None:
+        with distributed.together():
+            if distributed.is_master():
+                repair(self.folder, self._assets)
+        self.folder.ledger = distributed.from_master(self.folder.ledger)
+
+    def _check_ranking_stat(self) -> None:
+        """A misspelt name would otherwise come out at the first save, hours later."""
+        conf = self.train_conf
+        stat = conf.avg_keep_nbest_models_type
+        if not conf.ranks_by_own_stat:
+            if conf.higher_is_better not in (None, USUAL_STATS[stat]):
+                log.warning(f"train_conf.higher_is_better is ignored: it is for a stat of the model's own, not {stat}")
+            return
+        with suppress(Stopped):  # the request stands, and the next batch of any kind meets it
+            self.validator.require_stat(stat)
+        if conf.higher_is_better is None:
+            log.warning(f"the lowest {stat} counts as the best. Set train_conf.higher_is_better to true or false.")
 
     # A step, and what follows it
 
@@ -237,6 +273,8 @@ class Trainer:
         scores: Scores = {}
         if pending.validation:
             scores = self.validate()
+            if self.signal:
+                return
             if state.progress.step == 0:
                 state.start_scores = scores
 
@@ -250,7 +288,25 @@ class Trainer:
         if pending.save:
             self.save(scores)
 
+    def _score_for_early_stopping(self, scores: Scores) -> tuple[str, float | None]:
+        """The stat's name, and its value turned so that lower is better. As in FunASR, `acc` leaves it to the loss."""
+        stats = first_set(scores)
+        stat = self.train_conf.avg_keep_nbest_models_type
+        if stat == "acc" or stat not in stats:
+            stat = "loss"
+        value = stats.get(stat)
+        if value is not None and stat not in USUAL_STATS and self.train_conf.higher_is_better:
+            value = -value
+        return stat, value
+
     # The end of a run
+
+    def _save_and_stop(self, hook_states: dict[str, Any] | None = None) -> None:
+        step = self.state.progress.step
+        log.info(f"stopping on request after step {step}; run the same command to carry on")
+        # Before the first step there is nothing to lose, and a checkpoint would hold a new run to its first weights.
+        if step > self._first_step:
+            self.save(None, hook_states)
 
     def _has_epochs_left(self) -> bool:
         return self.state.progress.epoch < self.train_conf.max_epoch and not self.state.has_plateaued(self.train_conf)
@@ -263,10 +319,19 @@ class Trainer:
         with self.watchdog.patient():
             self.saver.wait()
             if not self.signal and self.saver.needs_average():
-                self.saver.save_average(self._score_average)
+                self._average()
             result = self._conclude()
             self.hooks.emit("after_train", result)
-        return result
+            # A signal that came too late to cut anything short must still end the script that called us.
+            return replace(result, signal=self.signal or self._stop_request.agreed_signal())
+
+    def _average(self) -> None:
+        try:
+            self._stop_request.check()
+            self.saver.save_average(self._score_average, self._stop_request.check)
+        except Stopped as stop:
+            self.signal = stop.signal
+            log.info("stopping on request before the average is made; run the same command to finish")
 
     def _score_average(self, weights: Weights) -> Scores:
         """This overwrites the model's weights, so it ends training."""

@@ -1,7 +1,8 @@
 """Validation: each item once, in batches that do not depend on the world size."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -9,16 +10,17 @@ import torch
 
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
-from ds_train.config.settings import DEFAULT_SET
+from ds_train.config.settings import DEFAULT_SET, USUAL_STATS
 from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import StepBatches, Unreadable
 from ds_train.data.caller_loader import steps_from
 from ds_train.data.corpus import Corpus
 from ds_train.data.loaders import ValidationLoader
+from ds_train.errors import unknown_name
 from ds_train.hooks.events import Transcript, ValidationReport
 from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
-from ds_train.loop.watchdog import Watchdog
+from ds_train.loop.stopping import StopRequest
 from ds_train.metrics.totals import DeviceTotals
 
 # A model's own stats of these names are teacher-forced fractions. The plain names are kept for a decoder's.
@@ -30,12 +32,12 @@ class Decoder(Protocol):
 
     def load(self, weights: Weights) -> None: ...
 
-    def score(self, corpus: Corpus, watchdog: Watchdog) -> tuple[dict[str, float], list[Transcript]]:
-        """Collective: stats, and a few examples."""
+    def score(self, corpus: Corpus, after_batch: Callable[[], None]) -> tuple[dict[str, float], list[Transcript]]:
+        """Collective: stats, and a few examples. `after_batch` is collective too."""
 
 
 class Validator:
-    """Scores the engine's model on each validation set, for the trainer."""
+    """Scores the engine's model on each validation set, for the trainer. A signal ends that with `Stopped`."""
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class Validator:
         loaders: Mapping[str, ValidationLoader],
         bad_data: BadDataLog,
         decoder: Decoder | None,
+        stop_request: StopRequest,
     ) -> None:
         self.caller_loader: Iterable[Mapping[str, Any]] | None = None  # `legacy.Trainer` brings its own batches
         self._runner = runner
@@ -50,6 +53,7 @@ class Validator:
         self._loaders = loaders
         self._bad_data = bad_data
         self._decoder = decoder
+        self._stop_request = stop_request
 
     def reports(self, weights: Weights | None = None) -> Iterator[ValidationReport]:
         """Collective. `weights` are the ones that the model holds, if the caller has them at hand."""
@@ -60,27 +64,51 @@ class Validator:
         for name, loader in self._loaders.items():
             report = self._score(name, loader.steps(), loader.corpus)
             if self._decoder:
-                stats, examples = self._decoder.score(loader.corpus, self._runner.watchdog)
+                stats, examples = self._decoder.score(loader.corpus, self._after_batch)
                 report = replace(report, stats=report.stats | stats, examples=examples)
             yield report
 
         if self.caller_loader is not None:
             yield self._score(DEFAULT_SET, steps_from(self.caller_loader, accum_grad=1))
 
-    def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
-        model = self._engine.model
+    def require_stat(self, stat: str) -> None:
+        """Collective. Runs the set that ranks until the model reports the stat, as most do on the first batch."""
+        if not self._loaders:
+            return
+        loader = next(iter(self._loaders.values()))
         totals = DeviceTotals(self._engine.device)
-        unreadable: list[Unreadable] = []
+        reported: set[str] = set()
+        with self._evaluating():
+            for step in loader.steps():
+                self._run_batches([step], totals, unreadable=[])
+                reported.update(_RENAMED_STATS.get(name, name) for name in distributed.gather_lists(totals.sums))
+                if stat in reported:
+                    return
+        raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | USUAL_STATS.keys())
 
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        model = self._engine.model
         distributed.synchronize_params(model, buffers_only=True)  # BatchNorm's statistics are rank 0's
         model.eval()
-        with torch.no_grad():
-            counts = self._run_batches(steps, totals, unreadable)
-        model.train()
-        self._engine.layer_order.take_checksum()  # so that the next step's is of that step alone
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            model.train()
+            self._engine.layer_order.take_checksum()  # so that the next step's is of that step alone
 
-        with self._runner.watchdog.patient():
-            unreadable = distributed.gather_lists(unreadable)
+    def _after_batch(self) -> None:
+        self._runner.watchdog.beat()
+        self._stop_request.check()
+
+    def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
+        totals = DeviceTotals(self._engine.device)
+        unreadable: list[Unreadable] = []
+        with self._evaluating():
+            counts = self._run_batches(steps, totals, unreadable)
+
+        unreadable = distributed.gather_lists(unreadable)
         reduced = self._runner.reducer.all_reduce(totals, counts)
         non_finite_batches, items = map(int, reduced.counts)
         if corpus is not None:
@@ -112,4 +140,5 @@ class Validator:
                 if not batch.is_filler:
                     non_finite_batches += ~output.loss.isfinite()
                     items += len(batch.keys)
+            self._after_batch()
         return torch.cat([non_finite_batches, torch.full_like(non_finite_batches, items)])

@@ -7,20 +7,16 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ds_train import distributed, log
 from ds_train.checkpoint import files
 from ds_train.errors import RankError, RunError
 from ds_train.text import printable
 
-T = TypeVar("T")
-
-# How torch says that a peer has gone.
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "Timed out waiting")
 # A stack that passes through one of these packages is waiting in a collective.
 _COLLECTIVE_PACKAGES = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm")
 
@@ -64,15 +60,9 @@ class Watchdog:
         self._beats += 1
         self._last_beat = time.monotonic()
 
-    def beating(self, items: Iterable[T]) -> Iterator[T]:
-        """Yield the items, with a beat when the caller is done with each."""
-        for item in items:
-            yield item
-            self.beat()
-
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """Allow ten time-outs, and at least an hour: for disk work, and for waiting on ranks that are still busy."""
+        """Allow ten time-outs, and at least an hour: for work on the disk."""
         self._patient_depth += 1
         try:
             yield
@@ -106,8 +96,10 @@ class Watchdog:
         check_seconds = min(_MAX_CHECK_SECONDS, self._timeout / _CHECKS_PER_TIMEOUT)
         while not done.wait(check_seconds):
             if self._has_stalled():
-                self._report_stall(main_thread)
-                os._exit(1)  # an exception would end only this thread
+                try:
+                    self._report_stall(main_thread)
+                finally:
+                    os._exit(1)  # an exception would end only this thread
 
     def _has_stalled(self) -> bool:
         if self._patient_depth:
@@ -132,9 +124,8 @@ class Watchdog:
 
     def _report_failure(self, error: Exception) -> None:
         """Log this rank's error. If it only shows that another rank has died, raise one that names that rank."""
-        lost_a_peer = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _LOST_PEER)
         stack = "".join(traceback.format_exception(error)) + self.activity
-        if lost_a_peer and self._world_size > 1:
+        if distributed.lost_a_peer(error):
             notes = self._exchange_notes(stack, is_waiting=True)
             culprits = self._culprits(notes)
             raise RankError(f"{culprits} died. The last checkpoint is whole; stacks are in train.log.") from error
@@ -155,7 +146,8 @@ class Watchdog:
         notes: dict[int, _Note] = {}
         while len(notes) < self._world_size and time.monotonic() < deadline:
             time.sleep(_NOTE_POLL_SECONDS)
-            notes = self._read_notes()
+            with suppress(OSError):  # the disk may be what has stalled the job
+                notes = self._read_notes()
         return notes
 
     def _read_notes(self) -> dict[int, _Note]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ds_train.config.settings import USUAL_STATS
 from ds_train.report.runs import RunRecord
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ _HEADROOM = 1.08  # keeps the highest point off the top edge
 
 def charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, str]]:
     """The title and the SVG of each chart that has something to show."""
-    for chart in _CHARTS:
+    own_stats = sorted({run.ledger.ranked_by for run in runs} - USUAL_STATS.keys())
+    for chart in [*_CHARTS, *(Chart(stat, stat, stat) for stat in own_stats)]:
         lines = [line for line in _lines(chart, runs) if _is_worth_drawing(line, chart)]
         if lines:
             yield chart.title, _draw(chart, lines)

@@ -83,7 +83,8 @@ def _result(run: RunRecord) -> Iterator[str]:
 
 def _curves(runs: Sequence[RunRecord]) -> Iterator[str]:
     yield '<h2>Curves</h2><div class="charts">'
-    for title, svg in charts(runs):
+    for name, svg in charts(runs):
+        title = escape(name)
         # The picture is inside the page, so that the page can be sent on as one file.
         encoded = base64.b64encode(svg.encode(errors="replace")).decode()
         source = f"data:image/svg+xml;base64,{encoded}"
@@ -94,7 +95,7 @@ def _curves(runs: Sequence[RunRecord]) -> Iterator[str]:
 def _checkpoints(run: RunRecord) -> Iterator[str]:
     yield f"<p>Best first, by {escape(run.ledger.ranked_by)}.</p>"
     scores_by_label = {f"{entry.name} (step {entry.step})": entry.scores for entry in run.ledger.ranking()}
-    yield _table(summary.table(scores_by_label))
+    yield _table(summary.table(scores_by_label, run.ledger.ranked_by))
 
 
 def _left_out(run: RunRecord) -> Iterator[str]:

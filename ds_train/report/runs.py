@@ -1,9 +1,7 @@
 """What an output folder says about its run."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,9 @@ from typing import Any
 from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data import bad_data
+from ds_train.log import log
+from ds_train.redaction import redacted
+from ds_train.text import read_json_objects
 
 _MAX_EXAMPLES = 20
 _MAX_SETTING_LENGTH = 200  # a setting can be a whole token list
@@ -33,7 +34,7 @@ class RunRecord:
 
         # Each run names its own copies of the assets, which is no difference in settings.
         own_folder = f"{folder.resolve()}/"
-        settings = {name: value.replace(own_folder, "") for name, value in _flattened(run.recipe())}
+        settings = {name: value.replace(own_folder, "") for name, value in _flattened(redacted(run.recipe()))}
 
         left_out: Counter[str] = Counter()
         examples: list[dict[str, Any]] = []
@@ -43,6 +44,9 @@ class RunRecord:
                 examples.append(row)
 
         metrics = list(_json_lines(folder / METRICS))
+        last_step = max((row.get("step", 0) for row in metrics), default=0)
+        if any(entry.step > last_step and entry.scores for entry in run.ledger.checkpoints):
+            log.warning(f"{folder / METRICS} is missing or cut short, so the curves end early")
         return cls(label, run.ledger, metrics, settings, left_out, examples)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
@@ -68,11 +72,9 @@ def _kind_of_reason(reason: str) -> str:
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole records of a file, and none if there is no file."""
-    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
-        for line in file:
-            with suppress(ValueError):  # a run that is writing, or was killed, leaves half a line
-                yield json.loads(line)
+    """Without the secrets that an earlier release may have written."""
+    if path.is_file():
+        yield from map(redacted, read_json_objects(path))
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,8 +1,6 @@
 """Finds a checkpoint that is whole: in an output folder, or where `train_conf.resume` points."""
 
 import re
-import zipfile
-import zlib
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -10,22 +8,22 @@ import torch
 from filelock import FileLock
 
 from ds_train import distributed
-from ds_train.checkpoint.folder import LEDGER, NEWEST, RunFolder
+from ds_train.checkpoint import damage
+from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.ledger import SHARDS, ResumePoint
 from ds_train.errors import UserError, one_line
 from ds_train.log import log
 
 _DIGEST_IN_NAME = re.compile(r"-([a-f0-9]{8,})\.")
-_ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError, NotImplementedError, EOFError)
 
 
 def newest_whole_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
     """Collective: a folder of shards."""
     for number, point in enumerate(folder.ledger.resume):
         path = folder.locate(f"{SHARDS}/{point.tag}")
-        damage = distributed.gather_lists(_check_own_share(path, point))
-        if damage:
-            log.warning(f"{path} is damaged ({damage[0]}); trying the checkpoint before it")
+        problem = _damage_on_any_rank(path, point)
+        if problem:
+            log.warning(f"{path} is damaged ({problem}); trying the checkpoint before it")
             continue
         if number > 0 and drop_damaged:
             _drop_newest(folder, count=number)  # or the next save would keep the damaged one, and prune this
@@ -44,26 +42,18 @@ def named_checkpoint(name: str) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
         raise UserError(f"train_conf.resume: not found: {path}")
-    if (path / LEDGER).exists():
+    if has_ledger(path):
         return newest_whole_checkpoint(RunFolder(path), drop_damaged=False)
     if (path / NEWEST).exists():
         return path / NEWEST
     return path
 
 
-def _check_own_share(path: Path, point: ResumePoint) -> list[str]:
-    """The first damage in this rank's share of the files, found by the checksums that torch writes into them."""
+def _damage_on_any_rank(path: Path, point: ResumePoint) -> str | None:
+    """Collective. Each rank checks its share of the files."""
     share = sorted(point.files.items())[distributed.rank() :: distributed.world_size()]
-    for name, size in share:
-        try:
-            if (path / name).stat().st_size != size:
-                return [f"{name} has the wrong size"]
-            with zipfile.ZipFile(path / name) as archive:
-                if archive.testzip() is not None:
-                    return [f"{name} fails its checksum"]
-        except _ERRORS_OF_A_DAMAGED_ZIP as error:
-            return [f"{name}: {one_line(error)}"]
-    return []
+    found = distributed.gather(damage.of_shards(path, share))
+    return next(filter(None, found), None)
 
 
 def _drop_newest(folder: RunFolder, count: int) -> None:

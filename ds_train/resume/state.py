@@ -24,7 +24,7 @@ class PendingWork:
 
 @dataclass(frozen=True)
 class Plateau:
-    """How long the validation score has not improved, for early stopping. Lower scores are better."""
+    """How long the validation score has not improved, for early stopping. Lower values are better."""
 
     metric: str = "loss"
     best: float | None = None
@@ -62,7 +62,8 @@ class RunState:
     hooks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def as_plain_values(self) -> dict[str, Any]:
-        return _ADAPTER.dump_python(self, mode="json")
+        """JSON values, but for the hooks' states, which are ready to store and may hold tensors."""
+        return _ADAPTER.dump_python(self, mode="json", exclude={"hooks"}) | {"hooks": self.hooks}
 
     @classmethod
     def from_plain_values(cls, values: dict[str, Any]) -> "RunState":

@@ -7,7 +7,7 @@ from torch import nn
 
 from ds_train import distributed
 from ds_train.checkpoint import files
-from ds_train.checkpoint.folder import LEDGER, NEWEST, RunFolder
+from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.weights import load_file, weights_in, without_wrapper_prefix
 from ds_train.engine.saved_state import CLIENT_KEY, OptimizerState, SavedState
 from ds_train.errors import UserError
@@ -80,4 +80,4 @@ def convert_funasr_state(saved: SavedState, source: Path) -> SavedState:
 
 
 def _is_funasrs(folder: RunFolder) -> bool:
-    return (folder.path / NEWEST).exists() and not (folder.path / LEDGER).exists()
+    return (folder.path / NEWEST).exists() and not has_ledger(folder.path)

@@ -10,6 +10,7 @@ import soxr
 
 from ds_train.data.dataset import LENGTH_PER_SECOND
 from ds_train.errors import RunError
+from ds_train.redaction import redacted
 
 FRAMES_PER_SECOND = LENGTH_PER_SECOND  # an utterance's length counts 10 ms frames
 MIN_SECONDS = 0.1  # a shorter clip does not survive a model's subsampling
@@ -43,6 +44,13 @@ class Clip(NamedTuple):
 def is_ours_to_read(path: str) -> bool:
     """URLs, and the formats that need ffmpeg, are left to the back end's own loader."""
     return "://" not in path and Path(path).suffix.lower() not in _NEED_FFMPEG
+
+
+def default_key(path: str) -> str:
+    """The file's stem. Nothing of a URL's password or query may get into it."""
+    if "://" in path:
+        path = redacted(path).partition("?")[0]
+    return Path(path).stem
 
 
 def count_frames(seconds: float) -> int:

@@ -1,6 +1,6 @@
 """Transcribes a corpus on all ranks, the same way at any world size. Validation and `ds-train evaluate` share it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,6 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import evenly_spaced
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.hooks.events import Transcript
-from ds_train.loop.watchdog import Watchdog
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.error_rates import character_errors, word_errors
 
@@ -44,19 +43,30 @@ class SpeechDecoder:
     def load(self, weights: Weights) -> None:
         self.transcriber.load(weights)
 
-    def score(self, corpus: Corpus[SpeechDataset], watchdog: Watchdog) -> tuple[dict[str, float], list[Transcript]]:
-        own_share = self.transcribe_own_share(corpus, watchdog.beating)
-        with watchdog.patient():
-            transcripts = gather_transcripts(own_share)
+    def score(
+        self, corpus: Corpus[SpeechDataset], after_batch: Callable[[], None]
+    ) -> tuple[dict[str, float], list[Transcript]]:
+        def each_batch(batches: IdBatches) -> Iterator[list[int]]:
+            for ids in batches:
+                yield ids
+                after_batch()
+
+        transcripts = gather_transcripts(self.transcribe_own_share(corpus, each_batch))
         rates = {"cer": character_errors(transcripts).percent, "wer": word_errors(transcripts).percent}
         return rates, transcripts[:_EXAMPLES]
 
     def transcribe_own_share(
-        self, corpus: Corpus[SpeechDataset], show_progress: Callable[[IdBatches], Iterable[list[int]]]
+        self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]]
     ) -> dict[int, Transcript]:
-        own_batches = self._batches(corpus)[distributed.rank() :: distributed.world_size()]
+        batches = self._batches(corpus)
+        while len(batches) % distributed.world_size():
+            batches.append([])  # every rank takes as many turns, so that each turn can end in a collective
+        own_batches = batches[distributed.rank() :: distributed.world_size()]
+
         transcripts = {}
-        for ids in show_progress(own_batches):
+        for ids in each_batch(own_batches):
+            if not ids:
+                continue
             seed_all(derive_seed(self.seed, "decode", ids[0]), self.transcriber.device)
             for item_id, hypothesis in self.transcriber.transcribe(corpus, ids).items():
                 dataset, row = corpus.find(item_id)

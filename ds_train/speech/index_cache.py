@@ -28,7 +28,10 @@ def open_index_file(path: Path, manifests: list[Manifest]) -> BinaryIO:
             _remove_unused(cached.parent)
             _build(cached, manifests, stamp)
         cached.touch()
-        return cached.open("rb")
+        file = cached.open("rb")
+        if index_file.read_footer(file)["has_secrets"]:
+            cached.unlink()  # it lasts as long as it is open, and so leaves no copy of them on the disk
+        return file
 
 
 def _cache_folder() -> Path:

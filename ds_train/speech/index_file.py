@@ -10,10 +10,11 @@ from typing import BinaryIO, TypedDict
 
 from tqdm import tqdm
 
+from ds_train.redaction import has_secret
 from ds_train.speech.audio import BadUtterance, Clip, count_frames, duration
 from ds_train.speech.sources.base import Manifest, Utterance
 
-VERSION = 2
+VERSION = 3
 UNREADABLE = -1  # the length of a clip that has none in the manifest, and no header to take it from
 
 # For each row: where its JSON ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
@@ -34,10 +35,11 @@ class Footer(TypedDict):
     stamp: str  # of the manifests' files
     cwd: str | None  # set if audio was measured by a relative path
     unreadable: list[tuple[Clip, str]]  # what could not be measured, each with its manifest's folder
+    has_secrets: bool  # a URL holds a password or a query
 
 
 def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str) -> None:
-    footer = Footer(columns={}, boundaries=[0], fingerprint="", stamp=stamp, cwd=None, unreadable=[])
+    footer = Footer(columns={}, boundaries=[0], fingerprint="", stamp=stamp, cwd=None, unreadable=[], has_secrets=False)
     columns = {name: array(code) for name, code in COLUMNS.items()}
     fingerprint = hashlib.sha256()
     size = 0
@@ -45,6 +47,8 @@ def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str) -> None:
     for manifest in manifests:
         folder = manifest.listing.parent
         for line, utterance in _read_with_progress(manifest):
+            if "://" in utterance.clip.path and has_secret(utterance.clip.path):
+                footer["has_secrets"] = True
             frames = utterance.frames
             if frames is None:
                 frames = _measure_and_note(utterance.clip, folder, footer)

@@ -6,7 +6,8 @@ from ds_train import distributed
 from ds_train.config.settings import Settings
 from ds_train.hooks.base import Hook, hook_from_recipe
 from ds_train.hooks.console import Console, EpochSummary
-from ds_train.hooks.metrics_files import MetricsCsv, MetricsJsonl
+from ds_train.hooks.metrics_csv import MetricsCsv
+from ds_train.hooks.metrics_jsonl import MetricsJsonl
 from ds_train.hooks.report import Report
 from ds_train.hooks.resources import Memory, Profile, Timing
 from ds_train.hooks.tensorboard import TensorBoard

@@ -1,66 +1,67 @@
 """The files beside the weights that make a folder load in stock FunASR, wherever it is moved.
 
-They are config.yaml, configuration.json, and a copy of every file that the recipe names. configuration.json lists
+They are config.yaml, configuration.json, and a copy of each file in `needed_files`. configuration.json lists
 those copies by relative name, under `file_path_metas`, and FunASR lets that override the paths in config.yaml.
 """
 
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from ds_train.backends.funasr import needed_files
 from ds_train.backends.funasr.families import Family
 from ds_train.backends.funasr.model_folder import DATA_KEYS, without_keys, without_run_settings
-from ds_train.checkpoint.folder import NEWEST, Assets
+from ds_train.backends.funasr.needed_files import KeyPath
+from ds_train.backends.funasr.own_code import OwnCode
+from ds_train.checkpoint.folder import NEWEST, RECIPE, Assets
 from ds_train.config.recipe import Recipe
+from ds_train.redaction import redacted
 
-KeyPath = tuple[str | int, ...]  # leads to a value in the recipe, such as ("tokenizer_conf", "token_list")
-
-_CONFIG = "config.yaml"
-_KEYS_WITHOUT_ASSETS = (*DATA_KEYS, "train_conf", "model")
-_KEY_THAT_NAMES_A_FILE = re.compile(r"token_lists?|seg_dicts?|bpemodel|remote_code|.*_(file|path|dict|symbols)")
-_LONGEST_PATH = 1023
+_CONFIGURATION = "configuration.json"
 _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf")
 
 
 def for_output_folder(recipe: Recipe, family: Family, output_dir: Path) -> Assets:
     """config.yaml has absolute paths, for scripts that read it with Hydra. An LLM's gigabytes stay where they are."""
-    return _collect(without_run_settings(recipe), family, output_dir, copies_weight_folders=False)
+    return _collect(without_run_settings(recipe), family, output_dir, is_export=False)
 
 
 def for_export(recipe: Recipe, family: Family) -> Assets:
     """Nothing outside the folder is named."""
     config = without_keys(without_run_settings(recipe), DATA_KEYS)
-    return _collect(config, family, Path(), copies_weight_folders=True)
+    return _collect(config, family, Path(), is_export=True)
 
 
-def _collect(config: Recipe, family: Family, root: Path, *, copies_weight_folders: bool) -> Assets:
+def _collect(config: Recipe, family: Family, root: Path, *, is_export: bool) -> Assets:
     """Rewrites the paths in `config`, to those of the copies under `root`."""
-    assets: dict[str, str | Path] = {}
-    name_of_copy: dict[Path, str] = {}
-    metas: dict[str, Any] = {"init_param": NEWEST, "config": _CONFIG}
+    own_code = _read_own_code(config)
+    # The user's modules import each other by name, so those names are taken first.
+    assets: dict[str, str | Path] = dict(own_code.files)
+    name_of_copy = {file: name for name, file in own_code.files.items()}
+    metas: dict[str, Any] = {"init_param": NEWEST, "config": RECIPE}
 
-    for keys, path in list(_find_paths(without_keys(config, _KEYS_WITHOUT_ASSETS))):
-        needs_weights = family.reads_llm_weights and "tokenizer" not in str(keys[0])
-        if path.is_dir() and needs_weights and not copies_weight_folders:
+    for keys, path in list(needed_files.needed_paths(config, own_code.names)):
+        needs_weights = _needs_weights(keys, family)
+        if path.is_dir() and needs_weights and not is_export:
             _set(config, keys, str(path))
             continue
 
         if path not in name_of_copy:
-            name_of_copy[path] = _choose_name(keys, path, taken=[*name_of_copy.values(), _CONFIG, NEWEST])
+            taken = [*name_of_copy.values(), RECIPE, _CONFIGURATION, NEWEST]
+            name_of_copy[path] = _choose_name(keys, path, taken)
         name = name_of_copy[path]
         if path.is_file():
             assets[name] = path
         else:
-            for file in _files_in(path, with_weights=needs_weights):
+            for file in needed_files.files_in(path, keys, with_weights=needs_weights):
                 assets[f"{name}/{file.relative_to(path)}"] = file
         _set(config, keys, str(root / name))
         _set(metas, keys, name)
 
+    if is_export:
+        _forget_outside_paths(config)
     config["init_param"] = str(root / NEWEST)
     configuration = {
         "framework": "pytorch",
@@ -68,43 +69,38 @@ def _collect(config: Recipe, family: Family, root: Path, *, copies_weight_folder
         "model": {"type": "funasr"},
         "file_path_metas": _shaped_like(metas, config),
     }
-    assets[_CONFIG] = OmegaConf.to_yaml(config)
-    assets["configuration.json"] = json.dumps(configuration, indent=2) + "\n"
+    assets[RECIPE] = OmegaConf.to_yaml(redacted(config))
+    assets[_CONFIGURATION] = json.dumps(configuration, indent=2) + "\n"
     return assets
 
 
-def _find_paths(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, Path]]:
-    """Each value in the recipe that names a file or a folder that exists."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _find_paths(item, (*keys, key))
-    elif isinstance(value, list):
-        if keys[-1] != "token_list":  # given as a list, it holds the tokens themselves
-            for position, item in enumerate(value):
-                yield from _find_paths(item, (*keys, position))
-    elif isinstance(value, str) and 1 < len(value) <= _LONGEST_PATH:
-        last_name = [str(key) for key in keys if not isinstance(key, int)][-1]
-        if last_name == "remote_code":
-            value = value.removesuffix(".py") + ".py"
-        path = Path(value)
-        may_be_path = path.is_absolute() or _KEY_THAT_NAMES_A_FILE.fullmatch(last_name)
-        if may_be_path and path.exists():
-            yield keys, path.resolve()
+def _read_own_code(config: Recipe) -> OwnCode:
+    for _, path in needed_files.needed_paths({"remote_code": config.get("remote_code")}):
+        return OwnCode.read(path)
+    return OwnCode()
 
 
-def _files_in(folder: Path, *, with_weights: bool) -> Iterator[Path]:
-    for file in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        is_wanted = with_weights or file.suffix not in _WEIGHT_SUFFIXES
-        if file.is_file() and is_wanted and not is_hidden:
-            yield file
+def _needs_weights(keys: KeyPath, family: Family) -> bool:
+    """Whether building the model reads the weights in this folder, and not only its config or its tokenizer."""
+    if any("tokenizer" in str(key) for key in keys):
+        return False
+    return keys[0] != "llm_conf" or family.reads_llm_weights
+
+
+def _forget_outside_paths(config: Recipe) -> None:
+    """What a recipe merely mentions says nothing to another machine, and may say too much about this one."""
+    for keys, value in list(needed_files.texts_in(config)):
+        is_a_path = value.startswith(("/", "~/")) and "/" in value[1:]  # a prompt may start with a slash too
+        # A needed file that is gone stays named, so that the export fails to load, and does not do without it.
+        if is_a_path and not needed_files.is_read_by_funasr(keys):
+            _set(config, keys, None)
 
 
 def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
     """The name that FunASR's released models use for such a file, if there is one."""
     key = str(keys[-1])
     if key == "token_list":
-        name = f"tokens{path.suffix}"
+        name = "tokens.json" if path.suffix == ".json" else "tokens.txt"  # FunASR reads no other suffix
     else:
         without_braces = path.name.replace("{", "").replace("}", "")  # OmegaConf would read ${...} as a reference
         name = _USUAL_NAMES.get(key, without_braces)
@@ -113,7 +109,7 @@ def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
     return name
 
 
-def _set(tree: Any, keys: KeyPath, value: str) -> None:
+def _set(tree: Any, keys: KeyPath, value: str | None) -> None:
     """Dicts that are missing on the way are made."""
     for key in keys[:-1]:
         if isinstance(tree, dict):

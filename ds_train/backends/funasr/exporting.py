@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from funasr import AutoModel
 
-from ds_train.errors import RunError, one_line
+from ds_train.errors import UserError, one_line
 from ds_train.log import quietly
 
 
@@ -28,7 +28,7 @@ def load_as_users_do(folder: Path, **options: Any) -> Any:
                 **options,
             )
     except Exception as error:
-        raise RunError(f"FunASR cannot load {folder}: {one_line(error)}") from error
+        raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
 
 
 @contextlib.contextmanager

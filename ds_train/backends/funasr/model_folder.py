@@ -4,7 +4,7 @@ import copy
 import io
 import socket
 from collections.abc import Collection, Mapping
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,12 @@ from omegaconf import OmegaConf
 
 from ds_train import distributed
 from ds_train.backends.funasr import registry
-from ds_train.checkpoint.folder import NEWEST
+from ds_train.backends.funasr.needed_files import needed_paths
+from ds_train.checkpoint.folder import NEWEST, RunFolder
+from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
+from ds_train.text import refuse_stream
 
 DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
 
@@ -24,7 +27,7 @@ _KEYS_OF_ONE_RUN = """
     output_dir model_path config init_param init_token_list scope_map excludes device backend trust_remote_code
     is_training check_latest deepspeed_config use_deepspeed
 """.split()
-_TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks wandb_token effective_save_name_excludes".split()
+_TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks effective_save_name_excludes".split()
 # A folder records these, but a run that starts from it does not inherit them.
 _TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "profile")
 
@@ -33,6 +36,8 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
     """Collective."""
     if not isinstance(recipe.get("model"), str):
         raise UserError("no model is given. Pass --config-path and --config-name, or ++model=<folder or hub name>.")
+    for _, path in needed_paths(recipe):
+        refuse_stream(path)
     if _names_a_class(recipe):
         return {"model_conf": {}} | recipe
 
@@ -50,6 +55,8 @@ def read_folder(folder: Path) -> Recipe:
     """A folder's recipe, with the folder's own weights and assets."""
     if not any((folder / name).is_file() for name in ("config.yaml", "configuration.json")):
         raise UserError(f"{folder} is not a model folder: it has neither config.yaml nor configuration.json")
+    with suppress(DamagedLedger):  # the model does not depend on it
+        RunFolder(folder).require_whole_assets()
     try:
         loaded = download_model(model=str(folder.resolve()), check_latest=False, trust_remote_code=False)
     except Exception as error:

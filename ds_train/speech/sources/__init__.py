@@ -6,7 +6,7 @@ from ds_train.errors import UserError
 from ds_train.speech.sources.base import Manifest, Source
 from ds_train.speech.sources.json_manifest import JsonSource
 from ds_train.speech.sources.kaldi import KaldiSource
-from ds_train.text import read_lines
+from ds_train.text import read_lines, refuse_stream
 
 # The first source that recognises a path reads it, so a narrower format goes before a wider one.
 SOURCES: tuple[Source, ...] = (KaldiSource(), JsonSource())
@@ -36,6 +36,7 @@ def find_manifests(path: Path) -> list[Manifest]:
 
 
 def _source_of(path: Path) -> Source | None:
+    refuse_stream(path)
     for source in SOURCES:
         if source.recognises(path):
             return source

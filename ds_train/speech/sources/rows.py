@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.errors import UserError, closest
-from ds_train.speech.audio import Clip, count_frames
+from ds_train.speech.audio import Clip, count_frames, default_key
 from ds_train.speech.sources.base import Utterance
 
 MAX_NUMBER = 2**31 - 1
@@ -47,7 +47,7 @@ def _parse(row: Any) -> Utterance:
     frames = _frames(row, clip)
     text_length = _text_length(row, text)
     if row.get("key") is None:
-        key = Path(path).stem
+        key = default_key(path)
     else:
         key = _text(row, "key")
     fields = {name: _text(row, name) for name in _FIELDS if row.get(name) is not None}

@@ -1,17 +1,15 @@
-"""metrics.jsonl and metrics.csv. Resuming cuts them back to the checkpoint, so that no step shows twice."""
+"""metrics.jsonl. Resuming cuts it back to the checkpoint, so that no step shows twice."""
 
-import csv
 import math
-from collections.abc import Mapping
 from typing import Any
 
-from ds_train import distributed
 from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import METRICS
 from ds_train.hooks.base import Hook
-from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
+from ds_train.hooks.events import Run, StepReport, ValidationReport
+from ds_train.log import log
 from ds_train.metrics.meters import SmoothedValue
-from ds_train.text import json_line
+from ds_train.text import json_line, read_json_objects
 
 
 class MetricsJsonl(Hook):
@@ -23,8 +21,12 @@ class MetricsJsonl(Hook):
 
     def before_train(self, run: Run) -> None:
         self._path = run.output_dir / METRICS
-        files.rewind(self._path, self._saved_size)
         self._path.touch()
+        if self._is_as_saved():
+            files.rewind(self._path, self._saved_size)
+        else:
+            log.warning(f"{self._path} is not as the run left it, so the curves may have a gap")
+            self._keep_records_up_to(run.progress.step)
 
     def after_step(self, run: Run, report: StepReport) -> None:
         seconds = report.seconds["total_time"]
@@ -56,6 +58,19 @@ class MetricsJsonl(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved_size = state["size"]
 
+    def _is_as_saved(self) -> bool:
+        """Whether a line still ends where the checkpoint says. A cut moves that place, and so does an editor."""
+        if self._saved_size == 0:
+            return True
+        with self._path.open("rb") as file:
+            file.seek(self._saved_size - 2)
+            return file.read(2) == b"}\n"
+
+    def _keep_records_up_to(self, step: int) -> None:
+        records = [record for record in read_json_objects(self._path) if record.get("step", 0) <= step]
+        with files.atomic_write(self._path) as temporary:
+            temporary.write_text("".join(json_line(record) + "\n" for record in records), encoding="utf-8")
+
     def _write(self, run: Run, kind: str, values: dict[str, Any]) -> None:
         record: dict[str, Any] = {"kind": kind, "epoch": run.progress.epoch_number, "step": run.progress.step}
         for key, value in values.items():
@@ -67,37 +82,3 @@ class MetricsJsonl(Hook):
                 record[key] = value
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json_line(record) + "\n")
-
-
-class MetricsCsv(Hook):
-    """Writes metrics.csv, for spreadsheets: one row an epoch."""
-
-    def before_train(self, run: Run) -> None:
-        self._path = run.output_dir / "metrics.csv"
-        if self._path.exists():
-            self._drop_rows_after(run.progress.epoch)
-
-    def after_epoch(self, run: Run, report: EpochReport) -> None:
-        position = {"epoch": run.progress.epoch_number, "step": run.progress.step}
-        distributed.write_csv_on_master(position | epoch_columns(report), self._path)
-
-    def _drop_rows_after(self, epoch: int) -> None:
-        with self._path.open(newline="", encoding="utf-8") as file:
-            rows = list(csv.DictReader(file))
-        with files.atomic_write(self._path) as temporary:
-            temporary.touch()  # there may be no row to keep
-            for row in rows:
-                # A run that was killed can leave half a row, whose missing cells are read as None.
-                is_whole = None not in row.values() and row.get("epoch", "").isdigit()
-                if is_whole and int(row["epoch"]) <= epoch:
-                    distributed.write_csv_on_master(row, temporary)
-
-
-def epoch_columns(report: EpochReport) -> dict[str, float | None]:
-    """An epoch's stats under names such as `train/loss` and `valid/cer`."""
-    stats_by_source: dict[str, Mapping[str, float | None]] = {"train": report.train, **report.validation}
-    columns = {}
-    for source, stats in stats_by_source.items():
-        for name, value in stats.items():
-            columns[f"{source}/{name}"] = value
-    return columns

@@ -1,0 +1,57 @@
+"""Tells whether the files that a run wrote are still whole. Each function gives the damage in words, or None."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from ds_train.errors import one_line
+
+_ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError, NotImplementedError, EOFError)
+
+
+def of_tensor_file(path: Path) -> str | None:
+    """By the checksums that torch writes into it, so this reads the whole file."""
+    damage = at_a_glance(path)
+    if damage:
+        return damage
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                return f"{path.name} fails its checksum"
+    except _ERRORS_OF_A_DAMAGED_ZIP as error:
+        return f"{path.name} cannot be read: {one_line(error)}"
+    return None
+
+
+def at_a_glance(path: Path) -> str | None:
+    """Of a file of tensors, from its last bytes alone."""
+    if not path.is_file():
+        return f"{path.name} is missing"
+    if not zipfile.is_zipfile(path):
+        return f"{path.name} is cut short"
+    return None
+
+
+def of_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
+    """The first damage in these files, each given with the size that it was written with."""
+    for name, size in sizes:
+        path = folder / name
+        if path.is_file() and path.stat().st_size != size:
+            return f"{name} has the wrong size"
+        damage = of_tensor_file(path)
+        if damage:
+            return damage
+    return None
+
+
+def of_asset(path: Path, written_size: int | None) -> str | None:
+    """Users may edit such a file, so another size alone is no damage. Earlier releases did not record the size."""
+    if not path.is_file():
+        return f"{path} is missing"
+    size = path.stat().st_size
+    if size == 0 and written_size != 0:
+        return f"{path} is empty"
+    if written_size and size < written_size and not path.read_bytes().endswith(b"\n"):
+        return f"{path} is cut short"
+    return None

@@ -1,0 +1,131 @@
+"""metrics.csv, for spreadsheets. People open it and save it again, so it is read as a spreadsheet may have left it."""
+
+import csv
+import io
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ds_train.checkpoint import files
+from ds_train.checkpoint.folder import METRICS, METRICS_CSV
+from ds_train.errors import UserError
+from ds_train.hooks.base import Hook
+from ds_train.hooks.events import EpochReport, Run
+from ds_train.log import log
+from ds_train.text import read_text
+
+Row = dict[str, Any]
+
+_HEADER = re.compile(r'^[ "]*epoch[ "]*([,;\t])', re.IGNORECASE | re.MULTILINE)
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+_WHOLE_NUMBER = re.compile(r"(\d+)(\.0*)?")
+_STARTS_OF_A_FORMULA = ("=", "+", "-", "@")
+
+
+class MetricsCsv(Hook):
+    """Writes one row an epoch. Resuming drops the rows after the checkpoint, so that no epoch shows twice."""
+
+    def __init__(self) -> None:
+        self._row_count = 0
+
+    def before_train(self, run: Run) -> None:
+        self._path = run.output_dir / METRICS_CSV
+        rows = self._rows_up_to(run.progress.epoch)
+        if len(rows) < self._row_count:
+            log.warning(f"{self._path} has only {len(rows)} of its {self._row_count} rows; {METRICS} has the scores")
+        self._row_count = len(rows)
+        if self._path.exists():
+            _write_rows(self._path, rows)
+
+    def after_epoch(self, run: Run, report: EpochReport) -> None:
+        epoch = run.progress.epoch_number
+        row: Row = {"epoch": epoch, "step": run.progress.step}
+        for name, value in epoch_columns(report).items():
+            row[_as_text(name)] = value
+
+        rows = [*self._rows_up_to(epoch - 1), row]
+        _write_rows(self._path, rows)
+        self._row_count = len(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._row_count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._row_count = state["rows"]
+
+    def _rows_up_to(self, epoch: int) -> list[Row]:
+        """If the file holds more than such rows, the rest is kept in a copy."""
+        if not self._path.exists():
+            return []
+        try:
+            rows, is_all_read = _parse(read_text(self._path))
+        except (UserError, csv.Error):
+            rows = []
+            is_all_read = False
+        if not is_all_read:
+            copy = shutil.copyfile(self._path, files.unused_name(self._path, ".orig"))
+            log.warning(f"{self._path} holds more than whole rows of epochs; as it was, it is kept in {copy.name}")
+        return [row for row in rows if row["epoch"] <= epoch]
+
+
+def epoch_columns(report: EpochReport) -> dict[str, float | None]:
+    """An epoch's stats under names such as `train/loss` and `valid/cer`."""
+    stats_by_source: dict[str, Mapping[str, float | None]] = {"train": report.train}
+    for set_name, stats in report.validation.items():
+        if set_name == "train":
+            set_name = "val_train"  # or it would replace the training stats
+        stats_by_source[set_name] = stats
+
+    columns = {}
+    for source, source_stats in stats_by_source.items():
+        for name, value in source_stats.items():
+            columns[f"{source}/{name}"] = value
+    return columns
+
+
+def _parse(text: str) -> tuple[list[Row], bool]:
+    """The rows of epochs, and whether there is nothing else in the text."""
+    header = _HEADER.search(text)
+    if header is None:
+        return [], not text
+    delimiter = header[1]
+    above_header = text[: header.start()].strip()
+    is_all_read = above_header in ("", f"sep={delimiter}")
+
+    names, *lines = csv.reader(io.StringIO(text[header.start() :]), delimiter=delimiter)
+    columns = ["epoch", *(_as_text(name.strip()) for name in names[1:])]
+    rows = []
+    for cells in lines:
+        if not any(cell.strip() for cell in cells):
+            continue
+        epoch = _WHOLE_NUMBER.fullmatch(cells[0].strip())
+        if epoch is None or len(cells) != len(columns):
+            is_all_read = False
+            continue
+        row: Row = dict(zip(columns, map(_with_decimal_point, cells), strict=True))
+        rows.append(row | {"epoch": int(epoch[1])})
+    return rows, is_all_read
+
+
+def _with_decimal_point(cell: str) -> str:
+    if _DECIMAL_COMMA.fullmatch(cell):
+        return cell.replace(",", ".")
+    return cell
+
+
+def _as_text(name: str) -> str:
+    """A set's name is the user's text, which a spreadsheet must not run."""
+    if name.lstrip().startswith(_STARTS_OF_A_FORMULA):
+        return f"'{name}"
+    return name
+
+
+def _write_rows(path: Path, rows: list[Row]) -> None:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    with files.atomic_write(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(columns))
+        if rows:
+            writer.writeheader()
+        writer.writerows(rows)
