@@ -41,6 +41,7 @@ IN_MODULES = {
         "ContextualParaformer._calc_att_clas_loss",
     ],
     "funasr.models.ctc.ctc": ["CTC.loss_fn"],
+    "funasr.models.paraformer.cif_predictor": ["cif_v1"],
     "funasr.models.sanm.attention": [
         "MultiHeadedAttentionSANM.forward_attention",
         "MultiHeadedAttentionCrossAtt.forward_attention",
@@ -57,10 +58,12 @@ IN_SOURCE_CODE = {
     "deepspeed.comm.torch": ["__compatible_ops__"],
     "deepspeed.ops.op_builder.cpu.comm": ["deepspeed_shm_comm"],
     "funasr.datasets.sense_voice_datasets.datasets": ["self.retry", "self.batch_size"],
-    "funasr.datasets.fun_asr_datasets.datasets": ["self.retry", "self.batch_size_token_max"],
-    "funasr.datasets.audio_datasets.datasets": ["self.preprocessor_speech"],
+    "funasr.datasets.fun_asr_datasets.datasets": ["self.retry", "self.batch_size_token_max", "self.multiturn_num_max"],
+    "funasr.datasets.audio_datasets.datasets": ["self.preprocessor_speech", "self.preprocessor_text"],
     "funasr.frontends.wav_frontend": ["kaldi.fbank(", "self.upsacle_samples"],
     "funasr.models.ctc.ctc": ["self.ctc_loss"],
+    "funasr.models.sense_voice.model": ["self.textnorm_int_dict"],
+    "funasr.tokenizer.char_tokenizer": ["self.seg_dict", "self.remove_non_linguistic_symbols"],
 }
 
 # Reached from objects of torch.

@@ -1,7 +1,7 @@
 """What a back end, a library of models, must provide. The commands use nothing else of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +16,7 @@ from ds_train.engine.optimizers import Optimization
 from ds_train.model.passes import Pass
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import Transcriber
-from ds_train.speech.vocabulary import UnknownTokens
+from ds_train.speech.vocabulary import Vocabulary
 
 
 class SpeechModel(ABC):
@@ -47,8 +47,8 @@ class SpeechModel(ABC):
         """What cuts the data into batches: `StockPlanner`, unless the user has a sampler of their own."""
 
     @abstractmethod
-    def count_unknown_tokens(self, texts: Iterable[str]) -> UnknownTokens:
-        """What the tokenizer makes of these transcripts, for the warning at start-up and for `ds-train check`."""
+    def vocabularies(self) -> Sequence[Vocabulary]:
+        """Its tokenizers. Start-up and `ds-train check` measure what each loses of the targets."""
 
     @abstractmethod
     def as_transcriber(self, device: torch.device, batch_size: int) -> Transcriber:
@@ -73,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def import_remote_code(self, recipe: Recipe) -> Path | None:
         """Import the user's own classes, and return their file. It is called only if the user trusts that code."""
+
+    @abstractmethod
+    def check_for_training(self, recipe: Recipe) -> None:
+        """Refuse a kind of model that cannot train, and warn of doubtful files. The user's code is imported by now."""
 
     @abstractmethod
     def optimization(self, settings: Settings) -> Optimization:

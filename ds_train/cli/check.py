@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     precision = rehearse(job)
 
     assert job.data is not None
-    problems = list(check_data(job.data.training, job.data.validation, job.settings, model.count_unknown_tokens))
+    problems = list(check_data(job.data.training, job.data.validation, job.settings, model.vocabularies()))
     problems += check_disk(job)
     print_memory(job, precision)
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -19,12 +19,11 @@ from ds_train.log import log
 from ds_train.metrics.meters import MetricLogger
 from ds_train.speech.audio import FRAMES_PER_SECOND, BadUtterance
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.vocabulary import UnknownTokens
+from ds_train.speech.vocabulary import TextLoss, Vocabulary
 
 SpeechCorpus = Corpus[SpeechDataset]
-CountUnknown = Callable[[Iterable[str]], UnknownTokens]
 
-_SPOILING_UNKNOWN_RATE = 0.1
+_SPOILING_TEXT_LOSS = 0.1
 _UNREADABLE_LISTED = 10
 _UTTERANCES_LOADED = 20
 _FILES_PER_TASK = 256
@@ -33,7 +32,10 @@ _HISTOGRAM_WIDTH = 40
 
 
 def check_data(
-    training: SpeechCorpus, validation: Mapping[str, SpeechCorpus], settings: Settings, count_unknown: CountUnknown
+    training: SpeechCorpus,
+    validation: Mapping[str, SpeechCorpus],
+    settings: Settings,
+    vocabularies: Sequence[Vocabulary],
 ) -> Iterator[str]:
     """Prints what it finds, and yields each problem."""
     for corpus in (training, *validation.values()):
@@ -41,7 +43,8 @@ def check_data(
         _print_histogram(corpus)
         yield from _check_loading(corpus, settings.seed)
         yield from _check_audio(corpus, settings.dataset_conf.max_bad_fraction)
-        yield from _check_tokens(corpus, count_unknown)
+        for vocabulary in vocabularies:
+            yield from _check_text(corpus, vocabulary)
         _print_duplicate_keys(corpus)
     yield from _check_overlap(training, validation)
 
@@ -104,12 +107,15 @@ def _with_progress(tasks: list[Future]) -> Iterable[Future]:
     return MetricLogger(emit=log.info).log_every(tasks, 20, f"  reading audio, {_FILES_PER_TASK} files at a time")
 
 
-def _check_tokens(corpus: SpeechCorpus, count_unknown: CountUnknown) -> Iterator[str]:
-    texts = (dataset.text(row) for dataset in corpus.datasets for row in range(len(dataset)))
-    unknown = count_unknown(texts)
-    log.info(f"  {unknown}")
-    if unknown.rate > _SPOILING_UNKNOWN_RATE:
-        yield f"{corpus.name}: {unknown}"
+def _check_text(corpus: SpeechCorpus, vocabulary: Vocabulary) -> Iterator[str]:
+    loss = TextLoss(vocabulary)
+    for dataset in corpus.datasets:
+        loss.add(dataset, range(len(dataset)))
+    log.info(f"  {loss}")
+    for fault in loss.other_faults():
+        log.warning(fault)
+    if loss.exceeds(_SPOILING_TEXT_LOSS):
+        yield f"{corpus.name}: {loss}"
 
 
 def _print_duplicate_keys(corpus: SpeechCorpus) -> None:

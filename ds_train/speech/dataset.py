@@ -45,6 +45,10 @@ class SpeechDataset(ABC):
     def text(self, row: int) -> str:
         """The transcript that the model is trained on, and scored against. It need not be the index's."""
 
+    def targets(self, row: int) -> list[str]:
+        """Each text that the tokenizer is given for this utterance."""
+        return [self.text(row)]
+
     @abstractmethod
     def clip(self, row: int) -> Clip | None:
         """The audio that `load` reads, if that is known."""

@@ -1,5 +1,7 @@
 """Makes a job of a recipe, through the recipe's back end."""
 
+import random
+
 import torch
 
 from ds_train import backends, distributed
@@ -10,7 +12,6 @@ from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
-from ds_train.data.dataset import evenly_spaced
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.errors import UserError
@@ -18,11 +19,12 @@ from ds_train.log import log
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import SpeechDecoder
 from ds_train.speech.sources import find_manifests
+from ds_train.speech.vocabulary import TextLoss, Vocabulary
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 
-_TOLERATED_UNKNOWN_RATE = 0.01
-_TEXTS_SAMPLED = 1000
+_TOLERATED_TEXT_LOSS = 0.01
+_TEXTS_SAMPLED = 5000
 
 
 def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechModel]:
@@ -39,6 +41,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
 
     with distributed.together():
         recipe = _import_trusted_code(backend, recipe, settings)
+        backend.check_for_training(recipe)
         optimization = backend.optimization(settings)
         model = backend.build_model(recipe)
         starts_trained = model.load_initial_weights(settings)
@@ -103,16 +106,21 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
     for name, path in settings.valid_data_set_list.items():
         validation[name] = Corpus([model.open_dataset(path, settings, training=False)])
 
-    for dataset in datasets:
-        _warn_of_unknown_tokens(model, dataset)
+    for vocabulary in model.vocabularies():
+        for dataset in datasets:
+            _warn_of_lost_text(vocabulary, dataset)
     return Data(training, validation, model.planner(settings))
 
 
-def _warn_of_unknown_tokens(model: SpeechModel, dataset: SpeechDataset) -> None:
-    texts = [dataset.text(row) for row in evenly_spaced(len(dataset), _TEXTS_SAMPLED)]
-    unknown = model.count_unknown_tokens(texts)
-    if unknown.rate > _TOLERATED_UNKNOWN_RATE:
-        log.warning(f"{dataset.name}: {unknown}")
+def _warn_of_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset) -> None:
+    # Evenly spaced rows could all miss a fault that comes back at a fixed interval.
+    rows = random.Random(0).sample(range(len(dataset)), min(len(dataset), _TEXTS_SAMPLED))
+    loss = TextLoss(vocabulary)
+    loss.add(dataset, sorted(rows))
+    if loss.exceeds(_TOLERATED_TEXT_LOSS):
+        log.warning(f"{dataset.name}: {loss}")
+    for fault in loss.other_faults():
+        log.warning(fault)
 
 
 def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings) -> SpeechDecoder:

@@ -118,7 +118,7 @@ def test_a_target_too_long_for_ctc_never_makes_the_weights_nan(tmp_path, corpus,
 
 def test_unknown_tokens_get_a_warning_and_fail_the_check(tmp_path, corpus, lines):
     lines = [line | {"target": "1x2x3y4x"} for line in lines]
-    warning = "50.0% of the target tokens become <unk>; commonest: 'x' (120), 'y' (40)"
+    warning = "50.0% of the target characters are lost in the tokenizer; commonest: 'x' (120), 'y' (40)"
     assert warning in cli(*on(corpus, tmp_path, lines, ONCE)).ok().output
     cli("check", *on(corpus, tmp_path, lines)).refused(warning)
 

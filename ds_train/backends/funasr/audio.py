@@ -7,6 +7,7 @@ import torch
 from funasr.register import tables
 from funasr.utils.load_utils import load_audio_text_image_video as funasr_loader
 
+from ds_train.errors import one_line
 from ds_train.speech.audio import BadUtterance, Clip, change_speed, is_ours_to_read, read_audio
 
 # Some datasets swallow a loading error and return None. This keeps the last one, so that the reason can be given.
@@ -38,17 +39,25 @@ def load(source: Any, fs: int = 16000, **options: Any) -> Any:
         return funasr_loader(source, fs=fs, **options)
 
     clip = clip_of(source)
-    if not is_ours_to_read(clip.path):
-        samples = funasr_loader(clip.path, fs=fs, **options)
-        if clip.end is not None:
-            samples = samples[: round(clip.end * fs)]
-        return samples[round(clip.start * fs) :]
-
     try:
-        return torch.from_numpy(read_audio(clip, fs))
+        if is_ours_to_read(clip.path):
+            return torch.from_numpy(read_audio(clip, fs))
+        return _load_with_funasr(clip, fs, options)
     except BadUtterance as error:
         last_failure[:] = [error]
         raise
+
+
+def _load_with_funasr(clip: Clip, fs: int, options: dict[str, Any]) -> Any:
+    try:
+        samples = funasr_loader(clip.path, fs=fs, **options)
+    except Exception as error:  # it tries one library after another, so it can fail in any way
+        raise BadUtterance(f"FunASR cannot load the audio: {one_line(error)}") from error
+    if isinstance(samples, str):  # it hands back a path that it does not find
+        raise BadUtterance("FunASR does not find the audio")
+    if clip.end is not None:
+        samples = samples[: round(clip.end * fs)]
+    return samples[round(clip.start * fs) :]
 
 
 class SpeedPerturbation:

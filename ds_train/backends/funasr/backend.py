@@ -1,20 +1,20 @@
 """FunASR as a back end. The work is done in this package's other modules."""
 
 import hashlib
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from ds_train.backends.base import Backend, SpeechModel
-from ds_train.backends.funasr import assets, exporting, model_folder, passes, registry
+from ds_train.backends.funasr import assets, exporting, fit, model_folder, passes, registry
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.families import family_of
 from ds_train.backends.funasr.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
 from ds_train.backends.funasr.own_sampler import OwnSamplerPlanner
-from ds_train.backends.funasr.tokens import count_unknown_tokens
+from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
 from ds_train.backends.funasr.transcriber import FunasrTranscriber
+from ds_train.backends.funasr.vocabularies import FunasrVocabulary, vocabularies_of
 from ds_train.checkpoint.folder import Assets
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.recipe import Recipe
@@ -23,7 +23,6 @@ from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
 from ds_train.engine.optimizers import Optimization
 from ds_train.errors import UserError
 from ds_train.model.parameters import freeze
-from ds_train.speech.vocabulary import UnknownTokens
 
 
 class FunasrModel(SpeechModel):
@@ -33,7 +32,7 @@ class FunasrModel(SpeechModel):
         self._recipe = recipe
         self._parts = build_parts(recipe)
         self.module = self._parts.model
-        self.passes = passes.PASSES
+        self.passes = (*passes.PASSES, fit.explaining_misfits(recipe))
         self.fast_passes = passes.FAST_PASSES
 
     def vocabulary_fingerprint(self) -> str:
@@ -65,27 +64,36 @@ class FunasrModel(SpeechModel):
             return StockPlanner(settings.dataset_conf, settings.seed)
         return OwnSamplerPlanner(name, self._parts.dataset_conf, settings.seed)
 
-    def count_unknown_tokens(self, texts: Iterable[str]) -> UnknownTokens:
-        return count_unknown_tokens(self._parts.tokenizer, texts)
+    def vocabularies(self) -> list[FunasrVocabulary]:
+        return vocabularies_of(self._parts)
 
     def as_transcriber(self, device: torch.device, batch_size: int) -> FunasrTranscriber:
         return FunasrTranscriber(self._parts, device, batch_size)
 
     def assets(self, output_dir: Path) -> Assets:
-        return assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve())
+        files = assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve())
+        return self._parts.tokenizer_files.repair_assets(files)
 
 
 class FunasrBackend(Backend):
     """Recipes and model folders in FunASR's format."""
 
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
-        return model_folder.resolve_recipe(recipe)
+        recipe = model_folder.resolve_recipe(recipe)
+        if not recipe.get("trust_remote_code"):  # a user's code may register another class under the same name
+            fit.require_trainable(recipe)  # before any complaint about such a model's other settings
+        return recipe
 
     def read_model_folder(self, folder: Path) -> Recipe:
         return model_folder.read_folder(folder)
 
     def import_remote_code(self, recipe: Recipe) -> Path | None:
         return registry.import_remote_code(recipe)
+
+    def check_for_training(self, recipe: Recipe) -> None:
+        fit.require_trainable(recipe)
+        for token_list in TokenizerFiles(recipe).token_lists.values():
+            token_list.warn_of_blank_line()
 
     def optimization(self, settings: Settings) -> Optimization:
         return registry.optimization(settings)

@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from funasr.datasets.openai_datasets.datasets import OpenAIDataset
+
 from ds_train import patching
-from ds_train.backends.funasr import audio, internals, registry
+from ds_train.backends.funasr import audio, chats, fit, internals, registry
 from ds_train.backends.funasr.indexes import FunasrsOwnIndex, OurIndexForFunasr, audio_of, entry_of, text_of
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.funasr.tokens import check_sensevoice_tags
 from ds_train.config.settings import Settings
+from ds_train.data.bad_data import is_too_many, too_many_error
+from ds_train.data.corpus import LeftOut
 from ds_train.data.filters import length_filters
 from ds_train.errors import UserError, one_line
 from ds_train.log import quietly
@@ -51,9 +55,29 @@ class FunasrDataset(SpeechDataset):
         self._tokenizer = parts.tokenizer
         self._has_tags = parts.family.has_tags
         self._accepts_empty = parts.family.accepts_empty_targets and getattr(parts.model, "predictor_bias", 1) > 0
+        self._advice = fit.dataset_advice(parts.model)
+        self._loads_as_stock = registry.is_stock(type(self._dataset).__getitem__)
+        self._suits_model = settings.dataset == parts.family.dataset
+        if not uses_our_index:
+            self._refuse_too_many_without_audio(conf.max_bad_fraction)
 
     def text(self, row: int) -> str:
+        is_unchanged = type(getattr(self._dataset, "index_ds", None)) is OurIndexForFunasr
+        if is_unchanged and isinstance(self.index, ManifestIndex):
+            return self.index[row].text  # the whole entry would look for the audio on disk
         return text_of(self.entry(row))
+
+    def targets(self, row: int) -> list[str]:
+        if not isinstance(self.index, ManifestIndex) and chats.is_chat(self.entry(row)):
+            return [turn.answer for turn in chats.turns_of(self.entry(row))]
+        text = self.text(row)
+        preprocess = getattr(self._dataset, "preprocessor_text", None)
+        if not preprocess:
+            return [text]
+        try:
+            return [str(preprocess(text))]
+        except Exception:  # loading the utterance fails likewise, and lists it as bad
+            return []
 
     def clip(self, row: int) -> Clip | None:
         path = audio_of(self.entry(row))
@@ -63,9 +87,11 @@ class FunasrDataset(SpeechDataset):
 
     def load(self, row: int) -> Any:
         self._check_text(row)
+        self.require_audio(row)
         audio.last_failure.clear()
-        item = self._dataset[row]
+        item = self._read_item(row)
         if item is not None:
+            _require_speech(item)
             return item
         if audio.last_failure:
             raise audio.last_failure[0]
@@ -77,13 +103,56 @@ class FunasrDataset(SpeechDataset):
 
     def verify(self, row: int) -> None:
         self._check_text(row)
-        path = audio_of(self.entry(row))
-        if registry.is_stock(type(self._dataset)) and path and is_ours_to_read(path):
-            audio.load(path, self._dataset.fs)
+        self.require_audio(row)
+        if not registry.is_stock(type(self._dataset)):
+            return
+        for path in self._audio_paths(row):
+            if path and is_ours_to_read(path):
+                audio.load(path, self._dataset.fs)
+
+    def require_audio(self, row: int) -> None:
+        """Raise `BadUtterance` for a chat whose audio would not reach the model. A user's class has its own rules."""
+        if isinstance(self.index, ManifestIndex) or not self._loads_as_stock:
+            return
+        entry = self.entry(row)
+        if chats.is_chat(entry):
+            chats.require_audio(entry, self._max_turns(), holds_one_clip=isinstance(self._dataset, OpenAIDataset))
 
     def entry(self, row: int) -> Mapping[str, Any]:
         """The row as the dataset class sees it. A user's class may have changed what the manifest says."""
         return entry_of(self._dataset, row)
+
+    def _read_item(self, row: int) -> Any:
+        try:
+            return self._dataset[row]
+        except fit.ERRORS_OF_A_MISFIT as error:
+            lacks_a_field = isinstance(error, KeyError)  # which points to the wrong `index_ds`
+            if self._loads_as_stock and (lacks_a_field or not self._suits_model):
+                name = type(self._dataset).__name__
+                raise BadUtterance(f"{name} fails with {one_line(error)}. {self._advice}") from error
+            raise
+
+    def _audio_paths(self, row: int) -> list[str]:
+        entry = self.entry(row)
+        if not chats.is_chat(entry):
+            return [audio_of(entry)]
+        used_turns = chats.turns_of(entry)[: self._max_turns()]
+        return [path for turn in used_turns for path in turn.paths]
+
+    def _max_turns(self) -> int | None:
+        return getattr(self._dataset, "multiturn_num_max", None)
+
+    def _refuse_too_many_without_audio(self, max_bad_fraction: float) -> None:
+        """The chats are in memory, so all can be checked now, and not only when training meets them."""
+        reasons = {}
+        for row in range(len(self)):
+            try:
+                self.require_audio(row)
+            except BadUtterance as error:
+                reasons[row] = str(error)
+        if reasons and is_too_many(len(reasons), len(self), max_bad_fraction):
+            examples = (LeftOut(self.location(row), reason) for row, reason in reasons.items())
+            raise too_many_error(self.name, f"{len(reasons):,} of {len(self):,}", examples, max_bad_fraction)
 
     def _check_text(self, row: int) -> None:
         if not isinstance(self.index, ManifestIndex):
@@ -93,6 +162,12 @@ class FunasrDataset(SpeechDataset):
             raise BadUtterance("the target is empty, and this model cannot train on that")
         if self._has_tags:
             check_sensevoice_tags(self._tokenizer, utterance.fields)
+
+
+def _require_speech(item: Any) -> None:
+    """Whatever the class, a subclass of a chat dataset too. `fbank_beg` marks where a chat's audio goes."""
+    if isinstance(item, Mapping) and "fbank_beg" in item and len(item.get("speech", ())) == 0:
+        raise BadUtterance(f"the chat holds no audio; in the user's message, {chats.HOW_TO_NAME_AUDIO}")
 
 
 def _dataset_options(parts: ModelParts, training: bool) -> dict[str, Any]:
@@ -106,8 +181,12 @@ def _instantiate(dataset_class: type, path: Path, parts: ModelParts, options: di
     try:
         with quietly():
             dataset = dataset_class(str(path), frontend=parts.frontend, tokenizer=parts.tokenizer, **options)
-    except (ValueError, KeyError, TypeError, IndexError) as error:
-        raise UserError(f"{dataset_class.__name__} cannot read {path}: {one_line(error)}") from error
+    except (ValueError, *fit.ERRORS_OF_A_MISFIT) as error:
+        message = f"{dataset_class.__name__} cannot read {path}: {one_line(error)}"
+        is_usual = dataset_class.__name__ == parts.family.dataset and not parts.family.dataset_settings
+        if registry.is_stock(dataset_class) and not is_usual:
+            message += f"\n  {fit.dataset_advice(parts.model)}"
+        raise UserError(message) from error
 
     if any(map(registry.is_stock, dataset_class.__mro__)):
         internals.keep_batches_as_planned(dataset)

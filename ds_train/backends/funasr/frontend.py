@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from funasr.frontends.wav_frontend import WavFrontend, WavFrontendOnline
+from funasr.frontends.wav_frontend import WavFrontend
 from torch.nn.utils.rnn import pad_sequence
 
 from ds_train import patching
@@ -13,13 +13,26 @@ from ds_train.backends.funasr import internals
 from ds_train.speech.fbank import Filterbank, normalize, stack_frames
 
 _INT16_SCALE = 2**15
+# The options of FunASR's `fbank` that ours has too, with their defaults there.
+_FBANK_DEFAULTS: dict[str, Any] = {
+    "sample_frequency": 16000,
+    "num_mel_bins": 23,
+    "window_type": "povey",
+    "frame_length": 25,
+    "frame_shift": 10,
+    "dither": 0,
+    "snip_edges": True,
+    "energy_floor": 1,  # it acts only with `use_energy`
+}
 
 _cached_filterbank = lru_cache(Filterbank)
 
 
 def use_our_filterbank(frontend: Any) -> None:
-    """For the life of the frontend. A subclass with a forward of its own keeps it."""
-    if type(frontend).forward is WavFrontend.forward:
+    """For the life of the frontend. Any forward but WavFrontend's own is kept, and gets ours when it calls `fbank`."""
+    if not patching.can_replace(frontend, "forward"):
+        return
+    if getattr(type(frontend), "forward", None) is WavFrontend.forward:
         filterbank = Filterbank(
             rate=frontend.fs,
             mels=frontend.n_mels,
@@ -30,21 +43,23 @@ def use_our_filterbank(frontend: Any) -> None:
             snip_edges=frontend.snip_edges,
         )
         patching.replace(frontend, "forward", partial(_compute_features, frontend, filterbank))
-    elif isinstance(frontend, WavFrontendOnline):  # it keeps its own caching, stacking and CMVN
+    else:
         patching.replace(frontend, "forward", partial(_with_our_fbank, frontend.forward))
 
 
 def kaldi_fbank(waveform: torch.Tensor, **options: Any) -> torch.Tensor:
     """Our filterbank, with the arguments of FunASR's `fbank`."""
+    options = _FBANK_DEFAULTS | options
     filterbank = _cached_filterbank(
         rate=options["sample_frequency"],
         mels=options["num_mel_bins"],
         window=options["window_type"],
-        frame_ms=options["frame_length"],
+        frame_ms=float(options["frame_length"]),  # WavFrontend gives a tensor for a very short clip
         shift_ms=options["frame_shift"],
         dither=options["dither"],
+        snip_edges=options["snip_edges"],
     )
-    return filterbank(waveform[0].float())
+    return filterbank(torch.atleast_2d(waveform)[0].float())
 
 
 def _compute_features(
@@ -68,5 +83,16 @@ def _compute_features(
 
 def _with_our_fbank(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with patching.Patches() as patches:
-        internals.replace_fbank(patches, kaldi_fbank)
+        internals.wrap_fbank(patches, _our_fbank_if_possible)
         return forward(*args, **kwargs)
+
+
+def _our_fbank_if_possible(fbank: Callable[..., Any], waveform: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options.keys() <= _FBANK_DEFAULTS.keys() and waveform.is_cpu:
+        return kaldi_fbank(waveform, **options)
+
+    # FunASR's own dither cannot be seeded, so the noise is added to the samples beforehand.
+    dither = options.pop("dither", 0)
+    if dither:
+        waveform = waveform + dither * torch.randn_like(waveform, dtype=torch.float32)
+    return fbank(waveform, dither=0.0, **options)

@@ -1,20 +1,20 @@
 """Adapters between our index and FunASR's `index_ds`, one for each direction."""
 
 import hashlib
-import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from funasr.register import tables
 
-from ds_train.backends.funasr import audio
+from ds_train.backends.funasr import audio, chats
+from ds_train.backends.funasr.chat_lines import ChatLines
 from ds_train.data.dataset import Location
 from ds_train.speech.index import ManifestIndex
 
 _REGISTERED_NAME = "DsTrainIndex"
-_AUDIO_IN_A_PROMPT = re.compile(r"<\|startofspeech\|>!(.*?)<\|endofspeech\|>")
 
 
 class OurIndexForFunasr:
@@ -63,11 +63,19 @@ class FunasrsOwnIndex:
         self.boundaries = [0, len(rows)]
         self.fingerprint = hashlib.sha256(self.source_len.tobytes()).hexdigest()
         self._dataset = dataset
+        self._lines = None
+        if rows and chats.is_chat(entry_of(dataset, 0)):
+            self._lines = ChatLines(path, len(rows), partial(entry_of, dataset))
+            self._lines.warn_of_lines_left_out()
 
     def location(self, row: int) -> Location:
         entry = entry_of(self._dataset, row)
         key = entry.get("key") or Path(audio_of(entry) or str(row)).stem
-        return Location(str(key), str(self.path), line=None)
+        found = self._lines and self._lines.find(row)
+        if not found:
+            return Location(str(key), str(self.path), line=None)
+        manifest, line = found
+        return Location(str(key), str(manifest), line)
 
 
 def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:
@@ -81,20 +89,18 @@ def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:
 
 
 def audio_of(entry: Mapping[str, Any]) -> str:
-    """A chat names its audio inside the user's last turn."""
-    if entry.get("user"):
-        match = _AUDIO_IN_A_PROMPT.search(str(entry["user"][-1]))
-        if match:
-            return match[1]
+    """Of a chat, the last that it names."""
+    if chats.is_chat(entry):
+        paths = [path for turn in chats.turns_of(entry) for path in turn.paths]
+        if paths:
+            return paths[-1]
     return entry.get("source", "")
 
 
 def text_of(entry: Mapping[str, Any]) -> str:
-    """A chat's transcript is the assistant's last turn."""
-    if entry.get("assistant"):
-        answer = entry["assistant"][-1]
-    else:
-        answer = entry.get("target", "")
-    if isinstance(answer, str):
-        return answer
-    return str(answer[0])
+    """A chat's transcript is the answer to its last audio."""
+    if chats.is_chat(entry):
+        turns = chats.turns_until_last_audio(entry)
+        if turns:
+            return turns[-1].answer
+    return chats.answer_text(entry.get("target", ""))

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from funasr.models.paraformer import cif_predictor
 from funasr.utils import fbank, version_checker
 from funasr.utils.load_utils import load_audio_text_image_video
 
@@ -30,8 +32,12 @@ def replace_audio_loader(dataset_class: type, loader: Callable[..., Any]) -> Non
             patching.replace(module, "load_audio_text_image_video", loader)
 
 
-def replace_fbank(patches: Patches, function: Callable[..., Any]) -> None:
-    patches.replace(fbank, "fbank", function)
+def wrap_fbank(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    patches.wrap(fbank, "fbank", wrapper)
+
+
+def wrap_cif(wrapper: Callable[..., Any]) -> None:
+    patching.replace(cif_predictor, "cif_v1", partial(wrapper, cif_predictor.cif_v1))
 
 
 def keep_batches_as_planned(dataset: Any) -> None:

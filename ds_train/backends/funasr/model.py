@@ -1,7 +1,9 @@
 """Builds a recipe's model, tokenizer and frontend with FunASR's own builder."""
 
 import copy
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +11,10 @@ from funasr import AutoModel
 from funasr.models.lora.utils import mark_only_lora_as_trainable
 from torch import nn
 
-from ds_train.backends.funasr import registry
+from ds_train.backends.funasr import cif, registry
 from ds_train.backends.funasr.families import Family, family_of
 from ds_train.backends.funasr.frontend import use_our_filterbank
+from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
 from ds_train.log import quietly
@@ -20,7 +23,7 @@ from ds_train.log import quietly
 _ERRORS_OF_A_BAD_RECIPE = (
     TypeError,
     ValueError,
-    KeyError,
+    LookupError,
     AssertionError,
     AttributeError,
     ImportError,
@@ -35,6 +38,7 @@ class ModelParts:
 
     model: nn.Module
     options: dict[str, Any]
+    tokenizer_files: TokenizerFiles
 
     @property
     def family(self) -> Family:
@@ -62,10 +66,14 @@ def build_parts(recipe: Recipe) -> ModelParts:
     """On the host, with the recipe's seed for the initial weights. `init_param` is not loaded."""
     registry.check_names(recipe)
     _require_token_list(recipe)
+    cif.allow_utterances_that_never_fire()
+    tokenizer_files = TokenizerFiles(recipe)
     threads = torch.get_num_threads()
+    arguments = _builder_arguments(recipe, threads)
     try:
-        with quietly():
-            model, options = AutoModel.build_model(**_builder_arguments(recipe, threads))
+        with quietly(), tempfile.TemporaryDirectory() as scratch:
+            tokenizer_files.repair_arguments(arguments, Path(scratch))
+            model, options = AutoModel.build_model(**arguments)
     except FileNotFoundError as error:
         raise UserError(f"the recipe names a file that is not found: {error.filename or error}") from error
     except _ERRORS_OF_A_BAD_RECIPE as error:
@@ -73,7 +81,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     finally:
         torch.set_num_threads(threads)  # an AutoModel nested in a model sets its own
 
-    parts = ModelParts(model, options)
+    parts = ModelParts(model, options, tokenizer_files)
     if parts.frontend is not None:
         use_our_filterbank(parts.frontend)
     return parts

@@ -1,13 +1,11 @@
 """Carries trained weights over to a token list of another size."""
 
-import json
 from pathlib import Path
 
 import torch
 
-from ds_train.errors import UserError
+from ds_train.backends.funasr.token_files import BYTE_ORDER_MARK, TokenList
 from ds_train.log import log
-from ds_train.text import read_text
 
 _OUTPUT_ROW_SPREAD = 0.01  # of the old rows' deviation
 
@@ -16,13 +14,17 @@ class TokenChange:
     """The token list of `init_param` beside the model's. Either is empty where it is not known."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:
-        self._old = old
-        self._new = new
+        self._old = [str(token) for token in old]
+        # FunASR leaves a byte-order mark on the first token.
+        self._new = [str(token).removeprefix(BYTE_ORDER_MARK) for token in new]
 
     def explains(self, saved: torch.Tensor, wanted: torch.Tensor) -> bool:
         """Whether both tensors have a row for each token, and are otherwise alike."""
         row_shape = saved.shape[1:]
-        return saved.shape == (len(self._old), *row_shape) and wanted.shape == (len(self._new), *row_shape)
+        # A blank last line is a token to FunASR, but an editor may have added it since the weights were trained.
+        old_sizes = range(len(_without_blank_end(self._old)), len(self._old) + 1)
+        fits_old = any(saved.shape == (size, *row_shape) for size in old_sizes)
+        return fits_old and wanted.shape == (len(self._new), *row_shape)
 
     def convert(self, saved: torch.Tensor, seed: int, *, is_embedding: bool) -> torch.Tensor:
         """Old tokens keep their rows, and a new embedding is drawn like the old ones.
@@ -36,7 +38,7 @@ class TokenChange:
             noise *= _OUTPUT_ROW_SPREAD
         rows = saved.mean(dim=0) + noise
 
-        old_row_of = {token: row for row, token in enumerate(self._old)}
+        old_row_of = {token: row for row, token in enumerate(self._old[: len(saved)])}
         kept_rows = [row for row, token in enumerate(self._new) if token in old_row_of]
         their_old_rows = [old_row_of[self._new[row]] for row in kept_rows]
         rows[kept_rows] = saved[their_old_rows]
@@ -58,18 +60,15 @@ class TokenChange:
 def read_old_tokens(init_param: Path, init_token_list: Path | None) -> list[str]:
     """From the list that the recipe names, or else from one beside the weights."""
     if init_token_list:
-        return _read_token_list(init_token_list)
+        return TokenList.read(init_token_list).tokens
     for name in ("tokens.txt", "tokens.json"):
         if (init_param.parent / name).is_file():
-            return _read_token_list(init_param.parent / name)
+            return TokenList.read(init_param.parent / name).tokens
     return []
 
 
-def _read_token_list(path: Path) -> list[str]:
-    text = read_text(path)
-    if path.suffix != ".json":
-        return [line.rstrip() for line in text.split("\n")]
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+def _without_blank_end(tokens: list[str]) -> list[str]:
+    kept = list(tokens)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept

@@ -1,11 +1,9 @@
-"""Checks transcripts and tags against the tokenizer."""
+"""Checks SenseVoice's tags against the tokenizer."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ds_train.speech.audio import BadUtterance
-from ds_train.speech.vocabulary import UnknownTokens
 
 # Each field's usual values, which an error suggests. Only for the last are there no others.
 _SENSEVOICE_TAGS = {
@@ -27,30 +25,6 @@ def check_sensevoice_tags(tokenizer: Any, fields: Mapping[str, str]) -> None:
         if not (is_allowed and _is_one_tag(tokenizer, tag)):
             available = [usual for usual in usual_tags if _is_one_tag(tokenizer, usual)]
             raise BadUtterance(f"{field} is {tag!r}; the model has {' '.join(available)}")
-
-
-def count_unknown_tokens(tokenizer: Any, texts: Iterable[str]) -> UnknownTokens:
-    if isinstance(tokenizer, list):
-        tokenizer = tokenizer[0]  # a second vocabulary is meant to be small
-    counts: Counter[str] = Counter()
-    total = 0
-    for text in texts:
-        tokens, unknown = _tokenize(tokenizer, text)
-        counts.update(unknown)
-        total += len(tokens)
-    return UnknownTokens(counts, total)
-
-
-def _tokenize(tokenizer: Any, text: str) -> tuple[list[str], list[str]]:
-    """All the text's tokens, and the unknown ones among them."""
-    if hasattr(tokenizer, "token2id"):
-        tokens = tokenizer.text2tokens(text)
-        return tokens, [token for token in tokens if token not in tokenizer.token2id or token == tokenizer.unk_symbol]
-    sentencepiece = getattr(tokenizer, "sp", None)
-    if sentencepiece is not None:
-        tokens = sentencepiece.EncodeAsPieces(text)
-        return tokens, [token for token in tokens if sentencepiece.PieceToId(token) == sentencepiece.unk_id()]
-    return [], []  # a byte-level tokenizer has no unknown token
 
 
 def _is_one_tag(tokenizer: Any, tag: str) -> bool:

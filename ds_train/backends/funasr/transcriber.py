@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ds_train.backends.funasr import audio
+from ds_train.backends.funasr import audio, chats, registry
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
@@ -28,12 +28,13 @@ class FunasrTranscriber:
         self.batch_size = batch_size if _decodes_batches(parts) else 1
         self._model: Any = parts.model
         self._family = parts.family
+        self._tokenizer = parts.tokenizer
+        self._has_stock_inference = registry.is_stock(self._model.inference)
         self._sample_rate = parts.frontend.fs
         self._options = {
             **{key: value for key, value in parts.options.items() if key != "model"},
             **self._family.decode_options,
             "device": str(device),
-            "batch_size": self.batch_size,
             self._family.rate_option: self._sample_rate,
         }
 
@@ -50,18 +51,44 @@ class FunasrTranscriber:
         for item_id in ids:
             dataset, row = corpus.find(item_id)
             with suppress(BadUtterance):
+                dataset.require_audio(row)
                 inputs[item_id] = self._read_input(dataset.entry(row))
         if not inputs:
             return {}
 
+        if self._has_stock_inference or self.batch_size == 1:
+            texts = self._infer(inputs, self.batch_size)
+        else:
+            texts = self._infer_together_or_alone(inputs)
+        return {item_id: texts.get(str(item_id), "") for item_id in inputs}
+
+    def _infer_together_or_alone(self, inputs: Mapping[int, Any]) -> dict[str, str]:
+        """A user's `inference` that takes one utterance fails on a batch, or answers only for the first."""
+        with suppress(Exception):  # any other fault comes up again below
+            texts = self._infer(inputs, self.batch_size)
+            if len(texts) == len(inputs):
+                return texts
+        texts = {}
+        for item_id, one_input in inputs.items():
+            texts |= self._infer({item_id: one_input}, batch_size=1)
+        return texts
+
+    def _infer(self, inputs: Mapping[int, Any], batch_size: int) -> dict[str, str]:
+        """The text for each key that the model answers for."""
+        keys = [str(item_id) for item_id in inputs]
+        options = self._options | {"batch_size": batch_size}
         with torch.no_grad(), quietly():
-            keys = [str(item_id) for item_id in inputs]
-            returned = self._model.inference(data_in=list(inputs.values()), key=keys, cache={}, **self._options)
+            returned = self._model.inference(data_in=list(inputs.values()), key=keys, cache={}, **options)
         texts: dict[str, str] = {}
         if returned:  # Paraformer returns [] when no token fires
             for result in returned[0]:
-                texts.setdefault(result["key"], result.get("text", ""))  # of an n-best list, the first is the best
-        return {item_id: texts.get(str(item_id), "") for item_id in inputs}
+                texts.setdefault(result["key"], self._text_of(result))  # of an n-best list, the first is the best
+        return texts
+
+    def _text_of(self, result: Mapping[str, Any]) -> str:
+        if "text" not in result and "token_int" in result and self._tokenizer is not None:  # Paraformer v2
+            return self._tokenizer.decode(result["token_int"])
+        return result.get("text", "")
 
     def _read_input(self, entry: Mapping[str, Any]) -> Any:
         samples = audio.load(audio_of(entry), self._sample_rate)  # for a chat too, to find out whether it can be read
@@ -70,13 +97,18 @@ class FunasrTranscriber:
         messages = []
         for turn in zip(*(entry[role] for role in _CHAT_ROLES), strict=False):
             messages += [{"role": role, "content": text} for role, text in zip(_CHAT_ROLES, turn, strict=True)]
-        return messages
+        # The model answers the last turn, which has to be the one that is scored.
+        return messages[: len(_CHAT_ROLES) * len(chats.turns_until_last_audio(entry))]
 
 
 def _require_transcription(parts: ModelParts) -> None:
-    reason = parts.family.cannot_transcribe
-    if not reason and not hasattr(parts.model, "inference"):
+    reason = ""
+    if not hasattr(parts.model, "inference"):
         reason = "it has no inference method"
+    elif registry.is_stock(parts.model.inference):
+        reason = parts.family.cannot_transcribe
+    if not reason and parts.frontend is None:
+        reason = "its recipe has no frontend"
     if reason:
         name = type(parts.model).__name__
         raise UserError(f"{name} has no error rate: {reason}. Rank by loss, without train_conf.decode.")

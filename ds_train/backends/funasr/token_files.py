@@ -1,0 +1,128 @@
+"""Reads token lists and seg_dicts as editors save them, with the ids that FunASR gives."""
+
+import io
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ds_train.errors import UserError
+from ds_train.log import log
+
+BYTE_ORDER_MARK = "\ufeff"
+
+_TOKEN_AND_ID = re.compile(r"(\S+)[ \t]+([0-9]{1,9})")
+_START_OF_A_JSON_LIST = re.compile(r'\s*\[\s*"')
+
+
+@dataclass(frozen=True)
+class TokenList:
+    """A file's tokens, in the order of their ids."""
+
+    path: Path
+    tokens: list[str]
+    is_json: bool
+
+    @classmethod
+    def read(cls, path: Path) -> "TokenList":
+        """As in FunASR, a blank line is a token, or every later id would be another."""
+        text = _decode(path)
+        if path.suffix == ".json" or (path.suffix != ".txt" and _START_OF_A_JSON_LIST.match(text)):
+            return cls(path, _from_json(text, path), is_json=True)
+        lines = [line.rstrip() for line in io.StringIO(text, newline=None)]
+        return cls(path, _from_pairs(lines) or lines, is_json=False)
+
+    def is_read_alike_by_funasr(self, unknown: str) -> bool:
+        """FunASR takes a byte-order mark for a part of the first token. That does no harm to an id that is not text."""
+        try:
+            text = self.path.read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            return False
+        if self.is_json:
+            return self.path.suffix == ".json" and text.lstrip()[:1] in "[{" and "\0" not in text
+        theirs = [line.rstrip() for line in io.StringIO(text)]
+        return self.path.suffix == ".txt" and unknown in theirs and theirs[1:] == self.tokens[1:]
+
+    def require_usable(self, unknown: str) -> None:
+        first_id: dict[str, int] = {}
+        for token_id, token in enumerate(self.tokens):
+            if token in first_id:
+                raise self._repeated(token, first_id[token], token_id)
+            first_id[token] = token_id
+        if unknown not in first_id:
+            raise UserError(
+                f"{self.path} lacks {unknown}, which tokenizer_conf.unk_symbol names. Add it, or name another token.\n"
+                "  A token list has one token a line. If a token's id follows it, the ids count from 0 without a gap."
+            )
+
+    def warn_of_blank_line(self) -> None:
+        if "" in self.tokens and not self.is_json:
+            token_id = self.tokens.index("")
+            log.warning(
+                f"{self.path}, line {token_id + 1} is blank, and FunASR counts it as a token, with id {token_id}. "
+                "Delete it, unless trained weights go with this list."
+            )
+
+    def as_text(self, suffix: str) -> str:
+        """For a copy with that suffix, which stock FunASR reads."""
+        if suffix == ".json":
+            return json.dumps(self.tokens, ensure_ascii=False) + "\n"
+        return "".join(f"{token}\n" for token in self.tokens)
+
+    def _repeated(self, token: str, first_id: int, second_id: int) -> UserError:
+        unit = "line"
+        if self.is_json:
+            unit = "item"
+        first = f"{unit} {first_id + 1}"
+        second = f"{self.path}, {unit} {second_id + 1}"
+        if token:
+            return UserError(f"{second}: the token {token!r} is also on {first}. Delete one, or rename it.")
+        return UserError(f"{second} is blank, and so is {first}. FunASR counts each as a token. Delete them.")
+
+
+def repaired_seg_dict(path: Path) -> str | None:
+    """The text that FunASR should be given, or None if the file will do. A blank line would stop it."""
+    text = _decode(path)
+    lines = list(io.StringIO(text, newline=None))
+    entries = [line for line in lines if line.strip()]
+    if entries == lines and text.encode() == path.read_bytes():
+        return None
+    return "".join(entries)
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError as error:
+        raise UserError(f"the recipe names a file that is not found: {path}") from error
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: the encoding is not UTF-8. Save the file as UTF-8.") from error
+
+
+def _from_json(text: str, path: Path) -> list[str]:
+    try:
+        tokens = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+    if not isinstance(tokens, list | dict) or any(isinstance(token, list | dict) for token in tokens):
+        raise UserError(f"{path} is not a token list: it must hold a JSON array of strings")
+    return list(tokens)
+
+
+def _from_pairs(lines: list[str]) -> list[str]:
+    """Lines of a token and its id, as Kaldi, WeNet and icefall write them. Empty for any other list."""
+    token_of = {}
+    filled_lines = [line for line in lines if line]
+    for line in filled_lines:
+        match = _TOKEN_AND_ID.fullmatch(line)
+        if not match:
+            return []
+        token_of[int(match[2])] = match[1]
+    if sorted(token_of) != list(range(len(filled_lines))):
+        return []
+    return [token_of[token_id] for token_id in sorted(token_of)]
