@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -27,3 +29,19 @@ def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    """Whatever the block seeds or draws, Python, numpy and torch go on afterwards as if it had not run."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    accelerators = []
+    if device.type != "cpu":
+        accelerators.append(device)
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

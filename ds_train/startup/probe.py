@@ -1,7 +1,6 @@
 """Runs the hardest batch before training, because running out of memory cannot be retried inside ZeRO's collectives."""
 
 import numpy as np
-import torch
 from torch import nn
 
 from ds_train import distributed
@@ -9,6 +8,7 @@ from ds_train.config.engine_config import EngineConfig
 from ds_train.config.settings import DataSettings
 from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import Plan
+from ds_train.data.seeds import random_state_kept
 from ds_train.engine import runtime
 from ds_train.errors import UserError
 from ds_train.log import log
@@ -36,8 +36,9 @@ class MemoryProbe:
             log.info("the hardest batch is not tried first: the model fits this device only when it is sharded")
             return
         hardest = self._hardest_batch()
-        if not self._fits(hardest, precision):
-            raise self._advice(hardest, self._count_that_fits(hardest, precision))
+        with random_state_kept(runtime.device()):  # reading a batch seeds, and running it draws
+            if not self._fits(hardest, precision):
+                raise self._advice(hardest, self._count_that_fits(hardest, precision))
 
     def _fits_only_in_shards(self, precision: Precision) -> bool:
         whole = estimate_state(self._model, precision, stage=0, ranks=1, offloads=False)
@@ -61,8 +62,7 @@ class MemoryProbe:
         if batch is None:
             return True
         try:
-            with torch.random.fork_rng([]):
-                try_batch(self._model, batch.inputs, precision, runtime.device(), self._optimizer_bytes(precision))
+            try_batch(self._model, batch.inputs, precision, runtime.device(), self._optimizer_bytes(precision))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -1,0 +1,95 @@
+"""Lets a model run, and then puts back all that its forward and backward have changed."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ds_train import torch_internals
+from ds_train.model.precision import Precision
+
+_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)  # other kinds may be read-only
+
+
+@contextmanager
+def on_device_and_back(model: nn.Module, precision: Precision, device: torch.device) -> Iterator[None]:
+    """Within the block the model is as the engine will hold it, and computes on copies of its tensors."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.enter_context(_attributes_kept(module))
+            undo.enter_context(_on_copies_of_buffers(module, device))
+        for parameter in model.parameters():
+            dtype = parameter.dtype
+            if precision.half_weights and parameter.is_floating_point():
+                dtype = precision.dtype
+            undo.enter_context(_values_and_gradient_kept(parameter, device, dtype))
+        yield
+
+
+@contextmanager
+def _attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Such as `training`, a count of calls, or the length of a cache."""
+    attributes = vars(module)
+    own = dict(attributes)
+    contents = [(value, value.copy()) for value in own.values() if type(value) in _CONTAINERS]
+    generators = [(value, value.get_state()) for value in own.values() if isinstance(value, torch.Generator)]
+    parameters = set(module.parameters())
+    for name, value in own.items():
+        if type(value) is torch.Tensor and not value.requires_grad:
+            attributes[name] = value.clone()
+    try:
+        yield
+    finally:
+        if parameters.issuperset(module.parameters()):
+            _refill(attributes, own)
+            for container, items in contents:
+                _refill(container, items)
+        else:  # it has built a layer in its first forward, and the optimizer has to find that
+            module.training = own["training"]
+        for generator, state in generators:
+            generator.set_state(state)
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(items)
+    else:
+        container.update(items)
+
+
+@contextmanager
+def _on_copies_of_buffers(module: nn.Module, device: torch.device) -> Iterator[None]:
+    table = torch_internals.buffer_table(module)
+    own = dict(table)
+    try:
+        for name, buffer in own.items():
+            if buffer is not None:
+                table[name] = buffer.to(device, copy=True)
+        yield
+    finally:
+        table.update(own)
+
+
+@contextmanager
+def _values_and_gradient_kept(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """A forward may write to a parameter, as an embedding with `max_norm` does."""
+    values = parameter.data
+    gradient = parameter.grad
+    moved = values.to(device, dtype)
+    backup = None
+    if moved is values:
+        backup = values.to("cpu", copy=True)  # on the device it would take the room that the trial measures
+    try:
+        parameter.grad = None
+        parameter.data = moved
+        yield
+    finally:
+        if backup is not None:
+            values.copy_(backup)
+        parameter.grad = None
+        parameter.data = values
+        parameter.grad = gradient
