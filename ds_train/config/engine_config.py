@@ -21,6 +21,8 @@ _IGNORED_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
 
 # What the recipe calls a scheduler option that the JSON leaves at "auto".
 _RECIPE_NAMES = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps", "total_num_steps": "total_steps"}
+_SCHEDULERS_WITH_OWN_RATE = ("WarmupDecayLR", "LRRangeTest", "OneCycle", "OneCycleLR", "CyclicLR")
+_COMPONENT_KEYS = ("type", "params", "legacy_fusion")  # the last only chooses among DeepSpeed's kernels
 
 # ZeRO options that keep state where a checkpoint could not be read back from, with the values that turn them off.
 _OFF = (None, False, -1)
@@ -46,6 +48,7 @@ class EngineConfig:
     """What the recipe and the JSON together ask of the engine. Precision is decided in startup/precision.py."""
 
     json: ZeroJson
+    seed: int
     stage: int
     accum_grad: int
     grad_clip: float  # 0 for no clipping
@@ -74,6 +77,7 @@ def load_engine_config(settings: Settings, json_path: str | None = None) -> Engi
     zero_options = json.section("zero_optimization")
     config = EngineConfig(
         json=json,
+        seed=settings.seed,
         stage=json.as_type("zero_optimization.stage", zero_options.get("stage", 0), int),
         accum_grad=_merge_number(json, "gradient_accumulation_steps", train_conf, "accum_grad"),
         grad_clip=max(0.0, _merge_number(json, "gradient_clipping", train_conf, "grad_clip")),
@@ -126,22 +130,37 @@ def _merge_optimizer(json: ZeroJson, settings: Settings) -> Component | None:
     if "lr" in settings.optim_conf:
         optimizer.options.setdefault("lr", settings.optim_conf["lr"])
 
-    agrees = optimizer.name.lower() == settings.optim and optimizer.options == settings.optim_conf
-    if not agrees and {"optim", "optim_conf"} & settings.model_fields_set:
-        json.warn_of_conflict(
-            f"optimizer {optimizer.name} {optimizer.options}", f"optim={settings.optim} {settings.optim_conf}"
-        )
+    dropped = _dropped_values("optim_conf", settings.optim_conf, optimizer.options)
+    if "optim" in settings.model_fields_set and optimizer.name.lower() != settings.optim:
+        dropped.insert(0, f"optim={settings.optim}")
+    if dropped:
+        json.warn_of_conflict(f"optimizer {optimizer.name} {optimizer.options}", ", ".join(dropped))
     return optimizer
 
 
 def _merge_scheduler(json: ZeroJson, settings: Settings) -> Component | None:
     scheduler = _read_component(json, "scheduler", settings)
-    if scheduler and {"scheduler", "scheduler_conf"} & settings.model_fields_set:
-        json.warn_of_conflict(
-            f"scheduler {scheduler.name} {scheduler.options}",
-            f"scheduler={settings.scheduler} {settings.scheduler_conf}",
-        )
+    if scheduler is None:
+        return None
+    in_effect = {_RECIPE_NAMES.get(name, name): value for name, value in scheduler.options.items()}
+    dropped = _dropped_values("scheduler_conf", settings.scheduler_conf, in_effect)
+    if "scheduler" in settings.model_fields_set:  # also under the same name, FunASR's class has another curve
+        dropped.insert(0, f"scheduler={settings.scheduler}")
+    if "lr" in settings.optim_conf and _sets_own_rate(scheduler):
+        dropped += _dropped_values("optim_conf", {"lr": settings.optim_conf["lr"]}, in_effect)
+    if dropped:
+        json.warn_of_conflict(f"scheduler {scheduler.name} {scheduler.options}", ", ".join(dropped))
     return scheduler
+
+
+def _sets_own_rate(scheduler: Component) -> bool:
+    """Whether it overwrites the optimizer's rate, and does not scale it."""
+    return scheduler.name in _SCHEDULERS_WITH_OWN_RATE or "warmup_max_lr" in scheduler.options
+
+
+def _dropped_values(section: str, in_recipe: dict[str, Any], in_effect: dict[str, Any]) -> list[str]:
+    dropped = [name for name, value in in_recipe.items() if in_effect.get(name) != value]
+    return [f"{section}.{name}={in_recipe[name]}" for name in dropped]
 
 
 def _read_component(json: ZeroJson, key: str, settings: Settings) -> Component | None:
@@ -151,6 +170,9 @@ def _read_component(json: ZeroJson, key: str, settings: Settings) -> Component |
         return None
     if "type" not in section:
         raise UserError(f"{json.name}: {key} needs a type")
+    for name, value in section.items():
+        if name not in _COMPONENT_KEYS:
+            log.warning(f"{key}.{name}={value} in {json.name} is ignored: options belong under {key}.params")
 
     options = json.as_type(f"{key}.params", section.get("params", {}), dict)
     options_as_written = json.as_written[key].get("params") or {}

@@ -1,8 +1,10 @@
 """Reads a user's DeepSpeed JSON, and gives typed access to its values."""
 
 import json
+import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +20,9 @@ T = TypeVar("T")
 # The shipped files are beside this one in a wheel, and at the top of a checkout.
 _SHIPPED_FOLDERS = (Path(__file__).parent / "ds_configs", Path(__file__).parents[2] / "ds_configs")
 _BOOLEAN_OR_NUMBER = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
+# Where infinity means "no limit" or "never".
+_MAY_BE_INFINITE = ("gradient_clipping", "optimizer.params.t0", "optimizer.params.step_sizes[1]")
+_HOLDS_TEXT = re.compile(r".*(name|path|file|dir|project|group|team)")  # such a key may well be "nan"
 
 
 class ZeroJson:
@@ -27,6 +32,9 @@ class ZeroJson:
         self.name = name
         self.as_written = as_written
         self.values: dict[str, Any] = _normalised(as_written)
+        for key, value in _entries(as_written):
+            if _is_senseless(key, value):
+                raise UserError(f"{name}: {key}={value} is not a finite number; give one, or remove the key")
 
     @classmethod
     def read(cls, name: str) -> "ZeroJson":
@@ -40,7 +48,10 @@ class ZeroJson:
             raise UserError(f"{path}: nested too deeply") from None
         if not isinstance(values, dict):
             raise UserError(f"{path} must hold one JSON object")
-        return cls(values, name)
+        try:
+            return cls(values, name)
+        except RecursionError:
+            raise UserError(f"{path}: nested too deeply") from None
 
     def as_type(self, key: str, value: object, kind: type[T]) -> T:
         try:
@@ -84,10 +95,39 @@ def _without_duplicates(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, A
     return dict(pairs)
 
 
+def _entries(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each single value, with a key such as `optimizer.params.betas[0]`."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _entries(item, f"{key}.{name}".removeprefix("."))
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from _entries(item, f"{key}[{position}]")
+    else:
+        yield key, value
+
+
+def _is_senseless(key: str, value: Any) -> bool:
+    """Python reads NaN and Infinity in JSON, and pydantic reads them in strings too."""
+    if isinstance(value, str) and _HOLDS_TEXT.fullmatch(key):
+        return False
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return False
+    except OverflowError:  # an integer of hundreds of digits
+        return True
+    if number == math.inf:
+        return key not in _MAY_BE_INFINITE
+    return not math.isfinite(number)
+
+
 def _normalised(value: Any) -> Any:
     """Without "auto", and with "16", 16.0 and "true" as what they mean, however a tool has saved them."""
     if isinstance(value, dict):
         return {key: _normalised(item) for key, item in value.items() if item not in ("auto", None)}
+    if isinstance(value, list):
+        return [_normalised(item) for item in value]
     if isinstance(value, str) and _BOOLEAN_OR_NUMBER.fullmatch(value.strip().lower()):
         value = json.loads(value.lower())
     if isinstance(value, float) and value.is_integer():

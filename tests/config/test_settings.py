@@ -1,5 +1,6 @@
 import json
 import logging
+import math
 
 import pytest
 
@@ -186,3 +187,44 @@ def test_auto_takes_the_optimizers_and_schedulers_values_from_the_recipe(tmp_pat
 def test_what_cannot_be_right_is_refused(merged, values, train_conf, message):
     with pytest.raises(UserError, match=message):
         merged(values, **train_conf)
+
+
+@pytest.mark.parametrize("number", [math.nan, -math.inf, math.inf, "NaN", " nan", "-Infinity", "inf", "1e999", 10**400])
+@pytest.mark.parametrize(
+    ("key", "placed"),
+    [
+        ("gradient_predivide_factor", lambda x: {"gradient_predivide_factor": x}),
+        ("fp16.loss_scale", lambda x: {"fp16": {"loss_scale": x}}),
+        ("zero_optimization.reduce_bucket_size", lambda x: {"zero_optimization": {"reduce_bucket_size": x}}),
+        (r"optimizer.params.betas\[1\]", lambda x: {"optimizer": {"type": "Adam", "params": {"betas": [0.9, x]}}}),
+    ],
+    ids=["top level", "fp16", "ZeRO", "in a list"],
+)
+def test_a_number_that_is_not_finite_is_refused_anywhere_in_the_json(merged, key, placed, number):
+    with pytest.raises(UserError, match=f"zero.json: {key}=.* is not a finite number"):
+        merged(placed(number))
+
+
+def test_infinity_is_taken_only_where_it_means_no_limit(merged):
+    assert merged({"gradient_clipping": math.inf, "tensorboard": {"job_name": "nan"}}).grad_clip == math.inf
+    for number in (math.nan, "NaN", -math.inf):
+        with pytest.raises(UserError, match="gradient_clipping="):
+            merged({"gradient_clipping": number})
+
+
+def test_the_warning_names_each_value_of_the_recipe_that_the_json_drops(tmp_path, warnings):
+    values = {
+        "optimizer": {"type": "AdamW", "params": {"eps": "auto", "betas": [0.9, 0.98], "bias_correction": True}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 5, "total_num_steps": "auto"}},
+    }
+    (tmp_path / "z.json").write_text(json.dumps(values))
+    recipe = {
+        "optim": "adamw",
+        "optim_conf": {"lr": 0.5, "eps": 1e-6, "betas": [0.9, 0.98], "weight_decay": 0.01, "amsgrad": True},
+        "scheduler_conf": {"warmup_steps": 7, "total_steps": 90},
+    }
+    load_engine_config(parse_settings(recipe), str(tmp_path / "z.json"))
+    assert [line.partition("wins over the recipe's ")[2] for line in warnings] == [
+        "optim_conf.weight_decay=0.01, optim_conf.amsgrad=True",
+        "scheduler_conf.warmup_steps=7, optim_conf.lr=0.5",
+    ]
