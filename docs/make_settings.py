@@ -23,11 +23,14 @@ Without a JSON the stage is 0, or 3 with `use_fsdp`.
 | In the JSON | What happens |
 |---|---|
 | A value that is `"auto"` or absent | It comes from the recipe. |
-| `gradient_accumulation_steps`, `gradient_clipping`, precision, `optimizer`, `scheduler` | The JSON wins. If the recipe differs, a warning names both. |
+| `gradient_accumulation_steps`, `gradient_clipping`, precision, `optimizer`, `scheduler` | The JSON wins. A warning names each value of the recipe that is dropped. |
+| NaN or infinity, also as a string | Refused. `Infinity` is taken where it means no limit, as in `gradient_clipping`. |
 | `train_batch_size`, `train_micro_batch_size_per_gpu` | Ignored: the recipe sizes batches. |
 | `bf16.enabled` | Weights are held in bf16, over fp32 masters; frozen weights are rounded. A model that cannot run so gets autocast. |
 | `fp16` | Its scaling options apply at every stage. `hysteresis` and `min_loss_scale` apply at stages 1 to 3 only. |
-| `optimizer` | torch's class of that name, so that no compiler is needed. `Adam` decays weights as DeepSpeed's does. |
+| `optimizer` | torch's class of that name, so that no compiler is needed. `Adam` decays weights as DeepSpeed's does: decoupled, and not at all by default. |
+| `optimizer.params` | The class's arguments, and DeepSpeed's `adam_w_mode` and `bias_correction`. `torch_adam`, `set_grad_none` and `fp32_optimizer_states` need no effect. Any other key is refused, and so are the types Lamb, Lion, Muon and MuAdam. |
+| `scheduler` | DeepSpeed's class of that name, or torch's. `total_num_steps` is by default the length of the run. |
 | Bucket sizes | Capped at the model's size. By default a sixteenth of it, from 4M to 50M elements. |
 | NVMe or partial offload, hpZ, MiCS, ZenFlow, quantised weights | Refused. |
 | Any other section | Ignored with a warning, but for DeepSpeed's communication, logging and profiling options. |

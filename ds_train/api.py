@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from ds_train import distributed
-from ds_train.config.engine_config import load_engine_config
+from ds_train.config.engine_config import EngineConfig, load_engine_config
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.settings import DEFAULT_SET, Settings
 from ds_train.data.corpus import Corpus
@@ -19,6 +19,7 @@ from ds_train.engine.optimizers import Optimization, fused_if_possible
 from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import RunResult
+from ds_train.log import log
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
 from ds_train.startup.sequence import open_trainer
@@ -65,12 +66,20 @@ def train(
     if settings.train_conf.decodes:
         raise UserError("error rates need a FunASR model; report your own measure in `stats`, or from a hook")
 
+    engine_config = load_engine_config(settings, str(deepspeed_config or ""))
+    _warn_of_unused_arguments(engine_config, optimizer, scheduler)
+
     job = Job(
         model=model,
         settings=settings,
         data=_wrap_datasets(train_set, valid_set, collate_fn, settings),
-        engine_config=load_engine_config(settings, str(deepspeed_config or "")),
-        optimization=Optimization(optimizer or fused_if_possible(torch.optim.Adam, {}), scheduler),
+        engine_config=engine_config,
+        optimization=Optimization(
+            optimizer or fused_if_possible(torch.optim.Adam, {}),
+            scheduler,
+            optimizer_source="the argument `optimizer`",
+            scheduler_source="the argument `scheduler`",
+        ),
         weights_may_differ=True,
     )
     with open_trainer(job, hooks) as trainer:
@@ -82,6 +91,13 @@ def train(
         distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
         raise SystemExit(128 + result.signal)
     return result
+
+
+def _warn_of_unused_arguments(config: EngineConfig, optimizer: object, scheduler: object) -> None:
+    if optimizer and config.optimizer:
+        log.warning(f"optimizer {config.optimizer.name} in {config.json.name} wins over the argument `optimizer`")
+    if scheduler and config.scheduler:
+        log.warning(f"scheduler {config.scheduler.name} in {config.json.name} wins over the argument `scheduler`")
 
 
 def _wrap_datasets(train_set: Any, valid_set: Any, collate: Collate, settings: Settings) -> Data:

@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ds_train import UserError, distributed
 from tests.support import toy
+from tests.support.marks import matrix
 from tests.support.processes import run
 from tests.support.runs import RECIPES, SLOW_START, assert_close, ledger, metrics, recipe, stock_decode, weights
 
@@ -70,6 +71,89 @@ def test_uneven_loaders_under_ddp_match_a_plain_loop_and_resume(tmp_path, use_fs
         "ep3",
     ]
     assert weights(tmp_path / "model.pt.avg2").keys() == finished.value.keys()
+
+
+class Failing(toy.Toy):
+    """Fails where a batch says so: in the middle of its forward, or of its backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.second.register_forward_hook(self.fail_if_told)
+
+    def forward(self, fails=None, **batch):
+        self.calls += self.training
+        self.fails = fails
+        return super().forward(**batch)
+
+    def fail_if_told(self, layer, inputs, output):
+        if self.fails == "forward":
+            raise ZeroDivisionError
+        if self.fails == "backward":
+            output.register_hook(lambda gradient: 1 / 0)
+
+
+def train_past_errors(folder, config, data):
+    from ds_train.legacy import Trainer
+
+    settings = {"use_deepspeed": True, "deepspeed_config": str(config), "accum_grad": 2, "grad_clip": 0.5}
+    trainer = Trainer(output_dir=folder, **settings)
+    model = Failing()
+    model(**data[0])[0].backward()  # the caller's own gradient is stale too
+    model.calls.zero_()
+    optim = toy.SGD(model.parameters())
+    parts = (model, optim, toy.DECAY(optim), None)
+    mine = data[trainer.rank :: trainer.world_size]
+    for epoch, place in enumerate(["forward", "backward"] * 2):
+        earlier_batches = mine[: epoch // 2]
+        with pytest.raises(ZeroDivisionError):
+            trainer.train_epoch(*parts, [*earlier_batches, mine[1] | {"fails": place}], None, epoch)
+        trainer.train_epoch(*parts, mine, None, epoch)
+    with pytest.raises(ZeroDivisionError):
+        trainer.validate_epoch(model, [mine[0] | {"fails": "forward"}])
+    trainer.close()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("stage", "offload"),
+    [(0, False), matrix(1, False), (2, False), (3, False), matrix(2, True), matrix(3, True)],
+)
+def test_after_an_error_that_the_caller_catches_training_goes_on_without_its_gradient(tmp_path, stage, offload):
+    data = toy.batches(8)
+    config = toy.zero_json(tmp_path, stage, offload, wall_clock_breakdown=True)
+    expected, _ = toy.plain_loop(data, per_step=4, epochs=4)
+    for actual in run(train_past_errors, tmp_path / "out", config, data, ranks=2).ok().values:
+        assert actual.pop("calls") == 16
+        assert_close(actual, expected, 1e-6)
+
+
+def with_a_frozen_group(model):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optim = toy.SGD([{"params": model.frozen.parameters(), "lr": 9.0}, {"params": trained}])
+    return optim, torch.optim.lr_scheduler.LambdaLR(optim, [lambda step: 1, lambda step: 0.9**step])
+
+
+def train_twice_with_a_frozen_group(folder, use_fsdp, data):
+    from ds_train.legacy import Trainer
+
+    model = toy.Toy()
+    optim, scheduler = with_a_frozen_group(model)
+    for epoch in range(2):
+        trainer = Trainer(use_fsdp=use_fsdp, output_dir=folder, grad_clip=0.5)
+        trainer.train_epoch(model, optim, scheduler, None, data, None, epoch)
+        trainer.save_checkpoint(epoch + 1)
+        trainer.close()
+    assert [len(group["params"]) for group in optim.state_dict()["param_groups"]] == [2, 7]
+    assert [group["lr"] for group in optim.param_groups] == pytest.approx([9.0, 0.1 * 0.9**6])
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("use_fsdp", [matrix(False), True])
+def test_a_group_of_frozen_tensors_stays_in_the_callers_optimizer_and_shifts_no_rate(tmp_path, use_fsdp):
+    data = toy.batches(3)
+    actual = run(train_twice_with_a_frozen_group, tmp_path, use_fsdp, data).value
+    assert_close(actual, toy.plain_loop(data, per_step=1, epochs=2)[0], 1e-6)
 
 
 def wrapped_in_fsdp(output):

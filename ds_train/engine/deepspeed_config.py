@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from ds_train.config.engine_config import EngineConfig
+from ds_train.engine.json_optimization import check_components
 from ds_train.errors import UserError, closest
 from ds_train.model.parameters import count_parameters, trained_parameters
 from ds_train.model.precision import BF16_WEIGHTS, FP16_AUTOCAST, FP16_WEIGHTS, Precision
@@ -26,6 +27,7 @@ def check_config(config: EngineConfig) -> None:
     """Refuse what DeepSpeed would, before the slow part of start-up."""
     _check_section("zero_optimization", DeepSpeedZeroConfig, config.zero_options)
     _check_section("fp16", DeepSpeedFP16Config, config.loss_scale_options)
+    check_components(config)
 
 
 def check_model(model: nn.Module, config: EngineConfig) -> None:
@@ -48,6 +50,16 @@ def deepspeed_config(config: EngineConfig, precision: Precision, model: nn.Modul
         # Here `Engine.step` clips, in the same pass that looks for non-finite gradients.
         return values | {"gradient_clipping": 0.0, "zero_optimization": {"stage": 0}}
     return values | {"gradient_clipping": config.grad_clip, "zero_optimization": _zero_section(config, model)}
+
+
+def sub_group_size(config: EngineConfig, model: nn.Module) -> int:
+    """Stage 3 copies the gradients of so many elements at a time, and runs the optimizer on them."""
+    return int(config.zero_options.get("sub_group_size", _default_bucket_size(model)))
+
+
+def _default_bucket_size(model: nn.Module) -> int:
+    whole_model = count_parameters(model) + _ROOM_FOR_PADDING
+    return min(max(whole_model // 16, _SMALLEST_DEFAULT_BUCKET), _LARGEST_DEFAULT_BUCKET)
 
 
 def _check_section(section: str, schema: type[BaseModel], values: dict[str, Any]) -> None:
@@ -79,11 +91,11 @@ def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
 
     # DeepSpeed allocates whole buckets, and its defaults are gigabytes.
     whole_model = count_parameters(model) + _ROOM_FOR_PADDING
-    default_size = min(max(whole_model // 16, _SMALLEST_DEFAULT_BUCKET), _LARGEST_DEFAULT_BUCKET)
+    default_size = _default_bucket_size(model)
     for option in _BUCKET_OPTIONS:
         size = min(int(section.get(option, default_size)), whole_model)
         section[option] = max(size - size % _BUCKET_ALIGNMENT, _BUCKET_ALIGNMENT)
-    section.setdefault("sub_group_size", default_size)  # stage 3 copies the gradients of one such group at a time
+    section["sub_group_size"] = sub_group_size(config, model)
 
     if config.stage in (1, 2):
         section["overlap_comm"] = False  # gradients are reduced after the last backward

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import torch
 from torch import nn
 
 from ds_train import distributed, torch_internals
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.engine_config import EngineConfig
-from ds_train.engine import live_weights, restoring, runtime
+from ds_train.engine import live_weights, runtime
 from ds_train.engine.deepspeed_config import deepspeed_config
 from ds_train.engine.internals import set_up, stepping
 from ds_train.engine.internals.partitions import Partition, find_partitions
 from ds_train.engine.internals.scaling import LossScaler, UnshardedLossScaler, ZeroLossScaler
 from ds_train.engine.internals.shard_writer import write_shards
 from ds_train.engine.layer_order import LayerOrder
-from ds_train.engine.optimizers import Optimization, Schedule
+from ds_train.engine.managed_optimizer import ManagedOptimizer
+from ds_train.engine.optimizers import Optimization
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState, WrittenShards, engine_record
-from ds_train.log import log, quietly
+from ds_train.log import quietly
 from ds_train.model.emulation import emulate_if_needed
 from ds_train.model.parameters import tied_names, trained_parameters
 from ds_train.model.passes import applied
@@ -48,6 +48,7 @@ class Engine:
         engine.step(the sum of the weights, over all ranks)
 
     The update follows the weighted mean of the batches' gradients, however they were split among ranks.
+    After an error in a forward or a backward, the step's gradients are dropped, and the engine can go on.
     """
 
     def __init__(
@@ -65,45 +66,43 @@ class Engine:
         self.device = runtime.device()
         self.layer_order = LayerOrder()
         self._ties = tied_names(model)
-        self._patches = Patches()
         self._is_closed = False
-
-        optimizer = self._make_optimizer(optimization)
-        self._trained = _parameters_by_name(optimizer, model)
-        self._start_deepspeed(optimizer)
-
-        record = engine_record(saved.extras) if saved else {}
-        self.schedule = Schedule(optimization.scheduler, self.optimizer, record.get("updates", 0))
+        self._was_interrupted = False
+        self._own_attributes = {parameter: set(vars(parameter)) for parameter in model.parameters()}
         self.loss_scaler = LossScaler()
         self._weight_unit: float | None = 1.0  # batches' weights are divided by this before backward
-        if precision.scales_loss:
-            self._set_up_loss_scaling(record.get("scaling", {}))
-        if saved:
-            self._restore_optimizer(saved)
+
+        self._patches = Patches()
+        try:
+            self._set_up_optimizer(optimization, saved)
+            self._start_deepspeed()
+            self._optimizer.attach(self._partitions())
+            if precision.scales_loss:
+                self._set_up_loss_scaling(saved)
+        except BaseException:
+            self._patches.close()  # a caller who is refused gets the optimizer's groups back too
+            raise
 
     # A step
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """To be entered around the forwards and backwards of one step."""
-        if self.config.stage not in (1, 2):
-            yield
-            return
-        # These stages pair gradients across ranks by their order of arrival, so ranks that used different
-        # parameters would mix them up. Reduce at the end instead, all parameters, in one fixed order.
-        with self._deepspeed.coalesce_grad_reduction():
-            try:
+        with self._recovering():
+            if self.config.stage not in (1, 2):
                 yield
-            except BaseException:
-                stepping.abandon_reduction(self._deepspeed)  # it would wait for ranks that are elsewhere
-                raise
-            for parameter in self._trained.values():
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
+                return
+            # These stages pair gradients across ranks by their order of arrival, so ranks that used different
+            # parameters would mix them up. Reduce at the end instead, all parameters, in one fixed order.
+            with stepping.reducing_at_the_end(self._deepspeed):
+                yield
+                for parameter in self._trained.values():
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
 
     def forward(self, inputs: Mapping[str, Any]) -> ModelOutput:
         on_device = map_tensors(inputs, lambda tensor: tensor.to(self.device, non_blocking=True))
-        with emulate_if_needed(self.precision.dtype, self.device):
+        with self._recovering(), emulate_if_needed(self.precision.dtype, self.device):
             return ModelOutput.parse(self._deepspeed(**on_device))
 
     def backward(self, loss: torch.Tensor, weight: torch.Tensor, *, is_last: bool) -> None:
@@ -124,10 +123,13 @@ class Engine:
         # `backward` has already divided by the unit, and DeepSpeed by the number of ranks.
         divisor = total_weight / (self._weight_unit or 1.0) / distributed.world_size()
         self._deepspeed.set_gradient_accumulation_boundary(True)
-        if self.config.stage == 0:
-            update = self._step_unsharded(divisor)
-        else:
-            update = self._step_sharded(divisor)
+        with self._optimizer.stepping():
+            if self.config.stage == 0:
+                update = self._step_unsharded(divisor)
+            else:
+                update = self._step_sharded(divisor)
+        for parameter in self._not_stepped:
+            parameter.grad = None  # DeepSpeed clears only the optimizer's
         if update.applied:
             self.schedule.advance()
         return update
@@ -167,10 +169,27 @@ class Engine:
         step_weight = distributed.from_master(weight.nan_to_num(1.0).item()) * self.config.accum_grad
         return 2.0 ** math.ceil(math.log2(max(step_weight, 1.0)))
 
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        self._recover()
+        try:
+            yield
+        except BaseException:
+            self._was_interrupted = True
+            raise
+
+    def _recover(self) -> None:
+        """Not at the error itself: this may wait for other ranks, and most errors end the run."""
+        if self._was_interrupted:
+            stepping.discard_unfinished_step(self._deepspeed)
+            self.layer_order.take_checksum()
+        self._was_interrupted = False
+
     # Weights and checkpoints
 
     def gather_weights(self, *, on_every_rank: bool = False) -> Weights:
         """Collective: the exact fp32 weights, on the host. Without `on_every_rank`, only rank 0 gets any."""
+        self._recover()
         local_masters: live_weights.Masters = {}
         sharded_masters = set()
         if self.config.stage == 0:
@@ -186,18 +205,13 @@ class Engine:
 
     def save(self, folder: Path, run_state: dict[str, Any]) -> WrittenShards:
         """Collective: a tagged DeepSpeed checkpoint, with our state under one key of `client_state`."""
+        self._recover()
         scaling = self.loss_scaler.state_dict()
         if self.precision.scales_loss:
             scaling["reference"] = self._weight_unit
-        record = {
-            "stage": self.config.stage,
-            "updates": self.schedule.updates,
-            "optimizer": type(self.optimizer).__name__,
-            "trained": list(self._trained),
-            "ties": self._ties,
-            "scaling": scaling,
-        }
-        return write_shards(self._deepspeed, folder, {CLIENT_KEY: {"engine": record, "run": run_state}})
+        record = {"stage": self.config.stage, **self._optimizer.record(), "ties": self._ties, "scaling": scaling}
+        client_state = {CLIENT_KEY: {"engine": record, "run": run_state}}
+        return write_shards(self._deepspeed, self.optimizer, self._not_stepped, folder, client_state)
 
     def close(self) -> None:
         """Take the engine's hooks off the model. Its parameters stay as the engine left them, perhaps in shards."""
@@ -209,18 +223,26 @@ class Engine:
     def restore_plain_model(self, weights: Weights) -> None:
         """Close, and leave the model an ordinary fp32 module that holds these weights."""
         self.close()
-        live_weights.rebuild_parameters(self.model, weights, self.device)
+        live_weights.make_parameters_plain(self.model, weights, self.device, self._own_attributes)
 
     # Setting up
 
-    def _make_optimizer(self, optimization: Optimization) -> torch.optim.Optimizer:
-        parameters = trained_parameters(self.model)
-        for parameter in parameters:  # only these: a frozen LLM may stay in the half precision that it came in
+    def _set_up_optimizer(self, optimization: Optimization, saved: SavedState | None) -> None:
+        for parameter in trained_parameters(self.model):  # a frozen LLM may stay in the half precision that it came in
             parameter.data = parameter.data.float()
-        return optimization.make_optimizer(parameters, self.config.stage)
+        has_masters = self.config.stage > 0 or self.precision.half_weights
+        with distributed.together():
+            self._optimizer = ManagedOptimizer(
+                self.model, self.config, optimization, saved, self._patches, has_masters=has_masters
+            )
+        self.optimizer = self._optimizer.optimizer
+        self.schedule = self._optimizer.schedule
+        self._trained = self._optimizer.parameters
+        self._not_stepped = [each for name, each in self.model.named_parameters() if name not in self._trained]
 
-    def _start_deepspeed(self, optimizer: torch.optim.Optimizer) -> None:
+    def _start_deepspeed(self) -> None:
         model = self.model
+        model.zero_grad()  # what the caller's model came with is no part of the first step
         exact_weights = {}
         if self.precision.half_weights:
             exact_weights = {name: parameter.data for name, parameter in self._trained.items()}
@@ -229,8 +251,7 @@ class Engine:
         self._patches.enter_context(applied(model, precision_passes(self.precision, self.device), self.device))
         config = deepspeed_config(self.config, self.precision, model)
         with quietly():
-            self._deepspeed, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        self.optimizer = set_up.torch_optimizer(self._deepspeed)
+            self._deepspeed = set_up.initialize(model, self.optimizer, config)
 
         if self.precision.half_weights:
             self._correct_half_precision_set_up(exact_weights)
@@ -243,33 +264,16 @@ class Engine:
         for part in self._partitions():
             values = exact_weights[part.name].flatten()
             part.write(part.master, values[part.start : part.start + part.count])
-        # At stage 0 it also takes a step with zero gradients, to allocate the state. Adagrad cannot allocate it again.
-        if self.config.stage == 0 and not isinstance(self.optimizer, torch.optim.Adagrad):
-            self.optimizer.state.clear()
 
-    def _set_up_loss_scaling(self, saved: dict[str, Any]) -> None:
+    def _set_up_loss_scaling(self, checkpoint: SavedState | None) -> None:
+        saved = {}
+        if checkpoint:
+            saved = engine_record(checkpoint.extras).get("scaling", {})
         self._weight_unit = saved.get("reference")  # in a new run, the first backward chooses it
         if self.config.stage == 0:
             self.loss_scaler = UnshardedLossScaler(self._deepspeed, self.config.loss_scale_options, saved)
         else:
             self.loss_scaler = ZeroLossScaler(self._deepspeed, saved)
 
-    def _restore_optimizer(self, saved: SavedState) -> None:
-        reason = restoring.reason_to_restart(self.optimizer, set(self._trained), saved)
-        if reason:
-            log.warning(f"the optimizer restarts: {reason}")
-            return
-        assert saved.optimizer is not None
-        restoring.restore_optimizer(self.optimizer, self._partitions(), saved.optimizer)
-        saved_stage = engine_record(saved.extras).get("stage", self.config.stage)
-        if saved_stage != self.config.stage:
-            log.warning(f"saved at ZeRO stage {saved_stage}; the optimizer's state is resharded and carries on")
-
     def _partitions(self) -> list[Partition]:
         return find_partitions(self._deepspeed, self.optimizer, self._trained)
-
-
-def _parameters_by_name(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that the optimizer steps, in its order."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return {names[parameter]: parameter for group in optimizer.param_groups for parameter in group["params"]}

@@ -46,14 +46,15 @@ def overwrite_weights(model: nn.Module, weights: Weights) -> None:
                 tensor.data.copy_(weights[name])
 
 
-def rebuild_parameters(model: nn.Module, weights: Weights, device: torch.device) -> None:
-    """Give the model new, plain parameters. The old ones may be half, empty, or views of the engine's buffers."""
-    replacements: dict[int, nn.Parameter] = {}
-    for name, old in list(model.named_parameters(remove_duplicate=False)):
-        if id(old) not in replacements:  # tied parameters stay tied
-            replacements[id(old)] = nn.Parameter(weights[name].to(device, copy=True), old.requires_grad)
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, replacements[id(old)])
+def make_parameters_plain(
+    model: nn.Module, weights: Weights, device: torch.device, own_attributes: dict[nn.Parameter, set[str]]
+) -> None:
+    """They may be half, empty, or views of the engine's buffers. They stay the objects that the caller knows."""
+    for name, parameter in model.named_parameters():
+        for attribute in vars(parameter).keys() - own_attributes.get(parameter, set()):
+            delattr(parameter, attribute)
+        parameter.grad = None
+        parameter.data = weights[name].to(device, copy=True)
     model.load_state_dict(weights)
 
 

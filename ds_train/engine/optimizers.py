@@ -1,27 +1,24 @@
-"""Makes the optimizer and the scheduler, from the recipe or the JSON."""
+"""Makes a job's optimizer and its schedule."""
 
 import inspect
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.runtime import lr_schedules
 from torch import nn
 from torch.optim import Optimizer
 
-from ds_train.config.engine_config import Component, EngineConfig
-from ds_train.errors import UserError, one_line, unknown_name
+from ds_train.errors import UserError, one_line
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 MakeScheduler = Callable[[Optimizer], Any]
 
-# ZeRO steps flat partitions, which is right only for a rule that treats each element on its own.
-_ELEMENTWISE = "Adam AdamW SGD Adagrad Adadelta Adamax ASGD NAdam RAdam RMSprop Rprop".split()
-_NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon")
 _WITH_FUSED_KERNELS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_KNOWN_PACKAGES = ("torch", "deepspeed", "funasr", "ds_train")
+_SETTING_ERRORS = (TypeError, ValueError, KeyError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -30,66 +27,71 @@ class Optimization:
 
     optimizer: MakeOptimizer
     scheduler: MakeScheduler | None = None
+    # Where the user gave the settings of each, for messages.
+    optimizer_source: str = "optim_conf"
+    scheduler_source: str = "scheduler_conf"
 
     @classmethod
     def from_instances(cls, optimizer: Optimizer, scheduler: Any) -> "Optimization":
-        """For objects that the caller has made already. Frozen parameters are taken out, as ZeRO requires."""
-        for group in optimizer.param_groups:
-            group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
-        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
-        if scheduler is None:
-            return cls(lambda _: optimizer)
+        """For objects that the caller has made already."""
         return cls(lambda _: optimizer, lambda _: scheduler)
 
-    def overridden_by(self, config: EngineConfig, total_steps: int) -> "Optimization":
-        """With the JSON's optimizer and scheduler, where it names them."""
-        result = self
-        if config.optimizer:
-            result = replace(result, optimizer=_optimizer_from_json(config.optimizer))
-        if config.scheduler:
-            result = replace(result, scheduler=_scheduler_from_json(config.scheduler, total_steps))
-        return result
+    @property
+    def can_be_rehearsed(self) -> bool:
+        """Whether a spare optimizer and scheduler can be made and played with, and touch nothing of the caller's."""
+        if self.scheduler is not None and not _is_self_contained(self.scheduler):
+            return False
+        return _is_self_contained(self.optimizer)
 
-    def make_optimizer(self, parameters: list[nn.Parameter], stage: int = 0) -> Optimizer:
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         try:
             optimizer = self.optimizer(parameters)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"the optimizer refuses its settings (optim_conf): {one_line(error)}") from error
-        name = type(optimizer).__name__
-        needs_closure = name == "LBFGS"
-        if needs_closure or (stage > 0 and name in _NOT_ELEMENTWISE):
-            raise UserError(f"the optimizer {name} cannot run at ZeRO stage {stage}; use Adam, AdamW or SGD")
+        except (*_SETTING_ERRORS, RuntimeError) as error:
+            raise UserError(
+                f"the optimizer refuses its settings ({self.optimizer_source}): {one_line(error)}"
+            ) from error
+        if not isinstance(optimizer, Optimizer):
+            raise UserError(f"the optimizer must be a torch.optim.Optimizer, and {type(optimizer).__name__} is not")
         return optimizer
+
+    def make_schedule(self, optimizer: Optimizer) -> "Schedule":
+        if self.scheduler is None:
+            return Schedule(None, optimizer)
+        try:
+            scheduler = self.scheduler(optimizer)
+        except _SETTING_ERRORS as error:
+            raise self.scheduler_error(error) from error
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise UserError(
+                f"ReduceLROnPlateau ({self.scheduler_source}) needs a metric, and the scheduler is stepped without "
+                "one; use another"
+            )
+        return Schedule(scheduler, optimizer)
+
+    def scheduler_error(self, error: Exception) -> UserError:
+        return UserError(f"the scheduler refuses its settings ({self.scheduler_source}): {one_line(error)}")
 
 
 class Schedule:
     """The learning rate as a function of the updates made. Resuming replays it, so it has no state to save."""
 
-    def __init__(self, make_scheduler: MakeScheduler | None, optimizer: Optimizer, updates: int = 0) -> None:
+    def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
         self.updates = 0
+        self.scheduler = scheduler  # None for a constant rate
         self._optimizer = optimizer
-        self._scheduler = None
-        if make_scheduler is not None:
-            try:
-                self._scheduler = make_scheduler(optimizer)
-            except (TypeError, ValueError, KeyError) as error:
-                raise UserError(f"the scheduler refuses its settings (scheduler_conf): {one_line(error)}") from error
-        if isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            raise UserError("ReduceLROnPlateau needs a metric, and the scheduler is stepped without one; use another")
-        self.advance(updates)
 
     @property
     def lr(self) -> float:
-        return float(self._optimizer.param_groups[0]["lr"])
+        return float(self._optimizer.param_groups[0].get("lr") or 0.0)  # some optimizers choose their own
 
     def advance(self, updates: int = 1) -> None:
         self.updates += updates
-        if self._scheduler is None:
+        if self.scheduler is None:
             return
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # torch cannot see the steps that DeepSpeed takes
             for _ in range(updates):
-                self._scheduler.step()
+                self.scheduler.step()
 
 
 def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -> MakeOptimizer:
@@ -100,27 +102,30 @@ def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -
     return partial(kind, **options)
 
 
-def _optimizer_from_json(optimizer: Component) -> MakeOptimizer:
-    by_lowercase = {name.lower(): name for name in _ELEMENTWISE}
-    name = by_lowercase.get(optimizer.name.lower())
-    if name is None:
-        raise unknown_name("DeepSpeed config: optimizer.type", optimizer.name, _ELEMENTWISE)
-
-    options = dict(optimizer.options)
-    if name in ("Adam", "AdamW"):
-        # As DeepSpeed reads them: the decay is decoupled unless told otherwise, and there is none by default.
-        options.pop("torch_adam", None)
-        if options.pop("adam_w_mode", True):
-            name = "AdamW"
-        options.setdefault("weight_decay", 0.0)
-    return fused_if_possible(getattr(torch.optim, name), options)
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _scheduler_from_json(scheduler: Component, total_steps: int) -> MakeScheduler:
-    kind = getattr(lr_schedules, scheduler.name, None) or getattr(torch.optim.lr_scheduler, scheduler.name, None)
-    if not inspect.isclass(kind):
-        raise unknown_name("DeepSpeed config: scheduler.type", scheduler.name, lr_schedules.VALID_LR_SCHEDULES)
-    options = dict(scheduler.options)
-    if "total_num_steps" in inspect.signature(kind).parameters:
-        options.setdefault("total_num_steps", total_steps)
-    return partial(kind, **options)
+def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
+    """This one, and those that it wraps, outermost first."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            members = [value]
+            if isinstance(value, list | tuple):
+                members = list(value)
+            found += [member for member in members if isinstance(member, Optimizer) and member not in found]
+    return found
+
+
+def _is_self_contained(factory: Callable[..., Any]) -> bool:
+    """A library's class with plain values. A function, or a tensor among the values, may carry state between calls."""
+    if isinstance(factory, partial):
+        return _is_plain([*factory.args, *factory.keywords.values()]) and _is_self_contained(factory.func)
+    return inspect.isclass(factory) and factory.__module__.partition(".")[0] in _KNOWN_PACKAGES
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(_is_plain(item) for item in value)
+    return isinstance(value, int | float | str | None)

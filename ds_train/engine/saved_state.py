@@ -33,30 +33,16 @@ class SplitTensor:
 class OptimizerState:
     """An optimizer's state, by parameter name."""
 
-    moments: dict[str, dict[str, SplitTensor]] = field(default_factory=dict)  # such as "exp_avg" -> name -> values
-    scalars: dict[str, Any] = field(default_factory=dict)  # such as "step", alike for all parameters
+    # torch's state for each. Read from ZeRO's shards, what has a value for each element is a `SplitTensor`.
+    by_name: dict[str, dict[str, Any]] = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)  # what `optimizer.state` holds for no one parameter
+    state_dict: dict[str, Any] | None = None  # from stage 0, as the optimizer gave it
+    is_understood: bool = True  # false if it was not in torch's form, so that the first two are empty
 
     @classmethod
     def from_unsharded(cls, states: dict[str, dict[str, Any]]) -> "OptimizerState":
         """`states` has torch's state for each parameter name."""
-        # A parameter that is itself a scalar has moments without dimensions, so the other parameters decide.
-        moment_keys: set[str] = set()
-        for state in states.values():
-            moment_keys.update(key for key, value in state.items() if is_moment(value))
-
-        result = cls()
-        for name, state in states.items():
-            for key, value in state.items():
-                if key in moment_keys:
-                    result.append_moment(key, name, value.flatten())
-                elif value is not None:
-                    # A parameter that sometimes had no gradient has counted fewer steps.
-                    result.scalars[key] = max(value, result.scalars.get(key, value))
-        return result
-
-    def append_moment(self, key: str, name: str, part: torch.Tensor) -> None:
-        by_name = self.moments.setdefault(key, {})
-        by_name.setdefault(name, SplitTensor()).parts.append(part)
+        return cls(states)
 
 
 @dataclass(frozen=True)
@@ -74,11 +60,6 @@ class WrittenShards:
 
     sizes: dict[str, int] = field(default_factory=dict)  # by file name
     errors: list[OSError] = field(default_factory=list)
-
-
-def is_moment(value: object) -> bool:
-    """Whether this piece of an optimizer's state has a value for each element."""
-    return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
 def engine_record(extras: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ds_train.engine.layer_order import require_same_layer_order
 from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.step_counts import StepCounts, StepFlags
 from ds_train.metrics.totals import DeviceTotals, Totals
+from ds_train.model.buffers import BufferSnapshot
 
 _PHASES = ("forward_time", "backward_time", "optim_time")
 
@@ -48,7 +49,7 @@ def run_step(runner: BatchRunner, step: StepBatches, read_flags: Callable[[], St
     losses = []
     weights = []
 
-    with ExitStack() as accumulation:
+    with _restored_after_an_error(buffers_before), ExitStack() as accumulation:
         accumulation.enter_context(engine.accumulating())
         for number, batch in enumerate(step.batches, start=1):
             with runner.running(batch):
@@ -98,6 +99,16 @@ def _explain_skip(engine: Engine, step: StepBatches, losses: list[torch.Tensor])
     if engine.precision.scales_loss:
         return Skip(f"fp16 overflowed; the loss scale is now {engine.loss_scaler.scale:g}", is_routine=True)
     return Skip(f"the gradient is not finite on {', '.join(keys)}")
+
+
+@contextmanager
+def _restored_after_an_error(buffers: BufferSnapshot) -> Iterator[None]:
+    """A caller may catch it and train on, and then the step counts for nothing, like one that is skipped."""
+    try:
+        yield
+    except Exception:
+        buffers.restore()
+        raise
 
 
 @contextmanager

@@ -60,9 +60,10 @@ class Job:
         return Loaders(training, validation)
 
     @property
-    def total_steps(self) -> int:
+    def total_steps(self) -> int | None:
+        """None where the caller brings the batches."""
         if self.loaders.training is None:
-            return 0
+            return None
         return self.loaders.training.steps_per_epoch * self.settings.train_conf.max_epoch
 
     @property

@@ -10,6 +10,7 @@ from ds_train.config.engine_config import EngineConfig
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import hours
 from ds_train.engine import runtime
+from ds_train.engine.optimizer_checks import check_optimizer
 from ds_train.engine.optimizers import Optimization, Schedule
 from ds_train.log import log
 from ds_train.model.emulation import is_emulated
@@ -41,12 +42,13 @@ def print_overview(job: Job, precision: Precision, optimization: Optimization) -
             rows.append((name, _describe_corpus(loader.corpus, job.settings.seed)))
 
         steps = f"{training.steps_per_epoch:,} steps per epoch, {job.settings.train_conf.max_epoch} epochs"
-        with distributed.together():
-            forecast = _forecast_learning_rate(optimization, job.model, job.total_steps)
-        if forecast.ends_in_warm_up:
-            warnings.append(forecast.text)
-        else:
-            steps += f"; {forecast.text}"
+        if optimization.can_be_rehearsed:
+            with distributed.together():
+                forecast = _rehearse(optimization, job)
+            if forecast.ends_in_warm_up:
+                warnings.append(forecast.text)
+            else:
+                steps += f"; {forecast.text}"
         rows.append(("steps", steps))
         if not job.loaders.validation:
             warnings.append("there is no validation set, so the newest checkpoints count as the best")
@@ -99,11 +101,20 @@ def _filter_notes(corpus: Corpus) -> Iterator[str]:
             )
 
 
-def _forecast_learning_rate(optimization: Optimization, model: nn.Module, steps: int) -> _RateForecast:
-    """Plays the schedule on a scratch optimizer, to find the highest rate that the run reaches."""
-    optimizer = optimization.make_optimizer(trained_parameters(model))
+def _rehearse(optimization: Optimization, job: Job) -> _RateForecast:
+    """With a spare optimizer, which also finds mistakes in its settings before anything is written."""
+    optimizer = optimization.make_optimizer(trained_parameters(job.model))
+    check_optimizer(optimizer, job.model, job.engine_config)
     wanted = float(optimizer.param_groups[0]["lr"])
-    schedule = Schedule(optimization.scheduler, optimizer)
+    schedule = optimization.make_schedule(optimizer)
+    try:
+        return _forecast_learning_rate(schedule, wanted, job.total_steps or 0)
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:  # such as a schedule that ends too soon
+        raise optimization.scheduler_error(error) from error
+
+
+def _forecast_learning_rate(schedule: Schedule, wanted: float, steps: int) -> _RateForecast:
+    """Plays the schedule, to find the highest rate that the run reaches."""
     highest = schedule.lr
     is_still_rising = False
     for _ in range(min(steps, _LONGEST_REPLAY) - 1):

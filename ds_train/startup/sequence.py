@@ -8,6 +8,7 @@ from ds_train import log as logs
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
+from ds_train.engine.json_optimization import overridden_by_json
 from ds_train.engine.optimizers import Optimization
 from ds_train.hooks.base import Hook
 from ds_train.log import log
@@ -72,7 +73,8 @@ def _prepare(job: Job, cleanup: ExitStack) -> tuple[Precision, Optimization]:
     if job.weights_may_differ:
         distributed.synchronize_params(job.model)
     _apply_passes(job, cleanup)
-    optimization = job.optimization.overridden_by(job.engine_config, job.total_steps)
+    with distributed.together():
+        optimization = overridden_by_json(job.optimization, job.engine_config, job.total_steps)
     print_overview(job, precision, optimization)
     return precision, optimization
 

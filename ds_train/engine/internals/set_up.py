@@ -1,5 +1,6 @@
 """Corrections to how DeepSpeed starts, and to what it leaves in a model."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import deepspeed
 import torch
 from torch import nn
 
-from ds_train import torch_internals
+from ds_train import patching, torch_internals
 from ds_train.engine.internals.partitions import is_sharded
 
 _STAGE_3_ATTRIBUTE = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|parameters|params)")
@@ -22,9 +23,22 @@ def skip_shared_memory_op() -> None:
     compatible_ops["deepspeed_shm_comm"] = False
 
 
-def torch_optimizer(engine: Any) -> torch.optim.Optimizer:
-    """Without the wrapper that DeepSpeed adds for ZeRO or for half weights."""
-    return getattr(engine.optimizer, "optimizer", engine.optimizer)
+def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
+    """DeepSpeed's engine, around this very optimizer, which has taken no step."""
+    with patching.Patches() as patches:
+        # With half weights at stage 0, DeepSpeed would take a step on zero gradients, to allocate the state.
+        patches.replace(optimizer, "step", lambda: None)
+        if isinstance(optimizer, torch.optim.Adagrad):
+            # ZeRO makes a plain Adagrad from these, to take the place of any subclass.
+            accepted = inspect.signature(torch.optim.Adagrad).parameters
+            defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+            patches.replace(optimizer, "defaults", defaults)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    if engine.zero_optimization_stage() > 0 and engine.optimizer.optimizer is not optimizer:
+        optimizer.state.update(engine.optimizer.optimizer.state)
+        patching.replace(engine.optimizer, "optimizer", optimizer)
+    return engine
 
 
 def share_masters_with_weights(engine: Any) -> None:

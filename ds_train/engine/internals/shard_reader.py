@@ -16,7 +16,8 @@ from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
 
 from ds_train.checkpoint.weights import Weights, load_file
-from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record, is_moment
+from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record
+from ds_train.engine.storable import from_storable
 from ds_train.errors import UserError
 
 # Shards hold instances of these. They are plain data, and safe to load.
@@ -77,34 +78,48 @@ def _read_unsharded_optimizer(model: dict[str, Any]) -> tuple[Weights, Optimizer
         tensors = [master.detach() for group in saved["fp32_groups"] for master in group]
         masters = dict(zip(names, tensors, strict=True))
         saved = saved["optimizer_state_dict"]
-    states = {names[number]: state for number, state in saved["state"].items()}
-    return masters, OptimizerState.from_unsharded(states)
+    saved = from_storable(saved)
+    if "state" not in saved:
+        return masters, OptimizerState(state_dict=saved, is_understood=False)
+    by_name = {name: saved["state"][number] for number, name in enumerate(names) if number in saved["state"]}
+    return masters, OptimizerState(by_name, _shared_state(saved["state"]), saved)
+
+
+def _shared_state(states: dict[Any, Any]) -> dict[str, Any]:
+    return {key: value for key, value in states.items() if isinstance(key, str)}
 
 
 def _read_sharded_optimizer(model: dict[str, Any], shards: list[dict[str, Any]]) -> tuple[Weights, OptimizerState]:
     shapes = {name: shape for group in model["param_shapes"] for name, shape in group.items()}
     masters: dict[str, SplitTensor] = defaultdict(SplitTensor)
-    optimizer = OptimizerState()
+    by_name: dict[str, dict[str, Any]] = defaultdict(dict)
     for shard in shards:
         if shard["zero_stage"] == 3:
             flat_masters = shard["fp32_flat_groups"]
-            states = shard["optimizer_state_dict"]["state"]
+            saved = from_storable(shard["optimizer_state_dict"])
             fragments = _fragments_at_stage_3(shapes, flat_masters, ranks=len(shards))
         else:
             flat_masters = shard["single_partition_of_fp32_groups"]
-            states = shard["base_optimizer_state"]["state"]
+            saved = from_storable(shard["base_optimizer_state"])
             fragments = _fragments_at_stages_1_and_2(shard)
 
+        states = saved.get("state", {})
         for name, group, elements in fragments:
-            masters[name].parts.append(flat_masters[group].detach()[elements])
+            master = flat_masters[group].detach()
+            masters[name].parts.append(master[elements])
             for key, value in states.get(group, {}).items():
-                if is_moment(value):
-                    optimizer.append_moment(key, name, value[elements])
-                elif value is not None:
-                    optimizer.scalars[key] = value
+                if _has_a_value_for_each_element(value, master):
+                    by_name[name].setdefault(key, SplitTensor()).parts.append(value[elements])
+                else:
+                    by_name[name].setdefault(key, value)
 
     whole_masters = {name: masters[name].read_whole(shape) for name, shape in shapes.items()}
-    return whole_masters, optimizer
+    return whole_masters, OptimizerState(dict(by_name), _shared_state(states), is_understood="state" in saved)
+
+
+def _has_a_value_for_each_element(value: object, master: torch.Tensor) -> bool:
+    # At stages 1 and 2 the master is saved without its padding, and the state with it.
+    return isinstance(value, torch.Tensor) and value.dim() == 1 and len(value) >= len(master)
 
 
 def _fragments_at_stages_1_and_2(shard: dict[str, Any]) -> Iterator[_Fragment]:

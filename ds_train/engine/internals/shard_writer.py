@@ -6,19 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+from torch import nn
+from torch.optim import Optimizer
 
 from ds_train import patching
 from ds_train.distributed import save_tensors
 from ds_train.engine.saved_state import WrittenShards
+from ds_train.engine.storable import to_storable
 
 
-def write_shards(engine: Any, folder: Path, client_state: dict[str, Any]) -> WrittenShards:
+def write_shards(
+    engine: Any, optimizer: Optimizer, not_stepped: list[nn.Parameter], folder: Path, client_state: dict[str, Any]
+) -> WrittenShards:
     """Collective. The folder's name is the checkpoint's tag."""
     writer = _ErrorHoldingWriter()
     patching.replace(engine, "checkpoint_engine", writer)
     # DeepSpeed would copy zero_to_fp32.py into every checkpoint. It also installs that script as a command.
     patching.replace(engine, "_copy_recovery_script", lambda path: None)
-    engine.save_checkpoint(str(folder.parent), folder.name, client_state, save_latest=False)
+    with patching.Patches() as patches:
+        patches.wrap(optimizer, "state_dict", lambda state_dict: to_storable(state_dict()))
+        # Stage 3 saves what the optimizer steps and what is frozen, and would leave out any other parameter.
+        for parameter in not_stepped:
+            patches.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        engine.save_checkpoint(str(folder.parent), folder.name, client_state, save_latest=False)
     return writer.written
 
 

@@ -1,13 +1,49 @@
-"""Two things that a step needs, and for which DeepSpeed has no setting."""
+"""What a step needs, and DeepSpeed has no setting for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from deepspeed.runtime.zero import parameter_offload
 
 from ds_train import patching
 
 
-def abandon_reduction(engine: Any) -> None:
-    """Let `coalesce_grad_reduction` be left without reducing. The engine cannot train after this."""
-    patching.replace(engine, "_flush_coalesced_reduction_zero12", lambda optimizer: None)
+@contextmanager
+def reducing_at_the_end(engine: Any) -> Iterator[None]:
+    """At stages 1 and 2. After an error nothing is reduced, since that would wait for ranks that are elsewhere."""
+    with patching.Patches() as patches, engine.coalesce_grad_reduction():
+        try:
+            yield
+        except BaseException:
+            patches.replace(engine, "_flush_coalesced_reduction_zero12", lambda optimizer: None)
+            raise
+
+
+def discard_unfinished_step(engine: Any) -> None:
+    """Forget the gradients so far, and all that a forward or a backward which failed has left half done."""
+    for timer in engine.timers.get_timers().values():
+        timer.reset()  # one that is running cannot be started
+    engine.zero_grad()
+    stage = engine.zero_optimization_stage()
+    if stage == 0:
+        return
+    zero = engine.optimizer
+    zero.exit_backward()
+    zero.zero_grad()
+    if stage == 3:
+        _release_what_stage_3_holds(zero, engine.module)
+
+
+def _release_what_stage_3_holds(zero: Any, model: Any) -> None:
+    for bucket in zero.ipg_buckets.values():
+        bucket.clear_params()
+    zero.parameter_offload.release_backward_leftovers()
+    zero.parameter_offload.partition_all_parameters()
+    # The modules whose forward is running. Between forwards that is the model alone.
+    modules = set(model.modules())
+    stack = parameter_offload.FWD_MODULE_STACK
+    stack[:] = [*(module for module in stack if module not in modules), model]
 
 
 def step_with_gradients_divided(engine: Any, divisor: float) -> None:
