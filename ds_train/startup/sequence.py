@@ -17,6 +17,7 @@ from ds_train.model.fast_layers import FAST_LAYERS
 from ds_train.model.passes import applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
+from ds_train.model.sparse import DENSE_GRADIENTS
 from ds_train.resume.start import find_start
 from ds_train.resume.state import PendingWork
 from ds_train.startup import checks
@@ -83,7 +84,7 @@ def _apply_passes(job: Job, cleanup: ExitStack) -> None:
     """Later passes wrap earlier ones. The engine adds the outermost, for precision."""
     train_conf = job.settings.train_conf
     device = runtime.device()
-    cleanup.enter_context(applied(job.model, job.passes, device))
+    cleanup.enter_context(applied(job.model, [DENSE_GRADIENTS, *job.passes], device))
     if train_conf.fast:
         names = cleanup.enter_context(applied(job.model, [*FAST_LAYERS, *job.fast_passes], device))
         if names:

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from ds_train.engine.optimizer_trial import FlatteningChanges, ZeroLayout, compare_whole_with_flat
 from tests.engine import rules
 from tests.engine.rules import in_two_groups, plain, train_and_resume
 from tests.support import toy
@@ -100,6 +101,35 @@ def test_a_count_of_calls_is_refused_where_zero_calls_once_for_each_group(tmp_pa
     assert "cannot run at ZeRO stage 1" in run(train_and_resume, tmp_path / "two", optimizer, 1).value
     optimizer = partial(rules.CountsCalls, lr=0.01)
     assert_close(run(train_and_resume, tmp_path / "one", optimizer, 1).value, plain(optimizer, epochs=1), 2e-6)
+
+
+class WithTable(toy.Toy):
+    def __init__(self, sparse):
+        super().__init__()
+        self.table = torch.nn.Embedding(3, 5, sparse=sparse)
+
+    def forward(self, x, y, route):
+        return super().forward(x + self.table(y), y)
+
+
+def test_a_sparse_embedding_trains_as_a_dense_one(tmp_path):
+    actual, _ = run(toy.train, tmp_path, toy.batches(3), model=WithTable(sparse=True)).value
+    assert_close(actual, toy.plain_loop(toy.batches(3), per_step=1, model=WithTable(sparse=False))[0], 1e-6)
+
+
+def test_the_trial_tells_rules_apart_on_tensors_too_large_to_copy():
+    def is_refused(kind):
+        shapes = [(3000, 700), (700,), (700, 700), (700, 700), (8, 700, 15), ()]
+        optimizer = kind([torch.nn.Parameter(torch.empty(shape)) for shape in shapes], lr=0.0)
+        try:
+            compare_whole_with_flat(optimizer, ZeroLayout(3, 8, False, 10**4), torch.device("cpu"))
+        except FlatteningChanges:
+            return True
+        return False
+
+    elementwise = [partial(rules.Lion, beta=0.99), rules.Adafactor, rules.DecayingAdagrad, torch.optim.RAdam]
+    assert not any(map(is_refused, [*elementwise, partial(torch.optim.AdamW, fused=True)]))
+    assert all(map(is_refused, [rules.Lars, rules.DecaysMatrices, rules.CountsCalls, torch.optim.Adafactor]))
 
 
 def some_of(kind, parameters):
