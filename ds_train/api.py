@@ -64,7 +64,10 @@ def train(
     settings = parse_settings(recipe)
     warn_of_unknown_keys(recipe)
     if settings.train_conf.decodes:
-        raise UserError("error rates need a FunASR model; report your own measure in `stats`, or from a hook")
+        raise UserError(
+            "error rates need a FunASR model. Report your own measure in `stats`, and rank by its name; "
+            "a stat called cer or wer goes by model_cer or model_wer."
+        )
 
     engine_config = load_engine_config(settings, str(deepspeed_config or ""))
     _warn_of_unused_arguments(engine_config, optimizer, scheduler)

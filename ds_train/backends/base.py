@@ -14,6 +14,7 @@ from ds_train.config.settings import Settings
 from ds_train.data.plan import Planner
 from ds_train.engine.optimizers import Optimization
 from ds_train.model.passes import Pass
+from ds_train.resume.origins import Origins
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import Transcriber
 from ds_train.speech.vocabulary import Vocabulary
@@ -31,8 +32,8 @@ class SpeechModel(ABC):
         """A hash of the token list. Resuming is refused if it has changed."""
 
     @abstractmethod
-    def load_initial_weights(self, settings: Settings) -> bool:
-        """Returns whether the run starts from trained weights."""
+    def load_initial_weights(self, settings: Settings) -> Origins:
+        """Returns where each tensor's values are from, also if building the model has loaded them."""
 
     @abstractmethod
     def freeze(self, settings: Settings) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ds_train.checkpoint.storable import Lost, from_storable, leaves, map_leaves, to_storable
 from ds_train.engine.groups import Group, options_of
-from ds_train.engine.storable import Lost, from_storable, leaves, map_leaves, to_storable
 
 
 class GroupState:

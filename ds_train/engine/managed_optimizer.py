@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ds_train import distributed
+from ds_train.checkpoint.storable import Lost, leaves
 from ds_train.config.engine_config import EngineConfig
 from ds_train.data.seeds import derive_seed, random_state_kept, seed_all
 from ds_train.engine import groups, restoring, rewinding, runtime
@@ -18,7 +19,6 @@ from ds_train.engine.optimizer_checks import check_optimizer, is_known
 from ds_train.engine.optimizer_trial import state_keys
 from ds_train.engine.optimizers import Optimization, optimizers_within, parameters_of
 from ds_train.engine.saved_state import OptimizerState, SavedState, engine_record
-from ds_train.engine.storable import Lost, leaves
 from ds_train.errors import one_line
 from ds_train.log import log
 from ds_train.model.parameters import trained_parameters

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ds_train.checkpoint.storable import leaves, map_leaves
 from ds_train.engine.internals.partitions import Partition
 from ds_train.engine.optimizers import optimizers_within
 from ds_train.engine.saved_state import OptimizerState, SplitTensor
-from ds_train.engine.storable import leaves, map_leaves
 
 Shapes = dict[str, torch.Size]  # of the parameters that the optimizer steps, in its order
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from ds_train.checkpoint import damage
-from ds_train.checkpoint.folder import RunFolder
-from ds_train.checkpoint.ledger import SHARDS
+from ds_train.checkpoint.folder import NEWEST, RunFolder
+from ds_train.checkpoint.ledger import SHARDS, DamagedLedger
 from ds_train.checkpoint.weights import Weights, load_weights, without_wrapper_prefix
 from ds_train.engine.internals.shard_reader import read_shards
 from ds_train.engine.saved_state import engine_record
 from ds_train.errors import UserError
 from ds_train.log import log
 
-__all__ = ["frozen_weights", "read_shards", "read_whole_weights"]
+__all__ = ["read_shards", "read_whole_weights", "with_frozen_weights"]
 
 
 def read_whole_weights(folder: Path, name: str) -> Weights:
@@ -29,13 +29,30 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
     if not run.ledger.leaves_out_frozen:
         return weights
 
-    lacking = frozen_weights(run, weights)
+    lacking = _frozen_weights(run, weights)
     if lacking is None:
         raise UserError(f"{path} was saved without its frozen tensors, and no shards in {folder / SHARDS} hold them")
     return lacking | weights
 
 
-def frozen_weights(run: RunFolder, weights: Weights) -> Weights | None:
+def with_frozen_weights(path: Path, weights: Weights) -> Weights | None:
+    """The weights of any file, and what an output folder around it left out of them. None if that is not to be had."""
+    path = path.resolve()
+    if not path.name.startswith(NEWEST):
+        return weights
+    try:
+        run = RunFolder(path.parent)
+    except DamagedLedger:
+        return None
+    if not run.ledger.leaves_out_frozen:
+        return weights
+    lacking = _frozen_weights(run, weights)
+    if lacking is None:
+        return None
+    return lacking | weights
+
+
+def _frozen_weights(run: RunFolder, weights: Weights) -> Weights | None:
     """What one of the run's weight files lacks, from its shards. None if those are gone, or have other values now."""
     for point in run.ledger.resume:
         path = run.locate(f"{SHARDS}/{point.tag}")

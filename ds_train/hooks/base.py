@@ -90,14 +90,14 @@ class Hooks:
         """Before the first step, so that no work is lost to a state that cannot be stored."""
         for name, state in self._states_so_far().items():
             try:
-                hook_state.encode(state, _place(name))
+                hook_state.encode(state, _class_name(name))
             except TypeError as error:
                 raise UserError(f"{error}. Use numbers, text, tensors and arrays, in dicts and lists.") from error
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         for name, hook in self._hooks.items():
             if name in states:
-                hook.load_state_dict(hook_state.own_copy(states[name]))
+                hook.load_state_dict(hook_state.decode(states[name]))
 
     def close(self) -> None:
         """One that fails does not keep the others open."""
@@ -127,15 +127,14 @@ def _encode_all(states: Mapping[str, Any]) -> dict[str, Any]:
     for name, state in states.items():
         try:
             if state:
-                encoded[name] = hook_state.encode(state, _place(name))
+                encoded[name] = hook_state.encode(state, _class_name(name))
         except TypeError as error:
             warn_once(f"{error}. That hook's state is not saved, and a resumed run will not give it back.")
     return encoded
 
 
-def _place(name: str) -> str:
-    class_name = name.partition("/")[2].rstrip("+")
-    return f"{class_name}.state_dict()"
+def _class_name(name: str) -> str:
+    return name.partition("/")[2].rstrip("+")
 
 
 def hook_from_recipe(entry: Mapping[str, Any]) -> Hook:

@@ -8,7 +8,7 @@ from torch import nn
 from ds_train import distributed
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState
-from ds_train.engine.shards import read_shards
+from ds_train.engine.shards import read_shards, with_frozen_weights
 from ds_train.errors import UserError
 from ds_train.log import log
 from ds_train.resume import changes, finding, takeover
@@ -21,6 +21,7 @@ class Start:
 
     state: RunState
     saved: SavedState | None = None
+    source: Path | None = None
 
 
 def find_start(
@@ -62,7 +63,7 @@ def find_start(
 
     log.info(f"resuming from {source}: {state.progress.epoch} epochs and {state.progress.step} steps are done")
     changes.adapt_to_changed_data(state, fingerprints, slices)
-    return Start(state, saved)
+    return Start(state, saved, source)
 
 
 def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[RunState, SavedState]:
@@ -70,6 +71,7 @@ def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[R
         saved = read_shards(source)
     else:
         saved = takeover.read_single_file(source, model)
+        saved = replace(saved, weights=with_frozen_weights(source, saved.weights) or saved.weights)
     if CLIENT_KEY not in saved.extras:
         saved = takeover.convert_funasr_state(saved, source)
     state = RunState.from_plain_values(saved.extras[CLIENT_KEY]["run"])

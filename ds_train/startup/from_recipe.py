@@ -44,7 +44,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         backend.check_for_training(recipe)
         optimization = backend.optimization(settings)
         model = backend.build_model(recipe)
-        starts_trained = model.load_initial_weights(settings)
+        origins = model.load_initial_weights(settings)
         model.freeze(settings)
         data = _open_data(model, settings)
         decoder = None
@@ -63,7 +63,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         decoder=decoder,
         assets=assets,
         vocabulary=model.vocabulary_fingerprint(),
-        starts_trained=starts_trained,
+        origins=origins,
     )
     return job, model
 

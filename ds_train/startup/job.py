@@ -16,6 +16,7 @@ from ds_train.data.seeds import fingerprint_of
 from ds_train.engine.optimizers import Optimization
 from ds_train.loop.validation import Decoder
 from ds_train.model.passes import Pass
+from ds_train.resume.origins import Origins
 from ds_train.resume.state import Fingerprints
 
 
@@ -42,7 +43,7 @@ class Job:
     decoder: Decoder | None = None  # for error rates in validation
     assets: Assets = field(default_factory=dict)  # files for the output folder
     vocabulary: str = ""  # a fingerprint of the token list
-    starts_trained: bool = False  # if so, it is validated before the first step
+    origins: Origins | None = None  # of its weights; None for a caller's own model
     weights_may_differ: bool = False  # between ranks, as when a caller has made the model
 
     @cached_property

@@ -52,7 +52,7 @@ def print_overview(job: Job, precision: Precision, optimization: Optimization) -
         rows.append(("steps", steps))
         if not job.loaders.validation:
             warnings.append("there is no validation set, so the newest checkpoints count as the best")
-    rows.append(("output", str(job.settings.output_dir)))
+    rows.append(("output", _describe_output(job)))
 
     width = max(len(label) for label, _ in rows)
     log.info("\n".join(f"{label:<{width}}  {text}" for label, text in rows))
@@ -90,6 +90,18 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
     if shown != corpus.size:
         text += f"; {shown:,} shown per epoch"
     return text
+
+
+def _describe_output(job: Job) -> str:
+    """With the files that go beside the weights, since users pass such a folder on."""
+    text = str(job.settings.output_dir)
+    if not job.assets:
+        return text
+    entries = []
+    for name in job.assets:
+        first_part, slash, _ = name.partition("/")
+        entries.append(first_part + slash)
+    return f"{text}, with {', '.join(dict.fromkeys(entries))}"
 
 
 def _filter_notes(corpus: Corpus) -> Iterator[str]:

@@ -18,7 +18,7 @@ from ds_train.model.passes import applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
 from ds_train.model.sparse import DENSE_GRADIENTS
-from ds_train.resume.start import find_start
+from ds_train.resume.start import Start, find_start
 from ds_train.resume.state import PendingWork
 from ds_train.startup import checks
 from ds_train.startup.hooks import make_hooks
@@ -43,7 +43,8 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         folder = _take_output_folder(job, cleanup)
         start = find_start(folder, train_conf.resume, job.model, job.fingerprints, job.loaders.slices)
         state = start.state
-        if start.saved is None and job.starts_trained:
+        _check_origins(job, start)
+        if start.saved is None and job.origins and job.origins.starts_trained:
             state.due = PendingWork(validation=True)  # score the trained weights before the first step
 
         # 3. Run the hardest batch once, while running out of memory can still be explained.
@@ -64,6 +65,8 @@ def rehearse(job: Job) -> Precision:
     with ExitStack() as cleanup:
         make_hooks(job.settings)
         precision, _ = _prepare(job, cleanup)
+        if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
+            job.origins.check(job.model)
         return _probe(job, precision)
 
 
@@ -101,6 +104,15 @@ def _take_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
     folder.ledger = distributed.from_master(folder.ledger)
     checks.require_shared_disk(folder.path)
     return folder
+
+
+def _check_origins(job: Job, start: Start) -> None:
+    if job.origins is None:
+        return
+    if start.saved is not None:
+        job.origins.note_checkpoint(job.model, start.saved.weights, str(start.source))
+    with distributed.together():
+        job.origins.check(job.model)
 
 
 def _probe(job: Job, precision: Precision) -> Precision:

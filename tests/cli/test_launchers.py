@@ -5,14 +5,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+import ds_train
+from ds_train import distributed
 from ds_train.distributed import free_port
-from tests.support.processes import ROOT, TIMEOUT, cli, wait_until
+from tests.support.processes import ROOT, TIMEOUT, cli, run, wait_until
 from tests.support.runs import PLAIN_SGD, assert_close, ledger, recipe
 
 BIN = Path(sys.executable).parent
@@ -86,6 +90,40 @@ def test_torchrun_on_two_nodes_of_one_rank(tmp_path, corpus, expected):
         assert (first.wait(TIMEOUT), second.wait(TIMEOUT)) == (0, 0), (tmp_path / "log").read_text()
     assert_close(tmp_path / "out/model.pt", expected, 1e-5)
     assert (tmp_path / "out/report.html").exists()
+
+
+class DiesOnce(ds_train.Hook):
+    every_rank = True
+
+    def before_step(self, run):
+        is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        if is_first_attempt and run.progress.epoch == 1 and run.progress.step_in_epoch and distributed.rank() == 1:
+            wait_until((run.output_dir / "model.pt.ep1").exists)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.matrix
+def test_torchrun_restarts_the_ranks_after_one_is_killed_and_they_resume(tmp_path, corpus, expected):
+    launcher = [BIN / "torchrun", "--nproc_per_node=2", "--max-restarts=1", f"--master_port={free_port()}", TRAIN]
+    dies = f"++train_conf.hooks=[{{_target_:{__name__}.DiesOnce}}]"
+    with started([*launcher, *arguments(corpus, tmp_path / "out", dies)], tmp_path / "log") as process:
+        assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
+    assert "resuming from" in (tmp_path / "log").read_text()
+    assert_close(tmp_path / "out/model.pt", expected, 1e-5)
+
+
+def join_late_if_rank_0():
+    """The others then find the last attempt's address for rank 0, unless each attempt has keys of its own."""
+    time.sleep(os.environ["RANK"] == "0")
+    distributed.initialize("gloo")
+    return distributed.all_reduce_mean(distributed.rank())
+
+
+def test_ranks_find_each_other_again_in_a_store_that_outlives_them():
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    env = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(store.port)}
+    for _ in range(2):
+        assert run(join_late_if_rank_0, ranks=2, env=env).value == 0.5
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")

@@ -1,6 +1,9 @@
 """A mistake prints one clear line, once, and every rank exits with status 2."""
 
 import importlib.util
+import os
+import resource
+import shutil
 
 import pytest
 
@@ -45,3 +48,31 @@ def without_funasr(*arguments):
 
 def test_a_recipe_without_funasr_says_what_to_install(tmp_path, corpus):
     run(without_funasr, *recipe(corpus, tmp_path)).refused("pip install", "funasr")
+
+
+def with_memory_capped(*arguments):
+    resource.setrlimit(resource.RLIMIT_DATA, (8 * 2**30, 8 * 2**30))
+    command_line(*arguments)
+
+
+WOULD_NEVER_END = {
+    "++train_data_set_list=pipe.jsonl": "pipe.jsonl is a pipe",
+    "++valid_data_set_list=list.txt": "pipe.jsonl is a pipe",
+    "++tokenizer_conf.token_list=pipe.jsonl": "pipe.jsonl is a pipe",
+    "++init_param=pipe.jsonl": "pipe.jsonl is a pipe",
+    "++train_data_set_list=/dev/zero": "/dev/zero is a pipe or a device",
+    "++dataset_conf.data_split_num=1000000000": "data_split_num=1000000000",
+    "++dataset_conf.num_workers=1000000": "num_workers=1000000",
+    "++train_data_set_list={train.jsonl:1e9}": "repeat factor",
+    "++train_conf.grad_clip=nan": "train_conf.grad_clip=nan",
+    "++optim_conf.weight_decay=nan": "optim_conf: NaN",
+}
+
+
+@pytest.mark.parametrize("override", WOULD_NEVER_END)
+def test_what_would_hang_fill_the_memory_or_turn_a_limit_off(tmp_path, corpus, override):
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    (tmp_path / "list.txt").write_text("pipe.jsonl\n")
+    shutil.copy(corpus / "train.jsonl", tmp_path)
+    finished = run(with_memory_capped, *recipe(corpus, tmp_path / "out", override), cwd=tmp_path)
+    finished.refused(WOULD_NEVER_END[override])

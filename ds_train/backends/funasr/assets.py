@@ -98,9 +98,12 @@ def _forget_outside_paths(config: Recipe) -> None:
 
 def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
     """The name that FunASR's released models use for such a file, if there is one."""
-    key = str(keys[-1])
+    key = needed_files.name_of(keys)
+    suffix = ".json" if path.suffix == ".json" else ".txt"  # FunASR reads a token list under no other
     if key == "token_list":
-        name = "tokens.json" if path.suffix == ".json" else "tokens.txt"  # FunASR reads no other suffix
+        name = f"tokens{suffix}"
+    elif key == "token_lists":
+        name = f"tokens{keys[-1]}{suffix}"
     else:
         without_braces = path.name.replace("{", "").replace("}", "")  # OmegaConf would read ${...} as a reference
         name = _USUAL_NAMES.get(key, without_braces)

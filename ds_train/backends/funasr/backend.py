@@ -23,6 +23,7 @@ from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
 from ds_train.engine.optimizers import Optimization
 from ds_train.errors import UserError
 from ds_train.model.parameters import freeze
+from ds_train.resume.origins import Origins
 
 
 class FunasrModel(SpeechModel):
@@ -43,7 +44,7 @@ class FunasrModel(SpeechModel):
         description = ascii((tokens, options["vocab_size"]))
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
-    def load_initial_weights(self, settings: Settings) -> bool:
+    def load_initial_weights(self, settings: Settings) -> Origins:
         return load_initial_weights(self._parts, settings)
 
     def freeze(self, settings: Settings) -> None:

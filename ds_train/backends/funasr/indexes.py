@@ -12,6 +12,7 @@ from funasr.register import tables
 from ds_train.backends.funasr import audio, chats
 from ds_train.backends.funasr.chat_lines import ChatLines
 from ds_train.data.dataset import Location
+from ds_train.speech.audio import default_key
 from ds_train.speech.index import ManifestIndex
 
 _REGISTERED_NAME = "DsTrainIndex"
@@ -70,7 +71,7 @@ class FunasrsOwnIndex:
 
     def location(self, row: int) -> Location:
         entry = entry_of(self._dataset, row)
-        key = entry.get("key") or Path(audio_of(entry) or str(row)).stem
+        key = entry.get("key") or default_key(audio_of(entry) or str(row))
         found = self._lines and self._lines.find(row)
         if not found:
             return Location(str(key), str(self.path), line=None)

@@ -15,9 +15,9 @@ from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
 
+from ds_train.checkpoint.storable import from_storable
 from ds_train.checkpoint.weights import Weights, load_file
 from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record
-from ds_train.engine.storable import from_storable
 from ds_train.errors import UserError
 
 # Shards hold instances of these. They are plain data, and safe to load.

@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ds_train import patching
+from ds_train.checkpoint.storable import to_storable
 from ds_train.distributed import save_tensors
 from ds_train.engine.saved_state import WrittenShards
-from ds_train.engine.storable import to_storable
 
 
 def write_shards(
