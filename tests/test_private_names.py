@@ -32,6 +32,8 @@ IN_MODULES = {
     "deepspeed.runtime.fp16.loss_scaler": ["LossScaler", "DynamicLossScaler"],
     "deepspeed.runtime.precision_config": ["DeepSpeedFP16Config.model_fields"],
     "deepspeed.runtime.zero.config": ["ZeroStageEnum", "DeepSpeedZeroConfig.model_fields"],
+    "deepspeed.runtime.zero.parameter_offload": ["FWD_MODULE_STACK"],
+    "deepspeed.runtime.zero.utils": ["ZERO_SUPPORTED_OPTIMIZERS"],
     "deepspeed.utils.tensor_fragment": ["fragment_address"],
     "funasr.datasets.audio_datasets.datasets": ["load_audio_text_image_video"],
     "funasr.datasets.audio_datasets.index_ds": ["IndexDSJsonlRankFull"],
@@ -72,7 +74,7 @@ ON_A_LOADER_ITERATOR = ["_shutdown_workers", "_workers"]
 IN_A_GRAD_SCALERS_STATE = ["_growth_tracker"]
 
 # Reached from a live engine, in fp16, by stage. `weight` is one of its parameters.
-ON_EVERY_ENGINE = ["engine._copy_recovery_script", "engine.checkpoint_engine"]
+ON_EVERY_ENGINE = ["engine._copy_recovery_script", "engine.checkpoint_engine", "engine.timers.get_timers"]
 ON_EVERY_ZERO_OPTIMIZER = [
     *(f"engine.optimizer.{name}" for name in ("optimizer", "override_loss_scale", "custom_loss_scaler", "loss_scale")),
     *(
@@ -80,6 +82,7 @@ ON_EVERY_ZERO_OPTIMIZER = [
         for name in ("dynamic", "raise_error_at_min_scale", "cur_scale", "cur_iter", "last_overflow_iter")
     ),
     "engine.optimizer.loss_scaler.cur_hysteresis",
+    "engine.optimizer.exit_backward",
 ]
 ON_AN_ENGINE = {
     0: ["engine.torch_autocast_z0_gradscaler"],
@@ -97,6 +100,9 @@ ON_AN_ENGINE = {
         "engine.optimizer.fp32_partitioned_groups_flat",
         "engine.optimizer.get_param_id",
         "engine.optimizer.grad_position",
+        "engine.optimizer.ipg_buckets",
+        "engine.optimizer.parameter_offload.release_backward_leftovers",
+        "engine.optimizer.parameter_offload.partition_all_parameters",
         "engine.module.ds_id",
         "weight.ds_id",
         "weight.ds_numel",
