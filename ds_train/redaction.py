@@ -1,23 +1,26 @@
 """The one place that knows what a secret looks like. Whatever is printed or written passes through `redacted`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _MASK = "***"
 
+# A setting's name is cut into words, and read together with its section's: `wandb.key`, `clientSecret`, `X-Auth`.
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _NAME_OF_A_SECRET = re.compile(
-    r"(.*_)?(password|passwd|secret|credentials?|authorization|(api|access|secret|private|wandb)_?key(_id)?)"
-    r"|(.*_)?(wandb|hf|hub|modelscope|auth|access|api)_?token"
+    r".*\b(password|passwd|pwd|secret|credential|auth|authorization|apikey)s?"
+    r"|.*\b(api|access|secret|private|wandb) key(s| id)?"
+    r"|.*\b(wandb|hf|hub|modelscope|auth|access|api) tokens?"
 )
-# Any other `*_token` is a key to some service or a word of a vocabulary. Its name and its value tell which.
-_NAME_OF_A_TOKEN = re.compile(r"(.*_)?token")
-_NAME_OF_A_WORD = re.compile(r"(.*_)?(bos|eos|sos|pad|unk|blank|sep|cls|mask|start|end|stop)_token")
-_LOOKS_LIKE_A_KEY = re.compile(r"[\w.+/=:-]{8,}", re.ASCII)
+# Any other token is a key to some service, or else a word of a vocabulary. Only a key is long and has digits.
+_NAME_OF_A_TOKEN = re.compile(r".*\btoken")
+_LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[^\s<>\[\]]{10,}", re.ASCII)
 _SHORTEST_SECRET_IN_TEXT = 6  # a shorter one would also match ordinary words and numbers
 
 _URL_AFTER_SCHEME = re.compile(r"://[^\s\"<>]+")
-_USER_AND_PASSWORD = re.compile(r"^://[^/?#]*@")
+# People paste passwords that hold a slash. What follows the colon is then no port.
+_USER_AND_PASSWORD = re.compile(r"^://([^/?#@:]*:(?!\d*[/?#]).*|[^/?#]*)@")
 _QUERY = re.compile(r"\?.+|#.*=.*")
 # An error about a connection quotes the URL without its host.
 _PATH_WITH_QUERY = re.compile(r"(?<![^\s'\"(])(/[^\s?]*)\?[^\s=]+=[^\s'\"]*")
@@ -27,49 +30,71 @@ _known_secrets: set[str] = set()
 
 def remember_secrets(settings: Any) -> None:
     """From now on, the secret values in these nested settings are hidden in any text."""
-    if isinstance(settings, list):
-        for item in settings:
-            remember_secrets(item)
-    if not isinstance(settings, Mapping):
-        return
-    for name, value in settings.items():
-        if not _is_secret(name, value):
-            remember_secrets(value)
-        elif len(str(value)) >= _SHORTEST_SECRET_IN_TEXT:
-            _known_secrets.add(str(value))
+    for _, value in _find_secrets(settings):
+        _known_secrets.update(text for text in _texts_in(value) if len(text) >= _SHORTEST_SECRET_IN_TEXT)
+
+
+def secret_settings(settings: Any) -> list[str]:
+    """The dotted names of those that `redacted` leaves out."""
+    return [name for name, _ in _find_secrets(settings)]
 
 
 def remember_secrets_in_arguments(words: Iterable[str]) -> None:
     """For overrides such as `++train_conf.wandb_token=...`, which an error may quote before they are parsed."""
     for word in words:
         dotted_name, _, value = word.partition("=")
-        name = dotted_name.lstrip("+~-").split(".")[-1]
-        remember_secrets({name: value.strip("'\"")})
+        remember_secrets({dotted_name: value.strip("'\"")})
 
 
 def has_secret(text: str) -> bool:
     return _redacted_text(text) != text
 
 
-def redacted(value: Any) -> Any:
+def redacted(value: Any, section: str = "") -> Any:
     """A copy of a text, or of nested settings, without secret settings and without URLs' passwords and queries."""
     if isinstance(value, str):
         return _redacted_text(value)
-    if isinstance(value, Mapping):
-        return {redacted(name): redacted(item) for name, item in value.items() if not _is_secret(name, item)}
     if isinstance(value, list | tuple):
-        return [redacted(item) for item in value]
-    return value
+        return [redacted(item, section) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    kept = {}
+    for key, item in value.items():
+        name = f"{section}{key}"
+        if not _is_secret(name, item):
+            kept[redacted(key)] = redacted(item, f"{name}.")
+    return kept
 
 
-def _is_secret(name: object, value: object) -> bool:
+def _find_secrets(value: Any, section: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _find_secrets(item, section)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            name = f"{section}{key}"
+            if _is_secret(name, item):
+                yield name, item
+            else:
+                yield from _find_secrets(item, f"{name}.")
+
+
+def _is_secret(dotted_name: str, value: object) -> bool:
     if value is None or isinstance(value, bool | float):
         return False
-    plain_name = str(name).lower().replace("-", "_")
-    if _NAME_OF_A_SECRET.fullmatch(plain_name):
+    words = " ".join(_WORD.findall(dotted_name)).lower()
+    if _NAME_OF_A_SECRET.fullmatch(words):
         return True
-    may_be_a_key = _NAME_OF_A_TOKEN.fullmatch(plain_name) and not _NAME_OF_A_WORD.fullmatch(plain_name)
-    return bool(may_be_a_key and isinstance(value, str) and _LOOKS_LIKE_A_KEY.fullmatch(value))
+    return bool(_NAME_OF_A_TOKEN.fullmatch(words) and isinstance(value, str) and _LOOKS_LIKE_A_KEY.fullmatch(value))
+
+
+def _texts_in(value: Any) -> list[str]:
+    """Of a section such as `auth: {user: ..., pass: ...}`, nothing: its values may be ordinary words."""
+    if isinstance(value, Mapping):
+        return []
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    return [str(value)]
 
 
 def _redacted_text(text: str) -> str:

@@ -43,6 +43,11 @@ def reset_parameter_table(module: nn.Module) -> None:
     patching.replace(module, "_parameters", dict(module._parameters.items()))
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper may never have run torch's constructor, and then has no such tables."""
+    return any(getattr(optimizer, table, None) for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
+
+
 def stop_reducing_gradients(model: DistributedDataParallel) -> None:
     model._remove_autograd_hooks()
 

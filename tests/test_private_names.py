@@ -69,6 +69,7 @@ IN_SOURCE_CODE = {
 }
 
 # Reached from objects of torch.
+ON_AN_OPTIMIZER = ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
 ON_A_MODULE = ["_buffers", "_parameters"]
 ON_A_LOADER_ITERATOR = ["_shutdown_workers", "_workers"]
 IN_A_GRAD_SCALERS_STATE = ["_growth_tracker"]
@@ -106,6 +107,7 @@ ON_AN_ENGINE = {
         "engine.module.ds_id",
         "weight.ds_id",
         "weight.ds_numel",
+        "weight.ds_tensor",
     ],
 }
 
@@ -146,6 +148,7 @@ def missing_on_objects_of_torch():
     iterator = iter(DataLoader([1], num_workers=1, multiprocessing_context="fork"))
     scaler_state = torch.amp.GradScaler("cpu").state_dict()
     return [
+        *(name for name in ON_AN_OPTIMIZER if lacks(torch.optim.SGD([nn.Parameter()]), name)),
         *(name for name in ON_A_MODULE if lacks(nn.Module(), name)),
         *(name for name in ON_A_LOADER_ITERATOR if lacks(iterator, name)),
         *(name for name in IN_A_GRAD_SCALERS_STATE if name not in scaler_state),

@@ -17,10 +17,12 @@ SECRET = "s3cr3tvalue"
     ("text", "expected"),
     [
         (f"https://me:{SECRET}@host/a.wav", "https://***@host/a.wav"),
-        (f"https://me:p@{SECRET}@host/a@b.wav failed", "https://***@host/a@b.wav failed"),
+        (f"https://me:p@/{SECRET}@host/a.wav failed", "https://***@host/a.wav failed"),
         (f"for url: http://host/a.wav?Signature={SECRET}&x=1 (404)", "for url: http://host/a.wav?*** (404)"),
         (f"oss://bucket/a.wav?{SECRET}", "oss://bucket/a.wav?***"),
         (f"exceeded with url: /a.wav?sig={SECRET} (Caused by", "exceeded with url: /a.wav?*** (Caused by"),
+        (f"https://me:p/{SECRET}#x@host/a.wav", "https://***@host/a.wav"),
+        ("http://host:8080/a@b.wav", None),
         ("is it 1/2? x=3, says me@host, at https://host/page#top", None),
     ],
 )
@@ -31,6 +33,9 @@ def test_text(text, expected):
 def test_settings_lose_their_secrets_and_keep_their_tokens():
     kept = {"eos_token": "endoftext", "blank_token": "<blank>", "max_token": 12345678, "token_list": ["a"], "key": "u1"}
     secrets = dict.fromkeys(["wandb_token", "HF_TOKEN", "token", "slack_token", "db_password", "api_key"], SECRET)
+    kept |= {"task_token": "transcribe", "lang_token": "<|zh_CN_2024|>"}
+    secrets |= dict.fromkeys(["clientSecret", "accessKeySecret", "db_pwd", "X-Auth", "sas_token"], f"sv=1&sig={SECRET}")
+    assert redacted({"wandb": {"key": SECRET, "project": "p"}, "wandb_tokens": [SECRET]}) == {"wandb": {"project": "p"}}
     assert redacted({"a": [kept | secrets], **secrets}) == {"a": [kept]}
 
 

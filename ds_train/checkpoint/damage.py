@@ -46,12 +46,19 @@ def of_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
 
 
 def of_asset(path: Path, written_size: int | None) -> str | None:
-    """Users may edit such a file, so another size alone is no damage. Earlier releases did not record the size."""
+    """Earlier releases did not record the size."""
     if not path.is_file():
         return f"{path} is missing"
     size = path.stat().st_size
     if size == 0 and written_size != 0:
         return f"{path} is empty"
-    if written_size and size < written_size and not path.read_bytes().endswith(b"\n"):
+    if written_size and size < written_size and not _may_have_been_edited(path):
         return f"{path} is cut short"
     return None
+
+
+def _may_have_been_edited(path: Path) -> bool:
+    """People do edit the code and the recipe. Half the code fails to load, and half a recipe lacks its last key."""
+    if path.suffix == ".yaml":
+        return b"\ninit_param:" in path.read_bytes()
+    return path.suffix == ".py"

@@ -30,6 +30,7 @@ BEST = "model.pt.best"
 METRICS = "metrics.jsonl"
 METRICS_CSV = "metrics.csv"
 LATEST = f"{SHARDS}/latest"
+_OTHER_OWN_NAMES = (RECIPE, METRICS, METRICS_CSV, SHARDS, "bad_data.jsonl", "train.log", "report.html", "tensorboard")
 
 Assets = Mapping[str, str | Path]  # name in the folder -> text to write, or a file to copy
 
@@ -107,7 +108,7 @@ class RunFolder:
             return
         problem = damage.of_tensor_file(self.locate(name))
         if problem:
-            raise UserError(f"{self.path}: {problem}. Choose another of its weight files.")
+            raise UserError(f"{self.path}: {problem}. Choose another of its weight files, or run its training again.")
 
     def asset_damage(self, name: str) -> str | None:
         return damage.of_asset(self.locate(name), self.ledger.asset_sizes.get(name))
@@ -264,8 +265,14 @@ class RunFolder:
                 files.remove(self.path / name)
 
 
+def is_reserved(name: str) -> bool:
+    """Whether a run writes a file of this name itself, so that no copied file may have it."""
+    first_part = Path(name).parts[0]
+    return first_part.startswith((NEWEST, LEDGER)) or first_part in _OTHER_OWN_NAMES
+
+
 def has_ledger(folder: Path) -> bool:
-    """The copy counts only beside shards: whoever deletes both the ledger and those means to start again."""
+    """The copy counts only beside the shards that it lists, so a folder that was emptied by hand is a new one."""
     if (folder / LEDGER).is_file():
         return True
     return (folder / LEDGER_COPY).is_file() and (folder / SHARDS).is_dir()

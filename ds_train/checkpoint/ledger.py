@@ -60,6 +60,7 @@ class Checkpoint(Record):
     name: str
     step: int
     scores: Scores = {}
+    is_lost: bool = False  # its file was deleted or damaged
 
 
 class ResumePoint(Record):
@@ -103,7 +104,7 @@ class Ledger(Record):
             values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{where} has format version {values['format_version']}; upgrade ds-train to open it")
-            return cls(**values)
+            return cls(**values | {"commit": values["commit"], "resume": values["resume"]})  # these must be there
         except (ValueError, ValidationError, KeyError, TypeError) as error:
             raise DamagedLedger(where, "damaged") from error
 
@@ -118,7 +119,10 @@ class Ledger(Record):
         return value
 
     def ranking(self) -> list[Checkpoint]:
-        """Best first. Of equals, the newer wins."""
+        """Best first, without those that are lost. Of equals, the newer wins."""
+        return [entry for entry in self._ranking_of_all() if not entry.is_lost]
+
+    def _ranking_of_all(self) -> list[Checkpoint]:
         return sorted(self.checkpoints, key=lambda entry: (self.badness(entry.scores), -entry.step))
 
     @property
@@ -129,14 +133,19 @@ class Ledger(Record):
         return ranking[0]
 
     def choose(self, count: int, by: str = "best") -> tuple[str, ...]:
-        """The names of the best or the last `count` checkpoints, to average."""
+        """The names of the best or the last `count` checkpoints, to average.
+
+        A worse one does not take the place of one that is lost, unless all of them are.
+        """
         if by == "best":
-            ranking = self.ranking()
+            ranking = self._ranking_of_all()
             scored = [entry for entry in ranking if self.badness(entry.scores) < math.inf]
             # One that could not be scored is used only if none could.
             candidates = scored or ranking
         else:
             candidates = list(reversed(self.checkpoints))
+        if all(entry.is_lost for entry in candidates[:count]):
+            candidates = [entry for entry in candidates if not entry.is_lost] or candidates
         return tuple(entry.name for entry in candidates[:count])
 
     def with_checkpoint(self, new: Checkpoint, metric: str, keep: int, scored_on: str) -> "Ledger":

@@ -1,42 +1,70 @@
-"""Puts back the files of an output folder that can be made again: the copies of weight files, and the assets."""
+"""Brings an output folder up to date at a start: its ranking, the copies of its weight files, and its assets."""
 
 import filecmp
 from pathlib import Path
 
 from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import BEST, NEWEST, Assets, RunFolder, write_assets
+from ds_train.checkpoint.ledger import Checkpoint, Ledger, first_set
+from ds_train.config.settings import TrainSettings
 from ds_train.log import log
 
 
-def repair(folder: RunFolder, assets: Assets) -> None:
-    """The caller holds the folder's lock. A folder that is whole is not touched."""
+def repair(folder: RunFolder, assets: Assets, settings: TrainSettings) -> None:
+    """The caller holds the folder's lock. A folder that is whole, and ranked as the settings say, is not touched."""
     if not folder.ledger.resume:
         return
-    lost = _lost_copies(folder) | _lost_assets(folder, assets)
-    if not lost:
+    ledger = with_losses_noted(folder, _ranked_as_asked(folder.draft(), settings))
+    files = _copies_to_make(folder, ledger) | _lost_assets(folder, assets)
+    if not files and ledger == folder.draft():
         return
-    write_assets(lost, folder.staging)
-    ledger = folder.draft()
-    sizes = {name: (folder.staging / name).stat().st_size for name in lost if name in assets}
+    write_assets(files, folder.staging)
+    sizes = {name: (folder.staging / name).stat().st_size for name in files if name in assets}
     names = tuple(dict.fromkeys([*ledger.assets, *sizes]))
     folder.commit(ledger.updated(assets=names, asset_sizes=ledger.asset_sizes | sizes))
 
 
-def _lost_copies(folder: RunFolder) -> dict[str, str | Path]:
-    ledger = folder.ledger
-    if ledger.best is None:
+def with_losses_noted(folder: RunFolder, ledger: Ledger) -> Ledger:
+    """A weight file that is gone must not be the best, nor take the place of a whole one among those kept."""
+    checkpoints = []
+    for entry in ledger.checkpoints:
+        is_lost = bool(damage.at_a_glance(folder.path / entry.name))
+        if is_lost and folder.ledger.best == entry:
+            is_lost = bool(damage.at_a_glance(folder.path / BEST))
+        checkpoints.append(entry.model_copy(update={"is_lost": is_lost}))
+    return ledger.updated(checkpoints=tuple(checkpoints))
+
+
+def _ranked_as_asked(ledger: Ledger, settings: TrainSettings) -> Ledger:
+    stat = settings.avg_keep_nbest_models_type
+    if not ledger.checkpoints or stat not in first_set(ledger.checkpoints[-1].scores):
+        return ledger
+    ranked = ledger.updated(ranked_by=stat, higher_is_better=settings.own_stat_is_higher_better)
+    if ranked != ledger:
+        log.info(f"the checkpoints that are kept are ranked again, by {stat}")
+    return ranked
+
+
+def _copies_to_make(folder: RunFolder, ledger: Ledger) -> dict[str, str | Path]:
+    best = ledger.best
+    if best is None:
         return {}
-    lost: dict[str, str | Path] = {}
-    for name, original in ((NEWEST, ledger.checkpoints[-1]), (BEST, ledger.best)):
-        problem = damage.at_a_glance(folder.path / name)
-        if not problem:
-            continue
-        if damage.of_tensor_file(folder.path / original.name):
-            log.warning(f"{problem}, and {original.name}, of which it was a copy, is not whole either")
-        else:
-            log.warning(f"{problem}, and is copied again from {original.name}")
-            lost[name] = folder.path / original.name
-    return lost
+    copies = _copy_if_damaged(folder, NEWEST, ledger.checkpoints[-1]) | _copy_if_damaged(folder, BEST, best)
+    earlier_best = folder.ledger.best
+    if earlier_best and earlier_best.name != best.name and not damage.of_tensor_file(folder.path / best.name):
+        copies[BEST] = folder.path / best.name
+    return copies
+
+
+def _copy_if_damaged(folder: RunFolder, name: str, original: Checkpoint) -> dict[str, str | Path]:
+    problem = damage.of_tensor_file(folder.path / name)
+    if not problem:
+        return {}
+    if damage.of_tensor_file(folder.path / original.name):
+        log.warning(f"{problem}, and {original.name}, of which it was a copy, is not whole either")
+        return {}
+    log.warning(f"{problem}, and is copied from {original.name}")
+    return {name: folder.path / original.name}
 
 
 def _lost_assets(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:

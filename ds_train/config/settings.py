@@ -190,6 +190,10 @@ class TrainSettings(Section):
         return self.avg_keep_nbest_models_type not in USUAL_STATS
 
     @property
+    def own_stat_is_higher_better(self) -> bool:
+        return self.ranks_by_own_stat and bool(self.higher_is_better)
+
+    @property
     def ranks_by_error_rate(self) -> bool:
         return self.avg_keep_nbest_models_type in ("cer", "wer")
 

@@ -9,7 +9,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch import nn
 
 from ds_train.checkpoint.weights import Weights, plain_copy
-from ds_train.engine.internals.partitions import is_sharded
+from ds_train.engine.internals.partitions import is_sharded, own_part
 
 Masters = dict[torch.Tensor, torch.Tensor]  # for each parameter, its fp32 master
 
@@ -44,6 +44,18 @@ def overwrite_weights(model: nn.Module, weights: Weights) -> None:
         if name in weights and isinstance(tensor, torch.Tensor):
             with _gathered(tensor, modifier_rank=0):
                 tensor.data.copy_(weights[name])
+
+
+class WeightSnapshot:
+    """A copy, on the host, of what this rank holds of the model's tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors = [own_part(tensor) for tensor in (*model.parameters(), *model.buffers())]
+        self._copies = [(tensor, tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
+
+    def restore(self) -> None:
+        for tensor, data, values in self._copies:
+            tensor.data = data.copy_(values)
 
 
 def make_parameters_plain(

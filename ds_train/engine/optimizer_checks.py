@@ -7,7 +7,7 @@ from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from torch import nn
 from torch.optim import Optimizer
 
-from ds_train import distributed
+from ds_train import distributed, torch_internals
 from ds_train.config.engine_config import EngineConfig
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import sub_group_size
@@ -32,6 +32,11 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module, config: EngineConfig
     _check_step(optimizer)
     if config.stage > 0 and not (is_known(optimizer) or _is_compiled_for_zero(optimizer)):
         _try_flattened(optimizer, model, config)
+    if config.stage > 0 and torch_internals.has_step_hooks(optimizer):
+        log.warning(
+            f"at ZeRO stage {config.stage} the optimizer's step hooks see flat pieces of the parameters. "
+            "If they look at norms or shapes, use stage 0."
+        )
 
 
 def _check_parameters(optimizer: Optimizer, model: nn.Module) -> None:

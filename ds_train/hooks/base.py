@@ -86,6 +86,14 @@ class Hooks:
         """As `state_dict`, for a save that may never come."""
         return _encode_all(self._states_so_far())
 
+    def may_swap_weights(self) -> bool:
+        """Whether a user's hook acts before a validation, as one does that validates a moving average."""
+        for hook in self._hooks.values():
+            module = getattr(hook.before_validation, "__module__", None) or ""
+            if not module.startswith("ds_train."):
+                return True
+        return False
+
     def check_states(self) -> None:
         """Before the first step, so that no work is lost to a state that cannot be stored."""
         for name, state in self._states_so_far().items():

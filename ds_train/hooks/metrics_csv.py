@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -10,11 +11,9 @@ from typing import Any
 
 from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import METRICS, METRICS_CSV
-from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run
 from ds_train.log import log
-from ds_train.text import read_text
 
 Row = dict[str, Any]
 
@@ -59,9 +58,12 @@ class MetricsCsv(Hook):
         """If the file holds more than such rows, the rest is kept in a copy."""
         if not self._path.exists():
             return []
+        data = self._path.read_bytes()
+        # In a local code page, the numbers can still be read. A name that cannot starts a column of its own.
+        text = data.decode(json.detect_encoding(data), errors="backslashreplace")
         try:
-            rows, is_all_read = _parse(read_text(self._path))
-        except (UserError, csv.Error):
+            rows, is_all_read = _parse(text.strip())
+        except csv.Error:
             rows = []
             is_all_read = False
         if not is_all_read:
@@ -94,7 +96,7 @@ def _parse(text: str) -> tuple[list[Row], bool]:
     above_header = text[: header.start()].strip()
     is_all_read = above_header in ("", f"sep={delimiter}")
 
-    names, *lines = csv.reader(io.StringIO(text[header.start() :]), delimiter=delimiter)
+    names, *lines = csv.reader(io.StringIO(text[header.start() :], newline=None), delimiter=delimiter)
     columns = ["epoch", *(_as_text(name.strip()) for name in names[1:])]
     rows = []
     for cells in lines:

@@ -1,5 +1,6 @@
 """A hook's state on its way into a checkpoint, and back."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -22,14 +23,19 @@ def decode(stored: Any) -> Any:
 
 
 def _own_copy(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().to("cpu", copy=True).as_subclass(torch.Tensor)
-    return leaf
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    copy = leaf.detach().to("cpu", copy=True)
+    if type(copy) is not torch.Tensor:
+        return copy.as_subclass(torch.Tensor)  # a checkpoint with a subclass in it would not load
+    return copy
 
 
 def _as_json(hook_name: str, value: Any) -> Any:
     """For what JSON has a usual spelling of, such as a path, a date or a dataclass."""
     finding = f"{hook_name}.state_dict() holds a value of type {type(value).__name__}"
+    if isinstance(value, Iterator):  # reading it would use it up
+        raise TypeError(f"{finding}, which a checkpoint cannot store")
     try:
         plain = to_jsonable_python(value)
     except (ValueError, TypeError) as error:

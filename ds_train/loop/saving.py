@@ -17,6 +17,7 @@ from ds_train.checkpoint import damage, files
 from ds_train.checkpoint.averaging import write_average
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
 from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
+from ds_train.checkpoint.repair import with_losses_noted
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.engine import Engine
@@ -119,7 +120,10 @@ class Saver:
             return False
         if made is None or made.name != average_name(count) or {*made.sources, *made.skipped} != set(chosen):
             return True
-        problem = distributed.from_master(damage.at_a_glance(self._folder.path / made.name))
+        problem = None
+        if distributed.is_master():
+            problem = damage.of_tensor_file(self._folder.path / made.name)
+        problem = distributed.from_master(problem)
         if problem:
             warn_once(f"{problem}, and is made again")
         return bool(problem)
@@ -192,7 +196,9 @@ class Saver:
     def _with_ranked_checkpoint(self, ledger: Ledger, state: RunState, scores: Scores) -> Ledger:
         progress = state.progress
         name = checkpoint_name(progress.epoch, progress.step_in_epoch)
-        ledger = ledger.updated(higher_is_better=bool(self._settings.higher_is_better))
+        if distributed.is_master():
+            ledger = with_losses_noted(self._folder, ledger)
+        ledger = distributed.from_master(ledger).updated(higher_is_better=self._settings.own_stat_is_higher_better)
         ledger = ledger.with_checkpoint(
             Checkpoint(name=name, step=progress.step, scores=scores),
             metric=self._ranking_metric(scores),

@@ -21,6 +21,7 @@ from ds_train.data.dataset import LENGTH_PER_SECOND
 from ds_train.data.loaders import Loaders
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
+from ds_train.engine.live_weights import WeightSnapshot
 from ds_train.errors import RunError
 from ds_train.hooks.base import Hook, Hooks
 from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
@@ -32,7 +33,7 @@ from ds_train.loop.step_counts import StepFlags
 from ds_train.loop.stopping import Stopped, StopRequest
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
-from ds_train.resume.state import PendingWork, RunState
+from ds_train.resume.state import PendingWork, Plateau, RunState
 
 MAX_SKIPPED_IN_A_ROW = 50
 
@@ -116,7 +117,12 @@ class Trainer:
 
     def validate(self) -> Scores:
         """If a signal cuts it short, the run is saved as it was before, `signal` is set, and there are no scores."""
-        hook_states = self.hooks.snapshot()  # the resumed run validates again, so hooks must forget this attempt
+        # The resumed run validates again, so this attempt must leave no trace. A hook may have swapped the weights.
+        hook_states = self.hooks.snapshot()
+        weights = None
+        if self.hooks.may_swap_weights():
+            weights = WeightSnapshot(self.engine.model)
+
         self.hooks.emit("before_validation")
         stats_by_set = {}
         try:
@@ -126,6 +132,8 @@ class Trainer:
         except Stopped as stop:
             self.signal = stop.signal
         if self.signal:
+            if weights is not None:
+                weights.restore()
             self._save_and_stop(hook_states)
             return {}
         if self.train_conf.reset_gpu_cache:
@@ -177,10 +185,13 @@ class Trainer:
     # Before the first step
 
     def _repair_folder(self) -> None:
+        was_higher_better = self.folder.ledger.higher_is_better
         with distributed.together():
             if distributed.is_master():
-                repair(self.folder, self._assets)
+                repair(self.folder, self._assets, self.train_conf)
         self.folder.ledger = distributed.from_master(self.folder.ledger)
+        if self.folder.ledger.higher_is_better != was_higher_better:
+            self.state.plateau = Plateau()
 
     def _check_ranking_stat(self) -> None:
         """A misspelt name would otherwise come out at the first save, hours later."""
@@ -295,8 +306,8 @@ class Trainer:
         if stat == "acc" or stat not in stats:
             stat = "loss"
         value = stats.get(stat)
-        if value is not None and stat not in USUAL_STATS and self.train_conf.higher_is_better:
-            value = -value
+        if value is not None and stat != "loss" and self.train_conf.own_stat_is_higher_better:
+            return f"(higher) {stat}", -value  # under another name, the best so far is forgotten
         return stat, value
 
     # The end of a run

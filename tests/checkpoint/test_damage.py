@@ -5,6 +5,7 @@ import csv
 import io
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,10 +14,17 @@ from tests.support.marks import matrix
 from tests.support.processes import cli, run
 from tests.support.runs import SignalAt, assert_close, hook, json_lines, ledger, metrics, recipe, weights, write_lines
 
+
+def cut_at_a_line(path):
+    first_half = path.read_bytes()[: path.stat().st_size // 2]
+    os.truncate(path, first_half.rfind(b"\n") + 1)
+
+
 DAMAGES = {
     "deleted": os.remove,
     "emptied": lambda path: os.truncate(path, 0),
     "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "cut at the end of a line": cut_at_a_line,
 }
 # Each kind of file, and the commands that depend on it and so must say something.
 FILES = {
@@ -26,7 +34,7 @@ FILES = {
     "model.pt.best": "train",
     "model.pt.ep1": "average",
     "model.pt.ep2": "average",
-    "model.pt.avg3": "",
+    "model.pt.avg3": "train export",
     "config.yaml": "train average export report",
     "configuration.json": "train export",
     "tokens.txt": "train export",
@@ -152,10 +160,8 @@ def test_each_file_with_each_damage_under_each_command(stored, pattern):
             assert status in (0, 2), case
             assert "Traceback" not in printed, case
             if name in FILES[pattern].split():
-                assert status == 2 or any(
-                    "warning: " in line and "random" not in line and "skipped" not in line
-                    for line in printed.splitlines()
-                ), case
+                said = [line for line in printed.splitlines() if line.startswith(("warning: ", "error: "))]
+                assert any(Path(damaged).name in line for line in said), case
             if status == 2:
                 assert name == "export", case
                 assert after == before, case
@@ -204,6 +210,30 @@ def test_lost_checkpoints_are_left_out_of_the_average_and_of_its_count(tmp_path)
     assert "already finished" in train().ok().output
 
 
+def test_a_best_checkpoint_that_is_gone_gives_way_and_costs_no_other_its_place(tmp_path):
+    contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in toy.batches(2)]
+    options = {"keep_nbest_models": 1, "avg_nbest_model": 1, "avg_keep_nbest_models_type": "loss"}
+    run(toy.train, tmp_path, toy.batches(2), contrary, max_epoch=2, **options).ok()
+    for name in ("model.pt.ep1", "model.pt.best"):
+        (tmp_path / name).unlink()
+    run(toy.train, tmp_path, toy.batches(2), contrary, max_epoch=4, **options).ok()
+    best = min(metrics(tmp_path, "val")[1:], key=lambda row: row["loss"])
+    assert best["loss"] > metrics(tmp_path, "val")[0]["loss"], "the one that is gone has to be the best"
+    for name in ("model.pt.best", "model.pt.avg1"):
+        assert_close(tmp_path / name, tmp_path / f"model.pt.ep{best['epoch']}")
+
+
+def test_a_file_that_fails_its_checksum_is_not_tuned_from_and_is_repaired(tmp_path, corpus):
+    command = recipe(corpus, tmp_path / "out", "++train_conf.max_epoch=1", name="paraformer", train="val.jsonl")
+    cli(*command).ok()
+    path = tmp_path / "out/model.pt"
+    stored = weights(path)["decoder.output_layer.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(stored, bytes(len(stored))))
+    cli(*command, f"++init_param={path}", f"++output_dir={tmp_path}/next").refused("model.pt fails its checksum")
+    cli(*command).ok()
+    assert_close(path, tmp_path / "out/model.pt.ep1")
+
+
 def test_a_run_finishes_although_unfreezing_changed_what_its_files_hold(tmp_path):
     options = {"effective_save_name_excludes": "frozen", "avg_nbest_model": 2}
     run(toy.train, tmp_path, toy.batches(2), **options).ok()
@@ -223,6 +253,7 @@ SAVED_AGAIN = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "semicolons and decimal commas": lambda text: with_semicolons(text).encode("utf-8-sig"),
     "a line that names the separator": lambda text: f"sep=;\r\n{with_semicolons(text)};;;\r\n".encode(),
+    "a local code page": lambda text: ("第一次\n" + text).encode("gbk"),
     "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
     "a title and quotes": lambda text: ("My run\n" + text.replace("epoch", '"Epoch"')).encode(),
 }
@@ -246,7 +277,7 @@ def test_metrics_files_that_were_saved_again_keep_their_rows_and_no_name_is_a_fo
     for name in SAVED_AGAIN:
         assert (tmp_path / name / "metrics.csv").read_text() == expected, name
         assert metrics(tmp_path / name, "val") == metrics(tmp_path / "whole", "val")
-        assert (tmp_path / name / "metrics.csv.orig").exists() == ("title" in name)
+        assert (tmp_path / name / "metrics.csv.orig").exists() == ("title" in name or "code page" in name)
     rows = list(csv.DictReader(io.StringIO(expected)))
     assert not any(column.startswith("=") for column in rows[0])
     validated = metrics(tmp_path / "whole", "val")

@@ -43,6 +43,16 @@ def test_it_chooses_what_is_kept_and_averaged_and_when_to_stop(tmp_path, higher,
     assert ("Set train_conf.higher_is_better" in printed) == (higher is None)
 
 
+def test_another_direction_ranks_a_finished_run_again_and_resets_its_patience(tmp_path):
+    options = {"early_stopping_patience": 3, "keep_nbest_models": 0}
+    train(tmp_path, **options).ok()
+    train(tmp_path, higher_is_better=True, **options).ok()
+    assert_close(tmp_path / "model.pt.best", tmp_path / "model.pt.ep7")
+    train(tmp_path, higher_is_better=False, **options).ok()
+    assert_close(tmp_path / "model.pt.best", tmp_path / "model.pt.ep3")
+    assert ledger(tmp_path)["average"]["sources"] == ["model.pt.ep3", "model.pt.ep6"]
+
+
 class NoStep(ds_train.Hook):
     def before_step(self, run):
         raise AssertionError

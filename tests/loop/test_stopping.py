@@ -160,6 +160,29 @@ def test_a_signal_after_the_last_work_still_ends_the_script(tmp_path):
     assert "already finished" in run(toy.train, tmp_path, toy.batches(2)).ok().output
 
 
+class ValidatesOtherWeights(ds_train.Hook):
+    """As a hook does that keeps a moving average."""
+
+    def __init__(self, signals):
+        self.signals = signals
+
+    def before_validation(self, run):
+        self.own = run.model.head.weight.detach().clone()
+        run.model.head.weight.data.zero_()
+        if self.signals:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def after_validation(self, run, report):
+        run.model.head.weight.data.copy_(self.own)
+
+
+def test_weights_that_a_hook_has_swapped_in_for_validation_are_not_saved(tmp_path):
+    data = toy.batches(3)
+    assert run(toy.train, tmp_path, data, data, max_epoch=2, hooks=[ValidatesOtherWeights(True)]).statuses == [143]
+    final, _ = run(toy.train, tmp_path, data, data, max_epoch=2, hooks=[ValidatesOtherWeights(False)]).value
+    assert_close(final, toy.plain_loop(data, per_step=1, epochs=2)[0], 1e-6)
+
+
 class SignalsInValidation(toy.Toy):
     def forward(self, **batch):
         if not self.training:

@@ -48,6 +48,7 @@ def test_every_pass_is_undone(corpus):
     names = {*run(apply_every_pass, "conformer").value, *run(apply_every_pass, "contextual_paraformer").value}
     assert names == {
         *("batches of one", "CTC for stage 3", "fp32 islands", "additive attention masks"),
+        "batches that do not fit",
         *(each.name for each in FAST_LAYERS),
         *("activation checkpointing", "autocast", "recurrent layers outside autocast"),
     }

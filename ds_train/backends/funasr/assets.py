@@ -15,9 +15,10 @@ from ds_train.backends.funasr.families import Family
 from ds_train.backends.funasr.model_folder import DATA_KEYS, without_keys, without_run_settings
 from ds_train.backends.funasr.needed_files import KeyPath
 from ds_train.backends.funasr.own_code import OwnCode
-from ds_train.checkpoint.folder import NEWEST, RECIPE, Assets
+from ds_train.checkpoint.folder import NEWEST, RECIPE, Assets, is_reserved
 from ds_train.config.recipe import Recipe
-from ds_train.redaction import redacted
+from ds_train.log import log
+from ds_train.redaction import redacted, secret_settings
 
 _CONFIGURATION = "configuration.json"
 _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
@@ -38,24 +39,30 @@ def _collect(config: Recipe, family: Family, root: Path, *, is_export: bool) -> 
     """Rewrites the paths in `config`, to those of the copies under `root`."""
     own_code = _read_own_code(config)
     # The user's modules import each other by name, so those names are taken first.
-    assets: dict[str, str | Path] = dict(own_code.files)
-    name_of_copy = {file: name for name, file in own_code.files.items()}
+    assets: dict[str, str | Path] = {}
+    name_of_copy = {}
+    for name, file in own_code.files.items():
+        if is_reserved(name) or name == _CONFIGURATION:
+            log.warning(f"remote_code needs {file}, which is not copied, since the output has a {name} of its own")
+        else:
+            assets[name] = file
+            name_of_copy[file] = name
     metas: dict[str, Any] = {"init_param": NEWEST, "config": RECIPE}
 
-    for keys, path in list(needed_files.needed_paths(config, own_code.names)):
+    for keys, path in list(needed_files.needed_paths(config, own_code)):
         needs_weights = _needs_weights(keys, family)
-        if path.is_dir() and needs_weights and not is_export:
+        if needs_weights and not is_export and needed_files.is_pretrained_model(path, keys, own_code):
             _set(config, keys, str(path))
             continue
 
         if path not in name_of_copy:
-            taken = [*name_of_copy.values(), RECIPE, _CONFIGURATION, NEWEST]
+            taken = [*name_of_copy.values(), _CONFIGURATION]
             name_of_copy[path] = _choose_name(keys, path, taken)
         name = name_of_copy[path]
         if path.is_file():
             assets[name] = path
         else:
-            for file in needed_files.files_in(path, keys, with_weights=needs_weights):
+            for file in needed_files.files_in(path, keys, own_code, with_weights=needs_weights):
                 assets[f"{name}/{file.relative_to(path)}"] = file
         _set(config, keys, str(root / name))
         _set(metas, keys, name)
@@ -69,13 +76,16 @@ def _collect(config: Recipe, family: Family, root: Path, *, is_export: bool) -> 
         "model": {"type": "funasr"},
         "file_path_metas": _shaped_like(metas, config),
     }
+    secrets = secret_settings(config)
+    if secrets:
+        log.info(f"these look like secrets, and are left out of {RECIPE}: {', '.join(secrets)}")
     assets[RECIPE] = OmegaConf.to_yaml(redacted(config))
     assets[_CONFIGURATION] = json.dumps(configuration, indent=2) + "\n"
     return assets
 
 
 def _read_own_code(config: Recipe) -> OwnCode:
-    for _, path in needed_files.needed_paths({"remote_code": config.get("remote_code")}):
+    for _, path in needed_files.needed_paths({"remote_code": config.get("remote_code")}, OwnCode()):
         return OwnCode.read(path)
     return OwnCode()
 
@@ -93,6 +103,7 @@ def _forget_outside_paths(config: Recipe) -> None:
         is_a_path = value.startswith(("/", "~/")) and "/" in value[1:]  # a prompt may start with a slash too
         # A needed file that is gone stays named, so that the export fails to load, and does not do without it.
         if is_a_path and not needed_files.is_read_by_funasr(keys):
+            log.info(f"{'.'.join(map(str, keys))} is set to null: loading the model does not read {value}")
             _set(config, keys, None)
 
 
@@ -107,7 +118,7 @@ def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
     else:
         without_braces = path.name.replace("{", "").replace("}", "")  # OmegaConf would read ${...} as a reference
         name = _USUAL_NAMES.get(key, without_braces)
-    if name in taken:
+    if name in taken or is_reserved(name):
         return f"{len(taken)}_{name}"
     return name
 

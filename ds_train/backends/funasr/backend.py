@@ -106,6 +106,7 @@ class FunasrBackend(Backend):
         recipe = model_folder.read_folder(output_dir)
         if "remote_code" in recipe:  # the user's own code, which this run was trusted to import
             registry.import_remote_code(recipe)
+            build_parts(recipe)  # to see which files it opens
         family = family_of(registry.look_up("model", recipe["model"]))
         return assets.for_export(recipe, family)
 

@@ -1,6 +1,7 @@
 """Loads `init_param` into a model, and says what was and was not loaded."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.funasr.new_tokens import TokenChange, read_old_tokens
 from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
+from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_file, load_weights
 from ds_train.config.settings import Settings, TrainSettings
 from ds_train.data.seeds import derive_seed
@@ -95,7 +97,7 @@ def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origin
 
     missed = len(match.missing) + len(match.misshapen)
     log.info(f"init_param {path}: {len(match.weights)} tensors loaded, {missed} missed, {match.excluded} excluded")
-    left_out = _left_out_of(path, match.missing, settings)
+    left_out = _left_out_of(path, saved, match.missing, settings)
     origins.left_out_of |= dict.fromkeys(left_out, str(path))
     if whole is None:
         origins.left_out_if_frozen |= dict.fromkeys(match.missing, str(path))
@@ -111,17 +113,25 @@ def _read(path: Path) -> Weights:
     """FunASR's trainer writes a folder in place of each file when it uses DeepSpeed."""
     if path.is_dir():
         return read_shards(path).weights
-    return load_weights(path)
+    weights = load_weights(path)
+    with suppress(DamagedLedger):
+        RunFolder(path.parent).require_whole_weights(path.name)
+    return weights
 
 
-def _left_out_of(path: Path, missing: list[str], settings: Settings) -> set[str]:
+def _left_out_of(path: Path, saved: Weights, missing: list[str], settings: Settings) -> set[str]:
     """Of the model's tensors that the file lacks, those that were left out when it was saved."""
     if not missing:
         return set()
     listed = set()
     if path.is_file():
         listed = set(load_file(path).get(LEFT_OUT_KEY, ()))
-    prefixes = _prefixes_that_funasr_left_out(path.parent)
+    # A released model may be whole although its recipe says otherwise. Then what it lacks is new, such as LoRA.
+    prefixes = tuple(
+        prefix
+        for prefix in _prefixes_that_funasr_left_out(path.parent)
+        if not any(name.removeprefix("module.").startswith(prefix) for name in saved)
+    )
 
     left_out = set()
     for name in missing:

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from ds_train import distributed
 from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.needed_files import needed_paths
+from ds_train.backends.funasr.own_code import OwnCode
 from ds_train.checkpoint.folder import NEWEST, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.recipe import Recipe
@@ -36,7 +37,7 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
     """Collective."""
     if not isinstance(recipe.get("model"), str):
         raise UserError("no model is given. Pass --config-path and --config-name, or ++model=<folder or hub name>.")
-    for _, path in needed_paths(recipe):
+    for _, path in needed_paths(recipe, OwnCode()):
         refuse_stream(path)
     if _names_a_class(recipe):
         return {"model_conf": {}} | recipe

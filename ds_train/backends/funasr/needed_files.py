@@ -1,11 +1,11 @@
 """The allow-list: which of the files that a recipe names are needed to load its model. No other file is ever copied."""
 
 import os
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ds_train.backends.funasr.own_code import OwnCode
 from ds_train.config.recipe import Recipe
 
 KeyPath = tuple[str | int, ...]  # leads to a value in the recipe, such as ("tokenizer_conf", "token_list")
@@ -16,10 +16,9 @@ _FILE_KEYS = """
     jieba_usr_dict cmvn_file stats_file filters_path lm_file hotword init_param_path remote_code
 """.split()
 _FOLDER_KEYS = ("init_param_path", "audio_encoder", "encoder")
-_SECTIONS_OF_TRAINING = ("train_conf", "dataset_conf", "optim_conf", "scheduler_conf")
-_LOOKS_LIKE_A_FILE_KEY = re.compile(r".*_(file|path|dict|symbols)")
+_NEVER_COPIED = ("train_conf", "model", "train_data_set_list", "valid_data_set_list")
 
-# What Hugging Face and FunASR read in a pretrained model's folder.
+# What Hugging Face and FunASR read in a pretrained model's folder, partly from outside Python.
 _CONFIG_PATTERNS = """
     config.json generation_config.json preprocessor_config.json config.yaml configuration.json
     tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja
@@ -29,27 +28,37 @@ _CONFIG_PATTERNS = """
 _WEIGHT_PATTERNS = """
     model*.safetensors model.safetensors.index.json pytorch_model*.bin pytorch_model.bin.index.json model.pt
 """.split()
+_MARKS_OF_A_PRETRAINED_MODEL = ("config.json", "tokenizer_config.json", "configuration.json")
 
 
-def needed_paths(recipe: Recipe, names_in_own_code: Collection[str] = ()) -> Iterator[tuple[KeyPath, Path]]:
+def needed_paths(recipe: Recipe, own_code: OwnCode) -> Iterator[tuple[KeyPath, Path]]:
     """Each file or folder that exists, and that FunASR's classes or the user's own read to build the model."""
     for keys, value in texts_in(recipe):
         path = Path(value)
         if name_of(keys) == "remote_code":
             path = Path(value.removesuffix(".py") + ".py")
         exists = os.path.exists(path)  # noqa: PTH110  (`Path.exists` raises for a text that is too long to be a name)
-        if path.name and exists and _is_needed(keys, value, path, names_in_own_code):
+        if not (path.name and exists) or keys[0] in _NEVER_COPIED:
+            continue
+        if _is_needed_by_funasr(keys, path) or _is_needed_by_own_code(keys, path, own_code):
             yield keys, path.resolve()
 
 
-def files_in(folder: Path, keys: KeyPath, *, with_weights: bool) -> list[Path]:
-    """Of a pretrained model's folder, what its library reads. Of one that the user's own class reads, every file."""
-    if name_of(keys) not in _FOLDER_KEYS:
-        return [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_hidden(file, folder)]
-    patterns = _CONFIG_PATTERNS
-    if with_weights:
-        patterns = _CONFIG_PATTERNS + _WEIGHT_PATTERNS
-    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+def files_in(folder: Path, keys: KeyPath, own_code: OwnCode, *, with_weights: bool) -> list[Path]:
+    """Those that the user's code opens, and of a pretrained model's folder those that its library reads."""
+    files = own_code.opened_in(folder)
+    if is_pretrained_model(folder, keys, own_code):
+        patterns = list(_CONFIG_PATTERNS)
+        if with_weights:
+            patterns += _WEIGHT_PATTERNS
+        files |= {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    return sorted(files)
+
+
+def is_pretrained_model(path: Path, keys: KeyPath, own_code: OwnCode) -> bool:
+    if not path.is_dir():
+        return False
+    return name_of(keys) in _FOLDER_KEYS or any(path / name in own_code.opened for name in _MARKS_OF_A_PRETRAINED_MODEL)
 
 
 def texts_in(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
@@ -75,23 +84,17 @@ def is_read_by_funasr(keys: KeyPath) -> bool:
     return name_of(keys) in (*_FILE_KEYS, *_FOLDER_KEYS)
 
 
-def _is_needed(keys: KeyPath, value: str, path: Path, names_in_own_code: Collection[str]) -> bool:
+def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
     name = name_of(keys)
-    section = str(keys[0])
-    if section in ("train_conf", "model", "train_data_set_list", "valid_data_set_list"):
-        return False
-    if name in _FILE_KEYS and not path.is_dir():
-        return True
-    if name in _FOLDER_KEYS:
-        return name == "init_param_path" or "/" in value  # `encoder` is usually a class's name
-
-    # The user's own class may read any setting. But a dataset's are data, and so is a folder at the top level.
-    if name not in names_in_own_code or section in _SECTIONS_OF_TRAINING:
-        return False
-    if path.is_dir() and len(keys) == 1:
-        return False
-    return path.is_absolute() or bool(_LOOKS_LIKE_A_FILE_KEY.fullmatch(name))
+    if not path.is_dir():
+        return name in _FILE_KEYS
+    is_a_class_name = name != "init_param_path" and len(path.parts) == 1  # as `encoder` usually is
+    return name in _FOLDER_KEYS and not is_a_class_name
 
 
-def _is_hidden(file: Path, folder: Path) -> bool:
-    return any(part.startswith(".") for part in file.relative_to(folder).parts)
+def _is_needed_by_own_code(keys: KeyPath, path: Path, own_code: OwnCode) -> bool:
+    """A file that only decoding opens, or a library outside Python, is known by a class that names its setting."""
+    is_named = name_of(keys) in own_code.setting_names and keys[0] != "dataset_conf"
+    if path.is_dir():
+        return is_named and bool(own_code.opened_in(path.resolve()))
+    return own_code.has_opened(path) or (is_named and path.is_absolute())

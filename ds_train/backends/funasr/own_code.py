@@ -1,10 +1,11 @@
-"""Reads a user's `remote_code`, without running it, for the files that it needs and the settings that it names."""
+"""Finds the files that a user's `remote_code` needs, by reading it, and from what it has opened."""
 
 import ast
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from ds_train.backends.funasr import opened_files
 
 # These are installed. A checkout of one may lie beside the user's code, and is no part of it.
 _INSTALLED_PACKAGES = ("funasr", "ds_train")
@@ -15,27 +16,36 @@ class OwnCode:
     """What goes with a user's code wherever the model goes."""
 
     files: dict[str, Path] = field(default_factory=dict)  # by their names relative to the code's folder
-    names: set[str] = field(default_factory=set)  # its arguments and strings, among which are the settings it reads
+    setting_names: set[str] = field(default_factory=set)  # its classes' arguments, attributes and strings
+    opened: set[Path] = field(default_factory=set)
 
     @classmethod
     def read(cls, main_file: Path) -> "OwnCode":
         """Follows imports through the modules and packages beside the file."""
-        code = cls()
+        code = cls(opened=opened_files.opened())
         root = main_file.parent
         waiting = [main_file]
         while waiting:
-            file = waiting.pop()
-            name = str(file.relative_to(root))
-            if name in code.files:
+            module = waiting.pop()
+            if module in code.files.values():
                 continue
-            code.files[name] = file
-            if file.suffix != ".py":
-                continue
-            nodes = _nodes_run_on_import(file)
-            code.names.update(_names_in(nodes))
-            waiting += _imported_files(nodes, file, root)
-            waiting += _data_files(nodes, file)
+            nodes = _nodes_run_on_import(module)
+            for file in (module, *code.data_files(nodes, module)):
+                code.files[str(file.relative_to(root))] = file
+            code.setting_names.update(_names_in_classes(nodes))
+            waiting += _imported_files(nodes, module, root)
         return code
+
+    def has_opened(self, file: Path) -> bool:
+        return file.parent.resolve() / file.name in self.opened or file.resolve() in self.opened
+
+    def opened_in(self, folder: Path) -> set[Path]:
+        return {file for file in self.opened if file.is_relative_to(folder) and file.suffix not in (".py", ".pyc")}
+
+    def data_files(self, nodes: list[ast.AST], module: Path) -> list[Path]:
+        """Those that it names and has opened, as with `Path(__file__).parent / "table.json"`."""
+        names = {Path(text).name for text in _strings_in(nodes)}
+        return sorted(file for file in self.opened_in(module.parent) if file.name in names)
 
 
 def _nodes_run_on_import(file: Path) -> list[ast.AST]:
@@ -56,9 +66,11 @@ def _strings_in(nodes: list[ast.AST]) -> set[str]:
     return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
-def _names_in(nodes: list[ast.AST]) -> set[str]:
-    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return arguments | _strings_in(nodes)
+def _names_in_classes(nodes: list[ast.AST]) -> set[str]:
+    inside = [each for node in nodes if isinstance(node, ast.ClassDef) for each in ast.walk(node)]
+    arguments = {node.arg for node in inside if isinstance(node, ast.arg)}
+    attributes = {node.attr for node in inside if isinstance(node, ast.Attribute)}
+    return arguments | attributes | _strings_in(inside)
 
 
 def _imported_files(nodes: list[ast.AST], importer: Path, root: Path) -> Iterator[Path]:
@@ -95,15 +107,3 @@ def _files_of_module(module: list[str], root: Path) -> Iterator[Path]:
             if file.is_file():
                 yield file
         folder = folder / part
-
-
-def _data_files(nodes: list[ast.AST], module: Path) -> Iterator[Path]:
-    """Those that a module finds from its own place, as in `Path(__file__).parent / "table.json"`."""
-    knows_its_place = any(isinstance(node, ast.Name) and node.id == "__file__" for node in nodes)
-    if not knows_its_place:
-        return
-    for text in _strings_in(nodes):
-        is_within_folder = not text.startswith((".", "/")) and ".." not in text
-        is_a_file = os.path.isfile(module.parent / text)  # noqa: PTH113  (`Path.is_file` raises for a long text)
-        if is_within_folder and is_a_file:
-            yield module.parent / text

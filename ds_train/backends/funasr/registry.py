@@ -13,10 +13,12 @@ from funasr.optimizers import optim_classes
 from funasr.register import tables
 from funasr.schedulers import scheduler_classes
 
+from ds_train.backends.funasr import opened_files
+from ds_train.backends.funasr.own_code import OwnCode
 from ds_train.config.settings import Settings
 from ds_train.engine.optimizers import MakeOptimizer, MakeScheduler, Optimization, fused_if_possible
 from ds_train.errors import UserError, one_line, unknown_name
-from ds_train.log import quietly
+from ds_train.log import log, quietly
 
 # For each setting that names a class, FunASR's table of such classes.
 _TABLES = {
@@ -74,10 +76,29 @@ def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
     model_folder = Path(recipe.get("model_path") or ".")
     for path in (Path(name), model_folder / name):
         if path.is_file():
-            _import_file(path.resolve())
-            return path.resolve()
+            return _import_unless_it_lacks_lora(path.resolve(), recipe)
     if "remote_code" in recipe:
         raise UserError(f"remote_code not found: {name}")
+    return None
+
+
+def _import_unless_it_lacks_lora(path: Path, recipe: Mapping[str, Any]) -> Path | None:
+    """Beside Fun-ASR-Nano's LoRA script lies a model.py that replaces FunASR's class by an older one, without LoRA."""
+    name = recipe.get("model")
+    stock_class = tables.model_classes.get(name)
+    _import_file(path)
+    uses_lora = (recipe.get("llm_conf") or {}).get("use_lora")
+    if not uses_lora or stock_class is None:
+        return path
+    if issubclass(tables.model_classes[name], stock_class) or "use_lora" in OwnCode.read(path).setting_names:
+        return path
+
+    finding = f"the {name} in {path} does not read llm_conf.use_lora"
+    if "remote_code" in recipe or not recipe.get("lora_only"):
+        log.warning(f"{finding}. With trust_remote_code=false, FunASR's own class is used, which does.")
+        return path
+    log.warning(f"{finding} and would have nothing to train, so FunASR's own class is used")
+    tables.model_classes[name] = stock_class
     return None
 
 
@@ -121,8 +142,9 @@ def _import_file(path: Path) -> None:
     module = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # for the modules beside it
     sys.modules.setdefault(path.stem, module)
+    opened_files.start_watching()
     try:
-        with quietly():
+        with quietly(), opened_files.noting():
             spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"remote_code {path} failed to import: {one_line(error)}") from error

@@ -36,6 +36,13 @@ def is_sharded(value: torch.Tensor | nn.Module) -> bool:
     return "ds_id" in vars(value)
 
 
+def own_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of a parameter or a buffer."""
+    if is_sharded(tensor):
+        return tensor.ds_tensor
+    return tensor
+
+
 def find_partitions(engine: Any, optimizer: torch.optim.Optimizer, trained: dict[str, nn.Parameter]) -> list[Partition]:
     """This rank's. `trained` is in the optimizer's order."""
     stage = engine.zero_optimization_stage()

@@ -67,14 +67,17 @@ SETTINGS = json.loads((Path(__file__).parent / "settings.json").read_text())
 
 @tables.register("model_classes", "FunASRNano")
 class FunASRNano(Stock):
-    def __init__(self, glossary=None, **options):
+    def __init__(self, glossary=None, data_dir=None, **options):
         super().__init__(**options)
         self.gain = Gain(ONE * SETTINGS["gain"])
         self.glossary = glossary and Path(glossary).read_text()
+        self.words = (Path(options["lexicon_dir"]) / "words.txt").read_text()
 
     def inference(self, *arguments, **options):
         import kit.late
         return super().inference(*arguments, **options)
+
+def demo(manifest="train.jsonl", weights="model.pt"): ...
 
 if __name__ == "__main__":
     import unrelated
@@ -88,6 +91,7 @@ if __name__ == "__main__":
     "kit/late.py": "",
 }
 NOT_NEEDED = {"unrelated.py": PRIVATE, "corpus.txt": PRIVATE, "kit/unused.py": PRIVATE}
+NOT_NEEDED |= dict.fromkeys(["train.jsonl", "model.pt", "speech/a.txt", "lexicon/notes.txt"], PRIVATE)
 
 # The settings of Fun-ASR-Nano's two fine-tuning scripts.
 IN_BOTH_SCRIPTS = (
@@ -109,21 +113,44 @@ def released(tmp_path_factory, families):
     root = tmp_path_factory.mktemp("released")
     cli(*recipe(families, root / "out", *ONCE, "++max_length=6", "++frontend_conf.dither=0", **CHATS)).ok()
     cli("export", root / "out", root / "model").ok()
+    # A whole model may have this line, from the run that made it.
+    config = root / "model/config.yaml"
+    config.write_text(config.read_text().replace("train_conf:", "train_conf:\n  effective_save_name_excludes: [llm.]"))
     return root / "model"
+
+
+WITHOUT_LORA = """
+import torch
+from funasr.register import tables
+
+@tables.register("model_classes", "FunASRNano")
+class FunASRNano(torch.nn.Module): ...
+"""
+
+
+def test_the_lora_script_trains_beside_a_model_py_that_has_no_lora(tmp_path, families, released):
+    write_files(tmp_path, {"model.py": WITHOUT_LORA})
+    own = (f"++model={released}", f"++train_data_set_list={families}/val_chat.jsonl", "++output_dir=out")
+    finished = cli(*own, *IN_BOTH_SCRIPTS, *SCRIPTS["LoRA"], cwd=tmp_path).ok()
+    assert "does not read llm_conf.use_lora" in finished.output
+    assert all(tensor.any() for name, tensor in weights(tmp_path / "out/model.pt").items() if "lora_B" in name)
+    assert not (tmp_path / "out/model.py").exists()
 
 
 @pytest.mark.parametrize("script", ["whole LLM", matrix("LoRA")])
 def test_nanos_scripts_train_export_and_evaluate_with_code_that_has_imports(tmp_path, families, released, script):
-    work = write_files(tmp_path / "work", OWN_CODE | NOT_NEEDED | {"terms.txt": "one"})
+    work = write_files(tmp_path / "work", OWN_CODE | NOT_NEEDED | {"terms.txt": "one", "lexicon/words.txt": "two"})
     chats = families / "val_chat.jsonl"
     own = (f"++model={released}", f"++train_data_set_list={chats}", f"++valid_data_set_list={chats}")
-    glossary = f"++model_conf.glossary={work}/terms.txt"
-    finished = cli(*own, glossary, f"++output_dir={tmp_path}/out", *IN_BOTH_SCRIPTS, *SCRIPTS[script], cwd=work).ok()
+    own += (f"++model_conf.glossary={work}/terms.txt", f"++lexicon_dir={work}/lexicon")
+    own += (f"++model_conf.data_dir={work}/speech", f"++manifest={work}/train.jsonl")
+    finished = cli(*own, f"++output_dir={tmp_path}/out", *IN_BOTH_SCRIPTS, *SCRIPTS[script], cwd=work).ok()
     assert "frozen at random" not in finished.output
+    assert not holds(tmp_path / "out", PRIVATE)
     shutil.rmtree(work)
 
     cli("export", tmp_path / "out", tmp_path / "export").ok()
-    assert names_in(tmp_path / "export") == names_in(released) | OWN_CODE.keys() | {"terms.txt"}
+    assert names_in(tmp_path / "export") == names_in(released) | OWN_CODE.keys() | {"terms.txt", "lexicon/words.txt"}
     assert_close(tmp_path / "export/model.pt", tmp_path / "out/model.pt.avg10")
     before = weights(released / "model.pt")
     after = weights(tmp_path / "export/model.pt")
