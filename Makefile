@@ -2,7 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+
+# A machine with a GPU gets a CUDA build of torch. For another CUDA version than PyPI's, name its index in TORCH_INDEX.
+GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
+ifeq ($(GPUS),0)
 READY := $(VENV)/.ready
+TORCH := -c constraints.txt torch==2.13.0
+else
+READY := $(VENV)/.ready-cuda
+# `===` leaves out a build that is marked +cpu.
+TORCH := $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX) --force-reinstall torch==2.13.0,-c constraints.txt torch===2.13.0)
+endif
 LLM_ASR := $(VENV)/llm_asr
 
 .PHONY: demo test test-matrix lint bench docs
@@ -34,7 +44,11 @@ docs: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt torch==2.13.0
+	$(BIN)/pip install -q $(TORCH)
+ifneq ($(GPUS),0)
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
+		f'torch {torch.__version__} cannot use these GPUs. Set TORCH_INDEX to the index of a build for your driver.')"
+endif
 	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,wandb,dev]'
 	touch $@
 

@@ -1,6 +1,7 @@
 """Train any module that returns `(loss, stats, weight)` on any dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.settings import DEFAULT_SET, Settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.plan import ESPNET_SAMPLER, StockPlanner
+from ds_train.data.seeds import random_state_kept
 from ds_train.data.torch_dataset import TorchDataset
+from ds_train.engine import runtime
 from ds_train.engine.optimizers import Optimization, fused_if_possible
 from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
@@ -23,6 +26,7 @@ from ds_train.log import log
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
 from ds_train.startup.sequence import open_trainer
+from ds_train.task import tensors_in
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
 
@@ -54,7 +58,10 @@ def train(
     Afterwards the model is a plain module again, with the weights of the last step.
     A signal that stops the run raises SystemExit, after the save, so that the script does not go on.
     """
-    start_process(keep_freed_memory=keep_freed_memory)
+    start_process(keep_freed_memory=keep_freed_memory, device=_device_chosen_for(model))
+    if num_workers and any(map(_is_on_a_device, [train_set, *_named(valid_set).values()])):
+        log.warning("the dataset holds tensors on a GPU, which loader workers cannot read, so num_workers is 0")
+        num_workers = 0
 
     dataset_conf = {"batch_type": batch_type, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers}
     if batch_type != "example":
@@ -96,6 +103,23 @@ def train(
     return result
 
 
+def _device_chosen_for(model: nn.Module) -> str | None:
+    """A single process trains on the GPU where the caller has put the model. Among ranks, each takes its own."""
+    devices = {parameter.device for parameter in model.parameters()}
+    if distributed.is_alone() and len(devices) == 1 and torch.device("cpu") not in devices:
+        return str(devices.pop())
+    return None
+
+
+def _is_on_a_device(dataset: Any) -> bool:
+    """By its first item. A dataset that fails here is reported when it is loaded."""
+    if runtime.is_cpu():
+        return False
+    with random_state_kept(runtime.device()), suppress(Exception):
+        return any(not tensor.is_cpu for tensor in tensors_in(dataset[0]))
+    return False
+
+
 def _warn_of_unused_arguments(config: EngineConfig, optimizer: object, scheduler: object) -> None:
     if optimizer and config.optimizer:
         log.warning(f"optimizer {config.optimizer.name} in {config.json.name} wins over the argument `optimizer`")
@@ -103,17 +127,19 @@ def _warn_of_unused_arguments(config: EngineConfig, optimizer: object, scheduler
         log.warning(f"scheduler {config.scheduler.name} in {config.json.name} wins over the argument `scheduler`")
 
 
+def _named(valid_set: Any) -> dict[str, Any]:
+    if valid_set is None:
+        return {}
+    if isinstance(valid_set, dict):
+        return valid_set
+    return {DEFAULT_SET: valid_set}
+
+
 def _wrap_datasets(train_set: Any, valid_set: Any, collate: Collate, settings: Settings) -> Data:
     batch_type = settings.dataset_conf.batch_type
     if batch_type != "example" and not hasattr(train_set, "lengths"):
         raise UserError(f"batch_type={batch_type} needs datasets with a `lengths` attribute")
 
-    if valid_set is None:
-        valid_sets = {}
-    elif isinstance(valid_set, dict):
-        valid_sets = valid_set
-    else:
-        valid_sets = {DEFAULT_SET: valid_set}
-    validation = {name: Corpus([TorchDataset(name, dataset, collate)]) for name, dataset in valid_sets.items()}
+    validation = {name: Corpus([TorchDataset(name, dataset, collate)]) for name, dataset in _named(valid_set).items()}
     training = Corpus([TorchDataset("train", train_set, collate)])
     return Data(training, validation, StockPlanner(settings.dataset_conf, settings.seed))

@@ -5,7 +5,7 @@ import csv
 import logging
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ds_train import network, torch_internals
 from ds_train.errors import RunError
 from ds_train.placement import Placement, discover, master_address
 from ds_train.rendezvous import open_store
@@ -34,26 +35,55 @@ __all__ = [
 
 T = TypeVar("T")
 
-# The trainer's watchdog ends a stalled job; a collective's own limit must not fire during a long save.
+# The trainer's watchdog ends a stalled job, and names the rank. A collective's own limit must not fire first.
 PATIENCE = timedelta(hours=24)
-_DEFAULT_GROUP_TIMEOUT = timedelta(minutes=30)
+_LONGEST_PATIENCE = timedelta(days=3650)
+_TIME_TO_MEET = timedelta(minutes=30)
 # How torch says that a peer has gone.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "Timed out waiting")
 
 _host_group: dist.ProcessGroup | None = None
+_more_groups: list[dist.ProcessGroup] = []
+_launchers_local_rank: int | None = None
 _plain_print = builtins.print
 
 
 def initialize(backend: str | None = None) -> None:
     """Join the launcher's process group, or make a group of one. A group that exists is kept."""
-    global _host_group
+    backend = backend or _default_backend()
+    if backend == "nccl" and not dist.is_initialized():
+        torch.cuda.set_device(local_rank() % torch.cuda.device_count())  # a launcher may show each only its own GPU
+    join(backend, timeout=_TIME_TO_MEET)
+
+
+def join(backend: str, timeout: timedelta = PATIENCE) -> None:
+    """As `initialize`, for a caller that chooses the device itself. `timeout` is for each collective."""
+    global _host_group, _launchers_local_rank
+    network.let_gloo_follow_nccl()
     if not dist.is_initialized():
-        _join(discover(), backend or _default_backend())
+        _make_default_group(discover(), backend, timeout)
     if _host_group is None:
         # Objects and waits for the disk go over gloo, outside NCCL's watchdog.
         _host_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        _launchers_local_rank = local_rank()  # the variable may later be changed to the device's number
         os.environ.setdefault("LOCAL_RANK", str(local_rank()))
         _share_cores()
+
+
+def new_group(ranks: Sequence[int]) -> dist.ProcessGroup:
+    """Collective. A group on the default back end, which `outlast` knows of."""
+    group = dist.new_group(list(ranks), timeout=PATIENCE)
+    if rank() in ranks:
+        _more_groups.append(group)
+    return group
+
+
+def outlast(seconds: float) -> None:
+    """Give every group's collectives a longer limit than this, also in a default group that the caller has made."""
+    timeout = max(PATIENCE, timedelta(seconds=min(2 * seconds, _LONGEST_PATIENCE.total_seconds())))
+    for group in (dist.group.WORLD, _host_group, *_more_groups):
+        if group is not None:
+            torch_internals.set_group_timeout(group, timeout)
 
 
 def _default_backend() -> str:
@@ -62,31 +92,25 @@ def _default_backend() -> str:
     return "gloo"
 
 
-def _join(placement: Placement, backend: str) -> None:
+def _make_default_group(placement: Placement, backend: str, timeout: timedelta) -> None:
     # DeepSpeed and FunASR read torchrun's variables, whichever launcher started the job.
     os.environ["RANK"] = str(placement.rank)
     os.environ["WORLD_SIZE"] = str(placement.world_size)
     os.environ["LOCAL_RANK"] = str(placement.local_rank)
-    if backend == "nccl":
-        # A launcher may show each process only its own GPU.
-        torch.cuda.set_device(placement.local_rank % torch.cuda.device_count())
 
-    is_alone = placement.world_size == 1
-    if is_alone and "MASTER_PORT" not in os.environ:
+    if placement.world_size == 1 and "MASTER_PORT" not in os.environ:
         os.environ["MASTER_PORT"] = str(free_port())
     host, port = master_address()
     os.environ["MASTER_ADDR"] = host
     os.environ["MASTER_PORT"] = str(port)
 
-    store = open_store(placement, _DEFAULT_GROUP_TIMEOUT)
-    dist.init_process_group(
-        backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=_DEFAULT_GROUP_TIMEOUT
-    )
+    store = open_store(placement, _TIME_TO_MEET)
+    dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=timeout)
 
 
 def _share_cores() -> None:
     """Divide the cores among the ranks that run on the same ones, unless OMP_NUM_THREADS is set."""
-    cores = _usable_cores()
+    cores = usable_cores()
     host_and_cores = (socket.gethostname(), cores)
     # Every rank must enter the collective, also one that has the variable set.
     ranks_on_these_cores = gather(host_and_cores).count(host_and_cores)
@@ -97,7 +121,7 @@ def _share_cores() -> None:
         torch.set_num_threads(threads)
 
 
-def _usable_cores() -> list[int]:
+def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):  # macOS lacks it
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
@@ -114,6 +138,7 @@ def shut_down() -> None:
     """Leave the process group, if there is one."""
     global _host_group
     _host_group = None
+    _more_groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -133,7 +158,14 @@ def world_size() -> int:
 
 
 def local_rank() -> int:
+    if _launchers_local_rank is not None:
+        return _launchers_local_rank
     return discover().local_rank
+
+
+def is_alone() -> bool:
+    """Whether there is no other rank, also before there is a group."""
+    return discover().world_size == world_size() == 1
 
 
 def is_master() -> bool:
@@ -208,7 +240,7 @@ def all_reduce_sum(values: torch.Tensor) -> torch.Tensor:
     total = values.detach().clone()
     if world_size() > 1:
         if dist.get_backend() == "nccl":
-            total = total.cuda()
+            total = total.contiguous().cuda(torch.cuda.current_device())
         dist.all_reduce(total)
     return total.to(values.device)
 
@@ -231,10 +263,19 @@ def synchronize_params(module: torch.nn.Module, *, buffers_only: bool = False) -
             continue
         if buffers_only and isinstance(tensor, torch.nn.Parameter):
             continue
-        if tensor.is_cpu:  # the default group may be NCCL's, which cannot send it
-            dist.broadcast(tensor.data, src=0, group=_host_group)
-        else:
-            dist.broadcast(tensor.data, src=0)
+        _broadcast(tensor.data)
+
+
+def _broadcast(tensor: torch.Tensor) -> None:
+    """NCCL takes only contiguous tensors on this rank's own GPU, and a caller's model may be on another."""
+    sent = tensor.contiguous()
+    if tensor.is_cpu:
+        dist.broadcast(sent, src=0, group=_host_group)
+    else:
+        sent = sent.to(torch.device(tensor.device.type, torch.get_device_module(tensor.device).current_device()))
+        dist.broadcast(sent, src=0)
+    if sent is not tensor:
+        tensor.copy_(sent)
 
 
 def save_on_master(value: object, path: str | Path) -> None:

@@ -45,6 +45,12 @@ def discover(environ: Mapping[str, str] = os.environ) -> Placement:
     return Placement()
 
 
+def was_started_by_srun(environ: Mapping[str, str] = os.environ) -> bool:
+    """Itself, and not through another launcher that srun has started."""
+    by_another = "TORCHELASTIC_RUN_ID" in environ or "LOCAL_SIZE" in environ  # torchrun's, and DeepSpeed's
+    return "SLURM_LOCALID" in environ and not by_another and not _is_slurm_batch_script(environ)
+
+
 def _is_slurm_batch_script(environ: Mapping[str, str]) -> bool:
     """Whether this process runs in a SLURM job, but was not started by srun."""
     is_in_a_step = "SLURM_STEP_ID" in environ or "SLURM_STEPID" in environ

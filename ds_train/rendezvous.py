@@ -13,16 +13,16 @@ from ds_train.placement import Placement
 _POLL_SECONDS = 0.02
 
 
-def open_store(placement: Placement, timeout: timedelta) -> dist.Store | None:
-    """None where torch's own choice is right."""
+def open_store(placement: Placement, timeout: timedelta) -> dist.Store:
+    """`timeout` is for the other ranks to come."""
     if placement.world_size == 1:
         return dist.HashStore()  # it needs no port, so any number of single processes can run side by side
+    store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.world_size, timeout=timeout))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return None
+        return dist.PrefixStore("ds_train", store)
 
     # torchrun's store outlives the ranks. After a restart it still holds the addresses of the dead ones, so each
     # attempt gets keys of its own. torchrun's count of restarts cannot name them: it can differ between nodes.
-    store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.world_size, timeout=timeout))
     if placement.rank == 0:
         attempt = _announce_attempt(store, placement.world_size, timeout)
     else:

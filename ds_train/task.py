@@ -1,11 +1,13 @@
 """The model contract: `model(**batch)` returns `(loss, stats, weight)`."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from numbers import Real
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from ds_train.errors import UserError
 
@@ -39,14 +41,42 @@ class ModelOutput:
 
 
 def map_tensors(value: Any, function: Any) -> Any:
-    """Apply `function` to each tensor in a nest of dicts, lists and tuples."""
+    """Apply `function` to each tensor in a nest of dicts, lists, tuples and dataclasses."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, Mapping):
         return {key: map_tensors(item, function) for key, item in value.items()}
-    if type(value) in (list, tuple):  # a subclass, such as a named tuple, may not be built from one iterable
+    if type(value) in (list, tuple):  # a subclass may not be built from one iterable
         return type(value)(map_tensors(item, function) for item in value)
+    if isinstance(value, PackedSequence):  # torch wants its batch sizes on the host
+        data, *indices = map_tensors([value.data, value.sorted_indices, value.unsorted_indices], function)
+        return PackedSequence(data, value.batch_sizes, *indices)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(map_tensors(list(value), function))
+    if is_dataclass(value) and not isinstance(value, type):
+        return _map_fields(value, function)
     return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those that `map_tensors` would reach."""
+    found = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found
+
+
+def _map_fields(instance: Any, function: Any) -> Any:
+    """Its constructor is not called again, since that may take other arguments, or compute."""
+    mapped = copy.copy(instance)
+    for field in fields(instance):
+        if hasattr(instance, field.name):
+            object.__setattr__(mapped, field.name, map_tensors(getattr(instance, field.name), function))
+    return mapped
 
 
 def _is_scalar(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Every private name of torch that ds_train relies on. tests/test_private_names.py checks each of them."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -46,6 +47,10 @@ def reset_parameter_table(module: nn.Module) -> None:
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """A wrapper may never have run torch's constructor, and then has no such tables."""
     return any(getattr(optimizer, table, None) for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
+
+
+def set_group_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def stop_reducing_gradients(model: DistributedDataParallel) -> None:

@@ -12,7 +12,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun python -m ds_train "$@"
+# Without the first option, the other ranks outlive one that fails. Some versions of srun do not inherit the second.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m ds_train "$@"
 status=$?
 # scancel ends this script too, so a cancelled job never gets here.
 if [ "$status" -eq 143 ]; then

@@ -20,11 +20,13 @@ IN_MODULES = {
         "cpu._is_avx512_bf16_supported",
         "cpu._is_amx_tile_supported",
         "ops.mkldnn._is_mkldnn_fp16_supported",
+        "distributed.distributed_c10d._set_pg_timeout",
         "nn.modules.batchnorm._NormBase",
         "nn.modules.conv._ConvNd",
         "nn.parallel.DistributedDataParallel._remove_autograd_hooks",
         "utils._python_dispatch.TorchDispatchMode",
     ],
+    "deepspeed.comm.comm": ["cdb"],
     "deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine": [
         "TorchCheckpointEngine.makedirs",
         "TorchCheckpointEngine.save",
@@ -210,7 +212,7 @@ def test_no_private_name_in_the_source_is_missing_from_this_file():
     used = set()
     for path in (ROOT / "ds_train").rglob("*.py"):
         used.update(foreign_private_names(ast.parse(path.read_text(encoding="utf-8"))))
-    of_python_itself = {"_exit", "_current_frames"}
+    of_python_itself = {"_exit", "_current_frames", "_make"}
     tables = repr([value for name, value in globals().items() if name.startswith(("IN_", "ON_"))])
     assert "_hp_mapping" in used
     assert [name for name in used - of_python_itself if f"{name}'" not in tables and f"{name}." not in tables] == []

@@ -1,7 +1,8 @@
-"""`ds-train demo`: generate a corpus, train through the deepspeed launcher, and decode with stock FunASR."""
+"""`ds-train demo`: generate a corpus, train on one rank, and decode with stock FunASR."""
 
 import argparse
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -43,9 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _train(corpus: Path, output: Path) -> None:
     command = [
-        *(sys.executable, "-m", "deepspeed.launcher.runner"),
-        *("--quiet", "--num_gpus=1", f"--master_port={distributed.free_port()}"),
-        *("--module", "ds_train"),
+        *_launcher(),
         *("--deepspeed_config", "zero2"),
         *("--config-path", str(Path(__file__).parent)),
         *("--config-name", "demo"),
@@ -57,6 +56,14 @@ def _train(corpus: Path, output: Path) -> None:
     status = subprocess.call(command)
     if status != 0:
         raise RunError(f"the demo's training ended with status {status}")
+
+
+def _launcher() -> list[str]:
+    """One rank. Told how many GPUs to take, DeepSpeed's launcher would discard the user's choice among them."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [sys.executable, "-m", "ds_train"]
+    options = ["--quiet", f"--hostfile={os.devnull}", "--num_gpus=1", f"--master_port={distributed.free_port()}"]
+    return [sys.executable, "-m", "deepspeed.launcher.runner", *options, "--module", "ds_train"]
 
 
 def _override(key: str, path: Path) -> str:

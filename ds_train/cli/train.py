@@ -33,7 +33,8 @@ def read_recipe_and_start(arguments: argparse.Namespace) -> Recipe:
             raise
         mistake = error
 
-    start_process(keep_freed_memory=True, device=recipe.get("device"), dist_backend=recipe.get("backend"))
+    device = str(recipe.get("device") or "")
+    start_process(keep_freed_memory=True, device=device, dist_backend=recipe.get("backend"))
     with distributed.together():
         if mistake:
             raise mistake

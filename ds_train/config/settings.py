@@ -282,7 +282,9 @@ class Settings(Section):
     lora_bias: Literal["none", "all", "lora_only"] = Field(
         default="none", description="Which biases train with `lora_only`."
     )
-    device: str | None = Field(default=None, description="`cpu` keeps the run off the GPUs.")
+    device: str | None = Field(
+        default=None, description="`cpu` keeps the run off the GPUs; `cuda:1` chooses one for a single process."
+    )
     backend: str | None = Field(default=None, description="The process group's back end; by default the device's own.")
     enable_tf32: bool = Field(default=True, description="Allow TF32 matrix products on CUDA.")
     cudnn_enabled: bool = Field(default=True, description="`torch.backends.cudnn.enabled`.")

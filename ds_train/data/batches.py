@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ds_train.task import map_tensors
+from ds_train.task import map_tensors, tensors_in
 
 
 class Unreadable(NamedTuple):
@@ -28,9 +28,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        sizes: list[int] = []
-        map_tensors(self.inputs, lambda tensor: sizes.append(tensor.nbytes))
-        return sum(sizes)
+        return sum(tensor.nbytes for tensor in tensors_in(self.inputs))
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         return replace(self, inputs=map_tensors(self.inputs, function))
@@ -67,4 +65,11 @@ class StepBatches:
 
     def pin_memory(self) -> "StepBatches":
         """torch's DataLoader calls this."""
-        return self.map_tensors(torch.Tensor.pin_memory)
+        return self.map_tensors(_pinned)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A caller's dataset may be on the device already."""
+    if tensor.is_cpu and tensor.layout == torch.strided:
+        return tensor.pin_memory()
+    return tensor

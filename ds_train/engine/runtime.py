@@ -7,29 +7,38 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ds_train import distributed, log, torch_internals
+from ds_train.engine import devices
 from ds_train.engine.internals import set_up
-from ds_train.errors import UserError
 
 TESTED_DEEPSPEED_VERSION = "0.20.3"
 
+_device_index = 0
 
-def start(backend: str | None = None) -> None:
-    """Take this rank's device, and join the process group. Safe to call again."""
+
+def start(backend: str | None = None, device_setting: str | None = None) -> None:
+    """Collective: take this rank's device, and join the process group. Safe to call again."""
     log.capture(deepspeed.utils.logger.name)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     set_up.skip_shared_memory_op()
 
-    accelerator = get_accelerator()
-    local_rank = distributed.local_rank()
     if is_cpu():
         backend = "gloo"
-    elif local_rank >= accelerator.device_count():
-        raise UserError(f"local rank {local_rank} has no device: {accelerator.device_count()} are visible")
-    accelerator.set_device(local_rank)
-
-    backend = backend or accelerator.communication_backend_name()
-    distributed.initialize(backend)
+        distributed.join(backend)
+    else:
+        backend = backend or get_accelerator().communication_backend_name()
+        _join_on_an_accelerator(backend, device_setting)
+    devices.warn_of_other_kind(device_setting, device().type)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    set_up.make_groups_patient()
+
+
+def _join_on_an_accelerator(backend: str, device_setting: str | None) -> None:
+    global _device_index
+    _device_index = devices.choose_index(device_setting)
+    get_accelerator().set_device(_device_index)
+    distributed.join(backend)
+    devices.check_choice(device_setting, _device_index)
+    devices.tell_deepspeed(_device_index)
 
 
 def warn_of_untested_version() -> None:
@@ -46,7 +55,7 @@ def is_cpu() -> bool:
 
 
 def device() -> torch.device:
-    return torch.device(get_accelerator().device_name(distributed.local_rank()))
+    return torch.device(get_accelerator().device_name(_device_index))
 
 
 def total_memory() -> int:

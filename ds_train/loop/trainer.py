@@ -71,6 +71,7 @@ class Trainer:
         self.run = Run(engine.model, folder.path, self.train_conf.max_epoch, loaders.slices, state.progress)
         self.hooks = Hooks(hooks, self.run)
         self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
+        distributed.outlast(self.watchdog.longest_wait)
         self.saver = Saver(folder, engine, self.train_conf, self.hooks)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)

@@ -55,6 +55,11 @@ class Watchdog:
         self._last_beat = time.monotonic()
         self._patient_depth = 0  # how many `patient` blocks are open
 
+    @property
+    def longest_wait(self) -> float:
+        """In seconds, within a `patient` block."""
+        return max(_MIN_PATIENT_SECONDS, _PATIENT_TIMEOUTS * self._timeout)
+
     def beat(self) -> None:
         """Record that this rank has made progress."""
         self._beats += 1
@@ -103,7 +108,7 @@ class Watchdog:
 
     def _has_stalled(self) -> bool:
         if self._patient_depth:
-            limit = max(_MIN_PATIENT_SECONDS, _PATIENT_TIMEOUTS * self._timeout)
+            limit = self.longest_wait
         else:
             limit = self._timeout - self._grace
         if time.monotonic() - self._last_beat > limit:

@@ -1,5 +1,7 @@
 """The short summary that start-up prints, and the warnings that follow from it."""
 
+import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +11,7 @@ from ds_train import distributed
 from ds_train.config.engine_config import EngineConfig
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import hours
-from ds_train.engine import runtime
+from ds_train.engine import devices, runtime
 from ds_train.engine.optimizer_checks import check_optimizer
 from ds_train.engine.optimizers import Optimization, Schedule
 from ds_train.log import log
@@ -19,6 +21,7 @@ from ds_train.model.precision import Precision
 from ds_train.startup.job import Job
 
 _LONGEST_REPLAY = 100_000  # steps of the scheduler
+_THREADS_OF_A_CORE = 2
 _NEARLY_WARM = 0.9  # of the recipe's learning rate
 
 
@@ -31,7 +34,9 @@ class _RateForecast:
 def print_overview(job: Job, precision: Precision, optimization: Optimization) -> None:
     """Collective."""
     rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
+    rows += _device_rows()
     warnings = [note for corpus in job.loaders.corpora for note in _filter_notes(corpus)]
+    warnings += _binding_notes(job.settings.dataset_conf.num_workers)
     if is_emulated(precision.dtype, runtime.device()):
         warnings.append(f"this CPU has no instructions for {precision.name}, which makes it slower than fp32")
 
@@ -76,6 +81,23 @@ def _describe_engine(config: EngineConfig, precision: Precision) -> str:
     if config.offloads:
         stage += " with offload"
     return f"{ranks} on {runtime.device().type}, {stage}, {precision.name}, accum_grad {config.accum_grad}"
+
+
+def _device_rows() -> list[tuple[str, str]]:
+    """Collective. A row for each rank's accelerator. On CPU, the engine's row has said it all."""
+    own = f"{devices.describe(runtime.device())} on {socket.gethostname()}"
+    by_rank = distributed.gather(own)
+    if runtime.is_cpu():
+        return []
+    return [(f"rank {rank}", text) for rank, text in enumerate(by_rank)]
+
+
+def _binding_notes(workers: int) -> list[str]:
+    cores = len(distributed.usable_cores())
+    is_bound_by_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and cores <= _THREADS_OF_A_CORE < (os.cpu_count() or 1)
+    if workers and is_bound_by_mpi:
+        return ["Open MPI has bound each rank, with its loader workers, to one core. Give mpirun --bind-to none."]
+    return []
 
 
 def _describe_corpus(corpus: Corpus, seed: int) -> str:

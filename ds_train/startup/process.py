@@ -13,7 +13,10 @@ _M_MMAP_MAX = -4
 
 
 def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_backend: str | None = None) -> None:
-    """Set up logging, take a device and join the process group, over gloo or NCCL. Safe to call again."""
+    """Set up logging, take a device and join the process group, over gloo or NCCL. Safe to call again.
+
+    `device` is a recipe's setting, such as "cpu" or "cuda:1".
+    """
     launchers()  # it remembers them, and has to find them while they are alive
     log.set_up()
     if device == "cpu":
@@ -24,7 +27,7 @@ def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_ba
     runtime.warn_of_untested_version()
     if keep_freed_memory and runtime.is_cpu():
         make_allocator_keep_freed_memory()
-    runtime.start(dist_backend)
+    runtime.start(dist_backend, device)
 
 
 def make_allocator_keep_freed_memory() -> None:

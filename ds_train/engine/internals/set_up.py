@@ -10,7 +10,7 @@ import deepspeed
 import torch
 from torch import nn
 
-from ds_train import patching, torch_internals
+from ds_train import distributed, patching, torch_internals
 from ds_train.engine.internals.partitions import is_sharded
 
 _STAGE_3_ATTRIBUTE = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|parameters|params)")
@@ -21,6 +21,11 @@ def skip_shared_memory_op() -> None:
     # Not `patching.replace`: DeepSpeed fills this table when it is first read, by probing every op with the compiler.
     compatible_ops = vars(deepspeed.ops).setdefault("__compatible_ops__", {})
     compatible_ops["deepspeed_shm_comm"] = False
+
+
+def make_groups_patient() -> None:
+    """DeepSpeed's own would keep torch's limit, which for NCCL is ten minutes."""
+    patching.replace(deepspeed.comm.comm.cdb, "new_group", distributed.new_group)
 
 
 def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
