@@ -1,12 +1,15 @@
 import os
 
+from tests.support import visibility
+
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: two ranks share two cores, and threads do not survive a fork
+os.environ.update(visibility.for_cpu(os.environ))
 
 import pytest
 from hypothesis import settings
 
 from ds_train.speech import synthetic
-from tests.support import family_assets, processes, runs
+from tests.support import devices, family_assets, processes, runs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -16,6 +19,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(processes.ROOT), os
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["DS_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    """The simulated CUDA device, for what only it can show."""
+    return devices.simulated_or_skip()
+
+
+@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """The test runs on the simulated CUDA device, and on a real GPU. Each skips where it is not to be had."""
+    if request.param == "gpu":
+        return devices.gpu_or_skip()
+    return devices.simulated_or_skip()
 
 
 def write_vowels(folder, sizes):

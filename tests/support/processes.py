@@ -9,15 +9,21 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 from ds_train import distributed
+from tests.support import simulated_cuda, visibility
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
+# The simulated device has to be loaded before torch, so its ranks have a server of their own.
+_simulated_server = forkserver.ForkServer()
+_simulated_server.set_forkserver_preload(["tests.support.simulated_cuda.preload"])
 
 
 @dataclass
@@ -49,8 +55,8 @@ class Finished:
 
 
 class Running:
-    def __init__(self, function, *args, ranks=1, env=None, cwd=None, **kwargs):
-        """`env` and `cwd` may be functions of the rank."""
+    def __init__(self, function, *args, ranks=1, env=None, cwd=None, device="cpu", **kwargs):
+        """`env` and `cwd` may be functions of the rank. `device` is "cpu", "simulated" or "gpu"."""
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name) / str(rank) for rank in range(ranks)]
         port = str(distributed.free_port())
@@ -59,10 +65,9 @@ class Running:
         for rank, file in enumerate(self._files):
             launcher = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} if ranks > 1 else {}
             variables = env(rank) if callable(env) else launcher | (env or {})
-            variables = dict(os.environ) | ({"MASTER_PORT": port} if ranks > 1 else {}) | variables
+            variables = environment(device) | ({"MASTER_PORT": port} if ranks > 1 else {}) | variables
             setting = (variables, cwd(rank) if callable(cwd) else cwd, file)
-            self.processes.append(_context.Process(target=_child, args=(call, *setting)))
-            self.processes[-1].start()
+            self.processes.append(_start(device, call, *setting))
 
     def output(self, rank=0):
         path = self._files[rank].with_suffix(".log")
@@ -112,7 +117,32 @@ def wait_until(condition, seconds=TIMEOUT):
         time.sleep(0.02)
 
 
-def _child(call, variables, cwd, file):
+def environment(device):
+    """This process's variables, changed so that a process started with them sees that kind of device."""
+    for_device = {"cpu": dict, "simulated": visibility.for_simulation, "gpu": visibility.for_gpus}
+    return for_device[device](os.environ)
+
+
+def _start(device, call, variables, cwd, file):
+    arguments = (device, call, variables, cwd, file)
+    if device == "gpu":  # CUDA does not survive a fork
+        process = multiprocessing.get_context("spawn").Process(target=_child, args=arguments)
+        with mock.patch.dict(os.environ, variables, clear=True):
+            process.start()
+    elif device == "simulated":
+        process = _context.Process(target=_child, args=arguments)
+        with (
+            mock.patch.dict(os.environ, environment(device), clear=True),  # for the server, which starts on first use
+            mock.patch.object(forkserver, "connect_to_new_process", _simulated_server.connect_to_new_process),
+        ):
+            process.start()
+    else:
+        process = _context.Process(target=_child, args=arguments)
+        process.start()
+    return process
+
+
+def _child(device, call, variables, cwd, file):
     os.setsid()
     os.environ.clear()
     os.environ.update(variables)
@@ -121,6 +151,8 @@ def _child(call, variables, cwd, file):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
+    if device == "simulated":
+        simulated_cuda.install()  # again, because the hardware follows this rank's variables
     if "DS_TRAIN_TEST_REPORT" not in variables:  # drawing takes longer than most of these runs
         from ds_train.hooks.report import Report
 
