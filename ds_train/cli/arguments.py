@@ -11,6 +11,7 @@ from ds_train.text import printable
 _COMMANDS = {
     "train": "train a FunASR recipe (the default command)",
     "check": "check a recipe and its data, without training",
+    "doctor": "test this machine or cluster: versions, devices, network and a small training run",
     "demo": "train and decode a tiny model on generated speech",
     "average": "average the checkpoints of an output folder",
     "export": "make a small model folder that loads anywhere",
@@ -59,6 +60,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         commands[name] = subparsers.add_parser(name, help=summary, description=summary)
     _add_training_arguments(commands["train"])
     _add_training_arguments(commands["check"])
+    _add_doctor_arguments(commands["doctor"])
     commands["demo"].add_argument("--output-dir", type=Path, default=Path("demo_output"))
     _add_folder_arguments(commands)
     return commands
@@ -73,6 +75,18 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--deepspeed", action="store_true", help="accepted; DeepSpeed is always used")
     parser.add_argument("--local_rank", "--local-rank", type=int, help="accepted from launchers")
+
+
+def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, nargs="?", help="a folder that all ranks must see and be able to write in")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=_positive,
+        default=30,
+        metavar="SECONDS",
+        help="how long to wait for a rank, a back end or the folder (default: %(default)s)",
+    )
 
 
 def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:

@@ -1,8 +1,10 @@
 """Reads steps ahead of the loop, in torch's loader processes."""
 
+import gc
 import multiprocessing
 import signal
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ def read_ahead(
     reader: StepReader, steps: Iterable[PlannedStep], settings: DataSettings
 ) -> Generator[StepBatches, None, None]:
     """The loaded steps, in order. Closing the generator ends the workers."""
-    iterator = iter(_data_loader(reader, steps, settings))
+    with _without_collecting_garbage():
+        iterator = iter(_data_loader(reader, steps, settings))
     try:
         for step in iterator:
             if not step.batches:
@@ -40,7 +43,7 @@ def _data_loader(reader: StepReader, steps: Iterable[PlannedStep], settings: Dat
             "prefetch_factor": settings.prefetch_factor,
             # Forked workers share the index and whatever a back end has patched, and start at once.
             "multiprocessing_context": multiprocessing.get_context("fork"),
-            "worker_init_fn": _leave_signals_to_the_rank,
+            "worker_init_fn": _start_worker,
         }
     # To torch, each planned step is an index, and the reader a dataset whose items need no collating.
     return DataLoader(
@@ -53,7 +56,25 @@ def _data_loader(reader: StepReader, steps: Iterable[PlannedStep], settings: Dat
     )
 
 
-def _leave_signals_to_the_rank(worker_id: int) -> None:
+@contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _start_worker(worker_id: int) -> None:
+    # The rank's garbage may hold a device's tensors or events, and CUDA aborts a forked process that frees those.
+    gc.freeze()
+    gc.enable()
+    _leave_signals_to_the_rank()
+
+
+def _leave_signals_to_the_rank() -> None:
     """Launchers signal workers too, and the rank still needs them to finish its step."""
     signal.set_wakeup_fd(-1)
     for number in STOP_SIGNALS:

@@ -202,6 +202,7 @@ class Engine:
     def load_for_validation(self, weights: Weights) -> None:
         """Collective. Put other weights in the model, to score them. Training cannot go on after this."""
         live_weights.overwrite_weights(self.model, weights)
+        runtime.synchronize()  # stage 3 gathers on a stream of its own, which would not wait for these copies
 
     def save(self, folder: Path, run_state: dict[str, Any]) -> WrittenShards:
         """Collective: a tagged DeepSpeed checkpoint, with our state under one key of `client_state`."""
@@ -243,6 +244,8 @@ class Engine:
     def _start_deepspeed(self) -> None:
         model = self.model
         model.zero_grad()  # what the caller's model came with is no part of the first step
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()  # DeepSpeed cannot broadcast others, such as channels-last
         exact_weights = {}
         if self.precision.half_weights:
             exact_weights = {name: parameter.data for name, parameter in self._trained.items()}

@@ -62,6 +62,18 @@ def total_memory() -> int:
     return get_accelerator().total_memory()
 
 
+def synchronize() -> None:
+    """Wait for all of the device's streams."""
+    get_accelerator().synchronize()
+
+
+def is_busy() -> bool:
+    """Whether the device has work in its queue. Any thread may ask. A driver that hangs may never answer."""
+    if is_cpu():
+        return False
+    return not get_accelerator().current_stream(_device_index).query()
+
+
 def empty_cache() -> None:
     get_accelerator().empty_cache()
 

@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from ds_train import distributed, log
 from ds_train.checkpoint import files
+from ds_train.engine import runtime
 from ds_train.errors import RankError, RunError
 from ds_train.text import printable
 
-# A stack that passes through one of these packages is waiting in a collective.
-_COLLECTIVE_PACKAGES = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm")
+# A stack that passes through one of these packages is waiting in a collective, or for a stream.
+_COLLECTIVE_PACKAGES = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm", f"torch{os.sep}cuda")
 
 _MAX_GRACE_SECONDS = 5.0
 _PATIENT_TIMEOUTS = 10
@@ -119,13 +120,21 @@ class Watchdog:
     def _report_stall(self, main_thread: int) -> None:
         frame = sys._current_frames()[main_thread]
         stack = "".join(traceback.format_stack(frame))
-        is_waiting = any(package in stack for package in _COLLECTIVE_PACKAGES)
+        is_waiting = any(package in stack for package in _COLLECTIVE_PACKAGES) or self._waits_for_its_device()
         notes = self._exchange_notes(stack, is_waiting=is_waiting)
         # The lowest rank that answered speaks for all, so that the error prints once.
         speaker = min(notes, default=self._rank)
         if self._rank == speaker:
             culprits = self._culprits(notes)
             self._print_error(f"{culprits} stalled: no progress within train_conf.timeout={self._timeout:g} s")
+
+    def _waits_for_its_device(self) -> bool:
+        """NCCL's calls return at once, so a rank waits for the others at its next read of the device, anywhere."""
+        answers = []
+        asking = threading.Thread(target=lambda: answers.append(runtime.is_busy()), daemon=True)
+        asking.start()
+        asking.join(self._grace / 4)
+        return answers != [False]
 
     def _report_failure(self, error: Exception) -> None:
         """Log this rank's error. If it only shows that another rank has died, raise one that names that rank."""

@@ -67,7 +67,11 @@ def _run_checkpointed(buffers: list[BufferSlot], forward: Callable[..., Any], *a
     def contexts_of_first_and_second_run() -> tuple[Any, Any]:
         return nullcontext(), _KeepBuffers(buffers)
 
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts_of_first_and_second_run, **kwargs)
+    def run(keywords: dict[str, Any], *positional: Any) -> Any:
+        return forward(*positional, **keywords)
+
+    # torch keeps the random state of only those devices that it finds among the positional arguments.
+    return checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=contexts_of_first_and_second_run)
 
 
 class _KeepBuffers:

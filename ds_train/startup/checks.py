@@ -23,11 +23,20 @@ def check_job(job: Job) -> None:
 
 
 def require_shared_disk(output_dir: Path) -> None:
+    """Collective."""
+    ranks = ranks_that_do_not_see(output_dir)
+    if ranks:
+        raise UserError(
+            f"rank {ranks[0]} does not see rank 0's {output_dir}. All nodes need output_dir on a shared disk."
+        )
+
+
+def ranks_that_do_not_see(folder: Path) -> list[int]:
     """Collective. Rank 0 makes a file, and every rank looks for it."""
     if distributed.world_size() == 1:
-        return
+        return []
     # The next start removes a file with this suffix, should this one be killed.
-    marker = output_dir / distributed.from_master(f".{uuid.uuid4().hex}.partial")
+    marker = folder / distributed.from_master(f".{uuid.uuid4().hex}.partial")
     with distributed.together():
         if distributed.is_master():
             marker.touch()
@@ -35,9 +44,7 @@ def require_shared_disk(output_dir: Path) -> None:
     seen_by_rank = distributed.gather(_appears(marker))
     if distributed.is_master():
         marker.unlink()
-    if not all(seen_by_rank):
-        rank = seen_by_rank.index(False)
-        raise UserError(f"rank {rank} does not see rank 0's {output_dir}. All nodes need output_dir on a shared disk.")
+    return [rank for rank, seen in enumerate(seen_by_rank) if not seen]
 
 
 def _appears(file: Path) -> bool:

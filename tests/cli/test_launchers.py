@@ -16,7 +16,8 @@ import torch
 import ds_train
 from ds_train import distributed
 from ds_train.distributed import free_port
-from tests.support.processes import ROOT, TIMEOUT, cli, run, wait_until
+from tests.support.marks import matrix
+from tests.support.processes import ROOT, TIMEOUT, cli, command_line, run, wait_until
 from tests.support.runs import PLAIN_SGD, assert_close, ledger, recipe
 
 BIN = Path(sys.executable).parent
@@ -161,6 +162,51 @@ def test_the_slurm_script_requeues_only_a_run_that_was_stopped(tmp_path, status,
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     result = subprocess.run(["bash", ROOT / "launch/slurm.sbatch"], env=env, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (status, "requeue 7\n" * requeues)
+
+
+def test_the_slurm_script_ends_all_ranks_with_one_and_gives_each_its_cores(tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_CPUS_PER_TASK": "6"}
+    words = subprocess.check_output(["bash", ROOT / "launch/slurm.sbatch", "a=b"], env=env, text=True).split()
+    assert words == ["--kill-on-bad-exit=1", "--cpus-per-task=6", "python", "-m", "ds_train", "a=b"]
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
+def test_mpirun_as_documented_leaves_each_rank_all_the_cores():
+    line = next(line for line in (ROOT / "docs/clusters.md").read_text().splitlines() if line.startswith("mpirun "))
+    launcher = line.split(" python ")[0].split()
+    as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    counts_cores = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
+    printed = subprocess.check_output([*launcher, "--oversubscribe", *as_root, *counts_cores], text=True, timeout=60)
+    assert printed.split() == [str(len(os.sched_getaffinity(0)))] * 2
+
+
+def bound_to_one_core(*arguments):
+    os.sched_getaffinity = lambda pid: {0, 8}
+    os.cpu_count = lambda: 16
+    command_line(*arguments)
+
+
+def test_a_rank_that_mpirun_has_bound_to_one_core_says_so(tmp_path, corpus):
+    env = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
+    command = recipe(corpus, tmp_path, "++dataset_conf.num_workers=1", "++train_conf.max_epoch=0")
+    assert "--bind-to none" in run(bound_to_one_core, *command, env=env).ok().output
+
+
+SAYS_WHAT_A_RANK_SEES = """
+import os, sys
+if "--config-name" in sys.orig_argv and not any("launcher" in word for word in sys.orig_argv):
+    print("a rank sees", os.environ.get("CUDA_VISIBLE_DEVICES"), flush=True)
+    os._exit(1)
+"""
+
+
+@pytest.mark.parametrize("visible", ["3", matrix("GPU-8a1b,GPU-77c0")])
+def test_the_demo_keeps_to_the_gpus_that_it_is_shown(tmp_path, visible):
+    (tmp_path / "sitecustomize.py").write_text(SAYS_WHAT_A_RANK_SEES)
+    env = {"CUDA_VISIBLE_DEVICES": visible, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    assert f"a rank sees {visible}\n" in cli("demo", "--output-dir", tmp_path / "demo", env=env).output
 
 
 def test_help_imports_nothing_heavy():

@@ -20,7 +20,9 @@ Importing this package changes nothing, and does not import torch.
 """
 
 import functools
+import os
 import sys
+from pathlib import Path
 
 # Put in front of Python's arguments, this runs them, and every Python process that they start, on the simulation.
 PYTHON = (sys.executable, "-m", __name__)
@@ -49,3 +51,17 @@ def devices_used():
     from tests.support.simulated_cuda import hardware
 
     return hardware.used()
+
+
+def generator():
+    """The current device's generator. torch seeds, saves and restores it, but only a test draws from it."""
+    from tests.support.simulated_cuda import torch_cuda
+
+    return torch_cuda.generators[torch_cuda.current_device()]
+
+
+def in_every_python(variables):
+    """The variables, changed so that each Python process that is started with them installs the device."""
+    package = Path(__file__).parent
+    folders = [str(package / "startup"), str(package.parents[2]), variables.get("PYTHONPATH")]
+    return {**variables, "PYTHONPATH": os.pathsep.join(filter(None, folders))}

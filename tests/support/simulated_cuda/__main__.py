@@ -7,14 +7,8 @@ So is every Python process that it starts, and so ARGS may be a launcher:
 
 import os
 import sys
-from pathlib import Path
 
-from tests.support import visibility
+from tests.support import simulated_cuda, visibility
 
-PACKAGE = Path(__file__).parent
-
-variables = visibility.for_simulation(os.environ)
-# Python imports the sitecustomize in that folder as it starts.
-folders = [str(PACKAGE / "startup"), str(PACKAGE.parents[2]), variables.get("PYTHONPATH")]
-variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+variables = simulated_cuda.in_every_python(visibility.for_simulation(os.environ))
 os.execve(sys.executable, [sys.executable, *sys.argv[1:]], variables)

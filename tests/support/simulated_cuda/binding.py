@@ -8,8 +8,6 @@ from tests.support.simulated_cuda import build
 if "torch" in sys.modules:
     raise RuntimeError('the simulated device must be installed before torch is imported: pass device="simulated"')
 
-Reporter = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
-
 native = ctypes.CDLL(str(build.library()))
 native.simulated_set_hardware.argtypes = [ctypes.c_int, ctypes.c_int64]
 native.simulated_touched_devices.restype = ctypes.c_int64

@@ -1,10 +1,9 @@
 """Counts operator launches, host syncs and collectives, by the line of code that caused them."""
 
+import ctypes
 import sys
 from collections import Counter
 from contextlib import contextmanager
-
-from tests.support.simulated_cuda.binding import Reporter, native
 
 _OWNERS = ("funasr", "deepspeed", "ds_train", "transformers")
 
@@ -15,16 +14,23 @@ _events = None
 def start():
     global _events
     _events = Counter()
-    native.simulated_set_reporter(_note_from_native)
+    _set_reporter(_note_from_native)
 
 
 def stop():
     """Returns the events since `start`."""
     global _events
-    native.simulated_set_reporter(None)
+    _set_reporter(None)
     events = _events
     _events = None
     return events
+
+
+def _set_reporter(function):
+    # Not at the top: pytest's own process imports this module, and has no simulated device.
+    from tests.support.simulated_cuda.binding import native
+
+    native.simulated_set_reporter(function)
 
 
 def is_on():
@@ -36,7 +42,7 @@ def note(kind, operator):
         _events[(kind, operator, *_call_site())] += 1
 
 
-@Reporter
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 def _note_from_native(kind, operator):
     note(kind.decode(), operator.decode())
 

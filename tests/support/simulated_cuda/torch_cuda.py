@@ -13,7 +13,7 @@ from tests.support.simulated_cuda.binding import native
 _CUDA_DEVICE_TYPE = 1
 
 # Each device's generator keeps its seed and state, for a test to read. Draws come from the host's generator.
-_generators = defaultdict(torch.Generator)
+generators = defaultdict(torch.Generator)
 
 
 def _do_nothing(*args, **kwargs):
@@ -45,6 +45,9 @@ class Stream(torch.Stream):
 
     def synchronize(self):
         counting.note("sync", "Stream.synchronize")
+
+    def query(self):
+        return True
 
     def record_event(self, event=None):
         return event or Event()
@@ -95,7 +98,7 @@ def get_device_properties(device=None):
 
 def manual_seed_all(seed):
     for index in range(len(hardware.devices)):
-        _generators[index].manual_seed(int(seed))
+        generators[index].manual_seed(int(seed))
 
 
 def mem_get_info(device=None):
@@ -130,11 +133,11 @@ _REPLACEMENTS = {
     "synchronize": lambda device=None: counting.note("sync", "cuda.synchronize"),
     "is_current_stream_capturing": lambda: False,
     # Random numbers
-    "manual_seed": lambda seed: _generators[current_device()].manual_seed(int(seed)),
+    "manual_seed": lambda seed: generators[current_device()].manual_seed(int(seed)),
     "manual_seed_all": manual_seed_all,
-    "initial_seed": lambda: _generators[current_device()].initial_seed(),
-    "get_rng_state": lambda device=None: _generators[_index_of(device)].get_state(),
-    "set_rng_state": lambda state, device=None: _generators[_index_of(device)].set_state(state),
+    "initial_seed": lambda: generators[current_device()].initial_seed(),
+    "get_rng_state": lambda device=None: generators[_index_of(device)].get_state(),
+    "set_rng_state": lambda state, device=None: generators[_index_of(device)].set_state(state),
     # Memory. Nothing is cached, so what is reserved is what is in use.
     "memory_allocated": lambda device=None: native.simulated_used_bytes(),
     "memory_reserved": lambda device=None: native.simulated_used_bytes(),

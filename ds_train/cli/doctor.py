@@ -1,0 +1,14 @@
+"""`ds-train doctor`."""
+
+import argparse
+
+from ds_train.doctor import output
+from ds_train.doctor.examination import examine
+
+
+def run(arguments: argparse.Namespace) -> int:
+    printer = output.Printer(as_json=arguments.json)
+    report = examine(arguments.folder, arguments.timeout, printer.show)
+    if report.ok:
+        return 0
+    return 1

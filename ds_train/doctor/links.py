@@ -1,0 +1,65 @@
+"""Whether an all-reduce over a back end gives the right sum, and how fast."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+from ds_train import distributed
+from ds_train.doctor.findings import Finding, name_ranks
+from ds_train.metrics.memory import GB, size
+
+GLOO_ADVICE = (
+    "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes, "
+    "and let the firewall pass all TCP ports between them."
+)
+DEVICE_ADVICE = (
+    "Run again with NCCL_DEBUG=INFO. Set NCCL_SOCKET_IFNAME to the network interface that joins the nodes. "
+    "NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 show whether the links between GPUs, or InfiniBand, are to blame."
+)
+
+_HOST_BYTES = 2**23
+_DEVICE_BYTES = 2**26
+_TIMED_ROUNDS = 3
+
+
+def check_gloo() -> Finding:
+    """Collective."""
+    group = dist.new_group(backend="gloo")
+    return _check("gloo", group, torch.empty(_HOST_BYTES // 4), GLOO_ADVICE)
+
+
+def device_backend() -> str:
+    return str(dist.get_backend())
+
+
+def check_device(device: torch.device) -> Finding:
+    """Collective, over the group that carries the gradients."""
+    return _check(device_backend(), None, torch.empty(_DEVICE_BYTES // 4, device=device), DEVICE_ADVICE)
+
+
+def _check(backend: str, group: dist.ProcessGroup | None, values: torch.Tensor, advice: str) -> Finding:
+    count = distributed.world_size()
+    values.fill_(distributed.rank() + 1)
+    dist.all_reduce(values, group=group)  # the first also connects, so it is not timed
+    is_right = bool((values == sum(range(1, count + 1))).all())
+    wrong = [rank for rank, right in enumerate(distributed.gather(is_right)) if not right]
+    if wrong:
+        return Finding(backend, "failed", f"an all-reduce gave a wrong sum on {name_ranks(wrong)}", advice)
+    if count == 1:
+        return Finding(backend, "ok", "it starts; one rank has no bandwidth to measure")
+
+    seconds = max(distributed.gather(_seconds_per_round(group, values)))
+    # In a ring, each rank sends all parts but its own twice: once to be summed, and once as the sum.
+    sent = values.nbytes * 2 * (count - 1) / count
+    bandwidth = sent / seconds
+    detail = f"all-reduce of {size(values.nbytes)} at {bandwidth / GB:.2f} GB/s"
+    return Finding(backend, "ok", detail, figures={"bytes_per_second": bandwidth})
+
+
+def _seconds_per_round(group: dist.ProcessGroup | None, values: torch.Tensor) -> float:
+    began = time.perf_counter()
+    for _ in range(_TIMED_ROUNDS):
+        dist.all_reduce(values, group=group)
+    values[0].item()  # waits for the device
+    return (time.perf_counter() - began) / _TIMED_ROUNDS

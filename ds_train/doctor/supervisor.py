@@ -1,0 +1,158 @@
+"""Puts a time limit on every check, and sees that a report is printed whatever becomes of one."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import NoReturn
+
+from ds_train import distributed
+from ds_train.doctor.board import Board
+from ds_train.doctor.findings import Finding, Report, name_ranks
+from ds_train.errors import one_line
+from ds_train.text import printable
+
+_GRACE_SECONDS = 5  # for a rank that is alive to answer an alarm
+_LISTEN_SECONDS = 0.2
+_STANDARD_ERROR = 2
+
+_NOT_RUN = Finding("other checks", "skipped", "they cannot run after this failure")
+_SILENCE_ADVICE = "Look in that rank's own output for a crash, and in its node's system log for a lack of memory."
+
+
+class Supervisor:
+    """Runs the checks of one rank. When one raises or runs out of time, all ranks end with status 1.
+
+    They end by `os._exit`, because nothing can bring a thread back from a collective that never returns.
+    """
+
+    def __init__(self, report: Report, show: Callable[[Report], None]) -> None:
+        self.cleanup = ExitStack()  # closed however the checks end
+        self.board: Board | None = None  # once the ranks have met
+        self._report = report
+        self._show = show
+        self._rank = distributed.rank()
+        self._finished = threading.Event()
+        self._ending = threading.Lock()  # never released: the first thread to end the checks is the only one
+
+    def listen_for_alarms(self) -> None:
+        """From now on this rank gives up as soon as another does."""
+        threading.Thread(target=self._listen, args=(self.board,), daemon=True).start()
+
+    @contextmanager
+    def checking(self, check: str, seconds: float, advice: str) -> Iterator[None]:
+        """The advice is for a block that raises, or that is not done in time."""
+        late_advice = f"{advice} If it is only slow, raise --timeout."
+        too_late = Finding(check, "failed", f"no answer within {seconds:g} s", late_advice)
+        timer = threading.Timer(seconds, self.give_up, [too_late])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except Exception as error:
+            self.give_up(Finding(check, "failed", one_line(error), advice))
+        finally:
+            timer.cancel()
+
+    def finish(self) -> None:
+        """For checks that have all come to their end."""
+        self._ending.acquire()
+        self._finished.set()
+        if self._rank == 0:
+            self._show(self._report)
+
+    def give_up(self, failure: Finding | None) -> NoReturn:
+        """From any thread. `failure` is None on a rank that has only heard of another's."""
+        self._ending.acquire()
+        try:
+            failures: dict[int, Finding | None] = {}
+            _try_for(2 * _GRACE_SECONDS, lambda: failures.update(self._exchange_failures(failure)))
+            if failures:
+                self._end_together(failures)
+            else:
+                self._end_without_a_store(failure)
+        finally:
+            os._exit(1)
+
+    def _listen(self, board: Board) -> None:
+        with suppress(RuntimeError):  # the store has gone, which is as bad
+            while not board.has_alarm():
+                if self._finished.wait(_LISTEN_SECONDS):
+                    return
+        self.give_up(None)
+
+    def _exchange_failures(self, failure: Finding | None) -> dict[int, Finding | None]:
+        if self.board is None:
+            return {}
+        self.board.raise_alarm()
+        notes = self.board.exchange("failure", failure and asdict(failure), _GRACE_SECONDS)
+        return {rank: note and Finding(**note) for rank, note in notes.items()}
+
+    def _end_together(self, failures: dict[int, Finding | None]) -> None:
+        board = self.board
+        assert board is not None
+        findings = _merged(failures)
+        silent = [rank for rank in board.ranks if rank not in failures]
+        if silent:
+            findings.append(_silence_of(silent))
+        if self._rank == min(failures):
+            self._show_with(findings)
+        _try_for(_GRACE_SECONDS, self.cleanup.close)
+
+        # A launcher kills all ranks as soon as one exits, so none may leave before the report is out.
+        board.ranks = list(failures)
+        _try_for(2 * _GRACE_SECONDS, lambda: board.exchange("leaving", None))
+        if self._rank == 0 and len(failures) > 1:
+            time.sleep(2 * _LISTEN_SECONDS)  # the store may end with this process, and the others are reading it
+
+    def _end_without_a_store(self, failure: Finding | None) -> None:
+        """The ranks cannot agree on who speaks. Rank 1 stands in for rank 0, and the others say one line."""
+        findings = []
+        if failure:
+            findings.append(failure)
+        if self.board is not None:
+            findings.append(_silence_of([0]))
+        if self._rank <= 1:
+            self._show_with(findings)
+        else:
+            line = printable(f"error on rank {self._rank}: {findings[-1].detail}. {findings[-1].advice}\n")
+            os.write(_STANDARD_ERROR, line.encode(errors="backslashreplace"))
+        _try_for(_GRACE_SECONDS, self.cleanup.close)
+        if self._rank > 1:
+            time.sleep(_GRACE_SECONDS)  # or the launcher might kill rank 1 before it has spoken
+
+    def _show_with(self, findings: list[Finding]) -> None:
+        self._show(Report(self._report.machines, [*self._report.findings, *findings, _NOT_RUN]))
+
+
+def _merged(failures: dict[int, Finding | None]) -> list[Finding]:
+    """Each failure once. One that only some ranks have met names them."""
+    merged = []
+    seen = []
+    for failure in failures.values():
+        if failure is None or failure in seen:
+            continue
+        seen.append(failure)
+        ranks = [rank for rank in failures if failures[rank] == failure]
+        if len(ranks) < len(failures):
+            failure = replace(failure, detail=f"{failure.detail} (seen by {name_ranks(ranks)})")
+        merged.append(failure)
+    return merged
+
+
+def _silence_of(ranks: list[int]) -> Finding:
+    return Finding("ranks", "failed", f"{name_ranks(ranks)} stopped answering", _SILENCE_ADVICE)
+
+
+def _try_for(seconds: float, action: Callable[[], object]) -> None:
+    """The store or the disk may be the very thing that is broken, or that hangs."""
+
+    def attempt() -> None:
+        with suppress(RuntimeError, OSError):
+            action()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(seconds)
