@@ -104,7 +104,7 @@ def test_nano_trains_whatever_the_type_of_its_llm(tmp_path, device, families, fp
     [
         ("--deepspeed_config=zero3_offload", "++train_conf.decode=true", "++train_conf.decode_max_utterances=3"),
         ("--deepspeed_config=zero2", "++dataset_conf.num_workers=2", "++train_conf.activation_checkpointing=true"),
-        ("++optim=adagrad", "++optim_conf={lr:0.01,initial_accumulator_value:0.1}"),
+        ("++optim=adagrad", "~optim_conf.momentum", "++optim_conf={lr:0.01,initial_accumulator_value:0.1}"),
     ],
     ids=["offload and decoding", "workers and recomputing", "adagrad"],
 )

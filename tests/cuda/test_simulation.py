@@ -30,7 +30,9 @@ def misuse_the_device():
         torch.ones(2, device="cuda:2")
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(2000, dtype=torch.uint8, device="cuda")
-    loader = torch.utils.data.DataLoader([on_device], batch_size=None, collate_fn=torch.clone, num_workers=1)
+    loader = torch.utils.data.DataLoader(
+        [on_device], batch_size=None, collate_fn=torch.clone, num_workers=1, multiprocessing_context="fork"
+    )
     with pytest.raises(RuntimeError, match="forked subprocess"):
         list(loader)
 

@@ -1,6 +1,7 @@
 """The passes that FunASR's models need to train rightly in mixed precision and at ZeRO stage 3, or to train faster."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,9 +64,25 @@ def _to_fp32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _autocast_half_llm(model: nn.Module, patches: Patches) -> None:
+    """An LLM that the recipe calls fp32 is run with autocast off, although DeepSpeed may have made its weights half."""
+    for module in model.modules():
+        llm = getattr(module, "llm", None)
+        if isinstance(llm, nn.Module) and getattr(module, "llm_dtype", None) == "fp32":
+            patches.wrap(llm, "forward", partial(_in_the_dtype_of, next(llm.parameters())))
+
+
+def _in_the_dtype_of(weight: torch.Tensor, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if weight.dtype == torch.float32:
+        return forward(*args, **kwargs)
+    with torch.autocast(weight.device.type, weight.dtype, cache_enabled=False):
+        return forward(*args, **kwargs)
+
+
 PASSES = (
     Pass("batches of one", _allow_batches_of_one),
     Pass("CTC for stage 3", _make_ctc_safe_at_stage_3),
     Pass("fp32 islands", _keep_islands_in_fp32),
+    Pass("autocast for a half LLM", _autocast_half_llm),
 )
 FAST_PASSES = (Pass("additive attention masks", use_additive_masks, cpu_only=True),)
