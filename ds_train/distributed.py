@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ds_train import network, torch_internals
+from ds_train import device_claims, network, torch_internals
 from ds_train.errors import RunError
 from ds_train.placement import Placement, discover, master_address
 from ds_train.rendezvous import open_store
@@ -38,7 +38,7 @@ T = TypeVar("T")
 # The trainer's watchdog ends a stalled job, and names the rank. A collective's own limit must not fire first.
 PATIENCE = timedelta(hours=24)
 _LONGEST_PATIENCE = timedelta(days=3650)
-_TIME_TO_MEET = timedelta(minutes=30)
+_TIME_TO_MEET = timedelta(minutes=30)  # also a collective's limit during start-up, which is not watched
 # How torch says that a peer has gone.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "Timed out waiting")
 
@@ -51,17 +51,23 @@ _plain_print = builtins.print
 def initialize(backend: str | None = None) -> None:
     """Join the launcher's process group, or make a group of one. A group that exists is kept."""
     backend = backend or _default_backend()
-    if backend == "nccl" and not dist.is_initialized():
-        torch.cuda.set_device(local_rank() % torch.cuda.device_count())  # a launcher may show each only its own GPU
-    join(backend, timeout=_TIME_TO_MEET)
+    if backend != "nccl" or dist.is_initialized():
+        join(backend)
+        return
+    index = local_rank() % torch.cuda.device_count()  # a launcher may show each only its own GPU
+    torch.cuda.set_device(index)
+    join(backend)
+    shortage = shortage_of_devices(torch.device("cuda", index), ["CUDA_VISIBLE_DEVICES"])
+    if shortage and is_master():
+        get_logger(__name__).warning(shortage)  # no error, since a program may never use NCCL
 
 
-def join(backend: str, timeout: timedelta = PATIENCE) -> None:
-    """As `initialize`, for a caller that chooses the device itself. `timeout` is for each collective."""
+def join(backend: str) -> None:
+    """As `initialize`, for a caller that chooses the device itself."""
     global _host_group, _launchers_local_rank
     network.let_gloo_follow_nccl()
     if not dist.is_initialized():
-        _make_default_group(discover(), backend, timeout)
+        _make_default_group(discover(), backend)
     if _host_group is None:
         # Objects and waits for the disk go over gloo, outside NCCL's watchdog.
         _host_group = dist.new_group(backend="gloo", timeout=PATIENCE)
@@ -70,9 +76,15 @@ def join(backend: str, timeout: timedelta = PATIENCE) -> None:
         _share_cores()
 
 
+def shortage_of_devices(device: torch.device, variables: Iterable[str]) -> str | None:
+    """Collective, over gloo: a message if ranks have had to share their device."""
+    mine = device_claims.claim(device, rank=rank(), local_rank=local_rank(), variables=variables)
+    return device_claims.shortage(gather(mine))
+
+
 def new_group(ranks: Sequence[int]) -> dist.ProcessGroup:
     """Collective. A group on the default back end, which `outlast` knows of."""
-    group = dist.new_group(list(ranks), timeout=PATIENCE)
+    group = dist.new_group(list(ranks), timeout=_TIME_TO_MEET)
     if rank() in ranks:
         _more_groups.append(group)
     return group
@@ -92,7 +104,7 @@ def _default_backend() -> str:
     return "gloo"
 
 
-def _make_default_group(placement: Placement, backend: str, timeout: timedelta) -> None:
+def _make_default_group(placement: Placement, backend: str) -> None:
     # DeepSpeed and FunASR read torchrun's variables, whichever launcher started the job.
     os.environ["RANK"] = str(placement.rank)
     os.environ["WORLD_SIZE"] = str(placement.world_size)
@@ -105,7 +117,9 @@ def _make_default_group(placement: Placement, backend: str, timeout: timedelta) 
     os.environ["MASTER_PORT"] = str(port)
 
     store = open_store(placement, _TIME_TO_MEET)
-    dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=timeout)
+    dist.init_process_group(
+        backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=_TIME_TO_MEET
+    )
 
 
 def _share_cores() -> None:

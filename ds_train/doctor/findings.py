@@ -31,6 +31,7 @@ class Machine:
     cores: int  # that this rank may run on
     shared_memory: int | None  # free; None where the system has no /dev/shm
     open_files: int | None  # None where there is no limit
+    visible_gpus: int  # that torch could use in this rank
     unused_gpus: int  # that nvidia-smi lists, while the rank is on the CPU
     asked_for_cpu: bool
     versions: dict[str, str | None]  # None for what is not installed

@@ -5,6 +5,7 @@ import resource
 import shutil
 import socket
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ def this_machine() -> Machine:
     """It needs no process group, so that it can be reported when none can be made."""
     device = runtime.device()
     device_name = ""
+    visible_gpus = 0
     unused_gpus = 0
     if runtime.is_cpu():
         memory = psutil.virtual_memory().total
@@ -33,6 +35,7 @@ def this_machine() -> Machine:
     else:
         device = torch.device(device.type, devices.choose_index(None))
         properties = torch.get_device_module(device).get_device_properties(device)
+        visible_gpus = torch.get_device_module(device).device_count()
         device_name = properties.name
         memory = properties.total_memory
     return Machine(
@@ -44,6 +47,7 @@ def this_machine() -> Machine:
         cores=len(distributed.usable_cores()),
         shared_memory=_free_shared_memory(),
         open_files=_open_file_limit(),
+        visible_gpus=visible_gpus,
         unused_gpus=unused_gpus,
         asked_for_cpu=os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
         versions=versions.installed(),
@@ -52,7 +56,7 @@ def this_machine() -> Machine:
 
 def judge(machines: list[Machine]) -> list[Finding]:
     """Only what is amiss: the table of ranks shows the rest."""
-    findings = [check(machines) for check in (_unused_gpus, _cores, _shared_memory, _open_files)]
+    findings = [check(machines) for check in (_unused_gpus, _untested_gpus, _cores, _shared_memory, _open_files)]
     return [finding for finding in findings if finding]
 
 
@@ -82,14 +86,27 @@ def _unused_gpus(machines: list[Machine]) -> Finding | None:
     if not on_cpu:
         return None
     detail = f"nvidia-smi lists GPUs for {name_ranks(machine.rank for machine in on_cpu)}"
-    if any(machine.versions["CUDA"] is None for machine in on_cpu):
-        advice = "Install a CUDA build of torch, for a CUDA version that the driver supports: nvidia-smi shows it."
-        return Finding("GPUs", "failed", f"{detail}, but torch is a CPU-only build", advice)
     if all(machine.asked_for_cpu for machine in on_cpu):
         advice = "To use the GPUs, unset CUDA_VISIBLE_DEVICES and DS_ACCELERATOR."
         return Finding("GPUs", "warning", f"{detail}, but the environment asks for the CPU", advice)
+    if any(machine.versions["CUDA"] is None for machine in on_cpu):
+        advice = "Install a CUDA build of torch, for a CUDA version that the driver supports: nvidia-smi shows it."
+        return Finding("GPUs", "failed", f"{detail}, but torch is a CPU-only build", advice)
     advice = "Check CUDA_VISIBLE_DEVICES. Then update the driver, or install a build of torch for an older CUDA."
     return Finding("GPUs", "failed", f"{detail}, but torch cannot use any", advice)
+
+
+def _untested_gpus(machines: list[Machine]) -> Finding | None:
+    ranks_on = Counter(machine.host for machine in machines)
+    for machine in machines:
+        tested = ranks_on[machine.host]
+        if tested < machine.visible_gpus:
+            detail = f"only {tested} of the {machine.visible_gpus} GPUs of {machine.host} had a rank to test it"
+            advice = (
+                f"To test all, and their links: torchrun --nproc_per_node {machine.visible_gpus} -m ds_train doctor"
+            )
+            return Finding("GPUs", "warning", detail, advice)
+    return None
 
 
 def _cores(machines: list[Machine]) -> Finding | None:

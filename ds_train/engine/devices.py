@@ -2,26 +2,15 @@
 
 import os
 import re
-import socket
-from dataclasses import dataclass
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_train import distributed, placement
+from ds_train import distributed
 from ds_train.errors import UserError
 from ds_train.log import log
 
 _DEVICE_SETTING = re.compile(r"([a-z]+)(?::(\d+))?")
-
-
-@dataclass(frozen=True)
-class _Claim:
-    """One rank's device, described so that it can be compared with those of the other ranks."""
-
-    host: str
-    identity: tuple[str, ...]
-    is_beyond_count: bool  # the local rank is not among the devices that the rank sees
 
 
 def choose_index(setting: str | None) -> int:
@@ -34,9 +23,13 @@ def choose_index(setting: str | None) -> int:
 
 
 def check_choice(setting: str | None, index: int) -> None:
-    """Collective, over gloo. NCCL would fail without a word, or hang."""
-    count = get_accelerator().device_count()
-    _refuse_shared_devices(distributed.gather(_claim(index, count)))
+    """Collective, over gloo."""
+    accelerator = get_accelerator()
+    device = torch.device(accelerator.device_name(index))
+    shortage = distributed.shortage_of_devices(device, accelerator.visible_devices_envs())
+    if shortage:
+        raise UserError(shortage)
+    count = accelerator.device_count()
     wanted = _index_in(setting)
     if wanted is None:
         return
@@ -77,28 +70,3 @@ def _index_in(setting: str | None) -> int | None:
     if match and match[2] and match[1] == get_accelerator().device_name():
         return int(match[2])
     return None
-
-
-def _claim(index: int, count: int) -> _Claim:
-    accelerator = get_accelerator()
-    # The slices of one MIG card share its UUID. Under SLURM's cgroups, every rank's variable says 0.
-    visible = [os.environ.get(name, "") for name in accelerator.visible_devices_envs()]
-    uuid = None
-    if accelerator.device_name() == "cuda":
-        uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
-    if uuid is None and count == 1 and placement.was_started_by_srun():
-        uuid = distributed.rank()  # nothing tells the devices apart, so SLURM is trusted
-    identity = (*visible, str(index), str(uuid))
-    return _Claim(socket.gethostname(), identity, is_beyond_count=distributed.local_rank() >= count)
-
-
-def _refuse_shared_devices(claims: list[_Claim]) -> None:
-    for host in dict.fromkeys(claim.host for claim in claims if claim.is_beyond_count):
-        identities = [claim.identity for claim in claims if claim.host == host]
-        devices = len(set(identities))
-        if devices < len(identities):
-            noun = "GPU" if devices == 1 else "GPUs"
-            raise UserError(
-                f"{len(identities)} ranks run on {host}, and see only {devices} {noun}. Start at most {devices} "
-                "there, or show them more with CUDA_VISIBLE_DEVICES. accum_grad can make up for fewer ranks."
-            )

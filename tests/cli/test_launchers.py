@@ -16,6 +16,7 @@ import torch
 import ds_train
 from ds_train import distributed
 from ds_train.distributed import free_port
+from tests.support import simulated_cuda
 from tests.support.marks import matrix
 from tests.support.processes import ROOT, TIMEOUT, cli, command_line, run, wait_until
 from tests.support.runs import PLAIN_SGD, assert_close, ledger, recipe
@@ -207,6 +208,14 @@ def test_the_demo_keeps_to_the_gpus_that_it_is_shown(tmp_path, visible):
     (tmp_path / "sitecustomize.py").write_text(SAYS_WHAT_A_RANK_SEES)
     env = {"CUDA_VISIBLE_DEVICES": visible, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     assert f"a rank sees {visible}\n" in cli("demo", "--output-dir", tmp_path / "demo", env=env).output
+
+
+@pytest.mark.matrix
+def test_the_demo_runs_under_deepspeeds_launcher_where_no_gpus_are_named(tmp_path, simulated):
+    command = ["env", "-u", "CUDA_VISIBLE_DEVICES", *simulated_cuda.PYTHON, "-m", "ds_train", "demo"]
+    with started([*command, "--output-dir", tmp_path / "demo"], tmp_path / "log") as process:
+        assert process.wait(2 * TIMEOUT) == 0, (tmp_path / "log").read_text()
+    assert "cuda:0 (" in (tmp_path / "demo/model/train.log").read_text()
 
 
 def test_help_imports_nothing_heavy():

@@ -109,8 +109,33 @@ def test_a_rank_that_never_arrives_is_named_under_torchrun(tmp_path):
     assert "rank 1 did not arrive" in report_in((tmp_path / "log").read_text())["checks"][0]["detail"]
 
 
-def test_too_few_devices(simulated):
-    found = failures(run(doctor, ranks=2, device=simulated.name, env={"CUDA_VISIBLE_DEVICES": "0"}))
+def check_named(name, finished):
+    [check] = [check for check in report_in(finished.output)["checks"] if check["check"] == name]
+    return check
+
+
+@pytest.mark.matrix
+def test_one_rank_on_two_gpus_says_how_to_test_both(simulated):
+    check = check_named("GPUs", run(doctor, stages=(), device=simulated.name).ok())
+    assert check["status"] == "warning"
+    assert "torchrun --nproc_per_node 2" in check["advice"]
+
+
+def name_no_accelerator():
+    del os.environ["DS_ACCELERATOR"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("visible", "status"), [("", "warning"), ("99", "failed")])
+def test_gpus_that_torch_does_not_use_are_a_failure_unless_the_cpu_is_asked_for(tmp_path, visible, status):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A card (UUID: GPU-1)'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": visible}
+    assert check_named("GPUs", run(doctor, stages=(), fault=name_no_accelerator, env=env))["status"] == status
+
+
+def test_too_few_devices(device):
+    found = failures(run(doctor, ranks=2, device=device.name, env=device.only_the_first))
     assert "2 ranks" in found["devices"]
     assert "only 1 GPU" in found["devices"]
 

@@ -25,6 +25,16 @@ class Device:
     def is_simulated(self):
         return self.name == "simulated"
 
+    @property
+    def only_the_first(self):
+        """The variables that show a process one of these devices."""
+        visible = "" if self.is_simulated else visibility.for_gpus(os.environ).get("CUDA_VISIBLE_DEVICES", "")
+        return {"CUDA_VISIBLE_DEVICES": visible.partition(",")[0] or "0"}
+
+    def require_two(self):
+        if self.ranks < 2:
+            pytest.skip("this needs two GPUs")
+
     def require_bf16(self):
         if not self.is_simulated and not _ask_the_gpus("torch.cuda.is_bf16_supported(including_emulation=False)"):
             pytest.skip("this GPU has no bf16")
