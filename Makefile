@@ -38,6 +38,7 @@ lint: $(READY)
 bench: $(READY) $(VENV)/torchaudio
 	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.throughput $(ARGS)
 	$(BIN)/python -m benchmarks.footprint
+	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.sharding
 
 docs: $(READY)
 	$(BIN)/python -m docs.make_settings > docs/settings.md

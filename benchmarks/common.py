@@ -25,12 +25,13 @@ context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload([] if HAS_GPU else PRELOADED)
 
 
-def make_corpus(folder, train, val):
+def make_corpus(folder, train, val, max_digits=12):
     recordings = os.environ.get("DS_TRAIN_FSDD") or sys.exit(
         "set DS_TRAIN_FSDD to the recordings folder of the Free Spoken Digit Dataset"
     )
     script = Path(__file__).with_name("make_digits.py")
-    subprocess.run([sys.executable, script, recordings, folder, f"--train={train}", f"--val={val}"], check=True)
+    sizes = [f"--train={train}", f"--val={val}", f"--max-digits={max_digits}"]
+    subprocess.run([sys.executable, script, recordings, folder, *sizes], check=True)
     names = {
         "train_data_set_list": "train.jsonl",
         "valid_data_set_list": "val.jsonl",

@@ -1,19 +1,15 @@
-"""What a model of 100M parameters costs: the pause for a save, bytes on disk, and memory. And a larger corpus."""
+"""What saves cost for a model of 100M parameters, what recomputing saves, and what a larger corpus costs."""
 
 import argparse
-import gc
 import os
 import statistics
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 import ds_train
-from benchmarks.common import HAS_GPU, make_corpus, now, on_ranks, spread, train_funasr, train_ours
+from benchmarks.common import make_corpus, now, on_ranks, spread, train_funasr, train_ours
+from benchmarks.released import Enough
 from ds_train.metrics.memory import GB, memory_use
 
 RECIPE = "digits_paraformer"
@@ -62,10 +58,6 @@ def funasrs_saves(overrides):
     return seconds, bytes_kept()
 
 
-class Enough(Exception):
-    pass
-
-
 class Steps(ds_train.Hook):
     """Ends the run after some steps, with their times and the peak of memory."""
 
@@ -81,32 +73,19 @@ class Steps(ds_train.Hook):
             raise Enough
 
 
-def some_steps(overrides, count, zero=None):
+def some_steps(overrides, count):
     try:
-        train_ours(RECIPE, overrides, steps := Steps(count), zero)
+        train_ours(RECIPE, overrides, steps := Steps(count))
     except Enough:
         return steps.seconds
     raise AssertionError("the run ended early")
 
 
-def live_tensor_bytes():
-    """Of every tensor on the training device that Python can reach, and its gradient."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
-        tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cuda == HAS_GPU]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def memory(overrides, zero):
-    """Model state is taken inside the optimizer's step, when weights, gradients and moments all exist."""
+def peak_of_a_step(overrides):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # or the peak would count freed memory that is kept for reuse
-    states = []
-    register_optimizer_step_post_hook(lambda *_: states.append(live_tensor_bytes()))
-    some_steps(overrides, 1, zero)
+    some_steps(overrides, 1)
     use = memory_use()
-    return max(states) / GB, (use.device_peak or use.host_peak) / GB
+    return (use.device_peak or use.host_peak) / GB
 
 
 def report_saves(data):
@@ -123,13 +102,9 @@ def report_saves(data):
 
 
 def report_memory(data):
-    ranks = 1 if torch.cuda.device_count() == 1 else 2
-    for zero in ("zero0", "zero2", "zero2_offload", "zero3", "zero3_offload"):
-        state, peak = on_ranks(ranks, 1, memory, [*data, *LARGE, "++dataset_conf.batch_size=600"], zero)
-        print(f"{zero} on {ranks} ranks: model state {state:.2f} GB per rank, peak {peak:.2f} GB", flush=True)
     deep = ["++encoder_conf.num_blocks=30", "++dataset_conf.batch_size=24000"]
     for recomputes in (False, True):
-        _, peak = on_ranks(1, 1, memory, [*data, *deep, f"++train_conf.activation_checkpointing={recomputes}"], None)
+        peak = on_ranks(1, 1, peak_of_a_step, [*data, *deep, f"++train_conf.activation_checkpointing={recomputes}"])
         print(
             f"30 small blocks, batch_size 24000, activation_checkpointing={recomputes}: peak {peak:.2f} GB", flush=True
         )

@@ -31,7 +31,9 @@ Without a JSON the stage is 0, or 3 with `use_fsdp`.
 | `optimizer` | torch's class of that name, so that no compiler is needed. `Adam` decays weights as DeepSpeed's does: decoupled, and not at all by default. |
 | `optimizer.params` | The class's arguments, and DeepSpeed's `adam_w_mode` and `bias_correction`. `torch_adam`, `set_grad_none` and `fp32_optimizer_states` need no effect. Any other key is refused, and so are the types Lamb, Lion, Muon and MuAdam. |
 | `scheduler` | DeepSpeed's class of that name, or torch's. `total_num_steps` is by default the length of the run. |
-| Bucket sizes | Capped at the model's size. By default a sixteenth of it, from 4M to 50M elements. |
+| Bucket sizes, `sub_group_size` | By default a 32nd of the model, from 262,144 to 50M elements. Buckets are capped at the model's size, and `reduce_bucket_size` applies at stage 0 too. |
+| `stage3_max_live_parameters`, `stage3_max_reuse_distance`, `stage3_param_persistence_threshold` | By default two buckets, one bucket, and the size up to which all small tensors fill one bucket. DeepSpeed's own would keep a speech model whole. |
+| `overlap_comm` | Off unless the JSON turns it on. `ds-train doctor` tries it. |
 | NVMe or partial offload, hpZ, MiCS, ZenFlow, quantised weights | Refused. |
 | Any other section | Ignored with a warning, but for DeepSpeed's communication, logging and profiling options. |
 """

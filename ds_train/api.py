@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -39,7 +39,7 @@ def train(
     output_dir: str | Path,
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
     scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
-    batch_size: int = 32,
+    batch_size: int | Literal["auto"] = 32,
     batch_type: str = "example",
     collate_fn: Collate = default_collate,
     shuffle: bool = True,

@@ -34,6 +34,13 @@ def multiply_all(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
+def is_in_this_backward(parameter: nn.Parameter) -> bool:
+    """For a hook: whether the backward that is running has this parameter in its graph."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    return torch._C._will_engine_execute_node(node)
+
+
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """The module's own table of buffers, not a copy. Unlike `named_buffers`, it also lists those that are None."""
     return module._buffers

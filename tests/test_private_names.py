@@ -16,6 +16,7 @@ from tests.support.processes import ROOT, run
 # Reached from a module.
 IN_MODULES = {
     "torch": [
+        "_C._will_engine_execute_node",
         "_foreach_mul_",
         "cpu._is_avx512_bf16_supported",
         "cpu._is_amx_tile_supported",
@@ -32,9 +33,13 @@ IN_MODULES = {
         "TorchCheckpointEngine.save",
     ],
     "deepspeed.runtime.fp16.loss_scaler": ["LossScaler", "DynamicLossScaler"],
+    "deepspeed.runtime.keep_in_fp32": ["keep_in_fp32_pattern", "tensors_to_keep_in_fp32"],
     "deepspeed.runtime.precision_config": ["DeepSpeedFP16Config.model_fields"],
     "deepspeed.runtime.zero.config": ["ZeroStageEnum", "DeepSpeedZeroConfig.model_fields"],
+    "deepspeed.runtime.zero.linear": ["zero3_linear_wrap"],
     "deepspeed.runtime.zero.parameter_offload": ["FWD_MODULE_STACK"],
+    "deepspeed.runtime.zero.stage3": ["DeepSpeedZeRoOffload._register_deepspeed_module"],
+    "deepspeed.runtime.zero.partition_parameters": ["ZeroParamStatus"],
     "deepspeed.runtime.zero.utils": ["ZERO_SUPPORTED_OPTIMIZERS"],
     "deepspeed.utils.tensor_fragment": ["fragment_address"],
     "funasr.datasets.audio_datasets.datasets": ["load_audio_text_image_video"],
@@ -61,6 +66,11 @@ IN_MODULES = {
 IN_SOURCE_CODE = {
     "deepspeed.comm.torch": ["__compatible_ops__"],
     "deepspeed.ops.op_builder.cpu.comm": ["deepspeed_shm_comm"],
+    "deepspeed.runtime.zero.stage_1_and_2": [  # these exist only with offload
+        "self._offload_accumulated_param_ids",
+        "self._offload_partition_only_param_ids",
+        "self._offload_unpublished_param_ids",
+    ],
     "funasr.datasets.sense_voice_datasets.datasets": ["self.retry", "self.batch_size"],
     "funasr.datasets.fun_asr_datasets.datasets": ["self.retry", "self.batch_size_token_max", "self.multiturn_num_max"],
     "funasr.datasets.audio_datasets.datasets": ["self.preprocessor_speech", "self.preprocessor_text"],
@@ -87,11 +97,24 @@ ON_EVERY_ZERO_OPTIMIZER = [
     "engine.optimizer.loss_scaler.cur_hysteresis",
     "engine.optimizer.exit_backward",
 ]
+ON_THE_REDUCER_OF_STAGE_2 = [
+    *("_grad_acc_hooks", "_release_ipg_buffers", "setup_buckets", "ipg_buckets", "ready_for_gradients"),
+    *("reduce_independent_p_g_buckets_and_remove_grads", "overlapping_partition_gradients_reduce_epilogue"),
+    *("params_in_partition", "grads_in_partition", "params_already_reduced", "extra_large_param_to_reduce"),
+    *("previous_reduced_grads", "averaged_gradients", "all_grad_tensors", "reset_cpu_buffers"),
+    *("parallel_partitioned_bit16_groups", "_link_all_hp_params"),
+]
+ON_THE_COORDINATOR_OF_STAGE_3 = [
+    "_PartitionedParameterCoordinator__prefetch_bucket_sz",
+    "_PartitionedParameterCoordinator__n_available_params",
+    "_PartitionedParameterCoordinator__max_n_available_params",
+    "fetch_sub_module",
+]
 ON_AN_ENGINE = {
-    0: ["engine.torch_autocast_z0_gradscaler"],
+    0: ["engine.torch_autocast_z0_gradscaler", "engine.enable_backward_allreduce", "engine.communication_data_type"],
     2: [
         *ON_EVERY_ZERO_OPTIMIZER,
-        "engine._flush_coalesced_reduction_zero12",
+        *(f"engine.optimizer.{name}" for name in ON_THE_REDUCER_OF_STAGE_2),
         "engine.optimizer.bit16_groups",
         "engine.optimizer.single_partition_of_fp32_groups",
         "weight._hp_mapping.lp_fragment_address.numel",
@@ -106,7 +129,11 @@ ON_AN_ENGINE = {
         "engine.optimizer.ipg_buckets",
         "engine.optimizer.parameter_offload.release_backward_leftovers",
         "engine.optimizer.parameter_offload.partition_all_parameters",
+        *(f"engine.optimizer.parameter_offload.param_coordinator.{name}" for name in ON_THE_COORDINATOR_OF_STAGE_3),
+        "engine.optimizer.persistent_parameters",
         "engine.module.ds_id",
+        "weight.all_gather_coalesced",
+        "weight.convert_to_zero_parameters",
         "weight.ds_id",
         "weight.ds_numel",
         "weight.ds_tensor",

@@ -95,6 +95,8 @@ class Ledger(Record):
     assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe
     asset_sizes: dict[str, int] = {}
     leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
+    auto_batch_size: dict[str, int] = {}  # these two are copies from the newest resume point's state
+    batches_split: int = 0
     discard: tuple[str, ...] = ()  # what this commit prunes
 
     @classmethod

@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ds_train.startup.sequence import rehearse
 
     job, model = job_from_recipe(recipe, arguments.deepspeed_config)
-    precision = rehearse(job)
+    job, precision = rehearse(job)
 
     assert job.data is not None
     problems = list(check_data(job.data.training, job.data.validation, job.settings, model.vocabularies()))

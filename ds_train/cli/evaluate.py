@@ -76,7 +76,7 @@ def _open_model_and_corpus(arguments: argparse.Namespace) -> tuple[SpeechDecoder
     batch_size = arguments.batch_size or settings.train_conf.decode_batch_size
     decoder = SpeechDecoder(model.as_transcriber(runtime.device(), batch_size), settings.seed)
     weights = read_whole_weights(arguments.model_dir, arguments.checkpoint or Path(recipe["init_param"]).name)
-    decoder.load(weights)
+    decoder.load(weights.items())
     missing = [name for name, _ in model.module.named_parameters() if name not in weights]
     if missing:
         raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")

@@ -60,6 +60,11 @@ class EngineConfig:
     other_options: dict[str, Any]  # for DeepSpeed, as they are
 
     @property
+    def offloads_weights(self) -> bool:
+        offload = self.zero_options.get("offload_param") or {}
+        return self.stage == 3 and offload.get("device", "none") != "none"
+
+    @property
     def offloads(self) -> bool:
         """Whether the optimizer's state is kept on the host."""
         if self.stage == 0:

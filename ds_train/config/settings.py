@@ -6,7 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 DEFAULT_SET = "valid"  # the name of a validation set that was given without one
 # The stats that mean the same for every model, and whether more of each is better.
@@ -72,6 +83,16 @@ def _options(value: object) -> object:
     return value or {}
 
 
+def _number_or_auto(value: object) -> int | str:
+    """Pydantic would word a mistake once for each side of the union."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(PositiveInt).validate_python(value)
+    except ValidationError as error:
+        raise ValueError("should be a whole number of at least 1, or auto") from error
+
+
 def _holds_nan(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(map(_holds_nan, value.values()))
@@ -120,6 +141,9 @@ class TrainSettings(Section):
     )
     activation_checkpointing: bool = Field(
         default=False, description="Recompute each block in backward, to save memory."
+    )
+    split_on_oom: bool = Field(
+        default=True, description="Run a batch that runs out of memory again in halves. Not at ZeRO stage 3."
     )
     use_deepspeed: bool = Field(default=False, description="Read `deepspeed_config`. Also accepted at the top level.")
     deepspeed_config: str | None = Field(default=None, description="A ZeRO JSON, or a shipped name such as `zero2`.")
@@ -214,7 +238,9 @@ class DataSettings(Section):
     batch_type: str = Field(
         default="example", description="`example` counts utterances; `token` or `length`, padded frames."
     )
-    batch_size: int = Field(default=1, ge=1, description="The budget of one batch.")
+    batch_size: Annotated[int | Literal["auto"], BeforeValidator(_number_or_auto)] = Field(
+        default=1, description="The budget of one batch. `auto` finds the largest that fits in memory."
+    )
     batch_size_sample_max: int = Field(
         default=200, ge=1, description="Most utterances in a sorted `BatchSampler` batch."
     )

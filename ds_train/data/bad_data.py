@@ -28,7 +28,7 @@ def is_too_many(bad: int, total: int, max_fraction: float) -> bool:
 
 def too_many_error(name: str, count: str, examples: Iterable[LeftOut], max_fraction: float) -> UserError:
     lines = [
-        f"{name}: {count} utterances cannot be read, more than dataset_conf.max_bad_fraction={max_fraction:g} allows."
+        f"{name}: {count} utterances cannot be used, more than dataset_conf.max_bad_fraction={max_fraction:g} allows."
     ]
     for item in islice(examples, _EXAMPLES_IN_AN_ERROR):
         lines.append(f"  {item.location}: {item.reason}")

@@ -1,7 +1,7 @@
 """What the loop is fed: the batches of one optimizer step, and where that step lies in the plan."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,9 @@ class Batch:
     keys: tuple[str, ...]  # one for each item
     length: int = 0  # of all its items together, without padding
     is_filler: bool = False  # run only so that this rank enters every collective; its weight is zero
+    # Item ids by their place in the planned batch, which seeds them. With these, the batch can be read again.
+    slots: Mapping[int, int] = field(default_factory=dict)
+    share: float = 1.0  # of the planned batch's items
 
     @property
     def nbytes(self) -> int:

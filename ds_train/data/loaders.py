@@ -70,7 +70,7 @@ class ValidationLoader:
     def __init__(self, corpus: Corpus, planner: Planner, settings: DataSettings, seed: int) -> None:
         self.corpus = corpus
         self._plan = planner.plan_validation(corpus)
-        self._reader = StepReader(corpus, seed, training=False)
+        self.reader = StepReader(corpus, seed, training=False)
         self._settings = settings
         self._cache: list[StepBatches] = []
 
@@ -84,7 +84,7 @@ class ValidationLoader:
         copies = []
         total_bytes = 0
         planned = _cut_into_steps(self._plan, distributed.world_size())
-        for step in read_ahead(self._reader, planned, self._settings):
+        for step in read_ahead(self.reader, planned, self._settings):
             total_bytes += sum(batch.nbytes for batch in step.batches)
             if total_bytes < _VALIDATION_CACHE_BYTES:
                 copies.append(step.map_tensors(torch.clone))

@@ -124,7 +124,7 @@ class StockPlanner:
             buffer = ids[first : first + buffer_size]
             if self._is_espnet or sorts_in_buffers:
                 buffer[:] = buffer[np.argsort(corpus.source_len[buffer], kind="stable")]
-            ends_in_buffer = _pack(self._costs(corpus, buffer), settings.batch_size, max_items)
+            ends_in_buffer = _pack(self._costs(corpus, buffer), int(settings.batch_size), max_items)
             ends.extend(first + end for end in ends_in_buffer)
         edges = np.concatenate([[0], ends])
         return Plan(ids, starts=edges[:-1], ends=edges[1:])

@@ -1,5 +1,6 @@
 """Loads this rank's batches of a planned step. This is the code that loader workers run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,9 +53,13 @@ class StepReader(torch.utils.data.Dataset):
 
     def read_batch(self, ids: np.ndarray, seed: int, unreadable: list[Unreadable]) -> Batch | None:
         """The batch of those items that can be loaded. The others are added to `unreadable`."""
+        return self.read_slots(dict(enumerate(ids.tolist())), seed, unreadable)
+
+    def read_slots(self, slots: Mapping[int, int], seed: int, unreadable: list[Unreadable]) -> Batch | None:
+        """As `read_batch`, for a part of a batch. Each item gets the draws that it has in the whole."""
         items = []
-        loaded_ids = []
-        for slot, item_id in enumerate(ids.tolist()):
+        loaded = {}
+        for slot, item_id in slots.items():
             if self._training:
                 seed_host(derive_seed(seed, slot))
             else:
@@ -62,16 +67,17 @@ class StepReader(torch.utils.data.Dataset):
                 seed_host(derive_seed(self._seed, "utterance", item_id))
             try:
                 items.append(self.corpus.load(item_id))
-                loaded_ids.append(item_id)
+                loaded[slot] = item_id
             except Exception as error:  # a dataset can fail on one item in any way
                 unreadable.append(Unreadable(item_id, one_line(error)))
         if not items:
             return None
 
         seed_host(derive_seed(seed, "collate"))
+        loaded_ids = list(loaded.values())
         keys = tuple(self.corpus.location(item_id).key for item_id in loaded_ids)
         length = int(self.corpus.source_len[loaded_ids].sum())
-        return Batch(self.corpus.collate(items), seed, keys, length)
+        return Batch(self.corpus.collate(items), seed, keys, length, slots=loaded)
 
     def _read_planned(self, step: PlannedStep, number: int, unreadable: list[Unreadable]) -> Batch | None:
         """The step's batch of that number. Its seed follows from its position, and not from the rank that reads it."""

@@ -22,6 +22,7 @@ ADVICE = (
     "Do not train at this stage and precision here. Install the tested versions of torch and DeepSpeed. "
     "If it still fails, run the doctor on each device alone, to find a faulty one."
 )
+_OVERLAP_ADVICE = "Leave overlap_comm out of your ZeRO JSON here."
 _RESUME_ADVICE = "Do not rely on checkpoints here. Try a folder on another disk, and the tested version of DeepSpeed."
 
 
@@ -34,6 +35,7 @@ class Format:
     tolerance: float  # as a share of how far the plain loop moves the weights
 
 
+_BUCKET_SIZE = 1500  # the larger tensors fill one each, so that a bucket leaves while backward still runs
 STAGES = (0, 1, 2, 3)
 FORMATS = (
     Format("fp32", {}, 1e-3),  # with many ranks the weights move less, so rounding counts for more
@@ -50,14 +52,20 @@ class Case:
 
     stage: int
     format: Format
+    overlap_comm: bool = False
 
     @property
     def name(self) -> str:
-        return f"stage {self.stage}, {self.format.name}"
+        name = f"stage {self.stage}, {self.format.name}"
+        if self.overlap_comm:
+            return f"{name}, overlap_comm"
+        return name
 
 
 def cases() -> list[Case]:
-    return [Case(stage, each) for each in FORMATS for stage in STAGES]
+    plain = [Case(stage, each) for each in FORMATS for stage in STAGES]
+    overlapping = [Case(stage, FORMATS[0], overlap_comm=True) for stage in STAGES if stage > 0]
+    return plain + overlapping
 
 
 class SelfTest:
@@ -81,7 +89,8 @@ class SelfTest:
         errors = self._errors(self._train(case, SmallModel(), save=self._scratch.is_shared), STEPS)
         figures = {"tolerance": tolerance, "error": max(errors)}
         if max(errors) > tolerance:
-            return Finding(case.name, "failed", _mismatch(errors, tolerance), ADVICE, figures)
+            advice = _OVERLAP_ADVICE if case.overlap_comm else ADVICE
+            return Finding(case.name, "failed", _mismatch(errors, tolerance), advice, figures)
         detail = f"off by {max(errors):.0e}"
 
         if self._scratch.is_shared:
@@ -102,7 +111,7 @@ class SelfTest:
             return take_steps(job, save=save)
 
     def _write_json(self, case: Case) -> Path:
-        zero = {"stage": case.stage}
+        zero = {"stage": case.stage, "overlap_comm": case.overlap_comm, "reduce_bucket_size": _BUCKET_SIZE}
         if case.stage == 3:
             zero["stage3_param_persistence_threshold"] = 0  # or so small a model would stay whole
         path = self._scratch.path / f"rank{distributed.rank()}.json"

@@ -1,5 +1,6 @@
 """The configuration that DeepSpeed is given: only combinations that yield the right gradient."""
 
+from collections import Counter
 from typing import Any
 
 from deepspeed.runtime.precision_config import DeepSpeedFP16Config
@@ -15,12 +16,14 @@ from ds_train.model.precision import BF16_WEIGHTS, FP16_AUTOCAST, FP16_WEIGHTS, 
 
 _LAYER_DROP_RATES = ("stochastic_depth_rate", "layer_drop_rate", "layerdrop")
 
-# Buckets are measured in elements. By default one takes a sixteenth of the model, within these bounds.
+# Buckets are measured in elements. By default one takes a 32nd of the model, within these bounds.
 _BUCKET_OPTIONS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
-_SMALLEST_DEFAULT_BUCKET = 2**22
+_SMALLEST_DEFAULT_BUCKET = 2**18
 _LARGEST_DEFAULT_BUCKET = 50_000_000
 _BUCKET_ALIGNMENT = 16
 _ROOM_FOR_PADDING = 1024
+_BUCKETS_IN_A_MODEL = 32
+_LARGEST_PERSISTENT_PARAMETER = 100_000  # DeepSpeed's default
 
 
 def check_config(config: EngineConfig) -> None:
@@ -57,9 +60,37 @@ def sub_group_size(config: EngineConfig, model: nn.Module) -> int:
     return int(config.zero_options.get("sub_group_size", _default_bucket_size(model)))
 
 
+def bucket_size(config: EngineConfig, model: nn.Module, option: str = "reduce_bucket_size") -> int:
+    """DeepSpeed allocates whole buckets, and its defaults are gigabytes."""
+    whole_model = count_parameters(model) + _ROOM_FOR_PADDING
+    size = min(int(config.zero_options.get(option, _default_bucket_size(model))), whole_model)
+    return max(size - size % _BUCKET_ALIGNMENT, _BUCKET_ALIGNMENT)
+
+
+def gathering_limits(config: EngineConfig, model: nn.Module) -> dict[str, int]:
+    """How much of the model stage 3 holds whole. With DeepSpeed's defaults that is a billion parameters."""
+    bucket = bucket_size(config, model, "stage3_prefetch_bucket_size")
+    defaults = {
+        "stage3_max_live_parameters": 2 * bucket,
+        "stage3_max_reuse_distance": bucket,
+        "stage3_param_persistence_threshold": _largest_size_within(model, bucket),
+    }
+    return {option: int(config.zero_options.get(option, default)) for option, default in defaults.items()}
+
+
+def _largest_size_within(model: nn.Module, budget: int) -> int:
+    """The size up to which all parameters together fit the budget."""
+    total = 0
+    for size, count in sorted(Counter(parameter.numel() for parameter in model.parameters()).items()):
+        total += size * count
+        if total > budget:
+            return min(size - 1, _LARGEST_PERSISTENT_PARAMETER)
+    return _LARGEST_PERSISTENT_PARAMETER
+
+
 def _default_bucket_size(model: nn.Module) -> int:
     whole_model = count_parameters(model) + _ROOM_FOR_PADDING
-    return min(max(whole_model // 16, _SMALLEST_DEFAULT_BUCKET), _LARGEST_DEFAULT_BUCKET)
+    return min(max(whole_model // _BUCKETS_IN_A_MODEL, _SMALLEST_DEFAULT_BUCKET), _LARGEST_DEFAULT_BUCKET)
 
 
 def _check_section(section: str, schema: type[BaseModel], values: dict[str, Any]) -> None:
@@ -87,20 +118,15 @@ def _refuse_layer_drop(model: nn.Module) -> None:
 
 
 def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
-    section = {**config.zero_options, "stage": config.stage, "elastic_checkpoint": False}
-
-    # DeepSpeed allocates whole buckets, and its defaults are gigabytes.
-    whole_model = count_parameters(model) + _ROOM_FOR_PADDING
-    default_size = _default_bucket_size(model)
+    # Overlap needs a second stream, whose races no test here can show. `ds-train doctor` tries it on the machine.
+    section = {"overlap_comm": False, **config.zero_options, "stage": config.stage, "elastic_checkpoint": False}
     for option in _BUCKET_OPTIONS:
-        size = min(int(section.get(option, default_size)), whole_model)
-        section[option] = max(size - size % _BUCKET_ALIGNMENT, _BUCKET_ALIGNMENT)
+        section[option] = bucket_size(config, model, option)
     section["sub_group_size"] = sub_group_size(config, model)
-
-    if config.stage in (1, 2):
-        section["overlap_comm"] = False  # gradients are reduced after the last backward
-        section["compute_grad_norm"] = True
-    return section
+    if config.stage == 3:
+        return section | gathering_limits(config, model)
+    # A small bucket belongs to one or two ranks, and sending it only there is half the traffic of an all-reduce.
+    return {"use_multi_rank_bucket_allreduce": False, **section, "compute_grad_norm": True}
 
 
 def _precision_sections(precision: Precision, loss_scale_options: dict[str, Any]) -> dict[str, Any]:

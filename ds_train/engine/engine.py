@@ -1,8 +1,7 @@
 """One optimizer step on a DeepSpeed engine, the same at every stage and world size."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,9 @@ from ds_train import distributed, torch_internals
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.engine_config import EngineConfig
 from ds_train.engine import live_weights, runtime
-from ds_train.engine.deepspeed_config import deepspeed_config
-from ds_train.engine.internals import set_up, stepping
+from ds_train.engine.deepspeed_config import bucket_size, deepspeed_config
+from ds_train.engine.gate import Gate
+from ds_train.engine.internals import reducing, set_up, sharding, stepping
 from ds_train.engine.internals.partitions import Partition, find_partitions
 from ds_train.engine.internals.scaling import LossScaler, UnshardedLossScaler, ZeroLossScaler
 from ds_train.engine.internals.shard_writer import write_shards
@@ -25,6 +25,7 @@ from ds_train.engine.optimizers import Optimization
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState, WrittenShards, engine_record
 from ds_train.log import quietly
 from ds_train.model.emulation import emulate_if_needed
+from ds_train.model.hollow import in_fp32
 from ds_train.model.parameters import tied_names, trained_parameters
 from ds_train.model.passes import applied
 from ds_train.model.precision import Precision, precision_passes
@@ -43,12 +44,11 @@ class Update:
 class Engine:
     """A model and its optimizer under DeepSpeed. The loop drives it like this:
 
-        with engine.accumulating():
-            for each batch: engine.backward(engine.forward(inputs).loss, weight, is_last=...)
+        for each batch: engine.backward(engine.forward(inputs).loss, weight, is_last=...)
         engine.step(the sum of the weights, over all ranks)
 
     The update follows the weighted mean of the batches' gradients, however they were split among ranks.
-    After an error in a forward or a backward, the step's gradients are dropped, and the engine can go on.
+    After an error in a forward or a backward, `abandon_step` lets the engine go on.
     """
 
     def __init__(
@@ -58,8 +58,12 @@ class Engine:
         precision: Precision,
         optimization: Optimization,
         saved: SavedState | None = None,
+        gradient_order: Sequence[str] = (),
     ) -> None:
-        """The model must already hold its weights: DeepSpeed would undo a later load at the first step."""
+        """Rank 0's model must already hold its weights: DeepSpeed would undo a later load at the first step.
+
+        `gradient_order` names the parameters as their gradients tend to arrive. All ranks must give the same.
+        """
         self.model = model
         self.config = config
         self.precision = precision
@@ -71,6 +75,9 @@ class Engine:
         self._own_attributes = {parameter: set(vars(parameter)) for parameter in model.parameters()}
         self.loss_scaler = LossScaler()
         self._weight_unit: float | None = 1.0  # batches' weights are divided by this before backward
+        self._has_new_weight_unit = False
+        self._gate: Gate | None = None  # stage 3 has none
+        self._gradient_order = _order_of_gradients(model, gradient_order, saved)
 
         self._patches = Patches()
         try:
@@ -85,36 +92,49 @@ class Engine:
 
     # A step
 
-    @contextmanager
-    def accumulating(self) -> Iterator[None]:
-        """To be entered around the forwards and backwards of one step."""
-        with self._recovering():
-            if self.config.stage not in (1, 2):
-                yield
-                return
-            # These stages pair gradients across ranks by their order of arrival, so ranks that used different
-            # parameters would mix them up. Reduce at the end instead, all parameters, in one fixed order.
-            with stepping.reducing_at_the_end(self._deepspeed):
-                yield
-                for parameter in self._trained.values():
-                    if parameter.grad is None:
-                        parameter.grad = torch.zeros_like(parameter)
-
     def forward(self, inputs: Mapping[str, Any]) -> ModelOutput:
+        self._recover()
         on_device = map_tensors(inputs, lambda tensor: tensor.to(self.device, non_blocking=True))
-        with self._recovering(), emulate_if_needed(self.precision.dtype, self.device):
+        with emulate_if_needed(self.precision.dtype, self.device):
             return ModelOutput.parse(self._deepspeed(**on_device))
 
     def backward(self, loss: torch.Tensor, weight: torch.Tensor, *, is_last: bool) -> None:
         """Add weight * ∇loss to the gradient. A loss that is not finite, or a weight of NaN, skips the step."""
-        if self._weight_unit is None:
-            self._weight_unit = self._choose_weight_unit(weight)
-        factor = (weight / self._weight_unit).float()
+        factor = (weight / self._unit_for(weight)).float()
         # An infinite loss can have a finite gradient. NaN reaches every rank through the reduction.
         factor = factor.where(loss.isfinite(), math.nan)
         self._deepspeed.set_gradient_accumulation_boundary(is_last)
+        gate = self._opened_gate(is_last)
         with emulate_if_needed(self.precision.dtype, self.device):
             self._deepspeed.backward(loss * factor, scale_wrt_gas=False)
+        if gate:
+            gate.close()
+
+    def skip_backward(self, *, is_last: bool) -> None:
+        """At stages 0 to 2: only the collectives of a `backward`, or those that are left of one that has failed."""
+        self._recover()
+        self._unit_for(torch.ones(()))
+        gate = self._opened_gate(is_last)
+        if gate:
+            gate.close()
+
+    @property
+    def is_in_step_with_other_ranks(self) -> bool:
+        """After an error in a forward or a backward: whether `skip_backward` can still finish the collectives."""
+        return self._gate is not None and not self._gate.is_reducing
+
+    @property
+    def has_late_gradients(self) -> bool:
+        """If any rank has, all must call `reduce_late_gradients` before `step`."""
+        return self._gate is not None and self._gate.has_late_gradients
+
+    def reduce_late_gradients(self) -> None:
+        assert self._gate is not None
+        self._gate.reduce_late_gradients()
+
+    def abandon_step(self) -> None:
+        """Its gradients go at the engine's next use: that may wait for other ranks, and most errors are fatal."""
+        self._was_interrupted = True
 
     def step(self, total_weight: float) -> Update:
         """Divide the gradient by the weight of all batches on all ranks, clip it, and run the optimizer."""
@@ -130,6 +150,7 @@ class Engine:
                 update = self._step_sharded(divisor)
         for parameter in self._not_stepped:
             parameter.grad = None  # DeepSpeed clears only the optimizer's
+        self._has_new_weight_unit = False
         if update.applied:
             self.schedule.advance()
         return update
@@ -164,31 +185,40 @@ class Engine:
             return [gradient.float() for gradient in gradients]
         return gradients
 
-    def _choose_weight_unit(self, weight: torch.Tensor) -> float:
-        """Collective. About a step's weight, or token counts would use up fp16's range. A power of two is exact."""
-        step_weight = distributed.from_master(weight.nan_to_num(1.0).item()) * self.config.accum_grad
-        return 2.0 ** math.ceil(math.log2(max(step_weight, 1.0)))
+    def _opened_gate(self, is_last: bool) -> Gate | None:
+        """Stage 2 reduces in every backward. Stages 0 and 1 add up whole gradients, and reduce in the step's last."""
+        if self._gate is None or not (is_last or self.config.stage == 2):
+            return None
+        self._gate.open(is_last=is_last)
+        return self._gate
 
-    @contextmanager
-    def _recovering(self) -> Iterator[None]:
-        self._recover()
-        try:
-            yield
-        except BaseException:
-            self._was_interrupted = True
-            raise
+    def _unit_for(self, weight: torch.Tensor) -> float:
+        """Collective, once. About a step's weight, or token counts would use up fp16's range."""
+        if self._weight_unit is None:
+            step_weight = distributed.from_master(weight.nan_to_num(1.0).item()) * self.config.accum_grad
+            self._weight_unit = 2.0 ** math.ceil(math.log2(max(step_weight, 1.0)))  # a power of two is exact
+            self._has_new_weight_unit = True
+        return self._weight_unit
 
     def _recover(self) -> None:
-        """Not at the error itself: this may wait for other ranks, and most errors end the run."""
-        if self._was_interrupted:
-            stepping.discard_unfinished_step(self._deepspeed)
-            self.layer_order.take_checksum()
+        if not self._was_interrupted:
+            return
         self._was_interrupted = False
+        stepping.discard_unfinished_step(self._deepspeed)
+        self.layer_order.take_checksum()
+        if self._gate:
+            self._gate.discard()
+        if self._has_new_weight_unit:
+            self._weight_unit = None
 
     # Weights and checkpoints
 
     def gather_weights(self, *, on_every_rank: bool = False) -> Weights:
         """Collective: the exact fp32 weights, on the host. Without `on_every_rank`, only rank 0 gets any."""
+        return live_weights.copy_to_host(self.each_weight(), keep=on_every_rank or distributed.is_master())
+
+    def each_weight(self) -> Iterator[live_weights.LiveWeight]:
+        """Collective: the exact weights, of which only one at a time is whole. Each must be copied to be kept."""
         self._recover()
         local_masters: live_weights.Masters = {}
         sharded_masters = set()
@@ -196,8 +226,7 @@ class Engine:
             local_masters = {self._trained[part.name]: part.master for part in self._partitions()}
         elif self.config.stage == 3 or self.precision.half_weights:
             sharded_masters = set(self._trained.values())
-        keep = on_every_rank or distributed.is_master()
-        return live_weights.gather_weights(self.model, local_masters, sharded_masters, keep=keep)
+        return live_weights.each_weight(self.model, local_masters, sharded_masters)
 
     def load_for_validation(self, weights: Weights) -> None:
         """Collective. Put other weights in the model, to score them. Training cannot go on after this."""
@@ -211,6 +240,7 @@ class Engine:
         if self.precision.scales_loss:
             scaling["reference"] = self._weight_unit
         record = {"stage": self.config.stage, **self._optimizer.record(), "ties": self._ties, "scaling": scaling}
+        record["gradient_order"] = self._gradient_order
         client_state = {CLIENT_KEY: {"engine": record, "run": run_state}}
         return write_shards(self._deepspeed, self.optimizer, self._not_stepped, folder, client_state)
 
@@ -230,7 +260,7 @@ class Engine:
 
     def _set_up_optimizer(self, optimization: Optimization, saved: SavedState | None) -> None:
         for parameter in trained_parameters(self.model):  # a frozen LLM may stay in the half precision that it came in
-            parameter.data = parameter.data.float()
+            parameter.data = in_fp32(parameter.data)
         has_masters = self.config.stage > 0 or self.precision.half_weights
         with distributed.together():
             self._optimizer = ManagedOptimizer(
@@ -244,29 +274,42 @@ class Engine:
     def _start_deepspeed(self) -> None:
         model = self.model
         model.zero_grad()  # what the caller's model came with is no part of the first step
-        for parameter in model.parameters():
-            parameter.data = parameter.data.contiguous()  # DeepSpeed cannot broadcast others, such as channels-last
-        exact_weights = {}
-        if self.precision.half_weights:
-            exact_weights = {name: parameter.data for name, parameter in self._trained.items()}
-
         self._patches.enter_context(set_up.stage_3_attributes_removed_afterwards(model))
         self._patches.enter_context(applied(model, precision_passes(self.precision, self.device), self.device))
         config = deepspeed_config(self.config, self.precision, model)
-        with quietly():
-            self._deepspeed = set_up.initialize(model, self.optimizer, config)
-
-        if self.precision.half_weights:
-            self._correct_half_precision_set_up(exact_weights)
         if self.config.stage == 3:
-            set_up.share_masters_with_weights(self._deepspeed)
-            self.layer_order.watch(model, self._patches)
+            self._start_with_sharded_weights(config)
+        else:
+            self._start_with_whole_weights(config)
+        set_up.share_masters_with_weights(self._deepspeed)
 
-    def _correct_half_precision_set_up(self, exact_weights: Weights) -> None:
-        # DeepSpeed makes its masters from the half weights, which have lost precision.
-        for part in self._partitions():
-            values = exact_weights[part.name].flatten()
-            part.write(part.master, values[part.start : part.start + part.count])
+    def _start_with_whole_weights(self, config: dict[str, Any]) -> None:
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.contiguous()  # DeepSpeed cannot broadcast others, such as channels-last
+        exact_weights = {}
+        if self.precision.half_weights:
+            exact_weights = {name: parameter.data.flatten() for name, parameter in self._trained.items()}
+        with quietly():
+            self._deepspeed = set_up.initialize(self.model, self.optimizer, config)
+
+        if exact_weights:  # DeepSpeed makes its masters from the half weights, which have lost precision
+            for part in self._partitions():
+                part.write(part.master, exact_weights[part.name][part.start : part.start + part.count])
+        reducer = reducing.take_over(self._deepspeed, bucket_size(self.config, self.model))
+        order = [self._trained[name] for name in self._gradient_order if name in self._trained]
+        self._gate = Gate(order, reducer, self._patches)
+
+    def _start_with_sharded_weights(self, config: dict[str, Any]) -> None:
+        half = self.precision.dtype if self.precision.half_weights else None
+        with quietly(), sharding.hooks_only_where_weights_are():
+            exact_parts = sharding.shard_rank_0s_weights(self.model, config, self.device, half)
+            self._deepspeed = set_up.initialize(self.model, self.optimizer, config)
+
+        if exact_parts:
+            for part in self._partitions():
+                part.write(part.master, exact_parts[self._trained[part.name]])
+        sharding.gather_in_buckets(self._deepspeed, self._patches)
+        self.layer_order.watch(self.model, self._patches)
 
     def _set_up_loss_scaling(self, checkpoint: SavedState | None) -> None:
         saved = {}
@@ -280,3 +323,11 @@ class Engine:
 
     def _partitions(self) -> list[Partition]:
         return find_partitions(self._deepspeed, self.optimizer, self._trained)
+
+
+def _order_of_gradients(model: nn.Module, expected: Sequence[str], saved: SavedState | None) -> list[str]:
+    """All parameters' names. A checkpoint's order stands, because on three ranks or more it decides the rounding."""
+    if saved:
+        expected = engine_record(saved.extras).get("gradient_order", expected)
+    backwards = [name for name, _ in model.named_parameters()][::-1]
+    return list(dict.fromkeys([*expected, *backwards]))

@@ -34,6 +34,7 @@ def overridden_by_json(optimization: Optimization, config: EngineConfig, total_s
         optimization = replace(
             optimization,
             optimizer=_optimizer(json, config.optimizer),
+            instance=None,
             optimizer_source=f"{json.name}: optimizer.params {config.optimizer.options}",
         )
     if config.scheduler:

@@ -1,49 +1,69 @@
 """Moves whole weights out of a model that an engine holds, and into it."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
 from torch import nn
 
+from ds_train import distributed
 from ds_train.checkpoint.weights import Weights, plain_copy
 from ds_train.engine.internals.partitions import is_sharded, own_part
+from ds_train.log import log
 
 Masters = dict[torch.Tensor, torch.Tensor]  # for each parameter, its fp32 master
 
 
-def gather_weights(model: nn.Module, local_masters: Masters, sharded_masters: set[Any], *, keep: bool) -> Weights:
-    """Collective: fp32 copies on the host, for the ranks that `keep` them. Tied names share one tensor.
+class LiveWeight(NamedTuple):
+    """An entry of a model's `state_dict`, under all its tied names. A module's extra state is not a tensor."""
 
-    A parameter's exact values are its entry in `local_masters`, or are spread over the ranks if it is one of
-    `sharded_masters`, or else are its own.
+    names: list[str]
+    value: Any
+
+
+def each_weight(model: nn.Module, local_masters: Masters, sharded_masters: set[Any]) -> Iterator[LiveWeight]:
+    """Collective. A parameter's exact values are its entry in `local_masters`, or are spread over the ranks if it is
+    one of `sharded_masters`, or else are its own.
     """
     state = model.state_dict(keep_vars=True)
-    distinct_tensors = dict.fromkeys(value for value in state.values() if isinstance(value, torch.Tensor))
-    copies = {}
-    for tensor in distinct_tensors:
-        if tensor in sharded_masters:
-            master = safe_get_full_fp32_param(tensor)
-            if keep:
-                copies[id(tensor)] = plain_copy(master)
+    names_by_value = defaultdict(list)
+    for name, value in state.items():
+        names_by_value[id(value)].append(name)
+
+    for names in names_by_value.values():
+        value = state[names[0]]
+        if not isinstance(value, torch.Tensor):
+            yield LiveWeight(names, value)
+        elif value in sharded_masters:
+            yield LiveWeight(names, safe_get_full_fp32_param(value))
         else:
-            with _gathered(tensor):
-                if keep:
-                    copies[id(tensor)] = plain_copy(local_masters.get(tensor, tensor))
-    if not keep:
-        return {}
-    # A module's extra state is not a tensor, and is taken as it is.
-    return {name: copies.get(id(value), value) for name, value in state.items()}
+            with _gathered(value):
+                yield LiveWeight(names, local_masters.get(value, value).detach())
+
+
+def copy_to_host(weights: Iterable[LiveWeight], *, keep: bool) -> Weights:
+    """In fp32, for the ranks that `keep` them. Tied names share one tensor."""
+    copies: Weights = {}
+    for names, value in weights:  # every rank has to go through all, since they may be gathered
+        if not keep:
+            continue
+        if isinstance(value, torch.Tensor):
+            value = plain_copy(value)
+        copies |= dict.fromkeys(names, value)
+    return copies
 
 
 def overwrite_weights(model: nn.Module, weights: Weights) -> None:
-    """Collective. The masters are not changed, so the next optimizer step would undo this."""
+    """Collective. Masters that are apart from the weights are not changed, so the next step would undo this."""
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in weights and isinstance(tensor, torch.Tensor):
             with _gathered(tensor, modifier_rank=0):
-                tensor.data.copy_(weights[name])
+                if distributed.is_master() or not is_sharded(tensor):  # the others need not read the file
+                    tensor.data.copy_(weights[name])
 
 
 class WeightSnapshot:
@@ -61,13 +81,21 @@ class WeightSnapshot:
 def make_parameters_plain(
     model: nn.Module, weights: Weights, device: torch.device, own_attributes: dict[nn.Parameter, set[str]]
 ) -> None:
-    """They may be half, empty, or views of the engine's buffers. They stay the objects that the caller knows."""
+    """They may be half, empty, or views of the engine's buffers. They stay the objects that the caller knows.
+
+    A model that fits the device only in shards comes back on the host.
+    """
     for name, parameter in model.named_parameters():
         for attribute in vars(parameter).keys() - own_attributes.get(parameter, set()):
             delattr(parameter, attribute)
         parameter.grad = None
-        parameter.data = weights[name].to(device, copy=True)
+        parameter.data = weights[name].clone()  # it may be mapped from a file
     model.load_state_dict(weights)
+    try:
+        model.to(device)
+    except torch.OutOfMemoryError:
+        model.cpu()
+        log.warning("the whole model does not fit on the device, so it is handed back on the CPU")
 
 
 def _gathered(tensor: torch.Tensor, modifier_rank: int | None = None) -> AbstractContextManager:

@@ -30,11 +30,12 @@ class Optimization:
     # Where the user gave the settings of each, for messages.
     optimizer_source: str = "optim_conf"
     scheduler_source: str = "scheduler_conf"
+    instance: Optimizer | None = None  # if the caller has made it already
 
     @classmethod
     def from_instances(cls, optimizer: Optimizer, scheduler: Any) -> "Optimization":
         """For objects that the caller has made already."""
-        return cls(lambda _: optimizer, lambda _: scheduler)
+        return cls(lambda _: optimizer, lambda _: scheduler, instance=optimizer)
 
     @property
     def can_be_rehearsed(self) -> bool:
@@ -42,6 +43,19 @@ class Optimization:
         if self.scheduler is not None and not _is_self_contained(self.scheduler):
             return False
         return _is_self_contained(self.optimizer)
+
+    @property
+    def moments(self) -> int:
+        """The numbers that it keeps for each weight, at the least: none are counted for a kind that is not known."""
+        kind: Any = getattr(self.optimizer, "func", self.optimizer)
+        options = getattr(self.optimizer, "keywords", {})
+        if self.instance is not None:
+            kind = type(self.instance)
+            options = getattr(self.instance, "defaults", {})
+        ancestors = getattr(kind, "__mro__", ())
+        if torch.optim.SGD in ancestors:
+            return int(bool(options.get("momentum")))
+        return 2 if _is_known_adam(kind) else 0
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         try:
@@ -100,6 +114,12 @@ def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -
     if kind in _WITH_FUSED_KERNELS and not user_has_chosen:
         options = {**options, "fused": True}
     return partial(kind, **options)
+
+
+def _is_known_adam(kind: Any) -> bool:
+    """Another package's may keep its moments in 8 bits."""
+    package = getattr(kind, "__module__", "").partition(".")[0]
+    return package in _KNOWN_PACKAGES and "Adam" in getattr(kind, "__name__", "")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

@@ -35,7 +35,7 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
     return lacking | weights
 
 
-def with_frozen_weights(path: Path, weights: Weights) -> Weights | None:
+def with_frozen_weights(path: Path, weights: Weights, *, hollow: bool = False) -> Weights | None:
     """The weights of any file, and what an output folder around it left out of them. None if that is not to be had."""
     path = path.resolve()
     if not path.name.startswith(NEWEST):
@@ -46,13 +46,13 @@ def with_frozen_weights(path: Path, weights: Weights) -> Weights | None:
         return None
     if not run.ledger.leaves_out_frozen:
         return weights
-    lacking = _frozen_weights(run, weights)
+    lacking = _frozen_weights(run, weights, hollow=hollow)
     if lacking is None:
         return None
     return lacking | weights
 
 
-def _frozen_weights(run: RunFolder, weights: Weights) -> Weights | None:
+def _frozen_weights(run: RunFolder, weights: Weights, *, hollow: bool = False) -> Weights | None:
     """What one of the run's weight files lacks, from its shards. None if those are gone, or have other values now."""
     for point in run.ledger.resume:
         path = run.locate(f"{SHARDS}/{point.tag}")
@@ -60,7 +60,7 @@ def _frozen_weights(run: RunFolder, weights: Weights) -> Weights | None:
         if problem:
             log.warning(f"{path} is damaged ({problem})")
             continue
-        saved = read_shards(path)
+        saved = read_shards(path, hollow=hollow)
         lacking = {name: value for name, value in saved.weights.items() if name not in weights}
         trained_since = lacking.keys() & set(engine_record(saved.extras).get("trained", ()))
         if not trained_since:

@@ -17,6 +17,10 @@ from ds_train.model.memory import is_out_of_memory
 from ds_train.task import ModelOutput
 
 
+class OutOfMemory(RankError):
+    """A batch has run out of memory. This ends the run, unless the batch can be run again in halves."""
+
+
 class BatchRunner:
     """What a training step and a validation share: seeding, weighting, fillers, and naming a batch that fails."""
 
@@ -35,7 +39,7 @@ class BatchRunner:
         if batch.is_filler:
             return replace(output, weight=torch.zeros_like(output.weight))
         if self._equal_weights:
-            output = replace(output, weight=torch.ones_like(output.weight))
+            output = replace(output, weight=torch.full_like(output.weight, batch.share))
         totals.add(output.stats, output.weight)
         return output
 
@@ -52,7 +56,7 @@ class BatchRunner:
         except Exception as error:
             name = f"the batch of {len(batch.keys)} utterances ({batch.length} frames): {', '.join(batch.keys)}"
             if is_out_of_memory(error):
-                raise RankError(
+                raise OutOfMemory(
                     f"out of memory on {name}\n  {one_line(error)}\n"
                     "  The last checkpoint is whole. Lower dataset_conf.batch_size and run the same command again."
                 ) from error

@@ -70,6 +70,7 @@ class Saver:
 
         point = self._write_shards(state, hook_states)
         ledger = self._folder.draft().with_resume_point(point)
+        ledger = ledger.updated(auto_batch_size=state.auto_batch_size, batches_split=state.batches_split)
 
         weight_file = None
         weights_path = None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ds_train.data.batches import StepBatches
+from ds_train.engine.engine import Engine
 
 
 class StepFlags(NamedTuple):
@@ -26,20 +27,26 @@ class StepCounts:
     unreadable: int
     layer_checksums: float
     squared_layer_checksums: float
+    out_of_memory: bool  # on any rank
+    has_late_gradients: bool
     flags: StepFlags  # each true if it was on any rank
 
     @staticmethod
-    def pack(step: StepBatches, weight: torch.Tensor, layer_checksum: int, flags: StepFlags) -> torch.Tensor:
+    def pack(
+        step: StepBatches, weight: torch.Tensor, engine: Engine, flags: StepFlags, *, out_of_memory: bool
+    ) -> torch.Tensor:
         """This rank's counts as a vector, in the order of the fields. The weight never leaves the device."""
         real_batches = [batch for batch in step.batches if not batch.is_filler]
         items = sum(len(batch.keys) for batch in real_batches)
         length = sum(batch.length for batch in real_batches)
-        counts = [items, length, len(step.unreadable), layer_checksum, layer_checksum**2, *flags]
-        on_host = torch.tensor(counts, dtype=torch.float64)
+        checksum = engine.layer_order.take_checksum()
+        counts = [items, length, len(step.unreadable), checksum, checksum**2]
+        on_host = torch.tensor([*counts, out_of_memory, engine.has_late_gradients, *flags], dtype=torch.float64)
         return torch.cat([weight[None], on_host.to(weight.device)])
 
     @classmethod
     def unpack(cls, sums: list[float]) -> "StepCounts":
         weight, items, length, unreadable, checksums, squared_checksums, *flag_counts = sums
-        flags = StepFlags(*(count > 0 for count in flag_counts))
-        return cls(weight, int(items), int(length), int(unreadable), checksums, squared_checksums, flags)
+        out_of_memory, has_late_gradients, *flags = (count > 0 for count in flag_counts)
+        counts = (int(items), int(length), int(unreadable))
+        return cls(weight, *counts, checksums, squared_checksums, out_of_memory, has_late_gradients, StepFlags(*flags))

@@ -19,6 +19,7 @@ from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import StepBatches
 from ds_train.data.dataset import LENGTH_PER_SECOND
 from ds_train.data.loaders import Loaders
+from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.live_weights import WeightSnapshot
@@ -28,6 +29,7 @@ from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
 from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.saving import Saver
+from ds_train.loop.splitting import BatchSplitter
 from ds_train.loop.step import Skip, StepOutcome, run_step
 from ds_train.loop.step_counts import StepFlags
 from ds_train.loop.stopping import Stopped, StopRequest
@@ -55,7 +57,10 @@ class Trainer:
         hooks: Sequence[Hook],
         decoder: Decoder | None,
         assets: Assets,
+        *,
+        splits: bool,
     ) -> None:
+        """`splits` says whether a batch that runs out of memory is run again in halves."""
         self.engine = engine
         self.folder = folder
         self.state = state
@@ -75,7 +80,14 @@ class Trainer:
         self.saver = Saver(folder, engine, self.train_conf, self.hooks)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)
-        self.validator = Validator(self._runner, loaders.validation, self._bad_data, decoder, self._stop_request)
+
+        def splitter_for(reader: StepReader) -> BatchSplitter | None:
+            return BatchSplitter(reader, settings.dataset_conf, state) if splits else None
+
+        self._splitter = splitter_for(loaders.training.reader) if loaders.training else None
+        self.validator = Validator(
+            self._runner, loaders.validation, self._bad_data, decoder, self._stop_request, splitter_for
+        )
 
     def fit(self) -> RunResult:
         """Train to the end, or until a signal."""
@@ -217,13 +229,13 @@ class Trainer:
             self.hooks.emit("before_epoch")
         self.hooks.emit("before_step", step=state.progress.step + 1)
 
-        outcome = run_step(self._runner, step, self._read_flags)
+        outcome = run_step(self._runner, step, self._read_flags, self._splitter)
 
         state.record_step(step, outcome.totals, self.train_conf)
         self.run.progress = state.progress
         self._act_on_flags(outcome.counts.flags)
         if outcome.counts.unreadable and self._loaders.training:
-            self._bad_data.report(self._loaders.training.corpus, distributed.gather_lists(step.unreadable))
+            self._bad_data.report(self._loaders.training.corpus, distributed.gather_lists(outcome.unreadable))
         self._count_skips(outcome.skip)
 
         total_seconds = data_seconds + time.perf_counter() - began

@@ -12,16 +12,19 @@ from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.settings import DEFAULT_SET, USUAL_STATS
 from ds_train.data.bad_data import BadDataLog
-from ds_train.data.batches import StepBatches, Unreadable
+from ds_train.data.batches import Batch, StepBatches, Unreadable
 from ds_train.data.caller_loader import steps_from
 from ds_train.data.corpus import Corpus
 from ds_train.data.loaders import ValidationLoader
+from ds_train.data.step_reader import StepReader
 from ds_train.errors import unknown_name
 from ds_train.hooks.events import Transcript, ValidationReport
 from ds_train.log import log
-from ds_train.loop.batch_runner import BatchRunner
+from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
+from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.stopping import StopRequest
 from ds_train.metrics.totals import DeviceTotals
+from ds_train.task import ModelOutput
 
 # A model's own stats of these names are teacher-forced fractions. The plain names are kept for a decoder's.
 _RENAMED_STATS = {"cer": "model_cer", "wer": "model_wer"}
@@ -30,7 +33,9 @@ _RENAMED_STATS = {"cer": "model_cer", "wer": "model_wer"}
 class Decoder(Protocol):
     """Scores what a model puts out when it is not shown the targets. speech/decoding.py has the one for speech."""
 
-    def load(self, weights: Weights) -> None: ...
+    def load(self, weights: Iterable[tuple[str, Any]]) -> None: ...
+
+    def unload(self) -> None: ...
 
     def score(self, corpus: Corpus, after_batch: Callable[[], None]) -> tuple[dict[str, float], list[Transcript]]:
         """Collective: stats, and a few examples. `after_batch` is collective too."""
@@ -46,6 +51,7 @@ class Validator:
         bad_data: BadDataLog,
         decoder: Decoder | None,
         stop_request: StopRequest,
+        splitter_for: Callable[[StepReader], BatchSplitter | None],
     ) -> None:
         self.caller_loader: Iterable[Mapping[str, Any]] | None = None  # `legacy.Trainer` brings its own batches
         self._runner = runner
@@ -54,17 +60,14 @@ class Validator:
         self._bad_data = bad_data
         self._decoder = decoder
         self._stop_request = stop_request
+        self._splitters = {name: splitter_for(loader.reader) for name, loader in loaders.items()}
 
     def reports(self, weights: Weights | None = None) -> Iterator[ValidationReport]:
-        """Collective. `weights` are the ones that the model holds, if the caller has them at hand."""
-        if self._decoder and self._loaders:
-            distributed.synchronize_params(self._engine.model, buffers_only=True)
-            self._decoder.load(weights or self._engine.gather_weights(on_every_rank=True))
-
+        """Collective. `weights` are the ones that the model holds, where the engine's masters have others."""
         for name, loader in self._loaders.items():
             report = self._score(name, loader.steps(), loader.corpus)
             if self._decoder:
-                stats, examples = self._decoder.score(loader.corpus, self._after_batch)
+                stats, examples = self._decode(self._decoder, loader.corpus, weights or {})
                 report = replace(report, stats=report.stats | stats, examples=examples)
             yield report
 
@@ -75,16 +78,24 @@ class Validator:
         """Collective. Runs the set that ranks until the model reports the stat, as most do on the first batch."""
         if not self._loaders:
             return
-        loader = next(iter(self._loaders.values()))
+        set_name, loader = next(iter(self._loaders.items()))
         totals = DeviceTotals(self._engine.device)
         reported: set[str] = set()
         with self._evaluating():
             for step in loader.steps():
-                self._run_batches([step], totals, unreadable=[])
+                self._run_batches([step], totals, [], self._splitters[set_name])
                 reported.update(_RENAMED_STATS.get(name, name) for name in distributed.gather_lists(totals.sums))
                 if stat in reported:
                     return
         raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | USUAL_STATS.keys())
+
+    def _decode(self, decoder: Decoder, corpus: Corpus, weights: Weights) -> tuple[dict[str, float], list[Transcript]]:
+        live = self._engine.each_weight()
+        try:
+            decoder.load((name, weights.get(name, value)) for names, value in live for name in names)
+            return decoder.score(corpus, self._after_batch)
+        finally:
+            decoder.unload()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -94,6 +105,9 @@ class Validator:
         try:
             with torch.no_grad():
                 yield
+        except BaseException:
+            self._engine.abandon_step()  # a forward may be half done
+            raise
         finally:
             model.train()
             self._engine.layer_order.take_checksum()  # so that the next step's is of that step alone
@@ -105,8 +119,11 @@ class Validator:
     def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
         totals = DeviceTotals(self._engine.device)
         unreadable: list[Unreadable] = []
+        splitter = self._splitters.get(name)
         with self._evaluating():
-            counts = self._run_batches(steps, totals, unreadable)
+            counts = self._run_batches(steps, totals, unreadable, splitter)
+        if splitter:
+            splitter.report()
 
         unreadable = distributed.gather_lists(unreadable)
         reduced = self._runner.reducer.all_reduce(totals, counts)
@@ -124,7 +141,11 @@ class Validator:
         return ValidationReport(name, stats, utterances=items)
 
     def _run_batches(
-        self, steps: Iterable[StepBatches], totals: DeviceTotals, unreadable: list[Unreadable]
+        self,
+        steps: Iterable[StepBatches],
+        totals: DeviceTotals,
+        unreadable: list[Unreadable],
+        splitter: BatchSplitter | None,
     ) -> torch.Tensor:
         """Adds to `totals` and `unreadable`. Returns two counts: batches whose loss is not finite, and items."""
         needs_fillers = self._engine.config.stage == 3  # only there does a forward hold collectives
@@ -132,13 +153,26 @@ class Validator:
         items = 0
         for step in steps:
             unreadable.extend(step.unreadable)
-            for batch in step.batches:
-                if batch.is_filler and not needs_fillers:
-                    continue
-                with self._runner.running(batch):
-                    output = self._runner.forward(batch, totals)
-                if not batch.is_filler:
+            batches = [batch for batch in step.batches if needs_fillers or not batch.is_filler]
+            while batches:
+                batch = batches.pop(0)
+                output = self._forward(batch, totals, may_fail=splitter is not None)
+                if output is None and splitter:
+                    free_memory()
+                    batches += splitter.halves(batch, unreadable)
+                elif output is not None and not batch.is_filler:
                     non_finite_batches += ~output.loss.isfinite()
                     items += len(batch.keys)
             self._after_batch()
         return torch.cat([non_finite_batches, torch.full_like(non_finite_batches, items)])
+
+    def _forward(self, batch: Batch, totals: DeviceTotals, *, may_fail: bool) -> ModelOutput | None:
+        """None if it runs out of memory, and may."""
+        try:
+            with self._runner.running(batch):
+                return self._runner.forward(batch, totals)
+        except OutOfMemory:
+            if not may_fail:
+                raise
+        self._engine.abandon_step()
+        return None

@@ -19,7 +19,7 @@ from ds_train.errors import RankError, RunError
 from ds_train.text import printable
 
 # A stack that passes through one of these packages is waiting in a collective, or for a stream.
-_COLLECTIVE_PACKAGES = (f"torch{os.sep}distributed", f"deepspeed{os.sep}comm", f"torch{os.sep}cuda")
+_COLLECTIVE_PACKAGES = ("torch/distributed", "deepspeed/comm", "torch/cuda", "ds_train/engine/buckets")
 
 _MAX_GRACE_SECONDS = 5.0
 _PATIENT_TIMEOUTS = 10

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ds_train.model.parameters import count_parameters, count_trained_parameters
+from ds_train.model.parameters import count_trained_parameters
 from ds_train.model.precision import Precision
 
 FP32_BYTES = 4
-_HALF_BYTES = 2
-_ADAM_BYTES = 2 * FP32_BYTES  # two moments
 
 
 @dataclass(frozen=True)
 class StateBytes:
-    """What one rank's device holds whatever the batch is. Activations come on top."""
+    """What one rank's device holds whatever the batch is. Activations and the engine's buffers come on top."""
 
     weights: float
     gradients: float
@@ -26,26 +24,41 @@ class StateBytes:
         return self.weights + self.gradients + self.optimizer
 
 
-def estimate_state(model: nn.Module, precision: Precision, *, stage: int, ranks: int, offloads: bool) -> StateBytes:
-    """For Adam. At stage 2 a rank holds whole gradients until the step's reduction, so only stage 3 shards them."""
-    element_bytes = _HALF_BYTES if precision.half_weights else FP32_BYTES
-    trained = count_trained_parameters(model)
-    weights: float = element_bytes * count_parameters(model)
-    gradients: float = element_bytes * trained
+def bytes_per_element(precision: Precision) -> int:
+    """Of a trained weight, and of its gradient."""
+    if precision.half_weights:
+        return precision.dtype.itemsize
+    return FP32_BYTES
 
-    optimizer: float = _ADAM_BYTES * trained
-    has_masters = stage in (1, 2) or precision.half_weights
-    if has_masters:
-        optimizer += FP32_BYTES * trained
+
+def estimate_state(
+    model: nn.Module, precision: Precision, *, stage: int, ranks: int, offloads: bool, moments: int = 2
+) -> StateBytes:
+    """`moments` are the numbers that the optimizer keeps for each weight."""
+    trained = count_trained_parameters(model)
+    gradients: float = bytes_per_element(precision) * trained
+    weights = gradients + sum(_frozen_bytes(each, precision) for each in model.parameters() if not each.requires_grad)
+
+    optimizer: float = moments * FP32_BYTES * trained
+    if precision.half_weights:
+        optimizer += FP32_BYTES * trained  # their masters
     if offloads:
         optimizer = 0
 
-    if stage > 0:
+    if stage >= 1:
         optimizer /= ranks
+    if stage >= 2:
+        gradients /= ranks
     if stage == 3:
         weights /= ranks
-        gradients /= ranks
     return StateBytes(weights, gradients, optimizer)
+
+
+def _frozen_bytes(parameter: nn.Parameter, precision: Precision) -> int:
+    """A frozen LLM may stay in the half precision that it came in."""
+    if precision.half_weights:
+        return parameter.numel() * precision.dtype.itemsize
+    return parameter.numel() * parameter.element_size()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,20 +3,35 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from ds_train import torch_internals
+from ds_train.model.hollow import is_large
 from ds_train.model.precision import Precision
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)  # other kinds may be read-only
+_STAND_IN_SPREAD = 0.02  # as weights are commonly drawn
 
 
 @contextmanager
-def on_device_and_back(model: nn.Module, precision: Precision, device: torch.device) -> Iterator[None]:
-    """Within the block the model is as the engine will hold it, and computes on copies of its tensors."""
+def on_device_and_back(
+    model: nn.Module, precision: Precision, device: torch.device, *, stand_ins: bool
+) -> Iterator[None]:
+    """Within the block the model is as the engine will hold it, and computes on copies of its tensors.
+
+    With `stand_ins`, all its large parameters share one tensor of noise.
+    """
+    large = [parameter for parameter in model.parameters() if stand_ins and is_large(parameter)]
+    largest = max((parameter.numel() for parameter in large), default=0)
+
+    @cache
+    def noise(dtype: torch.dtype) -> torch.Tensor:
+        return (_STAND_IN_SPREAD * torch.randn(largest, generator=torch.Generator())).to(device, dtype)
+
     with ExitStack() as undo:
         for module in model.modules():
             undo.enter_context(_attributes_kept(module))
@@ -25,7 +40,11 @@ def on_device_and_back(model: nn.Module, precision: Precision, device: torch.dev
             dtype = parameter.dtype
             if precision.half_weights and parameter.is_floating_point():
                 dtype = precision.dtype
-            undo.enter_context(_values_and_gradient_kept(parameter, device, dtype))
+            if stand_ins and is_large(parameter):
+                values = noise(dtype)[: parameter.numel()].view(parameter.shape)
+            else:
+                values = parameter.data.to(device, dtype)
+            undo.enter_context(_values_and_gradient_kept(parameter, values))
         yield
 
 
@@ -75,13 +94,12 @@ def _on_copies_of_buffers(module: nn.Module, device: torch.device) -> Iterator[N
 
 
 @contextmanager
-def _values_and_gradient_kept(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def _values_and_gradient_kept(parameter: nn.Parameter, moved: torch.Tensor) -> Iterator[None]:
     """A forward may write to a parameter, as an embedding with `max_norm` does."""
     values = parameter.data
     gradient = parameter.grad
-    moved = values.to(device, dtype)
     backup = None
-    if moved is values:
+    if moved.device == values.device and moved.data_ptr() == values.data_ptr():
         backup = values.to("cpu", copy=True)  # on the device it would take the room that the trial measures
     try:
         parameter.grad = None

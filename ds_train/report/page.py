@@ -79,6 +79,8 @@ def _result(run: RunRecord) -> Iterator[str]:
     for setback in summary.setbacks(run.ledger):
         sentence = setback[0].upper() + setback[1:]  # str.capitalize would lower the case of a set's name
         yield f'<p class="setback">{escape(sentence)}.</p>'
+    if run.ledger.batches_split:
+        yield f"<p>Batches that ran out of memory, and were run again in halves: {run.ledger.batches_split:,}.</p>"
 
 
 def _curves(runs: Sequence[RunRecord]) -> Iterator[str]:

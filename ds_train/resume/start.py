@@ -11,6 +11,7 @@ from ds_train.engine.saved_state import CLIENT_KEY, SavedState
 from ds_train.engine.shards import read_shards, with_frozen_weights
 from ds_train.errors import UserError
 from ds_train.log import log
+from ds_train.model.hollow import is_hollow, load_weights_into
 from ds_train.resume import changes, finding, takeover
 from ds_train.resume.state import Fingerprints, RunState
 
@@ -67,16 +68,17 @@ def find_start(
 
 
 def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[RunState, SavedState]:
+    hollow = is_hollow(model)
     if source.is_dir():
-        saved = read_shards(source)
+        saved = read_shards(source, hollow=hollow)
     else:
         saved = takeover.read_single_file(source, model)
-        saved = replace(saved, weights=with_frozen_weights(source, saved.weights) or saved.weights)
+        saved = replace(saved, weights=with_frozen_weights(source, saved.weights, hollow=hollow) or saved.weights)
     if CLIENT_KEY not in saved.extras:
         saved = takeover.convert_funasr_state(saved, source)
     state = RunState.from_plain_values(saved.extras[CLIENT_KEY]["run"])
 
     changes.require_same_model(model, saved.weights, source)
     changes.require_same_vocabulary(state.fingerprints, fingerprints, source)
-    model.load_state_dict(saved.weights, strict=False)
+    load_weights_into(model, saved.weights)
     return state, saved

@@ -60,6 +60,8 @@ class RunState:
     start_scores: Scores = field(default_factory=dict)  # of the trained weights that the run started from
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
     hooks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
+    batches_split: int = 0  # because they ran out of memory
 
     def as_plain_values(self) -> dict[str, Any]:
         """JSON values, but for the hooks' states, which are ready to store and may hold tensors."""

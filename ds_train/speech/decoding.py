@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from ds_train import distributed
-from ds_train.checkpoint.weights import Weights
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import evenly_spaced
 from ds_train.data.seeds import derive_seed, seed_all
@@ -26,7 +25,11 @@ class Transcriber(Protocol):
     device: torch.device
     batch_size: int  # 1 for a model that cannot decode batches
 
-    def load(self, weights: Weights) -> None: ...
+    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
+        """Copy them to the device as they come."""
+
+    def unload(self) -> None:
+        """Give their memory back."""
 
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
         """The text heard in each utterance. Unreadable ones are left out."""
@@ -40,8 +43,11 @@ class SpeechDecoder:
     seed: int
     max_utterances: int = 0  # 0 or less: all
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
         self.transcriber.load(weights)
+
+    def unload(self) -> None:
+        self.transcriber.unload()
 
     def score(
         self, corpus: Corpus[SpeechDataset], after_batch: Callable[[], None]

@@ -12,11 +12,15 @@ from ds_train.startup.job import Job
 _NETWORK_DISK_SECONDS = 5  # a network file system shows a new file late
 
 
-def check_job(job: Job) -> None:
+def check_engine(job: Job) -> None:
     """Collective."""
     with distributed.together():
         check_config(job.engine_config)
         check_model(job.model, job.engine_config)
+
+
+def check_data(job: Job) -> None:
+    """Collective."""
     fingerprints = job.fingerprints  # the first use of the job's loaders, so the batches are planned here
     if len(set(distributed.gather(fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")

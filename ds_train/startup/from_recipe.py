@@ -16,6 +16,7 @@ from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.errors import UserError
 from ds_train.log import log
+from ds_train.model import hollow
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import SpeechDecoder
 from ds_train.speech.sources import find_manifests
@@ -43,14 +44,22 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         recipe = _import_trusted_code(backend, recipe, settings)
         backend.check_for_training(recipe)
         optimization = backend.optimization(settings)
-        model = backend.build_model(recipe)
+        # At stage 3 rank 0 alone holds the whole model, and the engine sends the others their shards.
+        if engine_config.stage == 3 and not distributed.is_master():
+            model = _build_hollow(backend, recipe)
+        else:
+            model = backend.build_model(recipe)
         origins = model.load_initial_weights(settings)
         model.freeze(settings)
         data = _open_data(model, settings)
-        decoder = None
-        if settings.train_conf.decodes and data.validation:
-            decoder = _make_decoder(backend, recipe, settings)
         assets = model.assets(settings.output_dir)
+    if engine_config.stage == 3:
+        hollow.take_loose_tensors_from_rank_0(model.module)
+
+    decoder = None
+    if settings.train_conf.decodes and data.validation:
+        with distributed.together():
+            decoder = _make_decoder(backend, recipe, settings, model)
 
     job = Job(
         model=model.module,
@@ -123,7 +132,13 @@ def _warn_of_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset) -> None:
         log.warning(fault)
 
 
-def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings) -> SpeechDecoder:
-    second_model = backend.build_model(recipe)
+def _build_hollow(backend: Backend, recipe: Recipe) -> SpeechModel:
+    return hollow.build_hollow(lambda: backend.build_model(recipe), lambda model: model.module)
+
+
+def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings, model: SpeechModel) -> SpeechDecoder:
+    """Its model has weights only while it decodes."""
+    second_model = _build_hollow(backend, recipe)
+    hollow.copy_loose_tensors(model.module, second_model.module)
     transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
     return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)

@@ -45,6 +45,7 @@ class Job:
     vocabulary: str = ""  # a fingerprint of the token list
     origins: Origins | None = None  # of its weights; None for a caller's own model
     weights_may_differ: bool = False  # between ranks, as when a caller has made the model
+    auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
 
     @cached_property
     def loaders(self) -> Loaders:
@@ -59,6 +60,14 @@ class Job:
             validation[name] = ValidationLoader(corpus, planner, conf, seed)
         training = TrainingLoader(self.data.training, planner, conf, seed, self.engine_config.accum_grad)
         return Loaders(training, validation)
+
+    @property
+    def splits_batches(self) -> bool:
+        """Whether one that runs out of memory is run again in halves. Not if a forward has collectives."""
+        synchronizes = any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules())
+        if self.engine_config.stage == 3 or synchronizes:
+            return False
+        return self.settings.train_conf.split_on_oom and self.data is not None
 
     @property
     def total_steps(self) -> int | None:

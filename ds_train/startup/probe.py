@@ -1,52 +1,132 @@
-"""Runs the hardest batch before training, because running out of memory cannot be retried inside ZeRO's collectives."""
+"""Tries before training what will take the most memory: the optimizer's step, decoding, and the hardest batch."""
+
+import math
+from contextlib import ExitStack
 
 import numpy as np
-from torch import nn
 
-from ds_train import distributed
 from ds_train.config.engine_config import EngineConfig
-from ds_train.config.settings import DataSettings
-from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import Plan
 from ds_train.data.seeds import random_state_kept
+from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
+from ds_train.engine.footprint import Footprint, footprint_of, linear_layers_of_stage_3
+from ds_train.engine.optimizers import Optimization
 from ds_train.errors import UserError
-from ds_train.log import log
-from ds_train.model.memory import estimate_state, is_out_of_memory
+from ds_train.metrics.memory import size
+from ds_train.model.memory import is_out_of_memory
 from ds_train.model.precision import Precision
-from ds_train.model.trial import try_batch
+from ds_train.model.trial import Conditions, activations_limited, reserve, try_batch
+from ds_train.startup.job import Job
 
 _LENGTH_THAT_DOUBLES_THE_COST = 10_000  # attention grows with the square of the length
 _SAFETY_FACTOR = 0.9  # on the batch size that is advised
+IF_ONE_DOES_NOT_FIT = (
+    "Lower dataset_conf.max_source_length, or try train_conf.activation_checkpointing=true, "
+    "or a ZeRO stage with offload."
+)
 
 
 class MemoryProbe:
-    """Tries batches on this rank's whole, unsharded model. It leaves no trace in the model or the random state."""
+    """Takes as much memory as the engine will, on one rank alone, and leaves no trace in the model or random state."""
 
-    def __init__(self, model: nn.Module, config: EngineConfig, loader: TrainingLoader, settings: DataSettings) -> None:
-        self._model = model
-        self._config = config
-        self._loader = loader
-        self._lengths = loader.corpus.source_len
-        self._counts_items = settings.batch_type == "example"
+    def __init__(self, job: Job, optimization: Optimization) -> None:
+        assert job.data is not None
+        self.gradient_order: list[str] = []  # of the last batch that fitted
+        self.warning = ""
+        self.activation_limit = math.inf  # in bytes
+        self._job = job
+        self._moments = optimization.moments
+        self._reader = StepReader(job.data.training, job.settings.seed, training=True)
+        self._lengths = job.data.training.source_len
 
-    def try_hardest_batch(self, precision: Precision) -> None:
-        """If it does not fit, the error says what would."""
-        if self._fits_only_in_shards(precision):
-            log.info("the hardest batch is not tried first: the model fits this device only when it is sharded")
-            return
+    def try_all(self, precision: Precision) -> None:
+        """What does not fit is an error that says what would, or a `warning` where the run can split its batches."""
+        self.require_room_for_state(precision)
         hardest = self._hardest_batch()
-        with random_state_kept(runtime.device()):  # reading a batch seeds, and running it draws
-            if not self._fits(hardest, precision):
-                raise self._advice(hardest, self._count_that_fits(hardest, precision))
+        if self.fits(hardest, precision):
+            return
+        count = self.count_that_fits(hardest, precision, fitting=0)
+        problem = self._advice(hardest, count)
+        if not self._job.splits_batches:
+            raise UserError(problem)
+        self.warning = f"{problem} Until then, batches that run out of memory are run again in halves."
 
-    def _fits_only_in_shards(self, precision: Precision) -> bool:
-        whole = estimate_state(self._model, precision, stage=0, ranks=1, offloads=False)
-        return self._config.stage == 3 and whole.weights + whole.gradients > runtime.total_memory() / 4
+    def footprint(self, precision: Precision) -> Footprint:
+        return footprint_of(self._job.model, self._job.engine_config, precision, self._moments)
+
+    def require_room_for_state(self, precision: Precision) -> None:
+        job = self._job
+        footprint = self.footprint(precision)
+        needed = max(footprint.in_step, footprint.in_backward)
+        if not self._has_room(needed):
+            raise UserError(
+                f"out of memory before any batch: the weights, the gradients and the optimizer need {size(needed)} on "
+                f"each device at ZeRO stage {job.engine_config.stage}. {_for_less_state(job.engine_config)}"
+            )
+        copy = sum(parameter.numel() * parameter.element_size() for parameter in job.model.parameters())
+        if job.decoder and not self._has_room(footprint.at_rest + copy):
+            raise UserError(
+                f"out of memory for decoding: it needs a whole copy of the model ({size(copy)}) on each device, beside "
+                f"{size(footprint.at_rest)} for training. Rank by loss or acc, without train_conf.decode."
+            )
+
+    def fits(self, ids: np.ndarray, precision: Precision) -> bool:
+        job = self._job
+        footprint = self.footprint(precision)
+        shards_weights = job.engine_config.stage == 3
+        conditions = Conditions(
+            precision, runtime.device(), footprint.in_backward, footprint.keeps_gradients, shards_weights
+        )
+        with ExitStack() as stack:
+            stack.callback(runtime.empty_cache)
+            stack.enter_context(random_state_kept(runtime.device()))  # reading a batch seeds, and running it draws
+            if shards_weights:
+                stack.enter_context(linear_layers_of_stage_3())
+            if math.isfinite(self.activation_limit):
+                stack.enter_context(activations_limited(job.model, self.activation_limit))
+            batch = self._reader.read_batch(ids, seed=0, unreadable=[])
+            try:
+                if batch is not None:
+                    self.gradient_order = try_batch(job.model, batch.inputs, conditions)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                return False
+        return True
+
+    def count_that_fits(self, ids: np.ndarray, precision: Precision, fitting: int) -> int:
+        """How many of the first items fit in one batch, by bisection, to within an eighth. All of them do not."""
+        failing = len(ids)
+        while failing - fitting > max(1, fitting // 8):
+            middle = (fitting + failing) // 2
+            if self.fits(ids[:middle], precision):
+                fitting = middle
+            else:
+                failing = middle
+        return fitting
+
+    def batch_size_for(self, count: int, longest: int) -> int:
+        """With a margin, for so many items of that length."""
+        if self._job.settings.dataset_conf.batch_type != "example":
+            count *= longest
+        return max(1, int(_SAFETY_FACTOR * count))
+
+    def _has_room(self, total_bytes: float) -> bool:
+        try:
+            reserve(total_bytes, runtime.device(), held=self._job.model.parameters())
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        finally:
+            runtime.empty_cache()
+        return True
 
     def _hardest_batch(self) -> np.ndarray:
         """The ids of the first epoch's costliest batch, with the longest item first."""
-        candidates = [self._costliest(plan) for plan in self._loader.first_epoch_plans]
+        assert self._job.loaders.training is not None
+        candidates = [self._costliest(plan) for plan in self._job.loaders.training.first_epoch_plans]
         _, ids = max(candidates, key=lambda cost_and_ids: cost_and_ids[0])
         return ids[np.argsort(-self._lengths[ids], kind="stable")]
 
@@ -57,53 +137,18 @@ class MemoryProbe:
         costs = padded_lengths * (1 + longest / _LENGTH_THAT_DOUBLES_THE_COST)
         return costs.max(), plan[int(costs.argmax())]
 
-    def _fits(self, ids: np.ndarray, precision: Precision) -> bool:
-        batch = self._loader.reader.read_batch(ids, seed=0, unreadable=[])
-        if batch is None:
-            return True
-        try:
-            try_batch(self._model, batch.inputs, precision, runtime.device(), self._optimizer_bytes(precision))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return False
-        finally:
-            runtime.empty_cache()
-        return True
-
-    def _optimizer_bytes(self, precision: Precision) -> int:
-        if runtime.is_cpu():
-            return 0  # the host grants memory that is never touched, so reserving it would show nothing
-        config = self._config
-        state = estimate_state(
-            self._model, precision, stage=config.stage, ranks=distributed.world_size(), offloads=config.offloads
-        )
-        return int(state.optimizer)
-
-    def _count_that_fits(self, ids: np.ndarray, precision: Precision) -> int:
-        """How many of the longest items fit in one batch, by bisection, to within an eighth."""
-        fitting = 0
-        failing = len(ids)
-        while failing - fitting > max(1, fitting // 8):
-            middle = (fitting + failing) // 2
-            if self._fits(ids[:middle], precision):
-                fitting = middle
-            else:
-                failing = middle
-        return fitting
-
-    def _advice(self, hardest: np.ndarray, count_that_fits: int) -> UserError:
+    def _advice(self, hardest: np.ndarray, count_that_fits: int) -> str:
         longest = int(self._lengths[hardest[0]])
         problem = f"out of memory on the hardest batch: {len(hardest)} utterances of up to {longest} frames."
         if count_that_fits == 0:
-            return UserError(
-                f"{problem} Its longest does not fit alone. Lower dataset_conf.max_source_length, or try "
-                "train_conf.activation_checkpointing=true, or a ZeRO stage with offload."
-            )
-        if self._counts_items:
-            batch_size = count_that_fits
-        else:
-            batch_size = int(_SAFETY_FACTOR * count_that_fits * longest)
-        return UserError(
-            f"{problem} About dataset_conf.batch_size={batch_size} would fit; accum_grad can make up the rest."
-        )
+            return f"{problem} Its longest does not fit alone. {IF_ONE_DOES_NOT_FIT}"
+        batch_size = self.batch_size_for(count_that_fits, longest)
+        return f"{problem} About dataset_conf.batch_size={batch_size} would fit; accum_grad can make up the rest."
+
+
+def _for_less_state(config: EngineConfig) -> str:
+    if config.stage < 3:
+        return "Use a higher stage, more ranks, or offload."
+    if not (config.offloads and config.offloads_weights):
+        return "Use more ranks, or offload both the optimizer and the parameters."
+    return "Lower the JSON's bucket sizes, or use larger devices."

@@ -9,7 +9,12 @@ from ds_train.loop.stopping import launchers
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
+_DEFAULT_MMAP_MAX = 65536
+_DEFAULT_MMAP_THRESHOLD = 2**17
+
+_keeps_freed_memory = False
 
 
 def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_backend: str | None = None) -> None:
@@ -38,6 +43,8 @@ def make_allocator_keep_freed_memory() -> None:
     user_has_chosen = any(name.startswith("MALLOC_M") for name in os.environ)
     if user_has_chosen or platform.libc_ver()[0] != "glibc":
         return
+    global _keeps_freed_memory
+    _keeps_freed_memory = True
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -45,3 +52,11 @@ def make_allocator_keep_freed_memory() -> None:
     # strewn among the freed tensors, would fragment the heap to several times its size.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
+
+
+def give_large_blocks_back() -> None:
+    """For ZeRO stage 3. Kept in the heap, the weights that it gathers and drops would add up to several models."""
+    if _keeps_freed_memory:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        libc.mallopt(_M_MMAP_THRESHOLD, _DEFAULT_MMAP_THRESHOLD)

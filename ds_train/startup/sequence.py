@@ -21,11 +21,13 @@ from ds_train.model.sparse import DENSE_GRADIENTS
 from ds_train.resume.start import Start, find_start
 from ds_train.resume.state import PendingWork
 from ds_train.startup import checks
+from ds_train.startup.auto_batch import with_batch_size_chosen
 from ds_train.startup.hooks import make_hooks
 from ds_train.startup.job import Job
 from ds_train.startup.overview import print_overview
 from ds_train.startup.precision import choose_precision, confirm_precision
 from ds_train.startup.probe import MemoryProbe
+from ds_train.startup.process import give_large_blocks_back
 
 
 @contextmanager
@@ -37,50 +39,60 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
 
         # 1. Check the job and prepare its model. Nothing is written yet.
         hooks = make_hooks(job.settings, caller_hooks)
-        precision, optimization = _prepare(job, cleanup)
+        job, precision, optimization = _prepare(job, cleanup)
 
         # 2. Take the output folder, and resume from it if it has a checkpoint.
         folder = _take_output_folder(job, cleanup)
         start = find_start(folder, train_conf.resume, job.model, job.fingerprints, job.loaders.slices)
         state = start.state
+        state.auto_batch_size = job.auto_batch_size
         _check_origins(job, start)
         if start.saved is None and job.origins and job.origins.starts_trained:
             state.due = PendingWork(validation=True)  # score the trained weights before the first step
 
         # 3. Run the hardest batch once, while running out of memory can still be explained.
         #    This also finds a model that cannot run on bf16 weights, and gives it autocast.
+        gradient_order: list[str] = []
         if state.progress.epoch < train_conf.max_epoch:
-            precision = _probe(job, precision)
+            precision, gradient_order = _probe(job, precision, optimization)
 
         # 4. Hand the model to DeepSpeed.
-        engine = Engine(job.model, job.engine_config, precision, optimization, start.saved)
+        engine = Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
         cleanup.callback(engine.close)
         del start  # it holds a whole copy of the weights
 
-        yield Trainer(engine, folder, state, job.settings, job.loaders, hooks, job.decoder, job.assets)
+        yield Trainer(
+            engine, folder, state, job.settings, job.loaders, hooks, job.decoder, job.assets, splits=job.splits_batches
+        )
 
 
-def rehearse(job: Job) -> Precision:
-    """Steps 1 and 3 of `open_trainer`, for `ds-train check`. Returns the precision that a run would have."""
+def rehearse(job: Job) -> tuple[Job, Precision]:
+    """Steps 1 and 3 of `open_trainer`, for `ds-train check`. Returns the job and precision that a run would have."""
     with ExitStack() as cleanup:
         make_hooks(job.settings)
-        precision, _ = _prepare(job, cleanup)
+        job, precision, optimization = _prepare(job, cleanup)
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
             job.origins.check(job.model)
-        return _probe(job, precision)
+        precision, _ = _probe(job, precision, optimization)
+        return job, precision
 
 
-def _prepare(job: Job, cleanup: ExitStack) -> tuple[Precision, Optimization]:
-    checks.check_job(job)
+def _prepare(job: Job, cleanup: ExitStack) -> tuple[Job, Precision, Optimization]:
+    checks.check_engine(job)
+    if job.engine_config.stage == 3:
+        give_large_blocks_back()
     with distributed.together():
         precision = choose_precision(job.settings.train_conf, job.engine_config)
     if job.weights_may_differ:
         distributed.synchronize_params(job.model)
     _apply_passes(job, cleanup)
+    if job.settings.dataset_conf.batch_size == "auto":
+        job, precision = with_batch_size_chosen(job, precision)
+    checks.check_data(job)
     with distributed.together():
         optimization = overridden_by_json(job.optimization, job.engine_config, job.total_steps)
     print_overview(job, precision, optimization)
-    return precision, optimization
+    return job, precision, optimization
 
 
 def _apply_passes(job: Job, cleanup: ExitStack) -> None:
@@ -115,8 +127,13 @@ def _check_origins(job: Job, start: Start) -> None:
         job.origins.check(job.model)
 
 
-def _probe(job: Job, precision: Precision) -> Precision:
-    if job.loaders.training is None:
-        return precision
-    probe = MemoryProbe(job.model, job.engine_config, job.loaders.training, job.settings.dataset_conf)
-    return confirm_precision(precision, probe.try_hardest_batch)
+def _probe(job: Job, precision: Precision, optimization: Optimization) -> tuple[Precision, list[str]]:
+    """Also returns the order in which the gradients arrived on rank 0."""
+    if job.data is None:
+        return precision, []
+    probe = MemoryProbe(job, optimization)
+    precision = confirm_precision(precision, probe.try_all)
+    warnings = list(filter(None, distributed.gather(probe.warning)))
+    if warnings:
+        log.warning(warnings[0])
+    return precision, distributed.from_master(probe.gradient_order)

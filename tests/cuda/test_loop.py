@@ -126,7 +126,7 @@ class Clips(list):
 def train_greedy(output, batch_size, **options):
     data = Clips({"frames": length} for length in Clips.lengths)
     settings = {"batch_type": "length", "batch_size": batch_size, "max_epoch": 3, "deepspeed_config": "zero2"}
-    ds_train.train(Greedy(**options), data, output_dir=output, **settings)
+    ds_train.train(Greedy(**options), data, output_dir=output, split_on_oom=False, **settings)
 
 
 @pytest.mark.matrix

@@ -65,6 +65,7 @@ def test_every_stage_and_precision_passes_on_a_device(device):
     passed = [check["check"] for check in report["checks"] if check["status"] == "ok"]
     assert [rank["device"] for rank in report["ranks"]] == [f"cuda:{rank}" for rank in range(device.ranks)]
     assert {"gloo", "nccl", "stage 0, fp32", "stage 1, fp16", "stage 3, fp16"} <= set(passed)
+    assert {f"stage {stage}, fp32, overlap_comm" for stage in (1, 2, 3)} <= set(passed)
 
 
 @pytest.mark.matrix
@@ -157,8 +158,28 @@ def corrupt_a_gradient():
 @pytest.mark.parametrize("stages", [(0,), matrix((1, 2, 3))])
 def test_a_corrupted_gradient(stages):
     found = failures(run(doctor, fault=corrupt_a_gradient, stages=stages, ranks=2))
-    assert list(found) == [f"stage {stage}, fp32" for stage in stages]
+    overlapping = [f"stage {stage}, fp32, overlap_comm" for stage in stages if stage > 0]
+    assert list(found) == [f"stage {stage}, fp32" for stage in stages] + overlapping
     assert all("off a plain loop's" in detail for detail in found.values())
+
+
+def lose_the_race_of_overlap():
+    """A bucket is sent before backward has filled it."""
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    average = DeepSpeedZeroOptimizer.average_tensor
+
+    def average_too_early(zero, tensor, *args):
+        if zero.overlap_comm:
+            tensor[-10:] = 0
+        average(zero, tensor, *args)
+
+    DeepSpeedZeroOptimizer.average_tensor = average_too_early
+
+
+@pytest.mark.matrix
+def test_a_fault_that_only_overlap_has():
+    assert list(failures(run(doctor, fault=lose_the_race_of_overlap, ranks=2))) == ["stage 2, fp32, overlap_comm"]
 
 
 def forget_the_momentum():

@@ -62,6 +62,25 @@ def test_ranks_may_use_different_parameters_in_different_orders(tmp_path, stage,
     assert {"route0": 0, "route1": 1}.items() <= steps[0].stats.items(), "each rank's own stats reach the other"
 
 
+class SometimesPassesThrough(toy.Toy):
+    def __init__(self):
+        super().__init__()
+        self.nothing = torch.nn.Identity()
+
+    def forward(self, x, **others):
+        if x.sum() > 0:
+            x = self.nothing(x)
+        return super().forward(x, **others)
+
+
+def test_at_stage_3_ranks_may_differ_in_modules_without_weights(tmp_path):
+    data = toy.batches(12)
+    passes_through = [bool(batch["x"].sum() > 0) for batch in data]
+    assert passes_through[::2] != passes_through[1::2]
+    actual, _ = two_ranks(tmp_path, data, 3, model=SometimesPassesThrough()).value
+    assert_close(actual, toy.plain_loop(data, per_step=2)[0], 1e-6)
+
+
 def test_stage_3_stops_when_ranks_run_layers_in_different_orders(tmp_path):
     data = [batch | {"route": route} for batch, route in zip(toy.batches(2), (0, 3), strict=True)]
     config = tmp_path / "zero.json"

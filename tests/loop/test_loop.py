@@ -232,6 +232,7 @@ def train_greedy(output, batch_size, **options):
         max_epoch=3,
         deepspeed_config="zero2",
         timeout=8,
+        split_on_oom=False,
     )
 
 

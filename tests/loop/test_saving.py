@@ -157,3 +157,17 @@ def test_deepspeeds_own_tools_read_the_shards(tmp_path, stage):
     theirs, progress = run(deepspeeds_own_view, tmp_path / "ds_state").value
     assert_close(tmp_path / "model.pt", theirs)
     assert progress["step"] == 1
+
+
+class Wide(toy.Toy):
+    def __init__(self):
+        super().__init__()
+        self.ballast = torch.nn.Parameter(torch.zeros(1_000_000))
+
+
+def test_a_ranks_shard_holds_only_its_own_part(tmp_path):
+    """In fp32 that part is a view of the whole weights."""
+    options = {"model": Wide(), "optimizer": torch.optim.SGD, "deepspeed_config": "zero2", "ranks": 2}
+    run(toy.train, tmp_path, toy.batches(2), **options).ok()
+    [shard] = tmp_path.glob("ds_state/*/zero_pp_rank_1_*")
+    assert shard.stat().st_size == pytest.approx(2e6, rel=0.05)

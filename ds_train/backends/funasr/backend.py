@@ -63,6 +63,8 @@ class FunasrModel(SpeechModel):
         sampler = registry.look_up("dataset_conf.batch_sampler", name)
         if name in STOCK_SAMPLERS and registry.is_stock(sampler):  # a user may have registered over a stock name
             return StockPlanner(settings.dataset_conf, settings.seed)
+        if settings.dataset_conf.batch_size == "auto":
+            raise UserError(f"dataset_conf.batch_size=auto needs a stock batch_sampler, and {name} is your own")
         return OwnSamplerPlanner(name, self._parts.dataset_conf, settings.seed)
 
     def vocabularies(self) -> list[FunasrVocabulary]:

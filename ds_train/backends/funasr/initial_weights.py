@@ -19,6 +19,7 @@ from ds_train.data.seeds import derive_seed
 from ds_train.engine.shards import read_shards, with_frozen_weights
 from ds_train.errors import UserError
 from ds_train.log import FILE_ONLY, log
+from ds_train.model.hollow import is_hollow, load_weights_into
 from ds_train.resume.origins import Origins
 from ds_train.text import read_text
 
@@ -70,7 +71,7 @@ def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins:
         return
 
     weights = _weights_for_model(path, parts, settings, origins)
-    parts.model.load_state_dict(weights, strict=False)
+    load_weights_into(parts.model, weights)
     origins.note_loaded(weights, str(path))
     origins.starts_trained = True
     if on_loaded:
@@ -78,8 +79,9 @@ def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins:
 
 
 def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origins: Origins) -> Weights:
-    saved = _read(path)
-    whole = with_frozen_weights(path, saved)
+    hollow = is_hollow(parts.model)
+    saved = _read(path, hollow=hollow)
+    whole = with_frozen_weights(path, saved, hollow=hollow)
     if whole is not None and len(whole) > len(saved):
         log.info(f"init_param {path}: {len(whole) - len(saved)} frozen tensors that it lacks come from its ds_state/")
         saved = whole
@@ -109,10 +111,10 @@ def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origin
     return match.weights
 
 
-def _read(path: Path) -> Weights:
+def _read(path: Path, *, hollow: bool) -> Weights:
     """FunASR's trainer writes a folder in place of each file when it uses DeepSpeed."""
     if path.is_dir():
-        return read_shards(path).weights
+        return read_shards(path, hollow=hollow).weights
     weights = load_weights(path)
     with suppress(DamagedLedger):
         RunFolder(path.parent).require_whole_weights(path.name)

@@ -1,6 +1,6 @@
 """Decodes with the model's own `inference`, as stock FunASR does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +10,10 @@ from ds_train.backends.funasr import audio, chats, registry
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
-from ds_train.checkpoint.weights import Weights
 from ds_train.data.corpus import Corpus
 from ds_train.errors import UserError
 from ds_train.log import quietly
+from ds_train.model import hollow
 from ds_train.speech.audio import BadUtterance
 
 _CHAT_ROLES = ("system", "user", "assistant")
@@ -38,13 +38,16 @@ class FunasrTranscriber:
             self._family.rate_option: self._sample_rate,
         }
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
         model = self._model
-        model.load_state_dict(weights, strict=False)  # beam search adds names of its own to the model
+        names = hollow.fill(model, weights, self.device)
         if hasattr(model, "on_pretrained_model_loaded"):
-            model.on_pretrained_model_loaded(frozenset(weights))
+            model.on_pretrained_model_loaded(frozenset(names))
         model.to(self.device)
         model.train(False)
+
+    def unload(self) -> None:
+        hollow.hollow_out(self._model)
 
     def transcribe(self, corpus: Corpus[FunasrDataset], ids: Sequence[int]) -> dict[int, str]:
         inputs = {}

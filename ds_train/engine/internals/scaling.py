@@ -37,6 +37,7 @@ class UnshardedLossScaler(LossScaler):
             state |= {"scale": float(fixed_scale), "growth_factor": 1.0, "backoff_factor": 1.0}
         self._scaler = torch.amp.GradScaler(engine.device.type)
         self._scaler.load_state_dict(state)
+        self._scaler.scale(torch.zeros((), device=engine.device))  # it cannot step before that, and a backward may fail
         patching.replace(engine, "torch_autocast_z0_gradscaler", self._scaler)
 
     @property

@@ -47,9 +47,19 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
 
 
 def share_masters_with_weights(engine: Any) -> None:
-    """In fp32, stage 3 holds each partition twice: as the weights, and as their master. Make the two one."""
+    """In fp32, ZeRO holds each rank's partition twice: in the weights, and as their master. Make the two one."""
     zero = engine.optimizer
-    for master, weights in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
+    stage = engine.zero_optimization_stage()
+    if stage == 3:
+        _share(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat)
+    elif stage > 0 and not zero.cpu_offload:
+        own_weights = [partitions[distributed.rank()] for partitions in zero.parallel_partitioned_bit16_groups]
+        _share(zero.single_partition_of_fp32_groups, own_weights)
+        zero._link_all_hp_params()  # its views would keep the old masters alive
+
+
+def _share(masters: list[torch.Tensor], partitions: list[torch.Tensor]) -> None:
+    for master, weights in zip(masters, partitions, strict=True):
         if (master.dtype, master.device, master.shape) == (weights.dtype, weights.device, weights.shape):
             master.data = weights.data
 
@@ -61,8 +71,8 @@ def stage_3_attributes_removed_afterwards(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, own in own_attributes:
-            if is_sharded(module):
+        if is_sharded(model):
+            for module, own in own_attributes:
                 torch_internals.reset_parameter_table(module)
                 for name in vars(module).keys() - own:
                     if _STAGE_3_ATTRIBUTE.fullmatch(name):

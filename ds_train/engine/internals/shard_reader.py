@@ -6,7 +6,7 @@ A checkpoint has model files (one, or at stage 3 one for each rank) and, under Z
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,12 @@ from ds_train.checkpoint.storable import from_storable
 from ds_train.checkpoint.weights import Weights, load_file
 from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record
 from ds_train.errors import UserError
+from ds_train.model.hollow import hollow_tensor
 
 # Shards hold instances of these. They are plain data, and safe to load.
 _PLAIN_CLASSES: list[Any] = [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
+
+_Join = Callable[[SplitTensor, torch.Size], torch.Tensor]
 
 
 class _Fragment(NamedTuple):
@@ -32,8 +35,12 @@ class _Fragment(NamedTuple):
     elements: slice
 
 
-def read_shards(folder: Path) -> SavedState:
-    """Unlike DeepSpeed's own loader, this runs no pickled code."""
+def read_shards(folder: Path, *, hollow: bool = False) -> SavedState:
+    """Unlike DeepSpeed's own loader, this runs no pickled code.
+
+    `hollow` is for a rank that needs only the shapes of the parameters, and spares it a whole copy of them.
+    """
+    join = _shape_only if hollow else SplitTensor.read_whole
     with torch.serialization.safe_globals(_PLAIN_CLASSES):
         model_files = _load_by_rank(folder, "*model_states.pt")
         optimizer_files = _load_by_rank(folder, "*optim_states.pt")
@@ -46,17 +53,21 @@ def read_shards(folder: Path) -> SavedState:
 
     optimizer: OptimizerState | None
     if shards:
-        masters, optimizer = _read_sharded_optimizer(model, shards)
+        masters, optimizer = _read_sharded_optimizer(model, shards, join)
     else:
         masters, optimizer = _read_unsharded_optimizer(model)
 
     # The module's own tensors may be rounded to half precision, or at stage 3 empty. The masters are exact.
     weights = dict(model["module"]) | masters
     if shards and shards[0]["zero_stage"] == 3:
-        weights |= _read_frozen_parameters(model_files)
+        weights |= _read_frozen_parameters(model_files, join)
     ties = engine_record(model).get("ties", model.get("shared_params") or {})
     weights |= {alias: weights[owner] for alias, owner in ties.items()}
     return SavedState(weights, optimizer, extras=model)
+
+
+def _shape_only(tensor: SplitTensor, shape: torch.Size) -> torch.Tensor:
+    return hollow_tensor(shape, torch.float32)
 
 
 def _load_by_rank(folder: Path, pattern: str) -> list[Any]:
@@ -89,7 +100,9 @@ def _shared_state(states: dict[Any, Any]) -> dict[str, Any]:
     return {key: value for key, value in states.items() if isinstance(key, str)}
 
 
-def _read_sharded_optimizer(model: dict[str, Any], shards: list[dict[str, Any]]) -> tuple[Weights, OptimizerState]:
+def _read_sharded_optimizer(
+    model: dict[str, Any], shards: list[dict[str, Any]], join: _Join
+) -> tuple[Weights, OptimizerState]:
     shapes = {name: shape for group in model["param_shapes"] for name, shape in group.items()}
     masters: dict[str, SplitTensor] = defaultdict(SplitTensor)
     by_name: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -113,7 +126,7 @@ def _read_sharded_optimizer(model: dict[str, Any], shards: list[dict[str, Any]])
                 else:
                     by_name[name].setdefault(key, value)
 
-    whole_masters = {name: masters[name].read_whole(shape) for name, shape in shapes.items()}
+    whole_masters = {name: join(masters[name], shape) for name, shape in shapes.items()}
     return whole_masters, OptimizerState(dict(by_name), _shared_state(states), is_understood="state" in saved)
 
 
@@ -143,11 +156,11 @@ def _fragments_at_stage_3(
         offset += count
 
 
-def _read_frozen_parameters(model_files: list[dict[str, Any]]) -> Weights:
+def _read_frozen_parameters(model_files: list[dict[str, Any]], join: _Join) -> Weights:
     """Stage 3 shards these too. They have no master, so each rank's part is in its model file."""
     shapes = model_files[0]["frozen_param_shapes"] or {}
     weights = {}
     for name, shape in shapes.items():
         parts = [file["frozen_param_fragments"][name].flatten() for file in model_files]
-        weights[name] = SplitTensor(parts).read_whole(shape)
+        weights[name] = join(SplitTensor(parts), shape)
     return weights

@@ -14,6 +14,8 @@ from ds_train.checkpoint.storable import to_storable
 from ds_train.distributed import save_tensors
 from ds_train.engine.saved_state import WrittenShards
 
+_MASTERS = "single_partition_of_fp32_groups"  # at stages 1 and 2
+
 
 def write_shards(
     engine: Any, optimizer: Optimizer, not_stepped: list[nn.Parameter], folder: Path, client_state: dict[str, Any]
@@ -33,6 +35,12 @@ def write_shards(
     return writer.written
 
 
+def _cut_masters_loose(optimizer_state: dict[str, Any]) -> None:
+    """They may be views of the whole weights, and torch saves all that a view is cut from."""
+    if _MASTERS in optimizer_state:
+        optimizer_state[_MASTERS] = [master.detach().to("cpu", copy=True) for master in optimizer_state[_MASTERS]]
+
+
 class _ErrorHoldingWriter(TorchCheckpointEngine):
     """Holds an error back until DeepSpeed's save has passed all its barriers."""
 
@@ -47,6 +55,7 @@ class _ErrorHoldingWriter(TorchCheckpointEngine):
     def save(self, state_dict: Any, path: str) -> None:
         file = Path(path)
         with self._holding_errors():
+            _cut_masters_loose(state_dict.get("optimizer_state_dict", {}))
             save_tensors(state_dict, file)
             self.written.sizes[file.name] = file.stat().st_size
 

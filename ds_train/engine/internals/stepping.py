@@ -1,23 +1,10 @@
 """What a step needs, and DeepSpeed has no setting for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from deepspeed.runtime.zero import parameter_offload
 
 from ds_train import patching
-
-
-@contextmanager
-def reducing_at_the_end(engine: Any) -> Iterator[None]:
-    """At stages 1 and 2. After an error nothing is reduced, since that would wait for ranks that are elsewhere."""
-    with patching.Patches() as patches, engine.coalesce_grad_reduction():
-        try:
-            yield
-        except BaseException:
-            patches.replace(engine, "_flush_coalesced_reduction_zero12", lambda optimizer: None)
-            raise
 
 
 def discard_unfinished_step(engine: Any) -> None:

@@ -1,0 +1,86 @@
+"""The reduction of stage 0. DeepSpeed's own waits for the end of backward, and copies all the gradients."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+@dataclass(frozen=True)
+class _Sent:
+    parameters: list[nn.Parameter]
+    values: torch.Tensor  # their gradients, end to end
+    work: dist.Work
+
+
+class BucketReducer:
+    """A `Reducer` that moves gradients into flat buckets, and averages each in the background as soon as it is full."""
+
+    def __init__(self, group: dist.ProcessGroup, bucket_size: int, dtype: torch.dtype) -> None:
+        """`dtype` is what travels."""
+        self._group = group
+        self._bucket_size = bucket_size
+        self._dtype = dtype
+        self._filling: dict[nn.Parameter, torch.Tensor] = {}
+        self._elements = 0
+        self._sent: list[_Sent] = []
+
+    def begin(self, *, is_last: bool) -> None:
+        pass
+
+    def bytes_to_add(self, parameter: nn.Parameter) -> int:
+        elements = self._elements + parameter.numel()
+        if elements < self._bucket_size:
+            return 0
+        return elements * self._dtype.itemsize
+
+    def add(self, parameter: nn.Parameter) -> None:
+        assert parameter.grad is not None
+        self._filling[parameter] = parameter.grad
+        parameter.grad = None
+        self._elements += parameter.numel()
+        if self._elements >= self._bucket_size:
+            self._send()
+
+    def finish(self) -> None:
+        if self._filling:
+            self._send()
+        while self._sent:
+            bucket = self._sent.pop(0)
+            bucket.work.wait()
+            sizes = [parameter.numel() for parameter in bucket.parameters]
+            for parameter, gradient in zip(bucket.parameters, bucket.values.split(sizes), strict=True):
+                parameter.grad = gradient.view_as(parameter).to(parameter.dtype)
+
+    def discard(self) -> None:
+        self._filling.clear()
+        self._elements = 0
+        self._sent.clear()
+
+    def _send(self) -> None:
+        values = torch.cat([gradient.detach().flatten() for gradient in self._filling.values()])
+        values = values.div_(self._group.size()).to(self._dtype)
+        work = dist.all_reduce(values, group=self._group, async_op=True)
+        self._sent.append(_Sent(list(self._filling), values, work))
+        self._filling.clear()
+        self._elements = 0
+
+
+class NoReducer:
+    """The `Reducer` of a run on one rank, whose gradients stay where they are."""
+
+    def begin(self, *, is_last: bool) -> None:
+        pass
+
+    def bytes_to_add(self, parameter: nn.Parameter) -> int:
+        return 0
+
+    def add(self, parameter: nn.Parameter) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def discard(self) -> None:
+        pass

@@ -1,0 +1,76 @@
+"""What an engine will hold on a device, beside activations. benchmarks/sharding.py compares it with the truth."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from torch import nn
+
+from ds_train import distributed
+from ds_train.config.engine_config import EngineConfig
+from ds_train.engine.deepspeed_config import bucket_size, gathering_limits, sub_group_size
+from ds_train.model.memory import FP32_BYTES, bytes_per_element, estimate_state
+from ds_train.model.parameters import count_parameters
+from ds_train.model.precision import Precision
+from ds_train.patching import Patches
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. Each figure includes the weights."""
+
+    at_rest: float  # between steps, as in validation
+    in_backward: float
+    in_step: float
+    keeps_gradients: bool = False  # whole gradients pile up during backward, on top of `in_backward`
+
+
+def footprint_of(model: nn.Module, config: EngineConfig, precision: Precision, moments: int) -> Footprint:
+    ranks = distributed.world_size()
+    state = estimate_state(model, precision, stage=config.stage, ranks=ranks, offloads=config.offloads, moments=moments)
+    element = bytes_per_element(precision)
+    bucket = bucket_size(config, model) * element
+    at_rest = state.weights * (not config.offloads_weights) + state.optimizer
+    accumulates = config.accum_grad > 1
+    fp32_copies = FP32_BYTES / element if precision.half_weights else 0  # of the gradients, for the optimizer
+
+    if config.stage == 0:
+        buffers = bucket if ranks > 1 else 0
+        in_backward = at_rest + buffers + state.gradients * accumulates
+        in_step = at_rest + buffers + state.gradients * (1 + fp32_copies)
+        return Footprint(at_rest, in_backward, in_step, keeps_gradients=not accumulates)
+
+    if config.stage == 3:
+        return _at_stage_3(model, config, at_rest + bucket + state.gradients * (not config.offloads), element)
+
+    own_part = state.gradients if config.stage == 2 else state.gradients / ranks
+    if config.offloads:
+        own_part = 0
+    buffers = bucket * (2 + bool(config.zero_options.get("overlap_comm")))
+    earlier_batches = 0.0
+    if accumulates:
+        earlier_batches = own_part if config.stage == 2 else state.gradients
+    in_backward = at_rest + buffers + own_part + earlier_batches
+    return Footprint(at_rest, in_backward, in_step=at_rest + own_part * (2 + fp32_copies))
+
+
+def _at_stage_3(model: nn.Module, config: EngineConfig, shards: float, element: int) -> Footprint:
+    limits = gathering_limits(config, model)
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    persistent = sum(size for size in sizes if size <= limits["stage3_param_persistence_threshold"])
+    gathered = min(max(limits["stage3_max_live_parameters"], *sizes), count_parameters(model) - persistent)
+    copied_to_be_sent = bucket_size(config, model)
+
+    at_rest = shards + persistent * element
+    in_backward = at_rest + (gathered + copied_to_be_sent) * element
+    stepped_at_once = min(sub_group_size(config, model), sum(sizes) / distributed.world_size())
+    return Footprint(at_rest, in_backward, in_step=at_rest + stepped_at_once * FP32_BYTES)
+
+
+@contextmanager
+def linear_layers_of_stage_3() -> Iterator[None]:
+    """For a trial without an engine. Unlike torch's own, they keep no half copy of their weights under autocast."""
+    with Patches() as patches:
+        patches.replace(nn.functional, "linear", zero3_linear_wrap)
+        yield

@@ -1,0 +1,89 @@
+"""`dataset_conf.batch_size=auto`: the largest budget that fits every rank."""
+
+import math
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from ds_train import distributed
+from ds_train.checkpoint.folder import RunFolder, has_ledger
+from ds_train.checkpoint.ledger import Ledger
+from ds_train.data.plan import StockPlanner
+from ds_train.engine import runtime
+from ds_train.engine.json_optimization import overridden_by_json
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.model.precision import Precision
+from ds_train.startup.job import Job
+from ds_train.startup.precision import confirm_precision
+from ds_train.startup.probe import IF_ONE_DOES_NOT_FIT, MemoryProbe
+
+_SHARE_OF_THE_HOST_FOR_ACTIVATIONS = 1 / 3  # backward, the loader and the allocator need the rest
+
+
+def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precision]:
+    """Collective. A run that resumes keeps its number, since another would change its batches."""
+    assert job.data is not None
+    conf = job.settings.dataset_conf
+    with distributed.together():
+        ledger = _ledger_to_resume(job)
+    batch_size = distributed.from_master(ledger.auto_batch_size.get(conf.batch_type))
+    if batch_size:
+        log.info(f"dataset_conf.batch_size=auto stays {batch_size}, as at the run's first start")
+    else:
+        batch_size, precision = _search_on_all_ranks(job, precision)
+        log.info(f"dataset_conf.batch_size=auto is {batch_size}: the largest that fits in memory, less a margin")
+
+    conf = conf.model_copy(update={"batch_size": batch_size})
+    settings = job.settings.model_copy(update={"dataset_conf": conf})
+    data = replace(job.data, planner=StockPlanner(conf, settings.seed))
+    return replace(job, settings=settings, data=data, auto_batch_size={conf.batch_type: batch_size}), precision
+
+
+def _ledger_to_resume(job: Job) -> Ledger:
+    """The output folder's, or that of the run in whose folder `train_conf.resume` lies."""
+    own = RunFolder(job.settings.output_dir).ledger
+    resume = job.settings.train_conf.resume
+    if own.resume or not isinstance(resume, str):
+        return own
+    source = Path(resume).expanduser()
+    folder = next(filter(has_ledger, [source, *source.parents[:2]]), None)
+    return RunFolder(folder).ledger if folder else own
+
+
+def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision]:
+    """Attention makes the longest items the costliest way to spend a budget, so those are tried."""
+    assert job.data is not None
+    lengths = job.data.training.source_len
+    ids = job.data.training.usable_ids()
+    ids = ids[np.argsort(-lengths[ids], kind="stable")]
+    batches_in_a_step = distributed.world_size() * job.engine_config.accum_grad
+    ids = ids[: max(1, len(ids) // batches_in_a_step)]  # no rank is to be left without a batch
+    longest = int(lengths[ids[0]])
+    probe = MemoryProbe(job, overridden_by_json(job.optimization, job.engine_config, total_steps=1))
+
+    def try_the_longest(precision: Precision) -> None:
+        probe.require_room_for_state(precision)
+        if not probe.fits(ids[:1], precision):
+            raise UserError(f"out of memory on the longest utterance alone ({longest} frames). {IF_ONE_DOES_NOT_FIT}")
+
+    precision = confirm_precision(precision, try_the_longest)
+    probe.activation_limit = _activation_limit(probe.footprint(precision).in_step)
+    with distributed.together():
+        count = 1
+        while count < len(ids) and probe.fits(ids[: 2 * count], precision):
+            count = min(2 * count, len(ids))
+        count = probe.count_that_fits(ids[: 2 * count], precision, fitting=count)
+    return probe.batch_size_for(min(distributed.gather(count)), longest), precision
+
+
+def _activation_limit(state_bytes: float) -> float:
+    """Collective. A device refuses what it cannot hold, but a host kills the process, so there it needs a limit."""
+    if not runtime.is_cpu():
+        return math.inf
+    ranks_here = distributed.gather(socket.gethostname()).count(socket.gethostname())
+    free = psutil.virtual_memory().available / ranks_here
+    return (free - state_bytes) * _SHARE_OF_THE_HOST_FOR_ACTIVATIONS
