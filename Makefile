@@ -36,6 +36,7 @@ lint: $(READY)
 
 # Needs DS_TRAIN_FSDD. Options go in ARGS; see docs/performance.md.
 bench: $(READY) $(VENV)/torchaudio
+	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.steps
 	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.throughput $(ARGS)
 	$(BIN)/python -m benchmarks.footprint
 	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.sharding

@@ -55,9 +55,13 @@ def time_ours(recipe, overrides, steps, zero="zero0"):
 
 
 def time_funasr(recipe, overrides, steps):
+    clock = Clock(steps)
+    return clock.seconds_a_step(lambda: train_funasr_by_steps(recipe, overrides, clock))
+
+
+def train_funasr_by_steps(recipe, overrides, hook):
     from funasr.train_utils.trainer_ds import Trainer
 
-    clock = Clock(steps)
     update = Trainer.update_step
-    Trainer.update_step = lambda *args, **kwargs: (update(*args, **kwargs), clock.after_step())
-    return clock.seconds_a_step(lambda: train_funasr(recipe, overrides, lambda save: None, torchaudio=True))
+    Trainer.update_step = lambda *args, **kwargs: (update(*args, **kwargs), hook.after_step())
+    train_funasr(recipe, overrides, lambda save: None, torchaudio=True)

@@ -1,51 +1,27 @@
 """Seconds of audio per second over whole epochs, with validation and saving: FunASR, ours, and the floor.
 
-All cases stay alive and take turns in shuffled order, an epoch each, so that a machine whose speed drifts treats them
-alike. Ratios are taken within a round. The first round warms up and is not counted.
+The cases take turns, an epoch each, and ratios are taken within a round.
 """
 
 import argparse
 import json
-import random
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-import ds_train
 from benchmarks.common import (
     HAS_GPU,
-    Ranks,
-    context,
     make_corpus,
-    now,
     on_ranks,
     our_job,
     spread,
     train_funasr,
     train_ours,
 )
+from benchmarks.turns import take_turns
 
 BASELINE, FLOOR = "FunASR, torchaudio's filterbank, fp32", "floor, fp32"
-
-
-class Turns(ds_train.Hook):
-    """A rank's side of the turns. Our save follows `after_epoch`, so it is timed with the next epoch."""
-
-    every_rank = True
-
-    def __init__(self, pipes):
-        self._pipes, self._began = pipes, None
-
-    def hand_over(self):
-        pipe = self._pipes[ds_train.distributed.rank()]
-        pipe.send(now() - self._began if self._began else None)
-        pipe.recv()
-        self._began = now()
-
-    def after_epoch(self, run, report):
-        self.hand_over()
 
 
 def ours(turns, recipe, overrides, zero="zero0", *extra):
@@ -96,34 +72,6 @@ def cases(ranks):
     precision = "bf16" if on_ranks(1, 1, has_fast_bf16) else "fp32"
     found[f"ours, `fast`, {precision}"] = (ours, "zero0", "++train_conf.fast=true")
     return found | ({FLOOR: (floor,)} if ranks == 1 else {})
-
-
-def take_turns(chosen, recipe, overrides, ranks, options):
-    """The seconds of each case's epochs."""
-    with ExitStack() as stack:
-        running = {}
-        for name, (function, *extra) in chosen.items():
-            mine, theirs = zip(*(context.Pipe() for _ in range(ranks)), strict=True)
-            group = Ranks(ranks, options.threads, function, Turns(theirs), recipe, overrides, *extra)
-            running[name] = (stack.enter_context(group), mine)
-            _end_of_turn(*running[name])
-        seconds = {name: [] for name in chosen}
-        for number in range(options.rounds):
-            # A case can be slowed by what the one before it left to the kernel, such as writes and freed pages.
-            for name, (group, pipes) in random.Random(number).sample(list(running.items()), len(running)):
-                for pipe in pipes:
-                    pipe.send("go")
-                seconds[name].append(_end_of_turn(group, pipes))
-        for group, pipes in running.values():
-            for pipe in pipes:
-                pipe.send("finish")
-            group.result()
-        return seconds
-
-
-def _end_of_turn(group, pipes):
-    group.wait_until(lambda: all(pipe.poll() for pipe in pipes))
-    return max(pipe.recv() or 0.0 for pipe in pipes)
 
 
 def print_rows(recipe, ranks, seconds, audio):

@@ -1,7 +1,10 @@
 """Every private name of torch that ds_train relies on. tests/test_private_names.py checks each of them."""
 
+import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,9 +32,51 @@ def cpu_has_fp16() -> bool:
     return torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
-def multiply_all(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor or to a view of it, but for those through `.data`."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def multiply_all(tensors: Sequence[torch.Tensor], factor: float) -> None:
     """In place, with a few kernel launches however many tensors there are."""
     torch._foreach_mul_(list(tensors), factor)
+
+
+def compiling_for_any_shape(most_variants: int) -> ExitStack:
+    """A context in which one compilation serves all sizes, and one that fails does so in the forward."""
+    # Not at the top: they take seconds to import.
+    import torch._dynamo.config
+    import torch._functorch.config
+    import torch._inductor.lowering
+    import torch.fx.experimental._config
+
+    stack = ExitStack()
+    stack.enter_context(torch._dynamo.config.patch(cache_size_limit=most_variants, specialize_float=True))
+    shapes: Any = torch.fx.experimental._config
+    stack.enter_context(shapes.patch(use_duck_shape=False))  # sizes may be equal by chance
+    if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):  # newer than the oldest torch allowed
+        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+    if hasattr(torch._inductor.lowering, "force_fallback"):
+        # torch 2.13's own way with a convolution's backward fixes the sizes, and so compiles again for each length.
+        stack.enter_context(torch._inductor.lowering.force_fallback(torch.ops.aten.convolution_backward.default))
+    return stack
+
+
+def compile_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def default_compile_cache_to(folder: Path) -> None:
+    """torch's own default is under /tmp, and importing DeepSpeed has already written it into the variable."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
 def is_in_this_backward(parameter: nn.Parameter) -> bool:

@@ -17,6 +17,8 @@ from tests.support.processes import ROOT, run
 IN_MODULES = {
     "torch": [
         "_C._will_engine_execute_node",
+        "Tensor._base",
+        "Tensor._version",
         "_foreach_mul_",
         "cpu._is_avx512_bf16_supported",
         "cpu._is_amx_tile_supported",
@@ -27,6 +29,12 @@ IN_MODULES = {
         "nn.parallel.DistributedDataParallel._remove_autograd_hooks",
         "utils._python_dispatch.TorchDispatchMode",
     ],
+    "torch._dynamo.config": ["cache_size_limit", "specialize_float"],
+    "torch._dynamo.exc": ["TorchDynamoException"],
+    "torch._functorch.config": ["force_non_lazy_backward_lowering"],
+    "torch._inductor.lowering": ["force_fallback"],
+    "torch._inductor.runtime.cache_dir_utils": ["default_cache_dir"],
+    "torch.fx.experimental._config": ["use_duck_shape"],
     "deepspeed.comm.comm": ["cdb"],
     "deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine": [
         "TorchCheckpointEngine.makedirs",
@@ -51,12 +59,7 @@ IN_MODULES = {
     ],
     "funasr.models.ctc.ctc": ["CTC.loss_fn"],
     "funasr.models.paraformer.cif_predictor": ["cif_v1"],
-    "funasr.models.sanm.attention": [
-        "MultiHeadedAttentionSANM.forward_attention",
-        "MultiHeadedAttentionCrossAtt.forward_attention",
-    ],
-    "funasr.models.sense_voice.model": ["MultiHeadedAttentionSANM.forward_attention"],
-    "funasr.models.transformer.attention": ["MultiHeadedAttention.forward_attention"],
+    "funasr.models.sense_voice.model": ["SenseVoiceSmall._calc_ctc_loss", "SenseVoiceSmall._calc_rich_ce_loss"],
     "funasr.optimizers.sgd": ["SGD"],
     "funasr.utils.fbank": ["fbank"],
     "funasr.utils.version_checker": ["check_for_update"],

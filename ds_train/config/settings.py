@@ -139,6 +139,9 @@ class TrainSettings(Section):
     fast: bool = Field(
         default=False, description="Use the speed-ups that change rounding, where this hardware gains by them."
     )
+    compile: bool = Field(
+        default=False, description="Compile each kind of repeated block with `torch.compile`. Not at ZeRO stage 3."
+    )
     activation_checkpointing: bool = Field(
         default=False, description="Recompute each block in backward, to save memory."
     )

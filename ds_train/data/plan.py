@@ -56,6 +56,15 @@ class Plan:
         """The plan with only these batches, given as positions or as a mask."""
         return Plan(self.ids, self.starts[batches], self.ends[batches])
 
+    def per_batch(self, reduction: np.ufunc, lengths: np.ndarray) -> np.ndarray:
+        """Such as the greatest length in each batch, with `np.maximum`."""
+        as_stored = np.argsort(self.starts)  # `reduceat` also walks from each batch's end to the next one's start
+        bounds = np.stack([self.starts, self.ends], axis=1)[as_stored]
+        up_to_the_last_end = np.append(lengths[self.ids], lengths[:1])
+        results = np.empty(len(self), dtype=np.int64)
+        results[as_stored] = reduction.reduceat(up_to_the_last_end, bounds.ravel())[::2]
+        return results
+
 
 class Planner(Protocol):
     """Cuts a corpus into batches. Every rank must get the same plan."""

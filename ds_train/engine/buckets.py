@@ -65,22 +65,3 @@ class BucketReducer:
         self._sent.append(_Sent(list(self._filling), values, work))
         self._filling.clear()
         self._elements = 0
-
-
-class NoReducer:
-    """The `Reducer` of a run on one rank, whose gradients stay where they are."""
-
-    def begin(self, *, is_last: bool) -> None:
-        pass
-
-    def bytes_to_add(self, parameter: nn.Parameter) -> int:
-        return 0
-
-    def add(self, parameter: nn.Parameter) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
-
-    def discard(self) -> None:
-        pass

@@ -47,6 +47,7 @@ def deepspeed_config(config: EngineConfig, precision: Precision, model: nn.Modul
         "gradient_accumulation_steps": config.accum_grad,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
+        "timers": {"throughput": {"enabled": False}},  # it waits for the device twice a step
         **_precision_sections(precision, config.loss_scale_options),
     }
     if config.stage == 0:

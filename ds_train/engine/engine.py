@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ds_train.checkpoint.weights import Weights
 from ds_train.config.engine_config import EngineConfig
 from ds_train.engine import live_weights, runtime
 from ds_train.engine.deepspeed_config import bucket_size, deepspeed_config
-from ds_train.engine.gate import Gate
+from ds_train.engine.gate import Gate, LoneGate
 from ds_train.engine.internals import reducing, set_up, sharding, stepping
 from ds_train.engine.internals.partitions import Partition, find_partitions
 from ds_train.engine.internals.scaling import LossScaler, UnshardedLossScaler, ZeroLossScaler
@@ -26,6 +27,7 @@ from ds_train.engine.saved_state import CLIENT_KEY, SavedState, WrittenShards, e
 from ds_train.log import quietly
 from ds_train.model.emulation import emulate_if_needed
 from ds_train.model.hollow import in_fp32
+from ds_train.model.host_copies import input_to
 from ds_train.model.parameters import tied_names, trained_parameters
 from ds_train.model.passes import applied
 from ds_train.model.precision import Precision, precision_passes
@@ -76,7 +78,7 @@ class Engine:
         self.loss_scaler = LossScaler()
         self._weight_unit: float | None = 1.0  # batches' weights are divided by this before backward
         self._has_new_weight_unit = False
-        self._gate: Gate | None = None  # stage 3 has none
+        self._gate: Gate | LoneGate | None = None  # stage 3 has none
         self._gradient_order = _order_of_gradients(model, gradient_order, saved)
 
         self._patches = Patches()
@@ -94,7 +96,7 @@ class Engine:
 
     def forward(self, inputs: Mapping[str, Any]) -> ModelOutput:
         self._recover()
-        on_device = map_tensors(inputs, lambda tensor: tensor.to(self.device, non_blocking=True))
+        on_device = map_tensors(inputs, partial(input_to, self.device))
         with emulate_if_needed(self.precision.dtype, self.device):
             return ModelOutput.parse(self._deepspeed(**on_device))
 
@@ -129,15 +131,23 @@ class Engine:
         return self._gate is not None and self._gate.has_late_gradients
 
     def reduce_late_gradients(self) -> None:
-        assert self._gate is not None
+        assert isinstance(self._gate, Gate)
         self._gate.reduce_late_gradients()
 
     def abandon_step(self) -> None:
         """Its gradients go at the engine's next use: that may wait for other ranks, and most errors are fatal."""
         self._was_interrupted = True
 
-    def step(self, total_weight: float) -> Update:
-        """Divide the gradient by the weight of all batches on all ranks, clip it, and run the optimizer."""
+    def measure_gradient(self) -> torch.Tensor:
+        """At stage 0: the norm of the gradient as it stands, left on the device."""
+        gradients = self._in_fp32(self._gradients())
+        return torch.nn.utils.get_total_norm(gradients, self.config.grad_clip_type).to(self.device)
+
+    def step(self, total_weight: float, measured: float | None = None) -> Update:
+        """Divide the gradient by the weight of all batches on all ranks, clip it, and run the optimizer.
+
+        A caller who has read `measure_gradient` along with something else gives it here, which spares a read.
+        """
         if not total_weight > 0:
             total_weight = 1.0
         # `backward` has already divided by the unit, and DeepSpeed by the number of ranks.
@@ -145,7 +155,7 @@ class Engine:
         self._deepspeed.set_gradient_accumulation_boundary(True)
         with self._optimizer.stepping():
             if self.config.stage == 0:
-                update = self._step_unsharded(divisor)
+                update = self._step_unsharded(divisor, measured)
             else:
                 update = self._step_sharded(divisor)
         for parameter in self._not_stepped:
@@ -161,17 +171,18 @@ class Engine:
             return Update(applied=False, grad_norm=math.inf)
         return Update(applied=True, grad_norm=float(self._deepspeed.get_global_grad_norm()))
 
-    def _step_unsharded(self, divisor: float) -> Update:
+    def _step_unsharded(self, divisor: float, measured: float | None) -> Update:
         """At stage 0 DeepSpeed would apply a gradient that is not finite, so checking and clipping happen here."""
-        gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
-        raw_norm = torch.nn.utils.get_total_norm(self._in_fp32(gradients), self.config.grad_clip_type)
-        norm_on_device = raw_norm / (divisor * self.loss_scaler.scale)
-        norm = norm_on_device.item()
+        if measured is None:
+            measured = self.measure_gradient().item()
+        gradients = self._gradients()
+        norm_in_fp32 = torch.tensor(measured, dtype=torch.float32) / (divisor * self.loss_scaler.scale)
+        norm = norm_in_fp32.item()
 
         if math.isfinite(norm):
             max_norm = self.config.grad_clip or math.inf
-            clip_factor = (max_norm / (norm_on_device + 1e-6)).clamp(max=1.0)
-            torch_internals.multiply_all(gradients, clip_factor / divisor)
+            clip_factor = (max_norm / (norm_in_fp32 + 1e-6)).clamp(max=1.0)
+            torch_internals.multiply_all(gradients, (clip_factor / divisor).item())
             self._deepspeed.step()
         elif self.precision.scales_loss:
             gradients[0].fill_(math.inf)  # the scaler has to see the overflow, to skip and to lower the scale
@@ -180,12 +191,15 @@ class Engine:
             self._deepspeed.zero_grad()
         return Update(applied=math.isfinite(norm), grad_norm=norm)
 
+    def _gradients(self) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
+
     def _in_fp32(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
         if self.precision.half_weights:
             return [gradient.float() for gradient in gradients]
         return gradients
 
-    def _opened_gate(self, is_last: bool) -> Gate | None:
+    def _opened_gate(self, is_last: bool) -> Gate | LoneGate | None:
         """Stage 2 reduces in every backward. Stages 0 and 1 add up whole gradients, and reduce in the step's last."""
         if self._gate is None or not (is_last or self.config.stage == 2):
             return None
@@ -282,6 +296,7 @@ class Engine:
         else:
             self._start_with_whole_weights(config)
         set_up.share_masters_with_weights(self._deepspeed)
+        stepping.clear_gradients_from_a_list(self._deepspeed)
 
     def _start_with_whole_weights(self, config: dict[str, Any]) -> None:
         for parameter in self.model.parameters():
@@ -297,7 +312,7 @@ class Engine:
                 part.write(part.master, exact_weights[part.name][part.start : part.start + part.count])
         reducer = reducing.take_over(self._deepspeed, bucket_size(self.config, self.model))
         order = [self._trained[name] for name in self._gradient_order if name in self._trained]
-        self._gate = Gate(order, reducer, self._patches)
+        self._gate = Gate(order, reducer, self._patches) if reducer else LoneGate(order)
 
     def _start_with_sharded_weights(self, config: dict[str, Any]) -> None:
         half = self.precision.dtype if self.precision.half_weights else None

@@ -146,3 +146,25 @@ class Gate:
         self.is_reducing = True
         yield
         self.is_reducing = False
+
+
+class LoneGate:
+    """For one rank at stage 0, which reduces nothing, and so spares each gradient the hooks of a `Gate`."""
+
+    is_reducing = False
+    has_late_gradients = False
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters = parameters
+
+    def open(self, *, is_last: bool) -> None:
+        """Gradients stay where backward leaves them."""
+
+    def close(self) -> None:
+        """As on several ranks, a parameter without a gradient gets zeros."""
+        for parameter in self._parameters:
+            if parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def discard(self) -> None:
+        """It keeps nothing."""

@@ -5,25 +5,27 @@ from typing import Any
 
 import torch
 
+from ds_train.config.settings import Settings
+from ds_train.hooks import time_advice
 from ds_train.hooks.base import Hook
-from ds_train.hooks.events import EpochReport, Run, SaveReport, StepReport, ValidationReport
+from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
 from ds_train.log import FILE_ONLY, log
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import MetricLogger
 
 _STEPS_TO_JUDGE = 30
-_TOLERATED_WAIT = 0.1  # the share of a step's time
 
 
 class Timing(Hook):
     """Writes the seconds of each phase to train.log after each epoch: the last, the mean and the sum.
 
-    It also warns, once, if training waits too long for data.
+    It warns, once, if training waits too long for data, and at the end says where the time went.
     """
 
-    def __init__(self, loader_workers: int) -> None:
+    def __init__(self, settings: Settings, *, could_compile: bool) -> None:
         self.phases = MetricLogger()
-        self._workers = loader_workers
+        self._settings = settings
+        self._could_compile = could_compile
         self._is_past_first_step = False
         self._validation_began = time.perf_counter()
 
@@ -52,13 +54,17 @@ class Timing(Hook):
                 extra=FILE_ONLY,
             )
 
+    def after_train(self, run: Run, result: RunResult) -> None:
+        seconds = {name: meter.total for name, meter in self.phases.meters.items()}
+        if "total_time" in seconds and not result.signal:
+            log.info(time_advice.where_time_went(seconds, self._settings, could_compile=self._could_compile))
+
     def _warn_if_data_is_slow(self) -> None:
         meters = self.phases.meters
         share = meters["data_load"].total / meters["total_time"].total
-        if share > _TOLERATED_WAIT:
+        if share > time_advice.TOLERATED_WAIT:
             log.warning(
-                f"{share:.0%} of the time goes to waiting for data. Raise dataset_conf.num_workers (now "
-                f"{self._workers}) if cores are free, or keep the audio on a local disk as WAV at the model's rate."
+                f"{share:.0%} of the time goes to waiting for data. {time_advice.for_slow_data(self._settings)}"
             )
 
 

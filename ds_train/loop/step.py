@@ -138,7 +138,8 @@ def _update(engine: Engine, counts: StepCounts) -> Update:
     require_same_layer_order(counts.layer_checksums, counts.squared_layer_checksums)
     if counts.has_late_gradients:
         engine.reduce_late_gradients()
-    return engine.step(counts.weight)
+        return engine.step(counts.weight)  # they have changed the norm
+    return engine.step(counts.weight, counts.gradient_norm)
 
 
 def _explain_skip(engine: Engine, step: StepBatches, losses: list[torch.Tensor]) -> Skip:

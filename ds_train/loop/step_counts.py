@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from ds_train import distributed
 from ds_train.data.batches import StepBatches
 from ds_train.engine.engine import Engine
+from ds_train.model.host_copies import upload
 
 
 class StepFlags(NamedTuple):
@@ -15,6 +17,7 @@ class StepFlags(NamedTuple):
     interrupted: bool  # Ctrl-C
     terminated: bool  # another signal, or the launcher's death
     save_committed: bool  # rank 0 has finished a save in the background
+    compiling_failed: bool
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class StepCounts:
     """Sums over all ranks, and so the same on each."""
 
     weight: float
+    gradient_norm: float  # at stage 0, as the engine measured it
     items: int
     length: int
     unreadable: int
@@ -41,12 +45,17 @@ class StepCounts:
         length = sum(batch.length for batch in real_batches)
         checksum = engine.layer_order.take_checksum()
         counts = [items, length, len(step.unreadable), checksum, checksum**2]
+        norm = torch.zeros_like(weight)
+        if engine.config.stage == 0 and distributed.is_master():  # all ranks hold the same gradient
+            norm = engine.measure_gradient().double()
         on_host = torch.tensor([*counts, out_of_memory, engine.has_late_gradients, *flags], dtype=torch.float64)
-        return torch.cat([weight[None], on_host.to(weight.device)])
+        return torch.cat([weight[None], norm[None], upload(on_host, weight.device)])
 
     @classmethod
     def unpack(cls, sums: list[float]) -> "StepCounts":
-        weight, items, length, unreadable, checksums, squared_checksums, *flag_counts = sums
+        weight, norm, items, length, unreadable, checksums, squared_checksums, *flag_counts = sums
         out_of_memory, has_late_gradients, *flags = (count > 0 for count in flag_counts)
         counts = (int(items), int(length), int(unreadable))
-        return cls(weight, *counts, checksums, squared_checksums, out_of_memory, has_late_gradients, StepFlags(*flags))
+        return cls(
+            weight, norm, *counts, checksums, squared_checksums, out_of_memory, has_late_gradients, StepFlags(*flags)
+        )

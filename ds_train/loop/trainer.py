@@ -35,6 +35,7 @@ from ds_train.loop.step_counts import StepFlags
 from ds_train.loop.stopping import Stopped, StopRequest
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
+from ds_train.model.compiling import CompiledBlocks
 from ds_train.resume.state import PendingWork, Plateau, RunState
 
 MAX_SKIPPED_IN_A_ROW = 50
@@ -59,6 +60,7 @@ class Trainer:
         assets: Assets,
         *,
         splits: bool,
+        compiled: CompiledBlocks,
     ) -> None:
         """`splits` says whether a batch that runs out of memory is run again in halves."""
         self.engine = engine
@@ -68,6 +70,7 @@ class Trainer:
         self.signal: int | None = None  # the one that stopped the run
         self._loaders = loaders
         self._assets = assets
+        self._compiled = compiled
         self._stop_request = StopRequest()
         self._first_step = state.progress.step
         self._skipped_in_a_row = 0
@@ -247,6 +250,7 @@ class Trainer:
             interrupted=self._stop_request.interrupted,
             terminated=self._stop_request.terminated,
             save_committed=self.saver.has_committed,
+            compiling_failed=bool(self._compiled.failure),
         )
 
     def _act_on_flags(self, flags: StepFlags) -> None:
@@ -256,6 +260,8 @@ class Trainer:
             self.signal = signal.SIGTERM
         if flags.save_committed:
             self.saver.wait()
+        if flags.compiling_failed:
+            self._compiled.give_up()
 
     def _count_skips(self, skip: Skip | None) -> None:
         if skip is None:

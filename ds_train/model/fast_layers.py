@@ -1,7 +1,7 @@
 """The passes of `train_conf.fast` for torch's own layers. Each computes the same, with other rounding or draws."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TypeVar
 
 import torch
@@ -37,13 +37,13 @@ def _channels_last_conv2d(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tenso
 
 def _use_channels_last_conv1d(model: nn.Module, patches: Patches) -> None:
     for layer in _stock_layers(model, nn.Conv1d):
-        if layer.groups > 1 and layer.padding_mode == "zeros":
-            patches.replace(layer, "forward", partial(_channels_last_conv1d, layer))
+        if layer.groups > 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+            patches.replace(layer, "forward", partial(channels_last_conv1d, layer, padding=layer.padding))
 
 
-def _channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor) -> torch.Tensor:
+def channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor, padding: tuple[int, ...]) -> torch.Tensor:
     """Only images have a channels-last layout, so each sequence becomes an image of height one."""
-    if inputs.dim() != 3 or isinstance(layer.padding, str):
+    if inputs.dim() != 3:
         return nn.Conv1d.forward(layer, inputs)
     images = inputs.unsqueeze(2).contiguous(memory_format=torch.channels_last)
     outputs = functional.conv2d(
@@ -51,7 +51,7 @@ def _channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor) -> torch.Tenso
         layer.weight.unsqueeze(2),
         layer.bias,
         stride=(1, *layer.stride),
-        padding=(0, *layer.padding),
+        padding=(0, *padding),
         dilation=(1, *layer.dilation),
         groups=layer.groups,
     )
@@ -68,12 +68,18 @@ def _pooled_dropout(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
     """Drawing a mask costs more than applying it. So one number is drawn: where to cut it from a long one."""
     if not layer.training:
         return inputs
+    if torch.compiler.is_compiling():  # the offset would break the graph
+        return nn.Dropout.forward(layer, inputs)
     size = inputs.numel()
     next_power_of_two = 1 << size.bit_length()  # so that a few pools serve all sizes
     pool = _mask_pool(layer.p, inputs.dtype, max(_MASK_OFFSETS, next_power_of_two))
     offset = int(torch.randint(_MASK_OFFSETS, ()))
-    mask = pool[offset : offset + size].view(inputs.shape)
-    return inputs * mask
+    return inputs * pool.as_strided(inputs.shape, _dense_strides(inputs.shape), offset)
+
+
+@lru_cache
+def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 @cache
@@ -85,7 +91,14 @@ def _mask_pool(rate: float, dtype: torch.dtype, longest_mask: int) -> torch.Tens
     return is_kept.div_(1 - rate).to(dtype)
 
 
+def _keep_attention_from_cudnn(model: nn.Module, patches: Patches) -> None:
+    """It plans its kernel again for each new shape, and nearly every batch of speech has one."""
+    patches.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 FAST_LAYERS = (
+    Pass("attention without cuDNN", _keep_attention_from_cudnn),
     Pass("channels-last 2-D convolutions", _use_channels_last_conv2d),
     Pass("channels-last grouped 1-D convolutions", _use_channels_last_conv1d, cpu_only=True),
     Pass("dropout masks cut from a pool", _use_pooled_dropout, cpu_only=True),

@@ -1,6 +1,6 @@
 """Activation checkpointing: each block keeps only its input, and runs again in backward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -11,13 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_train.errors import UserError
 from ds_train.log import log
+from ds_train.model.blocks import outermost_blocks
 from ds_train.model.buffers import BufferSlot, BufferSnapshot, saved_buffers
 from ds_train.model.passes import Pass
 from ds_train.patching import Patches
 
 
 def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
-    blocks = list(_find_blocks(model))
+    blocks = list(outermost_blocks(model, is_taken_whole=_has_own_checkpointing))
     if not blocks:
         raise UserError("train_conf.activation_checkpointing found no blocks: it looks in ModuleList and Sequential")
     for block in blocks:
@@ -26,25 +27,6 @@ def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
         else:
             patches.wrap(block, "forward", partial(_run_checkpointed, saved_buffers(block)))
     log.info(f"activation checkpointing: {len(blocks)} blocks are recomputed in backward")
-
-
-def _find_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of a ModuleList or a Sequential that have layers of their own."""
-    if _has_own_checkpointing(module):
-        yield module
-        return
-    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
-    for child in module.children():
-        if is_stack and _is_block(child):
-            yield child
-        else:
-            yield from _find_blocks(child)
-
-
-def _is_block(module: nn.Module) -> bool:
-    if isinstance(module, nn.ModuleList):
-        return False  # it has no forward
-    return any(list(layer.parameters()) for layer in module.children())
 
 
 def _has_own_checkpointing(module: nn.Module) -> bool:

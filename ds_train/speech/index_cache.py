@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from ds_train.errors import UserError
 from ds_train.speech import index_file
 from ds_train.speech.audio import Clip
 from ds_train.speech.sources.base import Manifest
+from ds_train.user_cache import cache_folder
 
 _KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -21,7 +20,7 @@ _KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 def open_index_file(path: Path, manifests: list[Manifest]) -> BinaryIO:
     """Of the ranks that ask at once, one builds the file and the others wait for it."""
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
-    cached = _cache_folder() / f"{name}.index"
+    cached = cache_folder() / f"{name}.index"
     stamp = _stamp(manifests)
     with FileLock(cached.with_suffix(".lock")):
         if not _is_current(cached, stamp):
@@ -32,18 +31,6 @@ def open_index_file(path: Path, manifests: list[Manifest]) -> BinaryIO:
         if index_file.read_footer(file)["has_secrets"]:
             cached.unlink()  # it lasts as long as it is open, and so leaves no copy of them on the disk
         return file
-
-
-def _cache_folder() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    preferred = Path(os.environ.get("DS_TRAIN_CACHE") or user_cache / "ds_train")
-    temporary = Path(tempfile.gettempdir()) / f"ds_train{os.getuid()}"  # a cluster's home may be read-only
-    for folder in (preferred, temporary):
-        with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-    raise UserError("found no folder to cache the index in; set DS_TRAIN_CACHE")
 
 
 def _stamp(manifests: list[Manifest]) -> str:

@@ -17,6 +17,11 @@ def check_engine(job: Job) -> None:
     with distributed.together():
         check_config(job.engine_config)
         check_model(job.model, job.engine_config)
+        if job.settings.train_conf.compile and job.engine_config.stage == 3:
+            raise UserError(
+                "train_conf.compile does not work at ZeRO stage 3, which gathers weights between a block's layers. "
+                "Use stage 2, or leave it off."
+            )
 
 
 def check_data(job: Job) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ds_train import distributed
-from ds_train.config.settings import Settings
+from ds_train.engine import runtime
 from ds_train.hooks.base import Hook, hook_from_recipe
 from ds_train.hooks.console import Console, EpochSummary
 from ds_train.hooks.metrics_csv import MetricsCsv
@@ -12,26 +12,27 @@ from ds_train.hooks.report import Report
 from ds_train.hooks.resources import Memory, Profile, Timing
 from ds_train.hooks.tensorboard import TensorBoard
 from ds_train.hooks.wandb import WeightsAndBiases
+from ds_train.startup.job import Job
 
 
-def make_hooks(settings: Settings, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
+def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
     """Collective: the built-in ones, the recipe's and the caller's. Hooks of equal priority run in this order."""
     with distributed.together():
-        built_in = _built_in_hooks(settings)
-        from_recipe = [hook_from_recipe(entry) for entry in settings.train_conf.hooks]
+        built_in = _built_in_hooks(job)
+        from_recipe = [hook_from_recipe(entry) for entry in job.settings.train_conf.hooks]
     return [*built_in, *from_recipe, *caller_hooks]
 
 
-def _built_in_hooks(settings: Settings) -> list[Hook]:
+def _built_in_hooks(job: Job) -> list[Hook]:
     """Checkpoints hold each hook's state under its class name, so a new name needs a migration."""
-    train_conf = settings.train_conf
+    train_conf = job.settings.train_conf
     hooks = [
         Console(),
         MetricsJsonl(),
         MetricsCsv(),
         TensorBoard(train_conf.tensorboard_all_ranks),
         EpochSummary(),
-        Timing(settings.dataset_conf.num_workers),
+        Timing(job.settings, could_compile=not runtime.is_cpu() and job.engine_config.stage < 3),
         Memory(),
         Report(),
     ]

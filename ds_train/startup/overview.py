@@ -5,12 +5,16 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
 from ds_train import distributed
 from ds_train.config.engine_config import EngineConfig
+from ds_train.config.settings import DataSettings
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import hours
+from ds_train.data.loaders import TrainingLoader
+from ds_train.data.plan import BUFFER_SAMPLERS
 from ds_train.engine import devices, runtime
 from ds_train.engine.optimizer_checks import check_optimizer
 from ds_train.engine.optimizers import Optimization, Schedule
@@ -22,6 +26,8 @@ from ds_train.startup.job import Job
 
 _LONGEST_REPLAY = 100_000  # steps of the scheduler
 _THREADS_OF_A_CORE = 2
+_TOLERATED_PADDING = 0.2
+_AMPLE_SORT_SIZE = 1024
 _NEARLY_WARM = 0.9  # of the recipe's learning rate
 
 
@@ -43,6 +49,8 @@ def print_overview(job: Job, precision: Precision, optimization: Optimization) -
     training = job.loaders.training
     if training is not None:
         rows.append(("train", _describe_corpus(training.corpus, job.settings.seed)))
+        if training.corpus.hours() > 0:
+            rows.append(("padding", _describe_padding(training, job.settings.dataset_conf)))
         for name, loader in job.loaders.validation.items():
             rows.append((name, _describe_corpus(loader.corpus, job.settings.seed)))
 
@@ -111,6 +119,18 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
     shown = sum(len(corpus.slice_ids(seed, 0, data_slice)) for data_slice in range(corpus.slices))
     if shown != corpus.size:
         text += f"; {shown:,} shown per epoch"
+    return text
+
+
+def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
+    lengths = training.corpus.source_len
+    frames = sum(plan.per_batch(np.add, lengths).sum() for plan in training.first_epoch_plans)
+    padded = sum(plan.per_batch(np.maximum, lengths) @ plan.batch_sizes for plan in training.first_epoch_plans)
+    share = 1 - frames / padded
+    text = f"{share:.0%} of the batches' frames"
+    could_sort_more = settings.batch_sampler in BUFFER_SAMPLERS and settings.sort_size < _AMPLE_SORT_SIZE
+    if share > _TOLERATED_PADDING and could_sort_more and settings.batch_type != "example":
+        text += f"; dataset_conf.sort_size={_AMPLE_SORT_SIZE} would cut that"
     return text
 
 

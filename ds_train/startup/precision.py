@@ -17,7 +17,7 @@ _SPELLINGS_OF_BF16 = ("bfloat16", "bf16", "torch.bfloat16")
 def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precision:
     precision = _requested(train_conf, config.json)
 
-    if precision == FP32 and train_conf.fast:
+    if precision == FP32 and train_conf.fast and not _is_bf16_refused(train_conf, config.json):
         if runtime.has_fast_bf16():
             log.info("fast: bf16 autocast")
             return BF16_AUTOCAST
@@ -46,6 +46,12 @@ def confirm_precision(precision: Precision, run_trial: Callable[[Precision], Non
     if BF16_AUTOCAST in distributed.gather(precision):
         return BF16_AUTOCAST
     return precision
+
+
+def _is_bf16_refused(train_conf: TrainSettings, json: ZeroJson) -> bool:
+    """For a run in fp32: whether that was asked for, or is only the default."""
+    in_json = any(json.is_enabled(section) is False for section in ("bf16", "bfloat16"))
+    return in_json or "use_bf16" in train_conf.model_fields_set
 
 
 def _requested(train_conf: TrainSettings, json: ZeroJson) -> Precision:

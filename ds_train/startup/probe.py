@@ -131,8 +131,8 @@ class MemoryProbe:
         return ids[np.argsort(-self._lengths[ids], kind="stable")]
 
     def _costliest(self, plan: Plan) -> tuple[float, np.ndarray]:
-        plan = plan.select(np.argsort(plan.starts))  # `reduceat` needs the batches in the order that they are stored
-        longest = np.maximum.reduceat(self._lengths[plan.ids], plan.starts).astype(float)
+        plan = plan.select(np.argsort(plan.starts))  # so that a tie does not depend on the shuffle
+        longest = plan.per_batch(np.maximum, self._lengths).astype(float)
         padded_lengths = longest * plan.batch_sizes
         costs = padded_lengths * (1 + longest / _LENGTH_THAT_DOUBLES_THE_COST)
         return costs.max(), plan[int(costs.argmax())]

@@ -13,6 +13,7 @@ from ds_train.engine.optimizers import Optimization
 from ds_train.hooks.base import Hook
 from ds_train.log import log
 from ds_train.loop.trainer import Trainer
+from ds_train.model.compiling import CompiledBlocks
 from ds_train.model.fast_layers import FAST_LAYERS
 from ds_train.model.passes import applied
 from ds_train.model.precision import Precision
@@ -38,8 +39,9 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         cleanup.callback(logs.write_to, None)
 
         # 1. Check the job and prepare its model. Nothing is written yet.
-        hooks = make_hooks(job.settings, caller_hooks)
-        job, precision, optimization = _prepare(job, cleanup)
+        hooks = make_hooks(job, caller_hooks)
+        compiled = CompiledBlocks()
+        job, precision, optimization = _prepare(job, compiled, cleanup)
 
         # 2. Take the output folder, and resume from it if it has a checkpoint.
         folder = _take_output_folder(job, cleanup)
@@ -60,24 +62,35 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         engine = Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
         cleanup.callback(engine.close)
         del start  # it holds a whole copy of the weights
+        if train_conf.compile:
+            compiled.start()
 
         yield Trainer(
-            engine, folder, state, job.settings, job.loaders, hooks, job.decoder, job.assets, splits=job.splits_batches
+            engine,
+            folder,
+            state,
+            job.settings,
+            job.loaders,
+            hooks,
+            job.decoder,
+            job.assets,
+            splits=job.splits_batches,
+            compiled=compiled,
         )
 
 
 def rehearse(job: Job) -> tuple[Job, Precision]:
     """Steps 1 and 3 of `open_trainer`, for `ds-train check`. Returns the job and precision that a run would have."""
     with ExitStack() as cleanup:
-        make_hooks(job.settings)
-        job, precision, optimization = _prepare(job, cleanup)
+        make_hooks(job)
+        job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
             job.origins.check(job.model)
         precision, _ = _probe(job, precision, optimization)
         return job, precision
 
 
-def _prepare(job: Job, cleanup: ExitStack) -> tuple[Job, Precision, Optimization]:
+def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Job, Precision, Optimization]:
     checks.check_engine(job)
     if job.engine_config.stage == 3:
         give_large_blocks_back()
@@ -85,7 +98,7 @@ def _prepare(job: Job, cleanup: ExitStack) -> tuple[Job, Precision, Optimization
         precision = choose_precision(job.settings.train_conf, job.engine_config)
     if job.weights_may_differ:
         distributed.synchronize_params(job.model)
-    _apply_passes(job, cleanup)
+    _apply_passes(job, compiled, cleanup)
     if job.settings.dataset_conf.batch_size == "auto":
         job, precision = with_batch_size_chosen(job, precision)
     checks.check_data(job)
@@ -95,15 +108,17 @@ def _prepare(job: Job, cleanup: ExitStack) -> tuple[Job, Precision, Optimization
     return job, precision, optimization
 
 
-def _apply_passes(job: Job, cleanup: ExitStack) -> None:
+def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:
     """Later passes wrap earlier ones. The engine adds the outermost, for precision."""
     train_conf = job.settings.train_conf
     device = runtime.device()
-    cleanup.enter_context(applied(job.model, [DENSE_GRADIENTS, *job.passes], device))
     if train_conf.fast:
-        names = cleanup.enter_context(applied(job.model, [*FAST_LAYERS, *job.fast_passes], device))
+        names = cleanup.enter_context(applied(job.model, [*job.fast_passes, *FAST_LAYERS], device))
         if names:
             log.info(f"fast: {'; '.join(names)}")
+    cleanup.enter_context(applied(job.model, [DENSE_GRADIENTS, *job.passes], device))
+    if train_conf.compile:
+        cleanup.enter_context(applied(job.model, [compiled.model_pass], device))
     if train_conf.activation_checkpointing:
         cleanup.enter_context(applied(job.model, [RECOMPUTE], device))
 

@@ -36,7 +36,7 @@ def apply_every_pass(name):
     from ds_train.config.recipe import load_recipe
 
     built = FunasrModel(load_recipe(str(RECIPES), name, []))
-    passes = [*built.passes, *FAST_LAYERS, *built.fast_passes, RECOMPUTE, *precision_passes(BF16_WEIGHTS, CPU)]
+    passes = [*built.fast_passes, *FAST_LAYERS, *built.passes, RECOMPUTE, *precision_passes(BF16_WEIGHTS, CPU)]
     before = everything_about(built.module)
     with applied(built.module, passes, CPU) as names:
         assert everything_about(built.module) != before
@@ -47,9 +47,11 @@ def apply_every_pass(name):
 def test_every_pass_is_undone(corpus):
     names = {*run(apply_every_pass, "conformer").value, *run(apply_every_pass, "contextual_paraformer").value}
     assert names == {
-        *("batches of one", "CTC for stage 3", "fp32 islands", "additive attention masks"),
+        *("batches of one", "CTC for stage 3", "fp32 islands"),
+        *("masks and positions", "attention masks made once", "SpecAugment", "Paraformer's sampler and CIF"),
+        *("losses and stats", "fused attention", "lean SANM blocks", "label smoothing without a dense target"),
         "batches that do not fit",
-        *(each.name for each in FAST_LAYERS),
+        *(each.name for each in FAST_LAYERS if "cuDNN" not in each.name),
         *("activation checkpointing", "autocast", "recurrent layers outside autocast"),
     }
 
@@ -68,6 +70,12 @@ def test_passes_for_the_cpu_leave_other_devices_alone():
     layers = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Dropout(0.5))
     with applied(layers, FAST_LAYERS, torch.device("meta")) as names:
         assert names == ["channels-last 2-D convolutions"]
+
+
+def test_cudnns_attention_is_off_for_as_long_as_fast_is_on():
+    with fast(nn.Identity()):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def plain_and_fast_convolutions():
@@ -122,49 +130,12 @@ def test_fast_dropout_draws_independent_masks_that_follow_from_the_seed():
     assert torch.equal(unused, torch.ones(500))
 
 
-def attention_both_ways():
-    from funasr.models.sanm.attention import MultiHeadedAttentionCrossAtt, MultiHeadedAttentionSANM
-    from funasr.models.transformer.attention import RelPositionMultiHeadedAttention
-
-    from ds_train.backends.funasr.passes import FAST_PASSES
-
-    torch.manual_seed(0)
-    x = torch.randn(3, 6, 8, requires_grad=True)
-    padding = (torch.arange(6) < torch.tensor([6, 2, 4])[:, None])[:, None]
-    sanm, cross = MultiHeadedAttentionSANM(2, 8, 8, 0.1, 3), MultiHeadedAttentionCrossAtt(2, 8, 0.1)
-    relative, positions = RelPositionMultiHeadedAttention(2, 8, 0.1), torch.randn(1, 11, 8)
-    layers = nn.ModuleList([sanm, cross, relative])
-
-    def results():
-        torch.manual_seed(1)
-        outputs = [
-            sanm(x, padding.float()),
-            sanm(x, padding.float(), mask_att_chunk_encoder=torch.ones(6, 6).tril()),
-            cross(x[:, :2], x, padding),
-            *cross(x, x, padding, ret_attn=True),
-            relative(x, x, x, positions, padding & torch.ones(6, 6, dtype=torch.bool).tril()),
-            relative(x, x, x, positions, padding & padding.mT),  # padded queries see nothing
-            relative(x, x, x, positions, None),
-        ]
-        gradients = torch.autograd.grad(sum(output.sin().sum() for output in outputs), [x, *layers.parameters()])
-        return [output.detach() for output in outputs], gradients
-
-    with applied(layers, FAST_PASSES, CPU):
-        assert all("forward_attention" in vars(layer) for layer in layers)
-        ours = results()
-    return ours, results()
-
-
-def test_additive_masks_give_funasrs_attention():
-    torch.testing.assert_close(*run(attention_both_ways).value)
-
-
 def test_fast_logs_its_choices_and_keeps_one_answer_on_any_split(tmp_path, corpus):
     options = (*PLAIN_SGD, "++train_conf.fast=true", "++train_conf.max_epoch=1")
     one = cli(*recipe(corpus, tmp_path / "one", *options, "++train_conf.accum_grad=2", name="branchformer")).ok()
     cli(*recipe(corpus, tmp_path / "two", *options, name="branchformer"), ranks=2).ok()
-    assert "fast: channels-last 2-D convolutions" in one.output
-    assert "; additive attention masks" in one.output
+    assert "fast: fused attention" in one.output
+    assert "; channels-last 2-D convolutions" in one.output
     assert_close(tmp_path / "one/model.pt", tmp_path / "two/model.pt", 1e-5)
 
 
@@ -173,6 +144,29 @@ def in_fp32(*arguments):
 
     runtime.has_fast_bf16 = lambda: False
     command_line(*arguments)
+
+
+def with_bf16_instructions(*arguments):
+    from ds_train.engine import runtime
+
+    runtime.has_fast_bf16 = lambda: True
+    command_line(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("setting", "json", "precision"),
+    [
+        ("fast=true", "{}", "bf16 autocast"),
+        ("use_bf16=false", "{}", "fp32"),
+        matrix("fast=true", '{"bf16": {"enabled": false}}', "fp32"),
+    ],
+)
+def test_fast_chooses_bf16_only_where_the_recipe_is_silent(tmp_path, corpus, setting, json, precision):
+    (tmp_path / "zero.json").write_text(json)
+    options = ("++train_conf={fast:true,max_epoch:1}", f"++train_conf.{setting}")
+    arguments = recipe(corpus, tmp_path / "out", *options, train="val.jsonl")
+    finished = run(with_bf16_instructions, *arguments, "--deepspeed_config", tmp_path / "zero.json").ok()
+    assert f", {precision}, accum_grad" in finished.output
 
 
 def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path, corpus):

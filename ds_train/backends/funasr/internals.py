@@ -15,6 +15,10 @@ from ds_train.patching import Patches
 # The methods of ContextualParaformer that are given lengths.
 CONTEXTUAL_METHODS = ("encode", "_calc_ctc_loss", "_calc_att_clas_loss")
 
+# The methods of SenseVoiceSmall that give the loss on its text, and on its tags.
+CTC_LOSS_METHOD = "_calc_ctc_loss"
+TAG_LOSS_METHOD = "_calc_rich_ce_loss"
+
 _NO_LIMIT = 10**9  # datasets compare it with int32 tensors
 _DATASET_OVERRIDES = {"retry": 1, "batch_size": _NO_LIMIT, "batch_size_token_max": _NO_LIMIT}
 
@@ -38,6 +42,12 @@ def wrap_fbank(patches: Patches, wrapper: Callable[..., Any]) -> None:
 
 def wrap_cif(wrapper: Callable[..., Any]) -> None:
     patching.replace(cif_predictor, "cif_v1", partial(wrapper, cif_predictor.cif_v1))
+
+
+def unmended_cif() -> Any:
+    """What `wrap_cif` has wrapped."""
+    cif = cif_predictor.cif_v1
+    return cif.args[0] if isinstance(cif, partial) and cif.args else cif
 
 
 def keep_batches_as_planned(dataset: Any) -> None:

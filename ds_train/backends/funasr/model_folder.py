@@ -30,7 +30,7 @@ _KEYS_OF_ONE_RUN = """
 """.split()
 _TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks effective_save_name_excludes".split()
 # A folder records these, but a run that starts from it does not inherit them.
-_TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "profile")
+_TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "compile", "profile")
 
 
 def resolve_recipe(recipe: Recipe) -> Recipe:

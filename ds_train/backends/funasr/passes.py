@@ -10,8 +10,7 @@ from funasr.models.contextual_paraformer.model import ContextualParaformer
 from funasr.models.ctc.ctc import CTC
 from torch import nn
 
-from ds_train.backends.funasr import internals
-from ds_train.backends.funasr.attention import use_additive_masks
+from ds_train.backends.funasr import internals, replacements
 from ds_train.model.passes import Pass
 from ds_train.patching import Patches
 from ds_train.task import map_tensors
@@ -80,9 +79,10 @@ def _in_the_dtype_of(weight: torch.Tensor, forward: Callable[..., Any], *args: A
 
 
 PASSES = (
+    *replacements.EXACT,
     Pass("batches of one", _allow_batches_of_one),
     Pass("CTC for stage 3", _make_ctc_safe_at_stage_3),
     Pass("fp32 islands", _keep_islands_in_fp32),
     Pass("autocast for a half LLM", _autocast_half_llm),
 )
-FAST_PASSES = (Pass("additive attention masks", use_additive_masks, cpu_only=True),)
+FAST_PASSES = replacements.FAST

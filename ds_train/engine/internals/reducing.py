@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ds_train import distributed, patching
-from ds_train.engine.buckets import BucketReducer, NoReducer
+from ds_train.engine.buckets import BucketReducer
 from ds_train.engine.gate import Reducer
 
 _SETS_OF_OFFLOADED_GRADIENTS = (
@@ -15,15 +15,18 @@ _SETS_OF_OFFLOADED_GRADIENTS = (
 )
 
 
-def take_over(engine: Any, bucket_size: int) -> Reducer:
-    """From now on, nothing is reduced but what the result is given. `bucket_size` is for stage 0."""
+def take_over(engine: Any, bucket_size: int) -> Reducer | None:
+    """From now on, nothing is reduced but what the result is given. `bucket_size` is for stage 0.
+
+    One rank at stage 0 has nothing to reduce.
+    """
     patching.replace(engine, "enable_backward_allreduce", False)
     if engine.zero_optimization_stage() > 0:
         for hook in engine.optimizer._grad_acc_hooks:
             hook.remove()
         return ZeroReducer(engine.optimizer)
     if distributed.world_size() == 1:
-        return NoReducer()
+        return None
     return BucketReducer(engine.data_parallel_group, bucket_size, engine.communication_data_type)
 
 

@@ -43,3 +43,14 @@ def step_with_gradients_divided(engine: Any, divisor: float) -> None:
     zero.override_loss_scale(divisor * zero.loss_scale)
     engine.step()
     patching.replace(zero, "custom_loss_scaler", False)  # ends the override
+
+
+def clear_gradients_from_a_list(engine: Any) -> None:
+    """DeepSpeed walks all the model's modules, and spells out each parameter's name, in every step."""
+    parameters = list(engine.module.parameters())
+
+    def zero_grad() -> None:
+        for parameter in parameters:
+            parameter.grad = None
+
+    patching.replace(engine, "zero_grad", zero_grad)

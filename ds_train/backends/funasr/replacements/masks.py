@@ -1,0 +1,88 @@
+"""Masks, position tables and decoder targets, made without waiting for the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from funasr.models.sense_voice import model as sense_voice
+from funasr.models.transformer import embedding
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ds_train.backends.funasr.replacements import callers
+from ds_train.backends.funasr.replacements.guard import stock_layers, wrap_helper
+from ds_train.model.host_copies import on_host, upload
+from ds_train.patching import Patches
+
+_POSITION_ENCODERS = (embedding.SinusoidalPositionEncoder, sense_voice.SinusoidalPositionEncoder)
+
+
+def replace_all(model: nn.Module, patches: Patches) -> None:
+    modules = (*callers.MODELS, *callers.ENCODERS, *callers.DECODERS, *callers.NORMALIZERS)
+    wrap_helper(patches, modules, "make_pad_mask", _padding_mask)
+    wrap_helper(patches, modules, "sequence_mask", _sequence_mask)
+    wrap_helper(patches, modules, "add_sos_eos", _with_start_and_end)
+    for layer in stock_layers(model, _POSITION_ENCODERS, "forward", "encode"):
+        patches.wrap(layer, "forward", _Positions(layer).add)
+
+
+def within(lengths: Tensor, size: int | Tensor | None = None) -> Tensor:
+    """True where a position is within its row's length. Without a `size`, the longest row has no padding."""
+    if size is None:
+        size = on_host(lengths).max()
+    return torch.arange(int(size), device=lengths.device) < lengths[..., None]
+
+
+def _padding_mask(
+    stock: Callable[..., Tensor], lengths: Any, xs: Tensor | None = None, length_dim: int = -1, maxlen: Any = None
+) -> Tensor:
+    """FunASR reads the lengths, makes the mask on the host, and copies it back."""
+    if not (isinstance(lengths, Tensor) and lengths.dim() == 1 and not lengths.is_floating_point()):
+        return stock(lengths, xs, length_dim, maxlen)
+    if xs is None and length_dim != 0:
+        return ~within(lengths, maxlen)
+    if xs is not None and (xs.dim(), length_dim, maxlen, xs.device) == (3, 1, None, lengths.device):
+        return (~within(lengths, xs.shape[1]))[:, :, None].expand_as(xs)
+    return stock(lengths, xs, length_dim, maxlen)
+
+
+def _sequence_mask(
+    stock: Callable[..., Tensor], lengths: Tensor, maxlen: Any = None, dtype: Any = torch.float32, device: Any = None
+) -> Tensor:
+    if lengths.is_floating_point():
+        return stock(lengths, maxlen, dtype, device)
+    return within(lengths, maxlen).to(device=device, dtype=dtype)
+
+
+def _with_start_and_end(
+    stock: Callable[..., Any], ys_pad: Tensor, sos: int, eos: int, ignore_id: int
+) -> tuple[Tensor, Tensor]:
+    """The decoder's inputs and its targets."""
+    text = on_host(ys_pad)
+    is_token = text != ignore_id
+    lengths = is_token.sum(dim=1)
+    if not torch.equal(is_token, within(lengths, text.shape[1])):  # padding in the middle of a text
+        return stock(ys_pad, sos, eos, ignore_id)
+
+    longest = int(lengths.max())
+    inputs = pad(text.where(is_token, eos)[:, :longest], (1, 0), value=sos)
+    targets = pad(text[:, :longest], (0, 1), value=ignore_id).scatter_(1, lengths[:, None], eos)
+    return upload(inputs, ys_pad.device), upload(targets, ys_pad.device)
+
+
+class _Positions:
+    """Keeps the longest table so far, of which every shorter one is the start."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._table = torch.empty(1, 0, 0)
+
+    def add(self, stock: Callable[..., Tensor], x: Tensor) -> Tensor:
+        if x.dtype != torch.float32:  # a half table depends on autocast
+            return stock(x)
+        _, length, depth = x.shape
+        _, known_length, known_depth = self._table.shape
+        if length > known_length or (depth, x.device) != (known_depth, self._table.device):
+            with_room_to_grow = torch.arange(1, 2 * length + 1, device=x.device)
+            self._table = self._layer.encode(with_room_to_grow[None], depth, torch.float32)
+        return x + self._table[:, :length]

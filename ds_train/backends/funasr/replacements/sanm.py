@@ -1,0 +1,75 @@
+"""The blocks of SANM encoders and decoders, in fewer operators."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from funasr.models.sanm import attention, encoder
+from funasr.models.sense_voice import model as sense_voice
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ds_train.backends.funasr.replacements.attention import SELF_ATTENTIONS, has_options
+from ds_train.backends.funasr.replacements.guard import stock_layers
+from ds_train.model.fast_layers import channels_last_conv1d
+from ds_train.patching import Patches
+
+_ENCODER_BLOCKS = (encoder.EncoderLayerSANM, sense_voice.EncoderLayerSANM)
+
+
+def replace_all(model: nn.Module, patches: Patches) -> None:
+    for block in stock_layers(model, _ENCODER_BLOCKS, "forward"):
+        if block.normalize_before and not block.concat_after and not block.stochastic_depth_rate:
+            patches.wrap(block, "forward", partial(_encoder_block, block))
+    for layer in stock_layers(model, SELF_ATTENTIONS, "forward_fsmn"):
+        if _let_convolution_pad(layer, patches):
+            patches.wrap(layer, "forward_fsmn", partial(_encoder_memory, layer))
+    for layer in stock_layers(model, [attention.MultiHeadedAttentionSANMDecoder], "forward"):
+        if _let_convolution_pad(layer, patches):
+            patches.wrap(layer, "forward", partial(_decoder_memory, layer))
+
+
+def _encoder_block(block: Any, stock: Callable[..., Any], x: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without stochastic depth, FunASR multiplies each branch by 1."""
+    if has_options(args, kwargs):
+        return stock(x, mask, *args, **kwargs)
+    attended = block.dropout(block.self_attn(block.norm1(x), mask))
+    x = x + attended if block.in_size == block.size else attended
+    x = x + block.dropout(block.feed_forward(block.norm2(x)))
+    return x, mask, None, None, None
+
+
+def _let_convolution_pad(layer: Any, patches: Patches) -> bool:
+    """It stays a module's call, around which ZeRO stage 3 gathers the weight."""
+    convolution = layer.fsmn_block
+    left, right = layer.pad_fn.padding
+    if left != right or type(convolution) is not nn.Conv1d or "forward" in vars(convolution):
+        return False
+    patches.replace(convolution, "forward", partial(_convolve, convolution))
+    return True
+
+
+def _convolve(layer: nn.Conv1d, inputs: Tensor, padding: int = 0) -> Tensor:
+    if inputs.is_cpu:
+        return channels_last_conv1d(layer, inputs, (padding,))
+    return functional.conv1d(inputs, layer.weight, layer.bias, padding=padding, groups=layer.groups)
+
+
+def _encoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    if mask is None or has_options(args, kwargs):
+        return stock(inputs, mask, *args, **kwargs)
+    return _memory(layer, inputs, mask)
+
+
+def _decoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    if mask is None or has_options(args, kwargs) or not layer.training:  # in evaluation it also returns a cache
+        return stock(inputs, mask, *args, **kwargs)
+    return _memory(layer, inputs, mask), None
+
+
+def _memory(layer: Any, inputs: Tensor, mask: Tensor) -> Tensor:
+    """Each frame, plus a filter over its neighbours."""
+    is_frame = mask.reshape(len(inputs), -1, 1)
+    frames = inputs * is_frame
+    neighbours = layer.fsmn_block(frames.mT, layer.pad_fn.padding[0]).mT
+    return layer.dropout(frames + neighbours) * is_frame

@@ -1,0 +1,26 @@
+"""Finds a model's blocks: the members of a ModuleList or a Sequential that have layers of their own."""
+
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+
+def outermost_blocks(
+    module: nn.Module, is_taken_whole: Callable[[nn.Module], bool] = lambda module: False
+) -> Iterator[nn.Module]:
+    """A module that `is_taken_whole` counts as one block, wherever it is."""
+    if is_taken_whole(module):
+        yield module
+        return
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        if is_stack and _is_block(child):
+            yield child
+        else:
+            yield from outermost_blocks(child, is_taken_whole)
+
+
+def _is_block(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList):
+        return False  # it has no forward
+    return any(list(layer.parameters()) for layer in module.children())

@@ -1,0 +1,144 @@
+"""`train_conf.compile`: each kind of repeated block is compiled once, for all its blocks and all shapes."""
+
+import inspect
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ds_train import distributed, torch_internals
+from ds_train.errors import one_line
+from ds_train.log import log
+from ds_train.model.blocks import outermost_blocks
+from ds_train.model.passes import Pass
+from ds_train.patching import Patches
+from ds_train.task import tensors_in
+from ds_train.user_cache import cache_folder
+
+_VARIANTS_OF_A_KIND = 8  # such as with and without a mask. Any more run uncompiled.
+_ALIGNMENT = 16  # in bytes
+
+
+class CompiledBlocks:
+    """Apply its `model_pass` with the other passes. The blocks run as they are until `start`."""
+
+    def __init__(self) -> None:
+        self.model_pass = Pass("compiled blocks", self._wrap_blocks)
+        self.failure = ""  # this rank's. Once any rank has one, all must `give_up`.
+        self._kinds: list[list[nn.Module]] = []
+        self._left_out: set[int] = set()
+        self._not_yet_run: set[int] = set()
+        self._compiled: Callable[..., Any] | None = None
+
+    def start(self) -> None:
+        """After the engine has moved the weights."""
+        if not self._kinds:
+            log.warning(
+                "train_conf.compile found nothing to compile: it looks for repeated blocks without stochastic depth, "
+                "in ModuleList and Sequential"
+            )
+        for kind, blocks in enumerate(self._kinds):
+            if not all(map(_is_aligned, blocks)):
+                self._left_out.add(kind)
+                name = type(blocks[0]).__name__
+                log.warning(f"{name} is not compiled, since ZeRO has left its weights unaligned. Stage 0 does not.")
+        torch_internals.default_compile_cache_to(cache_folder() / "compiled")
+        self._compiled = torch.compile(_call, dynamic=True)
+
+    def give_up(self) -> None:
+        """Collective, between steps."""
+        rank, failure = next(each for each in enumerate(distributed.gather(self.failure)) if each[1])
+        log.warning(f"compiling failed on rank {rank}, so the run goes on uncompiled: {failure}")
+        self.failure = ""
+        self._compiled = None
+
+    def _wrap_blocks(self, model: nn.Module, patches: Patches) -> None:
+        self._kinds = _repeated_blocks(model)
+        self._not_yet_run = set(range(len(self._kinds)))
+        for kind, blocks in enumerate(self._kinds):
+            for block in blocks:
+                _make_replaced_forwards_alike(block, patches)
+                patches.wrap(block, "forward", partial(self._run, kind, _defaults_to_none(block)))
+        patches.enter_context(torch_internals.compiling_for_any_shape(_VARIANTS_OF_A_KIND * len(self._kinds)))
+        for layer in model.modules():
+            _drop_key_value_cache(layer, patches)
+
+    def _run(self, kind: int, optional: set[int], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._compiled is None or kind in self._left_out:
+            return forward(*args, **kwargs)
+        if not torch.is_grad_enabled() or _has_a_size_of_one(args, kwargs):
+            return forward(*args, **kwargs)
+        while len(args) - 1 in optional and args[-1] is None:  # a stack's first block is not given these
+            args = args[:-1]
+        # After a failure, what has run compiled must stay so for this step: activation checkpointing runs it again.
+        stance = torch.compiler.set_stance("eager_on_recompile") if self.failure else nullcontext()
+        try:
+            with stance:
+                if kind in self._not_yet_run and not self.failure:
+                    return self._announce(kind, partial(self._compiled, forward, *args, **kwargs))
+                return self._compiled(forward, *args, **kwargs)
+        except torch_internals.compile_error() as error:
+            self.failure = one_line(error)[:300]
+        return forward(*args, **kwargs)
+
+    def _announce(self, kind: int, first_call: Callable[[], Any]) -> Any:
+        self._not_yet_run.remove(kind)
+        blocks = self._kinds[kind]
+        count = f"{len(self._kinds) - len(self._not_yet_run)} of {len(self._kinds)}"
+        log.info(f"compiling {type(blocks[0]).__name__} for {len(blocks)} blocks ({count}); this can take minutes")
+        began = time.perf_counter()
+        result = first_call()
+        log.info(f"compiled in {time.perf_counter() - began:.0f} s")
+        return result
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """torch takes a block's weights as inputs of this one function, so blocks that are alike share its code."""
+    return forward(*args, **kwargs)
+
+
+def _make_replaced_forwards_alike(block: nn.Module, patches: Patches) -> None:
+    """torch tells methods apart by their code, but the partials that passes leave by their identity."""
+    for layer in block.modules():
+        if layer is not block and isinstance(vars(layer).get("forward"), partial):
+            patches.replace(layer, "forward", MethodType(_call, layer.forward))
+
+
+def _repeated_blocks(model: nn.Module) -> list[list[nn.Module]]:
+    kinds = defaultdict(list)
+    for block in dict.fromkeys(outermost_blocks(model)):
+        if getattr(block, "stochastic_depth_rate", 0):
+            continue  # torch would compile it again for each number that it draws
+        weights = tuple((name, weight.shape, weight.requires_grad) for name, weight in block.named_parameters())
+        kinds[type(block), weights].append(block)
+    return [blocks for blocks in kinds.values() if len(blocks) > 1]
+
+
+def _defaults_to_none(block: nn.Module) -> set[int]:
+    """The positions of such arguments of its forward."""
+    _, *parameters = inspect.signature(type(block).forward).parameters.values()
+    by_position = [each for each in parameters if each.kind != each.KEYWORD_ONLY]
+    return {position for position, parameter in enumerate(by_position) if parameter.default is None}
+
+
+def _has_a_size_of_one(*inputs: Any) -> bool:
+    """For a batch of one, or a text of one token, torch would compile again."""
+    return any(1 in first.shape for first in tensors_in(inputs)[:1])
+
+
+def _is_aligned(block: nn.Module) -> bool:
+    """A GPU kernel that was compiled for one block's aligned weights would fault on another's."""
+    return all(weight.is_cpu or weight.data_ptr() % _ALIGNMENT == 0 for weight in block.parameters())
+
+
+def _drop_key_value_cache(layer: nn.Module, patches: Patches) -> None:
+    """A Hugging Face block looks itself up in that cache by its number, which would make each a kind of its own."""
+    config = getattr(layer, "config", None)
+    if getattr(config, "use_cache", False) is True:
+        patches.replace(config, "use_cache", False)

@@ -1,0 +1,44 @@
+"""Keeps lengths and tokens on the host too, since each read of a device makes the host wait until it is idle."""
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ds_train import torch_internals
+
+_INTEGERS = (torch.int32, torch.int64)
+
+# For a tensor on a device: its version, and what it held then.
+_copies = WeakIdKeyDictionary()
+
+
+def input_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """For any tensor of a batch."""
+    if tensor.is_cpu and tensor.dtype in _INTEGERS and tensor.layout == torch.strided:
+        return upload(tensor, device)
+    return tensor.to(device, non_blocking=True)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host, without waiting. `on_host` then gives it back without a read."""
+    if device.type == "cpu":
+        return tensor
+    own_copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    uploaded = own_copy.to(device, non_blocking=True)
+    if not uploaded.is_inference():
+        _copies[uploaded] = (torch_internals.version_of(uploaded), own_copy)
+    return uploaded
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor and its views cost at most one read, until it is written to. The result must not be changed."""
+    if tensor.is_cpu:
+        return tensor
+    whole = torch_internals.base_of(tensor)
+    if whole.is_inference() or not whole.is_contiguous() or whole.dtype != tensor.dtype:
+        return tensor.cpu()
+
+    version, copy = _copies.get(whole, (None, None))
+    if version != torch_internals.version_of(whole):
+        copy = whole.cpu()
+        _copies[whole] = (torch_internals.version_of(whole), copy)
+    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - whole.storage_offset())
