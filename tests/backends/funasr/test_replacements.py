@@ -49,11 +49,10 @@ def stock_and_exact(corpus, name, *overrides):
     from ds_train.backends.funasr import replacements
 
     job = job_for(corpus, name, *overrides)
-    assert any(isinstance(layer, nn.Dropout) and layer.p for layer in job.model.modules()) or "fsmn" in name
-    with applied(job.model, replacements.EXACT, CPU):
-        assert (
-            any({"forward", "forward_attention"} & set(vars(layer)) for layer in job.model.modules()) or "llm" in name
-        )
+    if not name.startswith("llm_asr"):  # its stand-in encoder has no dropout, and none of FunASR's layers
+        assert any(isinstance(layer, nn.Dropout) and layer.p for layer in job.model.modules()) or "fsmn" in name
+        with applied(job.model, replacements.EXACT, CPU):
+            assert any({"forward", "forward_attention"} & set(vars(layer)) for layer in job.model.modules())
     return outcomes(job, []), outcomes(job, replacements.EXACT)
 
 
