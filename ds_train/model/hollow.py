@@ -61,7 +61,9 @@ def build_hollow(build: Callable[[], T], module_of: Callable[[T], nn.Module]) ->
             built = build()
         for parameter in module_of(built).parameters():
             if parameter.is_meta:
-                _put_in_place(parameter, hollow_tensor(parameter.shape, parameter.dtype))
+                zeros = hollow_tensor(parameter.shape, parameter.dtype)
+                # A small one that was made from a large one, as LoRA's are, is not to count as hollow.
+                _put_in_place(parameter, zeros if is_large(parameter) else zeros.clone())
     except Exception as error:  # a mistake in the recipe comes up again below
         log.info(f"the model cannot be built without its weights ({one_line(error)})", extra=FILE_ONLY)
         built = build()
