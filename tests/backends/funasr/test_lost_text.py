@@ -198,9 +198,11 @@ def test_a_target_that_is_spoilt_without_loss_gets_a_warning(measured, kind, wor
 @pytest.mark.parametrize("name", ["paraformer", "sensevoice", "fsmn_kws_mt", "fun_asr_nano"])
 def test_sound_recipes_raise_no_alarm(tmp_path, families, name):
     sets = {}
+    options = []
     if name == "fun_asr_nano":
         sets = {"train": "train_chat.jsonl", "val": "val_chat.jsonl"}
-    output = cli("check", *recipe(families, tmp_path, name=name, **sets)).ok().output
+        options = [f"++audio_{part}_conf.freeze=false" for part in ("encoder", "adaptor")]  # they are random here
+    output = cli("check", *recipe(families, tmp_path, *options, name=name, **sets)).ok().output
     assert "0.0% of the target characters" in output
     assert "warning" not in output
 
