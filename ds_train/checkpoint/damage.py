@@ -28,8 +28,12 @@ def at_a_glance(path: Path) -> str | None:
     """Of a file of tensors, from its last bytes alone."""
     if not path.is_file():
         return f"{path.name} is missing"
-    if not zipfile.is_zipfile(path):
-        return f"{path.name} is cut short"
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                return f"{path.name} is cut short"
+    except OSError as error:
+        return f"{path.name} cannot be read: {one_line(error)}"
     return None
 
 

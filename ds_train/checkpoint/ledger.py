@@ -158,11 +158,17 @@ class Ledger(Record):
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
         ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, average=None)
 
-        pruned = []
-        if keep > 0:
-            pruned = [entry.name for entry in ledger.ranking()[keep:] if entry is not new]
+        pruned = [entry.name for entry in ledger._below_the_best(keep) if entry is not new]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
         return ledger.updated(checkpoints=kept, discard=(*self.discard, *pruned))
+
+    def _below_the_best(self, count: int) -> list[Checkpoint]:
+        """Those that rank below `count` whole ones. Lost ones are among them, since they may have left a file."""
+        whole = self.ranking()
+        if not 0 < count <= len(whole):
+            return []
+        ranking = self._ranking_of_all()
+        return ranking[ranking.index(whole[count - 1]) + 1 :]
 
     def with_resume_point(self, new: ResumePoint) -> "Ledger":
         """Add a resume point, and prune all but the newest `KEPT_RESUME_POINTS`."""

@@ -78,3 +78,14 @@ def test_two_resume_points_are_kept():
 def test_a_ledger_that_cannot_be_read_says_why(text, message):
     with pytest.raises(UserError, match=message):
         Ledger.parse(text, "ledger.json")
+
+
+def test_a_lost_checkpoint_is_pruned_where_a_whole_one_would_be():
+    ledger = Ledger()
+    for step, loss in enumerate([0.1, 0.2, 0.3]):
+        ledger = saved(ledger, step, loss, "loss", 3)
+    first, second, third = ledger.checkpoints
+    lost = [entry.model_copy(update={"is_lost": True}) for entry in (first, third)]
+    ledger = saved(ledger.updated(checkpoints=(lost[0], second, lost[1])), 3, 0.4, "loss", 1)
+    assert ledger.discard == ("model.pt.ep2",)
+    assert ledger.best == second
