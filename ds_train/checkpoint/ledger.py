@@ -158,11 +158,11 @@ class Ledger(Record):
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
         ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, average=None)
 
-        pruned = [entry.name for entry in ledger._below_the_best(keep) if entry is not new]
+        pruned = [entry.name for entry in ledger.below_the_best(keep) if entry is not new]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
         return ledger.updated(checkpoints=kept, discard=(*self.discard, *pruned))
 
-    def _below_the_best(self, count: int) -> list[Checkpoint]:
+    def below_the_best(self, count: int) -> list[Checkpoint]:
         """Those that rank below `count` whole ones. Lost ones are among them, since they may have left a file."""
         whole = self.ranking()
         if not 0 < count <= len(whole):
