@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from ds_train.patching import Patches
 Layer = TypeVar("Layer", bound=nn.Module)
 
 _MASK_OFFSETS = 2**20  # so many different masks a dropout layer can draw
+_NARROWEST_FOR_ONEDNN = 256  # below this, the copies to its layout and back cost what it saves
 
 
 def _stock_layers(model: nn.Module, kind: type[Layer]) -> Iterator[Layer]:
@@ -56,6 +58,29 @@ def channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor, padding: tuple[
         groups=layer.groups,
     )
     return outputs.squeeze(2)
+
+
+def _use_onednn_linear(model: nn.Module, patches: Patches) -> None:
+    if not is_mkl_slow():
+        return
+    for layer in _stock_layers(model, nn.Linear):
+        if min(layer.in_features, layer.out_features) >= _NARROWEST_FOR_ONEDNN:
+            patches.replace(layer, "forward", partial(_onednn_linear, layer))
+
+
+def is_mkl_slow() -> bool:
+    """torch multiplies fp32 matrices with MKL, which has half of oneDNN's speed on AMD's processors with AVX-512."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def _onednn_linear(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    is_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not is_fp32 or inputs.numel() == 0 or torch.compiler.is_compiling():
+        return nn.Linear.forward(layer, inputs)
+    rows = inputs.reshape(-1, layer.in_features).to_mkldnn()
+    outputs = torch.ops.aten.linear(rows, layer.weight, layer.bias).to_dense()  # stage 3 replaces `functional.linear`
+    return outputs.view(*inputs.shape[:-1], layer.out_features)
 
 
 def _use_pooled_dropout(model: nn.Module, patches: Patches) -> None:
@@ -101,5 +126,6 @@ FAST_LAYERS = (
     Pass("attention without cuDNN", _keep_attention_from_cudnn),
     Pass("channels-last 2-D convolutions", _use_channels_last_conv2d),
     Pass("channels-last grouped 1-D convolutions", _use_channels_last_conv1d, cpu_only=True),
+    Pass("wide linear layers in oneDNN", _use_onednn_linear, cpu_only=True),
     Pass("dropout masks cut from a pool", _use_pooled_dropout, cpu_only=True),
 )

@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
+import ds_train
+from ds_train.model import fast_layers
 from ds_train.model.emulation import ProductsThroughFp32
 from ds_train.model.fast_layers import FAST_LAYERS
 from ds_train.model.passes import Pass, applied
@@ -51,7 +55,7 @@ def test_every_pass_is_undone(corpus):
         *("masks and positions", "attention masks made once", "SpecAugment", "Paraformer's sampler and CIF"),
         *("losses and stats", "fused attention", "lean SANM blocks", "label smoothing without a dense target"),
         "batches that do not fit",
-        *(each.name for each in FAST_LAYERS if "cuDNN" not in each.name),
+        *(each.name for each in FAST_LAYERS if "DNN" not in each.name),
         *("activation checkpointing", "autocast", "recurrent layers outside autocast"),
     }
 
@@ -106,6 +110,41 @@ def plain_and_fast_convolutions():
 
 def test_fast_convolutions_compute_what_torchs_do():
     torch.testing.assert_close(*run(plain_and_fast_convolutions).value, rtol=1e-4, atol=2e-4)
+
+
+class WideLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Linear(256, 300)
+        self.first.weight.requires_grad_(False)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(300, 300, bias=bias), nn.ReLU(inplace=True)) for bias in (True, False)
+        )
+
+    def forward(self, x):
+        x = self.first(x.transpose(0, 1))
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean(), {}, torch.tensor(1.0)
+
+
+def train_wide_layers(output, **options):
+    fast_layers.is_mkl_slow = lambda: True
+    model = WideLayers()
+    batches = [{"x": torch.randn(3, 5, 256)} for _ in range(4)]
+    optimizer = partial(torch.optim.SGD, lr=1)
+    ds_train.train(model, batches, optimizer=optimizer, output_dir=output, max_epoch=1, use_bf16=False, **options)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("stage", [0, matrix(2), 3])
+def test_wide_linear_layers_in_onednn_train_as_torchs_do(tmp_path, stage):
+    options = {"deepspeed_config": f"zero{stage}", "activation_checkpointing": True, "ranks": 2}
+    ours = run(train_wide_layers, tmp_path / "fast", fast=True, **options)
+    assert "wide linear layers in oneDNN" in ours.ok().output
+    assert_close(ours.value, run(train_wide_layers, tmp_path / "plain", **options).value, 1e-6)
+    assert (ours.value["blocks.1.0.weight"] - WideLayers().blocks[1][0].weight).abs().max() > 1e-4
 
 
 def dropout_masks():
