@@ -51,7 +51,7 @@ ifneq ($(GPUS),0)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
 		f'torch {torch.__version__} cannot use these GPUs. Set TORCH_INDEX to the index of a build for your driver.')"
 endif
-	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,wandb,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,parquet,wandb,dev]'
 	touch $@
 
 $(LLM_ASR): | $(READY)

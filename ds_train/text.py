@@ -1,19 +1,22 @@
 """Users' text: read as editors, Windows and spreadsheets save it, and written out again safely."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO, cast
 
+from ds_train import unpacking
 from ds_train.errors import UserError
 from ds_train.redaction import redacted
 
 MAX_LINE_CHARACTERS = 1_000_000
 
 _NO_LIMIT = -1
+_HEAD_CHARACTERS = 4096
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _BYTE_ORDER_MARK = "\ufeff"
 # White space, and what else tools leave around a line: a joined file's mark, DOS's end of file, NUL, a no-break space.
@@ -26,6 +29,12 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         stripped = line.strip(_PADDING)
         if stripped:
             yield number, stripped
+
+
+def read_table_lines(path: Path) -> Iterator[str]:
+    """Every line, with its white space, which may separate cells."""
+    for _, line in _decoded_lines(path, MAX_LINE_CHARACTERS):
+        yield line.lstrip(_BYTE_ORDER_MARK).rstrip("\x1a\x00")
 
 
 def read_text(path: Path) -> str:
@@ -43,10 +52,10 @@ def read_json_objects(path: Path) -> Iterator[dict[str, Any]]:
                     yield record
 
 
-def first_character(path: Path) -> str:
-    """The first character that is not blank, which tells JSON from a list of paths."""
+def head(path: Path, characters: int = _HEAD_CHARACTERS) -> str:
+    """How a file starts, without what is blank, to tell its format by. It need not be text."""
     with _open(path) as file:
-        return file.read(4096).lstrip(_PADDING)[:1]
+        return file.read(characters).lstrip(_PADDING)
 
 
 def printable(text: str) -> str:
@@ -66,35 +75,47 @@ def refuse_stream(path: Path) -> None:
         raise UserError(f"{path} is a pipe or a device. Write its contents to a file, and give that.")
 
 
-def _open(path: Path) -> TextIO:
+@contextmanager
+def _open(path: Path) -> Iterator[TextIO]:
+    refuse_stream(path)
     try:
-        refuse_stream(path)
-        with path.open("rb") as file:
+        with unpacking.open_unpacked(path) as file:
             encoding = json.detect_encoding(file.read(4))
-        if encoding.startswith("utf-8"):
-            # Bad bytes are kept as surrogates, so that the error can name their line.
-            return path.open(encoding=encoding, errors="surrogateescape")
-        return path.open(encoding=encoding, errors="replace")
+            file.seek(0)
+            # Bad bytes of UTF-8 are kept as surrogates, so that the error can name their line.
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+            yield io.TextIOWrapper(cast(BinaryIO, file), encoding, errors)
+    except unpacking.ERRORS_OF_A_DAMAGED_GZIP as error:
+        raise unpacking.damaged_gzip(path, error) from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _decoded_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
     with _open(path) as file:
+        if unpacking.is_gzipped(path):
+            _check_unpacked_size(path, is_held_whole=limit == _NO_LIMIT)
         lines = iter(partial(file.readline, limit), "")
         for number, line in enumerate(lines, start=1):
             if len(line) == limit:
                 raise UserError(f"{path}, line {number}: longer than the limit of {limit:,} characters")
             if not line.isascii():
-                _require_utf8(line, f"{path}, line {number}")
+                _require_utf8(line, path, number)
             yield number, line
 
 
-def _require_utf8(line: str, where: str) -> None:
+def _check_unpacked_size(path: Path, *, is_held_whole: bool) -> None:
+    size = unpacking.unpacked_size(path)
+    if is_held_whole and size > unpacking.ALWAYS_UNPACKED_BYTES:
+        limit = unpacking.ALWAYS_UNPACKED_BYTES // 2**20
+        raise UserError(f"{path} has to be read whole, and unpacks to more than the limit of {limit} MB. Unpack it.")
+
+
+def _require_utf8(line: str, path: Path, number: int) -> None:
     try:
         line.encode()
     except UnicodeEncodeError:
         raise UserError(
-            f"{where}: the encoding is not UTF-8 (GBK or Windows-1252, perhaps).\n"
+            f"{path}, line {number}: the encoding is not UTF-8 (GBK or Windows-1252, perhaps).\n"
             "  Save the file as UTF-8, for example with: iconv -f GBK -t UTF-8"
         ) from None

@@ -1,11 +1,14 @@
-"""The folder for what is slow to make and safe to delete: indexes of manifests, and compiled code."""
+"""The folder for what is slow to make and safe to delete: indexes, audio from parquet files, and compiled code."""
 
 import os
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from ds_train.errors import UserError
+
+_KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path:
@@ -18,3 +21,11 @@ def cache_folder() -> Path:
             if os.access(folder, os.W_OK):
                 return folder
     raise UserError("found no folder to cache in; set DS_TRAIN_CACHE")
+
+
+def remove_unused(pattern: str) -> None:
+    """Whatever uses a file touches it."""
+    for cached in cache_folder().glob(pattern):
+        with suppress(OSError):
+            if time.time() - cached.stat().st_mtime > _KEEP_UNUSED_SECONDS:
+                cached.unlink()

@@ -19,7 +19,7 @@ from ds_train.log import log
 from ds_train.metrics.meters import MetricLogger
 from ds_train.speech.decoding import SpeechDecoder, gather_transcripts
 from ds_train.speech.error_rates import Errors, character_errors, word_errors
-from ds_train.speech.sources import find_manifests
+from ds_train.speech.sources import find_paths
 from ds_train.startup.process import start_process
 from ds_train.text import json_line
 
@@ -39,7 +39,7 @@ class _Result:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.model_dir.is_dir():
         raise UserError(f"model folder not found: {arguments.model_dir}")
-    find_manifests(arguments.manifest)  # a wrong path should not have to wait for the model
+    find_paths(arguments.manifest)  # a wrong path should not have to wait for the model
 
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
         start_process(keep_freed_memory=True)

@@ -74,7 +74,8 @@ def warn_of_unknown_keys(recipe: Mapping[str, Any]) -> None:
 
 def _describe(error: ValidationError) -> str:
     problem = error.errors()[0]
-    setting = ".".join(map(str, problem["loc"][:2]))
+    depth = 3 if problem["loc"][:1] == ("dataset_conf",) else 2  # only it has sections of its own
+    setting = ".".join(map(str, problem["loc"][:depth]))
     if not isinstance(problem["input"], Mapping):
         setting += f"={problem['input']!r}"
     reason = problem["msg"].removeprefix("Value error, ")

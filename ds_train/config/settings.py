@@ -104,6 +104,10 @@ def _holds_nan(value: object) -> bool:
 Names = Annotated[list[str], BeforeValidator(_names)]
 Options = Annotated[dict[str, Any], BeforeValidator(_options)]
 _RepeatFactor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Decibels = Annotated[float, Field(ge=-100, le=200)]
+_ColumnNames = Annotated[
+    dict[Literal["source", "target", "key", "start", "end", "language"], str], BeforeValidator(_options)
+]
 _TrainingSets = Annotated[dict[Path, _RepeatFactor], BeforeValidator(_training_sets)]
 _ValidationSets = Annotated[dict[str, Path], BeforeValidator(_validation_sets)]
 _ScopePairs = Annotated[list[tuple[str, str]], BeforeValidator(_scope_pairs)]
@@ -230,11 +234,46 @@ class TrainSettings(Section):
         return self.decode or self.ranks_by_error_rate
 
 
+class ReverbSettings(Section):
+    """`dataset_conf.reverb`"""
+
+    model_config = ConfigDict(extra="forbid")
+
+    source: Path
+    probability: float = Field(default=0.5, ge=0, le=1)
+
+
+class NoiseSettings(ReverbSettings):
+    """`dataset_conf.noise`"""
+
+    snr_db: tuple[_Decibels, _Decibels] = (5, 20)
+
+    @field_validator("snr_db")
+    @classmethod
+    def _lowest_first(cls, snr_db: tuple[float, float]) -> tuple[float, float]:
+        if snr_db[0] > snr_db[1]:
+            raise ValueError("give the lowest first")
+        return snr_db
+
+
 # How utterances are filtered, batched and loaded.
 class DataSettings(Section):
     """`dataset_conf`"""
 
     index_ds: str = Field(default="IndexDSJsonl", description="The manifest reader.")
+    columns: _ColumnNames = Field(
+        default={},
+        description="A table's columns, where their names are unusual: `{source: ..., target: ...}`. Also `key`, "
+        "`start`, `end` and `language`.",
+    )
+    remeasure: bool = Field(default=False, description="Ignore the lengths in manifests, and measure the audio.")
+    noise: NoiseSettings | None = Field(
+        default=None,
+        description="Mix recorded noise into training audio: `{source: PATH, probability: 0.5, snr_db: [5, 20]}`.",
+    )
+    reverb: ReverbSettings | None = Field(
+        default=None, description="Give training audio a room's echo: `{source: PATH, probability: 0.5}`."
+    )
     batch_sampler: str = Field(
         default="BatchSampler", description="The batching rule: a stock name, or your own class."
     )
@@ -283,7 +322,7 @@ class Settings(Section):
         default=0, ge=0, description="Seeds the initial weights, the batch plan and each batch's randomness."
     )
     train_data_set_list: _TrainingSets = Field(
-        default={}, description="A manifest, a list of manifests or a Kaldi folder; or `{path: repeat factor, ...}`."
+        default={}, description="A corpus in [any format](data.md#formats); or `{path: repeat factor, ...}`."
     )
     valid_data_set_list: _ValidationSets = Field(
         default={}, description="The same for validation; or `{name: path, ...}`, of which the first ranks."

@@ -59,8 +59,8 @@ class Corpus(Generic[AnyDataset]):
         self._first_ids = [0, *accumulate(len(dataset.source_len) for dataset in datasets)]
 
         repeats = repeats or [1.0] * len(datasets)
-        pairs = zip(datasets, repeats, strict=True)
-        self.fingerprint = str([(dataset.fingerprint, float(repeat)) for dataset, repeat in pairs])
+        self._repeats = [float(repeat) for repeat in repeats]
+        self.fingerprint = self._with_repeats([dataset.fingerprint for dataset in datasets])
 
         all_slices: list[list[_Share]] = [[] for _ in range(slices)]
         for dataset, first_id, repeat in zip(datasets, self._first_ids, repeats, strict=False):
@@ -69,6 +69,10 @@ class Corpus(Generic[AnyDataset]):
                 shares.append(_Share(rows + np.int32(first_id), repeat))
         self._slices = [shares for shares in all_slices if _count_items(shares) > 0]
         self.size = sum(map(_count_items, self._slices))
+
+    @property
+    def former_fingerprint(self) -> str:
+        return self._with_repeats([dataset.former_fingerprint for dataset in self.datasets])
 
     @property
     def name(self) -> str:
@@ -110,6 +114,9 @@ class Corpus(Generic[AnyDataset]):
             for limit in dataset.filters:
                 for row in limit.rows:
                     yield LeftOut(dataset.location(int(row)), limit.reason)
+
+    def _with_repeats(self, fingerprints: list[str]) -> str:
+        return str(list(zip(fingerprints, self._repeats, strict=True)))
 
 
 def _check_repeat(dataset: Dataset, repeat: float) -> None:

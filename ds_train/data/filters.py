@@ -1,6 +1,7 @@
 """The recipe's limits on length, and the rows that each of them leaves out."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ _DEFAULT_MAX_TOTAL_LENGTH = 2200
 _DEFAULT_MAX_SAMPLER_LENGTH = 2048
 
 
-class _Limit(NamedTuple):
+class Limit(NamedTuple):
+    """One setting, and the lengths that it limits."""
+
     side: Literal["under", "over"]  # of the limit, on which a row is left out
     setting: str
     value: float
@@ -27,20 +30,23 @@ class _Limit(NamedTuple):
 
 
 def length_filters(
-    settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, *, already_filtered: bool = False
+    settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, readers_own: list[Filter] | None = None
 ) -> list[Filter]:
-    """A row is listed under the first limit that excludes it.
-
-    `already_filtered` is for a reader that applies the manifest's limits itself, which leaves only the sampler's.
-    """
+    """`readers_own` is for a reader with its own limits on a manifest, to which only the sampler's is added."""
     limits = []
-    if not already_filtered:
+    if readers_own is None:
         limits += _manifest_limits(settings, source_len, target_len)
     if settings.batch_sampler in BUFFER_SAMPLERS:
         limits.append(_sampler_limit(settings, source_len))
+    return filters_for(limits, source_len, readers_own or [])
 
+
+def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[Filter] = ()) -> list[Filter]:
+    """A row is listed under the first limit that excludes it."""
     remaining = source_len >= 0  # an item of unknown length is unreadable, and is listed as such when it is loaded
-    filters = []
+    filters = list(earlier)
+    for each in earlier:
+        remaining[each.rows] = False
     for limit in limits:
         excluded = remaining & limit.excludes()
         if excluded.any():
@@ -50,19 +56,19 @@ def length_filters(
     return filters
 
 
-def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray) -> list[_Limit]:
+def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray) -> list[Limit]:
     max_total_length = settings.max_token_length or _DEFAULT_MAX_TOTAL_LENGTH
     return [
-        _Limit("under", "min_source_length", settings.min_source_length, source_len),
-        _Limit("over", "max_source_length", settings.max_source_length, source_len),
-        _Limit("under", "min_target_length", settings.min_target_length, target_len),
-        _Limit("over", "max_target_length", settings.max_target_length, target_len),
-        _Limit("over", "max_token_length", max_total_length, source_len + target_len),
+        Limit("under", "min_source_length", settings.min_source_length, source_len),
+        Limit("over", "max_source_length", settings.max_source_length, source_len),
+        Limit("under", "min_target_length", settings.min_target_length, target_len),
+        Limit("over", "max_target_length", settings.max_target_length, target_len),
+        Limit("over", "max_token_length", max_total_length, source_len + target_len),
     ]
 
 
-def _sampler_limit(settings: DataSettings, source_len: np.ndarray) -> _Limit:
+def _sampler_limit(settings: DataSettings, source_len: np.ndarray) -> Limit:
     if settings.batch_type == "example":
         scaled_lengths = source_len / settings.length_scale_source
-        return _Limit("over", "max_token_length", settings.max_token_length or math.inf, scaled_lengths)
-    return _Limit("over", "max_token_length", settings.max_token_length or _DEFAULT_MAX_SAMPLER_LENGTH, source_len)
+        return Limit("over", "max_token_length", settings.max_token_length or math.inf, scaled_lengths)
+    return Limit("over", "max_token_length", settings.max_token_length or _DEFAULT_MAX_SAMPLER_LENGTH, source_len)

@@ -31,6 +31,10 @@ class TrainingLoader:
         self._batches_per_step = accum_grad * distributed.world_size()
 
     @property
+    def former_fingerprint(self) -> str:
+        return fingerprint_of(self.corpus.former_fingerprint, self._planner.fingerprint)
+
+    @property
     def steps_per_epoch(self) -> int:
         """In the first epoch. Another shuffle may pack into a few more or fewer."""
         return sum(math.ceil(len(plan) / self._batches_per_step) for plan in self.first_epoch_plans)

@@ -25,6 +25,11 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def host_seed() -> int:
+    """What `seed_host` was last given. Asking draws nothing."""
+    return torch.default_generator.initial_seed()
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type != "cpu":

@@ -42,10 +42,12 @@ def require_same_vocabulary(then: Fingerprints, now: Fingerprints, source: Path)
         raise UserError(f"the token list is not the one that {source} was trained with. {_HOW_TO_START_ANEW}")
 
 
-def adapt_to_changed_data(state: RunState, now: Fingerprints, slices: int) -> None:
+def adapt_to_changed_data(state: RunState, now: Fingerprints, former: Fingerprints, slices: int) -> None:
     """Forget what held only for the old data: the position within a slice, and the scores to beat."""
     then = state.fingerprints
-    if then.plan != now.plan:
+    if then.validation == former.validation:
+        now = replace(now, validation=then.validation)  # the ledger's scores are filed under it
+    if then.plan not in (now.plan, former.plan):
         if then.plan:
             _warn_of_changed_plan(state)
         if not state.due.epoch_end:

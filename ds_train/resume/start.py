@@ -26,7 +26,12 @@ class Start:
 
 
 def find_start(
-    folder: RunFolder, resume: bool | str, model: nn.Module, fingerprints: Fingerprints, slices: int
+    folder: RunFolder,
+    resume: bool | str,
+    model: nn.Module,
+    fingerprints: Fingerprints,
+    former: Fingerprints,
+    slices: int,
 ) -> Start:
     """Collective. If there is a checkpoint, its weights are loaded into the model.
 
@@ -63,7 +68,7 @@ def find_start(
         state.start_scores = {}
 
     log.info(f"resuming from {source}: {state.progress.epoch} epochs and {state.progress.step} steps are done")
-    changes.adapt_to_changed_data(state, fingerprints, slices)
+    changes.adapt_to_changed_data(state, fingerprints, former, slices)
     return Start(state, saved, source)
 
 

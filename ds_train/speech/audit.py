@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -17,8 +18,10 @@ from ds_train.data.dataset import evenly_spaced
 from ds_train.data.step_reader import StepReader
 from ds_train.log import log
 from ds_train.metrics.meters import MetricLogger
-from ds_train.speech.audio import FRAMES_PER_SECOND, BadUtterance
+from ds_train.speech.audio import FRAMES_PER_SECOND
+from ds_train.speech.clips import BadUtterance
 from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.survey import WrongLength
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
 
 SpeechCorpus = Corpus[SpeechDataset]
@@ -29,6 +32,11 @@ _UTTERANCES_LOADED = 20
 _FILES_PER_TASK = 256
 _HISTOGRAM_BINS = 8
 _HISTOGRAM_WIDTH = 40
+
+
+class _Failure(NamedTuple):
+    line: str
+    is_wrong_length: bool
 
 
 def check_data(
@@ -68,36 +76,42 @@ def _check_loading(corpus: SpeechCorpus, seed: int) -> Iterator[str]:
 
 
 def _check_audio(corpus: SpeechCorpus, max_bad_fraction: float) -> Iterator[str]:
-    unreadable = _find_unreadable(corpus)
+    failures = _find_failures(corpus)
+    too_long = [failure.line for failure in failures if failure.is_wrong_length]
+    if too_long:
+        log.info("\n    ".join([f"  longer than planned for: {len(too_long):,}", *too_long[:_UNREADABLE_LISTED]]))
+        yield f"{corpus.name}: {len(too_long):,} utterances would be skipped for a wrong length. {too_long[0]}"
+
+    unreadable = [failure.line for failure in failures if not failure.is_wrong_length]
     log.info("\n    ".join([f"  unreadable: {len(unreadable):,}", *unreadable[:_UNREADABLE_LISTED]]))
     if is_too_many(len(unreadable), corpus.size, max_bad_fraction):
         yield f"{corpus.name}: {len(unreadable):,} unreadable utterances are over dataset_conf.max_bad_fraction"
 
 
-def _find_unreadable(corpus: SpeechCorpus) -> list[str]:
+def _find_failures(corpus: SpeechCorpus) -> list[_Failure]:
     ids = corpus.usable_ids()
     threads = min(16, 2 * (os.cpu_count() or 1))
-    unreadable = []
+    failures = []
     with ThreadPoolExecutor(threads) as pool:
         tasks = []
         for first in range(0, len(ids), _FILES_PER_TASK):
             tasks.append(pool.submit(_verify_each, corpus, ids[first : first + _FILES_PER_TASK]))
         try:
             for task in _with_progress(tasks):
-                unreadable += task.result()
+                failures += task.result()
         finally:
             pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the whole corpus
-    return unreadable
+    return failures
 
 
-def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[str]:
+def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[_Failure]:
     failures = []
     for item_id in ids:
         dataset, row = corpus.find(item_id)
         try:
             dataset.verify(row)
         except BadUtterance as error:
-            failures.append(f"{dataset.location(row)}: {error}")
+            failures.append(_Failure(f"{dataset.location(row)}: {error}", isinstance(error, WrongLength)))
     return failures
 
 
@@ -138,14 +152,15 @@ def _check_overlap(training: SpeechCorpus, validation: Mapping[str, SpeechCorpus
         shared = recordings & also_trained_on
         log.info(f"\noverlap of training and {name}: {len(shared):,} utterances")
         if shared:
-            example_path, _ = min(shared)
+            example_path, *_ = min(shared)
             yield f"{len(shared):,} utterances of {name} are also in the training set, such as {example_path}"
 
 
-def _recordings(corpus: SpeechCorpus) -> Iterator[tuple[str, float]]:
-    """Each utterance's absolute path and start."""
+def _recordings(corpus: SpeechCorpus) -> Iterator[tuple[str, int, int, float]]:
+    """Each utterance's absolute path, place in that file, channel and start."""
     for dataset in corpus.datasets:
         for row in range(len(dataset)):
             clip = dataset.clip(row)
             if clip is not None:
-                yield os.path.abspath(clip.path), clip.start  # noqa: PTH100  (`resolve` would ask the disk each time)
+                path = os.path.abspath(clip.path)  # noqa: PTH100  (`resolve` would ask the disk each time)
+                yield path, clip.offset, clip.channel or 0, clip.start

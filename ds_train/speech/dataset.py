@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from ds_train.data.dataset import Filter, Location
-from ds_train.speech.audio import Clip
+from ds_train.speech.augmentation import Augmentation
+from ds_train.speech.clips import Clip
 
 
 class Index(Protocol):
@@ -26,10 +27,13 @@ class Index(Protocol):
 class SpeechDataset(ABC):
     """A `data.dataset.Dataset` over an index. A back end adds how its model wants utterances loaded and batched."""
 
+    augmentation: Augmentation | None = None  # start-up gives training sets one, and `load` applies it to the samples
+
     def __init__(self, index: Index, filters: list[Filter]) -> None:
         self.index = index
         self.name = str(index.path)
         self.fingerprint = index.fingerprint
+        self.former_fingerprint = index.fingerprint
         self.source_len = index.source_len
         self.target_len = index.target_len
         self.boundaries = index.boundaries

@@ -9,11 +9,13 @@ import numpy as np
 
 from ds_train.data.dataset import Location
 from ds_train.errors import UserError
-from ds_train.speech import index_file
-from ds_train.speech.audio import Clip
-from ds_train.speech.index_cache import open_index_file
+from ds_train.log import log
+from ds_train.speech import index_cache, index_file
+from ds_train.speech.clips import Clip
 from ds_train.speech.sources import find_manifests
-from ds_train.speech.sources.base import Utterance
+from ds_train.speech.sources.base import USUAL_OPTIONS, ReadOptions, Utterance
+
+_FOLDERS_LOGGED = 3
 
 
 class ManifestIndex:
@@ -22,12 +24,14 @@ class ManifestIndex:
     They lie in a cached file, which ranks, loader workers and later runs share through the page cache.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: ReadOptions = USUAL_OPTIONS) -> None:
         self.path = path
-        manifests = find_manifests(path)
+        self.options = options
+        manifests = find_manifests(path, options)
         self._listings = [manifest.listing for manifest in manifests]
+        self._cached = index_cache.cached_path(path, options)
         # The file stays open, so that another run may replace it in the cache.
-        self._file = open_index_file(path, manifests)
+        self._file = index_cache.open_index_file(self._cached, manifests, options)
 
         footer = index_file.read_footer(self._file)
         self.boundaries = footer["boundaries"]
@@ -37,6 +41,11 @@ class ManifestIndex:
             raise UserError(f"{path} holds no utterance")
         self.source_len = self._map_column("source_len")
         self.target_len = self._map_column("target_len")
+
+        self._folders = [manifest.folders() for manifest in manifests]
+        for folders, (_, choice) in zip(self._folders, footer["folders"], strict=True):
+            folders.choice = choice
+        self._log_folders()
 
     def __len__(self) -> int:
         return self.boundaries[-1]
@@ -49,13 +58,32 @@ class ManifestIndex:
         return index_file.decode_utterance(os.pread(self._file.fileno(), end - start, start))
 
     def location(self, row: int) -> Location:
-        return Location(self[row].key, str(self._listing_of(row)), self._read_cell("lines", row))
+        listing = self._listings[self._manifest_of(row)]
+        return Location(self[row].key, str(listing), self._read_cell("lines", row) or None)
 
     def clip(self, row: int) -> Clip:
-        return self[row].clip.located(self._listing_of(row).parent)
+        clip = self[row].clip
+        return clip._replace(path=self.locate(row, clip.path))
 
-    def _listing_of(self, row: int) -> Path:
-        return self._listings[bisect_right(self.boundaries, row) - 1]
+    def locate(self, row: int, path: str) -> str:
+        """Where a path that this row names leads."""
+        return self._folders[self._manifest_of(row)].locate(path)
+
+    def forget(self) -> None:
+        """Have the next start measure the audio again."""
+        index_cache.forget(self._cached)
+
+    def _manifest_of(self, row: int) -> int:
+        return bisect_right(self.boundaries, row) - 1
+
+    def _log_folders(self) -> None:
+        chosen = list(dict.fromkeys(folders.chosen.resolve() for folders in self._folders if folders.chosen))
+        if not chosen:
+            return
+        names = ", ".join(map(str, chosen[:_FOLDERS_LOGGED]))
+        if len(chosen) > _FOLDERS_LOGGED:
+            names += f" and {len(chosen) - _FOLDERS_LOGGED:,} more"
+        log.info(f"paths   in {self.path} start from {names}")
 
     def _map_column(self, column: str) -> np.ndarray:
         mapped = np.memmap(self._file, np.int32, "r", self._column_offsets[column], len(self))

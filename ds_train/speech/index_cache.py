@@ -1,31 +1,34 @@
-"""Keeps index files in the user's cache folder, and builds one again when its manifests have changed."""
+"""Keeps index files in the user's cache folder, and builds one again when what it was built from has changed."""
 
 import hashlib
 import os
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock
 
+from ds_train.errors import UserError
+from ds_train.log import log
 from ds_train.speech import index_file
-from ds_train.speech.audio import Clip
-from ds_train.speech.sources.base import Manifest
-from ds_train.user_cache import cache_folder
+from ds_train.speech.clips import Clip
+from ds_train.speech.measuring import UNREADABLE, Measurement, first_changed
+from ds_train.speech.sources.base import Manifest, ReadOptions
+from ds_train.user_cache import cache_folder, remove_unused
 
-_KEEP_UNUSED_SECONDS = 30 * 24 * 3600
+
+def cached_path(path: Path, options: ReadOptions) -> Path:
+    name = hashlib.sha256(os.fsencode(path.resolve()) + ascii(options).encode()).hexdigest()[:32]
+    return cache_folder() / f"{name}.index"
 
 
-def open_index_file(path: Path, manifests: list[Manifest]) -> BinaryIO:
+def open_index_file(cached: Path, manifests: list[Manifest], options: ReadOptions) -> BinaryIO:
     """Of the ranks that ask at once, one builds the file and the others wait for it."""
-    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
-    cached = cache_folder() / f"{name}.index"
-    stamp = _stamp(manifests)
     with FileLock(cached.with_suffix(".lock")):
-        if not _is_current(cached, stamp):
-            _remove_unused(cached.parent)
-            _build(cached, manifests, stamp)
+        _prepare(manifests)
+        stamp = _stamp(manifests)
+        if not _is_current(cached, stamp, manifests, options):
+            remove_unused("*.index")
+            _build(cached, manifests, stamp, options)
         cached.touch()
         file = cached.open("rb")
         if index_file.read_footer(file)["has_secrets"]:
@@ -33,19 +36,30 @@ def open_index_file(path: Path, manifests: list[Manifest]) -> BinaryIO:
         return file
 
 
+def forget(cached: Path) -> None:
+    """The next start builds it again. Those that have it open keep theirs."""
+    with FileLock(cached.with_suffix(".lock")):
+        cached.unlink(missing_ok=True)
+
+
+def _prepare(manifests: list[Manifest]) -> None:
+    for source in dict.fromkeys(manifest.source for manifest in manifests):
+        source.prepare([manifest.path for manifest in manifests if manifest.source is source])
+
+
 def _stamp(manifests: list[Manifest]) -> str:
     """Changes when any file behind the index does, or the code that reads it."""
-    entries: list[tuple] = []
+    stamp = hashlib.sha256(ascii((index_file.VERSION, cache_folder())).encode())
     for manifest in manifests:
-        entries.append((type(manifest.source).__name__, manifest.source.version))
+        stamp.update(f"{type(manifest.source).__name__} {manifest.source.version}".encode())
         for file in manifest.files():
             if file.exists():
                 stat = file.stat()
-                entries.append((str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return repr([index_file.VERSION, entries])
+                stamp.update(ascii((file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+    return stamp.hexdigest()
 
 
-def _is_current(cached: Path, stamp: str) -> bool:
+def _is_current(cached: Path, stamp: str, manifests: list[Manifest], options: ReadOptions) -> bool:
     try:
         with cached.open("rb") as file:
             footer = index_file.read_footer(file)
@@ -54,28 +68,30 @@ def _is_current(cached: Path, stamp: str) -> bool:
     if footer["stamp"] != stamp:
         return False
 
-    # Measured lengths hold only while relative paths mean the same, and unreadable files stay so.
-    if footer["cwd"] not in (None, str(Path.cwd())):
-        return False
-    lengths = (index_file.measure(Clip(*clip), Path(folder)) for clip, folder in footer["unreadable"])
-    return all(length == index_file.UNREADABLE for length in lengths)
+    # Measured lengths hold only while relative paths mean the same, and the audio stays as it was.
+    all_folders = [manifest.folders() for manifest in manifests]
+    for folders, (sample, choice) in zip(all_folders, footer["folders"], strict=True):
+        folders.choose(sample)
+        if folders.choice != choice:
+            return False
+    kept = [Measurement(manifest, Clip(*clip), frames) for manifest, clip, frames in footer["measurements"]]
+    changed = first_changed(kept, all_folders, options.raw_rate)
+    if changed and changed.frames != UNREADABLE:
+        listing = manifests[changed.manifest].listing
+        log.warning(f"{listing}: {changed.clip.name} has changed since it was measured, so all are measured again")
+    return changed is None
 
 
-def _build(cached: Path, manifests: list[Manifest], stamp: str) -> None:
+def _build(cached: Path, manifests: list[Manifest], stamp: str, options: ReadOptions) -> None:
     # One fixed name, which the lock guards: the next build overwrites what a killed one left.
     temporary = cached.with_suffix(".tmp")
     try:
         with temporary.open("wb") as file:
-            index_file.write_index(file, manifests, stamp)
+            index_file.write_index(file, manifests, stamp, options)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(cached)
+    except OSError as error:
+        raise UserError(f"cannot index {manifests[0].path}: {error}. DS_TRAIN_CACHE names the cache folder.") from error
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def _remove_unused(folder: Path) -> None:
-    for cached in folder.glob("*.index"):
-        with suppress(OSError):
-            if time.time() - cached.stat().st_mtime > _KEEP_UNUSED_SECONDS:
-                cached.unlink()

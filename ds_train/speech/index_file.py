@@ -1,29 +1,37 @@
-"""The index's file: each utterance as JSON, then `COLUMNS` one after another, a JSON footer, and the footer's size."""
+"""The index's file: each utterance as MessagePack, then `COLUMNS` one by one, a JSON footer, and the footer's size."""
 
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 from array import array
-from collections.abc import Iterable
-from pathlib import Path
-from typing import BinaryIO, TypedDict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import accumulate, islice
+from typing import IO, BinaryIO, TypedDict
 
+import msgpack
 from tqdm import tqdm
 
 from ds_train.redaction import has_secret
-from ds_train.speech.audio import BadUtterance, Clip, count_frames, duration
-from ds_train.speech.sources.base import Manifest, Utterance
+from ds_train.speech.clips import Clip
+from ds_train.speech.folders import Folders, sample_of_relative
+from ds_train.speech.measuring import Measurement, Measurer
+from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
+from ds_train.speech.sources.chats import without_paths
+from ds_train.user_cache import cache_folder
 
-VERSION = 3
-UNREADABLE = -1  # the length of a clip that has none in the manifest, and no header to take it from
+VERSION = 4
 
-# For each row: where its JSON ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
+# For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
 
+_CHUNK_ROWS = 256  # work that is done for many rows at once costs less Python for each
 _ALIGNMENT = 8
 _SIZE_BYTES = 8
 _LARGEST_SEEK = 2**40  # a damaged file's last bytes may be any number
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_KEEP_SURROGATES = "surrogatepass"  # JSON can escape half a pair
 
 
 class Footer(TypedDict):
@@ -33,41 +41,21 @@ class Footer(TypedDict):
     boundaries: list[int]  # the row at which each manifest starts, and then the number of rows
     fingerprint: str  # without paths: a corpus that has moved is the same corpus
     stamp: str  # of the manifests' files
-    cwd: str | None  # set if audio was measured by a relative path
-    unreadable: list[tuple[Clip, str]]  # what could not be measured, each with its manifest's folder
+    folders: list[tuple[list[str], int | None]]  # for each manifest, some relative paths and `Folders.choice`
+    measurements: list[Measurement]
     has_secrets: bool  # a URL holds a password or a query
 
 
-def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str) -> None:
-    footer = Footer(columns={}, boundaries=[0], fingerprint="", stamp=stamp, cwd=None, unreadable=[], has_secrets=False)
-    columns = {name: array(code) for name, code in COLUMNS.items()}
-    fingerprint = hashlib.sha256()
-    size = 0
-
-    for manifest in manifests:
-        folder = manifest.listing.parent
-        for line, utterance in _read_with_progress(manifest):
-            if "://" in utterance.clip.path and has_secret(utterance.clip.path):
-                footer["has_secrets"] = True
-            frames = utterance.frames
-            if frames is None:
-                frames = _measure_and_note(utterance.clip, folder, footer)
-            size += file.write(_as_bytes(_ENCODER.encode(utterance)))
-            fingerprint.update(_as_bytes(f"{utterance.key}\0{utterance.text}\0{frames}\0"))
-            columns["ends"].append(size)
-            columns["lines"].append(line)
-            columns["source_len"].append(frames)
-            columns["target_len"].append(utterance.text_length)
-        footer["boundaries"].append(len(columns["ends"]))
-    footer["fingerprint"] = fingerprint.hexdigest()
-
-    file.write(bytes(-size % _ALIGNMENT))
-    for name, column in columns.items():
-        footer["columns"][name] = file.tell()
-        column.tofile(file)
-    encoded_footer = json.dumps(footer).encode()
-    file.write(encoded_footer)
-    file.write(len(encoded_footer).to_bytes(_SIZE_BYTES, "little"))
+def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str, options: ReadOptions) -> None:
+    with ExitStack() as cleanup:
+        # The columns wait on disk, so that memory does not grow with the corpus.
+        columns = {name: cleanup.enter_context(tempfile.TemporaryFile(dir=cache_folder())) for name in COLUMNS}
+        writer = _Writer(file, columns, stamp, options)
+        # The bar shows only on a terminal, and only if reading takes a while.
+        with tqdm(desc="indexing", unit=" utterances", delay=2, leave=False, disable=None) as progress:
+            for manifest in manifests:
+                writer.add(manifest, progress)
+        writer.finish()
 
 
 def read_footer(file: BinaryIO) -> Footer:
@@ -78,32 +66,89 @@ def read_footer(file: BinaryIO) -> Footer:
 
 
 def decode_utterance(data: bytes) -> Utterance:
-    key, clip, *rest = json.loads(data)
+    key, clip, *rest = msgpack.unpackb(data, unicode_errors=_KEEP_SURROGATES)
     return Utterance(key, Clip(*clip), *rest)
 
 
-def measure(clip: Clip, manifest_folder: Path) -> int:
-    """Its frames, from the audio's header."""
-    try:
-        return count_frames(duration(clip.located(manifest_folder)))
-    except BadUtterance:
-        return UNREADABLE
+class _Writer:
+    def __init__(self, file: BinaryIO, columns: dict[str, IO[bytes]], stamp: str, options: ReadOptions) -> None:
+        self._file = file
+        self._columns = columns
+        self._remeasure = options.remeasure
+        self._measurer = Measurer(options.raw_rate)
+        self._pack = msgpack.Packer(unicode_errors=_KEEP_SURROGATES).pack
+        self._fingerprint = hashlib.sha256()
+        self._footer = Footer(
+            columns={}, boundaries=[0], fingerprint="", stamp=stamp, folders=[], measurements=[], has_secrets=False
+        )
+
+    def add(self, manifest: Manifest, progress: tqdm) -> None:
+        folders = manifest.folders()
+        sample: list[str] = []
+        rows = self._footer["boundaries"][-1]
+        for lines, utterances in _in_chunks(manifest.read()):
+            if folders.choice is None:
+                sample = sample_of_relative([utterance.clip.path for utterance in utterances]) or sample
+                folders.choose(sample)
+            if self._remeasure:
+                utterances = [utterance._replace(frames=None) for utterance in utterances]
+            self._write(lines, utterances, self._frames(utterances, folders))
+            rows += len(lines)
+            progress.update(len(lines))
+        self._footer["boundaries"].append(rows)
+        self._footer["folders"].append((sample, folders.choice))
+
+    def finish(self) -> None:
+        file = self._file
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        for name, column in self._columns.items():
+            self._footer["columns"][name] = file.tell()
+            column.seek(0)
+            shutil.copyfileobj(column, file)
+        self._footer["fingerprint"] = self._fingerprint.hexdigest()
+        self._footer["measurements"] = self._measurer.kept
+        footer = json.dumps(self._footer).encode()
+        file.write(footer)
+        file.write(len(footer).to_bytes(_SIZE_BYTES, "little"))
+
+    def _frames(self, utterances: Sequence[Utterance], folders: Folders) -> list[int]:
+        manifest = len(self._footer["folders"])
+        lengths = []
+        for utterance in utterances:
+            frames = utterance.frames
+            if frames is None:
+                frames = self._measurer.measure(manifest, utterance.clip, folders)
+            lengths.append(frames)
+        return lengths
+
+    def _write(self, lines: Sequence[int], utterances: Sequence[Utterance], frames: list[int]) -> None:
+        records = list(map(self._pack, utterances))
+        ends = list(accumulate(map(len, records), initial=self._file.tell()))[1:]
+        content = b"".join(records)
+        self._file.write(content)
+        if b"://" in content and any(map(_has_secret, utterances)):
+            self._footer["has_secrets"] = True
+
+        self._add_to_fingerprint(utterances, frames)
+        text_lengths = [utterance.text_length for utterance in utterances]
+        for name, values in zip(COLUMNS, (ends, lines, frames, text_lengths), strict=True):
+            self._columns[name].write(array(COLUMNS[name], values))
+
+    def _add_to_fingerprint(self, utterances: Sequence[Utterance], frames: list[int]) -> None:
+        """Stored runs hold it, so it must stay the same for the same manifest."""
+        described = [
+            f"{utterance.key}\0{utterance.text}\0{length}\0{utterance.chat and without_paths(utterance.chat)}"
+            for utterance, length in zip(utterances, frames, strict=True)
+        ]
+        self._fingerprint.update("".join(described).encode(errors=_KEEP_SURROGATES))
 
 
-def _measure_and_note(clip: Clip, manifest_folder: Path, footer: Footer) -> int:
-    """A measured length depends on more than the manifest. The footer notes on what, so that the cache can check."""
-    frames = measure(clip, manifest_folder)
-    if not Path(clip.path).is_absolute():
-        footer["cwd"] = str(Path.cwd())
-    if frames == UNREADABLE:
-        footer["unreadable"].append((clip, str(manifest_folder.resolve())))
-    return frames
+def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:
+    rows = iter(rows)
+    while chunk := list(islice(rows, _CHUNK_ROWS)):
+        lines, utterances = zip(*chunk, strict=True)
+        yield lines, utterances
 
 
-def _read_with_progress(manifest: Manifest) -> Iterable[tuple[int, Utterance]]:
-    """The bar shows only on a terminal, and only if reading takes a while."""
-    return tqdm(manifest.read(), f"indexing {manifest.path.name}", unit=" lines", delay=2, leave=False, disable=None)
-
-
-def _as_bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")  # JSON can escape half a surrogate pair
+def _has_secret(utterance: Utterance) -> bool:
+    return any(map(has_secret, [utterance.clip.path, utterance.chat, *utterance.fields.values()]))

@@ -1,4 +1,4 @@
-"""Looks at a sample of the audio behind a manifest: is it there, and do the stated lengths fit it?"""
+"""Compares an index with the audio behind it: is that there, and do the lengths fit it?"""
 
 import statistics
 
@@ -6,10 +6,14 @@ from ds_train.data.bad_data import is_too_many, too_many_error
 from ds_train.data.corpus import LeftOut
 from ds_train.data.dataset import evenly_spaced
 from ds_train.errors import UserError
-from ds_train.speech.audio import FRAMES_PER_SECOND, BadUtterance, duration, is_ours_to_read
+from ds_train.log import log
+from ds_train.speech.audio import FRAMES_PER_SECOND, duration
+from ds_train.speech.clips import BadUtterance, is_url
 from ds_train.speech.index import ManifestIndex
+from ds_train.speech.sources.chats import audio_paths
 
 _SAMPLE_SIZE = 200
+_SAMPLE_SIZE_FOR_URLS = 20
 _MARGIN_FOR_AN_UNLUCKY_SAMPLE = 0.1
 
 # A stated length over the true one. Outside this range it is wrong, and its size may tell the unit that was meant.
@@ -17,27 +21,45 @@ _LOWEST_RIGHT_RATIO = 0.4
 _HIGHEST_RIGHT_RATIO = 2.5
 _RATIO_BY_UNIT = {"seconds": 0.01, "milliseconds": 10, "samples": 160}
 _UNIT_TOLERANCE = 3.5  # 160 is for 16 kHz, and other rates should count as samples too
+_ROUNDING_FRAMES = 2
+_REMEDY = "Correct the lengths, or set dataset_conf.remeasure=true to measure the audio."
+
+
+class WrongLength(BadUtterance):
+    """The audio is longer than its batch was planned for."""
+
+
+def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> None:
+    """For audio that has been read. Training on it would break the batch's budget."""
+    frames = seconds * FRAMES_PER_SECOND
+    planned = int(index.source_len[row])
+    if frames <= planned + _ROUNDING_FRAMES:
+        return
+    if index[row].frames is None:
+        index.forget()
+        raise WrongLength(f"the audio has grown to {seconds:.2f} s since it was measured; the next start measures it")
+    if planned <= _LOWEST_RIGHT_RATIO * frames:
+        raise WrongLength(f"source_len is {planned} frames of 10 ms, for {seconds:.2f} s of audio. {_REMEDY}")
 
 
 def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
-    """Reads only headers. Stops a run that is bound to fail, or to batch by wrong lengths."""
+    """Stops a run that is bound to fail, or to batch by wrong lengths."""
     rows = evenly_spaced(len(index), _SAMPLE_SIZE)
+    if any(is_url(index[row].clip.path) for row in rows):
+        rows = evenly_spaced(len(index), _SAMPLE_SIZE_FOR_URLS)
     unreadable = []
-    ratios = {}
+    seconds = {}
     for row in rows:
-        clip = index.clip(row)
-        if not is_ours_to_read(clip.path):
+        chat = index[row].chat
+        if chat and len(audio_paths(chat)) != 1:  # its length is not one clip's
             continue
         try:
-            true_frames = duration(clip) * FRAMES_PER_SECOND
+            seconds[row] = duration(index.clip(row), index.options.raw_rate)
         except BadUtterance as error:
             unreadable.append(LeftOut(index.location(row), str(error)))
-            continue
-        if true_frames > 0:
-            ratios[row] = int(index.source_len[row]) / true_frames
 
     _refuse_too_many_unreadable(index, unreadable, len(rows), max_bad_fraction)
-    _refuse_wrong_unit(index, ratios)
+    _check_stated_lengths(index, {row: length for row, length in seconds.items() if length > 0})
 
 
 def _refuse_too_many_unreadable(
@@ -52,21 +74,30 @@ def _refuse_too_many_unreadable(
         raise too_many_error(str(index.path), count, unreadable, max_bad_fraction)
 
 
-def _refuse_wrong_unit(index: ManifestIndex, ratios: dict[int, float]) -> None:
-    wrong = {row: ratio for row, ratio in ratios.items() if not _LOWEST_RIGHT_RATIO < ratio < _HIGHEST_RIGHT_RATIO}
-    # A quarter is enough: in seconds, a length under one rounds to none, and is then measured rightly.
-    if len(wrong) <= len(ratios) / 4:
+def _check_stated_lengths(index: ManifestIndex, seconds: dict[int, float]) -> None:
+    wrong = {}
+    for row, length in seconds.items():
+        ratio = int(index.source_len[row]) / (length * FRAMES_PER_SECOND)
+        if index[row].frames is not None and not _LOWEST_RIGHT_RATIO < ratio < _HIGHEST_RIGHT_RATIO:
+            wrong[row] = ratio
+    if not wrong:
         return
+
     row = min(wrong)
+    is_chat = bool(index[row].chat)
+    name = "speech_length" if is_chat else "source_len"
+    example = f"{index.location(row)}: {name} is {index.source_len[row]} for {seconds[row]:.2f} s of audio"
+    # A quarter is enough: in seconds, a length under one rounds to none, and is then measured rightly.
+    # Some chat manifests count the model's subsampled frames, with a budget to match.
+    if len(wrong) <= len(seconds) / 4 or is_chat:
+        log.warning(f"{example}, and {len(wrong)} of {len(seconds)} sampled lengths are as wrong. {_REMEDY}")
+        return
     unit = _guess_unit(statistics.median(wrong.values()))
-    raise UserError(
-        f"{index.location(row)}: source_len is {index.source_len[row]} for {duration(index.clip(row)):.2f} s of "
-        f"audio, so lengths seem to be in {unit}.\n  source_len counts 10 ms frames. Correct it, or leave it out."
-    )
+    raise UserError(f"{example}, so lengths seem to be {unit}.\n  source_len counts 10 ms frames. {_REMEDY}")
 
 
 def _guess_unit(ratio: float) -> str:
     for unit, expected in _RATIO_BY_UNIT.items():
         if expected / _UNIT_TOLERANCE < ratio < expected * _UNIT_TOLERANCE:
-            return unit
-    return "another unit"
+            return f"in {unit}"
+    return "made up, or in another unit"

@@ -10,16 +10,18 @@ from ds_train.backends.base import Backend, SpeechModel
 from ds_train.config.engine_config import load_engine_config
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.recipe import Recipe
-from ds_train.config.settings import Settings
+from ds_train.config.settings import DataSettings, Settings
 from ds_train.data.corpus import Corpus
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.errors import UserError
 from ds_train.log import log
 from ds_train.model import hollow
+from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import SpeechDecoder
-from ds_train.speech.sources import find_manifests
+from ds_train.speech.sources import find_manifests, find_paths
+from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
@@ -85,8 +87,13 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> None:
     choose_precision(settings.train_conf, engine_config)
     if not settings.train_data_set_list:
         raise UserError("train_data_set_list is not set. Add ++train_data_set_list=<train.jsonl>.")
+    conf = settings.dataset_conf
+    may_have_own_reader = settings.trust_remote_code or conf.index_ds != DataSettings().index_ds
     for path in [*settings.train_data_set_list, *settings.valid_data_set_list.values()]:
-        find_manifests(path)
+        if may_have_own_reader:
+            find_paths(path)
+        else:
+            find_manifests(path, ReadOptions.of(conf))
 
 
 def _set_cuda_flags(settings: Settings) -> None:
@@ -108,6 +115,10 @@ def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -
 
 def _open_data(model: SpeechModel, settings: Settings) -> Data:
     datasets = [model.open_dataset(path, settings, training=True) for path in settings.train_data_set_list]
+    if settings.dataset_conf.noise or settings.dataset_conf.reverb:
+        augmentation = Augmentation(settings.dataset_conf)
+        for dataset in datasets:
+            dataset.augmentation = augmentation
     repeats = list(settings.train_data_set_list.values())
     training = Corpus(datasets, repeats, slices=settings.dataset_conf.data_split_num)
 

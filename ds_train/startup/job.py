@@ -1,7 +1,7 @@
 """Everything that a run is made of, before any of it touches the engine or the output folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import nn
@@ -86,3 +86,14 @@ class Job:
             ranking_set = next(iter(self.loaders.validation.values()))
             validation = fingerprint_of(ranking_set.corpus.fingerprint)
         return Fingerprints(plan, validation, self.vocabulary)
+
+    @property
+    def former_fingerprints(self) -> Fingerprints:
+        """What an earlier release stored for the same data."""
+        former = self.fingerprints
+        if self.loaders.training:
+            former = replace(former, plan=self.loaders.training.former_fingerprint)
+        if self.loaders.validation:
+            ranking_set = next(iter(self.loaders.validation.values()))
+            former = replace(former, validation=fingerprint_of(ranking_set.corpus.former_fingerprint))
+        return former

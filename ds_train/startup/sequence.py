@@ -45,7 +45,9 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
 
         # 2. Take the output folder, and resume from it if it has a checkpoint.
         folder = _take_output_folder(job, cleanup)
-        start = find_start(folder, train_conf.resume, job.model, job.fingerprints, job.loaders.slices)
+        start = find_start(
+            folder, train_conf.resume, job.model, job.fingerprints, job.former_fingerprints, job.loaders.slices
+        )
         state = start.state
         state.auto_batch_size = job.auto_batch_size
         _check_origins(job, start)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech.audio import BadUtterance, Clip, change_speed, read_audio
+from ds_train.speech.audio import change_speed, read_audio
+from ds_train.speech.clips import BadUtterance, Clip
 
 
 def tone(rate, seconds=1.0, hertz=440):

@@ -1,17 +1,27 @@
 """Puts our audio reader and speed perturbation behind FunASR's dataset classes."""
 
+import json
 import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from funasr.register import tables
 from funasr.utils.load_utils import load_audio_text_image_video as funasr_loader
 
-from ds_train.errors import one_line
-from ds_train.speech.audio import BadUtterance, Clip, change_speed, is_ours_to_read, read_audio
+from ds_train.speech.audio import change_speed, read_audio
+from ds_train.speech.clips import BadUtterance, Clip
+
+Listener = Callable[[np.ndarray, int], np.ndarray]
+
+_SPELT_CLIP = "ds_train.Clip"
 
 # Some datasets swallow a loading error and return None. This keeps the last one, so that the reason can be given.
 last_failure: list[BadUtterance] = []
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 class ClipPath(str):
@@ -26,10 +36,29 @@ class ClipPath(str):
         return path
 
 
+def spelt_out(clip: Clip) -> str:
+    """For a chat, whose dataset cuts the path out of a longer text. `clip_of` reads it back."""
+    if clip == Clip(clip.path):
+        return clip.path
+    return _SPELT_CLIP + json.dumps(clip)
+
+
 def clip_of(path: str) -> Clip:
     if isinstance(path, ClipPath):
         return path.clip
+    if path.startswith(_SPELT_CLIP):
+        return Clip(*json.loads(path.removeprefix(_SPELT_CLIP)))
     return Clip(path)
+
+
+@contextmanager
+def heard_through(listener: Listener) -> Iterator[None]:
+    """Within the block, `load` gives what the listener makes of the samples and their rate."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def load(source: Any, fs: int = 16000, **options: Any) -> Any:
@@ -38,26 +67,14 @@ def load(source: Any, fs: int = 16000, **options: Any) -> Any:
     if not is_audio_path:
         return funasr_loader(source, fs=fs, **options)
 
-    clip = clip_of(source)
     try:
-        if is_ours_to_read(clip.path):
-            return torch.from_numpy(read_audio(clip, fs))
-        return _load_with_funasr(clip, fs, options)
+        samples = read_audio(clip_of(source), fs)
+        if listener := _listener.get():
+            samples = listener(samples, fs)
     except BadUtterance as error:
         last_failure[:] = [error]
         raise
-
-
-def _load_with_funasr(clip: Clip, fs: int, options: dict[str, Any]) -> Any:
-    try:
-        samples = funasr_loader(clip.path, fs=fs, **options)
-    except Exception as error:  # it tries one library after another, so it can fail in any way
-        raise BadUtterance(f"FunASR cannot load the audio: {one_line(error)}") from error
-    if isinstance(samples, str):  # it hands back a path that it does not find
-        raise BadUtterance("FunASR does not find the audio")
-    if clip.end is not None:
-        samples = samples[: round(clip.end * fs)]
-    return samples[round(clip.start * fs) :]
+    return torch.from_numpy(samples)
 
 
 class SpeedPerturbation:

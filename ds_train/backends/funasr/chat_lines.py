@@ -1,4 +1,4 @@
-"""Finds the manifest's line for each chat. FunASR's readers keep no line numbers, and leave some lines out."""
+"""Finds the line of each chat, where a user's class keeps FunASR's reader, which has no line numbers."""
 
 import json
 from array import array

@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ds_train.speech.audio import BadUtterance
+from ds_train.speech.clips import BadUtterance
+from ds_train.speech.sources.chats import END, START
 
-_START = "<|startofspeech|>"
-_END = "<|endofspeech|>"
-_BETWEEN_TAGS = re.compile(f"{re.escape(_START)}(.*?){re.escape(_END)}")
-HOW_TO_NAME_AUDIO = f"write {_START}!PATH{_END}"
+_BETWEEN_TAGS = re.compile(f"{re.escape(START)}(.*?){re.escape(END)}")
+HOW_TO_NAME_AUDIO = f"write {START}!PATH{END}"
 
 
 class Turn(NamedTuple):
@@ -80,10 +79,10 @@ def require_audio(entry: Mapping[str, Any], max_turns: int | None, *, holds_one_
 
 def _require_whole_tags(turn: Turn) -> None:
     insides = _BETWEEN_TAGS.findall(turn.prompt)
-    if turn.prompt.count(_START) > len(insides):
-        raise BadUtterance(f"the audio is not read, because {_END} does not follow its path; {HOW_TO_NAME_AUDIO}")
-    if turn.prompt.count(_END) > len(insides):
-        raise BadUtterance(f"the audio is not read, because {_START} is missing; {HOW_TO_NAME_AUDIO}")
+    if turn.prompt.count(START) > len(insides):
+        raise BadUtterance(f"the audio is not read, because {END} does not follow its path; {HOW_TO_NAME_AUDIO}")
+    if turn.prompt.count(END) > len(insides):
+        raise BadUtterance(f"the audio is not read, because {START} is missing; {HOW_TO_NAME_AUDIO}")
     if len(turn.paths) < len(insides):
         raise BadUtterance(f"the audio is not read, because the ! before its path is missing; {HOW_TO_NAME_AUDIO}")
     if "" in turn.paths:

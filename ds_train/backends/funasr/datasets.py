@@ -4,61 +4,80 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from funasr.datasets.openai_datasets.datasets import OpenAIDataset
 
 from ds_train import patching
 from ds_train.backends.funasr import audio, chats, fit, internals, registry
+from ds_train.backends.funasr.chat_index import RULES_BY_MODULE, ChatIndex
 from ds_train.backends.funasr.indexes import FunasrsOwnIndex, OurIndexForFunasr, audio_of, entry_of, text_of
 from ds_train.backends.funasr.model import ModelParts
-from ds_train.backends.funasr.tokens import check_sensevoice_tags
+from ds_train.backends.funasr.tokens import LanguageTags, check_sensevoice_tags, language_in
 from ds_train.config.settings import Settings
 from ds_train.data.bad_data import is_too_many, too_many_error
 from ds_train.data.corpus import LeftOut
+from ds_train.data.dataset import Filter, evenly_spaced
 from ds_train.data.filters import length_filters
 from ds_train.errors import UserError, one_line
-from ds_train.log import quietly
-from ds_train.speech.audio import BadUtterance, Clip, is_ours_to_read
+from ds_train.log import log, quietly
+from ds_train.speech.audio import USUAL_RATE
+from ds_train.speech.clips import BadUtterance, Clip
 from ds_train.speech.dataset import Index, SpeechDataset
 from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources import find_manifests
-from ds_train.speech.survey import check_sample
+from ds_train.speech.sources import find_paths
+from ds_train.speech.sources.base import ReadOptions
+from ds_train.speech.sources.chats import audio_paths
+from ds_train.speech.survey import check_sample, require_planned_length
 
 _MODULE_OF_PLAIN_MANIFEST_READERS = "funasr.datasets.audio_datasets.index_ds"
+_ROWS_CHECKED_AT_START = 5000
 
 
 class FunasrDataset(SpeechDataset):
     """The recipe's `dataset` class on one path.
 
-    Our index takes the place of FunASR's plain manifest reader. Chat manifests, and users' own readers, keep theirs.
+    Our index takes the place of FunASR's readers. A user's reader stays, as does the reader of a user's chat dataset.
     """
 
     def __init__(self, path: Path, parts: ModelParts, settings: Settings, *, training: bool) -> None:
         conf = settings.dataset_conf
         dataset_class = registry.look_up("dataset", settings.dataset)
-        reader_class = registry.look_up("dataset_conf.index_ds", conf.index_ds)
+        reader_module = registry.look_up("dataset_conf.index_ds", conf.index_ds).__module__
         options = _dataset_options(parts, training)
+        read_options = ReadOptions.of(conf, getattr(parts.frontend, "fs", USUAL_RATE))
+        is_stock = registry.is_stock(dataset_class)  # a user's class may mean anything by `source`
+        self._languages = LanguageTags(parts.tokenizer) if parts.family.has_tags else None
 
         index: Index
-        uses_our_index = reader_class.__module__ == _MODULE_OF_PLAIN_MANIFEST_READERS
-        if uses_our_index:
-            index = ManifestIndex(path)
-            if registry.is_stock(dataset_class):  # a user's class may mean anything by `source`
+        readers_filters: list[Filter] | None = None
+        if reader_module == _MODULE_OF_PLAIN_MANIFEST_READERS:
+            index = ManifestIndex(path, read_options)
+            if is_stock:
                 check_sample(index, conf.max_bad_fraction)
-            self._dataset = _instantiate(dataset_class, path, parts, options | OurIndexForFunasr.dataset_options(index))
+            self._warn_of_unknown_language(index)
+            options |= OurIndexForFunasr.dataset_options(index, self._languages)
+            self._dataset = _instantiate(dataset_class, path, parts, options)
+        elif reader_module in RULES_BY_MODULE and is_stock:
+            utterances = ManifestIndex(path, read_options)
+            check_sample(utterances, conf.max_bad_fraction)
+            index = ChatIndex(utterances, RULES_BY_MODULE[reader_module], parts.dataset_conf)
+            readers_filters = index.filters
+            self._dataset = _instantiate(dataset_class, path, parts, options | index.dataset_options())
         else:
-            find_manifests(path)  # for its error, which is clearer than FunASR's
+            find_paths(path)  # for its error, which is clearer than FunASR's
             self._dataset = _instantiate(dataset_class, path, parts, options)
             index = FunasrsOwnIndex(path, self._dataset)
+            readers_filters = []
 
-        filters = length_filters(conf, index.source_len, index.target_len, already_filtered=not uses_our_index)
-        super().__init__(index, filters)
+        super().__init__(index, length_filters(conf, index.source_len, index.target_len, readers_filters))
+        if isinstance(index, ChatIndex):
+            self.former_fingerprint = index.former_fingerprint
         self._tokenizer = parts.tokenizer
-        self._has_tags = parts.family.has_tags
         self._accepts_empty = parts.family.accepts_empty_targets and getattr(parts.model, "predictor_bias", 1) > 0
         self._advice = fit.dataset_advice(parts.model)
         self._loads_as_stock = registry.is_stock(type(self._dataset).__getitem__)
         self._suits_model = settings.dataset == parts.family.dataset
-        if not uses_our_index:
+        if not isinstance(index, ManifestIndex):
             self._refuse_too_many_without_audio(conf.max_bad_fraction)
 
     def text(self, row: int) -> str:
@@ -89,9 +108,19 @@ class FunasrDataset(SpeechDataset):
         self._check_text(row)
         self.require_audio(row)
         audio.last_failure.clear()
-        item = self._read_item(row)
+        heard = []
+
+        def listen(samples: np.ndarray, rate: int) -> np.ndarray:
+            heard.append(rate)
+            self._require_planned_length(row, len(samples) / rate)
+            return self.augmentation(samples, rate) if self.augmentation else samples
+
+        with audio.heard_through(listen):
+            item = self._read_item(row)
         if item is not None:
             _require_speech(item)
+            if self.augmentation and not heard:
+                raise BadUtterance("noise and reverb need a dataset that reads its audio with FunASR's loader")
             return item
         if audio.last_failure:
             raise audio.last_failure[0]
@@ -107,8 +136,9 @@ class FunasrDataset(SpeechDataset):
         if not registry.is_stock(type(self._dataset)):
             return
         for path in self._audio_paths(row):
-            if path and is_ours_to_read(path):
-                audio.load(path, self._dataset.fs)
+            if path:
+                rate = self._dataset.fs
+                self._require_planned_length(row, len(audio.load(path, rate)) / rate)
 
     def require_audio(self, row: int) -> None:
         """Raise `BadUtterance` for a chat whose audio would not reach the model. A user's class has its own rules."""
@@ -121,6 +151,10 @@ class FunasrDataset(SpeechDataset):
     def entry(self, row: int) -> Mapping[str, Any]:
         """The row as the dataset class sees it. A user's class may have changed what the manifest says."""
         return entry_of(self._dataset, row)
+
+    def _require_planned_length(self, row: int, seconds: float) -> None:
+        if isinstance(self.index, ManifestIndex) and self._loads_as_stock:
+            require_planned_length(self.index, row, seconds)
 
     def _read_item(self, row: int) -> Any:
         try:
@@ -143,16 +177,19 @@ class FunasrDataset(SpeechDataset):
         return getattr(self._dataset, "multiturn_num_max", None)
 
     def _refuse_too_many_without_audio(self, max_bad_fraction: float) -> None:
-        """The chats are in memory, so all can be checked now, and not only when training meets them."""
+        """Now, and not only when training meets them."""
+        rows = np.array(evenly_spaced(len(self), _ROWS_CHECKED_AT_START), int)
+        for each in self.filters:
+            rows = np.setdiff1d(rows, each.rows)
         reasons = {}
-        for row in range(len(self)):
+        for row in rows.tolist():
             try:
                 self.require_audio(row)
             except BadUtterance as error:
                 reasons[row] = str(error)
-        if reasons and is_too_many(len(reasons), len(self), max_bad_fraction):
+        if reasons and is_too_many(len(reasons), len(rows), max_bad_fraction):
             examples = (LeftOut(self.location(row), reason) for row, reason in reasons.items())
-            raise too_many_error(self.name, f"{len(reasons):,} of {len(self):,}", examples, max_bad_fraction)
+            raise too_many_error(self.name, f"{len(reasons):,} of {len(rows):,}", examples, max_bad_fraction)
 
     def _check_text(self, row: int) -> None:
         if not isinstance(self.index, ManifestIndex):
@@ -160,8 +197,20 @@ class FunasrDataset(SpeechDataset):
         utterance = self.index[row]
         if not self._accepts_empty and not utterance.text.strip():
             raise BadUtterance("the target is empty, and this model cannot train on that")
-        if self._has_tags:
-            check_sensevoice_tags(self._tokenizer, utterance.fields)
+        if utterance.chat and len(audio_paths(utterance.chat)) != 1:
+            raise BadUtterance("this model trains on a chat only if it names exactly one audio file")
+        if self._languages:
+            check_sensevoice_tags(self._tokenizer, self._languages.added_to(utterance.fields))
+
+    def _warn_of_unknown_language(self, index: ManifestIndex) -> None:
+        if self._languages is None:
+            return
+        for row in evenly_spaced(len(index), _ROWS_CHECKED_AT_START):
+            fields = index[row].fields
+            if self._languages.is_unknown(fields):
+                problem = f"the model has no tag for the language {language_in(fields)!r}"
+                log.warning(f"{index.location(row)}: {problem}, so such lines get FunASR's default, <|zh|>")
+                return
 
 
 def _require_speech(item: Any) -> None:

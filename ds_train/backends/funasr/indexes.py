@@ -11,8 +11,9 @@ from funasr.register import tables
 
 from ds_train.backends.funasr import audio, chats
 from ds_train.backends.funasr.chat_lines import ChatLines
+from ds_train.backends.funasr.tokens import LanguageTags
 from ds_train.data.dataset import Location
-from ds_train.speech.audio import default_key
+from ds_train.speech.clips import default_key
 from ds_train.speech.index import ManifestIndex
 
 _REGISTERED_NAME = "DsTrainIndex"
@@ -21,26 +22,30 @@ _REGISTERED_NAME = "DsTrainIndex"
 class OurIndexForFunasr:
     """Our index, in the shape that FunASR's datasets expect of their `index_ds`."""
 
-    def __init__(self, path: str, ds_train_index: ManifestIndex, **_: Any) -> None:
+    def __init__(self, path: str, ds_train_index: ManifestIndex, ds_train_tags: LanguageTags | None, **_: Any) -> None:
         self._index = ds_train_index
+        self._tags = ds_train_tags
 
     @staticmethod
-    def dataset_options(index: ManifestIndex) -> dict[str, Any]:
+    def dataset_options(index: ManifestIndex, tags: LanguageTags | None) -> dict[str, Any]:
         """With these, a dataset makes this class in place of the recipe's, and hands it the index."""
-        return {"index_ds": _REGISTERED_NAME, "ds_train_index": index}
+        return {"index_ds": _REGISTERED_NAME, "ds_train_index": index, "ds_train_tags": tags}
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         utterance = self._index[row]
+        fields = utterance.fields
+        if self._tags is not None:
+            fields = self._tags.added_to(fields)
         return {
             "source": audio.ClipPath.of(self._index.clip(row)),
             "target": utterance.text,
             "prompt": "<ASR>",
             "source_len": int(self._index.source_len[row]),
             "target_len": utterance.text_length,
-            **utterance.fields,
+            **fields,
         }
 
     def get_source_len(self, item: Mapping[str, Any]) -> int:
@@ -54,7 +59,7 @@ tables.index_ds_classes[_REGISTERED_NAME] = OurIndexForFunasr
 
 
 class FunasrsOwnIndex:
-    """What a dataset has read with FunASR's own `index_ds`, as an `Index`. For chat manifests and users' classes."""
+    """What a dataset has read with FunASR's own `index_ds`, as an `Index`. For users' own classes."""
 
     def __init__(self, path: Path, dataset: Any) -> None:
         rows = range(len(dataset))

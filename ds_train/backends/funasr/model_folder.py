@@ -29,6 +29,7 @@ _KEYS_OF_ONE_RUN = """
     is_training check_latest deepspeed_config use_deepspeed
 """.split()
 _TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks effective_save_name_excludes".split()
+_DATA_KEYS_OF_ONE_RUN = ("noise", "reverb")
 # A folder records these, but a run that starts from it does not inherit them.
 _TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "compile", "profile")
 
@@ -75,6 +76,8 @@ def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
     kept = copy.deepcopy(without_keys(recipe, _KEYS_OF_ONE_RUN))
     if isinstance(kept.get("train_conf"), dict):
         kept["train_conf"] = without_keys(kept["train_conf"], _TRAIN_KEYS_OF_ONE_RUN)
+    if isinstance(kept.get("dataset_conf"), dict):
+        kept["dataset_conf"] = without_keys(kept["dataset_conf"], _DATA_KEYS_OF_ONE_RUN)
     return kept
 
 

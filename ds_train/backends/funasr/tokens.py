@@ -1,9 +1,10 @@
-"""Checks SenseVoice's tags against the tokenizer."""
+"""SenseVoice's tags: checks them against the tokenizer, and makes one of a corpus's language column."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from ds_train.speech.audio import BadUtterance
+from ds_train.speech.clips import BadUtterance
 
 # Each field's usual values, which an error suggests. Only for the last are there no others.
 _SENSEVOICE_TAGS = {
@@ -12,6 +13,52 @@ _SENSEVOICE_TAGS = {
     "event_target": "Speech BGM Applause Laughter Cry Sneeze Breath Cough Event_UNK",
     "with_or_wo_itn": "withitn woitn",
 }
+_LANGUAGE_FIELDS = ("language", "lang", "locale")
+_LANGUAGE_CODES = {
+    "chinese": "zh",
+    "mandarin": "zh",
+    "cmn": "zh",
+    "english": "en",
+    "eng": "en",
+    "cantonese": "yue",
+    "zh-hk": "yue",  # as Common Voice calls it
+    "japanese": "ja",
+    "korean": "ko",
+}
+
+
+class LanguageTags:
+    """Gives SenseVoice the language that a corpus states as `en`, `en-US` or `English`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def added_to(self, fields: dict[str, str]) -> dict[str, str]:
+        tag = self._tag(language_in(fields))
+        if tag is None:
+            return fields
+        return fields | {"text_language": tag}
+
+    def is_unknown(self, fields: Mapping[str, str]) -> bool:
+        """Whether the dataset's default takes the place of a stated language."""
+        language = language_in(fields)
+        return bool(language) and "text_language" not in fields and self._tag(language) is None
+
+    def _tag(self, language: str) -> str | None:
+        if not language:
+            return None
+        name = language.strip("<|> ").lower().replace("_", "-")
+        code = _LANGUAGE_CODES.get(name) or re.split("[- ]", name)[0]
+        tag = f"<|{code}|>"
+        return tag if _is_one_tag(self._tokenizer, tag) else None
+
+
+def language_in(fields: Mapping[str, str]) -> str:
+    """Empty where FunASR's own field has a tag already."""
+    own = fields.get("text_language", "")
+    if own.startswith("<|"):
+        return ""
+    return own or next((fields[name] for name in _LANGUAGE_FIELDS if name in fields), "")
 
 
 def check_sensevoice_tags(tokenizer: Any, fields: Mapping[str, str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ds_train.backends.funasr import audio, chats, registry
+from ds_train.backends.funasr import audio, chats, internals, registry
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
@@ -14,7 +14,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.errors import UserError
 from ds_train.log import quietly
 from ds_train.model import hollow
-from ds_train.speech.audio import BadUtterance
+from ds_train.speech.clips import BadUtterance
 
 _CHAT_ROLES = ("system", "user", "assistant")
 
@@ -28,6 +28,8 @@ class FunasrTranscriber:
         self.batch_size = batch_size if _decodes_batches(parts) else 1
         self._model: Any = parts.model
         self._family = parts.family
+        if self._family.decodes_chats:  # the model then reads the audio itself
+            internals.replace_audio_loader(type(self._model), audio.load)
         self._tokenizer = parts.tokenizer
         self._has_stock_inference = registry.is_stock(self._model.inference)
         self._sample_rate = parts.frontend.fs

@@ -1,53 +1,91 @@
 """The corpus formats. Each is a module here with one `Source`, listed in `SOURCES`."""
 
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from ds_train.errors import UserError
-from ds_train.speech.sources.base import Manifest, Source
+from ds_train.speech.clips import exists
+from ds_train.speech.folders import Folders, sample_of_relative
+from ds_train.speech.sources import shards
+from ds_train.speech.sources.base import USUAL_OPTIONS, Manifest, ReadOptions, Source
+from ds_train.speech.sources.chats import ChatSource
 from ds_train.speech.sources.json_manifest import JsonSource
+from ds_train.speech.sources.json_table import JsonTableSource
 from ds_train.speech.sources.kaldi import KaldiSource
+from ds_train.speech.sources.lhotse import LhotseSource
+from ds_train.speech.sources.nemo import NemoSource
+from ds_train.speech.sources.other_files import refuse_by_kind
+from ds_train.speech.sources.parquet import ParquetSource
+from ds_train.speech.sources.recordings import RecordingsSource
+from ds_train.speech.sources.tables import TableSource
+from ds_train.speech.sources.tars import TarSource
 from ds_train.text import read_lines, refuse_stream
 
 # The first source that recognises a path reads it, so a narrower format goes before a wider one.
-SOURCES: tuple[Source, ...] = (KaldiSource(), JsonSource())
-_DEFAULT_SOURCE = JsonSource()
+SOURCES: tuple[Source, ...] = (
+    KaldiSource(),
+    RecordingsSource(),
+    TarSource(),
+    ParquetSource(),
+    ChatSource(),
+    LhotseSource(),
+    NemoSource(),
+    JsonTableSource(),
+    JsonSource(),
+    TableSource(),
+)
+
+_LINES_THAT_CHOOSE_THE_FOLDER = 256
 
 
-def find_manifests(path: Path) -> list[Manifest]:
-    """The manifests that a path in a recipe stands for: itself, or those that it lists."""
-    path = path.expanduser()
-    if not path.exists():
-        raise UserError(f"manifest not found: {path}")
-    source = _source_of(path)
-    if source is not None:
-        return [Manifest(path, source)]
-
+def find_manifests(path: Path, options: ReadOptions = USUAL_OPTIONS) -> list[Manifest]:
+    """The manifests that a path in a recipe stands for: itself, or those that it matches, holds or lists."""
+    sources = [source.with_options(options) for source in SOURCES]
     manifests = []
-    for number, line in read_lines(path):
-        listed = _find_listed(line, path.parent)
-        if listed is None:
-            raise UserError(
-                f"{path}, line {number}: manifest not found: {line[:200]}\n"
-                "  A file that does not hold JSON is read as a list of manifests, one path a line."
-            )
-        # Lists do not nest, so the default source says what is wrong with a file in no format.
-        manifests.append(Manifest(listed, _source_of(listed) or _DEFAULT_SOURCE))
+    for each in find_paths(path):
+        manifests += _manifests_at(each, sources) or _listed_in(each, sources)
     return manifests
 
 
-def _source_of(path: Path) -> Source | None:
+def find_paths(path: Path) -> list[Path]:
+    """The path, or what it matches as a glob, whatever the format."""
+    path = path.expanduser()
+    if exists(str(path)):
+        refuse_stream(path)
+        return [path]
+    if shards.is_glob(path):
+        return shards.matching(path)
+    raise UserError(f"manifest not found: {path}")
+
+
+def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    """None for a file in no format."""
     refuse_stream(path)
-    for source in SOURCES:
+    refuse_by_kind(path, needs_text=sources[0].options.needs_text)
+    for source in sources:
         if source.recognises(path):
-            return source
-    return None
+            return [Manifest(path, source)]
+    if path.is_dir():
+        return [manifest for shard in shards.in_folder(path) for manifest in _required_at(shard, sources)]
+    return []
 
 
-def _find_listed(line: str, folder_of_list: Path) -> Path | None:
-    for path in (Path(line), folder_of_list / line):
-        try:
-            if path.exists():
-                return path
-        except (OSError, ValueError):  # a name too long, or with a NUL in it
-            continue
-    return None
+def _required_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    """Lists do not nest, so the reader of FunASR's format says what is wrong with a file in no format."""
+    return _manifests_at(path, sources) or [Manifest(path, JsonSource())]
+
+
+def _listed_in(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    folders = Folders(path, [Path(), path.parent])
+    folders.choose(sample_of_relative(line for _, line in islice(read_lines(path), _LINES_THAT_CHOOSE_THE_FOLDER)))
+    manifests = []
+    for number, line in read_lines(path):
+        listed = folders.locate(line)
+        if not exists(listed):
+            raise UserError(
+                f"{path}, line {number}: manifest not found: {line[:200]}\n"
+                "  A file that holds neither JSON nor a table with a known header is read as a list of manifests."
+            )
+        manifests += _required_at(Path(listed), sources)
+    return manifests

@@ -1,12 +1,16 @@
 """All that a corpus format has to provide. The index, lengths, batching and checks are shared."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ds_train.speech.audio import Clip
+from ds_train.config.settings import DataSettings
+from ds_train.speech.audio import USUAL_RATE
+from ds_train.speech.clips import Clip
+from ds_train.speech.folders import Folders
 
 
 class Utterance(NamedTuple):
@@ -17,13 +21,33 @@ class Utterance(NamedTuple):
     text: str
     frames: int | None  # of 10 ms; None where the corpus does not say, and then the audio is measured
     text_length: int  # in words or characters, for the limits on length
-    fields: dict[str, str]  # what else a model may want, such as the language
+    fields: dict[str, str]  # what else the corpus says of it, such as the language
+    chat: str = ""  # a chat manifest's whole record, as JSON; the rest then describes its first audio
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What decides, beside the files, what an index holds."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    remeasure: bool = False
+    raw_rate: int = USUAL_RATE  # of audio without a header
+    needs_text: bool = True  # noise has none
+
+    @classmethod
+    def of(cls, settings: DataSettings, raw_rate: int = USUAL_RATE) -> "ReadOptions":
+        columns = {str(role): name for role, name in sorted(settings.columns.items())}
+        return cls(columns, settings.remeasure, raw_rate)
+
+
+USUAL_OPTIONS = ReadOptions()
 
 
 class Source(ABC):
     """Reads one corpus format."""
 
     version = 1  # raise it when `read` gives something else for the same files, so that cached indexes are rebuilt
+    options = USUAL_OPTIONS
 
     @abstractmethod
     def recognises(self, path: Path) -> bool:
@@ -31,18 +55,30 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
-        """Each utterance with its line number. A mistake is a `UserError` that names the file and the line.
+        """Each utterance with its line number, or 0. A mistake is a `UserError` that names the file and the line.
 
         `text.read_lines` reads a text file however it was saved, and `rows.utterance_from` checks a row.
         """
 
     def listing(self, path: Path) -> Path:
-        """The file whose lines `read` numbers. Relative audio paths are also looked for beside it."""
+        """The file whose lines `read` numbers."""
         return path
+
+    def usual_folders(self, path: Path) -> list[Path]:
+        """Where the format's relative paths start. The current folder and those above the listing are tried next."""
+        return [Path(), self.listing(path).parent]
 
     def files(self, path: Path) -> list[Path]:
         """Every file that `read` may read. The index is built again when one of them changes, comes or goes."""
         return [path]
+
+    def prepare(self, paths: list[Path]) -> None:  # noqa: B027  (most sources need nothing)
+        """Make what the clips need beside these files. It runs at every start, whether or not `read` does."""
+
+    def with_options(self, options: ReadOptions) -> "Source":
+        source = copy.copy(self)
+        source.options = options
+        return source
 
 
 @dataclass(frozen=True)
@@ -55,6 +91,9 @@ class Manifest:
     @property
     def listing(self) -> Path:
         return self.source.listing(self.path)
+
+    def folders(self) -> Folders:
+        return Folders(self.listing, self.source.usual_folders(self.path))
 
     def files(self) -> list[Path]:
         return self.source.files(self.path)

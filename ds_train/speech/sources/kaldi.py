@@ -1,4 +1,4 @@
-"""A Kaldi data folder: wav.scp, text, and optionally segments."""
+"""A Kaldi data folder: wav.scp, text, and optionally segments. `clips` reads an entry of an archive."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,29 +24,28 @@ class KaldiSource(Source):
     """Given as the folder, or as its wav.scp."""
 
     def recognises(self, path: Path) -> bool:
-        return path.is_dir() or path.name == _RECORDINGS
+        return path.name.removesuffix(".gz") == _RECORDINGS or _file(path, _RECORDINGS).exists()
 
     def listing(self, path: Path) -> Path:
-        folder = _folder(path)
-        if (folder / _SEGMENTS).exists():
-            return folder / _SEGMENTS
-        return folder / _RECORDINGS
+        segments = _file(_folder(path), _SEGMENTS)
+        if segments.exists():
+            return segments
+        return _file(_folder(path), _RECORDINGS)
 
     def files(self, path: Path) -> list[Path]:
-        return [_folder(path) / name for name in (_RECORDINGS, _TEXTS, _SEGMENTS)]
+        return [_file(_folder(path), name) for name in (_RECORDINGS, _TEXTS, _SEGMENTS)]
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         folder = _folder(path)
-        for name in (_RECORDINGS, _TEXTS):
-            if not (folder / name).is_file():
-                raise UserError(f"{folder} is a folder without {name}. Give a manifest, or a Kaldi data folder.")
-        recordings = _read_table(folder / _RECORDINGS)
-        texts = _read_table(folder / _TEXTS)
-        _refuse_commands(recordings, folder / _RECORDINGS)
+        recordings = _read_table(_file(folder, _RECORDINGS))
+        _refuse_commands(recordings, _file(folder, _RECORDINGS))
 
         listing = self.listing(path)
-        has_segments = listing.name == _SEGMENTS
+        has_segments = listing.name.startswith(_SEGMENTS)
         utterances = _read_table(listing) if has_segments else recordings
+        texts = dict.fromkeys(utterances, _Entry(0, ""))
+        if self.options.needs_text:
+            texts = _read_texts(folder)
         for key, (line, value) in utterances.items():
             where = f"{listing}, line {line}"
             if key not in texts:
@@ -60,9 +59,22 @@ class KaldiSource(Source):
 
 
 def _folder(path: Path) -> Path:
-    if path.name == _RECORDINGS:
-        return path.parent
-    return path
+    if path.is_dir():
+        return path
+    return path.parent
+
+
+def _file(folder: Path, name: str) -> Path:
+    gzipped = folder / f"{name}.gz"
+    if gzipped.exists() and not (folder / name).exists():
+        return gzipped
+    return folder / name
+
+
+def _read_texts(folder: Path) -> dict[str, _Entry]:
+    if not _file(folder, _TEXTS).is_file():
+        raise UserError(f"{folder} is a folder without {_TEXTS}. Give a manifest, or a Kaldi data folder.")
+    return _read_table(_file(folder, _TEXTS))
 
 
 def _read_table(path: Path) -> dict[str, _Entry]:

@@ -1,13 +1,13 @@
 """Checks one row of a corpus, and makes an utterance of it. A source only has to give its rows these keys:
 
-    source, target           the audio's path and the transcript, as strings; only these two are needed
+    source, target           the audio's path and the transcript; only these two are needed
     key                      by default the audio file's stem, which all spans of one file share
     start, end               a span of the file, in seconds
-    source_len               the length in 10 ms frames; without it or `end`, the audio is measured
+    offset, duration         the same in NeMo's words; `duration` alone is no span
+    source_len               the length in 10 ms frames; without it or a span's end, the audio is measured
     target_len               the length in words or characters
-    any of `_FIELDS`         strings that are passed on to the model's dataset
 
-Other keys are dropped. A number may be given as a string.
+Other keys that hold text or a number become the utterance's fields. A number may be given as a string.
 """
 
 import json
@@ -16,12 +16,17 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.errors import UserError, closest
-from ds_train.speech.audio import Clip, count_frames, default_key
+from ds_train.speech.audio import count_frames
+from ds_train.speech.clips import Clip, default_key
 from ds_train.speech.sources.base import Utterance
 
 MAX_NUMBER = 2**31 - 1
+SPAN_KEYS = frozenset(["start", "end", "offset", "duration"])
 
-_FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_itn")
+_USUAL_KEYS = frozenset(["key", "source", "target", "source_len", "target_len"])
+_OWN_KEYS = _USUAL_KEYS | SPAN_KEYS
+# FunASR's datasets read these, so anything but text in them is a mistake.
+_FUNASR_FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_itn")
 
 
 def utterance_from(row: Any, file: Path, line: int) -> Utterance:
@@ -29,73 +34,35 @@ def utterance_from(row: Any, file: Path, line: int) -> Utterance:
     try:
         return _parse(row)
     except ValueError as error:
-        raise UserError(f"{file}, line {line}: {error}") from None
+        raise mistake(file, line, error) from None
+    except RecursionError:
+        raise mistake(file, line, "nested too deeply") from None
 
 
-def _parse(row: Any) -> Utterance:
-    if not isinstance(row, dict):
-        raise ValueError('expected an object such as {"source": "a.wav", "target": "text"}')
-    path = _text(row, "source").strip()
-    text = _text(row, "target").replace("\xa0", " ")
-    if path.endswith("|"):
-        raise ValueError(f"{row.get('key', 'source')} is a command, and commands are never run: {path[:200]}")
-    # The AISHELL recipes rely on this.
-    if "aishell" in path and row.get("text_language") != "en":
-        text = text.replace(" ", "")
-
-    clip = _clip(row, path)
-    frames = _frames(row, clip)
-    text_length = _text_length(row, text)
-    if row.get("key") is None:
-        key = default_key(path)
-    else:
-        key = _text(row, "key")
-    fields = {name: _text(row, name) for name in _FIELDS if row.get(name) is not None}
-    return Utterance(key, clip, text, frames, text_length, fields)
+def mistake(file: Path, line: int, problem: object) -> UserError:
+    if line == 0:
+        return UserError(f"{file}: {problem}")
+    return UserError(f"{file}, line {line}: {problem}")
 
 
-def _clip(row: dict[str, Any], path: str) -> Clip:
-    start = _number(row, "start") or 0.0
-    end = _number(row, "end")
-    if end is not None and end <= start:
-        raise ValueError(f"end ({end}) must be later than start ({start})")
-    return Clip(path, start, end)
-
-
-def _frames(row: dict[str, Any], clip: Clip) -> int | None:
-    """A length of zero counts as not given."""
-    stated = _number(row, "source_len")
-    # A length beside a span may be the whole recording's, so it is not used.
-    if clip.end is not None:
-        return count_frames(clip.end - clip.start) or None
-    if clip.start > 0 or stated is None:
-        return None
-    return int(stated) or None
-
-
-def _text_length(row: dict[str, Any], text: str) -> int:
-    stated = _number(row, "target_len")
-    if stated is not None:
-        return int(stated)
-    if " " in text:
-        return len(text.split())
-    return len(text)
-
-
-def _text(row: dict[str, Any], name: str) -> str:
+def text_in(row: dict[str, Any], name: str) -> str:
     value = row.get(name)
-    if isinstance(value, str):
+    if type(value) is str:
         return value
+    if type(value) is int:
+        return str(value)
     if name in row:
-        raise ValueError(f"{name} must be text, not {json.dumps(value, ensure_ascii=False)[:80]}")
+        raise ValueError(f"{name} must be text, not {json.dumps(value, ensure_ascii=False, default=repr)[:80]}")
     match = closest(name, [key for key in row if key != f"{name}_len"])
     if match:
         raise ValueError(f'"{name}" is missing; found "{match}"')
     raise ValueError(f'"{name}" is missing; found {list(row)[:10]}')
 
 
-def _number(row: dict[str, Any], name: str) -> float | None:
+def number_in(row: dict[str, Any], name: str) -> float | None:
     value = row.get(name)
+    if type(value) is int and 0 <= value <= MAX_NUMBER:
+        return value
     if value is None or value == "":
         return None
     number = _as_float(value)
@@ -104,11 +71,72 @@ def _number(row: dict[str, Any], name: str) -> float | None:
     return number
 
 
+def count_words(text: str) -> int:
+    """Or characters, in a text without spaces."""
+    if " " in text:
+        return len(text.split())
+    return len(text)
+
+
+def fields_of(row: dict[str, Any]) -> dict[str, str]:
+    fields = {}
+    for name, value in row.items():
+        if name in _FUNASR_FIELDS and value is not None:
+            fields[name] = text_in(row, name)
+        elif name not in _OWN_KEYS and isinstance(value, str | int | float) and value != "":
+            fields[name] = str(value)
+    return fields
+
+
+def _parse(row: Any) -> Utterance:
+    """This runs for each of millions of lines, so a row with only the usual keys takes a short way."""
+    if not isinstance(row, dict):
+        raise ValueError('expected an object such as {"source": "a.wav", "target": "text"}')
+    path = text_in(row, "source").strip()
+    text = text_in(row, "target").replace("\xa0", " ")
+    if path.endswith("|"):
+        raise ValueError(f"{row.get('key', 'source')} is a command, and commands are never run: {path[:200]}")
+    # The AISHELL recipes rely on this.
+    if "aishell" in path and row.get("text_language") != "en":
+        text = text.replace(" ", "")
+
+    key = default_key(path) if row.get("key") is None else text_in(row, "key")
+    frames = int(number_in(row, "source_len") or 0) or None  # a length of zero counts as not given
+    text_length = number_in(row, "target_len")
+    if text_length is None:
+        text_length = count_words(text)
+    if _USUAL_KEYS.issuperset(row):
+        return Utterance(key, Clip(path), text, frames, int(text_length), {})
+
+    clip = _clip(row, path)
+    # A length beside a span may be the whole recording's, so it is not used.
+    if clip.end is not None:
+        frames = count_frames(clip.end - clip.start) or None
+    elif clip.start > 0:
+        frames = None
+    return Utterance(key, clip, text, frames, int(text_length), fields_of(row))
+
+
+def _clip(row: dict[str, Any], path: str) -> Clip:
+    start = number_in(row, "start")
+    end = number_in(row, "end")
+    if start is None and end is None:
+        start = number_in(row, "offset")
+        if start is not None and (seconds := number_in(row, "duration")):
+            end = start + seconds
+    start = float(start or 0)
+    if end is None:
+        return Clip(path, start)
+    if end <= start:
+        raise ValueError(f"end ({end}) must be later than start ({start})")
+    return Clip(path, start, float(end))
+
+
 def _as_float(value: Any) -> float:
     """NaN for anything that is not a number."""
     if isinstance(value, bool):
         return math.nan
     try:
         return float(value)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         return math.nan

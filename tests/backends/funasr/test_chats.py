@@ -53,7 +53,7 @@ def failures_by_line(path, dataset, index_ds):
     from ds_train.backends.funasr.backend import FunasrModel
     from ds_train.config.parsing import parse_settings
     from ds_train.config.recipe import load_recipe
-    from ds_train.speech.audio import BadUtterance
+    from ds_train.speech.clips import BadUtterance
 
     rates = ["++dataset_conf.audio_adaptor_downsample_rate=2", "++dataset_conf.audio_encoder_downsample_rate=4"]
     classes = [f"++dataset={dataset}", f"++dataset_conf.index_ds={index_ds}", "++dataset_conf.max_bad_fraction=1"]

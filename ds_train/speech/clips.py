@@ -1,0 +1,159 @@
+"""Where an utterance's audio is, and how to get at its bytes."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import requests
+
+from ds_train.errors import RunError, one_line
+from ds_train.redaction import redacted
+
+# For telling audio among other files. What a manifest names is read whatever its suffix.
+AUDIO_SUFFIXES = frozenset(
+    ".3gp .aac .aif .aiff .amr .ape .au .caf .flac .m4a .mka .mp3 .mp4 .oga .ogg .opus .pcm .sph .wav "
+    ".webm .wma".split()
+)
+
+_MAX_DOWNLOAD_BYTES = 2**30
+_DOWNLOAD_TIMEOUT_SECONDS = 60
+_IN_KALDI_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
+_KALDI_HEADER_BYTES = 16
+
+
+class BadUtterance(RunError):
+    """One utterance cannot be used. The run goes on without it."""
+
+
+class Clip(NamedTuple):
+    """An audio file, or a range of bytes that holds one, with a span of it in seconds."""
+
+    path: str  # or a URL, or `file.ark:OFFSET`
+    start: float = 0.0
+    end: float | None = None
+    channel: int | None = None  # None: the mean of all
+    offset: int = 0
+    size: int | None = None  # None: the whole file
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        if self.size is None:
+            return self.path
+        return f"{self.path}, at byte {self.offset}"
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def has_audio_suffix(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in AUDIO_SUFFIXES  # noqa: PTH122  (several times as fast)
+
+
+def default_key(path: str) -> str:
+    """The file's stem. Nothing of a URL's password or query may get into it."""
+    if is_url(path):
+        path = redacted(path).partition("?")[0]
+    return Path(path).stem
+
+
+def exists(path: str) -> bool:
+    """False too for a name that is too long, or has a NUL in it."""
+    entry = _IN_KALDI_ARCHIVE.fullmatch(path)
+    return os.path.exists(path) or bool(entry and os.path.exists(entry[1]))  # noqa: PTH110
+
+
+def open_bytes(clip: Clip) -> BinaryIO:
+    """The audio file, as if it stood alone."""
+    if clip.path.startswith(("http://", "https://")):
+        return _download(clip.path)
+    try:
+        entry = _IN_KALDI_ARCHIVE.fullmatch(clip.path)
+        if entry and not Path(clip.path).exists():
+            return _open_kaldi_entry(clip, _require_file(entry[1]), int(entry[2]))
+        path = _require_file(clip.path)
+        if clip.size is None:
+            return path.open("rb")
+        return io.BufferedReader(_ByteRange(path, clip.offset, clip.size))
+    except (OSError, ValueError) as error:
+        raise BadUtterance(f"not a readable audio file: {clip.name} ({one_line(error)})") from error
+
+
+def _require_file(name: str) -> Path:
+    path = Path(name)
+    if not path.is_file():
+        message = f"audio file not found: {name}"
+        if not path.is_absolute():
+            message += " (looked in the current folder, and beside the manifest and above it)"
+        raise BadUtterance(message)
+    if path.stat().st_size == 0:
+        raise BadUtterance(f"audio file is empty: {name}")
+    return path
+
+
+def _download(url: str) -> BinaryIO:
+    content = io.BytesIO()
+    try:
+        with requests.get(url, stream=True, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
+            response.raise_for_status()
+            for block in response.iter_content(2**20):
+                content.write(block)
+                if content.tell() > _MAX_DOWNLOAD_BYTES:
+                    raise BadUtterance(f"audio is larger than the limit of 1 GB for a URL: {url}")
+    except (requests.RequestException, ValueError) as error:
+        raise BadUtterance(f"cannot download {url} ({one_line(error)})") from error
+    content.seek(0)
+    return content
+
+
+def _open_kaldi_entry(clip: Clip, archive: Path, offset: int) -> BinaryIO:
+    """Kaldi stores a WAV as it is. kaldiio stores other audio after `AUDIO`, the width of a size, and that size."""
+    with archive.open("rb") as file:
+        file.seek(offset)
+        header = file.read(_KALDI_HEADER_BYTES)
+    if header.startswith(b"RIFF"):
+        size = 8 + int.from_bytes(header[4:8], "little")
+    elif header.startswith(b"AUDIO") and len(header) == _KALDI_HEADER_BYTES:
+        audio_start = 6 + header[5]
+        size = int.from_bytes(header[6:audio_start], "little")
+        offset += audio_start
+    else:
+        kinds = {b"PKL": "a pickle, which is never loaded", b"NPY": "an array", b"\0B": "features"}
+        found = next((kind for mark, kind in kinds.items() if header.startswith(mark)), "no entry")
+        raise BadUtterance(f"the archive holds no audio at {clip.path}, but {found}")
+    return io.BufferedReader(_ByteRange(archive, offset, size))
+
+
+class _ByteRange(io.RawIOBase):
+    """A part of a file, as a file. Only what is asked for is read, so a span of a long recording stays cheap."""
+
+    def __init__(self, path: Path, offset: int, size: int) -> None:
+        self._file = path.open("rb", buffering=0)
+        self._offset = offset
+        self._size = max(0, min(size, path.stat().st_size - offset))
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, distance: int, whence: int = os.SEEK_SET) -> int:
+        origin = (0, self._position, self._size)[whence]
+        self._position = max(0, origin + distance)
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        left = max(0, self._size - self._position)
+        count = os.preadv(self._file.fileno(), [memoryview(buffer)[:left]], self._offset + self._position)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()

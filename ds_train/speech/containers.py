@@ -1,0 +1,96 @@
+"""Decodes with PyAV, for what libsndfile cannot read. The length is counted, since these headers are often wrong."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import BinaryIO
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.recording import require_span_inside, require_within_limit, to_mono
+
+# FFmpeg also reads playlists, and would open the files and URLs that one names.
+_CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,w64,wav,wv"
+_SECONDS_TO_SETTLE = 1.0  # a decoder's first frames after a seek are not right
+_TOLERATED_MISSING_SECONDS = 0.5
+_HIGHEST_USUAL_RATE = 48000  # at a higher one the limit on length is lower, to hold the same memory
+
+
+@contextmanager
+def open_container(clip: Clip, file: BinaryIO) -> Iterator["ContainerRecording"]:
+    file.seek(0)
+    try:
+        container = av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise BadUtterance(f"not a readable audio file: {clip.name}") from error
+    with container:
+        try:
+            yield ContainerRecording(clip, container)
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise BadUtterance(f"audio is damaged or cut short: {clip.name}") from error
+
+
+class ContainerRecording:
+    """A `Recording` of a container's first audio stream. It can be counted or read, once."""
+
+    def __init__(self, clip: Clip, container: InputContainer) -> None:
+        if not container.streams.audio:
+            raise BadUtterance(f"the file holds no audio: {clip.name}")
+        self._clip = clip
+        self._container = container
+        self._stream = container.streams.audio[0]
+        self._stream.codec_context.thread_count = 1
+        self._frames = container.decode(self._stream)
+        first_frame = next(self._frames, None)
+        if first_frame is None:
+            raise BadUtterance(f"not a readable audio file: {clip.name}")
+        self._first_frame = first_frame
+        self.rate = first_frame.sample_rate
+
+    def count(self) -> int:
+        return sum(map(len, self._blocks_of_the_span()))
+
+    def read(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.float32), *self._blocks_of_the_span()])
+
+    def _blocks_of_the_span(self) -> Iterator[np.ndarray]:
+        clip = self._clip
+        first = round(clip.start * self.rate)
+        last = math.inf if clip.end is None else round(clip.end * self.rate)
+        as_float = av.AudioResampler("fltp")
+        position, frames = self._frames_from_before(clip.start)
+        for frame in chain.from_iterable(map(as_float.resample, frames)):
+            block = to_mono(clip, frame.to_ndarray().T)
+            yield block[max(0, first - position) : int(min(len(block), last - position))]
+            position += len(block)
+            if position >= last:
+                return
+            require_within_limit(clip, (position - first) / min(self.rate, _HIGHEST_USUAL_RATE))
+        self._require_whole(position / self.rate)
+        require_span_inside(clip, position / self.rate)
+
+    def _frames_from_before(self, seconds: float) -> tuple[int, Iterator[av.AudioFrame]]:
+        """With the number of the sample that they start at."""
+        origin = self._first_frame.time
+        time_base = self._stream.time_base
+        if seconds <= _SECONDS_TO_SETTLE or origin is None or time_base is None:
+            return 0, chain([self._first_frame], self._frames)
+
+        self._container.seek(int((origin + seconds - _SECONDS_TO_SETTLE) / time_base), stream=self._stream)
+        frames = self._container.decode(self._stream)
+        frame = next(frames, None)
+        if frame is None or frame.time is None or frame.time - origin > seconds:
+            raise BadUtterance(f"the span from {seconds} s is outside the audio, or cannot be found: {self._clip.name}")
+        return round((frame.time - origin) * self.rate), chain([frame], frames)
+
+    def _require_whole(self, decoded_seconds: float) -> None:
+        """Of these containers, only MP4 always states the true length."""
+        stream = self._stream
+        if "mp4" not in self._container.format.name or not stream.duration or not stream.time_base:
+            return
+        if decoded_seconds < stream.duration * stream.time_base - _TOLERATED_MISSING_SECONDS:
+            raise BadUtterance(f"audio is cut short: {self._clip.name}")

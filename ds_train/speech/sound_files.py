@@ -1,0 +1,108 @@
+"""Decodes with libsndfile, which is quick, takes the length from the header, and seeks exactly."""
+
+import re
+from typing import BinaryIO
+
+import numpy as np
+import soundfile
+
+from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.recording import require_span_inside, require_within_limit, to_mono
+
+# A writer that streams cannot go back to fill in a WAV's size, and leaves a huge one.
+_UNKNOWN_SIZE = 0x7FFF0000
+_UNKNOWN_FRAMES = 2**62
+_TOLERATED_MISSING_BYTES = 1024
+_TOLERATED_MISSING_SECONDS = 0.1
+_INT16_TO_FLOAT = 2.0**-15
+_ID3_HEADER_BYTES = 10
+_XING_SEARCH_BYTES = 64
+
+
+def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.SoundFile | None:
+    """None where libsndfile cannot read the file, or would only guess its length."""
+    if clip.path.lower().endswith(".pcm"):
+        return soundfile.SoundFile(file, samplerate=raw_rate, channels=1, subtype="PCM_16", format="RAW")
+    if _is_mp3_without_length(file):
+        return None
+    is_whole_file = getattr(file, "name", None) == clip.path
+    try:
+        sound = soundfile.SoundFile(clip.path if is_whole_file else file)  # by its path, it needs no calls to Python
+    except (soundfile.SoundFileError, TypeError, ValueError):
+        return None
+    if sound.frames >= _UNKNOWN_FRAMES:
+        sound.close()
+        return None
+    return sound
+
+
+def _is_mp3_without_length(file: BinaryIO) -> bool:
+    """An MP3 states its length in its first frame, if at all. That frame follows the tags."""
+    start = file.read(_XING_SEARCH_BYTES)
+    if start.startswith(b"ID3") and len(start) >= _ID3_HEADER_BYTES:
+        tag_bytes = sum(byte << shift for byte, shift in zip(start[6:10], (21, 14, 7, 0), strict=True))
+        file.seek(_ID3_HEADER_BYTES + tag_bytes)
+        start = file.read(_XING_SEARCH_BYTES)
+    file.seek(0)
+    is_mpeg_frame = int.from_bytes(start[:2], "big") >= 0xFFE0
+    return is_mpeg_frame and b"Xing" not in start and b"Info" not in start
+
+
+class SoundFileRecording:
+    """A `Recording` that libsndfile has opened."""
+
+    def __init__(self, clip: Clip, sound: soundfile.SoundFile) -> None:
+        self.rate: int = sound.samplerate
+        self._clip = clip
+        self._sound = sound
+        require_span_inside(clip, sound.frames / self.rate)
+        self._first = round(clip.start * self.rate)
+
+    def count(self) -> int:
+        last = self._sound.frames
+        if self._clip.end is not None:
+            last = min(last, round(self._clip.end * self.rate))
+        return last - self._first
+
+    def read(self) -> np.ndarray:
+        clip = self._clip
+        count = self.count()
+        require_within_limit(clip, count / self.rate)
+        try:
+            self._go_to_the_span()
+            samples = self._read_float32(count)
+        except soundfile.SoundFileError as error:
+            raise BadUtterance(f"audio is damaged or cut short: {clip.name}") from error
+
+        lacks_samples = len(samples) < count - _TOLERATED_MISSING_SECONDS * self.rate
+        runs_to_the_end = clip.end is None
+        if lacks_samples or (runs_to_the_end and self._is_cut_short()):
+            raise BadUtterance(f"audio is cut short: {clip.name}")
+        return to_mono(clip, samples)
+
+    def _go_to_the_span(self) -> None:
+        if self._sound.seekable():
+            self._sound.seek(self._first)
+        else:  # as with GSM
+            self._sound.read(self._first, dtype="int16")
+
+    def _read_float32(self, count: int) -> np.ndarray:
+        # For PCM_16 the numbers are the same, but numpy converts them several times as fast as libsndfile.
+        if self._sound.subtype == "PCM_16":
+            integers = self._sound.read(count, dtype="int16", always_2d=True)
+            return np.multiply(integers, _INT16_TO_FLOAT, dtype=np.float32)
+        return self._sound.read(count, dtype="float32", always_2d=True)
+
+    def _is_cut_short(self) -> bool:
+        """libsndfile reads what is left of a truncated WAV or Ogg without an error, but notes it in its log."""
+        notes = self._sound.extra_info
+        is_truncated_ogg = "lacks an end-of-stream bit" in notes and "Junk after the last page" in notes
+        if is_truncated_ogg:
+            return True
+
+        wav_sizes = re.search(r"data\s*: (\d+) \(should be (\d+)\)", notes)
+        if wav_sizes is None:
+            return False
+        declared_bytes = int(wav_sizes[1])
+        actual_bytes = int(wav_sizes[2])
+        return actual_bytes + _TOLERATED_MISSING_BYTES < declared_bytes < _UNKNOWN_SIZE

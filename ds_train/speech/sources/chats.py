@@ -1,0 +1,87 @@
+"""Chat manifests, as Fun-ASR-Nano and LLM-ASR train on: JSON objects with `messages`, whose text names the audio."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ds_train.speech.clips import Clip, default_key
+from ds_train.speech.sources.base import Source, Utterance
+from ds_train.speech.sources.json_rows import first_row, read_rows
+from ds_train.speech.sources.rows import count_words, fields_of, mistake, number_in
+
+START = "<|startofspeech|>"
+END = "<|endofspeech|>"
+AUDIO = re.compile(f"(?<={re.escape(START)}!).*?(?={re.escape(END)})")
+
+_LENGTHS = ("speech_length", "text_length")
+
+
+class ChatSource(Source):
+    """Whether a chat's audio reaches the model depends on the dataset, so the back end checks that."""
+
+    def recognises(self, path: Path) -> bool:
+        row = first_row(path)
+        return "messages" in row and "source" not in row
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        for number, record in read_rows(path, fraction=float):
+            try:
+                utterance = _parse(record)
+            except ValueError as error:
+                raise mistake(path, number, error) from None
+            except RecursionError:
+                raise mistake(path, number, "nested too deeply") from None
+            yield number, utterance
+
+
+def audio_paths(chat: str) -> list[str]:
+    return [path for message in json.loads(chat)["messages"] for path in AUDIO.findall(message["content"])]
+
+
+def without_paths(chat: str) -> str:
+    return AUDIO.sub("", chat)
+
+
+def _parse(record: Any) -> Utterance:
+    if not isinstance(record, dict) or not isinstance(record.get("messages"), list):
+        raise ValueError('expected an object with a list of "messages"')
+    messages = [_checked(message) for message in record["messages"]]
+    paths = [path for message in messages for path in AUDIO.findall(message["content"])] or [""]
+
+    # Some manifests give a list, with a value for each turn.
+    firsts = {name: _first(record.get(name)) for name in ("key", *_LENGTHS)}
+    frames = int(number_in(firsts, "speech_length") or 0) or None
+    if frames is None and not any("ofspeech|>" in message["content"] for message in messages):
+        frames = 0
+    answers = [message["content"] for message in messages if message["role"] == "assistant"]
+    text_length = int(number_in(firsts, "text_length") or sum(map(count_words, answers)))
+
+    key = str(firsts["key"] or default_key(paths[-1]))
+    fields = fields_of({name: value for name, value in record.items() if name not in _LENGTHS})
+    chat = json.dumps(record | {"messages": messages}, ensure_ascii=False, sort_keys=True)
+    return Utterance(key, Clip(paths[0]), _answer_to_first_audio(messages), frames, text_length, fields, chat)
+
+
+def _checked(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict) or "role" not in message or "content" not in message:
+        raise ValueError('each message needs a "role" and a "content"')
+    if type(message["content"]) not in (str, int):
+        raise ValueError(f"a message's content must be text, not {json.dumps(message['content'])[:80]}")
+    return message | {"content": str(message["content"])}
+
+
+def _first(value: Any) -> Any:
+    if isinstance(value, list):
+        return next(iter(value), None)
+    return value
+
+
+def _answer_to_first_audio(messages: list[dict[str, Any]]) -> str:
+    has_heard = False
+    for message in messages:
+        if has_heard and message["role"] == "assistant":
+            return message["content"]
+        has_heard = has_heard or bool(AUDIO.search(message["content"]))
+    return ""

@@ -1,0 +1,65 @@
+"""Hugging Face's parquet files, whose audio column is a struct of `bytes` and `path`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from ds_train.speech.sources import parquet_audio
+from ds_train.speech.sources.base import Source, Utterance
+from ds_train.speech.sources.columns import Columns
+from ds_train.speech.sources.parquet_file import ParquetTable
+from ds_train.speech.sources.rows import SPAN_KEYS, mistake
+from ds_train.text import MAX_LINE_CHARACTERS, head
+
+
+class ParquetSource(Source):
+    """A row cannot be read without its row group, so clips point into a copy of the audio, which `prepare` makes."""
+
+    def recognises(self, path: Path) -> bool:
+        return path.is_file() and (path.suffix.lower() == ".parquet" or head(path).startswith("PAR1\x15"))
+
+    def usual_folders(self, path: Path) -> list[Path]:
+        return [path.parent]
+
+    def prepare(self, paths: list[Path]) -> None:
+        copies = []
+        for path in paths:
+            with ParquetTable(path) as table:
+                _, audio = self._find_columns(table)
+                if table.holds_bytes(audio):
+                    copies.append(parquet_audio.AudioCopy(path, audio, table.unpacked_bytes(audio)))
+        parquet_audio.make_missing(copies)
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        with ParquetTable(path) as table:
+            columns, audio = self._find_columns(table)
+            columns.warn_of_names_not_found(path)
+            copied: Iterator[Any] = repeat(None)
+            if table.holds_bytes(audio):
+                copied = parquet_audio.AudioCopy(path, audio, table.unpacked_bytes(audio)).clips()
+
+            for number, (cells, clip) in enumerate(zip(table.rows_without_bytes(), copied, strict=False), start=1):
+                row = columns.row(cells)
+                if len(str(row.get("target"))) > MAX_LINE_CHARACTERS:
+                    raise mistake(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+                if clip is None:
+                    yield number, columns.utterance(row, path, number)
+                    continue
+                # Times beside embedded audio tell where it was cut from.
+                row = {name: value for name, value in row.items() if name not in SPAN_KEYS}
+                row["source"] = row.get("source") or f"{path.stem}-{number}.audio"
+                yield number, columns.utterance(row, path, number)._replace(clip=clip)
+
+    def _find_columns(self, table: ParquetTable) -> tuple[Columns, str]:
+        """With the name of the audio's. A column that holds audio wins over one that only names a file."""
+        options = self.options
+        embedded = [name for name in table.names if table.holds_bytes(name)]
+        if len(embedded) == 1 and options.columns.get("source") not in table.names:
+            options = replace(options, columns={**options.columns, "source": embedded[0]})
+        try:
+            columns = Columns(table.names, options)
+        except ValueError as error:
+            raise mistake(table.path, 0, error) from None
+        return columns, table.names[columns.keys.index("source")]
