@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, islice
 from typing import IO, BinaryIO, TypedDict
@@ -71,7 +71,7 @@ def decode_utterance(data: bytes) -> Utterance:
 
 
 class _Writer:
-    def __init__(self, file: BinaryIO, columns: dict[str, IO[bytes]], stamp: str, options: ReadOptions) -> None:
+    def __init__(self, file: BinaryIO, columns: Mapping[str, IO[bytes]], stamp: str, options: ReadOptions) -> None:
         self._file = file
         self._columns = columns
         self._remeasure = options.remeasure

@@ -105,7 +105,7 @@ def _to_first_dot(name: str) -> str:
 
 
 def _list_members(path: Path, file: BinaryIO) -> list[_Member]:
-    members = {}
+    members: dict[str, _Member] = {}
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for entry in archive:
