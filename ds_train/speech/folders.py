@@ -40,14 +40,17 @@ class Folders:
                 self.choice = number
 
     def locate(self, path: str) -> str:
-        """A path that is not found stays as it is, for the error to quote."""
+        """A path that is not found is given as it would be in the folder, for the error to quote."""
         if is_url(path) or (path.startswith("/") and "\\" not in path):
             return path
-        for folder in self._searched():
+        searched = self._searched()
+        for folder in searched:
             found = _find(path, folder)
             if found is not None:
                 return found
-        return path
+        if Path() in searched:
+            return path
+        return str(searched[0] / path)
 
     def _candidates(self) -> list[Path]:
         own_folder = Path(os.path.abspath(self._listing.parent))  # noqa: PTH100  (`resolve` would follow a link away)

@@ -167,7 +167,7 @@ def lhotse(folder, rows):
     return gzipped(write_lines(folder / "cuts.jsonl", cuts))
 
 
-def kaldi_archive(folder, rows):
+def kaldi_archive(folder, rows, only_wav=False):
     """Half as Kaldi writes audio, and half as kaldiio does."""
     entries = []
     with (folder / "wav.ark").open("wb") as archive:
@@ -175,7 +175,7 @@ def kaldi_archive(folder, rows):
             archive.write(f"{row['key']} ".encode())
             entries.append(f"{row['key']} wav.ark:{archive.tell()}\n")
             flac = as_flac(row)
-            archive.write(audio_bytes(row) if number % 2 else b"AUDIO\3" + len(flac).to_bytes(3, "little") + flac)
+            archive.write(audio_bytes(row) if only_wav or number % 2 else b"AUDIO\3" + len(flac).to_bytes(3, "little") + flac)
     (folder / "wav.scp").write_text("".join(entries))
     (folder / "text").write_text("".join(f"{row['key']} {row['target']}\n" for row in rows))
     gzipped(folder / "text")
