@@ -39,6 +39,7 @@ bench: $(READY) $(VENV)/torchaudio
 	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.steps
 	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.throughput $(ARGS)
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.shards
 	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.sharding
 
 docs: $(READY)

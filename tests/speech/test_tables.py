@@ -96,6 +96,8 @@ def test_common_voices_quotes(tmp_path):
     written = ['"Open', '"Whole."', '"Hi," he said.', '"""Hi,"" he said."']
     table = "client_id\tpath\tsentence\n" + "".join(f"c\ta.mp3\t{sentence}\n" for sentence in written)
     assert [text for _, text, _ in read(tmp_path, table, "train.tsv")] == [*written[:3], '"Hi," he said.']
+    all_quoted = saved([["client_id", "path", "sentence"], ["c", "a.mp3", "Hi"]], delimiter="\t", quoting=csv.QUOTE_ALL)
+    assert read(tmp_path, all_quoted, "train.tsv") == [("a.mp3", "Hi", {"client_id": "c"})]
 
 
 @given(

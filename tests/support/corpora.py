@@ -175,7 +175,9 @@ def kaldi_archive(folder, rows, only_wav=False):
             archive.write(f"{row['key']} ".encode())
             entries.append(f"{row['key']} wav.ark:{archive.tell()}\n")
             flac = as_flac(row)
-            archive.write(audio_bytes(row) if only_wav or number % 2 else b"AUDIO\3" + len(flac).to_bytes(3, "little") + flac)
+            archive.write(
+                audio_bytes(row) if only_wav or number % 2 else b"AUDIO\3" + len(flac).to_bytes(3, "little") + flac
+            )
     (folder / "wav.scp").write_text("".join(entries))
     (folder / "text").write_text("".join(f"{row['key']} {row['target']}\n" for row in rows))
     gzipped(folder / "text")

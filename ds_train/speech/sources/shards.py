@@ -9,7 +9,7 @@ from ds_train import unpacking
 from ds_train.errors import UserError
 
 # Archives come first, since they often have lists or indexes beside them.
-_KINDS_OF_SHARD = ((".tar", ".tgz"), (".parquet",), (".jsonl",), (".tsv",), (".csv",), (".json",))
+_KINDS_OF_SHARD = ((".tar", ".tgz"), (".parquet",), (".arrow",), (".jsonl",), (".tsv",), (".csv",), (".json",))
 _SPLITS = frozenset("train training dev val valid validation test eval validated invalidated other".split())
 
 

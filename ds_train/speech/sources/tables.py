@@ -96,10 +96,11 @@ def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[tuple[int,
     """A row is a line, so a quote that is never closed swallows nothing."""
     is_common_voice = "client_id" in header.names
     for number, line in enumerate(lines, start=header.line + 1):
+        all_are_quoted = line.startswith('"')
         cells = []
         for cell in map(str.strip, line.split("\t")):
             # Common Voice writes a sentence as it is. Its older releases quote one that holds quotes, and double those.
-            is_literal = is_common_voice and '""' not in cell
+            is_literal = is_common_voice and not all_are_quoted and '""' not in cell
             cells.append(cell if is_literal else _unquoted(cell).strip())
         yield number, cells
 
