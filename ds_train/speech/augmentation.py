@@ -1,5 +1,6 @@
 """Adds a room's echo and recorded noise to training audio, before any back end computes its features."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ds_train.config.settings import DataSettings
 from ds_train.data.seeds import derive_seed, host_seed
 from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.log import log, warn_once
 from ds_train.speech.audio import FRAMES_PER_SECOND, duration, read_audio
 from ds_train.speech.clips import BadUtterance, Clip
 from ds_train.speech.index import ManifestIndex
@@ -24,9 +25,9 @@ class Augmentation:
         self._noise = settings.noise
         self._reverb = settings.reverb
         if self._noise:
-            self._noises = _Recordings("dataset_conf.noise", self._noise.source)
+            self._noises = _Recordings("dataset_conf.noise", self._noise.source, settings)
         if self._reverb:
-            self._rooms = _Recordings("dataset_conf.reverb", self._reverb.source)
+            self._rooms = _Recordings("dataset_conf.reverb", self._reverb.source, settings)
 
     def __call__(self, samples: np.ndarray, rate: int) -> np.ndarray:
         # A generator of its own leaves dither and SpecAugment as they are. The length tells a chat's clips apart.
@@ -65,10 +66,11 @@ def _power(samples: np.ndarray) -> float:
 class _Recordings:
     """The audio of a folder or a manifest, to draw from. Each recording is as likely as any other."""
 
-    def __init__(self, setting: str, source: Path) -> None:
+    def __init__(self, setting: str, source: Path, settings: DataSettings) -> None:
         self._setting = setting
+        options = replace(ReadOptions.of(settings), remeasure=True, needs_text=False)
         try:
-            self._index = ManifestIndex(source, ReadOptions(remeasure=True, needs_text=False))
+            self._index = ManifestIndex(source, options)
         except UserError as error:
             raise UserError(f"{setting}.source: {error}") from error
         self._rows = np.flatnonzero(self._index.source_len >= 0)
@@ -98,10 +100,12 @@ class _Recordings:
         return self._index.clip(row), int(self._index.source_len[row]) / FRAMES_PER_SECOND
 
     def _read(self, clip: Clip, rate: int) -> np.ndarray:
+        """A damaged recording gives silence, which changes nothing: the utterance itself is sound."""
         try:
             samples = read_audio(clip, rate, min_seconds=0)
         except BadUtterance as error:
-            raise BadUtterance(f"{self._setting}: {error}") from error
+            warn_once(f"{self._setting} is left out where it draws this recording: {error}")
+            samples = np.empty(0, np.float32)
         if len(samples) == 0:
             return np.zeros(1, np.float32)
         return samples

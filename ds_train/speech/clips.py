@@ -14,7 +14,7 @@ from ds_train.redaction import redacted
 # For telling audio among other files. What a manifest names is read whatever its suffix.
 AUDIO_SUFFIXES = frozenset(
     ".3gp .aac .aif .aiff .amr .ape .au .caf .flac .m4a .mka .mp3 .mp4 .oga .ogg .opus .pcm .sph .wav "
-    ".webm .wma".split()
+    ".wave .webm .wma .wv".split()
 )
 
 _MAX_DOWNLOAD_BYTES = 2**30

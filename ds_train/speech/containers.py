@@ -34,6 +34,18 @@ def open_container(clip: Clip, file: BinaryIO) -> Iterator["ContainerRecording"]
             raise BadUtterance(f"audio is damaged or cut short: {clip.name}") from error
 
 
+def count_mp3_seconds(mp3: BinaryIO) -> float:
+    """From its frames, without decoding them. 0 if it has none."""
+    try:
+        with av.open(mp3, "r", format="mp3", metadata_errors="ignore") as container:
+            packets = container.demux(audio=0)
+            return float(sum(packet.duration * packet.time_base for packet in packets if packet.duration))
+    except (av.FFmpegError, OSError, ValueError, IndexError):
+        return 0
+    finally:
+        mp3.seek(0)
+
+
 class ContainerRecording:
     """A `Recording` of a container's first audio stream. It can be counted or read, once."""
 
@@ -44,7 +56,7 @@ class ContainerRecording:
         self._container = container
         self._stream = container.streams.audio[0]
         self._stream.codec_context.thread_count = 1
-        self._frames = container.decode(self._stream)
+        self._frames = self._decode()
         first_frame = next(self._frames, None)
         if first_frame is None:
             raise BadUtterance(f"not a readable audio file: {clip.name}")
@@ -56,6 +68,14 @@ class ContainerRecording:
 
     def read(self) -> np.ndarray:
         return np.concatenate([np.empty(0, np.float32), *self._blocks_of_the_span()])
+
+    def _decode(self) -> Iterator[av.AudioFrame]:
+        for packet in self._container.demux(self._stream):
+            try:
+                yield from self._stream.decode(packet)
+            except av.InvalidDataError:
+                if self._container.format.name != "mp3":  # which may have tags between its frames
+                    raise
 
     def _blocks_of_the_span(self) -> Iterator[np.ndarray]:
         clip = self._clip
@@ -81,7 +101,7 @@ class ContainerRecording:
             return 0, chain([self._first_frame], self._frames)
 
         self._container.seek(int((origin + seconds - _SECONDS_TO_SETTLE) / time_base), stream=self._stream)
-        frames = self._container.decode(self._stream)
+        frames = self._decode()
         frame = next(frames, None)
         if frame is None or frame.time is None or frame.time - origin > seconds:
             raise BadUtterance(f"the span from {seconds} s is outside the audio, or cannot be found: {self._clip.name}")

@@ -20,17 +20,24 @@ _XING_SEARCH_BYTES = 64
 
 
 def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.SoundFile | None:
-    """None where libsndfile cannot read the file, or would only guess its length."""
+    """None where libsndfile cannot read the file, or does not know its length."""
     if clip.path.lower().endswith(".pcm"):
         return soundfile.SoundFile(file, samplerate=raw_rate, channels=1, subtype="PCM_16", format="RAW")
+    counted_seconds = None
     if _is_mp3_without_length(file):
-        return None
+        from ds_train.speech.containers import count_mp3_seconds  # FFmpeg's libraries are large
+
+        counted_seconds = count_mp3_seconds(file)
     is_whole_file = getattr(file, "name", None) == clip.path
     try:
         sound = soundfile.SoundFile(clip.path if is_whole_file else file)  # by its path, it needs no calls to Python
     except (soundfile.SoundFileError, TypeError, ValueError):
         return None
-    if sound.frames >= _UNKNOWN_FRAMES:
+
+    # For such an MP3 it guesses from the file's size and the first frame's bit rate, and reads no further than that.
+    seconds = sound.frames / sound.samplerate
+    guesses_wrongly = counted_seconds is not None and abs(seconds - counted_seconds) > _TOLERATED_MISSING_SECONDS
+    if guesses_wrongly or sound.frames >= _UNKNOWN_FRAMES:
         sound.close()
         return None
     return sound

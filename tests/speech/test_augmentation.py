@@ -67,6 +67,13 @@ def test_reverb_is_a_convolution_that_keeps_the_timing_and_the_power(tmp_path):
     np.testing.assert_allclose(result, expected * SPEECH.std() / expected.std(), atol=1e-4)
 
 
+def test_a_damaged_recording_leaves_the_speech_as_it_is(noises):
+    path = noises / "deeper/short.wav"
+    path.write_bytes(path.read_bytes()[:5000])
+    always = {"source": path, "probability": 1}
+    assert np.array_equal(under_each_seed(augmentation(noise=always, reverb=always), 1)[0], SPEECH)
+
+
 @pytest.mark.parametrize("name", ["m.jsonl", "m.csv", "m.list", "wav.scp"])
 def test_a_manifest_of_noise_needs_no_text(noises, name):
     file = "deeper/short.wav"

@@ -79,6 +79,14 @@ def test_the_whole_is_read_its_length_is_true_and_a_span_is_the_same_as_in_the_w
         read_audio(Clip(path, 5, 9), RATE)
 
 
+def test_mp3_files_that_were_joined_with_their_tags_are_read_to_the_end(tmp_path):
+    path = tmp_path / "a.mp3"
+    encode(path, "mp3", "libmp3lame", piped=True)
+    assert duration(Clip(str(path))) == soundfile.info(path).duration, "stored runs know it by this length"
+    path.write_bytes(path.read_bytes() * 2)
+    assert len(read_audio(Clip(str(path)), RATE)) / RATE == pytest.approx(12, abs=0.3)
+
+
 def test_an_m4a_that_is_cut_short_is_not_taken_for_a_whole_one(tmp_path):
     path = tmp_path / "a.m4a"
     with av.open(str(path), "w", "mp4", options={"movflags": "faststart"}) as output:

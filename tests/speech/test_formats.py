@@ -124,6 +124,21 @@ def test_a_folder_of_several_splits_is_refused(tmp_path, names):
         ManifestIndex(tmp_path)
 
 
+def test_a_stray_file_in_a_folder_is_never_taken_for_the_corpus(tmp_path, rows):
+    write_lines(tmp_path / "rejected.jsonl", rows[:1])
+    assert len(ManifestIndex(corpora.audio_folder(tmp_path, rows))) == len(rows)
+    (tmp_path / "metadata.csv").rename(tmp_path / "all.csv")
+    with pytest.raises(UserError, match=r"several kinds of file: all\.csv, rejected\.jsonl"):
+        ManifestIndex(tmp_path)
+
+
+def test_a_field_that_names_a_web_page_does_not_keep_the_index_from_the_cache(tmp_path, rows, monkeypatch):
+    monkeypatch.setenv("DS_TRAIN_CACHE", str(tmp_path / "cache"))
+    ManifestIndex(write_lines(tmp_path / "m.jsonl", [rows[0] | {"url": "https://host/watch?v=s3cr3t"}]))
+    [cached] = tmp_path.glob("cache/*.index")
+    assert b"s3cr3t" not in cached.read_bytes()
+
+
 def test_a_new_shard_is_noticed(tmp_path, rows):
     write_lines(tmp_path / "1.jsonl", rows[:2])
     assert len(ManifestIndex(tmp_path / "*.jsonl")) == 2

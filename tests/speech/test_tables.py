@@ -45,6 +45,10 @@ SPELLINGS = {
     "other case and spaces": saved([[" AUDIO ", "Text", "Speaker"], *ROWS]),
     "empty columns": saved([["", *row, "", ""] for row in [HEADER, *ROWS]], delimiter="\t"),
     "joined files": saved([HEADER, *ROWS[:1]]).encode("utf-8-sig") + saved([HEADER, *ROWS[1:]]).encode("utf-8-sig"),
+    "a name with a comma and a line break": saved(
+        [["audio", "size,\nkB", *HEADER[1:]], *([row[0], "", *row[1:]] for row in ROWS)]
+    ),
+    "a separator after each row": saved([HEADER, *([*row, ""] for row in ROWS)]),
     "protected zeros": saved([HEADER, ["a.wav", '="007"', "Ann"], *ROWS[1:]]),
     "a text of two lines": saved([HEADER, *ROWS]).replace("one, two", "one,\ntwo"),
 }
@@ -68,10 +72,14 @@ def test_every_spelling_reads_as_the_clean_table(tmp_path, spelling, name):
         ("path,text\na.wav,one, two", "line 2: 3 cells under 2 columns"),
         ('path,text\na.wav,"one\nb.wav,two\n', "line 2: a quote is not closed"),
         ('path,text\na.wav,"one\nb.wav,two"\n', "line 2: a quote is not closed"),
+        ("path,text,,\na.wav,one, two", "line 2: 3 cells under 2 columns"),
+        ("path,text,notes\na.wav,1,\nb.wav,one, two,", "line 3: 4 cells under 3 columns"),
+        ('path\ttext\tspeaker\na.wav\t"one\ntwo"\tAnn', "line 2: a quote is not closed"),
+        ("path,text,from,end\na.wav,1,2,3", "no column for the start of a span"),
         ("path,text\na.wav,1\n,2", "line 3: the audio is missing from column path"),
         ("path\ttext\na.wav", "line 2: the text is missing"),
         ("path,text\na.wav,1.38E+10", "line 2: a spreadsheet has rounded"),
-        ("path\ttext\tstart\na.wav\t1\t1,500", "start must be a number"),
+        ("path\ttext\tstart\tend\na.wav\t1\t1,500\t2", "start must be a number"),
         ("path,text\na.wav,café".encode("cp1252"), "line 2: the encoding is not UTF-8"),
     ],
     ids=lambda value: "",
@@ -90,6 +98,21 @@ def test_columns_are_named_by_the_setting_which_also_wins_over_a_usual_name(tmp_
 def test_a_span_may_have_decimal_commas(tmp_path):
     (tmp_path / "a.csv").write_text("file;text;start;end\na.wav;1;0,5;1,750")
     assert ManifestIndex(tmp_path / "a.csv")[0].clip[1:3] == (0.5, 1.75)
+
+
+@pytest.mark.parametrize(
+    ("names", "cells"),
+    [
+        ("start,duration", "8,1.5"),
+        ("offset,end", "8,9.5"),
+        ("begin_time,end_time", "8,9.5"),
+        ("Start (s),End (s)", "8,9.5"),
+        ("offset,duration,start_time,end_time", "8,1.5,0.2,1.3"),
+    ],
+)
+def test_each_way_to_write_a_span(tmp_path, names, cells):
+    (tmp_path / "a.csv").write_text(f"file,text,{names}\na.wav,1,{cells}")
+    assert ManifestIndex(tmp_path / "a.csv")[0].clip[1:3] == (8, 9.5)
 
 
 def test_common_voices_quotes(tmp_path):

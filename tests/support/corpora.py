@@ -187,6 +187,7 @@ def kaldi_archive(folder, rows, only_wav=False):
 def parquet(folder, rows):
     """The first row of each file has only a path."""
     (folder / "data").mkdir()
+    (folder / "dataset_infos.json").write_text('{"default": {}}')
     for number, shard in in_shards(rows, 15):
         lines = [
             {

@@ -9,7 +9,7 @@ from typing import Any
 from ds_train.speech.clips import Clip, default_key
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.json_rows import first_row, read_rows
-from ds_train.speech.sources.rows import count_words, fields_of, mistake, number_in
+from ds_train.speech.sources.rows import count_words, fields_of, mistake, number_in, without_secrets
 
 START = "<|startofspeech|>"
 END = "<|endofspeech|>"
@@ -23,7 +23,7 @@ class ChatSource(Source):
 
     def recognises(self, path: Path) -> bool:
         row = first_row(path)
-        return "messages" in row and "source" not in row
+        return "messages" in row and not {"source", "target"} <= row.keys()
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         for number, record in read_rows(path, fraction=float):
@@ -52,6 +52,8 @@ def _parse(record: Any) -> Utterance:
 
     # Some manifests give a list, with a value for each turn.
     firsts = {name: _first(record.get(name)) for name in ("key", *_LENGTHS)}
+    if firsts["speech_length"] == -1:  # FunASR's mark for a length that is not known
+        del firsts["speech_length"]
     frames = int(number_in(firsts, "speech_length") or 0) or None
     if frames is None and not any("ofspeech|>" in message["content"] for message in messages):
         frames = 0
@@ -59,8 +61,9 @@ def _parse(record: Any) -> Utterance:
     text_length = int(number_in(firsts, "text_length") or sum(map(count_words, answers)))
 
     key = str(firsts["key"] or default_key(paths[-1]))
-    fields = fields_of({name: value for name, value in record.items() if name not in _LENGTHS})
-    chat = json.dumps(record | {"messages": messages}, ensure_ascii=False, sort_keys=True)
+    texts = {name: without_secrets(value) for name, value in record.items() if isinstance(value, str)}
+    fields = fields_of({name: value for name, value in texts.items() if name not in _LENGTHS})
+    chat = json.dumps(record | texts | {"messages": messages}, ensure_ascii=False, sort_keys=True)
     return Utterance(key, Clip(paths[0]), _answer_to_first_audio(messages), frames, text_length, fields, chat)
 
 

@@ -17,10 +17,10 @@ _USUAL_NAMES = {
         "source",
         "file recording clip 音频",
     ),
-    "target": ("text txt sentence transcript transcription", "target", "normalized_text wrd words label 文本"),
+    "target": ("text txt sentence transcript transcription", "target", "normalized_text wrd words 文本"),
     "key": ("key", "utt_id utterance_id uttid utt", "id"),
-    "start": ("start", "start_time"),
-    "end": ("end", "end_time", "stop"),
+    "start": ("start", "start_time begin begin_time start_s start_sec start_seconds"),
+    "end": ("end", "end_time end_s end_sec end_seconds", "stop"),
     "language": ("language", "lang", "locale"),
 }
 _MEANINGS = {"source": "audio", "target": "text"}
@@ -39,8 +39,10 @@ class Columns:
             self._take_named(key)
         if "source" in self._names and "target" in self._names:  # FunASR's own pair
             self._positions = {key: self._names.index(key) for key in _MEANINGS} | self._positions
+        has_nemos_span = "offset" in self._names and "duration" in self._names
         for key in _USUAL_NAMES:
-            self._take_usual(key)
+            if not (has_nemos_span and key in ("start", "end")):
+                self._take_usual(key)
         self._require("source")
         if options.needs_text:
             self._require("target")
@@ -108,4 +110,5 @@ class AmbiguousColumns(ValueError):
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    """`Start (s)` becomes `start_s`."""
+    return re.sub(r"[\s()-]+", "_", name.lower()).strip("_")

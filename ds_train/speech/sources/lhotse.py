@@ -35,6 +35,8 @@ class LhotseSource(Source):
 
     def _parts_of(self, cut: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int | None]]:
         """A row for each supervision, with its channel in the file."""
+        if not self.options.needs_text and "sources" in cut:  # a recording, as corpora of noise have them
+            cut = cut | {"start": 0, "channel": cut["sources"][0]["channels"][0], "supervisions": [], "recording": cut}
         _require_plain_audio(cut)
         supervisions = cut["supervisions"]
         if not self.options.needs_text:

@@ -3,7 +3,7 @@
     source, target           the audio's path and the transcript; only these two are needed
     key                      by default the audio file's stem, which all spans of one file share
     start, end               a span of the file, in seconds
-    offset, duration         the same in NeMo's words; `duration` alone is no span
+    offset, duration         in place of those; `duration` alone is no span
     source_len               the length in 10 ms frames; without it or a span's end, the audio is measured
     target_len               the length in words or characters
 
@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.errors import UserError, closest
+from ds_train.redaction import redacted
 from ds_train.speech.audio import count_frames
-from ds_train.speech.clips import Clip, default_key
+from ds_train.speech.clips import Clip, default_key, is_url
 from ds_train.speech.sources.base import Utterance
 
 MAX_NUMBER = 2**31 - 1
@@ -84,8 +85,13 @@ def fields_of(row: dict[str, Any]) -> dict[str, str]:
         if name in _FUNASR_FIELDS and value is not None:
             fields[name] = text_in(row, name)
         elif name not in _OWN_KEYS and isinstance(value, str | int | float) and value != "":
-            fields[name] = str(value)
+            fields[name] = without_secrets(str(value))
     return fields
+
+
+def without_secrets(text: str) -> str:
+    """An index that holds a URL's query is not cached, and many corpora say which web page a recording is from."""
+    return redacted(text) if is_url(text) else text
 
 
 def _parse(row: Any) -> Utterance:
@@ -120,10 +126,10 @@ def _parse(row: Any) -> Utterance:
 def _clip(row: dict[str, Any], path: str) -> Clip:
     start = number_in(row, "start")
     end = number_in(row, "end")
-    if start is None and end is None:
+    if start is None:
         start = number_in(row, "offset")
-        if start is not None and (seconds := number_in(row, "duration")):
-            end = start + seconds
+    if end is None and start is not None and (seconds := number_in(row, "duration")):
+        end = start + seconds
     start = float(start or 0)
     if end is None:
         return Clip(path, start)

@@ -2,14 +2,24 @@
 
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ds_train import unpacking
 from ds_train.errors import UserError
 
-# Archives come first, since they often have lists or indexes beside them.
-_KINDS_OF_SHARD = ((".tar", ".tgz"), (".parquet",), (".arrow",), (".jsonl",), (".tsv",), (".csv",), (".json",))
+_ARCHIVES = (".tar", ".tgz", ".parquet", ".arrow")
+_TEXTS = (".jsonl", ".tsv", ".csv")
+# Archives come first, since they often have lists beside them. A `.json` is seldom a manifest.
+_SEARCHES = (
+    ("metadata.*", _TEXTS),
+    ("*", _ARCHIVES),
+    ("*", _TEXTS),
+    ("**/metadata.*", _TEXTS),
+    ("**/*", _ARCHIVES),
+    ("**/*", _TEXTS),
+    ("*", (".json",)),
+)
 _SPLITS = frozenset("train training dev val valid validation test eval validated invalidated other".split())
 
 
@@ -26,14 +36,12 @@ def matching(pattern: Path) -> list[Path]:
 
 def in_folder(folder: Path) -> list[Path]:
     """An audio folder's metadata, or else its shards. They may lie deeper, if it has none of its own."""
-    for pattern in ("*", "**/*"):
-        files = visible_files(folder, pattern)
-        for suffixes in _KINDS_OF_SHARD:
-            shards = [file for file in files if unpacking.plain_suffix(file) in suffixes]
-            if shards:
-                shards = [file for file in shards if file.name.lower().startswith("metadata.")] or shards
-                _require_one_split(folder, shards)
-                return shards
+    for pattern, suffixes in _SEARCHES:
+        shards = [file for file in visible_files(folder, pattern) if unpacking.plain_suffix(file) in suffixes]
+        if shards:
+            _require_alike(folder, shards, "splits", _split_of)
+            _require_alike(folder, shards, "kinds of file", unpacking.plain_suffix)
+            return shards
     raise UserError(f"{folder} is a folder without wav.scp, metadata.csv or shards. Give a manifest.")
 
 
@@ -47,12 +55,17 @@ def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
 
 
-def _require_one_split(folder: Path, shards: list[Path]) -> None:
-    """Training on a download's test set would go unnoticed."""
-    by_split: dict[frozenset[str], Path] = {}
+def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[[Path], object]) -> None:
+    """Training on a download's test set, or on a stray file, would go unnoticed."""
+    names: dict[object, Path] = {}
     for shard in shards:
         name = shard.relative_to(folder)
-        by_split.setdefault(_SPLITS.intersection(re.findall("[a-z]+", str(name).lower())), name)
-    if len(by_split) > 1:
-        examples = ", ".join(map(str, by_split.values()))
-        raise UserError(f"{folder} holds several splits: {examples}. Give one file, or a glob such as 'train-*'.")
+        names.setdefault(trait(name), name)
+    if len(names) > 1:
+        examples = ", ".join(map(str, names.values()))
+        raise UserError(f"{folder} holds several {what}: {examples}. Give one file, or a glob such as 'train-*'.")
+
+
+def _split_of(name: Path) -> frozenset[str]:
+    words = _SPLITS.intersection(re.findall("[a-z]+", str(name).lower()))
+    return words - {"other"} or words  # Common Voice has a split of that name, and LibriSpeech has train-other

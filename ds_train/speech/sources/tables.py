@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ _DECIMAL_COMMA = re.compile(r"\d+,\d+")
 
 
 class _Header(NamedTuple):
-    line: int
+    line: int  # its last, if a name has a line break
     separator: str
     names: list[str]
 
@@ -37,7 +38,7 @@ class TableSource(Source):
             return False
         if unpacking.plain_suffix(path) in (".csv", ".tsv"):
             return True
-        return any(map(self._names_the_columns, _possible_headers(head(path).split("\n"))))
+        return any(map(self._names_the_columns, _possible_headers(head(path).splitlines(keepends=True))))
 
     def usual_folders(self, path: Path) -> list[Path]:
         return [path.parent, path.parent / "clips"]  # the second is Common Voice's
@@ -46,16 +47,12 @@ class TableSource(Source):
         header = self._find_header(path)
         try:
             columns = Columns(header.names, self.options)
+            _require_both_ends(columns)
         except ValueError as error:
             raise mistake(path, header.line, error) from None
         columns.warn_of_names_not_found(path)
 
-        for number, cells in _read_cells(path, header):
-            if not any(cells) or cells == header.names:  # files that were joined repeat the header
-                continue
-            if any(cells[len(header.names) :]):
-                problem = f"{len(cells)} cells under {len(header.names)} columns"
-                raise mistake(path, number, f"{problem}. A text that holds {header.separator!r} needs quotes.")
+        for number, cells in _rows_that_fit(path, header):
             row = columns.row(cells)
             _undo_spreadsheet(row, header.separator, path, number)
             yield number, columns.utterance(row, path, number)
@@ -79,10 +76,39 @@ class TableSource(Source):
 
 
 def _possible_headers(lines: Iterable[str]) -> Iterator[_Header]:
-    for number, line in enumerate(islice(lines, _LINES_ABOVE_THE_HEADER), start=1):
-        if line.strip():
-            for separator in _SEPARATORS:
-                yield _Header(number, separator, [_unquoted(name.strip()).strip() for name in line.split(separator)])
+    first_lines = list(islice(lines, _LINES_ABOVE_THE_HEADER))
+    for above, separator in product(range(len(first_lines)), _SEPARATORS):
+        reader = csv.reader(first_lines[above:], delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):
+            names = [name.strip() for name in next(reader)]
+            if any(names):
+                yield _Header(above + reader.line_num, separator, names)
+
+
+def _require_both_ends(columns: Columns) -> None:
+    """With one end of a span under a name that is not known, the wrong audio would be read."""
+    has_start = not {"start", "offset"}.isdisjoint(columns.keys)
+    has_end = "end" in columns.keys or (has_start and "duration" in columns.keys)
+    if has_start != has_end:
+        missing = "end" if has_start else "start"
+        raise ValueError(f"found no column for the {missing} of a span. Name it with dataset_conf.columns.{missing}.")
+
+
+def _rows_that_fit(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """A separator inside a text moves the rest of its row. Some programs end every row with one, which is harmless."""
+    named = max(position for position, name in enumerate(header.names, start=1) if name)
+    surplus = None
+    for number, cells in _read_cells(path, header):
+        if not any(cells) or cells == header.names:  # files that were joined repeat the header
+            continue
+        if surplus is None:
+            surplus = max(0, len(cells) - len(header.names))
+        if any(cells[named:]) or len(cells) > len(header.names) + surplus:
+            problem = f"{len(cells)} cells under {named} columns"
+            raise mistake(path, number, f"{problem}. A text that holds {header.separator!r} needs quotes.")
+        if len(cells) < named and cells[-1].startswith('"') and cells[-1].count('"') % 2:
+            raise mistake(path, number, "a quote is not closed. With tabs, a cell cannot hold a line break.")
+        yield number, cells
 
 
 def _read_cells(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:

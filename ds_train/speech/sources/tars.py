@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ds_train import unpacking
 from ds_train.errors import UserError, one_line
+from ds_train.log import log
 from ds_train.speech.clips import Clip, has_audio_suffix
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.columns import Columns
@@ -44,6 +45,7 @@ class TarSource(Source):
         with path.open("rb") as file:
             members = _list_members(path, file)
             companions = _Companions(members)
+            _warn_of_texts_without_audio(path, members)
             for audio in members:
                 if not has_audio_suffix(audio.name):
                     continue
@@ -102,6 +104,14 @@ def _to_last_dot(name: str) -> str:
 def _to_first_dot(name: str) -> str:
     folder, slash, file_name = name.rpartition("/")
     return folder + slash + file_name.partition(".")[0]
+
+
+def _warn_of_texts_without_audio(path: Path, members: list[_Member]) -> None:
+    with_audio = {_to_first_dot(member.name) for member in members if has_audio_suffix(member.name)}
+    texts = [member.name for member in members if member.name.lower().endswith((".txt", ".json"))]
+    alone = [name for name in texts if _to_first_dot(name) not in with_audio]
+    if alone:
+        log.warning(f"{path}: {len(alone):,} texts have no audio file of their key, and are left out: {alone[0]}, ...")
 
 
 def _list_members(path: Path, file: BinaryIO) -> list[_Member]:

@@ -142,7 +142,7 @@ def test_our_index_gives_the_entries_of_funasrs_reader(tmp_path, wav, index_ds):
     continued = chat(good)
     continued["messages"][2]["prev_content"] = "so far"
     rows = [
-        *(chat(good, speech_length=frames) for frames in (9, 10, 900, 901, 7207, 7208)),
+        *(chat(good, speech_length=frames, source="web", prompt=[1]) for frames in (9, 10, 900, 901, 7207, 7208)),
         chat(good, good, text_length=50, hotwords=["a"], one_pass_wer=0.5, noised=False),
         chat(good, text_length=51),
         chat(good) | {"messages": chat(good)["messages"][1:]},
