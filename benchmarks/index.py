@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.common import spread
 from ds_train.config.settings import DataSettings
 from ds_train.data.corpus import Corpus
 from ds_train.data.filters import length_filters
@@ -27,6 +28,7 @@ from ds_train.speech.index import ManifestIndex
 
 SETTINGS = DataSettings(batch_type="token", batch_size=60000, sort_size=1024, num_workers=4)
 MB = 2**20
+ROUNDS = 5
 
 
 class RowsOnly:
@@ -65,7 +67,7 @@ def measured(work):
     seconds, after = time.perf_counter() - began, memory_use()
     del kept
     held, peak = (after.host - before.host) / MB, (after.host_peak - before.host) / MB
-    return f"{seconds:.1f} s, {held:.0f} MB held, {peak:.0f} MB at the peak"
+    return f"{seconds:.2f} s, {held:.0f} MB held, {peak:.0f} MB at the peak"
 
 
 def loader_of(manifest):
@@ -82,6 +84,16 @@ def funasrs(manifest):
     return measured(lambda: IndexDSJsonlRankFull(str(manifest)))
 
 
+def seconds_of(case, manifest):
+    manifest.touch()  # so that the cached index is out of date
+    return float(in_a_fresh_process(case, manifest).split()[0])
+
+
+def in_a_fresh_process(case, manifest):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(case, manifest).result()
+
+
 def epoch(manifest):
     """The proportional size of the rank and its workers together, so that shared pages count once."""
     loader, process, sizes = loader_of(manifest), psutil.Process(), []
@@ -95,7 +107,8 @@ def epoch(manifest):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--lines", type=int, nargs="+", default=[500_000, 5_000_000])
-    for lines in parser.parse_args().lines:
+    options = parser.parse_args()
+    for lines in options.lines:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["DS_TRAIN_CACHE"] = folder
             write_manifest(manifest := Path(folder) / "train.jsonl", lines)
@@ -106,8 +119,10 @@ def main():
                 "epoch with 4 workers": epoch,
             }
             for label, case in cases.items():
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    print(f"{lines:>9,} lines, {label}: {pool.submit(case, manifest).result()}", flush=True)
+                print(f"{lines:>9,} lines, {label}: {in_a_fresh_process(case, manifest)}", flush=True)
+            if lines == options.lines[0]:
+                ratios = [seconds_of(ours, manifest) / seconds_of(funasrs, manifest) for _ in range(ROUNDS)]
+                print(f"{lines:>9,} lines: a first start takes {spread(ratios, 2)} times as long as FunASR's")
 
 
 if __name__ == "__main__":

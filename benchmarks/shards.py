@@ -2,18 +2,16 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.common import RECIPES, make_corpus, on_ranks, spread
-from benchmarks.index import measured
+from benchmarks.index import in_a_fresh_process, measured
 from ds_train.speech.index import ManifestIndex
 from tests.support import corpora
 
@@ -82,8 +80,7 @@ def report_indexing(folder, rows, counts):
         (folder / str(count)).mkdir()
         for number in range(count):
             (folder / f"{count}/{number}.tar").hardlink_to(shard)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(f"{count:,} shards of {SHARD}: {pool.submit(index_of, folder / str(count)).result()}", flush=True)
+        print(f"{count:,} shards of {SHARD}: {in_a_fresh_process(index_of, folder / str(count))}", flush=True)
 
 
 def main():
@@ -96,8 +93,8 @@ def main():
         os.environ["DS_TRAIN_CACHE"] = str(folder / "cache")
         overrides = make_corpus(folder, UTTERANCES, 2)
         rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+        report_indexing(folder, rows, options.shards)  # first, since a child inherits this process's peak memory
         report_loading(folder, overrides, rows, options.rounds)
-        report_indexing(folder, rows, options.shards)
 
 
 if __name__ == "__main__":

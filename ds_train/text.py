@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import repeat
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
@@ -25,20 +27,18 @@ _PADDING = f" \t\r\n{_BYTE_ORDER_MARK}\x1a\x00\u00a0"
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, stripped, with its number."""
-    for number, line in _decoded_lines(path, MAX_LINE_CHARACTERS):
-        stripped = line.strip(_PADDING)
-        if stripped:
-            yield number, stripped
+    stripped = map(str.strip, _decoded_lines(path, MAX_LINE_CHARACTERS), repeat(_PADDING))
+    return filter(itemgetter(1), enumerate(stripped, start=1))
 
 
 def read_table_lines(path: Path) -> Iterator[str]:
     """Every line, with its white space, which may separate cells."""
-    for _, line in _decoded_lines(path, MAX_LINE_CHARACTERS):
+    for line in _decoded_lines(path, MAX_LINE_CHARACTERS):
         yield line.lstrip(_BYTE_ORDER_MARK).rstrip("\x1a\x00")
 
 
 def read_text(path: Path) -> str:
-    text = "".join(line for _, line in _decoded_lines(path, _NO_LIMIT))
+    text = "".join(_decoded_lines(path, _NO_LIMIT))
     return text.lstrip(_BYTE_ORDER_MARK).rstrip(_PADDING)
 
 
@@ -91,7 +91,7 @@ def _open(path: Path) -> Iterator[TextIO]:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _decoded_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
+def _decoded_lines(path: Path, limit: int) -> Iterator[str]:
     with _open(path) as file:
         if unpacking.is_gzipped(path):
             _check_unpacked_size(path, is_held_whole=limit == _NO_LIMIT)
@@ -101,7 +101,7 @@ def _decoded_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
                 raise UserError(f"{path}, line {number}: longer than the limit of {limit:,} characters")
             if not line.isascii():
                 _require_utf8(line, path, number)
-            yield number, line
+            yield line
 
 
 def _check_unpacked_size(path: Path, *, is_held_whole: bool) -> None:

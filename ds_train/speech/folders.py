@@ -66,7 +66,7 @@ class Folders:
 
 
 def sample_of_relative(paths: Iterable[str]) -> list[str]:
-    relative = [path for path in paths if path[:1] not in "/~" and not is_url(path)]
+    relative = [path for path in paths if path and path[0] not in "/~" and not is_url(path)]
     return [relative[number] for number in evenly_spaced(len(relative), _SAMPLE_SIZE)]
 
 

@@ -1,4 +1,4 @@
-"""The index's file: each utterance as MessagePack, then `COLUMNS` one by one, a JSON footer, and the footer's size."""
+"""The index's file: each utterance as JSON, then `COLUMNS` one after another, a JSON footer, and the footer's size."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from itertools import accumulate, islice
 from typing import IO, BinaryIO, TypedDict
 
-import msgpack
+import msgspec
 from tqdm import tqdm
 
 from ds_train.redaction import has_secret
@@ -27,11 +27,10 @@ VERSION = 4
 # For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
 
-_CHUNK_ROWS = 256  # work that is done for many rows at once costs less Python for each
+_CHUNK_ROWS = 128  # work that is done for many rows at once costs less Python for each
 _ALIGNMENT = 8
 _SIZE_BYTES = 8
 _LARGEST_SEEK = 2**40  # a damaged file's last bytes may be any number
-_KEEP_SURROGATES = "surrogatepass"  # JSON can escape half a pair
 
 
 class Footer(TypedDict):
@@ -66,7 +65,7 @@ def read_footer(file: BinaryIO) -> Footer:
 
 
 def decode_utterance(data: bytes) -> Utterance:
-    key, clip, *rest = msgpack.unpackb(data, unicode_errors=_KEEP_SURROGATES)
+    key, clip, *rest = json.loads(data)
     return Utterance(key, Clip(*clip), *rest)
 
 
@@ -76,7 +75,6 @@ class _Writer:
         self._columns = columns
         self._remeasure = options.remeasure
         self._measurer = Measurer(options.raw_rate)
-        self._pack = msgpack.Packer(unicode_errors=_KEEP_SURROGATES).pack
         self._fingerprint = hashlib.sha256()
         self._footer = Footer(
             columns={}, boundaries=[0], fingerprint="", stamp=stamp, folders=[], measurements=[], has_secrets=False
@@ -122,7 +120,7 @@ class _Writer:
         return lengths
 
     def _write(self, lines: Sequence[int], utterances: Sequence[Utterance], frames: list[int]) -> None:
-        records = list(map(self._pack, utterances))
+        records = _encoded(utterances)
         ends = list(accumulate(map(len, records), initial=self._file.tell()))[1:]
         content = b"".join(records)
         self._file.write(content)
@@ -140,7 +138,7 @@ class _Writer:
             f"{utterance.key}\0{utterance.text}\0{length}\0{utterance.chat and without_paths(utterance.chat)}"
             for utterance, length in zip(utterances, frames, strict=True)
         ]
-        self._fingerprint.update("".join(described).encode(errors=_KEEP_SURROGATES))
+        self._fingerprint.update("".join(described).encode(errors="surrogatepass"))
 
 
 def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:
@@ -148,6 +146,13 @@ def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence
     while chunk := list(islice(rows, _CHUNK_ROWS)):
         lines, utterances = zip(*chunk, strict=True)
         yield lines, utterances
+
+
+def _encoded(utterances: Sequence[Utterance]) -> list[bytes]:
+    try:
+        return list(map(msgspec.json.encode, utterances))
+    except UnicodeEncodeError:  # half a surrogate pair, which only Python's slower writer takes
+        return [json.dumps(utterance).encode() for utterance in utterances]
 
 
 def _has_secret(utterance: Utterance) -> bool:

@@ -13,7 +13,9 @@ Other keys that hold text or a number become the utterance's fields. A number ma
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from ds_train.errors import UserError, closest
 from ds_train.redaction import redacted
@@ -24,6 +26,7 @@ from ds_train.speech.sources.base import Utterance
 MAX_NUMBER = 2**31 - 1
 SPAN_KEYS = frozenset(["start", "end", "offset", "duration"])
 
+_Length = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
 _USUAL_KEYS = frozenset(["key", "source", "target", "source_len", "target_len"])
 _OWN_KEYS = _USUAL_KEYS | SPAN_KEYS
 # FunASR's datasets read these, so anything but text in them is a mistake.
@@ -62,8 +65,6 @@ def text_in(row: dict[str, Any], name: str) -> str:
 
 def number_in(row: dict[str, Any], name: str) -> float | None:
     value = row.get(name)
-    if type(value) is int and 0 <= value <= MAX_NUMBER:
-        return value
     if value is None or value == "":
         return None
     number = _as_float(value)
@@ -94,25 +95,43 @@ def without_secrets(text: str) -> str:
     return redacted(text) if is_url(text) else text
 
 
-def _parse(row: Any) -> Utterance:
-    """This runs for each of millions of lines, so a row with only the usual keys takes a short way."""
+class _Basics(msgspec.Struct):
+    """What every row has. Where these have the right types already, msgspec checks them much faster than Python."""
+
+    source: str
+    target: str
+    key: str | None = None
+    source_len: _Length | None = None
+    target_len: _Length | None = None
+
+
+def _basics_of(row: Any) -> _Basics:
     if not isinstance(row, dict):
         raise ValueError('expected an object such as {"source": "a.wav", "target": "text"}')
-    path = text_in(row, "source").strip()
-    text = text_in(row, "target").replace("\xa0", " ")
+    key = None if row.get("key") is None else text_in(row, "key")
+    lengths = [_whole_number(row, name) for name in ("source_len", "target_len")]
+    return _Basics(text_in(row, "source"), text_in(row, "target"), key, *lengths)
+
+
+def _parse(row: Any) -> Utterance:
+    """This runs for each of millions of lines, so a usual row takes a short way."""
+    try:
+        basics = msgspec.convert(row, _Basics)
+    except msgspec.ValidationError:
+        basics = _basics_of(row)
+    path = basics.source.strip()
+    text = basics.target.replace("\xa0", " ")
     if path.endswith("|"):
         raise ValueError(f"{row.get('key', 'source')} is a command, and commands are never run: {path[:200]}")
     # The AISHELL recipes rely on this.
     if "aishell" in path and row.get("text_language") != "en":
         text = text.replace(" ", "")
 
-    key = default_key(path) if row.get("key") is None else text_in(row, "key")
-    frames = int(number_in(row, "source_len") or 0) or None  # a length of zero counts as not given
-    text_length = number_in(row, "target_len")
-    if text_length is None:
-        text_length = count_words(text)
+    key = default_key(path) if basics.key is None else basics.key
+    frames = basics.source_len or None  # a length of zero counts as not given
+    text_length = count_words(text) if basics.target_len is None else basics.target_len
     if _USUAL_KEYS.issuperset(row):
-        return Utterance(key, Clip(path), text, frames, int(text_length), {})
+        return Utterance(key, Clip(path), text, frames, text_length, {})
 
     clip = _clip(row, path)
     # A length beside a span may be the whole recording's, so it is not used.
@@ -120,7 +139,12 @@ def _parse(row: Any) -> Utterance:
         frames = count_frames(clip.end - clip.start) or None
     elif clip.start > 0:
         frames = None
-    return Utterance(key, clip, text, frames, int(text_length), fields_of(row))
+    return Utterance(key, clip, text, frames, text_length, fields_of(row))
+
+
+def _whole_number(row: dict[str, Any], name: str) -> int | None:
+    number = number_in(row, name)
+    return None if number is None else int(number)
 
 
 def _clip(row: dict[str, Any], path: str) -> Clip:
