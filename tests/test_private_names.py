@@ -242,7 +242,7 @@ def test_no_private_name_in_the_source_is_missing_from_this_file():
     used = set()
     for path in (ROOT / "ds_train").rglob("*.py"):
         used.update(foreign_private_names(ast.parse(path.read_text(encoding="utf-8"))))
-    of_python_itself = {"_exit", "_current_frames", "_make"}
+    of_python_itself = {"_replace", "_exit", "_current_frames", "_make"}
     tables = repr([value for name, value in globals().items() if name.startswith(("IN_", "ON_"))])
     assert "_hp_mapping" in used
     assert [name for name in used - of_python_itself if f"{name}'" not in tables and f"{name}." not in tables] == []

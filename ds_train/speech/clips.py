@@ -77,7 +77,7 @@ def open_bytes(clip: Clip) -> BinaryIO:
         path = _require_file(clip.path)
         if clip.size is None:
             return path.open("rb")
-        return io.BufferedReader(_ByteRange(path, clip.offset, clip.size))
+        return io.BufferedReader(_ByteRange(path.open("rb", buffering=0), clip.offset, clip.size))
     except (OSError, ValueError) as error:
         raise BadUtterance(f"not a readable audio file: {clip.name} ({one_line(error)})") from error
 
@@ -124,16 +124,16 @@ def _open_kaldi_entry(clip: Clip, archive: Path, offset: int) -> BinaryIO:
         kinds = {b"PKL": "a pickle, which is never loaded", b"NPY": "an array", b"\0B": "features"}
         found = next((kind for mark, kind in kinds.items() if header.startswith(mark)), "no entry")
         raise BadUtterance(f"the archive holds no audio at {clip.path}, but {found}")
-    return io.BufferedReader(_ByteRange(archive, offset, size))
+    return io.BufferedReader(_ByteRange(archive.open("rb", buffering=0), offset, size))
 
 
 class _ByteRange(io.RawIOBase):
     """A part of a file, as a file. Only what is asked for is read, so a span of a long recording stays cheap."""
 
-    def __init__(self, path: Path, offset: int, size: int) -> None:
-        self._file = path.open("rb", buffering=0)
+    def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
+        self._file = file
         self._offset = offset
-        self._size = max(0, min(size, path.stat().st_size - offset))
+        self._size = max(0, min(size, os.fstat(file.fileno()).st_size - offset))
         self._position = 0
 
     def readable(self) -> bool:
@@ -154,6 +154,5 @@ class _ByteRange(io.RawIOBase):
         return count
 
     def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        self._file.close()
         super().close()

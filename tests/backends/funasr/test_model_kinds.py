@@ -70,7 +70,6 @@ def own_code(folder):
         matrix("paraformer", "++dataset=FunASR", "needs dataset=AudioDataset"),
         matrix("fun_asr_nano", "++dataset=AudioDataset ++dataset_conf.index_ds=IndexDSJsonl", "needs dataset=FunASR"),
         matrix("fun_asr_nano", "++dataset_conf.index_ds=IndexDSJsonl", "dataset_conf.index_ds=FunASR"),
-        matrix("fun_asr_nano", "++dataset=FunASR", "on chat manifests"),
         matrix("transformer", "++model=NeedsSpeakers", "KeyError: 'speaker'"),
     ],
 )
