@@ -80,6 +80,8 @@ def report_indexing(folder, rows, counts):
         (folder / str(count)).mkdir()
         for number in range(count):
             (folder / f"{count}/{number}.tar").hardlink_to(shard)
+    for count in counts * 3:
+        shard.touch()  # so that the cached index is out of date
         print(f"{count:,} shards of {SHARD}: {in_a_fresh_process(index_of, folder / str(count))}", flush=True)
 
 
