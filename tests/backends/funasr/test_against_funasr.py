@@ -165,7 +165,7 @@ def stock_batches(conf):
 def test_each_stock_sampler_keeps_its_meaning(conf):
     settings, part = DataSettings(**conf, shuffle=False), TorchDataset("lengths", Lengths(), dict)
     part.target_len = Lengths().targets
-    part.filters = length_filters(settings, part.source_len, part.target_len, already_filtered=True)
+    part.filters = length_filters(settings, part.source_len, part.target_len, readers_own=[])
     plan = StockPlanner(settings, seed=0).plan_training(Corpus([part]), 0, 0)
     assert [plan[number].tolist() for number in range(len(plan))] == run(stock_batches, conf | {"shuffle": False}).value
 
