@@ -11,8 +11,9 @@ from torch.utils.data import default_collate
 
 from ds_train import distributed
 from ds_train.config.engine_config import EngineConfig, load_engine_config
+from ds_train.config.field_types import DEFAULT_SET
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
-from ds_train.config.settings import DEFAULT_SET, Settings
+from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.plan import ESPNET_SAMPLER, StockPlanner
 from ds_train.data.seeds import random_state_kept

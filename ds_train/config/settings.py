@@ -1,96 +1,26 @@
 """The settings that the trainer itself reads. docs/settings.md is generated from these descriptions."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from ds_train.config.field_types import (
+    ColumnNames,
+    Names,
+    NumberOrAuto,
+    Options,
+    ScopePairs,
+    TrainingSets,
+    ValidationSets,
 )
 
-DEFAULT_SET = "valid"  # the name of a validation set that was given without one
 # The stats that mean the same for every model, and whether more of each is better.
 USUAL_STATS = {"acc": True, "loss": False, "cer": False, "wer": False}
 
-
-def _names(value: object) -> object:
-    """Recipes give lists as "a,b", and an empty one as "None"."""
-    if value is None:
-        return []
-    if not isinstance(value, str):
-        return value
-    if value.lower() in ("none", "null"):
-        return []
-    names = [name.strip() for name in value.split(",")]
-    return [name for name in names if name]
-
-
-def _scope_pairs(value: object) -> object:
-    """`scope_map` is a flat list of prefixes, which pair up in order. "None" is the empty prefix."""
-    if isinstance(value, str) and "," in value:
-        value = value.split(",")  # an empty name is a prefix too, and `_names` would drop it from a string
-    names = _names(value)
-    if not isinstance(names, list) or len(names) % 2 != 0:
-        raise ValueError("give pairs of prefixes: the file's, then the model's")
-
-    prefixes = []
-    for name in names:
-        prefix = str(name).strip()
-        if prefix.lower() == "none":
-            prefix = ""
-        prefixes.append(prefix)
-    file_prefixes = prefixes[::2]
-    model_prefixes = prefixes[1::2]
-    return list(zip(file_prefixes, model_prefixes, strict=True))
-
-
-def _training_sets(value: object) -> object:
-    """One manifest, or a list of them, as `{path: repeat factor}`."""
-    if isinstance(value, str | Path):
-        return {value: 1}
-    if isinstance(value, list):
-        return Counter(map(str, value))
-    return value
-
-
-def _validation_sets(value: object) -> object:
-    """One manifest, or a list of them, as `{name: path}`. Those in a list are named after their files."""
-    if isinstance(value, list):
-        by_stem = {Path(str(path)).stem: path for path in value}
-        if len(by_stem) == len(value):
-            return by_stem
-        return {str(path): path for path in value}  # as with a/dev.jsonl and b/dev.jsonl
-    if isinstance(value, Mapping):
-        return value
-    if not value:
-        return {}
-    return {DEFAULT_SET: value}
-
-
-def _options(value: object) -> object:
-    """A section that is left empty in YAML arrives as None."""
-    return value or {}
-
-
-def _number_or_auto(value: object) -> int | str:
-    """Pydantic would word a mistake once for each side of the union."""
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
-    try:
-        return TypeAdapter(PositiveInt).validate_python(value)
-    except ValidationError as error:
-        raise ValueError("should be a whole number of at least 1, or auto") from error
+_Decibels = Annotated[float, Field(ge=-100, le=200)]
 
 
 def _holds_nan(value: object) -> bool:
@@ -99,18 +29,6 @@ def _holds_nan(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_holds_nan, value))
     return isinstance(value, float) and math.isnan(value)
-
-
-Names = Annotated[list[str], BeforeValidator(_names)]
-Options = Annotated[dict[str, Any], BeforeValidator(_options)]
-_RepeatFactor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_Decibels = Annotated[float, Field(ge=-100, le=200)]
-_ColumnNames = Annotated[
-    dict[Literal["source", "target", "key", "start", "end", "language"], str], BeforeValidator(_options)
-]
-_TrainingSets = Annotated[dict[Path, _RepeatFactor], BeforeValidator(_training_sets)]
-_ValidationSets = Annotated[dict[str, Path], BeforeValidator(_validation_sets)]
-_ScopePairs = Annotated[list[tuple[str, str]], BeforeValidator(_scope_pairs)]
 
 
 class Section(BaseModel):
@@ -261,7 +179,7 @@ class DataSettings(Section):
     """`dataset_conf`"""
 
     index_ds: str = Field(default="IndexDSJsonl", description="The manifest reader.")
-    columns: _ColumnNames = Field(
+    columns: ColumnNames = Field(
         default={},
         description="A table's columns, where their names are unusual: `{source: ..., target: ...}`. Also `key`, "
         "`start`, `end` and `language`.",
@@ -280,7 +198,7 @@ class DataSettings(Section):
     batch_type: str = Field(
         default="example", description="`example` counts utterances; `token` or `length`, padded frames."
     )
-    batch_size: Annotated[int | Literal["auto"], BeforeValidator(_number_or_auto)] = Field(
+    batch_size: NumberOrAuto = Field(
         default=1, description="The budget of one batch. `auto` finds the largest that fits in memory."
     )
     batch_size_sample_max: int = Field(
@@ -321,10 +239,10 @@ class Settings(Section):
     seed: int = Field(
         default=0, ge=0, description="Seeds the initial weights, the batch plan and each batch's randomness."
     )
-    train_data_set_list: _TrainingSets = Field(
+    train_data_set_list: TrainingSets = Field(
         default={}, description="A corpus in [any format](data.md#formats); or `{path: repeat factor, ...}`."
     )
-    valid_data_set_list: _ValidationSets = Field(
+    valid_data_set_list: ValidationSets = Field(
         default={}, description="The same for validation; or `{name: path, ...}`, of which the first ranks."
     )
     dataset: str = Field(default="AudioDataset", description="FunASR's dataset class.")
@@ -338,7 +256,7 @@ class Settings(Section):
     init_token_list: Path | None = Field(
         default=None, description="The token list of `init_param`, if it is not beside it."
     )
-    scope_map: _ScopePairs = Field(
+    scope_map: ScopePairs = Field(
         default=[], description="Pairs of prefixes: the file's, then the model's. `None` is the empty prefix."
     )
     excludes: Names = Field(default=[], description="Prefixes of tensors that are not loaded from `init_param`.")

@@ -13,7 +13,7 @@ from tensorboardX.summary import Summary, text
 
 from ds_train import distributed
 from ds_train.checkpoint import files
-from ds_train.config.settings import DEFAULT_SET
+from ds_train.config.field_types import DEFAULT_SET
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
 from ds_train.hooks.metrics_csv import epoch_columns

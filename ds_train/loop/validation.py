@@ -10,7 +10,8 @@ import torch
 
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
-from ds_train.config.settings import DEFAULT_SET, USUAL_STATS
+from ds_train.config.field_types import DEFAULT_SET
+from ds_train.config.settings import USUAL_STATS
 from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import Batch, StepBatches, Unreadable
 from ds_train.data.caller_loader import steps_from
