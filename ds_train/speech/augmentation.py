@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from ds_train.config.settings import DataSettings
 from ds_train.data.seeds import derive_seed, host_seed
@@ -80,8 +81,8 @@ class _Recordings:
         """Of one channel, since the mean of several microphones is no room's response."""
         clip, seconds = self._draw(generator)
         if seconds > _LONGEST_ECHO_SECONDS:
-            clip = clip._replace(end=clip.start + _LONGEST_ECHO_SECONDS)
-        return self._read(clip._replace(channel=clip.channel or 0), rate)
+            clip = structs.replace(clip, end=clip.start + _LONGEST_ECHO_SECONDS)
+        return self._read(structs.replace(clip, channel=clip.channel or 0), rate)
 
     def draw_stretch(self, generator: np.random.Generator, count: int, rate: int) -> np.ndarray:
         """From a random place. A recording that is too short is repeated."""
@@ -89,7 +90,7 @@ class _Recordings:
         wanted = count / rate
         if seconds > wanted:
             start = clip.start + generator.uniform(0, seconds - wanted)
-            samples = self._read(clip._replace(start=start, end=start + wanted), rate)
+            samples = self._read(structs.replace(clip, start=start, end=start + wanted), rate)
         else:
             whole = self._read(clip, rate)
             samples = np.roll(whole, generator.integers(len(whole)))

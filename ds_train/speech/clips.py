@@ -4,8 +4,9 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
+import msgspec
 import requests
 
 from ds_train.errors import RunError, one_line
@@ -27,7 +28,8 @@ class BadUtterance(RunError):
     """One utterance cannot be used. The run goes on without it."""
 
 
-class Clip(NamedTuple):
+# An index makes millions of these, and a struct is made several times as fast as a named tuple.
+class Clip(msgspec.Struct, frozen=True, array_like=True):
     """An audio file, or a range of bytes that holds one, with a span of it in seconds."""
 
     path: str  # or a URL, or `file.ark:OFFSET`

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from ds_train.data.dataset import Location
 from ds_train.errors import UserError
@@ -63,7 +64,7 @@ class ManifestIndex:
 
     def clip(self, row: int) -> Clip:
         clip = self[row].clip
-        return clip._replace(path=self.locate(row, clip.path))
+        return structs.replace(clip, path=self.locate(row, clip.path))
 
     def locate(self, row: int, path: str) -> str:
         """Where a path that this row names leads."""

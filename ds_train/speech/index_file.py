@@ -9,15 +9,16 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, islice
-from typing import IO, BinaryIO, TypedDict
+from typing import IO, Any, BinaryIO, TypedDict
 
 import msgspec
+from msgspec import structs
 from tqdm import tqdm
 
 from ds_train.redaction import has_secret
 from ds_train.speech.clips import Clip
 from ds_train.speech.folders import Folders, sample_of_relative
-from ds_train.speech.measuring import Measurement, Measurer
+from ds_train.speech.measuring import Measurer
 from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.chats import without_paths
 from ds_train.user_cache import cache_folder
@@ -41,7 +42,7 @@ class Footer(TypedDict):
     fingerprint: str  # without paths: a corpus that has moved is the same corpus
     stamp: str  # of the manifests' files
     folders: list[tuple[list[str], int | None]]  # for each manifest, some relative paths and `Folders.choice`
-    measurements: list[Measurement]
+    measurements: Sequence[tuple[int, Any, int]]  # each a `Measurement`, whose clip is read back as a list
     has_secrets: bool  # a URL holds a password or a query
 
 
@@ -86,10 +87,12 @@ class _Writer:
         rows = self._footer["boundaries"][-1]
         for lines, utterances in _in_chunks(manifest.read()):
             if folders.choice is None:
-                sample = sample_of_relative([utterance.clip.path for utterance in utterances]) or sample
-                folders.choose(sample)
+                relative = sample_of_relative([utterance.clip.path for utterance in utterances])
+                if relative:
+                    sample = relative
+                    folders.choose(sample)
             if self._remeasure:
-                utterances = [utterance._replace(frames=None) for utterance in utterances]
+                utterances = [structs.replace(utterance, frames=None) for utterance in utterances]
             self._write(lines, utterances, self._frames(utterances, folders))
             rows += len(lines)
             progress.update(len(lines))
@@ -105,7 +108,7 @@ class _Writer:
             shutil.copyfileobj(column, file)
         self._footer["fingerprint"] = self._fingerprint.hexdigest()
         self._footer["measurements"] = self._measurer.kept
-        footer = json.dumps(self._footer).encode()
+        footer = json.dumps(self._footer, default=structs.astuple).encode()
         file.write(footer)
         file.write(len(footer).to_bytes(_SIZE_BYTES, "little"))
 
@@ -152,7 +155,7 @@ def _encoded(utterances: Sequence[Utterance]) -> list[bytes]:
     try:
         return list(map(msgspec.json.encode, utterances))
     except UnicodeEncodeError:  # half a surrogate pair, which only Python's slower writer takes
-        return [json.dumps(utterance).encode() for utterance in utterances]
+        return [json.dumps(utterance, default=structs.astuple).encode() for utterance in utterances]
 
 
 def _has_secret(utterance: Utterance) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ds_train.speech.audio import count_frames, duration
 from ds_train.speech.clips import BadUtterance, Clip
 from ds_train.speech.folders import Folders
@@ -62,6 +64,6 @@ def first_changed(kept: Sequence[Measurement], folders: Sequence[Folders], raw_r
 
 def _frames(clip: Clip, folders: Folders, raw_rate: int) -> int:
     try:
-        return count_frames(duration(clip._replace(path=folders.locate(clip.path)), raw_rate))
+        return count_frames(duration(structs.replace(clip, path=folders.locate(clip.path)), raw_rate))
     except BadUtterance:
         return UNREADABLE

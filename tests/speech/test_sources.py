@@ -1,5 +1,7 @@
 """A new corpus format is one class, and gets everything else."""
 
+from msgspec.structs import astuple
+
 from ds_train import UserError
 from ds_train.speech import sources
 from ds_train.speech.index import ManifestIndex
@@ -36,7 +38,7 @@ def test_a_cached_index_is_built_again_when_its_source_has_a_new_version(tmp_pat
 
 def test_a_source_may_give_real_numbers(tmp_path):
     utterance = utterance_from({"source": "a.wav", "target": "x", "start": 1, "end": 1.29}, tmp_path, 1)
-    assert (utterance.clip[:3], utterance.frames) == (("a.wav", 1.0, 1.29), 29)
+    assert (astuple(utterance.clip)[:3], utterance.frames) == (("a.wav", 1.0, 1.29), 29)
 
 
 def with_the_new_source(*arguments):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from ds_train.errors import UserError
 from ds_train.speech.index import ManifestIndex
@@ -97,7 +98,7 @@ def test_columns_are_named_by_the_setting_which_also_wins_over_a_usual_name(tmp_
 
 def test_a_span_may_have_decimal_commas(tmp_path):
     (tmp_path / "a.csv").write_text("file;text;start;end\na.wav;1;0,5;1,750")
-    assert ManifestIndex(tmp_path / "a.csv")[0].clip[1:3] == (0.5, 1.75)
+    assert astuple(ManifestIndex(tmp_path / "a.csv")[0].clip)[1:3] == (0.5, 1.75)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_a_span_may_have_decimal_commas(tmp_path):
 )
 def test_each_way_to_write_a_span(tmp_path, names, cells):
     (tmp_path / "a.csv").write_text(f"file,text,{names}\na.wav,1,{cells}")
-    assert ManifestIndex(tmp_path / "a.csv")[0].clip[1:3] == (8, 9.5)
+    assert astuple(ManifestIndex(tmp_path / "a.csv")[0].clip)[1:3] == (8, 9.5)
 
 
 def test_common_voices_quotes(tmp_path):

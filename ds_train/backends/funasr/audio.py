@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from funasr.register import tables
 from funasr.utils.load_utils import load_audio_text_image_video as funasr_loader
+from msgspec import structs
 
 from ds_train.speech.audio import change_speed, read_audio
 from ds_train.speech.clips import BadUtterance, Clip
@@ -40,7 +41,7 @@ def spelt_out(clip: Clip) -> str:
     """For a chat, whose dataset cuts the path out of a longer text. `clip_of` reads it back."""
     if clip == Clip(clip.path):
         return clip.path
-    return _SPELT_CLIP + json.dumps(clip)
+    return _SPELT_CLIP + json.dumps(structs.astuple(clip))
 
 
 def clip_of(path: str) -> Clip:

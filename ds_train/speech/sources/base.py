@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from ds_train.config.settings import DataSettings
 from ds_train.speech.audio import USUAL_RATE
@@ -13,7 +14,7 @@ from ds_train.speech.clips import Clip
 from ds_train.speech.folders import Folders
 
 
-class Utterance(NamedTuple):
+class Utterance(msgspec.Struct, frozen=True, array_like=True):
     """One recording, or a span of one, with its transcript."""
 
     key: str

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.json_rows import first_row, read_rows
 from ds_train.speech.sources.rows import mistake, utterance_from
@@ -31,7 +33,8 @@ class LhotseSource(Source):
                 raise mistake(path, number, f"not a cut as lhotse writes one ({error!r})") from None
             for row, channel in parts:
                 utterance = utterance_from(row, path, number)
-                yield number, utterance._replace(clip=utterance.clip._replace(channel=channel))
+                clip = structs.replace(utterance.clip, channel=channel)
+                yield number, structs.replace(utterance, clip=clip)
 
     def _parts_of(self, cut: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int | None]]:
         """A row for each supervision, with its channel in the file."""

@@ -6,6 +6,8 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from ds_train.speech.sources import parquet_audio
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.columns import Columns
@@ -50,7 +52,7 @@ class ParquetSource(Source):
                 # Times beside embedded audio tell where it was cut from.
                 row = {name: value for name, value in row.items() if name not in SPAN_KEYS}
                 row["source"] = row.get("source") or f"{path.stem}-{number}.audio"
-                yield number, columns.utterance(row, path, number)._replace(clip=clip)
+                yield number, structs.replace(columns.utterance(row, path, number), clip=clip)
 
     def _find_columns(self, table: ParquetTable) -> tuple[Columns, str]:
         """With the name of the audio's. A column that holds audio wins over one that only names a file."""

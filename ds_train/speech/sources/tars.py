@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from msgspec import structs
+
 from ds_train import unpacking
 from ds_train.errors import UserError, one_line
 from ds_train.log import log
@@ -54,7 +56,7 @@ class TarSource(Source):
                 except (ValueError, RecursionError) as error:
                     raise UserError(f"{path}, member {audio.name}: {error}") from None
                 clip = Clip(archive, offset=audio.offset, size=audio.size)
-                yield 0, utterance_from(row, path, 0)._replace(clip=clip)
+                yield 0, structs.replace(utterance_from(row, path, 0), clip=clip)
 
     def _row(self, file: BinaryIO, audio: _Member, key: str, companions: list[_Member]) -> dict[str, Any]:
         own = {"key": key, "source": audio.name}
