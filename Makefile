@@ -24,7 +24,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2
 
 # LLM-ASR needs transformers 4, so that is installed beside the environment and put in front of it.
-test-matrix: $(READY) $(LLM_ASR)
+test-matrix: $(READY) $(LLM_ASR) $(VENV)/openai_whisper
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(LLM_ASR)) $(BIN)/pytest -q -m matrix -k llm_asr
 	$(BIN)/pytest -q -n 2 -m matrix -k "not llm_asr"
 
@@ -52,12 +52,16 @@ ifneq ($(GPUS),0)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
 		f'torch {torch.__version__} cannot use these GPUs. Set TORCH_INDEX to the index of a build for your driver.')"
 endif
-	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,parquet,wandb,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,whisper,parquet,wandb,dev]'
 	touch $@
 
 $(LLM_ASR): | $(READY)
 	$(BIN)/pip install -q --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 \
 		openai-whisper==20250625
+
+# For FunASR's own Whisper class. Its dependencies would bring a compiler for GPUs, which it does not need.
+$(VENV)/openai_whisper: | $(READY)
+	$(BIN)/pip install -q --no-deps --target $@ openai-whisper==20250625
 
 $(VENV)/torchaudio: | $(READY)
 	$(BIN)/pip install -q --no-deps --target $@ torchaudio==2.11.1

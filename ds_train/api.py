@@ -24,6 +24,7 @@ from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import RunResult
 from ds_train.log import log
+from ds_train.signals import exit_status
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
 from ds_train.startup.sequence import open_trainer
@@ -100,7 +101,7 @@ def train(
 
     if result.signal:
         distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
-        raise SystemExit(128 + result.signal)
+        raise SystemExit(exit_status(result.signal))
     return result
 
 

@@ -5,7 +5,7 @@ import csv
 import logging
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -206,6 +206,17 @@ def from_master(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(values, src=0, group=_host_group)
     return values[0]
+
+
+def once_per_node(work: Callable[[], T]) -> T:
+    """Collective. The first rank on each machine does the work, and the others there get its result."""
+    host = socket.gethostname()
+    first_rank_of_node = gather(host).index(host)
+    results = []
+    with together():
+        if rank() == first_rank_of_node:
+            results.append(work())
+    return gather(results)[first_rank_of_node][0]
 
 
 def all_arrive(seconds: float) -> bool:

@@ -28,6 +28,7 @@ from ds_train.errors import UserError
 from ds_train.log import log
 from ds_train.loop import trainer as loop
 from ds_train.model.passes import Pass
+from ds_train.signals import exit_status
 from ds_train.startup.job import Job
 from ds_train.startup.process import start_process
 from ds_train.startup.sequence import open_trainer
@@ -235,7 +236,7 @@ class Trainer:
         if trainer.signal:
             self.close()
             distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
-            raise SystemExit(128 + trainer.signal)
+            raise SystemExit(exit_status(trainer.signal))
 
     def _open(self, model: Any, optim: Any = None, scheduler: Any = None) -> loop.Trainer:
         """Runs start-up on the first call."""

@@ -16,8 +16,13 @@ _STOP_LISTENING = b"\0"  # no signal has the number 0
 _SECONDS_TO_UNWIND = 3
 
 
+OUT_OF_TIME = signal.SIGALRM  # never sent: it is what a run that has reached `max_hours` says it was stopped by
+
+
 def exit_status(number: int) -> int:
     """As a shell reports it. Every signal but Ctrl-C counts as SIGTERM, so that scripts test for one status."""
+    if number == OUT_OF_TIME:
+        return 0
     if number == signal.SIGINT:
         return 128 + signal.SIGINT
     return 128 + signal.SIGTERM

@@ -3,27 +3,36 @@
 A back end is imported only when it is chosen, because its library is optional, and takes seconds to load.
 """
 
-from pathlib import Path
+from __future__ import annotations
 
-from ds_train.backends.base import Backend
+from typing import TYPE_CHECKING
+
+from ds_train.backends import names
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.config.recipe import Recipe
 
+if TYPE_CHECKING:
+    from ds_train.backends.base import Backend  # it imports DeepSpeed
+
 
 def for_recipe(recipe: Recipe) -> Backend:
-    """For `train` and `check`. Every recipe is FunASR's."""
+    """For `train` and `check`."""
+    if names.names_whisper(recipe):
+        return _whisper()
     return _funasr()
 
 
-def for_model_folder(folder: Path) -> Backend:
-    """For `evaluate`. Every model folder is FunASR's."""
-    return _funasr()
+def for_model(name: str) -> Backend:
+    """For `evaluate`: a folder, or a hub name."""
+    return for_recipe({"model": name})
 
 
 def for_output_folder(folder: RunFolder) -> Backend | None:
     """For `export`. A run of `ds_train.train` has no back end: its folder holds only weights."""
     if "configuration.json" in folder.ledger.assets:
         return _funasr()
+    if "config.json" in folder.ledger.assets:
+        return _whisper()
     return None
 
 
@@ -31,3 +40,9 @@ def _funasr() -> Backend:
     from ds_train.backends.funasr.backend import FunasrBackend
 
     return FunasrBackend()
+
+
+def _whisper() -> Backend:
+    from ds_train.backends.huggingface.backend import WhisperBackend
+
+    return WhisperBackend()

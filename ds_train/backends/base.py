@@ -8,32 +8,44 @@ import torch
 from torch import nn
 
 from ds_train.checkpoint.folder import Assets
-from ds_train.checkpoint.weights import Weights
+from ds_train.checkpoint.weights import LibraryWeights, Weights
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.plan import Planner
 from ds_train.engine.optimizers import Optimization
+from ds_train.engine.shards import read_whole_weights
+from ds_train.errors import UserError
 from ds_train.model.passes import Pass
 from ds_train.resume.origins import Origins
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import Transcriber
 from ds_train.speech.vocabulary import Vocabulary
 
+NEEDS_NO_NEW_TOKENS = (
+    "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and spells any word. "
+    "Remove the setting, and train on speech that has the words."
+)
+
 
 class SpeechModel(ABC):
     """A model with its tokenizer and frontend, as a back end has built them from a recipe."""
 
-    module: nn.Module  # its forward returns (loss, stats, weight)
+    module: nn.Module  # under `passes`, its forward returns (loss, stats, weight)
     passes: Sequence[Pass] = ()  # what it needs in order to train rightly
     fast_passes: Sequence[Pass] = ()  # what `train_conf.fast` adds for its own kinds of layer
+    pads_to_longest: bool = True  # of a batch's clips, and not to a fixed window
+    library_weights: LibraryWeights | None = None  # where its library cannot read model.pt
 
     @abstractmethod
     def vocabulary_fingerprint(self) -> str:
         """A hash of the token list. Resuming is refused if it has changed."""
 
     @abstractmethod
-    def load_initial_weights(self, settings: Settings) -> Origins:
-        """Returns where each tensor's values are from, also if building the model has loaded them."""
+    def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
+        """Returns where each tensor's values are from, also if building the model has loaded them.
+
+        A run that `resumes` gets all its weights from the checkpoint later.
+        """
 
     @abstractmethod
     def freeze(self, settings: Settings) -> None:
@@ -42,6 +54,10 @@ class SpeechModel(ABC):
     @abstractmethod
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> SpeechDataset:
         """`path` is one entry of the recipe's training or validation sets."""
+
+    def open_for_decoding(self, path: Path, settings: Settings) -> SpeechDataset:
+        """For `ds-train evaluate`, which computes no loss."""
+        return self.open_dataset(path, settings, training=False)
 
     @abstractmethod
     def planner(self, settings: Settings) -> Planner:
@@ -63,6 +79,22 @@ class SpeechModel(ABC):
 class Backend(ABC):
     """A library of models, such as FunASR."""
 
+    own_keys: Sequence[str] = ()  # at the top of a recipe, beside `Settings` and FunASR's
+
+    def in_usual_places(self, recipe: Recipe) -> Recipe:
+        """Where the library's own scripts put a setting elsewhere than `Settings` does."""
+        return recipe
+
+    def find_model(self, name: str) -> Path:
+        """Collective. The folder of a model that a command names."""
+        if not Path(name).is_dir():
+            raise UserError(f"model folder not found: {name}")
+        return Path(name)
+
+    def read_weights(self, folder: Path, name: str) -> Weights:
+        """A model folder's weight file, with all the model's tensors."""
+        return read_whole_weights(folder, name)
+
     @abstractmethod
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
         """Collective. Where `model` is a folder or a hub name, lay the recipe over that model's own."""
@@ -80,17 +112,20 @@ class Backend(ABC):
         """Refuse a kind of model that cannot train, and warn of doubtful files. The user's code is imported by now."""
 
     @abstractmethod
+    def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
+        """A recipe whose tokenizer has these words, and whose model grows its initial weights to fit."""
+
+    @abstractmethod
     def optimization(self, settings: Settings) -> Optimization:
         """The optimizer and the scheduler that the recipe names."""
 
     @abstractmethod
     def build_model(self, recipe: Recipe) -> SpeechModel:
-        """On the host, with random weights that follow from the recipe's seed."""
+        """On the host. Any weights that `load_initial_weights` will not give it follow from the recipe's seed."""
 
     @abstractmethod
-    def export_assets(self, output_dir: Path) -> Assets:
-        """For `ds-train export`: the files beside the weights, from that run. They name nothing outside the export."""
+    def export(self, output_dir: Path, tensors: Weights, folder: Path, kind: str | None) -> bool:
+        """Write that run's model with these weights into an empty folder, which names nothing outside itself.
 
-    @abstractmethod
-    def load_export(self, folder: Path) -> Weights:
-        """The weights that the model has when its own library loads the folder, as a user would."""
+        `kind` is the `--format`, or None for the library's own. Returns whether the library was there to load it back.
+        """

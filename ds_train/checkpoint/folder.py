@@ -27,6 +27,7 @@ LEDGER_COPY = "ledger.json.bak"
 RECIPE = "config.yaml"
 NEWEST = "model.pt"
 BEST = "model.pt.best"
+BLEND = "model.pt.blend"
 METRICS = "metrics.jsonl"
 METRICS_CSV = "metrics.csv"
 LATEST = f"{SHARDS}/latest"
@@ -101,7 +102,7 @@ class RunFolder:
 
     def require_whole_weights(self, name: str) -> None:
         """Only a file that the run wrote is sure to have checksums."""
-        ours = {NEWEST, BEST, *(entry.name for entry in self.ledger.checkpoints)}
+        ours = {NEWEST, BEST, BLEND, *(entry.name for entry in self.ledger.checkpoints)}
         if self.ledger.average:
             ours.add(self.ledger.average.name)
         if not (self.ledger.checkpoints and name in ours):

@@ -80,6 +80,28 @@ class Average(Record):
     skipped: tuple[str, ...] = ()  # chosen too, but missing or damaged
 
 
+class Trial(Record):
+    """A blend that was scored."""
+
+    share: float  # of the tuned weights; the rest is of those that the run started from
+    scores: Scores
+
+
+class Blend(Record):
+    """The ledger's entry for `model.pt.blend`, with all the blends that it was chosen from."""
+
+    source: str  # the file of tuned weights
+    share: float
+    trials: tuple[Trial, ...]  # from the start to the tuned weights
+    metric: str  # "cer" or "wer"
+    limit: float  # `max_forgetting`
+    fingerprint: str  # of the source and the validation sets
+
+    @property
+    def scores(self) -> Scores:
+        return next(trial.scores for trial in self.trials if trial.share == self.share)
+
+
 class Ledger(Record):
     """The contents of ledger.json. Each save builds the next ledger from this one, and `RunFolder` commits it."""
 
@@ -92,6 +114,7 @@ class Ledger(Record):
     scored_on: str = ""  # a fingerprint of the validation set that ranks
     start_scores: Scores = {}  # of the weights that the run started from
     average: Average | None = None
+    blend: Blend | None = None
     assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe
     asset_sizes: dict[str, int] = {}
     leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
@@ -156,7 +179,8 @@ class Ledger(Record):
         earlier = []
         if scored_on == self.scored_on:
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
-        ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, average=None)
+        ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on)
+        ledger = ledger.updated(average=None, blend=None)
 
         pruned = [entry.name for entry in ledger.below_the_best(keep) if entry is not new]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)

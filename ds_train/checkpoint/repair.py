@@ -15,6 +15,8 @@ def repair(folder: RunFolder, assets: Assets, settings: TrainSettings) -> None:
     if not folder.ledger.resume:
         return
     ledger = with_losses_noted(folder, _ranked_as_asked(folder.draft(), settings))
+    if settings.max_forgetting is None:
+        ledger = ledger.updated(blend=None)
     files = _copies_to_make(folder, ledger) | _lost_assets(folder, assets)
     if not files and ledger == folder.draft():
         return

@@ -1,16 +1,24 @@
-"""The closing summary: start, best and average side by side, and the file to use."""
+"""The closing summary: start, best, average and blends side by side, and the file to use."""
 
 import math
 
-from ds_train.checkpoint.folder import BEST
-from ds_train.checkpoint.ledger import Ledger, Scores, first_set
+from ds_train.checkpoint import blending
+from ds_train.checkpoint.folder import BEST, BLEND
+from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
 
 _SHOWN_STATS = ("loss", "acc", "cer", "wer")
 _ERROR_RATES = ("cer", "wer")  # in percent
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
-    """The name and the scores of the file to use: the average, unless it scored worse than the best."""
+    """The name and the scores of the file to use."""
+    if ledger.blend:
+        return BLEND, ledger.blend.scores
+    return best_tuned(ledger)
+
+
+def best_tuned(ledger: Ledger) -> tuple[str | None, Scores]:
+    """The average, unless it scored worse than the best."""
     best = ledger.best
     if best is None:
         return None, {}
@@ -29,6 +37,36 @@ def score_table(ledger: Ledger) -> list[list[str]]:
         rows[f"average of {len(ledger.average.sources)} ({ledger.average.name})"] = ledger.average.scores
     scored_rows = {label: scores for label, scores in rows.items() if scores}
     return table(scored_rows, ledger.ranked_by)
+
+
+def blend_table(blend: Blend) -> list[list[str]]:
+    """The whole trade: each blend's error rate on each set."""
+    start = blend.trials[0].scores
+    cells = [["tuned share", *(f"{name} {blend.metric} %" for name in start), "points lost", ""]]
+    for trial in blend.trials:
+        rates = [_cell(stats.get(blend.metric), blend.metric) for stats in trial.scores.values()]
+        lost = blending.points_lost(trial.scores, start, blend.metric)
+        remark = ""
+        if trial.share == blend.share:
+            remark = "chosen"
+        elif not blending.is_within_limit(trial.scores, start, blend.metric, blend.limit):
+            remark = "too much"
+        cells.append([f"{trial.share:.0%}", *rates, f"{lost:.2f}", remark])
+    return cells
+
+
+def blend_verdict(blend: Blend) -> str:
+    start, *others = (trial.scores for trial in blend.trials)
+    limit = f"train_conf.max_forgetting={blend.limit:g}"
+    if blend.share > 0:
+        best = f"the best on {next(iter(start))} within {limit}"
+        return f"{BLEND} has {blend.share:.0%} of {blend.source} and {1 - blend.share:.0%} of the start: {best}"
+    if any(blending.is_within_limit(scores, start, blend.metric, blend.limit) for scores in others):
+        return f"no blend within {limit} is better than the starting weights, so {BLEND} holds those"
+    return (
+        f"only the starting weights qualify under {limit}, so {BLEND} holds those. "
+        "Lower the rate, or replay old data in training"
+    )
 
 
 def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
@@ -75,13 +113,15 @@ def table_lines(rows: list[list[str]]) -> list[str]:
     for row in rows:
         label = row[0].ljust(widths[0])
         numbers = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
-        lines.append("  ".join([label, *numbers]))
+        lines.append("  ".join([label, *numbers]).rstrip())
     return lines
 
 
 def setbacks(ledger: Ledger) -> list[str]:
     """A message for each validation set on which the file to use is worse than the weights that the run began with."""
     _, scores = recommended(ledger)
+    if ledger.blend:  # it is within the user's own limit, and its table says what was lost
+        return []
     # An error rate says more to a user than the loss or the accuracy, even when one of those ranks.
     metric = ledger.ranked_by
     if metric != "wer" and "cer" in first_set(scores):

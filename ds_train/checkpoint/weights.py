@@ -3,7 +3,8 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,15 @@ Weights = dict[str, torch.Tensor]
 
 # A weight file that was saved without some frozen tensors lists their names under this key.
 LEFT_OUT_KEY = "left_out"
+
+
+@dataclass(frozen=True)
+class LibraryWeights:
+    """A copy of the newest weights that each save leaves in the output folder, in the format of the model's library."""
+
+    name: str
+    write: Callable[[Weights, Path], None]
+    is_whole: Callable[[Path], bool]
 
 
 def load_file(path: Path) -> Any:
@@ -56,6 +66,15 @@ def without_wrapper_prefix(weights: Weights) -> Weights:
     if all(name.startswith("module.") for name in weights):
         return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     return weights
+
+
+def require_equal(loaded: Weights, saved: Weights) -> None:
+    """For an export that has been loaded back."""
+    for name, tensor in loaded.items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if name not in saved or not torch.equal(tensor, saved[name].to(tensor.dtype)):
+            raise UserError(f"the export does not load as it was saved: {name} differs. Nothing was written.")
 
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ds_train.errors import closest
 from ds_train.text import printable
 
 _COMMANDS = {
-    "train": "train a FunASR recipe (the default command)",
+    "train": "train a FunASR recipe, or tune Whisper (the default command)",
     "check": "check a recipe and its data, without training",
     "doctor": "test this machine or cluster: versions, devices, network and a small training run",
     "demo": "train and decode a tiny model on generated speech",
@@ -27,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the command's name in `command`. A line that names no command is for `train`."""
-    parser = _Parser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes.")
+    parser = _Parser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes and Whisper.")
     commands = _add_commands(parser)
 
     # The deepspeed launcher puts --local_rank before everything else. LOCAL_RANK says the same.
@@ -99,15 +99,19 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export = commands["export"]
     export.add_argument("output_dir", type=Path)
     export.add_argument("dest", type=Path)
-    export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the average)")
+    export.add_argument(
+        "--checkpoint", metavar="NAME", help="a file in the folder (default: the blend, or the average)"
+    )
+    export.add_argument("--format", choices=["funasr"], help="default: that of the model's own library")
 
     evaluate = commands["evaluate"]
-    evaluate.add_argument("model_dir", type=Path)
+    evaluate.add_argument("model_dir", metavar="model", help="a folder, or a Whisper model's name on Hugging Face")
     evaluate.add_argument("manifest", type=Path)
     evaluate.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: model.pt)")
+    evaluate.add_argument("--language", help="for Whisper, where a line names none (default: the run's)")
     evaluate.add_argument("--json", action="store_true", help="print the result as JSON")
     evaluate.add_argument("--batch-size", type=_positive, help="default: the recipe's decode_batch_size")
-    evaluate.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: in MODEL_DIR/evaluation/")
+    evaluate.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: in MODEL/evaluation/")
     evaluate.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
     report = commands["report"]

@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ds_train import distributed
+from ds_train import backends, distributed
+from ds_train.backends.names import names_whisper
 from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import NEWEST
 from ds_train.config.parsing import parse_settings
@@ -37,7 +38,7 @@ class _Result:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.model_dir.is_dir():
+    if not (Path(arguments.model_dir).is_dir() or names_whisper({"model": arguments.model_dir})):
         raise UserError(f"model folder not found: {arguments.model_dir}")
     find_paths(arguments.manifest)  # a wrong path should not have to wait for the model
 
@@ -58,13 +59,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _open_model_and_corpus(arguments: argparse.Namespace) -> tuple[SpeechDecoder, Corpus]:
-    # These import DeepSpeed, which prints unless `start_process` has imported it first.
-    from ds_train import backends
-    from ds_train.engine import runtime
-    from ds_train.engine.shards import read_whole_weights
+    from ds_train.engine import runtime  # it imports DeepSpeed, which prints unless `start_process` was first
 
-    backend = backends.for_model_folder(arguments.model_dir)
-    recipe = backend.read_model_folder(arguments.model_dir)
+    backend = backends.for_model(arguments.model_dir)
+    folder = backend.find_model(arguments.model_dir)
+    recipe = backend.read_model_folder(folder)
+    if arguments.language:
+        recipe["language"] = arguments.language
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
     if arguments.trust_remote_code:
         backend.import_remote_code(recipe)
@@ -75,13 +76,13 @@ def _open_model_and_corpus(arguments: argparse.Namespace) -> tuple[SpeechDecoder
 
     batch_size = arguments.batch_size or settings.train_conf.decode_batch_size
     decoder = SpeechDecoder(model.as_transcriber(runtime.device(), batch_size), settings.seed)
-    weights = read_whole_weights(arguments.model_dir, arguments.checkpoint or Path(recipe["init_param"]).name)
+    weights = backend.read_weights(folder, arguments.checkpoint or Path(recipe["init_param"]).name)
     decoder.load(weights.items())
     missing = [name for name, _ in model.module.named_parameters() if name not in weights]
     if missing:
         raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
 
-    return decoder, Corpus([model.open_dataset(arguments.manifest, settings, training=False)])
+    return decoder, Corpus([model.open_for_decoding(arguments.manifest, settings)])
 
 
 def _transcribe(decoder: SpeechDecoder, corpus: Corpus) -> list[Transcript]:
@@ -140,8 +141,11 @@ def _print_text(result: _Result, manifest: Path) -> None:
 def _hypotheses_path(arguments: argparse.Namespace) -> Path:
     if arguments.hypotheses:
         return arguments.hypotheses
+    folder = Path(arguments.model_dir)
+    if not folder.is_dir():  # a hub's model, whose folder is not ours to write in
+        return Path("evaluation") / f"{arguments.manifest.stem}.{folder.name}.jsonl"
     checkpoint = Path(arguments.checkpoint or NEWEST).name
-    return arguments.model_dir / "evaluation" / f"{arguments.manifest.stem}.{checkpoint}.jsonl"
+    return folder / "evaluation" / f"{arguments.manifest.stem}.{checkpoint}.jsonl"
 
 
 def _write_hypotheses(transcripts: list[Transcript], path: Path) -> None:

@@ -5,6 +5,7 @@ import argparse
 from ds_train import distributed, placement
 from ds_train.config.recipe import Recipe, load_recipe
 from ds_train.errors import UserError
+from ds_train.signals import exit_status
 from ds_train.startup.process import start_process
 
 
@@ -18,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_trainer(job) as trainer:
         result = trainer.fit()
     if result.signal:
-        return 128 + result.signal
+        return exit_status(result.signal)
     return 0
 
 

@@ -53,14 +53,14 @@ def parse_settings(recipe: Mapping[str, Any]) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:
-        raise UserError(_describe(error)) from error
+        raise UserError(describe_mistake(error)) from error
 
 
-def warn_of_unknown_keys(recipe: Mapping[str, Any]) -> None:
+def warn_of_unknown_keys(recipe: Mapping[str, Any], back_ends_keys: Sequence[str] = ()) -> None:
     for key in _unknown_train_keys(_section(recipe, "train_conf")):
         _warn(f"train_conf.{key}", closest(key, Settings.model_fields))
 
-    top_level_keys = [*Settings.model_fields, *_ALSO_AT_TOP_LEVEL, *_FUNASR_KEYS]
+    top_level_keys = [*Settings.model_fields, *_ALSO_AT_TOP_LEVEL, *_FUNASR_KEYS, *back_ends_keys]
     for key in _unknown_keys(recipe, top_level_keys):
         if key in TrainSettings.model_fields:
             _warn(key, f"train_conf.{key}")
@@ -72,9 +72,9 @@ def warn_of_unknown_keys(recipe: Mapping[str, Any]) -> None:
         _warn(f"dataset_conf.{key}", closest(key, data_keys))
 
 
-def _describe(error: ValidationError) -> str:
+def describe_mistake(error: ValidationError) -> str:
     problem = error.errors()[0]
-    depth = 3 if problem["loc"][:1] == ("dataset_conf",) else 2  # only it has sections of its own
+    depth = 3 if problem["loc"][:1] in (("dataset_conf",), ("optim_groups",)) else 2  # they have sections of their own
     setting = ".".join(map(str, problem["loc"][:depth]))
     if not isinstance(problem["input"], Mapping):
         setting += f"={problem['input']!r}"

@@ -50,6 +50,20 @@ class TrainSettings(Section):
     """`train_conf`"""
 
     max_epoch: int = Field(default=100, ge=0, description="Epochs to train. Raise it to carry on with a finished run.")
+    max_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="End after this many optimizer steps. Then `max_epoch` counts only if your own recipe sets it.",
+    )
+    max_hours: float | None = Field(
+        default=None, gt=0, description="Save and stop, with status 0, so long after this start. Run again to carry on."
+    )
+    max_forgetting: float | None = Field(
+        default=None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Points of error rate that the other validation sets [may lose](fine-tuning.md#forgetting).",
+    )
     accum_grad: int = Field(default=1, ge=1, description="Batches per rank in one optimizer step.")
     grad_clip: float = Field(default=10.0, description="Largest gradient norm; 0 or less turns clipping off.")
     grad_clip_type: float = Field(default=2.0, gt=0, description="Which norm. Stages 1 to 3 take only 2.")
@@ -97,7 +111,8 @@ class TrainSettings(Section):
         default=0, description="Stop after this many epochs without a better score. Where `acc` ranks, loss decides."
     )
     decode: bool = Field(
-        default=False, description="Decode in validation, for CER and WER. Implied when one of them ranks."
+        default=False,
+        description="Decode in validation, for CER and WER. Implied when one of them ranks, and by `max_forgetting`.",
     )
     decode_max_utterances: int = Field(
         default=1000, description="Utterances decoded per validation set; 0 or less: all."
@@ -148,8 +163,40 @@ class TrainSettings(Section):
 
     @property
     def decodes(self) -> bool:
-        """Whether validation decodes: on request, or because an error rate ranks the checkpoints."""
-        return self.decode or self.ranks_by_error_rate
+        """Whether validation decodes: on request, or because an error rate chooses among weights."""
+        return self.decode or self.ranks_by_error_rate or self.max_forgetting is not None
+
+    @property
+    def epoch_limit(self) -> int:
+        """With `max_steps`, the default of `max_epoch` is no limit. An epoch has at least one step."""
+        if self.max_steps and "max_epoch" not in self.model_fields_set:
+            return self.max_steps
+        return self.max_epoch
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        by_epochs = self.epoch_limit * steps_per_epoch
+        return min(by_epochs, self.max_steps or by_epochs)
+
+    def total_epochs(self, steps_per_epoch: int) -> int:
+        """The last may be cut short."""
+        return math.ceil(self.total_steps(steps_per_epoch) / steps_per_epoch)
+
+    def is_last_step(self, step: int) -> bool:
+        return self.max_steps is not None and step >= self.max_steps
+
+
+class GroupSettings(Section):
+    """An entry of `optim_groups`"""
+
+    model_config = ConfigDict(extra="allow")  # any other option of the optimizer
+
+    match: str = Field(min_length=1)
+    lr: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    weight_decay: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"match"}, exclude_none=True)
 
 
 class ReverbSettings(Section):
@@ -191,6 +238,9 @@ class DataSettings(Section):
     )
     reverb: ReverbSettings | None = Field(
         default=None, description="Give training audio a room's echo: `{source: PATH, probability: 0.5}`."
+    )
+    new_tokens: list[str] | str | None = Field(
+        default=None, description="[Words to add](fine-tuning.md#new-words) to the vocabulary: a list, or a file."
     )
     batch_sampler: str = Field(
         default="BatchSampler", description="The batching rule: a stock name, or your own class."
@@ -248,10 +298,16 @@ class Settings(Section):
     dataset: str = Field(default="AudioDataset", description="FunASR's dataset class.")
     optim: str = Field(default="adam", description="FunASR's name of the optimizer.")
     optim_conf: Options = Field(default={}, description="Its arguments.")
-    scheduler: str | None = Field(
-        default="warmuplr", description="FunASR's name of the scheduler; `null` for a constant rate."
+    optim_groups: list[GroupSettings] = Field(
+        default=[],
+        description="Its options [by module](fine-tuning.md#rates-and-length): `[{match: encoder, lr: 1e-5}, ...]`.",
     )
-    scheduler_conf: Options = Field(default={}, description="Its arguments.")
+    scheduler: str | None = Field(
+        default="warmuplr", description="`linear`, `cosine`, or FunASR's name of one; `null` for a constant rate."
+    )
+    scheduler_conf: Options = Field(
+        default={}, description="Its arguments. `warmup_ratio`, a share of the run, may stand for `warmup_steps`."
+    )
     init_param: str | None = Field(default=None, description="A file of weights to start from.")
     init_token_list: Path | None = Field(
         default=None, description="The token list of `init_param`, if it is not beside it."

@@ -25,7 +25,7 @@ STOCK_SAMPLERS = (ESPNET_SAMPLER, *BUFFER_SAMPLERS)
 
 # What `columns` and `remeasure` change shows in the corpus's own fingerprint.
 _SETTINGS_THAT_DO_NOT_CHANGE_THE_PLAN = set(
-    "num_workers prefetch_factor pin_memory max_bad_fraction index_ds columns remeasure noise reverb".split()
+    "num_workers prefetch_factor pin_memory max_bad_fraction index_ds columns remeasure noise reverb new_tokens".split()
 )
 _ESPNET_COST_PER_TOKEN = 1.2
 _PACKING_CHUNK = 65536  # packing walks this many items at a time, to keep Python's lists small

@@ -21,7 +21,6 @@ from ds_train.engine.optimizers import Optimization, optimizers_within, paramete
 from ds_train.engine.saved_state import OptimizerState, SavedState, engine_record
 from ds_train.errors import one_line
 from ds_train.log import log
-from ds_train.model.parameters import trained_parameters
 from ds_train.patching import Patches
 
 
@@ -45,7 +44,7 @@ class ManagedOptimizer:
             self._saved_record = engine_record(saved.extras)
         self._patches = patches
 
-        self.optimizer = optimization.make_optimizer(trained_parameters(model))
+        self.optimizer = optimization.make_optimizer(model)
         check_optimizer(self.optimizer, model, config)
         rewinding.rewind_optimizer(self.optimizer, is_resuming=saved is not None)
         patches.enter_context(groups.groups_returned_afterwards(self.optimizer))

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +11,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ds_train.config.settings import GroupSettings
+from ds_train.engine import recipe_groups
 from ds_train.errors import UserError, one_line
+from ds_train.model.parameters import trained_parameters
 
-MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+MakeOptimizer = Callable[[list[Any]], Optimizer]  # takes parameters, or groups of them
 MakeScheduler = Callable[[Optimizer], Any]
 
 _WITH_FUSED_KERNELS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -31,6 +34,7 @@ class Optimization:
     optimizer_source: str = "optim_conf"
     scheduler_source: str = "scheduler_conf"
     instance: Optimizer | None = None  # if the caller has made it already
+    groups: Sequence[GroupSettings] = ()
 
     @classmethod
     def from_instances(cls, optimizer: Optimizer, scheduler: Any) -> "Optimization":
@@ -57,7 +61,10 @@ class Optimization:
             return int(bool(options.get("momentum")))
         return 2 if _is_known_adam(kind) else 0
 
-    def make_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+    def make_optimizer(self, model: nn.Module) -> Optimizer:
+        parameters: list[Any] = trained_parameters(model)
+        if self.groups:
+            parameters = recipe_groups.parameter_groups(model, self.groups)
         try:
             optimizer = self.optimizer(parameters)
         except (*_SETTING_ERRORS, RuntimeError) as error:
@@ -66,11 +73,13 @@ class Optimization:
             ) from error
         if not isinstance(optimizer, Optimizer):
             raise UserError(f"the optimizer must be a torch.optim.Optimizer, and {type(optimizer).__name__} is not")
+        recipe_groups.check_options(optimizer, self.groups)
         return optimizer
 
     def make_schedule(self, optimizer: Optimizer) -> "Schedule":
         if self.scheduler is None:
             return Schedule(None, optimizer)
+        has_several_rates = bool(self.groups) and len(_rates(optimizer)) > 1
         try:
             scheduler = self.scheduler(optimizer)
         except _SETTING_ERRORS as error:
@@ -79,6 +88,11 @@ class Optimization:
             raise UserError(
                 f"ReduceLROnPlateau ({self.scheduler_source}) needs a metric, and the scheduler is stepped without "
                 "one; use another"
+            )
+        if has_several_rates and _has_one_rate_for_all(scheduler, optimizer):
+            raise UserError(
+                f"{type(scheduler).__name__} ({self.scheduler_source}) gives every group the same rate, so the rates "
+                "in optim_groups would be lost. Use a scheduler that scales them, such as linear, cosine or warmuplr."
             )
         return Schedule(scheduler, optimizer)
 
@@ -114,6 +128,16 @@ def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -
     if kind in _WITH_FUSED_KERNELS and not user_has_chosen:
         options = {**options, "fused": True}
     return partial(kind, **options)
+
+
+def _rates(optimizer: Optimizer) -> set[float]:
+    return {float(group.get("lr") or 0.0) for group in optimizer.param_groups}
+
+
+def _has_one_rate_for_all(scheduler: Any, optimizer: Optimizer) -> bool:
+    """DeepSpeed's warm-ups start at zero and hold the rates that they rise to. Others set their own at once."""
+    peaks = set(getattr(scheduler, "max_lrs", ())) or _rates(optimizer)
+    return len(peaks) == 1 and peaks != {0}
 
 
 def _is_known_adam(kind: Any) -> bool:

@@ -37,6 +37,8 @@ class Console(Hook):
         progress = run.progress
         slices_done = progress.data_slice + progress.batches_done / report.slice_batches
         epochs_done = progress.epoch + slices_done / run.data_slices
+        if run.max_steps:  # the last epoch may be cut short, so it is stretched to end with the run
+            epochs_done = max(epochs_done, run.max_epoch * progress.step / run.max_steps)
         eta = clock(self._seconds_left(epochs_done, run.max_epoch))
 
         if self._bar is not None:

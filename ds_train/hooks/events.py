@@ -35,6 +35,7 @@ class Run:
     max_epoch: int
     data_slices: int
     progress: Progress
+    max_steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class RunResult:
     """How a run ended, for `after_train`. `ds_train.train` returns it."""
 
     output_dir: Path
-    weights: Path | None  # the file to use: the average or the best, whichever scored better
+    weights: Path | None  # the file to use: the blend, or else the better of the average and the best
     scores: Scores  # that file's, by validation set
     steps: int
-    signal: int | None = None  # the signal that stopped the run after a save
+    signal: int | None = None  # the signal that stopped the run after a save; SIGALRM for `max_hours`

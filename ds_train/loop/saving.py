@@ -18,7 +18,7 @@ from ds_train.checkpoint.averaging import write_average
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
 from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
 from ds_train.checkpoint.repair import with_losses_noted
-from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_weights
+from ds_train.checkpoint.weights import LEFT_OUT_KEY, LibraryWeights, Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.engine import Engine
 from ds_train.engine.saved_state import CLIENT_KEY
@@ -40,7 +40,15 @@ class _UnfinishedSave:
 class Saver:
     """Writes a trainer's checkpoints and its final average. All its public methods but `close` are collective."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, settings: TrainSettings, hooks: Hooks) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        engine: Engine,
+        settings: TrainSettings,
+        hooks: Hooks,
+        library_weights: LibraryWeights | None,
+    ) -> None:
+        self._library_weights = library_weights
         self._folder = folder
         self._engine = engine
         self._settings = settings
@@ -73,18 +81,20 @@ class Saver:
         ledger = ledger.updated(auto_batch_size=state.auto_batch_size, batches_split=state.batches_split)
 
         weight_file = None
+        all_weights: Weights = {}
         weights_path = None
         is_best = False
         if scores is not None:
             ledger = self._with_ranked_checkpoint(ledger, state, scores)
-            weight_file = self._weight_file_contents(state)
+            all_weights = self._engine.gather_weights()
+            weight_file = self._weight_file_contents(state, all_weights)
             newest = ledger.checkpoints[-1]
             weights_path = self._folder.path / newest.name
             is_best = ledger.best is newest
 
         commit = None
         if distributed.is_master():
-            commit = self._background.submit(self._commit, ledger, weight_file)
+            commit = self._background.submit(self._commit, ledger, weight_file, all_weights)
         report = SaveReport(
             step=point.step,
             shards=self._folder.path / SHARDS / point.tag,
@@ -218,9 +228,8 @@ class Saver:
             self._has_explained_ranking = True
         return "loss"
 
-    def _weight_file_contents(self, state: RunState) -> dict[str, Any]:
+    def _weight_file_contents(self, state: RunState, all_weights: Weights) -> dict[str, Any]:
         """The weights, and enough of the run's position to resume from this file alone."""
-        all_weights = self._engine.gather_weights()
         position = RunState(progress=state.progress, fingerprints=state.fingerprints)
         contents: dict[str, Any] = {
             "state_dict": {name: value for name, value in all_weights.items() if name not in self._left_out},
@@ -232,10 +241,12 @@ class Saver:
             contents[LEFT_OUT_KEY] = sorted(self._left_out)
         return contents
 
-    def _commit(self, ledger: Ledger, weight_file: dict[str, Any] | None) -> None:
+    def _commit(self, ledger: Ledger, weight_file: dict[str, Any] | None, all_weights: Weights) -> None:
         """Runs on rank 0, in the background."""
         if weight_file is not None:
             self._stage_weight_files(ledger, weight_file)
+            if self._library_weights:
+                self._library_weights.write(all_weights, self._folder.staging / self._library_weights.name)
             self._set_foreign_files_aside(ledger.checkpoints[-1].name)
         self._folder.commit(ledger)
 
@@ -258,6 +269,8 @@ class Saver:
         about_to_be_written = {newest_name}
         if not ours:
             about_to_be_written |= {NEWEST, BEST}
+            if self._library_weights:
+                about_to_be_written.add(self._library_weights.name)
         self._folder.set_aside(about_to_be_written - ours)
 
     def _clear_uncommitted(self) -> None:

@@ -16,6 +16,7 @@ class StepFlags(NamedTuple):
 
     interrupted: bool  # Ctrl-C
     terminated: bool  # another signal, or the launcher's death
+    out_of_time: bool  # `max_hours` has passed
     save_committed: bool  # rank 0 has finished a save in the background
     compiling_failed: bool
 

@@ -1,5 +1,6 @@
-"""Notices a request to stop: a signal, or the death of the launcher."""
+"""Notices a request to stop: a signal, the death of the launcher, or the time limit."""
 
+import math
 import os
 import signal
 import time
@@ -47,6 +48,16 @@ def launchers() -> list[psutil.Process]:
     return found
 
 
+def stop_signal(interrupted: bool, terminated: bool, out_of_time: bool) -> int | None:
+    if interrupted:
+        return signal.SIGINT
+    if terminated:
+        return signal.SIGTERM
+    if out_of_time:
+        return signals.OUT_OF_TIME
+    return None
+
+
 class Stopped(Exception):
     """Ends a validation or an average, on every rank at once. The trainer catches it."""
 
@@ -56,7 +67,7 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    """Whether this rank has been asked to stop. A training step carries the two flags; other work calls `check`.
+    """Whether this rank has been asked to stop. A training step carries the flags; other work calls `check`.
 
     A second Ctrl-C ends the process at once.
     """
@@ -64,7 +75,12 @@ class StopRequest:
     def __init__(self) -> None:
         self.interrupted = False  # by Ctrl-C
         self.terminated = False  # by another signal, or by the death of a launcher
+        self.deadline = math.inf  # on the monotonic clock
         self._first_interrupt_time: float | None = None
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
 
     def listening(self) -> AbstractContextManager[None]:
         """Inside this block, a stop signal only sets a flag."""
@@ -72,12 +88,8 @@ class StopRequest:
 
     def agreed_signal(self) -> int | None:
         """Collective: the signal that any rank has had."""
-        by_rank = distributed.gather((self.interrupted, self.terminated))
-        if any(interrupted for interrupted, _ in by_rank):
-            return signal.SIGINT
-        if any(terminated for _, terminated in by_rank):
-            return signal.SIGTERM
-        return None
+        by_rank = distributed.gather((self.interrupted, self.terminated, self.out_of_time))
+        return stop_signal(*map(any, zip(*by_rank, strict=True)))
 
     def check(self) -> None:
         """Collective. Raises `Stopped` if any rank has been asked to stop."""

@@ -1,10 +1,11 @@
 """The training loop."""
 
-import signal
+import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ds_train import distributed
@@ -13,7 +14,7 @@ from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores, first_set
 from ds_train.checkpoint.repair import repair
-from ds_train.checkpoint.weights import Weights, load_weights
+from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
 from ds_train.config.settings import USUAL_STATS, Settings
 from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import StepBatches
@@ -23,20 +24,23 @@ from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.live_weights import WeightSnapshot
-from ds_train.errors import RunError
+from ds_train.engine.shards import read_whole_weights
+from ds_train.errors import RunError, UserError
 from ds_train.hooks.base import Hook, Hooks
 from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
 from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
+from ds_train.loop.blender import Blender
 from ds_train.loop.saving import Saver
 from ds_train.loop.splitting import BatchSplitter
 from ds_train.loop.step import Skip, StepOutcome, run_step
 from ds_train.loop.step_counts import StepFlags
-from ds_train.loop.stopping import Stopped, StopRequest
+from ds_train.loop.stopping import Stopped, StopRequest, stop_signal
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.resume.state import PendingWork, Plateau, RunState
+from ds_train.signals import OUT_OF_TIME
 
 MAX_SKIPPED_IN_A_ROW = 50
 
@@ -61,6 +65,9 @@ class Trainer:
         *,
         splits: bool,
         compiled: CompiledBlocks,
+        library_weights: LibraryWeights | None,
+        blender: Blender | None,
+        began: float,
     ) -> None:
         """`splits` says whether a batch that runs out of memory is run again in halves."""
         self.engine = engine
@@ -71,16 +78,22 @@ class Trainer:
         self._loaders = loaders
         self._assets = assets
         self._compiled = compiled
+        self._library_weights = library_weights
+        self._blender = blender
         self._stop_request = StopRequest()
+        self._deadline = began + 3600 * (self.train_conf.max_hours or math.inf)
         self._first_step = state.progress.step
         self._skipped_in_a_row = 0
-        self._model_holds_average = False
+        self._holds_other_weights = False
 
-        self.run = Run(engine.model, folder.path, self.train_conf.max_epoch, loaders.slices, state.progress)
+        epochs = self.train_conf.max_epoch
+        if loaders.training:
+            epochs = self.train_conf.total_epochs(loaders.training.steps_per_epoch)
+        self.run = Run(engine.model, folder.path, epochs, loaders.slices, state.progress, self.train_conf.max_steps)
         self.hooks = Hooks(hooks, self.run)
         self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
         distributed.outlast(self.watchdog.longest_wait)
-        self.saver = Saver(folder, engine, self.train_conf, self.hooks)
+        self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)
 
@@ -95,8 +108,10 @@ class Trainer:
     def fit(self) -> RunResult:
         """Train to the end, or until a signal."""
         self._repair_folder()
+        self._rank_a_last_step_that_was_only_saved()
         if self._is_finished():
-            log.info("the run is already finished; raise train_conf.max_epoch to carry on")
+            limit = "max_steps" if self.train_conf.is_last_step(self.state.progress.step) else "max_epoch"
+            log.info(f"the run is already finished; raise train_conf.{limit} to carry on")
             self.hooks.load_state_dict(self.state.hooks)
             self.hooks.close_unused()
             return self._conclude()
@@ -104,16 +119,18 @@ class Trainer:
         with self.running(), self.watchdog.watching():
             self._check_ranking_stat()
             self._run_pending_work()
-            if self._loaders.training and self._has_epochs_left() and not self.signal:
+            if self._loaders.training and self._has_steps_left() and not self.signal:
                 progress = self.state.progress
                 steps = self._loaders.training.steps(
-                    self.train_conf.max_epoch, progress.epoch, progress.data_slice, progress.batches_done
+                    self.train_conf.epoch_limit, progress.epoch, progress.data_slice, progress.batches_done
                 )
                 with closing(steps):
                     self.train(steps)
             return self._finish()
 
     def train(self, steps: Iterable[StepBatches]) -> None:
+        if self.train_conf.is_last_step(self.state.progress.step):  # a caller's own loop goes on to its last epoch
+            return
         self.engine.model.train()
         waiting_since = time.perf_counter()
         for step in steps:
@@ -123,7 +140,7 @@ class Trainer:
                 return
 
             self._run_pending_work()
-            if self.signal:
+            if self.signal or self.train_conf.is_last_step(self.state.progress.step):
                 return
             if self.state.has_plateaued(self.train_conf):
                 plateau = self.state.plateau
@@ -170,7 +187,7 @@ class Trainer:
     def last_weights(self) -> Weights:
         """Those of the last step, on every rank."""
         weights = self.engine.gather_weights(on_every_rank=True)
-        if self._model_holds_average:
+        if self._holds_other_weights:
             weights |= load_weights(self.folder.path / NEWEST)
         return weights
 
@@ -205,9 +222,28 @@ class Trainer:
         with distributed.together():
             if distributed.is_master():
                 repair(self.folder, self._assets, self.train_conf)
+                self._repair_library_weights()
         self.folder.ledger = distributed.from_master(self.folder.ledger)
         if self.folder.ledger.higher_is_better != was_higher_better:
             self.state.plateau = Plateau()
+
+    def _repair_library_weights(self) -> None:
+        copy = self._library_weights
+        folder = self.folder
+        if copy is None or not folder.ledger.checkpoints or copy.is_whole(folder.path / copy.name):
+            return
+        log.warning(f"{copy.name} is missing or damaged, and is written again")
+        with suppress(UserError):  # model.pt is lost too, as has been said, and the next save writes both
+            folder.staging.mkdir(exist_ok=True)
+            copy.write(read_whole_weights(folder.path, NEWEST), folder.staging / copy.name)
+            folder.commit(folder.draft())
+
+    def _rank_a_last_step_that_was_only_saved(self) -> None:
+        """As when `max_steps` has been lowered, to end a run that a signal had stopped."""
+        step = self.state.progress.step
+        is_ranked = any(entry.step == step for entry in self.folder.ledger.checkpoints)
+        if self.train_conf.is_last_step(step) and not is_ranked:
+            self.state.due = replace(self.state.due, validation=True, save=True)
 
     def _check_ranking_stat(self) -> None:
         """A misspelt name would otherwise come out at the first save, hours later."""
@@ -228,6 +264,7 @@ class Trainer:
         state = self.state
         began = time.perf_counter()
         lr = self.engine.schedule.lr  # the step moves it on
+        self._stop_request.deadline = self._deadline  # not earlier, so that every start gets somewhere
         if state.progress.step_in_epoch == 0:  # no batch of this epoch has run
             self.hooks.emit("before_epoch")
         self.hooks.emit("before_step", step=state.progress.step + 1)
@@ -249,15 +286,13 @@ class Trainer:
         return StepFlags(
             interrupted=self._stop_request.interrupted,
             terminated=self._stop_request.terminated,
+            out_of_time=self._stop_request.out_of_time,
             save_committed=self.saver.has_committed,
             compiling_failed=bool(self._compiled.failure),
         )
 
     def _act_on_flags(self, flags: StepFlags) -> None:
-        if flags.interrupted:
-            self.signal = signal.SIGINT
-        elif flags.terminated:
-            self.signal = signal.SIGTERM
+        self.signal = stop_signal(flags.interrupted, flags.terminated, flags.out_of_time)
         if flags.save_committed:
             self.saver.wait()
         if flags.compiling_failed:
@@ -333,39 +368,49 @@ class Trainer:
 
     def _save_and_stop(self, hook_states: dict[str, Any] | None = None) -> None:
         step = self.state.progress.step
-        log.info(f"stopping on request after step {step}; run the same command to carry on")
+        log.info(f"{self._stopping()} after step {step}; run the same command to carry on")
         # Before the first step there is nothing to lose, and a checkpoint would hold a new run to its first weights.
         if step > self._first_step:
             self.save(None, hook_states)
 
-    def _has_epochs_left(self) -> bool:
-        return self.state.progress.epoch < self.train_conf.max_epoch and not self.state.has_plateaued(self.train_conf)
+    def _stopping(self) -> str:
+        if self.signal == OUT_OF_TIME:
+            return f"stopping at train_conf.max_hours={self.train_conf.max_hours:g}"
+        return "stopping on request"
+
+    def _has_steps_left(self) -> bool:
+        return self.state.has_steps_left(self.train_conf) and not self.state.has_plateaued(self.train_conf)
 
     def _is_finished(self) -> bool:
         has_pending_work = self.state.due != PendingWork()
-        return not (self._has_epochs_left() or has_pending_work or self.saver.needs_average())
+        if self._has_steps_left() or has_pending_work or self.saver.needs_average():
+            return False
+        return not (self._blender and self._blender.is_due())
 
     def _finish(self) -> RunResult:
         with self.watchdog.patient():
             self.saver.wait()
             if not self.signal and self.saver.needs_average():
-                self._average()
+                self._unless_stopped("average", lambda: self.saver.save_average(self._score, self._stop_request.check))
+            if not self.signal and self._blender and self._blender.is_due():
+                self._unless_stopped("blend", partial(self._blender.save, self._score))
+            self._stop_request.deadline = math.inf  # there is nothing left to stop
             result = self._conclude()
             self.hooks.emit("after_train", result)
             # A signal that came too late to cut anything short must still end the script that called us.
             return replace(result, signal=self.signal or self._stop_request.agreed_signal())
 
-    def _average(self) -> None:
+    def _unless_stopped(self, result: str, make: Callable[[], None]) -> None:
         try:
             self._stop_request.check()
-            self.saver.save_average(self._score_average, self._stop_request.check)
+            make()
         except Stopped as stop:
             self.signal = stop.signal
-            log.info("stopping on request before the average is made; run the same command to finish")
+            log.info(f"{self._stopping()} before the {result} is made; run the same command to finish")
 
-    def _score_average(self, weights: Weights) -> Scores:
+    def _score(self, weights: Weights) -> Scores:
         """This overwrites the model's weights, so it ends training."""
-        self._model_holds_average = True
+        self._holds_other_weights = True
         self.engine.load_for_validation(weights)
         return finite_scores({report.set_name: report.stats for report in self.validator.reports(weights)})
 
@@ -375,8 +420,11 @@ class Trainer:
         name, scores = summary.recommended(ledger)
         weights = self.folder.path / name if name else None
         if weights and not self.signal:
-            table = summary.table_lines(summary.score_table(ledger))
-            log.info("\n".join(["", *table, f"use {weights}"]))
+            lines = summary.table_lines(summary.score_table(ledger))
+            if ledger.blend:
+                lines += ["", *summary.table_lines(summary.blend_table(ledger.blend))]
+                lines.append(summary.blend_verdict(ledger.blend))
+            log.info("\n".join(["", *lines, f"use {weights}"]))
             for setback in summary.setbacks(ledger):
                 log.warning(setback)
         return RunResult(self.folder.path, weights, scores, self.state.progress.step, self.signal)

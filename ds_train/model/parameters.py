@@ -1,10 +1,13 @@
 """A model's parameters: counting them, freezing them, and the ties between them."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from torch import nn
 
 from ds_train.errors import UserError
+
+_WRAPPED_MODEL = "model."  # Hugging Face's names start so, and a pattern may leave that out
 
 
 def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -26,16 +29,19 @@ def tied_names(model: nn.Module) -> dict[str, str]:
     return {name: first_names[parameter] for name, parameter in all_names if first_names[parameter] != name}
 
 
-def freeze(model: nn.Module, prefixes: Iterable[str]) -> None:
-    """Each prefix is the whole name of a module or a parameter: `encoder` does not match `encoder_out`."""
-    named = list(model.named_parameters(remove_duplicate=False))
-    for prefix in prefixes:
-        with_one_dot = prefix.rstrip(".") + "."
-        matches = [parameter for name, parameter in named if f"{name}.".startswith(with_one_dot)]
-        if not matches:
-            modules = dict.fromkeys(name.split(".")[0] for name, _ in model.named_parameters())
-            raise UserError(
-                f"freeze_param={prefix} matches no parameter. The top-level modules are: {', '.join(modules)}"
-            )
-        for parameter in matches:
+def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        for parameter in matching_parameters(model, pattern, "freeze_param"):
             parameter.requires_grad = False
+
+
+def matching_parameters(model: nn.Module, pattern: str, setting: str) -> set[nn.Parameter]:
+    """A pattern is the whole name of a module or a parameter, or a glob: `encoder` does not match `encoder_out`."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    for outer_module in ("", _WRAPPED_MODEL):
+        glob = outer_module + pattern.rstrip(".") + ".*"
+        matches = {parameter for name, parameter in named if fnmatchcase(f"{name}.", glob)}
+        if matches:
+            return matches
+    modules = dict.fromkeys(name.removeprefix(_WRAPPED_MODEL).split(".")[0] for name, _ in model.named_parameters())
+    raise UserError(f"{setting}={pattern} matches no parameter. The top-level modules are: {', '.join(modules)}")

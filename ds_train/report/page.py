@@ -72,6 +72,11 @@ def _for_each_run(
 def _result(run: RunRecord) -> Iterator[str]:
     name, _ = summary.recommended(run.ledger)
     yield _table(summary.score_table(run.ledger))
+    blend = run.ledger.blend
+    if blend:
+        yield "<p>Blends of the starting and the tuned weights:</p>"
+        yield _table(summary.blend_table(blend))
+        yield f"<p>{escape(summary.blend_verdict(blend))}.</p>"
     if name:
         yield f"<p>Use <code>{escape(name)}</code>.</p>"
     else:

@@ -85,7 +85,8 @@ class RunState:
         self.slice_totals += totals
         self.epoch_totals += totals
 
-        save = position.ends_epoch or self.reached_interval(settings.save_checkpoint_interval, step)
+        is_an_end = position.ends_epoch or settings.is_last_step(self.progress.step)
+        save = is_an_end or self.reached_interval(settings.save_checkpoint_interval, step)
         # A checkpoint without a score could be neither ranked nor pruned.
         validation = save or self.reached_interval(settings.validate_interval, step)
         self.due = PendingWork(validation, save, position.ends_slice, position.ends_epoch)
@@ -102,6 +103,9 @@ class RunState:
         self.progress = Progress(epoch=self.progress.epoch + 1, step=self.progress.step)
         self.slice_totals = Totals()
         self.epoch_totals = Totals()
+
+    def has_steps_left(self, settings: TrainSettings) -> bool:
+        return self.progress.epoch < settings.epoch_limit and not settings.is_last_step(self.progress.step)
 
     def has_plateaued(self, settings: TrainSettings) -> bool:
         return 0 < settings.early_stopping_patience <= self.plateau.epochs

@@ -50,7 +50,7 @@ def _checkpoints_kept(job: Job) -> int:
     if train_conf.save_checkpoint_interval > 0:
         batches_per_rank = job.loaders.training.steps_per_epoch * job.engine_config.accum_grad
         saves_per_epoch += batches_per_rank // train_conf.save_checkpoint_interval
-    saves = train_conf.max_epoch * saves_per_epoch
+    saves = train_conf.total_epochs(job.loaders.training.steps_per_epoch) * saves_per_epoch
     if train_conf.keep_nbest_models <= 0:
         return saves
     return min(saves, train_conf.keep_nbest_models + 1)  # the newest is kept too

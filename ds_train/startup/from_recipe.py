@@ -1,12 +1,17 @@
 """Makes a job of a recipe, through the recipe's back end."""
 
 import random
+import time
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from ds_train import backends, distributed
 from ds_train import log as logs
 from ds_train.backends.base import Backend, SpeechModel
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.weights import Weights
 from ds_train.config.engine_config import load_engine_config
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.recipe import Recipe
@@ -23,6 +28,7 @@ from ds_train.speech.decoding import SpeechDecoder
 from ds_train.speech.sources import find_manifests, find_paths
 from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
+from ds_train.speech.word_lists import read_words
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 
@@ -32,11 +38,13 @@ _TEXTS_SAMPLED = 5000
 
 def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechModel]:
     """Collective, so that a mistake which only one rank meets stops them all."""
+    began = time.monotonic()
     with distributed.together(), logs.muted():
         _check_without_backend(recipe, json_path)
 
     backend = backends.for_recipe(recipe)
-    warn_of_unknown_keys(recipe)
+    recipe = backend.in_usual_places(recipe)
+    warn_of_unknown_keys(recipe, backend.own_keys)
     recipe = backend.resolve_recipe(recipe)
     settings = parse_settings(recipe)
     engine_config = load_engine_config(settings, json_path)
@@ -45,13 +53,20 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
     with distributed.together():
         recipe = _import_trusted_code(backend, recipe, settings)
         backend.check_for_training(recipe)
+        if settings.dataset_conf.new_tokens:
+            recipe = backend.with_new_tokens(recipe, read_words(settings.dataset_conf.new_tokens))
+            settings = parse_settings(recipe)
+        read_start = None
+        if settings.train_conf.max_forgetting is not None:
+            _require_a_lasting_start(recipe, settings)
+            read_start = partial(_read_start, backend, recipe, settings)
         optimization = backend.optimization(settings)
         # At stage 3 rank 0 alone holds the whole model, and the engine sends the others their shards.
         if engine_config.stage == 3 and not distributed.is_master():
             model = _build_hollow(backend, recipe)
         else:
             model = backend.build_model(recipe)
-        origins = model.load_initial_weights(settings)
+        origins = model.load_initial_weights(settings, resumes=bool(RunFolder(settings.output_dir).ledger.resume))
         model.freeze(settings)
         data = _open_data(model, settings)
         assets = model.assets(settings.output_dir)
@@ -73,8 +88,11 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         fast_passes=model.fast_passes,
         decoder=decoder,
         assets=assets,
+        library_weights=model.library_weights,
+        read_start=read_start,
         vocabulary=model.vocabulary_fingerprint(),
         origins=origins,
+        began=began,
     )
     return job, model
 
@@ -87,7 +105,14 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> None:
     choose_precision(settings.train_conf, engine_config)
     if not settings.train_data_set_list:
         raise UserError("train_data_set_list is not set. Add ++train_data_set_list=<train.jsonl>.")
+    if settings.train_conf.max_forgetting is not None and len(settings.valid_data_set_list) < 2:
+        raise UserError(
+            "train_conf.max_forgetting needs a second validation set, of what must not be forgotten: "
+            "++valid_data_set_list='{target:new.jsonl,general:old.jsonl}'"
+        )
     conf = settings.dataset_conf
+    if conf.new_tokens:
+        read_words(conf.new_tokens)
     may_have_own_reader = settings.trust_remote_code or conf.index_ds != DataSettings().index_ds
     for path in [*settings.train_data_set_list, *settings.valid_data_set_list.values()]:
         if may_have_own_reader:
@@ -113,6 +138,29 @@ def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -
     return trusted
 
 
+def _require_a_lasting_start(recipe: Recipe, settings: Settings) -> None:
+    """The blends are made from the starting weights, which are read again when training has ended."""
+    start = settings.init_param or recipe.get("model_path")
+    if not start:
+        raise UserError("train_conf.max_forgetting needs trained weights to start from: set `model` or init_param")
+    path = Path(start).expanduser().resolve()
+    if settings.output_dir.resolve() in (path, path.parent):
+        raise UserError(
+            f"train_conf.max_forgetting needs the starting weights after training, which would overwrite {start}. "
+            "Choose another output_dir."
+        )
+    if not path.exists():
+        raise UserError(f"train_conf.max_forgetting needs the starting weights, and {start} is not found")
+
+
+def _read_start(backend: Backend, recipe: Recipe, settings: Settings) -> Weights:
+    """As at the run's first start, with any tensors that it drew or converted."""
+    with logs.muted():
+        model = backend.build_model(recipe)
+        model.load_initial_weights(settings, resumes=False)
+    return model.module.state_dict()
+
+
 def _open_data(model: SpeechModel, settings: Settings) -> Data:
     datasets = [model.open_dataset(path, settings, training=True) for path in settings.train_data_set_list]
     if settings.dataset_conf.noise or settings.dataset_conf.reverb:
@@ -129,7 +177,7 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
     for vocabulary in model.vocabularies():
         for dataset in datasets:
             _warn_of_lost_text(vocabulary, dataset)
-    return Data(training, validation, model.planner(settings))
+    return Data(training, validation, model.planner(settings), model.pads_to_longest)
 
 
 def _warn_of_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset) -> None:

@@ -1,12 +1,14 @@
 """Everything that a run is made of, before any of it touches the engine or the output folder."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import nn
 
 from ds_train.checkpoint.folder import Assets
+from ds_train.checkpoint.weights import LibraryWeights, Weights
 from ds_train.config.engine_config import EngineConfig
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
@@ -27,6 +29,7 @@ class Data:
     training: Corpus
     validation: dict[str, Corpus]  # checkpoints are compared on the first set
     planner: Planner
+    pads_to_longest: bool = True  # as opposed to a fixed length, which no sorting could shorten
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,13 @@ class Job:
     fast_passes: Sequence[Pass] = ()  # for `train_conf.fast`, beside those for torch's own layers
     decoder: Decoder | None = None  # for error rates in validation
     assets: Assets = field(default_factory=dict)  # files for the output folder
+    library_weights: LibraryWeights | None = None  # where the model's library cannot read model.pt
+    read_start: Callable[[], Weights] | None = None  # the weights before any training, for `max_forgetting`
     vocabulary: str = ""  # a fingerprint of the token list
     origins: Origins | None = None  # of its weights; None for a caller's own model
     weights_may_differ: bool = False  # between ranks, as when a caller has made the model
     auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
+    began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here
 
     @cached_property
     def loaders(self) -> Loaders:
@@ -74,7 +80,7 @@ class Job:
         """None where the caller brings the batches."""
         if self.loaders.training is None:
             return None
-        return self.loaders.training.steps_per_epoch * self.settings.train_conf.max_epoch
+        return self.settings.train_conf.total_steps(self.loaders.training.steps_per_epoch)
 
     @property
     def fingerprints(self) -> Fingerprints:

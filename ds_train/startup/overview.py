@@ -10,7 +10,7 @@ from torch import nn
 
 from ds_train import distributed
 from ds_train.config.engine_config import EngineConfig
-from ds_train.config.settings import DataSettings
+from ds_train.config.settings import DataSettings, TrainSettings
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import hours
 from ds_train.data.loaders import TrainingLoader
@@ -20,7 +20,7 @@ from ds_train.engine.optimizer_checks import check_optimizer
 from ds_train.engine.optimizers import Optimization, Schedule
 from ds_train.log import log
 from ds_train.model.emulation import is_emulated
-from ds_train.model.parameters import count_parameters, trained_parameters
+from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision
 from ds_train.startup.job import Job
 
@@ -49,12 +49,12 @@ def print_overview(job: Job, precision: Precision, optimization: Optimization) -
     training = job.loaders.training
     if training is not None:
         rows.append(("train", _describe_corpus(training.corpus, job.settings.seed)))
-        if training.corpus.hours() > 0:
+        if training.corpus.hours() > 0 and job.data and job.data.pads_to_longest:
             rows.append(("padding", _describe_padding(training, job.settings.dataset_conf)))
         for name, loader in job.loaders.validation.items():
             rows.append((name, _describe_corpus(loader.corpus, job.settings.seed)))
 
-        steps = f"{training.steps_per_epoch:,} steps per epoch, {job.settings.train_conf.max_epoch} epochs"
+        steps = _describe_length(training.steps_per_epoch, job.settings.train_conf)
         if optimization.can_be_rehearsed:
             with distributed.together():
                 forecast = _rehearse(optimization, job)
@@ -122,6 +122,14 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
     return text
 
 
+def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:
+    text = f"{steps_per_epoch:,} steps per epoch"
+    total_steps = settings.total_steps(steps_per_epoch)
+    if total_steps == settings.max_steps:
+        return f"{text}, {total_steps:,} steps in all"
+    return f"{text}, {settings.epoch_limit} epochs"
+
+
 def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
     lengths = training.corpus.source_len
     frames = sum(plan.per_batch(np.add, lengths).sum() for plan in training.first_epoch_plans)
@@ -157,7 +165,7 @@ def _filter_notes(corpus: Corpus) -> Iterator[str]:
 
 def _rehearse(optimization: Optimization, job: Job) -> _RateForecast:
     """With a spare optimizer, which also finds mistakes in its settings before anything is written."""
-    optimizer = optimization.make_optimizer(trained_parameters(job.model))
+    optimizer = optimization.make_optimizer(job.model)
     check_optimizer(optimizer, job.model, job.engine_config)
     wanted = float(optimizer.param_groups[0]["lr"])
     schedule = optimization.make_schedule(optimizer)

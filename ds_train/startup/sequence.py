@@ -10,8 +10,10 @@ from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.json_optimization import overridden_by_json
 from ds_train.engine.optimizers import Optimization
+from ds_train.engine.schedules import fitted_to_run
 from ds_train.hooks.base import Hook
 from ds_train.log import log
+from ds_train.loop.blender import Blender
 from ds_train.loop.trainer import Trainer
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.model.fast_layers import FAST_LAYERS
@@ -57,7 +59,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         # 3. Run the hardest batch once, while running out of memory can still be explained.
         #    This also finds a model that cannot run on bf16 weights, and gives it autocast.
         gradient_order: list[str] = []
-        if state.progress.epoch < train_conf.max_epoch:
+        if state.has_steps_left(train_conf):
             precision, gradient_order = _probe(job, precision, optimization)
 
         # 4. Hand the model to DeepSpeed.
@@ -78,6 +80,9 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
             job.assets,
             splits=job.splits_batches,
             compiled=compiled,
+            library_weights=job.library_weights,
+            blender=Blender(folder, train_conf, job.loaders, job.read_start) if job.read_start else None,
+            began=job.began,
         )
 
 
@@ -105,7 +110,10 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Jo
         job, precision = with_batch_size_chosen(job, precision)
     checks.check_data(job)
     with distributed.together():
-        optimization = overridden_by_json(job.optimization, job.engine_config, job.total_steps)
+        optimization = job.optimization
+        if job.total_steps is not None:
+            optimization = fitted_to_run(optimization, job.total_steps)
+        optimization = overridden_by_json(optimization, job.engine_config, job.total_steps)
     print_overview(job, precision, optimization)
     return job, precision, optimization
 

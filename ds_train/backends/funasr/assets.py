@@ -12,10 +12,11 @@ from omegaconf import OmegaConf
 
 from ds_train.backends.funasr import needed_files
 from ds_train.backends.funasr.families import Family
-from ds_train.backends.funasr.model_folder import DATA_KEYS, without_keys, without_run_settings
+from ds_train.backends.funasr.model_folder import DATA_KEYS, without_run_settings
 from ds_train.backends.funasr.needed_files import KeyPath
 from ds_train.backends.funasr.own_code import OwnCode
 from ds_train.checkpoint.folder import NEWEST, RECIPE, Assets, is_reserved
+from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.log import log
 from ds_train.redaction import redacted, secret_settings

@@ -5,18 +5,20 @@ from pathlib import Path
 
 import torch
 
+from ds_train import distributed
 from ds_train.backends.base import Backend, SpeechModel
 from ds_train.backends.funasr import assets, exporting, fit, model_folder, passes, registry
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.families import family_of
 from ds_train.backends.funasr.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
+from ds_train.backends.funasr.new_words import with_new_words
 from ds_train.backends.funasr.own_sampler import OwnSamplerPlanner
 from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
 from ds_train.backends.funasr.transcriber import FunasrTranscriber
 from ds_train.backends.funasr.vocabularies import FunasrVocabulary, vocabularies_of
-from ds_train.checkpoint.folder import Assets
-from ds_train.checkpoint.weights import Weights
+from ds_train.checkpoint.folder import NEWEST, Assets, write_assets
+from ds_train.checkpoint.weights import Weights, require_equal
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
@@ -38,14 +40,14 @@ class FunasrModel(SpeechModel):
 
     def vocabulary_fingerprint(self) -> str:
         options = self._parts.options
-        tokens = options.get("token_list")
+        tokens = options.get("token_list") or self._parts.tokens or None
         if isinstance(tokens, dict):
             tokens = sorted(tokens.items())
         description = ascii((tokens, options["vocab_size"]))
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
-    def load_initial_weights(self, settings: Settings) -> Origins:
-        return load_initial_weights(self._parts, settings)
+    def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
+        return load_initial_weights(self._parts, settings, resumes=resumes)
 
     def freeze(self, settings: Settings) -> None:
         freeze(self.module, settings.freeze_param)
@@ -98,19 +100,22 @@ class FunasrBackend(Backend):
         for token_list in TokenizerFiles(recipe).token_lists.values():
             token_list.warn_of_blank_line()
 
+    def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
+        return with_new_words(recipe, words)
+
     def optimization(self, settings: Settings) -> Optimization:
         return registry.optimization(settings)
 
     def build_model(self, recipe: Recipe) -> FunasrModel:
         return FunasrModel(recipe)
 
-    def export_assets(self, output_dir: Path) -> Assets:
+    def export(self, output_dir: Path, tensors: Weights, folder: Path, kind: str | None) -> bool:
         recipe = model_folder.read_folder(output_dir)
         if "remote_code" in recipe:  # the user's own code, which this run was trusted to import
             registry.import_remote_code(recipe)
             build_parts(recipe)  # to see which files it opens
         family = family_of(registry.look_up("model", recipe["model"]))
-        return assets.for_export(recipe, family)
-
-    def load_export(self, folder: Path) -> Weights:
-        return exporting.load_as_users_do(folder).model.state_dict()
+        write_assets(assets.for_export(recipe, family), folder)
+        distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
+        require_equal(exporting.load_as_users_do(folder).model.state_dict(), tensors)
+        return True

@@ -94,7 +94,10 @@ _FAMILIES = {
     "Qwen3ASR": _without_loss("a wrapper for decoding"),
     "QwenAudioWarp": _without_loss("a wrapper for decoding"),
     "QwenAudioChatWarp": _without_loss("a wrapper for decoding"),
-    "WhisperWarp": Family(cannot_train="FunASR's Whisper class does not return (loss, stats, weight)"),
+    "WhisperWarp": Family(
+        cannot_train="FunASR's Whisper class does not return (loss, stats, weight). Whisper is tuned from Hugging "
+        "Face's format, as with ++model=Whisper-large-v3"
+    ),
     "CTTransformer": _without_dataset("a punctuation model", "punctuation labels"),
     "OpenAIWhisperLIDModel": _without_dataset("a language identifier", "language labels"),
 }

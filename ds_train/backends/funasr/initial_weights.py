@@ -35,10 +35,9 @@ class _Match:
     excluded: int = 0
 
 
-def load_initial_weights(parts: ModelParts, settings: Settings) -> Origins:
+def load_initial_weights(parts: ModelParts, settings: Settings, *, resumes: bool) -> Origins:
     origins = Origins()
     _note_pretrained_components(parts, origins)
-    resumes = bool(RunFolder(settings.output_dir).ledger.resume)
     if settings.init_param:
         _load_init_param(Path(settings.init_param).expanduser(), parts, settings, origins, resumes=resumes)
     if resumes:

@@ -54,8 +54,11 @@ class ModelParts:
 
     @property
     def tokens(self) -> list[str]:
-        """Empty for a tokenizer that has no plain list, such as SentencePiece."""
-        return getattr(self.tokenizer, "token_list", None) or []
+        """Empty for a tokenizer that has no plain list, such as SentencePiece, unless words were added to it."""
+        listed = getattr(self.tokenizer, "token_list", None)
+        if listed or not self.dataset_conf.get("new_tokens"):
+            return listed or []
+        return self.tokenizer.sp.id_to_piece(list(range(self.tokenizer.get_vocab_size())))
 
     @property
     def dataset_conf(self) -> dict[str, Any]:
@@ -83,6 +86,8 @@ def build_parts(recipe: Recipe) -> ModelParts:
         torch.set_num_threads(threads)  # an AutoModel nested in a model sets its own
 
     parts = ModelParts(model, options, tokenizer_files)
+    if parts.dataset_conf.get("new_tokens"):
+        _require_a_row_for_each_token(parts)
     if parts.frontend is not None:
         use_our_filterbank(parts.frontend)
     return parts
@@ -102,6 +107,15 @@ def _builder_arguments(recipe: Recipe, threads: int) -> Recipe:
     for key in ("output_dir", "fp16", "bf16"):
         arguments.pop(key, None)
     return arguments
+
+
+def _require_a_row_for_each_token(parts: ModelParts) -> None:
+    count = len(parts.tokens)
+    if not any(parameter.shape[:1] == (count,) for parameter in parts.model.parameters()):
+        raise UserError(
+            f"with dataset_conf.new_tokens there are {count:,} tokens, and the model has not grown to fit. "
+            f"Set the size of its output, such as encoder_conf.output_dim, to {count}."
+        )
 
 
 def _require_token_list(recipe: Recipe) -> None:

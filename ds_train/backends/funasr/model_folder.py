@@ -2,14 +2,12 @@
 
 import copy
 import io
-import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from funasr.download.download_model_from_hub import download_model
-from omegaconf import OmegaConf
 
 from ds_train import distributed
 from ds_train.backends.funasr import registry
@@ -17,6 +15,7 @@ from ds_train.backends.funasr.needed_files import needed_paths
 from ds_train.backends.funasr.own_code import OwnCode
 from ds_train.checkpoint.folder import NEWEST, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
+from ds_train.config.inheriting import laid_over, without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
 from ds_train.text import refuse_stream
@@ -29,9 +28,10 @@ _KEYS_OF_ONE_RUN = """
     is_training check_latest deepspeed_config use_deepspeed
 """.split()
 _TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks effective_save_name_excludes".split()
-_DATA_KEYS_OF_ONE_RUN = ("noise", "reverb")
+_DATA_KEYS_OF_ONE_RUN = ("noise", "reverb", "new_tokens")
 # A folder records these, but a run that starts from it does not inherit them.
 _TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "compile", "profile")
+_LIMITS_OF_ONE_RUN = ("max_steps", "max_hours", "max_forgetting")
 
 
 def resolve_recipe(recipe: Recipe) -> Recipe:
@@ -43,20 +43,22 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
     if _names_a_class(recipe):
         return {"model_conf": {}} | recipe
 
-    base = read_folder(_download_once_per_node(recipe))
+    base = read_folder(distributed.once_per_node(lambda: _find_or_download(recipe)))
     overrides = without_keys(recipe, ["model"])
     base_tokenizer = base.get("tokenizer_conf")
     uses_folders_weights = "init_param" not in overrides
     if uses_folders_weights and isinstance(base_tokenizer, dict) and isinstance(base_tokenizer.get("token_list"), str):
         overrides.setdefault("init_token_list", base_tokenizer["token_list"])
-    merged: Any = OmegaConf.to_container(OmegaConf.merge(base, overrides))
-    return merged
+    return laid_over(base, overrides)
 
 
 def read_folder(folder: Path) -> Recipe:
     """A folder's recipe, with the folder's own weights and assets."""
     if not any((folder / name).is_file() for name in ("config.yaml", "configuration.json")):
-        raise UserError(f"{folder} is not a model folder: it has neither config.yaml nor configuration.json")
+        raise UserError(
+            f"{folder} is not a model folder: it has neither config.yaml nor configuration.json, "
+            "nor a Whisper's config.json"
+        )
     with suppress(DamagedLedger):  # the model does not depend on it
         RunFolder(folder).require_whole_assets()
     try:
@@ -64,8 +66,9 @@ def read_folder(folder: Path) -> Recipe:
     except Exception as error:
         raise UserError(f"cannot read the model folder {folder}: {one_line(error)}") from error
 
-    recipe: Recipe = {"model_conf": {}} | without_keys(without_run_settings(loaded), DATA_KEYS)
-    recipe["train_conf"] = without_keys(recipe.get("train_conf") or {}, _TRAIN_KEYS_OF_ONE_MACHINE)
+    recipe: Recipe = {"model_conf": {}} | without_keys(without_run_settings(loaded), [*DATA_KEYS, "optim_groups"])
+    not_inherited = [*_TRAIN_KEYS_OF_ONE_MACHINE, *_LIMITS_OF_ONE_RUN]
+    recipe["train_conf"] = without_keys(recipe.get("train_conf") or {}, not_inherited)
     recipe["init_param"] = str(_own_weights(folder, Path(loaded.get("init_param") or "")))
     recipe["model_path"] = str(folder)
     return recipe
@@ -79,10 +82,6 @@ def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
     if isinstance(kept.get("dataset_conf"), dict):
         kept["dataset_conf"] = without_keys(kept["dataset_conf"], _DATA_KEYS_OF_ONE_RUN)
     return kept
-
-
-def without_keys(values: Mapping[str, Any], keys: Collection[str]) -> Recipe:
-    return {key: value for key, value in values.items() if key not in keys}
 
 
 def _names_a_class(recipe: Recipe) -> bool:
@@ -105,19 +104,14 @@ def _own_weights(folder: Path, listed: Path) -> Path:
     return folder / NEWEST
 
 
-def _download_once_per_node(recipe: Recipe) -> Path:
-    """Collective. A folder that exists is not downloaded."""
+def _find_or_download(recipe: Recipe) -> Path:
     name = recipe["model"]
-    host = socket.gethostname()
-    first_rank_of_node = distributed.gather(host).index(host)
     folder = Path(name).expanduser()
-    with distributed.together():
-        if not folder.exists():
-            if name.startswith((".", "/", "~")):
-                raise UserError(f"model folder not found: {name}")
-            if distributed.rank() == first_rank_of_node:
-                folder = _download(recipe)
-    return distributed.gather(folder)[first_rank_of_node]
+    if folder.exists():
+        return folder
+    if name.startswith((".", "/", "~")):
+        raise UserError(f"model folder not found: {name}")
+    return _download(recipe)
 
 
 def _download(recipe: Recipe) -> Path:

@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ from funasr.schedulers import scheduler_classes
 from ds_train.backends.funasr import opened_files
 from ds_train.backends.funasr.own_code import OwnCode
 from ds_train.config.settings import Settings
-from ds_train.engine.optimizers import MakeOptimizer, MakeScheduler, Optimization, fused_if_possible
+from ds_train.engine.named import named_optimization
+from ds_train.engine.optimizers import Optimization
 from ds_train.errors import UserError, one_line, unknown_name
 from ds_train.log import log, quietly
 
@@ -67,7 +67,12 @@ def check_names(recipe: Mapping[str, Any]) -> None:
 
 
 def optimization(settings: Settings) -> Optimization:
-    return Optimization(_optimizer(settings), _scheduler(settings))
+    optimizers = dict(optim_classes)
+    if settings.optim == "sgd" and is_stock(optimizers["sgd"]):
+        # That is torch's SGD with a default rate, and it hides the fused kernel.
+        optimizers["sgd"] = torch.optim.SGD
+        settings = settings.model_copy(update={"optim_conf": {"lr": 0.1, **settings.optim_conf}})
+    return named_optimization(settings, optimizers, scheduler_classes)
 
 
 def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
@@ -113,24 +118,6 @@ def _names_given(recipe: Mapping[str, Any], setting: str) -> list[str]:
     if isinstance(value, list):
         return value
     return []
-
-
-def _optimizer(settings: Settings) -> MakeOptimizer:
-    if settings.optim not in optim_classes:
-        raise unknown_name("optim", settings.optim, optim_classes)
-    optimizer_class = optim_classes[settings.optim]
-    if optimizer_class.__module__ == "funasr.optimizers.sgd":
-        # That is torch's SGD with a default rate, and it hides the fused kernel.
-        return fused_if_possible(torch.optim.SGD, {"lr": 0.1, **settings.optim_conf})
-    return fused_if_possible(optimizer_class, settings.optim_conf)
-
-
-def _scheduler(settings: Settings) -> MakeScheduler | None:
-    if settings.scheduler is None:
-        return None
-    if settings.scheduler not in scheduler_classes:
-        raise unknown_name("scheduler", settings.scheduler, scheduler_classes)
-    return partial(scheduler_classes[settings.scheduler], **settings.scheduler_conf)
 
 
 def _import_file(path: Path) -> None:

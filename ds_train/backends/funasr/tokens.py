@@ -1,9 +1,9 @@
 """SenseVoice's tags: checks them against the tokenizer, and makes one of a corpus's language column."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
+from ds_train.speech import languages
 from ds_train.speech.clips import BadUtterance
 
 # Each field's usual values, which an error suggests. Only for the last are there no others.
@@ -12,18 +12,6 @@ _SENSEVOICE_TAGS = {
     "emo_target": "NEUTRAL HAPPY SAD ANGRY FEARFUL DISGUSTED SURPRISED EMO_UNKNOWN",
     "event_target": "Speech BGM Applause Laughter Cry Sneeze Breath Cough Event_UNK",
     "with_or_wo_itn": "withitn woitn",
-}
-_LANGUAGE_FIELDS = ("language", "lang", "locale")
-_LANGUAGE_CODES = {
-    "chinese": "zh",
-    "mandarin": "zh",
-    "cmn": "zh",
-    "english": "en",
-    "eng": "en",
-    "cantonese": "yue",
-    "zh-hk": "yue",  # as Common Voice calls it
-    "japanese": "ja",
-    "korean": "ko",
 }
 
 
@@ -47,18 +35,15 @@ class LanguageTags:
     def _tag(self, language: str) -> str | None:
         if not language:
             return None
-        name = language.strip("<|> ").lower().replace("_", "-")
-        code = _LANGUAGE_CODES.get(name) or re.split("[- ]", name)[0]
-        tag = f"<|{code}|>"
+        tag = f"<|{languages.code_of(language)}|>"
         return tag if _is_one_tag(self._tokenizer, tag) else None
 
 
 def language_in(fields: Mapping[str, str]) -> str:
     """Empty where FunASR's own field has a tag already."""
-    own = fields.get("text_language", "")
-    if own.startswith("<|"):
+    if fields.get("text_language", "").startswith("<|"):
         return ""
-    return own or next((fields[name] for name in _LANGUAGE_FIELDS if name in fields), "")
+    return languages.stated_in(fields)
 
 
 def check_sensevoice_tags(tokenizer: Any, fields: Mapping[str, str]) -> None:

@@ -62,7 +62,7 @@ class CharVocabulary(FunasrVocabulary):
                 "and set it off by spaces in the targets."
             )
         self._unused = _unused_tokens(tokenizer)
-        self._unused_in_unspaced_scripts = [token for token in self._unused if _is_wide(token[0])]
+        self._unused_in_unspaced_scripts = [token for token in self._unused if is_wide(token[0])]
 
     def split_words(self, text: str) -> set[str]:
         words = {*text.split(), *_LATIN_WORD.findall(text)}
@@ -113,5 +113,5 @@ def _removed_symbols(tokenizer: Any) -> set[str]:
     return set()
 
 
-def _is_wide(character: str) -> bool:
+def is_wide(character: str) -> bool:
     return unicodedata.east_asian_width(character) == "W"

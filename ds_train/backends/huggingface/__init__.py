@@ -1,0 +1,18 @@
+"""Whisper, through Hugging Face's libraries. Nothing else imports transformers or peft. Start at backend.py."""
+
+import importlib.util
+
+from ds_train import log
+from ds_train.errors import UserError
+
+if importlib.util.find_spec("transformers") is None:
+    raise UserError("Whisper needs the extra `whisper`: pip install 'transformers>=5,<6' peft")
+
+import transformers
+
+if transformers.__version__.startswith("4."):
+    raise UserError(f"Whisper needs transformers 5, and this is {transformers.__version__}")
+
+transformers.logging.disable_progress_bar()
+log.capture("transformers")
+log.capture("huggingface_hub")

@@ -1,0 +1,112 @@
+"""Utterances as Whisper takes them: features of its whole window, and labels that start with the prompt."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ds_train.backends.huggingface.prompts import Prompts
+from ds_train.config.settings import DataSettings
+from ds_train.data.dataset import Filter
+from ds_train.data.filters import length_filters
+from ds_train.speech.audio import count_frames, read_audio
+from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.index import ManifestIndex
+from ds_train.speech.sources.base import ReadOptions
+from ds_train.speech.sources.chats import audio_paths
+from ds_train.speech.survey import check_sample
+
+PADDING_LABEL = -100
+
+_LABELS_BESIDE_THE_TEXT = 5  # the prompt, the space and the end
+
+
+class WhisperDataset(SpeechDataset):
+    """Any corpus, for Whisper. What does not fit the model is left out, and is never cut."""
+
+    index: ManifestIndex
+
+    def __init__(self, path: Path, prompts: Prompts, settings: DataSettings, *, is_only_decoded: bool) -> None:
+        """Decoding takes audio and text of any length."""
+        self._prompts = prompts
+        self._rate = prompts.feature_extractor.sampling_rate
+        self._window_seconds = prompts.feature_extractor.chunk_length
+        self.lacks_language = 0  # of its usable utterances
+
+        index = ManifestIndex(path, ReadOptions.of(settings, self._rate))
+        check_sample(index, settings.max_bad_fraction)
+        super().__init__(index, length_filters(settings, index.source_len, index.target_len))
+        if not is_only_decoded:
+            self.filters += self._misfits()
+
+    def text(self, row: int) -> str:
+        return self.index[row].text
+
+    def clip(self, row: int) -> Clip:
+        return self.index.clip(row)
+
+    def language(self, row: int) -> str | None:
+        return self._prompts.language_of(self.index[row].fields)
+
+    def samples(self, row: int) -> np.ndarray:
+        chat = self.index[row].chat
+        if chat and len(audio_paths(chat)) != 1:
+            raise BadUtterance("this model takes a chat only if it names exactly one audio file")
+        return read_audio(self.clip(row), self._rate)
+
+    def load(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        samples = self._samples_within_window(row)
+        if self.augmentation:
+            samples = self.augmentation(samples, self._rate)
+        features = self._prompts.feature_extractor(samples, sampling_rate=self._rate, return_tensors="pt")
+        labels = self._prompts.labels(self.text(row), self.language(row))
+        return features.input_features[0], torch.tensor(labels)
+
+    def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        features, labels = zip(*items, strict=True)
+        padded_labels = pad_sequence(list(labels), batch_first=True, padding_value=PADDING_LABEL)
+        return {"input_features": torch.stack(features), "labels": padded_labels}
+
+    def verify(self, row: int) -> None:
+        self._samples_within_window(row)
+
+    def _samples_within_window(self, row: int) -> np.ndarray:
+        """The manifest may have understated the length."""
+        samples = self.samples(row)
+        seconds = len(samples) / self._rate
+        if seconds > self._window_seconds:
+            raise BadUtterance(f"{self._over_the_window} ({seconds:.3f} s): {self.clip(row).name}")
+        return samples
+
+    @property
+    def _over_the_window(self) -> str:
+        return f"over Whisper's window of {self._window_seconds:g} s"
+
+    def _misfits(self) -> list[Filter]:
+        is_usable = np.ones(len(self), bool)
+        for each in self.filters:
+            is_usable[each.rows] = False
+        rows_by_reason = defaultdict(list)
+        for row in np.flatnonzero(is_usable).tolist():
+            try:
+                self._require_fit(row)
+            except BadUtterance as error:
+                rows_by_reason[str(error)].append(row)
+        return [Filter(reason, np.array(rows)) for reason, rows in rows_by_reason.items()]
+
+    def _require_fit(self, row: int) -> None:
+        if self.source_len[row] > count_frames(self._window_seconds):
+            raise BadUtterance(self._over_the_window)
+        utterance = self.index[row]
+        language = self._prompts.language_of(utterance.fields)
+        limit = self._prompts.max_labels
+        # A token is at least a byte, so few texts have to be encoded here.
+        may_be_too_long = len(utterance.text.encode(errors="replace")) + _LABELS_BESIDE_THE_TEXT > limit
+        if may_be_too_long and len(self._prompts.labels(utterance.text, language)) > limit:
+            raise BadUtterance(f"over the decoder's limit of {limit} tokens")
+        self.lacks_language += language is None

@@ -1,0 +1,124 @@
+"""A Whisper model with its tokenizer and features, built from a recipe."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import WhisperForConditionalGeneration
+from transformers.initialization import no_init_weights
+
+from ds_train.backends.base import SpeechModel
+from ds_train.backends.huggingface import loss, model_folder, recipes, weights
+from ds_train.backends.huggingface.dataset import WhisperDataset
+from ds_train.backends.huggingface.prompts import Prompts
+from ds_train.backends.huggingface.recipes import WhisperSettings
+from ds_train.backends.huggingface.transcriber import WhisperTranscriber
+from ds_train.checkpoint.folder import RECIPE, Assets
+from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
+from ds_train.config.recipe import Recipe
+from ds_train.config.settings import Settings
+from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
+from ds_train.data.seeds import derive_seed, fingerprint_of, seed_host
+from ds_train.engine.shards import with_frozen_weights
+from ds_train.errors import UserError, unknown_name
+from ds_train.log import log
+from ds_train.model.hollow import is_hollow, load_weights_into
+from ds_train.model.parameters import freeze
+from ds_train.resume.origins import Origins
+from ds_train.speech.vocabulary import Vocabulary
+
+
+class WhisperModel(SpeechModel):
+    """The recipe's `model_path` is the folder that it is built from."""
+
+    module: WhisperForConditionalGeneration
+    pads_to_longest = False
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._folder = Path(recipe["model_path"])
+        self._datasets: list[WhisperDataset] = []
+        settings = WhisperSettings.of(recipe)
+        config = model_folder.read_config(self._folder)
+        self._prompts = Prompts(self._folder, config, settings)
+
+        with no_init_weights():  # every tensor will be loaded, and drawing a large model's takes long
+            self.module = WhisperForConditionalGeneration(config).float()
+        self.module.tie_weights()
+        self.module.generation_config = self._prompts.generation_config
+        if settings.lora:
+            seed_host(derive_seed(settings.seed, "lora"))
+            weights.add_lora(self.module, settings)
+
+        self.passes = [loss.training_contract(self._prompts, self._guesses_languages)]
+        write = partial(weights.write_pretrained, lora=settings.lora)
+        self.library_weights = LibraryWeights(model_folder.WEIGHTS, write, weights.is_whole)
+
+    def vocabulary_fingerprint(self) -> str:
+        return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
+
+    def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
+        origins = Origins(starts_trained=True)
+        source = settings.init_param or self._recipe["model"]
+        if resumes:
+            source = settings.output_dir
+        elif not is_hollow(self.module):  # a hollow one gets its parameters from rank 0, and Whisper has no buffers
+            load_weights_into(self.module, self._initial_weights(settings))
+        origins.note_loaded(self.module.state_dict(), str(source))
+        return origins
+
+    def freeze(self, settings: Settings) -> None:
+        freeze(self.module, settings.freeze_param)
+
+    def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
+        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, is_only_decoded=False)
+        if dataset.lacks_language:
+            log.warning(
+                f"{dataset.name}: {dataset.lacks_language:,} utterances name no language, so the model guesses it for "
+                "each. If you know it, say so, as with ++language=en."
+            )
+        self._datasets.append(dataset)
+        return dataset
+
+    def open_for_decoding(self, path: Path, settings: Settings) -> WhisperDataset:
+        return WhisperDataset(path, self._prompts, settings.dataset_conf, is_only_decoded=True)
+
+    def planner(self, settings: Settings) -> Planner:
+        sampler = settings.dataset_conf.batch_sampler
+        if sampler not in STOCK_SAMPLERS:
+            raise unknown_name("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
+        return StockPlanner(settings.dataset_conf, settings.seed)
+
+    def vocabularies(self) -> list[Vocabulary]:
+        return []  # its tokenizer spells any text by its bytes, and so loses none
+
+    def as_transcriber(self, device: torch.device, batch_size: int) -> WhisperTranscriber:
+        return WhisperTranscriber(self.module, self._prompts, device, batch_size)
+
+    def assets(self, output_dir: Path) -> Assets:
+        return {**model_folder.files_beside_weights(self._folder), RECIPE: recipes.as_text(self._recipe)}
+
+    def _guesses_languages(self) -> bool:
+        return any(dataset.lacks_language for dataset in self._datasets)
+
+    def _initial_weights(self, settings: Settings) -> Weights:
+        """Under the model's own names. LoRA's tensors are new, unless `init_param` has them."""
+        if settings.init_param:
+            source = Path(settings.init_param).expanduser()
+            saved = load_weights(source)
+            saved = with_frozen_weights(source, saved) or saved
+        else:
+            source = self._folder
+            saved = weights.read_pretrained(source)
+
+        unused = {weights.plain_name(name): tensor for name, tensor in saved.items()}
+        found = {}
+        for name, wanted in self.module.state_dict().items():
+            tensor = unused.pop(weights.plain_name(name), None)
+            if tensor is not None and tensor.shape == wanted.shape:
+                found[name] = tensor
+            elif tensor is not None or not weights.is_lora(name):
+                raise UserError(f"{source} has no {name} of shape {tuple(wanted.shape)}, so it is not of this model")
+        if any(map(weights.is_lora, unused)):
+            raise UserError(f"{source} has LoRA tensors that this model lacks. Give its folder as `model` instead.")
+        return found

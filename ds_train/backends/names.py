@@ -1,0 +1,40 @@
+"""Tells Whisper from FunASR's models by a name or a folder alone, since importing either library takes seconds."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from ds_train.config.recipe import Recipe
+from ds_train.errors import UserError
+from ds_train.text import read_text
+
+_FUNASRS_PREFIX = "Whisper-"  # as in Whisper-large-v3
+_OWNERS_ON_MODELSCOPE = ("iic/", "damo/")  # their Whisper models are in FunASR's format
+
+
+def names_whisper(recipe: Recipe) -> bool:
+    name = recipe.get("model")
+    if not isinstance(name, str):
+        return False
+    if Path(name).expanduser().is_dir():
+        return is_whisper_folder(Path(name).expanduser())
+    if name.startswith((".", "/", "~")):
+        return False
+    if "/" not in name:
+        may_be_own_class = recipe.get("trust_remote_code") and "remote_code" in recipe
+        return name.lower().startswith(_FUNASRS_PREFIX.lower()) and not may_be_own_class
+    is_on_modelscope = recipe.get("hub") in ("ms", "modelscope") or name.startswith(_OWNERS_ON_MODELSCOPE)
+    return "whisper" in name.lower() and not is_on_modelscope
+
+
+def is_whisper_folder(folder: Path) -> bool:
+    with suppress(UserError, ValueError, AttributeError):
+        return json.loads(read_text(folder / "config.json")).get("model_type") == "whisper"
+    return False
+
+
+def hub_name_of_whisper(name: str) -> str:
+    if "/" in name:
+        return name
+    size = name[len(_FUNASRS_PREFIX) :].lower()
+    return f"openai/whisper-{size}".removesuffix("-v1")  # the first large model has no version in its name

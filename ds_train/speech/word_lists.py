@@ -1,0 +1,68 @@
+"""Reads `dataset_conf.new_tokens`: words in the recipe, or a file of them."""
+
+import csv
+import json
+from pathlib import Path
+
+from ds_train.errors import UserError
+from ds_train.text import read_lines, read_text
+
+_SETTING = "dataset_conf.new_tokens"
+_SEPARATORS = str.maketrans(";\t，、", ",,,,")
+_FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".list")
+_MOST_WORDS = 100_000
+
+
+def read_words(setting: list[str] | str) -> list[str]:
+    """Each once, in the order given."""
+    if isinstance(setting, list):
+        words = [_one_word(word, _SETTING) for word in setting]
+    elif "/" in setting or setting.lower().endswith(_FILE_SUFFIXES) or Path(setting).is_file():
+        words = _words_in(Path(setting).expanduser())
+    else:
+        words = [_one_word(word, _SETTING) for word in _cells(setting)]
+    if not words:
+        raise UserError(f"{_SETTING}={setting} holds no word")
+    if len(words) > _MOST_WORDS:
+        raise UserError(f"{_SETTING} has {len(words):,} words, and the limit is {_MOST_WORDS:,}")
+    return list(dict.fromkeys(words))
+
+
+def _words_in(path: Path) -> list[str]:
+    if not path.is_file():
+        raise UserError(f"{_SETTING}: file not found: {path}")
+    if path.suffix.lower() == ".json":
+        return [_one_word(word, str(path)) for word in _json_list(path)]
+
+    rows = [(number, cells) for number, line in read_lines(path) if (cells := _cells(line))]
+    words = []
+    for number, cells in rows:
+        where = f"{path}, line {number}"
+        if len(cells) > 1 and len(rows) > 1:  # the others may be counts, or spellings
+            raise UserError(f"{where} has {len(cells)} columns. Give one word a line, and nothing beside it.")
+        words += [_one_word(cell, where) for cell in cells]
+    return words
+
+
+def _json_list(path: Path) -> list[str]:
+    try:
+        words = json.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        raise UserError(f"{path} must hold a JSON array of words")
+    return words
+
+
+def _cells(line: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line.translate(_SEPARATORS)], skipinitialspace=True))
+    except csv.Error as error:
+        raise UserError(f"{_SETTING}: {error}") from error
+    return [cell for cell in cells if cell.strip()]
+
+
+def _one_word(text: str, where: str) -> str:
+    if len(text.split()) != 1:
+        raise UserError(f"{where}: {text[:60]!r} is not one word. Add a phrase word by word, and leave out any title.")
+    return text.strip()
