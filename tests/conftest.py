@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from ds_train.speech import synthetic
-from tests.support import devices, family_assets, processes, runs
+from tests.support import devices, family_assets, processes, runs, tiny_whisper
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -63,6 +63,12 @@ def families(corpus):
     """The corpus, with the tokenizers, chat manifests and tiny LLM that some families need."""
     processes.run(family_assets.add_to, corpus).ok()
     return corpus
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    """The folder of a tiny random Whisper, with a window of 3 s."""
+    return processes.run(tiny_whisper.write, tmp_path_factory.mktemp("whisper")).value
 
 
 @pytest.fixture(scope="session")

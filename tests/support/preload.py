@@ -9,6 +9,7 @@ import funasr.bin.train_ds  # noqa: F401
 import matplotlib.backends.backend_svg
 import matplotlib.figure  # noqa: F401
 import pytest  # noqa: F401
+import transformers.models.whisper.modeling_whisper  # noqa: F401
 
 import ds_train.api  # noqa: F401
 
