@@ -8,7 +8,8 @@ INTRODUCTION = """\
 # Settings
 
 A recipe is FunASR's YAML, read by Hydra. Override any key with `++key=value`. Keys that are not listed here
-(`model`, `encoder_conf` and so on) go to FunASR's own classes.
+(`model`, `encoder_conf` and so on) go to FunASR's own classes. [Whisper](whisper.md#settings) has other defaults,
+and a few keys of its own.
 
 An unknown `train_conf` key that is close to a real one is an error. Any other unknown key is a warning.
 `find_unused_parameters`, `use_ddp`, `avg_checkpoint_interval`, `best_model_criterion` and

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ds_train import distributed
@@ -13,7 +12,6 @@ from ds_train import log as logs
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores, first_set
-from ds_train.checkpoint.repair import repair
 from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
 from ds_train.config.settings import USUAL_STATS, Settings
 from ds_train.data.bad_data import BadDataLog
@@ -24,13 +22,13 @@ from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.live_weights import WeightSnapshot
-from ds_train.engine.shards import read_whole_weights
-from ds_train.errors import RunError, UserError
+from ds_train.errors import RunError
 from ds_train.hooks.base import Hook, Hooks
 from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
 from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.blender import Blender
+from ds_train.loop.ending import Ending, print_summary
 from ds_train.loop.saving import Saver
 from ds_train.loop.splitting import BatchSplitter
 from ds_train.loop.step import Skip, StepOutcome, run_step
@@ -39,6 +37,7 @@ from ds_train.loop.stopping import Stopped, StopRequest, stop_signal
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
 from ds_train.model.compiling import CompiledBlocks
+from ds_train.resume.repairing import repair_folder
 from ds_train.resume.state import PendingWork, Plateau, RunState
 from ds_train.signals import OUT_OF_TIME
 
@@ -79,12 +78,10 @@ class Trainer:
         self._assets = assets
         self._compiled = compiled
         self._library_weights = library_weights
-        self._blender = blender
         self._stop_request = StopRequest()
         self._deadline = began + 3600 * (self.train_conf.max_hours or math.inf)
         self._first_step = state.progress.step
         self._skipped_in_a_row = 0
-        self._holds_other_weights = False
 
         epochs = self.train_conf.max_epoch
         if loaders.training:
@@ -104,6 +101,7 @@ class Trainer:
         self.validator = Validator(
             self._runner, loaders.validation, self._bad_data, decoder, self._stop_request, splitter_for
         )
+        self._ending = Ending(engine, self.saver, blender, self.validator, self._stop_request)
 
     def fit(self) -> RunResult:
         """Train to the end, or until a signal."""
@@ -187,7 +185,7 @@ class Trainer:
     def last_weights(self) -> Weights:
         """Those of the last step, on every rank."""
         weights = self.engine.gather_weights(on_every_rank=True)
-        if self._holds_other_weights:
+        if self._ending.has_replaced_weights:
             weights |= load_weights(self.folder.path / NEWEST)
         return weights
 
@@ -219,24 +217,9 @@ class Trainer:
 
     def _repair_folder(self) -> None:
         was_higher_better = self.folder.ledger.higher_is_better
-        with distributed.together():
-            if distributed.is_master():
-                repair(self.folder, self._assets, self.train_conf)
-                self._repair_library_weights()
-        self.folder.ledger = distributed.from_master(self.folder.ledger)
+        repair_folder(self.folder, self._assets, self.train_conf, self._library_weights)
         if self.folder.ledger.higher_is_better != was_higher_better:
             self.state.plateau = Plateau()
-
-    def _repair_library_weights(self) -> None:
-        copy = self._library_weights
-        folder = self.folder
-        if copy is None or not folder.ledger.checkpoints or copy.is_whole(folder.path / copy.name):
-            return
-        log.warning(f"{copy.name} is missing or damaged, and is written again")
-        with suppress(UserError):  # model.pt is lost too, as has been said, and the next save writes both
-            folder.staging.mkdir(exist_ok=True)
-            copy.write(read_whole_weights(folder.path, NEWEST), folder.staging / copy.name)
-            folder.commit(folder.draft())
 
     def _rank_a_last_step_that_was_only_saved(self) -> None:
         """As when `max_steps` has been lowered, to end a run that a signal had stopped."""
@@ -383,48 +366,31 @@ class Trainer:
 
     def _is_finished(self) -> bool:
         has_pending_work = self.state.due != PendingWork()
-        if self._has_steps_left() or has_pending_work or self.saver.needs_average():
-            return False
-        return not (self._blender and self._blender.is_due())
+        return not (self._has_steps_left() or has_pending_work or self._ending.next_work())
 
     def _finish(self) -> RunResult:
         with self.watchdog.patient():
             self.saver.wait()
-            if not self.signal and self.saver.needs_average():
-                self._unless_stopped("average", lambda: self.saver.save_average(self._score, self._stop_request.check))
-            if not self.signal and self._blender and self._blender.is_due():
-                self._unless_stopped("blend", partial(self._blender.save, self._score))
+            if not self.signal:
+                self._make_final_weights()
             self._stop_request.deadline = math.inf  # there is nothing left to stop
             result = self._conclude()
             self.hooks.emit("after_train", result)
             # A signal that came too late to cut anything short must still end the script that called us.
             return replace(result, signal=self.signal or self._stop_request.agreed_signal())
 
-    def _unless_stopped(self, result: str, make: Callable[[], None]) -> None:
+    def _make_final_weights(self) -> None:
         try:
-            self._stop_request.check()
-            make()
+            self._ending.run()
         except Stopped as stop:
             self.signal = stop.signal
-            log.info(f"{self._stopping()} before the {result} is made; run the same command to finish")
-
-    def _score(self, weights: Weights) -> Scores:
-        """This overwrites the model's weights, so it ends training."""
-        self._holds_other_weights = True
-        self.engine.load_for_validation(weights)
-        return finite_scores({report.set_name: report.stats for report in self.validator.reports(weights)})
+            unfinished = self._ending.next_work()
+            log.info(f"{self._stopping()} before the {unfinished} is made; run the same command to finish")
 
     def _conclude(self) -> RunResult:
         """Prints the closing summary, unless the run was stopped."""
-        ledger = self.folder.ledger
-        name, scores = summary.recommended(ledger)
+        name, scores = summary.recommended(self.folder.ledger)
         weights = self.folder.path / name if name else None
-        if weights and not self.signal:
-            lines = summary.table_lines(summary.score_table(ledger))
-            if ledger.blend:
-                lines += ["", *summary.table_lines(summary.blend_table(ledger.blend))]
-                lines.append(summary.blend_verdict(ledger.blend))
-            log.info("\n".join(["", *lines, f"use {weights}"]))
-            for setback in summary.setbacks(ledger):
-                log.warning(setback)
+        if name and not self.signal:
+            print_summary(self.folder, name)
         return RunResult(self.folder.path, weights, scores, self.state.progress.step, self.signal)

@@ -10,7 +10,7 @@ from ds_train.text import read_lines, read_text
 _SETTING = "dataset_conf.new_tokens"
 _SEPARATORS = str.maketrans(";\t，、", ",,,,")
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".list")
-_MOST_WORDS = 100_000
+_MOST_WORDS = 10_000
 
 
 def read_words(setting: list[str] | str) -> list[str]:

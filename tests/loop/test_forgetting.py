@@ -32,10 +32,11 @@ def tuning(tmp_path_factory, vowels):
     """A folder with a trained model and its tuned copy, and the arguments that tuned it."""
     folder = tmp_path_factory.mktemp("forgetting")
     cli(*recipe(vowels, folder / "base", *LEARNS, "++train_conf.max_epoch=6", name="transformer")).ok()
+    validation = relabelled(vowels / "val.jsonl", folder / "val.jsonl")
     arguments = (
         f"++model={folder}/base",
         f"++train_data_set_list={relabelled(vowels / 'train.jsonl', folder / 'new.jsonl')}",
-        f"++valid_data_set_list={{new:{relabelled(vowels / 'val.jsonl', folder / 'val.jsonl')},old:{vowels}/val.jsonl}}",
+        f"++valid_data_set_list={{new:{validation},old:{vowels}/val.jsonl}}",
         "++train_conf.max_epoch=4",
     )
     env = {"DS_TRAIN_TEST_REPORT": "1"}
@@ -98,7 +99,8 @@ def test_the_blend_goes_with_the_setting_and_comes_back_if_it_is_lost(tmp_path, 
 
 @pytest.mark.parametrize(("ranks", "stage", "lora"), [(2, 3, False), matrix(1, 0, True), matrix(2, 2, False)])
 def test_a_finished_whisper_run_is_blended_on_request(tmp_path, whisper, corpus, ranks, stage, lora):
-    sets = f"++valid_data_set_list={{new:{corpus}/val.jsonl,old:{relabelled(corpus / 'val.jsonl', tmp_path / 'old.jsonl')}}}"
+    old = relabelled(corpus / "val.jsonl", tmp_path / "old.jsonl")
+    sets = f"++valid_data_set_list={{new:{corpus}/val.jsonl,old:{old}}}"
     arguments = [word for word in tiny_whisper.tune(whisper, corpus, tmp_path / "out") if "valid_data" not in word]
     arguments += [sets, "++optim_conf.lr=0.01", f"++lora_only={lora}", "++train_conf.decode_max_utterances=4"]
     cli(*arguments).ok()

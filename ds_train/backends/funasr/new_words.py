@@ -34,6 +34,7 @@ def with_new_words(recipe: Recipe, words: list[str]) -> Recipe:
     """The files last as long as the process. The output folder gets copies."""
     add_words = _way_to_add_words(recipe.get("tokenizer"))
     recipe = copy.deepcopy(recipe)
+    recipe["dataset_conf"]["new_tokens"] = words
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     conf = recipe.get("tokenizer_conf") or {}
     old_tokens, added = add_words(conf, words, folder)

@@ -87,6 +87,25 @@ def test_old_rows_stay_a_final_unk_stays_last_and_a_second_stage_keeps_the_words
     assert run(stock_tokens, tmp_path / "second", ["1 Zulu"]).value == [[old.index("1"), len(old)]]
 
 
+def training_tokens(arguments, texts):
+    from ds_train.backends.funasr.model import build_parts
+    from ds_train.backends.funasr.new_words import with_new_words
+    from ds_train.config.recipe import load_recipe
+
+    before = load_recipe(str(arguments[1]), arguments[3], arguments[4:])
+    after = with_new_words(before, ["魔搭", "魔搭社区", "cat"])
+    return [[" ".join(build_parts(each).tokenizer.text2tokens(text)) for text in texts] for each in (before, after)]
+
+
+def test_a_seg_dicts_new_word_is_found_in_text_without_spaces(tmp_path, corpus):
+    (tmp_path / "seg_dict").write_text("1 1\n2 2\nlocate 2 1\n", encoding="utf-8")
+    arguments = recipe(corpus, tmp_path, f"++tokenizer_conf.seg_dict={tmp_path}/seg_dict")
+    others = ["locate 12", "2魔1", "'21 cats"]
+    before, after = run(training_tokens, arguments, ["1魔搭，2魔搭社区Cat", *others]).value
+    assert after[0] == "1 魔搭 <unk> 2 魔搭社区 cat"
+    assert after[1:] == before[1:]
+
+
 @pytest.mark.parametrize("model_type", ["bpe", matrix("unigram")])
 def test_sentencepiece_takes_a_new_word_whole_and_cuts_other_text_as_before(tmp_path, corpus, model_type):
     sentences = ["we call it bear", "zero three five one", "a look at the kiln", "我用手机", "he is lucky to locate it"]

@@ -1,0 +1,58 @@
+"""What follows the last step: the average, the blend, and the closing summary."""
+
+from ds_train.checkpoint import summary
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.ledger import Scores, finite_scores
+from ds_train.checkpoint.weights import Weights
+from ds_train.engine.engine import Engine
+from ds_train.log import log
+from ds_train.loop.blender import Blender
+from ds_train.loop.saving import Saver
+from ds_train.loop.stopping import StopRequest
+from ds_train.loop.validation import Validator
+
+
+class Ending:
+    """Makes and scores a trainer's final weights. That overwrites the model's, so training cannot go on after it."""
+
+    def __init__(
+        self, engine: Engine, saver: Saver, blender: Blender | None, validator: Validator, stop_request: StopRequest
+    ) -> None:
+        self.has_replaced_weights = False
+        self._engine = engine
+        self._saver = saver
+        self._blender = blender
+        self._validator = validator
+        self._stop_request = stop_request
+
+    def next_work(self) -> str | None:
+        """Collective: "average", "blend", or None if both are as they should be."""
+        if self._saver.needs_average():
+            return "average"
+        if self._blender and self._blender.is_due():
+            return "blend"
+        return None
+
+    def run(self) -> None:
+        """Collective. A signal ends it with `Stopped`."""
+        if self._saver.needs_average():
+            self._stop_request.check()
+            self._saver.save_average(self._score, self._stop_request.check)
+        if self._blender and self._blender.is_due():
+            self._stop_request.check()
+            self._blender.save(self._score)
+
+    def _score(self, weights: Weights) -> Scores:
+        self.has_replaced_weights = True
+        self._engine.load_for_validation(weights)
+        return finite_scores({report.set_name: report.stats for report in self._validator.reports(weights)})
+
+
+def print_summary(folder: RunFolder, advised: str) -> None:
+    ledger = folder.ledger
+    lines = ["", *summary.table_lines(summary.score_table(ledger))]
+    if ledger.blend:
+        lines += ["", *summary.table_lines(summary.blend_table(ledger.blend)), summary.blend_verdict(ledger.blend)]
+    log.info("\n".join([*lines, f"use {folder.path / advised}"]))
+    for setback in summary.setbacks(ledger):
+        log.warning(setback)
