@@ -90,6 +90,7 @@ class Trial(Record):
 class Blend(Record):
     """The ledger's entry for `model.pt.blend`, with all the blends that it was chosen from."""
 
+    name: str
     source: str  # the file of tuned weights
     share: float
     trials: tuple[Trial, ...]  # from the start to the tuned weights
@@ -180,11 +181,16 @@ class Ledger(Record):
         if scored_on == self.scored_on:
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
         ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on)
-        ledger = ledger.updated(average=None, blend=None)
+        ledger = ledger.updated(average=None).without_blend()
 
         pruned = [entry.name for entry in ledger.below_the_best(keep) if entry is not new]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
-        return ledger.updated(checkpoints=kept, discard=(*self.discard, *pruned))
+        return ledger.updated(checkpoints=kept, discard=(*ledger.discard, *pruned))
+
+    def without_blend(self) -> "Ledger":
+        if self.blend is None:
+            return self
+        return self.updated(blend=None, discard=(*self.discard, self.blend.name))
 
     def below_the_best(self, count: int) -> list[Checkpoint]:
         """Those that rank below `count` whole ones. Lost ones are among them, since they may have left a file."""

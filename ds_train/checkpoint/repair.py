@@ -16,7 +16,7 @@ def repair(folder: RunFolder, assets: Assets, settings: TrainSettings) -> None:
         return
     ledger = with_losses_noted(folder, _ranked_as_asked(folder.draft(), settings))
     if settings.max_forgetting is None:
-        ledger = ledger.updated(blend=None)
+        ledger = ledger.without_blend()
     files = _copies_to_make(folder, ledger) | _lost_assets(folder, assets)
     if not files and ledger == folder.draft():
         return

@@ -91,7 +91,7 @@ def _transcribe(decoder: SpeechDecoder, corpus: Corpus) -> list[Transcript]:
         raise UserError(f"no utterance of {corpus.name} can be read")
     unreadable = corpus.size - len(transcripts)
     if unreadable:
-        log.warning(f"{unreadable} utterances cannot be read, and are not scored; `ds-train check` lists them")
+        log.warning(f"{unreadable} utterances cannot be read or used, and are not scored; `ds-train check` lists them")
     return transcripts
 
 

@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     check = ", and checked that it loads" if is_checked else ""
     log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)}){check}")
     log.info(f"it holds: {', '.join(contents)}")
+    if name == BLEND and folder.ledger.blend:
+        log.info(summary.blend_verdict(folder.ledger.blend))
     if not arguments.checkpoint and _average_is_worse(folder.ledger):
         log.warning(f"the average scored worse than the best checkpoint; --checkpoint {BEST} exports that")
     return 0

@@ -1,13 +1,15 @@
 """`optim_groups`: options of the optimizer that differ by module."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ds_train.config.settings import GroupSettings
-from ds_train.errors import UserError, unknown_name
+from ds_train.errors import UserError, one_line, unknown_name
 from ds_train.log import warn_once
 from ds_train.model.parameters import matching_parameters, trained_parameters
 
@@ -34,18 +36,18 @@ def parameter_groups(model: nn.Module, groups: Sequence[GroupSettings]) -> list[
 
 
 def check_options(optimizer: Optimizer, groups: Sequence[GroupSettings]) -> None:
-    """torch takes any key in a group, and ignores those that it does not know."""
+    """torch takes any key and any value in a group. It checks only the options that an optimizer is made with."""
+    if not groups:
+        return
     known = optimizer.defaults.keys() - _NOT_FOR_ONE_GROUP
+    kind: Any = type(optimizer)
     for group in groups:
-        for name, value in group.options.items():
+        where = f"optim_groups: in the group of {group.match}"
+        for name in group.options:
             if name not in known:
-                raise unknown_name(f"optim_groups: in the group of {group.match}, option", name, known)
-            default = optimizer.defaults[name]
-            if _shape_of(value) != _shape_of(default) and default is not None:
-                raise UserError(f"optim_groups: {name}={value!r} for {group.match} should be a value like {default!r}")
-
-
-def _shape_of(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_shape_of(item) for item in value]
-    return isinstance(value, int | float)
+                raise unknown_name(f"{where}, option", name, known)
+        options = {name: optimizer.defaults[name] for name in known & inspect.signature(kind).parameters.keys()}
+        try:
+            kind([nn.Parameter(torch.zeros(1))], **options | group.options)
+        except (TypeError, ValueError, LookupError) as error:
+            raise UserError(f"{where}, {kind.__name__} refuses {group.options}: {one_line(error)}") from error

@@ -84,14 +84,19 @@ def fitted_to_run(optimization: Optimization, total_steps: int) -> Optimization:
     if not (isinstance(scheduler, partial) and inspect.isclass(scheduler.func)):
         return optimization
     options = dict(scheduler.keywords)
-    if scheduler.func in DECAYS.values():
+    is_a_decay = scheduler.func in DECAYS.values()
+    if is_a_decay:
         total_steps = options.setdefault("total_steps", total_steps)
+        if not isinstance(total_steps, int):
+            raise UserError(f"scheduler_conf.total_steps={total_steps!r}: give a whole number")
 
     accepted = inspect.signature(scheduler.func).parameters
     if "warmup_steps" in accepted and "warmup_ratio" not in accepted:
         ratio = options.pop("warmup_ratio", None)
         if ratio is not None:
-            options["warmup_steps"] = _warmup_steps(ratio, total_steps, options.get("warmup_steps"))
+            steps = _warmup_steps(ratio, total_steps, options.get("warmup_steps"))
+            # A decay's warm-up starts at zero, so it must leave a step to learn in. Other schedulers divide by it.
+            options["warmup_steps"] = max(0, min(steps, total_steps - 1)) if is_a_decay else max(1, steps)
     return replace(optimization, scheduler=partial(scheduler.func, *scheduler.args, **options))
 
 

@@ -1,5 +1,6 @@
 """`train_conf.max_forgetting`: after training, scores blends of the starting and the tuned weights, and keeps one."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 from ds_train import distributed
 from ds_train.checkpoint import blending, damage, summary
 from ds_train.checkpoint.folder import BLEND, RunFolder
-from ds_train.checkpoint.ledger import Blend, Scores, Trial
+from ds_train.checkpoint.ledger import Blend, Scores, Trial, first_set
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
 from ds_train.data.seeds import fingerprint_of
 from ds_train.log import log, warn_once
+
+_SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
 
 
 class Blender:
@@ -33,11 +36,9 @@ class Blender:
         made = self._folder.ledger.blend
         if self._folder.ledger.best is None:
             return False
-        if made is None or (made.fingerprint, made.metric, made.limit) != (
-            self._fingerprint,
-            self._metric,
-            self._limit,
-        ):
+        if made is None or made.fingerprint != self._fingerprint:
+            return True
+        if made.metric != self._metric or made.limit != self._limit:
             return True
         problem = None
         if distributed.is_master():
@@ -55,8 +56,10 @@ class Blender:
             trials = earlier.trials
         else:
             trials = tuple(self._try(share, score) for share in blending.SHARES)
+        self._warn_if_the_start_has_changed(trials[0])
 
         blend = Blend(
+            name=BLEND,
             source=self._tuned_name,
             share=blending.choose(trials, self._metric, self._limit).share,
             trials=trials,
@@ -86,6 +89,15 @@ class Blender:
         if distributed.is_master():
             staged.unlink()
         return Trial(share=share, scores=scores)
+
+    def _warn_if_the_start_has_changed(self, start: Trial) -> None:
+        then = first_set(self._folder.ledger.start_scores).get("loss")
+        now = first_set(start.scores).get("loss")
+        if then is not None and now is not None and not math.isclose(then, now, rel_tol=_SAME_LOSS):
+            log.warning(
+                f"the starting weights have a loss of {now:.4f}, and had {then:.4f} when the run began. If `model` or "
+                "init_param has changed since, the blends are made with the weights that it holds now."
+            )
 
     def _write(self, share: float, path: Path) -> None:
         self._folder.require_whole_weights(self._tuned_name)

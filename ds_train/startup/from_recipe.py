@@ -144,7 +144,7 @@ def _require_a_lasting_start(recipe: Recipe, settings: Settings) -> None:
     if not start:
         raise UserError("train_conf.max_forgetting needs trained weights to start from: set `model` or init_param")
     path = Path(start).expanduser().resolve()
-    if settings.output_dir.resolve() in (path, path.parent):
+    if settings.output_dir.resolve() == (path if path.is_dir() else path.parent):
         raise UserError(
             f"train_conf.max_forgetting needs the starting weights after training, which would overwrite {start}. "
             "Choose another output_dir."

@@ -86,7 +86,8 @@ def test_a_recipes_groups_reach_the_optimizer_that_the_json_names(tmp_path, corp
     [
         ("{match:encode,lr:0.1}", ["match=encode matches no parameter", "encoder"]),
         ("{match:encoder,weight_decai:0}", ["weight_decai", "Did you mean weight_decay?"]),
-        matrix("{match:encoder,betas:0.9}", ["betas=0.9", "(0.9, 0.999)"]),
+        matrix("{match:encoder,betas:0.9}", ["Adam refuses", "betas"]),
+        matrix("{match:encoder,eps:-1}", ["Adam refuses", "epsilon"]),
         matrix("{match:encoder,lr:-1}", ["optim_groups.0.lr=-1"]),
         matrix("{lr:1}", ["optim_groups.0.match"]),
     ],

@@ -45,6 +45,10 @@ def compare_all():
         assert ours(name, warmup_steps=50) == pytest.approx(of_transformers(name, 50))
         assert ours(name, warmup_ratio=0.1) == pytest.approx(of_transformers(name, 3))
         assert ours(name, steps=STEPS + 5)[STEPS:] == [0] * 5
+    assert ours("linear", warmup_ratio=0.1, total_steps=1)[0] == 0.5
+    assert ours("warmuplr", warmup_ratio=0)[0] == 0.5
+    with pytest.raises(UserError, match="whole number"):
+        ours("linear", total_steps="abc")
     expected = played(lambda optimizer: WarmupLR(optimizer, 6))
     assert ours("warmuplr", warmup_steps=6) == pytest.approx(expected)
     assert ours("warmuplr", warmup_ratio=0.25) == pytest.approx(expected)

@@ -72,6 +72,7 @@ def test_the_advised_blend_is_the_best_within_each_limit(tmp_path, vowels, tunin
         assert any(f"{new:.2f}" in line and f"{old:.2f}" in line for line in output.splitlines() if "% " in line)
         assert f"<td>{new:.2f}</td><td>{old:.2f}</td>" in report
     assert f"use {folder}/tuned/model.pt.blend" in output
+    assert "has changed" not in output
 
     copy = shutil.copytree(folder / "tuned", tmp_path / "copy")
     for limit in (100, 10):
@@ -95,6 +96,11 @@ def test_the_blend_goes_with_the_setting_and_comes_back_if_it_is_lost(tmp_path, 
     assert "made again" in cli(*arguments, f"++output_dir={copy}", "++train_conf.max_forgetting=100").ok().output
     assert_close(copy / "model.pt.blend", folder / "tuned/model.pt.blend")
     assert "model.pt.blend" not in cli(*arguments, f"++output_dir={copy}").ok().output
+    assert not (copy / "model.pt.blend").exists()
+
+    moved_on = shutil.copytree(folder / "tuned", tmp_path / "moved_on")
+    output = cli(*arguments, f"++model={moved_on}", f"++output_dir={copy}", "++train_conf.max_forgetting=1").ok().output
+    assert "If `model` or init_param has changed" in output
 
 
 @pytest.mark.parametrize(("ranks", "stage", "lora"), [(2, 3, False), matrix(1, 0, True), matrix(2, 2, False)])
@@ -138,7 +144,7 @@ def test_the_choice_and_what_is_said_of_it(rates, share, verdict):
         for each, row in zip(SHARES, rates, strict=True)
     ]
     assert blending.choose(trials, "wer", limit=1).share == share
-    blend = Blend(source="tuned", share=share, trials=trials, metric="wer", limit=1, fingerprint="")
+    blend = Blend(name="", source="tuned", share=share, trials=trials, metric="wer", limit=1, fingerprint="")
     assert verdict in summary.blend_verdict(blend)
 
 

@@ -88,7 +88,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     parts = ModelParts(model, options, tokenizer_files)
     if parts.dataset_conf.get("new_tokens"):
         _require_a_row_for_each_token(parts)
-        whole_words.find_within_text(parts.tokenizer, parts.dataset_conf["new_tokens"])
+    whole_words.find_within_text(parts.tokenizer, recipe.get("tokenizer_conf"))
     if parts.frontend is not None:
         use_our_filterbank(parts.frontend)
     return parts

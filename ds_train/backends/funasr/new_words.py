@@ -18,6 +18,7 @@ from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.new_tokens import read_old_tokens
 from ds_train.backends.funasr.token_files import TokenList, repaired_seg_dict
 from ds_train.backends.funasr.vocabularies import is_wide
+from ds_train.backends.funasr.whole_words import ADDED_WORDS
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
 from ds_train.log import log
@@ -34,7 +35,6 @@ def with_new_words(recipe: Recipe, words: list[str]) -> Recipe:
     """The files last as long as the process. The output folder gets copies."""
     add_words = _way_to_add_words(recipe.get("tokenizer"))
     recipe = copy.deepcopy(recipe)
-    recipe["dataset_conf"]["new_tokens"] = words
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     conf = recipe.get("tokenizer_conf") or {}
     old_tokens, added = add_words(conf, words, folder)
@@ -73,6 +73,7 @@ def _add_to_characters(conf: Conf, words: list[str], folder: Path) -> tuple[list
     if seg_dict:
         words = _as_spelt_in(tokens, words)
         conf["seg_dict"] = _write(folder / "seg_dict", _seg_dict_with(Path(seg_dict), words))
+        conf[ADDED_WORDS] = list(dict.fromkeys([*conf.get(ADDED_WORDS, []), *words]))
     elif any(len(word) > 1 for word in words):
         symbols = _symbols_with(conf, [word for word in words if len(word) > 1])
         conf["non_linguistic_symbols"] = _write(folder / "whole_words.txt", symbols)

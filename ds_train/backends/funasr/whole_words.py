@@ -7,11 +7,14 @@ from typing import Any
 
 from ds_train import patching
 
+ADDED_WORDS = "added_words"  # in a tokenizer_conf, so that a second stage inherits them. FunASR ignores the key.
+
 _PART_OF_A_LATIN_WORD = "[a-z0-9']"
 
 
-def find_within_text(tokenizer: Any, words: list[str]) -> None:
-    if getattr(tokenizer, "seg_dict", None) is None:
+def find_within_text(tokenizer: Any, conf: object) -> None:
+    words = conf.get(ADDED_WORDS) if isinstance(conf, dict) else None
+    if not words or getattr(tokenizer, "seg_dict", None) is None:
         return
     longest_first = sorted({word.lower() for word in words}, key=lambda word: (-len(word), word))
     pattern = re.compile(f"({'|'.join(map(_whole_word, longest_first))})")

@@ -11,7 +11,6 @@ from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, WhisperSettings
 from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
-from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.engine.named import named_optimization
@@ -47,15 +46,17 @@ class WhisperBackend(Backend):
         return recipe | recipes.only(stored, LORA_KEYS)
 
     def read_weights(self, folder: Path, name: str) -> Weights:
-        if name == model_folder.WEIGHTS:
-            return weights.read_pretrained(folder)
-        return super().read_weights(folder, name)
+        if name != model_folder.WEIGHTS:
+            return super().read_weights(folder, name)
+        if has_ledger(folder):  # there it is a copy, in which any LoRA has been merged
+            return super().read_weights(folder, NEWEST)
+        return weights.read_pretrained(folder)
 
     def import_remote_code(self, recipe: Recipe) -> None:
         return None  # Whisper's classes come with transformers
 
     def check_for_training(self, recipe: Recipe) -> None:
-        recipes.check_for_training(parse_settings(recipe))
+        recipes.check_for_training(recipe)
 
     def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
         raise UserError(NEEDS_NO_NEW_TOKENS)

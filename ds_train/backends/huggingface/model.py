@@ -106,7 +106,7 @@ class WhisperModel(SpeechModel):
         if settings.init_param:
             source = Path(settings.init_param).expanduser()
             saved = load_weights(source)
-            saved = with_frozen_weights(source, saved) or saved
+            saved = weights.with_output_layer(with_frozen_weights(source, saved) or saved)
         else:
             source = self._folder
             saved = weights.read_pretrained(source)

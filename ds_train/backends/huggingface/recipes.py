@@ -11,9 +11,9 @@ from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.field_types import Names
 from ds_train.config.inheriting import laid_over, without_keys
-from ds_train.config.parsing import describe_mistake
+from ds_train.config.parsing import describe_mistake, parse_settings
 from ds_train.config.recipe import Recipe
-from ds_train.config.settings import Section, Settings
+from ds_train.config.settings import Section
 from ds_train.errors import UserError
 from ds_train.log import log
 from ds_train.redaction import redacted
@@ -27,10 +27,14 @@ LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 _RATE_UP_TO_WIDTH = {384: 6e-5, 512: 4e-5, 768: 2e-5, 1024: 1e-5}
 _RATE_OF_THE_WIDEST = 8e-6
 _LORA_RATE = 1e-3
+_WITH_A_WARM_UP = ("linear", "cosine", "warmuplr")
 
 # FunASR's script for Whisper has these under train_conf.
 _MOVED_OUT_OF_TRAIN_CONF = {"output_dir": "", "lr": "optim_conf", "warmup_steps": "scheduler_conf"}
-_ONLY_FOR_FUNASRS_MODELS = ("scope_map", "excludes", "init_token_list", "dataset")
+_ONLY_FOR_FUNASRS_MODELS = """
+    scope_map excludes init_token_list dataset specaug specaug_conf normalize frontend frontend_conf tokenizer
+    tokenizer_conf encoder_conf decoder_conf
+""".split()
 
 
 class LoraSettings(Section):
@@ -91,10 +95,11 @@ def with_defaults(recipe: Recipe, width: int) -> Recipe:
     rate = next((rate for limit, rate in _RATE_UP_TO_WIDTH.items() if width <= limit), _RATE_OF_THE_WIDEST)
     if WhisperSettings.of(recipe).lora:
         rate = _LORA_RATE
+    scheduler = recipe.get("scheduler")
     defaults = {
         "optim": "adamw",
         "optim_conf": {"lr": rate, "weight_decay": 0.0},
-        "scheduler": "linear",
+        "scheduler": scheduler if scheduler in _WITH_A_WARM_UP else "linear",
         "scheduler_conf": {"warmup_ratio": 0.1},
         "train_conf": {
             "max_epoch": 3,
@@ -109,14 +114,31 @@ def with_defaults(recipe: Recipe, width: int) -> Recipe:
     return laid_over(defaults, recipe)
 
 
-def check_for_training(settings: Settings) -> None:
-    for name in _ONLY_FOR_FUNASRS_MODELS:
-        if getattr(settings, name) != Settings.model_fields[name].default:
-            raise UserError(f"{name} is for FunASR's models. Remove it to tune Whisper.")
+def check_for_training(recipe: Recipe) -> None:
+    foreign = [key for key in _ONLY_FOR_FUNASRS_MODELS if recipe.get(key)]
+    foreign += [f"model_conf.{key}" for key in recipe.get("model_conf") or {} if key != "hub"]
+    foreign += [f"dataset_conf.{key}" for key in recipe["dataset_conf"] if str(key).startswith("preprocessor_")]
+    if foreign:
+        raise UserError(f"{foreign[0]} is for FunASR's models. Remove it to tune Whisper.")
+    settings = parse_settings(recipe)
+    _require_the_same_lora_scale(WhisperSettings.of(recipe).lora, settings.output_dir)
     if settings.dataset_conf.batch_type != "example":
         raise UserError(
             f"dataset_conf.batch_type={settings.dataset_conf.batch_type} does not suit Whisper, which pads every clip "
             "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
+        )
+
+
+def _require_the_same_lora_scale(lora: LoraSettings | None, output_dir: Path) -> None:
+    """It is in no tensor, so another would change what every checkpoint of the run means."""
+    run = RunFolder(output_dir)
+    if not (lora and run.ledger.resume):
+        return
+    earlier = WhisperSettings.of(run.recipe()).lora
+    if earlier and earlier.lora_alpha != lora.lora_alpha:
+        raise UserError(
+            f"{output_dir} was trained with lora_conf.lora_alpha={earlier.lora_alpha:g}, and its checkpoints need "
+            "that. Keep it, or choose a new output_dir."
         )
 
 

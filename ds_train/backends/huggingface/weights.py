@@ -36,6 +36,13 @@ def read_pretrained(folder: Path) -> Weights:
     return model.state_dict()
 
 
+def with_output_layer(weights: Weights) -> Weights:
+    """A file that transformers saved has it only under the name of the embedding, to which it is tied."""
+    if _EMBEDDING not in weights:
+        return weights
+    return {_OUTPUT_LAYER: weights[_EMBEDDING]} | weights
+
+
 def write_pretrained(weights: Weights, path: Path, lora: LoraSettings | None) -> None:
     plain = merged(weights, lora)
     if _is_tied(plain):

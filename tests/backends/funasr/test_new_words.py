@@ -89,11 +89,13 @@ def test_old_rows_stay_a_final_unk_stays_last_and_a_second_stage_keeps_the_words
 
 def training_tokens(arguments, texts):
     from ds_train.backends.funasr.model import build_parts
+    from ds_train.backends.funasr.model_folder import without_run_settings
     from ds_train.backends.funasr.new_words import with_new_words
     from ds_train.config.recipe import load_recipe
 
     before = load_recipe(str(arguments[1]), arguments[3], arguments[4:])
     after = with_new_words(before, ["魔搭", "魔搭社区", "cat"])
+    after = without_run_settings(after)  # as a second stage inherits it
     return [[" ".join(build_parts(each).tokenizer.text2tokens(text)) for text in texts] for each in (before, after)]
 
 

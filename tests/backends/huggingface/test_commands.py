@@ -65,6 +65,13 @@ def test_a_tuned_model_is_tuned_again_in_its_language(tmp_path, corpus, tuned):
     assert metrics(tmp_path, "val")[0]["loss"] == pytest.approx(metrics(tuned, "val")[-1]["loss"])
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_init_param_takes_either_kind_of_file(tmp_path, whisper, corpus, tuned, name):
+    cli(*tune(whisper, corpus, tmp_path, WITHOUT_DECODING, f"++init_param={tuned / name}")).ok()
+    assert metrics(tmp_path, "val")[0]["loss"] == pytest.approx(metrics(tuned, "val")[-1]["loss"])
+
+
 def test_a_lost_copy_for_transformers_is_written_again(tmp_path, whisper, corpus, tuned):
     output = shutil.copytree(tuned, tmp_path / "out")
     os.truncate(output / "model.safetensors", 5000)
@@ -136,6 +143,8 @@ def test_check_reads_the_data_and_writes_nothing(tmp_path, whisper, corpus):
         matrix("++lora_conf.rank=4", ["lora_conf.rank"]),
         matrix("++lora_conf.target_modules=[query]", ["query", "q_proj"]),
         matrix("++excludes=decoder", ["excludes is for FunASR's models"]),
+        matrix("++specaug=SpecAug", ["specaug is for FunASR's models"]),
+        matrix("++model_conf.dropout=0.5", ["model_conf.dropout is for FunASR's models"]),
         matrix("++scheduler=noamlr", ["scheduler=noamlr", "cosine"]),
     ],
 )
@@ -174,6 +183,7 @@ def test_lora_trains_alone_and_is_merged_for_transformers(tmp_path, whisper, cor
     for folder in ("out", "export"):
         torch.testing.assert_close(run(tiny_whisper.logits, tmp_path / folder, rows).value, expected, atol=1e-4, rtol=0)
     assert (run(tiny_whisper.logits, whisper, rows).value - expected).abs().max() > 0.1
+    cli(*tune(whisper, corpus, tmp_path / "out", lora, "++lora_conf.lora_alpha=4")).refused("lora_alpha=12")
 
 
 @pytest.mark.parametrize(
