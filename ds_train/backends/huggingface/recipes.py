@@ -24,8 +24,8 @@ PROMPT_KEYS = ("language", "task")
 LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 
 # A wider model takes a lower rate. These are for tiny, base, small, medium and large.
-_RATE_UP_TO_WIDTH = {384: 6e-5, 512: 4e-5, 768: 2e-5, 1024: 1e-5}
-_RATE_OF_THE_WIDEST = 8e-6
+_RATE_UP_TO_WIDTH = {384: 3e-5, 512: 2e-5, 768: 1e-5, 1024: 6e-6}
+_RATE_OF_THE_WIDEST = 5e-6
 _LORA_RATE = 1e-3
 _WITH_A_WARM_UP = ("linear", "cosine", "warmuplr")
 
