@@ -10,6 +10,8 @@ from ds_train.text import read_lines, read_text
 _SETTING = "dataset_conf.new_tokens"
 _SEPARATORS = str.maketrans(";\t，、", ",,,,")
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".list")
+_NOT_CONTENT = ("sep=", "```")  # a spreadsheet's hint, and what stays around text that was pasted from a page
+_HEADERS = ("word", "words", "token", "tokens", "new_tokens")
 _MOST_WORDS = 10_000
 
 
@@ -34,7 +36,11 @@ def _words_in(path: Path) -> list[str]:
     if path.suffix.lower() == ".json":
         return [_one_word(word, str(path)) for word in _json_list(path)]
 
-    rows = [(number, cells) for number, line in read_lines(path) if (cells := _cells(line))]
+    lines = [(number, line) for number, line in read_lines(path) if not line.startswith(_NOT_CONTENT)]
+    rows = [(number, cells) for number, line in lines if (cells := _cells(line))]
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    if is_table and rows and " ".join(rows[0][1]).lower() in _HEADERS:
+        del rows[0]
     words = []
     for number, cells in rows:
         where = f"{path}, line {number}"

@@ -149,6 +149,7 @@ def test_what_cannot_take_new_words_says_why(tmp_path, families, name, new_token
     [
         ("words.txt", "kilo\r\n\r\n 魔搭 \r\nkilo\r\n", "utf-16"),
         ("words.csv", '"kilo",,\n,,\n魔搭,,\n', "utf-8-sig"),
+        ("words.csv", "sep=;\nWord;\nkilo;\n魔搭;\n", "utf-8"),
         ("words.txt", "kilo; 魔搭", "utf-8"),
         ("words.json", json.dumps(["kilo", "魔搭"]), "utf-8"),
     ],
