@@ -39,9 +39,9 @@ def read_config(folder: Path) -> WhisperConfig:
 
 def files_beside_weights(folder: Path) -> Assets:
     """Our weights are in fp32, and transformers would round them to the dtype that config.json names."""
-    values = _config_values(folder)
-    for key in ("_name_or_path", "torch_dtype"):
-        values.pop(key, None)
+    # Private keys are notes of the library's, such as the path that the model was once loaded from.
+    values = {key: value for key, value in _config_values(folder).items() if not key.startswith("_")}
+    values.pop("torch_dtype", None)
     values["dtype"] = "float32"
     copies = {name: folder / name for name in _COPIED_AS_THEY_ARE if (folder / name).is_file()}
     return {CONFIG: json.dumps(values, indent=2) + "\n", **copies}
