@@ -45,7 +45,7 @@ class Steps(ds_train.Hook):
 def ours(turns, _, options, losses):
     settings = f"""model={options.model} language=en train_data_set_list={options.manifest}
         dataset_conf={{batch_size:{options.batch_size},shuffle:false,num_workers:0}} train_conf.max_epoch=1
-        optim_conf={{lr:{RATE},betas:[0.9,0.999],eps:1e-8}} scheduler_conf.warmup_steps={WARMUP_STEPS}"""
+        optim_conf.lr={RATE} scheduler_conf.warmup_steps={WARMUP_STEPS}"""
     with suppress(Enough):
         train_ours(None, [f"++{setting}" for setting in settings.split()], Steps(turns, losses))
 
