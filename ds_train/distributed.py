@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ds_train import device_claims, network, torch_internals
+from ds_train import device_claims, network, placement, torch_internals
 from ds_train.errors import RunError
 from ds_train.placement import Placement, discover, master_address
 from ds_train.rendezvous import open_store
@@ -104,21 +104,21 @@ def _default_backend() -> str:
     return "gloo"
 
 
-def _make_default_group(placement: Placement, backend: str) -> None:
+def _make_default_group(place: Placement, backend: str) -> None:
     # DeepSpeed and FunASR read torchrun's variables, whichever launcher started the job.
-    os.environ["RANK"] = str(placement.rank)
-    os.environ["WORLD_SIZE"] = str(placement.world_size)
-    os.environ["LOCAL_RANK"] = str(placement.local_rank)
+    os.environ["RANK"] = str(place.rank)
+    os.environ["WORLD_SIZE"] = str(place.world_size)
+    os.environ["LOCAL_RANK"] = str(place.local_rank)
 
-    if placement.world_size == 1 and "MASTER_PORT" not in os.environ:
+    if place.world_size == 1 and "MASTER_PORT" not in os.environ:
         os.environ["MASTER_PORT"] = str(free_port())
     host, port = master_address()
     os.environ["MASTER_ADDR"] = host
     os.environ["MASTER_PORT"] = str(port)
 
-    store = open_store(placement, _TIME_TO_MEET)
+    store = open_store(place, _TIME_TO_MEET)
     dist.init_process_group(
-        backend, store=store, rank=placement.rank, world_size=placement.world_size, timeout=_TIME_TO_MEET
+        backend, store=store, rank=place.rank, world_size=place.world_size, timeout=_TIME_TO_MEET
     )
 
 
@@ -159,9 +159,7 @@ def shut_down() -> None:
 
 def rank() -> int:
     """This process's rank. Before there is a group it is the launcher's, so that only rank 0 speaks from the start."""
-    if dist.is_initialized():
-        return dist.get_rank()
-    return discover().rank
+    return placement.rank()
 
 
 def world_size() -> int:

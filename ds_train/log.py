@@ -1,4 +1,7 @@
-"""Where words go: ours to rank 0's screen and train.log, other libraries' to train.log alone."""
+"""Where words go: ours to rank 0's screen and train.log, other libraries' to train.log alone.
+
+It does not import torch, so a command can speak before that has loaded.
+"""
 
 import io
 import logging
@@ -7,28 +10,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from ds_train import distributed
+from ds_train import placement, terminal
 from ds_train.text import printable
 
-log = distributed.get_logger("ds_train")
-FILE_ONLY = {"file_only": True}  # as a record's `extra`, keeps it off the screen
+log = logging.getLogger("ds_train")
+# As a record's `extra`:
+FILE_ONLY = {"file_only": True}  # keeps it off the screen
+_ASIDE = {"is_aside": True}  # keeps it out of a standard output that is piped
 
 
 class _Screen(logging.Handler):
     """Prints rank 0's records, through tqdm so that they do not break a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not distributed.is_master() or getattr(record, "file_only", False):
+        if placement.rank() != 0 or getattr(record, "file_only", False):
             return
-        prefix = ""
+        stream = sys.stdout
+        if getattr(record, "is_aside", False) and not stream.isatty():
+            stream = sys.stderr
+        message = record.getMessage()
+        if stream.isatty():
+            message = getattr(record, "on_terminal", message)
         if record.levelno >= logging.WARNING:
-            prefix = "warning: "
-        with suppress(OSError):  # a closed terminal must not stop the last save
-            tqdm.write(prefix + printable(record.getMessage()), file=sys.stdout)
-            sys.stdout.flush()
+            message = f"warning: {message}"
+        if message or not stream.isatty():
+            show(message, stream)
 
 
 class _File(logging.Handler):
@@ -39,9 +49,10 @@ class _File(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         self.path: Path | None = None
         self.waiting: list[str] = []
+        self._said_by_libraries: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if distributed.is_master():
+        if placement.rank() == 0 and not self._is_repeated(record):
             self.write(printable(self.format(record)))
 
     def write(self, line: str) -> None:
@@ -51,6 +62,15 @@ class _File(logging.Handler):
                 file.writelines(self.waiting)
             self.waiting.clear()
 
+    def _is_repeated(self, record: logging.LogRecord) -> bool:
+        """Some libraries warn of the same thing at every batch."""
+        if record.name == log.name or record.levelno != logging.WARNING:
+            return False
+        message = record.getMessage()
+        is_repeated = message in self._said_by_libraries
+        self._said_by_libraries.add(message)
+        return is_repeated
+
 
 _screen = _Screen()
 _file = _File()
@@ -58,14 +78,40 @@ _file = _File()
 
 def set_up(*, capture_libraries: bool = False) -> None:
     """Send our records to the screen and the file. A command line also takes over everyone else's."""
-    ours = log.logger
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
-    ours.addHandler(_screen)
-    ours.addHandler(_file)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.addHandler(_screen)
+    log.addHandler(_file)
     if capture_libraries:
         logging.captureWarnings(True)
         logging.basicConfig(level=logging.WARNING, handlers=[_file], force=True)
+
+
+def show(text: str, stream: TextIO) -> None:
+    """Print on any rank, without secrets or control characters, and within a terminal's width."""
+    text = printable(text)
+    if stream.isatty():
+        text = terminal.wrapped(text, terminal.width())
+    with suppress(OSError):  # a closed terminal must not stop the last save
+        tqdm.write(text, file=stream)
+        stream.flush()
+
+
+def on_terminal(text: str) -> dict[str, Any]:
+    """As a record's `extra`, gives a terminal a shorter text than a file gets. An empty one is not shown."""
+    return {"on_terminal": text}
+
+
+def announce(work: str) -> None:
+    """Say what the user is about to wait for."""
+    log.info(f"{work} ...", extra=_ASIDE)
+
+
+def log_table(rows: list[list[str]]) -> None:
+    """With a blank line above it."""
+    if rows:
+        fitted = terminal.table(rows, terminal.width())
+        log.info(f"\n{terminal.table(rows)}", extra=on_terminal(f"\n{fitted}"))
 
 
 def capture(name: str) -> None:
@@ -94,11 +140,11 @@ def write_from_any_rank(text: str) -> None:
 @contextmanager
 def muted() -> Iterator[None]:
     """Drop our records, for a dry run of something that will say the same again."""
-    log.logger.disabled = True
+    log.disabled = True
     try:
         yield
     finally:
-        log.logger.disabled = False
+        log.disabled = False
 
 
 @contextmanager
@@ -111,4 +157,4 @@ def quietly() -> Iterator[None]:
     finally:
         text = printed.getvalue().strip()
         if text:
-            log.info(text, extra=FILE_ONLY)
+            _file.handle(logging.LogRecord("printed", logging.WARNING, "", 0, text, None, None))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -43,6 +44,14 @@ def discover(environ: Mapping[str, str] = os.environ) -> Placement:
                 local_rank=int(environ.get(local_name, 0)),
             )
     return Placement()
+
+
+def rank() -> int:
+    """In the process group. Before there is one it is the launcher's, so that only rank 0 speaks from the start."""
+    dist = sys.modules.get("torch.distributed")  # there is no group before torch has been imported
+    if dist is not None and hasattr(dist, "get_rank") and dist.is_initialized():
+        return dist.get_rank()
+    return discover().rank
 
 
 def was_started_by_srun(environ: Mapping[str, str] = os.environ) -> bool:

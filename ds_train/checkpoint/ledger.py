@@ -103,6 +103,15 @@ class Blend(Record):
         return next(trial.scores for trial in self.trials if trial.share == self.share)
 
 
+class Provenance(Record):
+    """What a run started from and was trained on. An export's README says it, so it holds no path."""
+
+    base: str | None = None  # a hub name, or the name of a folder or a file; None for random weights
+    utterances: int = 0
+    hours: float = 0.0
+    longest_seconds: float = 0.0
+
+
 class Ledger(Record):
     """The contents of ledger.json. Each save builds the next ledger from this one, and `RunFolder` commits it."""
 
@@ -114,6 +123,7 @@ class Ledger(Record):
     higher_is_better: bool = False  # where a stat of the model's own ranks
     scored_on: str = ""  # a fingerprint of the validation set that ranks
     start_scores: Scores = {}  # of the weights that the run started from
+    provenance: Provenance | None = None  # for the run of a recipe, unless an early release wrote it
     average: Average | None = None
     blend: Blend | None = None
     assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe

@@ -1,9 +1,10 @@
-"""The closing summary: start, best, average and blends side by side, and the file to use."""
+"""What a run has come to: the advised file, and the start, best, average and blends side by side."""
 
 import math
+from dataclasses import dataclass
 
-from ds_train.checkpoint import blending
-from ds_train.checkpoint.folder import BEST, BLEND
+from ds_train.checkpoint import forgetting
+from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
 from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
 
 _SHOWN_STATS = ("loss", "acc", "cer", "wer")
@@ -11,21 +12,34 @@ _ERROR_RATES = ("cer", "wer")  # in percent
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
-    """The name and the scores of the file to use."""
+    """The name and the scores of the advised file. Every command that chooses a file asks here."""
     if ledger.blend:
         return BLEND, ledger.blend.scores
     return best_tuned(ledger)
 
 
 def best_tuned(ledger: Ledger) -> tuple[str | None, Scores]:
-    """The average, unless it scored worse than the best."""
-    best = ledger.best
-    if best is None:
+    """By the stat that ranks, and then by the loss. Of equals, the average wins, and then the newer checkpoint."""
+    ranking = ledger.ranking()
+    if not ranking:
         return None, {}
-    average = ledger.average
-    if average and average.scores and ledger.badness(average.scores) <= ledger.badness(best.scores):
-        return average.name, average.scores
-    return BEST, best.scores
+    candidates = {BEST: ranking[0].scores} | {entry.name: entry.scores for entry in ranking[1:]}
+    if ledger.average and ledger.average.scores:
+        candidates = {ledger.average.name: ledger.average.scores} | candidates
+
+    def badness(name: str) -> tuple[float, float]:
+        return ledger.badness(candidates[name]), ledger.badness(candidates[name], "loss")
+
+    name = min(candidates, key=badness)
+    return name, candidates[name]
+
+
+def scores_of(ledger: Ledger, name: str) -> Scores:
+    """Those of any weight file in the folder. Empty if it was not scored."""
+    by_name = {entry.name: entry.scores for entry in [*ledger.checkpoints, ledger.average, ledger.blend] if entry}
+    if ledger.best:
+        by_name |= {BEST: ledger.best.scores, NEWEST: ledger.checkpoints[-1].scores}
+    return by_name.get(name, {})
 
 
 def score_table(ledger: Ledger) -> list[list[str]]:
@@ -33,10 +47,12 @@ def score_table(ledger: Ledger) -> list[list[str]]:
     rows = {"start": ledger.start_scores}
     if ledger.best:
         rows[f"best ({ledger.best.name})"] = ledger.best.scores
+    name, scores = best_tuned(ledger)
+    if any(entry.name == name for entry in ledger.checkpoints):
+        rows[f"as good, lower loss ({name})"] = scores
     if ledger.average:
         rows[f"average of {len(ledger.average.sources)} ({ledger.average.name})"] = ledger.average.scores
-    scored_rows = {label: scores for label, scores in rows.items() if scores}
-    return table(scored_rows, ledger.ranked_by)
+    return table(rows, ledger.ranked_by)
 
 
 def blend_table(blend: Blend) -> list[list[str]]:
@@ -45,11 +61,11 @@ def blend_table(blend: Blend) -> list[list[str]]:
     cells = [["tuned share", *(f"{name} {blend.metric} %" for name in start), "points lost", ""]]
     for trial in blend.trials:
         rates = [_cell(stats.get(blend.metric), blend.metric) for stats in trial.scores.values()]
-        lost = blending.points_lost(trial.scores, start, blend.metric)
+        lost = forgetting.points_lost(trial.scores, start, blend.metric)
         remark = ""
         if trial.share == blend.share:
             remark = "chosen"
-        elif not blending.is_within_limit(trial.scores, start, blend.metric, blend.limit):
+        elif not forgetting.is_within_limit(trial.scores, start, blend.metric, blend.limit):
             remark = "too much"
         cells.append([f"{trial.share:.0%}", *rates, f"{lost:.2f}", remark])
     return cells
@@ -61,7 +77,7 @@ def blend_verdict(blend: Blend) -> str:
     if blend.share > 0:
         best = f"the best on {next(iter(start))} within {limit}"
         return f"{BLEND} has {blend.share:.0%} of {blend.source} and {1 - blend.share:.0%} of the start: {best}"
-    if any(blending.is_within_limit(scores, start, blend.metric, blend.limit) for scores in others):
+    if any(forgetting.is_within_limit(scores, start, blend.metric, blend.limit) for scores in others):
         return f"no blend within {limit} is better than the starting weights, so {BLEND} holds those"
     return (
         f"only the starting weights qualify under {limit}, so {BLEND} holds those. "
@@ -70,7 +86,8 @@ def blend_verdict(blend: Blend) -> str:
 
 
 def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
-    """Cells of text: a header, then a row for each label. Without rows there is no header either."""
+    """Cells of text: a header, then a row for each label that has scores. Without any there is no header either."""
+    rows = {label: scores for label, scores in rows.items() if scores}
     if not rows:
         return []
     columns = _columns(rows, [*_SHOWN_STATS, ranked_by])
@@ -103,40 +120,67 @@ def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str,
     return columns
 
 
-def table_lines(rows: list[list[str]]) -> list[str]:
-    """A table as lines of text, with the labels flush left and the numbers flush right."""
-    widths = []
-    for column in zip(*rows, strict=True):
-        widths.append(max(len(cell) for cell in column))
+@dataclass(frozen=True)
+class Change:
+    """How the advised file scores on one validation set, beside the weights that the run began with."""
 
-    lines = []
-    for row in rows:
-        label = row[0].ljust(widths[0])
-        numbers = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
-        lines.append("  ".join([label, *numbers]).rstrip())
-    return lines
+    set_name: str
+    stat: str
+    start: float | None  # None for a run from random weights
+    end: float | None
+    direction: str  # "better", "worse" or "the same"; empty without a start
+
+    def __str__(self) -> str:
+        name = self.stat.upper() if self.stat in _ERROR_RATES else self.stat
+        end = with_unit(self.end, self.stat)
+        if not self.direction:
+            return f"{self.set_name}: {name} {end}"
+        return f"{self.set_name}: {self.direction}, {name} {with_unit(self.start, self.stat)} to {end}"
+
+
+def changes(ledger: Ledger) -> list[Change]:
+    _, scores = recommended(ledger)
+    stat = telling_stat(scores, ledger.ranked_by)
+    found = []
+    for set_name, end in scores.items():
+        start = ledger.start_scores.get(set_name, {})
+        direction = ""
+        if stat in start:
+            direction = _direction(ledger.badness({set_name: start}, stat), ledger.badness({set_name: end}, stat))
+        found.append(Change(set_name, stat, start.get(stat), end.get(stat), direction))
+    return found
+
+
+def telling_stat(scores: Scores, ranked_by: str) -> str:
+    """An error rate says more to a user than the loss or the accuracy, even when one of those ranks."""
+    if ranked_by != "wer" and "cer" in first_set(scores):
+        return "cer"
+    return ranked_by
+
+
+def _direction(badness_before: float, badness_after: float) -> str:
+    if badness_after == badness_before:
+        return "the same"
+    return "better" if badness_after < badness_before else "worse"
 
 
 def setbacks(ledger: Ledger) -> list[str]:
-    """A message for each validation set on which the file to use is worse than the weights that the run began with."""
-    _, scores = recommended(ledger)
+    """A message for each validation set on which the advised file is worse than the start."""
     if ledger.blend:  # it is within the user's own limit, and its table says what was lost
         return []
-    # An error rate says more to a user than the loss or the accuracy, even when one of those ranks.
-    metric = ledger.ranked_by
-    if metric != "wer" and "cer" in first_set(scores):
-        metric = "cer"
-
     messages = []
-    for set_name, start in ledger.start_scores.items():
-        if set_name not in scores:
-            continue
-        end = scores[set_name]
-        if ledger.badness({set_name: end}, metric) > ledger.badness({set_name: start}, metric):
-            before = _cell(start.get(metric), metric)
-            after = _cell(end.get(metric), metric)
-            messages.append(f"training made {set_name} worse: {metric} went from {before} to {after}")
+    for change in changes(ledger):
+        if change.direction == "worse":
+            before = _cell(change.start, change.stat)
+            after = _cell(change.end, change.stat)
+            messages.append(f"training made {change.set_name} worse: {change.stat} went from {before} to {after}")
     return messages
+
+
+def with_unit(value: float | None, stat: str) -> str:
+    if value is not None and stat in _ERROR_RATES:
+        return f"{value:.2f}%"
+    return _cell(value, stat)
 
 
 def _cell(value: float | None, stat: str) -> str:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint import blending, damage, summary
+from ds_train.checkpoint import blending, damage, forgetting, summary
 from ds_train.checkpoint.folder import BLEND, RunFolder
 from ds_train.checkpoint.ledger import Blend, Scores, Trial, first_set
 from ds_train.checkpoint.weights import Weights, load_weights
@@ -61,7 +61,7 @@ class Blender:
         blend = Blend(
             name=BLEND,
             source=self._tuned_name,
-            share=blending.choose(trials, self._metric, self._limit).share,
+            share=forgetting.choose(trials, self._metric, self._limit).share,
             trials=trials,
             metric=self._metric,
             limit=self._limit,

@@ -5,7 +5,7 @@ from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores
 from ds_train.checkpoint.weights import Weights
 from ds_train.engine.engine import Engine
-from ds_train.log import log
+from ds_train.log import announce, log, log_table
 from ds_train.loop.blender import Blender
 from ds_train.loop.saving import Saver
 from ds_train.loop.stopping import StopRequest
@@ -37,6 +37,7 @@ class Ending:
         """Collective. A signal ends it with `Stopped`."""
         if self._saver.needs_average():
             self._stop_request.check()
+            announce("averaging the best checkpoints, and scoring the average")
             self._saver.save_average(self._score, self._stop_request.check)
         if self._blender and self._blender.is_due():
             self._stop_request.check()
@@ -50,9 +51,10 @@ class Ending:
 
 def print_summary(folder: RunFolder, advised: str) -> None:
     ledger = folder.ledger
-    lines = ["", *summary.table_lines(summary.score_table(ledger))]
+    log_table(summary.score_table(ledger))
     if ledger.blend:
-        lines += ["", *summary.table_lines(summary.blend_table(ledger.blend)), summary.blend_verdict(ledger.blend)]
-    log.info("\n".join([*lines, f"use {folder.path / advised}"]))
+        log_table(summary.blend_table(ledger.blend))
+        log.info(summary.blend_verdict(ledger.blend))
+    log.info(f"use {folder.path / advised}")
     for setback in summary.setbacks(ledger):
         log.warning(setback)

@@ -16,9 +16,9 @@ def warnings():
     said = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: said.append(record.getMessage())
-    log.logger.addHandler(handler)
+    log.addHandler(handler)
     yield said
-    log.logger.removeHandler(handler)
+    log.removeHandler(handler)
 
 
 @pytest.fixture

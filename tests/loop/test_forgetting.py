@@ -6,7 +6,7 @@ import jiwer
 import pytest
 import torch
 
-from ds_train.checkpoint import blending, summary
+from ds_train.checkpoint import forgetting, summary
 from ds_train.checkpoint.ledger import Blend, Trial
 from ds_train.speech.error_rates import words
 from tests.support import tiny_whisper, toy
@@ -143,7 +143,7 @@ def test_the_choice_and_what_is_said_of_it(rates, share, verdict):
         Trial(share=each, scores={name: {"wer": rate} for name, rate in zip("abc", row, strict=True)})
         for each, row in zip(SHARES, rates, strict=True)
     ]
-    assert blending.choose(trials, "wer", limit=1).share == share
+    assert forgetting.choose(trials, "wer", limit=1).share == share
     blend = Blend(name="", source="tuned", share=share, trials=trials, metric="wer", limit=1, fingerprint="")
     assert verdict in summary.blend_verdict(blend)
 
