@@ -107,6 +107,12 @@ def announce(work: str) -> None:
     log.info(f"{work} ...", extra=_ASIDE)
 
 
+def announce_import(module: str, library: str) -> None:
+    """Before the import of a library that takes seconds."""
+    if module not in sys.modules:
+        announce(f"loading {library}")
+
+
 def log_table(rows: list[list[str]]) -> None:
     """With a blank line above it."""
     if rows:

@@ -1,8 +1,10 @@
 """Fits text to a terminal's width, and draws its progress bars."""
 
+import math
 import re
 import shutil
 import sys
+from datetime import timedelta
 from typing import Any
 
 from tqdm import tqdm
@@ -13,6 +15,13 @@ _LABEL = re.compile(r"\S.{0,14}?  +")  # as in the overview's "model    Paraform
 
 def width() -> int:
     return shutil.get_terminal_size().columns
+
+
+def clock(seconds: float) -> str:
+    """A duration as H:MM:SS, or "?" if it is not known."""
+    if not math.isfinite(seconds):
+        return "?"
+    return str(timedelta(seconds=round(seconds)))
 
 
 def bar(**options: Any) -> tqdm:

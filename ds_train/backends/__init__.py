@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ds_train.backends import names
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.config.recipe import Recipe
+from ds_train.log import announce_import
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Backend  # it imports DeepSpeed
@@ -37,12 +38,14 @@ def for_output_folder(folder: RunFolder) -> Backend | None:
 
 
 def _funasr() -> Backend:
+    announce_import("funasr", "FunASR")
     from ds_train.backends.funasr.backend import FunasrBackend
 
     return FunasrBackend()
 
 
 def _whisper() -> Backend:
+    announce_import("transformers.models.whisper", "Whisper's code")
     from ds_train.backends.huggingface.backend import WhisperBackend
 
     return WhisperBackend()

@@ -30,8 +30,11 @@ BEST = "model.pt.best"
 BLEND = "model.pt.blend"
 METRICS = "metrics.jsonl"
 METRICS_CSV = "metrics.csv"
+REPORT = "report.html"
 LATEST = f"{SHARDS}/latest"
-_OTHER_OWN_NAMES = (RECIPE, METRICS, METRICS_CSV, SHARDS, "bad_data.jsonl", "train.log", "report.html", "tensorboard")
+LOCK = ".lock"
+TRAINING_BYTE = 1  # every owner locks the bytes before it, and only a training run this one too
+_OTHER_OWN_NAMES = (RECIPE, METRICS, METRICS_CSV, SHARDS, "bad_data.jsonl", "train.log", REPORT, "tensorboard")
 
 Assets = Mapping[str, str | Path]  # name in the folder -> text to write, or a file to copy
 
@@ -135,15 +138,15 @@ class RunFolder:
         return self.path / name
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, *, for_training: bool = False) -> Iterator[None]:
         """Own the folder. The lock ends with the process, and loader workers do not inherit it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock = (self.path / LOCK).open("a")
         except OSError as error:
             raise UserError(f"cannot write to output_dir {self.path}: {error.strerror}") from error
         with lock:
-            self._acquire(lock)
+            self._acquire(lock, TRAINING_BYTE + for_training)
             # The last owner may have committed since the ledger was read, or have been killed halfway.
             self.reload()
             self._refuse_shards_without_a_ledger()
@@ -223,10 +226,10 @@ class RunFolder:
         with files.atomic_write(self.path / LEDGER) as temporary:
             temporary.write_text(_as_text(ledger), encoding="utf-8")
 
-    def _acquire(self, lock: TextIO) -> None:
+    def _acquire(self, lock: TextIO, length: int) -> None:
         """Lock the open file without waiting. A file system that has no locks gets only a warning."""
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, length)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise FolderInUse(f"another run is using {self.path}. Stop it, or set another output_dir.") from None

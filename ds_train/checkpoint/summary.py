@@ -7,7 +7,7 @@ from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
 from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
 
-_SHOWN_STATS = ("loss", "acc", "cer", "wer")
+SHOWN_STATS = ("loss", "acc", "cer", "wer")
 _ERROR_RATES = ("cer", "wer")  # in percent
 
 
@@ -90,7 +90,7 @@ def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
     rows = {label: scores for label, scores in rows.items() if scores}
     if not rows:
         return []
-    columns = _columns(rows, [*_SHOWN_STATS, ranked_by])
+    columns = _columns(rows, [*SHOWN_STATS, ranked_by])
 
     header = [""]
     for set_name, stat in columns:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from ds_train import log
 from ds_train.cli.arguments import parse
 from ds_train.errors import RankError, RunError, one_line
 from ds_train.redaction import remember_secrets_in_arguments
@@ -15,6 +16,7 @@ from ds_train.text import printable
 # How long a rank waits for the others before it exits.
 _WAIT_AT_END_SECONDS = 60
 _WAIT_AFTER_ERROR_SECONDS = 10
+_SLOW_TO_START = ("train", "check", "demo", "average", "export", "evaluate", "transcribe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,16 +26,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     remember_secrets_in_arguments(argv)
     arguments = parse(argv)
     with exiting_on_a_signal():
-        return _run(arguments)
+        if arguments.command == "status":
+            return _run_without_torch(arguments)
+        return _run_on_ranks(arguments)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from ds_train import distributed, log
+    log.set_up(capture_libraries=True)
+    if arguments.command in _SLOW_TO_START:
+        log.announce_import("torch", "PyTorch")
+    return importlib.import_module(f"ds_train.cli.{arguments.command}").run(arguments)
 
+
+def _run_without_torch(arguments: argparse.Namespace) -> int:
     try:
-        log.set_up(capture_libraries=True)
-        command = importlib.import_module(f"ds_train.cli.{arguments.command}")
-        status = command.run(arguments)
+        return _run(arguments)
+    except (RunError, OSError) as error:
+        log.show(f"error: {error}", sys.stderr)
+        return getattr(error, "status", 1)
+
+
+def _run_on_ranks(arguments: argparse.Namespace) -> int:
+    try:
+        status = _run(arguments)
     except RunError as error:
         _report(str(error), on_every_rank=isinstance(error, RankError))
         return error.status
@@ -41,11 +56,15 @@ def _run(arguments: argparse.Namespace) -> int:
         _report(str(error), on_every_rank=True)
         return 1
     except Exception as error:
+        from ds_train import distributed
+
         if distributed.lost_a_peer(error):
             _report(f"another rank has stopped or died ({one_line(error)})", on_every_rank=True)
         else:
             print(printable(traceback.format_exc()), file=sys.stderr, end="")  # Python's own would show secrets
         return 1
+
+    from ds_train import distributed
 
     # Launchers kill the other ranks when one exits with an error status, so none may leave early.
     distributed.all_arrive(_WAIT_AT_END_SECONDS)
@@ -57,12 +76,12 @@ def _report(message: str, *, on_every_rank: bool) -> None:
     """Print an error. One that all ranks share is printed by rank 0 alone."""
     from ds_train import distributed
 
-    line = printable(f"error: {message}")
+    line = f"error: {message}"
     if on_every_rank or distributed.is_master():
-        print(line, file=sys.stderr, flush=True)
+        log.show(line, sys.stderr)
     if on_every_rank:
         return
     # A rank that finds itself alone with the error has to say it after all.
     all_ranks_have_it = distributed.all_arrive(_WAIT_AFTER_ERROR_SECONDS)
     if not all_ranks_have_it and not distributed.is_master():
-        print(line, file=sys.stderr, flush=True)
+        log.show(line, sys.stderr)

@@ -13,9 +13,11 @@ _COMMANDS = {
     "check": "check a recipe and its data, without training",
     "doctor": "test this machine or cluster: versions, devices, network and a small training run",
     "demo": "train and decode a tiny model on generated speech",
+    "status": "say whether a run is alive, how far it is, and how it scores",
     "average": "average the checkpoints of an output folder",
     "export": "make a small model folder that loads anywhere",
-    "evaluate": "measure a model's CER and WER on a manifest",
+    "evaluate": "measure a model's CER and WER on a corpus, or compare two models",
+    "transcribe": "turn audio files, or folders of them, into text",
     "report": "write an HTML page about one or more runs",
 }
 
@@ -63,6 +65,8 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     _add_doctor_arguments(commands["doctor"])
     commands["demo"].add_argument("--output-dir", type=Path, default=Path("demo_output"))
     _add_folder_arguments(commands)
+    _add_evaluate_arguments(commands["evaluate"])
+    _add_transcribe_arguments(commands["transcribe"])
     return commands
 
 
@@ -91,6 +95,10 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     """The arguments of the commands that work on what a run has written."""
+    status = commands["status"]
+    status.add_argument("output_dir", type=Path)
+    status.add_argument("--json", action="store_true", help="print the result as JSON")
+
     average = commands["average"]
     average.add_argument("output_dir", type=Path)
     average.add_argument("--n", type=_positive, help="how many (default: the run's avg_nbest_model)")
@@ -99,24 +107,39 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export = commands["export"]
     export.add_argument("output_dir", type=Path)
     export.add_argument("dest", type=Path)
-    export.add_argument(
-        "--checkpoint", metavar="NAME", help="a file in the folder (default: the blend, or the average)"
-    )
-    export.add_argument("--format", choices=["funasr"], help="default: that of the model's own library")
-
-    evaluate = commands["evaluate"]
-    evaluate.add_argument("model_dir", metavar="model", help="a folder, or a Whisper model's name on Hugging Face")
-    evaluate.add_argument("manifest", type=Path)
-    evaluate.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: model.pt)")
-    evaluate.add_argument("--language", help="for Whisper, where a line names none (default: the run's)")
-    evaluate.add_argument("--json", action="store_true", help="print the result as JSON")
-    evaluate.add_argument("--batch-size", type=_positive, help="default: the recipe's decode_batch_size")
-    evaluate.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: in MODEL/evaluation/")
-    evaluate.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
+    export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the advised one)")
+    export.add_argument("--format", choices=["funasr", "onnx"], help="default: that of the model's own library")
+    export.add_argument("--merge-lora", action="store_true", help="add LoRA's tensors to the weights that they adapt")
 
     report = commands["report"]
     report.add_argument("output_dirs", type=Path, nargs="+", metavar="output_dir")
     report.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: report.html in the first folder")
+
+
+def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_model_arguments(parser, default_file="model.pt, or the advised one with --against")
+    parser.add_argument("manifest", type=Path, metavar="corpus")
+    parser.add_argument("--against", metavar="MODEL", help="another model, to say whether this one is better")
+    parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: in MODEL/evaluation/")
+
+
+def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_model_arguments(parser, default_file="the advised one")
+    parser.add_argument("audio", nargs="+", help="files, or folders of them")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")
+    parser.add_argument(
+        "--window", type=_positive, metavar="SECONDS", help="the longest piece that the model is given at once"
+    )
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser, default_file: str) -> None:
+    parser.add_argument("model", help="an output folder or a file in one, an export, or a name on a hub")
+    parser.add_argument("--checkpoint", metavar="NAME", help=f"a file in the folder (default: {default_file})")
+    parser.add_argument("--language", help="where the data names none (default: the run's)")
+    parser.add_argument("--batch-size", type=_positive, help="default: the recipe's decode_batch_size")
+    parser.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
 
 def _positive(text: str) -> int:

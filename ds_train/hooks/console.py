@@ -1,20 +1,24 @@
 """What people watch: a bar on a terminal, and FunASR's log lines elsewhere."""
 
 import math
-import sys
 import time
 from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from ds_train import terminal
+from ds_train.checkpoint.summary import SHOWN_STATS, with_unit
 from ds_train.hooks.base import Hook
-from ds_train.hooks.events import EpochReport, Run, SaveReport, StepReport, ValidationReport
-from ds_train.log import FILE_ONLY, log
+from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
+from ds_train.hooks.pace import Pace
+from ds_train.log import log, on_terminal
 from ds_train.metrics.memory import memory_use
-from ds_train.metrics.meters import clock
+from ds_train.metrics.meters import SmoothedValue
+from ds_train.terminal import clock
 
 _HEADLINE_STATS = ("loss", "acc")
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above this
+_BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {unit}"  # tqdm would put a comma before a postfix
 
 
 class Console(Hook):
@@ -23,62 +27,60 @@ class Console(Hook):
     priority = 10
 
     def __init__(self) -> None:
-        self._bar: tqdm | None = None
-        # A resumed run starts part of the way in, so its speed is measured from its own first step.
-        self._first_step_time: float | None = None
-        self._first_step_epochs = 0.0
+        self._bar: tqdm = tqdm(disable=True)
+        self._pace = Pace()
+        self._step_seconds = SmoothedValue()
+        self._audio_seconds = SmoothedValue()
 
     def before_train(self, run: Run) -> None:
-        if sys.stdout.isatty():
-            layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-            self._bar = tqdm(total=run.max_epoch, file=sys.stdout, bar_format=layout, dynamic_ncols=True, leave=False)
+        self._pace.start(run)
+        self._bar = terminal.bar(
+            desc="starting", unit="", total=1, initial=self._pace.done, miniters=0, bar_format=_BAR_LAYOUT
+        )
 
     def after_step(self, run: Run, report: StepReport) -> None:
-        progress = run.progress
-        slices_done = progress.data_slice + progress.batches_done / report.slice_batches
-        epochs_done = progress.epoch + slices_done / run.data_slices
-        if run.max_steps:  # the last epoch may be cut short, so it is stretched to end with the run
-            epochs_done = max(epochs_done, run.max_epoch * progress.step / run.max_steps)
-        eta = clock(self._seconds_left(epochs_done, run.max_epoch))
+        self._pace.update(run, report)
+        self._step_seconds.update(report.seconds["total_time"])
+        self._audio_seconds.update(report.audio_seconds)
+        eta = clock(self._pace.seconds_left)
 
-        if self._bar is not None:
-            running_means = " ".join([*_headlines(report.slice_stats), f"lr {report.lr:.1e}"])
-            self._bar.set_description_str(f"epoch {progress.epoch_number}/{run.max_epoch}", refresh=False)
-            self._bar.set_postfix_str(f"ETA {eta}, {running_means}", refresh=False)
-            self._bar.update(min(epochs_done, run.max_epoch) - self._bar.n)
-
+        if not self._bar.disable:
+            loss = report.slice_stats.get("loss", math.nan)
+            self._bar.set_description_str(f"epoch {run.progress.epoch_number}/{run.max_epoch}", refresh=False)
+            self._bar.unit = f"loss {loss:.3f}, {self._speed()}, ETA {eta}"
+            self._bar.update(self._pace.done - self._bar.n)
         if report.is_logged:
-            line = f"{_train_line(run, report)}, eta: {eta}"
-            if self._bar is None:
-                log.info(line)
-            else:
-                log.info(line, extra=FILE_ONLY)
+            log.info(f"{_train_line(run, report)}, eta: {eta}", extra=on_terminal(""))
+
+    def before_validation(self, run: Run) -> None:
+        if not self._bar.disable:
+            self._bar.set_description_str("validating")
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
-        log.info(
+        line = (
             f"val, set: {report.set_name}, epoch: {run.progress.epoch_number}/{run.max_epoch}, "
             f"total step: {run.progress.step}, utterances: {report.utterances}, {_stats(report.stats)}"
         )
+        shown = [f"{stat} {with_unit(report.stats[stat], stat)}" for stat in SHOWN_STATS if stat in report.stats]
+        short_line = f"val, set: {report.set_name}, step {run.progress.step}: {', '.join(shown)}"
+        log.info(line, extra=on_terminal(short_line))
 
     def after_save(self, run: Run, report: SaveReport) -> None:
-        line = f"saved {report.weights or report.shards}"
-        if report.is_best:
-            line += " (best so far)"
-        log.info(line)
+        path = report.weights or report.shards
+        remark = " (best so far)" if report.is_best else ""
+        log.info(f"saved {path}{remark}", extra=on_terminal(f"saved {path.name}{remark}"))
+
+    def after_train(self, run: Run, result: RunResult) -> None:
+        self._bar.close()
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()
 
-    def _seconds_left(self, epochs_done: float, max_epoch: int) -> float:
-        """At the mean speed since the first step. NaN at that step, when no speed is known."""
-        if self._first_step_time is None:
-            self._first_step_time = time.monotonic()
-            self._first_step_epochs = epochs_done
-        if epochs_done <= self._first_step_epochs:
-            return math.nan
-        elapsed = time.monotonic() - self._first_step_time
-        return elapsed * (max_epoch - epochs_done) / (epochs_done - self._first_step_epochs)
+    def _speed(self) -> str:
+        """Over the last few steps."""
+        if self._audio_seconds.avg:
+            return f"{self._audio_seconds.avg / self._step_seconds.avg:,.1f}x real time"
+        return f"{1 / self._step_seconds.avg:.2f} steps/s"
 
 
 class EpochSummary(Hook):
@@ -102,7 +104,7 @@ class EpochSummary(Hook):
         headlines = _headlines(report.train)
         if headlines:
             line += " " + ", ".join(headlines)
-        log.info(line)
+        log.info(line, extra=on_terminal(line.replace(" s of audio per second", "x real time")))
 
     def _start_counting(self) -> None:
         self._began = time.perf_counter()

@@ -9,6 +9,7 @@ from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, StepReport, ValidationReport
 from ds_train.log import log
 from ds_train.metrics.meters import SmoothedValue
+from ds_train.report.runs import MEAN_SUFFIX
 from ds_train.text import json_line, read_json_objects
 
 
@@ -18,6 +19,7 @@ class MetricsJsonl(Hook):
     def __init__(self) -> None:
         self._saved_size = 0  # of the file, at the checkpoint that the run resumes from
         self._speed = SmoothedValue()  # since the last record
+        self._sums: dict[str, tuple[float, int]] = {}  # likewise: each stat's sum, and its number of steps
 
     def before_train(self, run: Run) -> None:
         self._path = run.output_dir / METRICS
@@ -31,6 +33,10 @@ class MetricsJsonl(Hook):
     def after_step(self, run: Run, report: StepReport) -> None:
         seconds = report.seconds["total_time"]
         self._speed.update(report.audio_seconds / seconds, seconds)
+        for name, value in report.stats.items():
+            if math.isfinite(value):
+                total, steps = self._sums.get(name, (0.0, 0))
+                self._sums[name] = (total + value, steps + 1)
         if not report.is_logged:
             return
 
@@ -39,12 +45,15 @@ class MetricsJsonl(Hook):
         for name in ("loss", "acc"):
             if name in report.slice_stats:
                 values[f"{name}_avg_slice"] = report.slice_stats[name]
+        for name, (total, steps) in self._sums.items():
+            values[f"{name}{MEAN_SUFFIX}"] = total / steps
         if report.loss_scale != 1:
             values["loss_scale"] = report.loss_scale
         values["lr"] = report.lr
         values["grad_norm"] = report.grad_norm
         values["audio_seconds_per_second"] = self._speed.global_avg
         self._write(run, "train", values)
+        self._sums = {}
         self._speed = SmoothedValue()
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
@@ -53,10 +62,11 @@ class MetricsJsonl(Hook):
     def state_dict(self) -> dict[str, Any]:
         # A checkpoint must not record a size that a power cut could take back.
         files.flush(self._path)
-        return {"size": self._path.stat().st_size}
+        return {"size": self._path.stat().st_size, "sums": self._sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved_size = state["size"]
+        self._sums = state.get("sums", {})  # earlier releases kept none
 
     def _is_as_saved(self) -> bool:
         """Whether a line still ends where the checkpoint says. A cut moves that place, and so does an editor."""

@@ -1,18 +1,59 @@
-"""report.html, at the end of training."""
+"""report.html, at each validation and at the end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ds_train.checkpoint.folder import REPORT
 from ds_train.hooks.base import Hook
-from ds_train.hooks.events import Run, RunResult
-from ds_train.log import log
-from ds_train.report.page import REPORT_NAME, write_report
+from ds_train.hooks.events import Run, RunResult, SaveReport, ValidationReport
+from ds_train.log import log, warn_once
+from ds_train.report.examples import Example, add_examples
+from ds_train.report.page import write_report
+from ds_train.text import printable
 
 
 class Report(Hook):
-    """Writes the run's HTML report when training ends, unless a signal stopped it."""
+    """Keeps the run's HTML report, and the utterances that it shows, up to date."""
 
     priority = 90
 
+    def __init__(self, last_set: str) -> None:
+        self._last_set = last_set
+
+    def after_validation(self, run: Run, report: ValidationReport) -> None:
+        examples = [
+            Example(
+                key=printable(each.key),
+                reference=printable(each.reference),
+                hypotheses={run.progress.step: printable(each.hypothesis)},
+            )
+            for each in report.examples
+        ]
+        with _not_worth_the_run():
+            if examples:
+                add_examples(run.output_dir, report.set_name, examples)
+            if report.set_name == self._last_set:
+                self.write(run)
+
+    def after_save(self, run: Run, report: SaveReport) -> None:
+        """Only now does the ledger rank the checkpoint that was validated."""
+        if report.weights:
+            with _not_worth_the_run():
+                self.write(run)
+
     def after_train(self, run: Run, result: RunResult) -> None:
-        if result.signal is None:
-            path = run.output_dir / REPORT_NAME
-            write_report([run.output_dir], path)
-            log.info(f"report: {path}")
+        if result.signal is None:  # a run that is told to stop has no time to spare
+            with _not_worth_the_run():
+                self.write(run)
+                log.info(f"report: {run.output_dir / REPORT}")
+
+    def write(self, run: Run) -> None:
+        write_report([run.output_dir], run.output_dir / REPORT)
+
+
+@contextmanager
+def _not_worth_the_run() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warn_once(f"{REPORT} cannot be written: {error.strerror}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ds_train import distributed
 from ds_train import log as logs
-from ds_train.checkpoint import summary
+from ds_train.checkpoint import status, summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores, first_set
 from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
@@ -25,6 +25,7 @@ from ds_train.engine.live_weights import WeightSnapshot
 from ds_train.errors import RunError
 from ds_train.hooks.base import Hook, Hooks
 from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
+from ds_train.hooks.status import StatusKeeper
 from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.blender import Blender
@@ -87,7 +88,8 @@ class Trainer:
         if loaders.training:
             epochs = self.train_conf.total_epochs(loaders.training.steps_per_epoch)
         self.run = Run(engine.model, folder.path, epochs, loaders.slices, state.progress, self.train_conf.max_steps)
-        self.hooks = Hooks(hooks, self.run)
+        self._status = StatusKeeper(folder.path)
+        self.hooks = Hooks([self._status, *hooks], self.run)
         self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
         distributed.outlast(self.watchdog.longest_wait)
         self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights)
@@ -112,6 +114,8 @@ class Trainer:
             log.info(f"the run is already finished; raise train_conf.{limit} to carry on")
             self.hooks.load_state_dict(self.state.hooks)
             self.hooks.close_unused()
+            if distributed.is_master():
+                status.note_already_finished(self.folder.path)
             return self._conclude()
 
         with self.running(), self.watchdog.watching():
@@ -195,6 +199,7 @@ class Trainer:
         with ExitStack() as cleanup:
             cleanup.enter_context(self._stop_request.listening())
             logs.write_to(self.folder.path / "train.log")
+            cleanup.enter_context(self._status.keeping(self._outcome))
             cleanup.callback(self.hooks.close)
             cleanup.callback(self.saver.close)
 
@@ -363,6 +368,10 @@ class Trainer:
 
     def _has_steps_left(self) -> bool:
         return self.state.has_steps_left(self.train_conf) and not self.state.has_plateaued(self.train_conf)
+
+    def _outcome(self) -> status.State:
+        """A caller's own loop may close the trainer early."""
+        return "stopped" if self.signal or self._has_steps_left() else "finished"
 
     def _is_finished(self) -> bool:
         has_pending_work = self.state.due != PendingWork()

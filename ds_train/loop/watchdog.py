@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ds_train import distributed, log
-from ds_train.checkpoint import files
+from ds_train.checkpoint import files, status
 from ds_train.engine import runtime
 from ds_train.errors import RankError, RunError
 from ds_train.text import printable
@@ -184,3 +184,4 @@ class Watchdog:
         # Straight to the descriptor: the stalled thread may hold the lock of sys.stderr.
         with suppress(OSError):
             os.write(2, f"error: {message}. Each rank's stack is in train.log.\n".encode())
+        status.note_failure(self._notes_folder.parent, message)

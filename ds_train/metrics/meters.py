@@ -5,11 +5,11 @@ import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from datetime import timedelta
 from typing import SupportsFloat, TypeVar
 
 from ds_train import distributed
 from ds_train.metrics.memory import memory_use
+from ds_train.terminal import clock
 
 T = TypeVar("T")
 
@@ -138,13 +138,6 @@ class MetricLogger:
     def _emit_line(self, *parts: str) -> None:
         if distributed.is_master():
             self._emit(self._delimiter.join(part for part in parts if part))
-
-
-def clock(seconds: float) -> str:
-    """A duration as H:MM:SS, or "?" if it is not known."""
-    if not math.isfinite(seconds):
-        return "?"
-    return str(timedelta(seconds=round(seconds)))
 
 
 def length_of(iterable: Iterable[T]) -> int | None:

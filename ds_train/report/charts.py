@@ -3,7 +3,8 @@
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ds_train.config.settings import USUAL_STATS
@@ -26,8 +27,8 @@ class Chart:
 @dataclass(frozen=True)
 class _Line:
     label: str
-    points: list[tuple[int, float]]  # step and value
-    style: dict[str, Any]  # arguments of matplotlib's `plot`
+    points: tuple[tuple[int, float], ...]  # step and value
+    style: dict[str, Any] = field(hash=False)  # arguments of matplotlib's `plot`
 
     @property
     def steps(self) -> list[int]:
@@ -40,8 +41,8 @@ class _Line:
 
 _CHARTS = (
     Chart("Loss", "loss", "loss", is_logarithmic=True),
-    Chart("Character error rate (%)", validation_stat="cer"),
     Chart("Word error rate (%)", validation_stat="wer"),
+    Chart("Character error rate (%)", validation_stat="cer"),
     Chart("Accuracy (teacher-forced)", "acc", "acc"),
     Chart("Learning rate", "lr"),
     Chart("Throughput (seconds of audio per second)", "audio_seconds_per_second"),
@@ -57,7 +58,7 @@ def charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, str]]:
     for chart in [*_CHARTS, *(Chart(stat, stat, stat) for stat in own_stats)]:
         lines = [line for line in _lines(chart, runs) if _is_worth_drawing(line, chart)]
         if lines:
-            yield chart.title, _draw(chart, lines)
+            yield chart.title, _draw(chart, tuple(lines))
 
 
 def _is_worth_drawing(line: _Line, chart: Chart) -> bool:
@@ -67,7 +68,8 @@ def _is_worth_drawing(line: _Line, chart: Chart) -> bool:
     return any(line.values)
 
 
-def _draw(chart: Chart, lines: list[_Line]) -> str:
+@lru_cache(maxsize=len(_CHARTS) + 1)  # the page is written again after a save, with the same curves
+def _draw(chart: Chart, lines: tuple[_Line, ...]) -> str:
     # matplotlib is slow to import, and every run imports this module when it starts.
     from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
@@ -120,12 +122,12 @@ def _lines(chart: Chart, runs: Sequence[RunRecord]) -> Iterator[_Line]:
 
         if chart.train_stat:
             points = run.curve("train", chart.train_stat)
-            yield _Line(f"{prefix}training", points, _training_style(chart, run_index, len(points)))
+            yield _Line(f"{prefix}training", tuple(points), _training_style(chart, run_index, len(points)))
 
         if chart.validation_stat:
             for set_index, set_name in enumerate(run.validation_sets):
                 points = run.curve("val", chart.validation_stat, set_name)
-                yield _Line(prefix + set_name, points, _validation_style(run_index, set_index, compares_runs))
+                yield _Line(prefix + set_name, tuple(points), _validation_style(run_index, set_index, compares_runs))
 
 
 def _training_style(chart: Chart, run_index: int, point_count: int) -> dict[str, Any]:

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from ds_train.checkpoint import files, summary
 from ds_train.report.charts import charts
+from ds_train.report.examples import Example
+from ds_train.report.markup import marked, table
 from ds_train.report.runs import RunRecord
 
-REPORT_NAME = "report.html"
 _HEAD = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 1150px; margin: 2em auto;
        padding: 0 1em }
+h1 { font-size: 1.6em } h1, h3, p { overflow-wrap: anywhere }
 h2 { border-bottom: 1px solid #d8dee4; margin-top: 1.6em }
 h3 { margin-bottom: .3em }
 table { border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular-nums }
@@ -22,6 +24,15 @@ th, td { padding: .2em 1.4em .2em 0; text-align: left; border-bottom: 1px solid 
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); gap: 1em }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
 .setback { color: #b42318; font-weight: 600 }
+.verdict { border-left: 5px solid #8c959f; background: #f6f8fa; padding: .5em 1em; margin: .8em 0 }
+.verdict p { margin: .2em 0 } .change { font-size: 1.2em; font-weight: 600 }
+.better { color: #1a7f37 } .worse { color: #b42318 } .note, dt { color: #59636e }
+.numbers { overflow-x: auto } .numbers th, .numbers td { overflow-wrap: normal }
+.numbers th + th, .numbers td + td { text-align: right }
+dl { display: grid; grid-template-columns: 6em 1fr; gap: 0 1em; margin: 0; padding: .6em 0;
+     border-bottom: 1px solid #eaeef2 }
+dd { margin: 0; overflow-wrap: anywhere }
+mark { background: #ffd8d3; color: #82071e; border-radius: 3px; padding: 0 2px } del { color: #b42318 }
 """
 
 
@@ -49,8 +60,11 @@ def _labels(folders: Sequence[Path]) -> list[str]:
 
 def _sections(runs: Sequence[RunRecord]) -> Iterator[str]:
     """The lines of the page's body, from top to bottom."""
-    yield from _for_each_run(runs, "Result", _result)
+    for run in runs:
+        yield from _verdict(run, is_named=len(runs) > 1)
+    yield from _for_each_run(runs, "Scores", _scores)
     yield from _curves(runs)
+    yield from _for_each_run(runs, "What it hears", _examples)
     yield from _for_each_run(runs, "Checkpoints kept", _checkpoints)
     yield from _for_each_run(runs, "Data left out", _left_out)
     yield from _settings(runs)
@@ -69,18 +83,29 @@ def _for_each_run(
         yield from section(run)
 
 
-def _result(run: RunRecord) -> Iterator[str]:
+def _verdict(run: RunRecord, *, is_named: bool) -> Iterator[str]:
+    yield '<div class="verdict">'
+    if is_named:
+        yield f"<p><b>{escape(run.label)}</b></p>"
+    for change in summary.changes(run.ledger):
+        yield f'<p class="change {change.direction}">{escape(str(change))}</p>'
     name, _ = summary.recommended(run.ledger)
-    yield _table(summary.score_table(run.ledger))
-    blend = run.ledger.blend
-    if blend:
-        yield "<p>Blends of the starting and the tuned weights:</p>"
-        yield _table(summary.blend_table(blend))
-        yield f"<p>{escape(summary.blend_verdict(blend))}.</p>"
     if name:
         yield f"<p>Use <code>{escape(name)}</code>.</p>"
     else:
         yield "<p>No checkpoint yet.</p>"
+    if run.is_unfinished:
+        yield f'<p class="note">The run had not finished when this was written, at step {run.last_step:,}.</p>'
+    yield "</div>"
+
+
+def _scores(run: RunRecord) -> Iterator[str]:
+    yield table(summary.score_table(run.ledger), "numbers")
+    blend = run.ledger.blend
+    if blend:
+        yield "<p>Blends of the starting and the tuned weights:</p>"
+        yield table(summary.blend_table(blend), "numbers")
+        yield f"<p>{escape(summary.blend_verdict(blend))}.</p>"
     for setback in summary.setbacks(run.ledger):
         sentence = setback[0].upper() + setback[1:]  # str.capitalize would lower the case of a set's name
         yield f'<p class="setback">{escape(sentence)}.</p>'
@@ -99,10 +124,28 @@ def _curves(runs: Sequence[RunRecord]) -> Iterator[str]:
     yield "</div>"
 
 
+def _examples(run: RunRecord) -> Iterator[str]:
+    if not run.examples:
+        yield '<p class="note">A recipe with <code>train_conf.decode=true</code> shows a few transcripts here.</p>'
+        return
+    yield '<p class="note">As they are scored, without case or punctuation: <mark>wrong</mark>, <del>missed</del>.</p>'
+    for set_name, examples in run.examples.items():
+        yield f"<h3>{escape(set_name)}</h3>"
+        yield from map(_example, examples)
+
+
+def _example(example: Example) -> str:
+    rows = [f'<dt>said</dt><dd title="{escape(example.key)}">{escape(example.reference)}</dd>']
+    for step, hypothesis in example.hypotheses.items():
+        when = f"step {step:,}" if step else "start"
+        rows.append(f"<dt>{when}</dt><dd>{marked(example.reference, hypothesis)}</dd>")
+    return f"<dl>{''.join(rows)}</dl>"
+
+
 def _checkpoints(run: RunRecord) -> Iterator[str]:
     yield f"<p>Best first, by {escape(run.ledger.ranked_by)}.</p>"
     scores_by_label = {f"{entry.name} (step {entry.step})": entry.scores for entry in run.ledger.ranking()}
-    yield _table(summary.table(scores_by_label, run.ledger.ranked_by))
+    yield table(summary.table(scores_by_label, run.ledger.ranked_by), "numbers")
 
 
 def _left_out(run: RunRecord) -> Iterator[str]:
@@ -110,14 +153,13 @@ def _left_out(run: RunRecord) -> Iterator[str]:
         yield "<p>None.</p>"
         return
     counts = [[reason, f"{count:,}"] for reason, count in run.left_out.most_common()]
-    yield _table([["reason", "utterances"], *counts])
+    yield table([["reason", "utterances"], *counts])
 
     columns = ["key", "manifest", "line", "reason"]
     rows = []
     for example in run.left_out_examples:
         rows.append([str(example.get(column, "")) for column in columns])
-    table = _table([columns, *rows])
-    yield f"<details><summary>The first {len(rows)}, from bad_data.jsonl</summary>{table}</details>"
+    yield f"<details><summary>The first {len(rows)}, from bad_data.jsonl</summary>{table([columns, *rows])}</details>"
 
 
 def _settings(runs: Sequence[RunRecord]) -> Iterator[str]:
@@ -136,23 +178,8 @@ def _settings(runs: Sequence[RunRecord]) -> Iterator[str]:
 
     header = ["setting"] + [run.label for run in runs]
     if differing_rows:
-        yield "<h2>Settings that differ</h2>" + _table([header, *differing_rows])
+        yield "<h2>Settings that differ</h2>" + table([header, *differing_rows])
     elif len(runs) > 1:
         yield "<h2>Settings that differ</h2><p>None.</p>"
     if rows:
-        table = _table([header, *rows])
-        yield f"<h2>Settings</h2><details><summary>All {len(rows)}</summary>{table}</details>"
-
-
-def _table(rows: list[list[str]]) -> str:
-    """An HTML table whose first row is its header."""
-    if not rows:
-        return "<table></table>"
-    header = _table_row(rows[0], "th")
-    body = "".join(_table_row(row, "td") for row in rows[1:])
-    return f"<table>{header}{body}</table>"
-
-
-def _table_row(row: list[str], tag: str) -> str:
-    cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-    return f"<tr>{cells}</tr>"
+        yield f"<h2>Settings</h2><details><summary>All {len(rows)}</summary>{table([header, *rows])}</details>"

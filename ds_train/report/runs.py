@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds_train.checkpoint import status
 from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data import bad_data
-from ds_train.log import log
+from ds_train.log import warn_once
 from ds_train.redaction import redacted
+from ds_train.report.examples import Examples, read_examples
 from ds_train.text import read_json_objects
+
+MEAN_SUFFIX = "_avg_interval"  # in metrics.jsonl: a stat's mean over the steps since the last record
 
 _MAX_EXAMPLES = 20
 _MAX_SETTING_LENGTH = 200  # a setting can be a whole token list
@@ -27,6 +31,8 @@ class RunRecord:
     settings: dict[str, str]  # by dotted name
     left_out: Counter[str]  # by kind of reason
     left_out_examples: list[dict[str, Any]]
+    examples: Examples
+    is_unfinished: bool
 
     @classmethod
     def read(cls, folder: Path, label: str) -> "RunRecord":
@@ -41,22 +47,30 @@ class RunRecord:
         for row in _json_lines(folder / bad_data.FILE_NAME):
             left_out[_kind_of_reason(str(row.get("reason")))] += 1
             if len(examples) < _MAX_EXAMPLES:
-                examples.append(row)
+                examples.append(redacted(row))  # an earlier release may have written secrets
 
-        metrics = list(_json_lines(folder / METRICS))
+        metrics = [redacted(row) if "set" in row else row for row in _json_lines(folder / METRICS)]
         last_step = max((row.get("step", 0) for row in metrics), default=0)
         if any(entry.step > last_step and entry.scores for entry in run.ledger.checkpoints):
-            log.warning(f"{folder / METRICS} is missing or cut short, so the curves end early")
-        return cls(label, run.ledger, metrics, settings, left_out, examples)
+            warn_once(f"{folder / METRICS} is missing or cut short, so the curves end early")
+
+        written = status.as_written(folder)
+        is_unfinished = written is not None and written.state != "finished"
+        return cls(label, run.ledger, metrics, settings, left_out, examples, read_examples(folder), is_unfinished)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
         """The steps and the values of one stat. `kind` is "train", or "val" with the name of a validation set."""
         points = []
         for row in self.metrics:
             is_wanted = row.get("kind") == kind and row.get("set") == set_name
-            if is_wanted and row.get(stat) is not None:
-                points.append((row["step"], row[stat]))
+            value = row.get(stat + MEAN_SUFFIX, row.get(stat))  # earlier releases recorded only the one step's
+            if is_wanted and value is not None:
+                points.append((row["step"], value))
         return points
+
+    @property
+    def last_step(self) -> int:
+        return max((row.get("step", 0) for row in self.metrics), default=0)
 
     @property
     def validation_sets(self) -> list[str]:
@@ -68,13 +82,12 @@ class RunRecord:
 def _kind_of_reason(reason: str) -> str:
     """A reason without its details, which follow a colon or a bracket: "audio is too short (0.050 s, ...): a.wav"."""
     before_colon = reason.split(":")[0]
-    return before_colon.split(" (")[0]
+    return redacted(before_colon.split(" (")[0])
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Without the secrets that an earlier release may have written."""
     if path.is_file():
-        yield from map(redacted, read_json_objects(path))
+        yield from read_json_objects(path)
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

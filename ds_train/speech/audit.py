@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
+from ds_train import terminal
 from ds_train.config.settings import Settings
 from ds_train.data.bad_data import is_too_many
 from ds_train.data.batches import Unreadable
@@ -117,7 +117,7 @@ def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[_Failure]:
 
 def _with_progress(tasks: list[Future]) -> Iterable[Future]:
     if sys.stdout.isatty():
-        return tqdm(tasks, "  reading audio", unit_scale=_FILES_PER_TASK, unit=" files", leave=False, file=sys.stdout)
+        return terminal.bar(iterable=tasks, desc="  reading audio", unit_scale=_FILES_PER_TASK, unit=" files")
     return MetricLogger(emit=log.info).log_every(tasks, 20, f"  reading audio, {_FILES_PER_TASK} files at a time")
 
 

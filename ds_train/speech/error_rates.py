@@ -1,7 +1,5 @@
-"""Character and word error rates, after one stated normalisation."""
+"""Character and word error rates, after the normalisation of `alignment.words`."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,14 +7,7 @@ from dataclasses import dataclass
 from rapidfuzz.distance import Levenshtein
 
 from ds_train.hooks.events import Transcript
-
-# <|zh|> and the like, and a tokenizer's own marks. <unk> is a wrong token, and counts as one.
-_TAGS = re.compile(r"<\|[^|<>]*\|>|</?s>|<blank>|<sil>")
-_UNKNOWN = "\ufffd"  # stands for <unk>, so that it counts as one character
-# Scripts that are written without spaces: each character is a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
-_APOSTROPHE_IN_A_WORD = re.compile(r"(?<=\w)['’](?=\w)")
+from ds_train.metrics.alignment import words
 
 
 @dataclass(frozen=True)
@@ -43,26 +34,6 @@ class Errors:
     @property
     def percent(self) -> float:
         return 100 * self.total / max(1, self.length)
-
-
-def words(text: str) -> list[str]:
-    """The words that are scored: without tags, case, width or punctuation."""
-    text = _TAGS.sub(" ", text)
-    text = unicodedata.normalize("NFKC", text).lower()
-    text = text.replace("<unk>", _UNKNOWN)
-    # Subword marks: "@@ " joins a piece to the next one, and SentencePiece's "▁" starts a word.
-    text = text.replace("@@ ", "")
-    text = text.replace("▁", " ")
-    # Other punctuation parts words, but "don't" must stay one.
-    text = _APOSTROPHE_IN_A_WORD.sub("", text)
-    text = "".join(_space_for_punctuation(character) for character in text)
-    return _WORD.findall(text)
-
-
-def _space_for_punctuation(character: str) -> str:
-    if unicodedata.category(character).startswith("P"):
-        return " "
-    return character
 
 
 def character_errors(transcripts: Iterable[Transcript]) -> Errors:

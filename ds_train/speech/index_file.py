@@ -15,6 +15,7 @@ import msgspec
 from msgspec import structs
 from tqdm import tqdm
 
+from ds_train import terminal
 from ds_train.redaction import has_secret
 from ds_train.speech.clips import Clip
 from ds_train.speech.folders import Folders, sample_of_relative
@@ -52,7 +53,7 @@ def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str, options: 
         columns = {name: cleanup.enter_context(tempfile.TemporaryFile(dir=cache_folder())) for name in COLUMNS}
         writer = _Writer(file, columns, stamp, options)
         # The bar shows only on a terminal, and only if reading takes a while.
-        with tqdm(desc="indexing", unit=" utterances", delay=2, leave=False, disable=None) as progress:
+        with terminal.bar(desc="indexing", unit=" utterances", delay=2) as progress:
             for manifest in manifests:
                 writer.add(manifest, progress)
         writer.finish()

@@ -20,7 +20,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.log import announce, log
 from ds_train.model import hollow
 from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.dataset import SpeechDataset
@@ -61,6 +61,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
             _require_a_lasting_start(recipe, settings)
             read_start = partial(_read_start, backend, recipe, settings)
         optimization = backend.optimization(settings)
+        announce("building the model")
         # At stage 3 rank 0 alone holds the whole model, and the engine sends the others their shards.
         if engine_config.stage == 3 and not distributed.is_master():
             model = _build_hollow(backend, recipe)
@@ -68,6 +69,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
             model = backend.build_model(recipe)
         origins = model.load_initial_weights(settings, resumes=bool(RunFolder(settings.output_dir).ledger.resume))
         model.freeze(settings)
+        announce("reading the data")
         data = _open_data(model, settings)
         assets = model.assets(settings.output_dir)
     if engine_config.stage == 3:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ds_train import distributed
+from ds_train.config.field_types import DEFAULT_SET
 from ds_train.engine import runtime
 from ds_train.hooks.base import Hook, hook_from_recipe
 from ds_train.hooks.console import Console, EpochSummary
@@ -26,6 +27,7 @@ def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
 def _built_in_hooks(job: Job) -> list[Hook]:
     """Checkpoints hold each hook's state under its class name, so a new name needs a migration."""
     train_conf = job.settings.train_conf
+    validation_sets = job.data.validation if job.data else {}
     hooks = [
         Console(),
         MetricsJsonl(),
@@ -34,7 +36,7 @@ def _built_in_hooks(job: Job) -> list[Hook]:
         EpochSummary(),
         Timing(job.settings, could_compile=not runtime.is_cpu() and job.engine_config.stage < 3),
         Memory(),
-        Report(),
+        Report(last_set=[DEFAULT_SET, *validation_sets][-1]),
     ]
     if train_conf.profile:
         hooks.append(Profile())

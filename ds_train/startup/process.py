@@ -26,6 +26,7 @@ def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_ba
     log.set_up()
     if device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
+    log.announce_import("deepspeed", "DeepSpeed")
     with log.quietly():
         from ds_train.engine import runtime  # not earlier: DeepSpeed chooses its accelerator as it is imported
 

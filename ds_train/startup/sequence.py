@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from ds_train import distributed
 from ds_train import log as logs
+from ds_train.checkpoint import status
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
@@ -12,7 +13,7 @@ from ds_train.engine.json_optimization import overridden_by_json
 from ds_train.engine.optimizers import Optimization
 from ds_train.engine.schedules import fitted_to_run
 from ds_train.hooks.base import Hook
-from ds_train.log import log
+from ds_train.log import announce, log
 from ds_train.loop.blender import Blender
 from ds_train.loop.trainer import Trainer
 from ds_train.model.compiling import CompiledBlocks
@@ -22,7 +23,7 @@ from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
 from ds_train.model.sparse import DENSE_GRADIENTS
 from ds_train.resume.start import Start, find_start
-from ds_train.resume.state import PendingWork
+from ds_train.resume.state import PendingWork, RunState
 from ds_train.startup import checks
 from ds_train.startup.auto_batch import with_batch_size_chosen
 from ds_train.startup.hooks import make_hooks
@@ -45,27 +46,11 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         compiled = CompiledBlocks()
         job, precision, optimization = _prepare(job, compiled, cleanup)
 
-        # 2. Take the output folder, and resume from it if it has a checkpoint.
+        # 2. Take the output folder, and start the engine, from the folder's checkpoint if it has one.
         folder = _take_output_folder(job, cleanup)
-        start = find_start(
-            folder, train_conf.resume, job.model, job.fingerprints, job.former_fingerprints, job.loaders.slices
-        )
-        state = start.state
-        state.auto_batch_size = job.auto_batch_size
-        _check_origins(job, start)
-        if start.saved is None and job.origins and job.origins.starts_trained:
-            state.due = PendingWork(validation=True)  # score the trained weights before the first step
-
-        # 3. Run the hardest batch once, while running out of memory can still be explained.
-        #    This also finds a model that cannot run on bf16 weights, and gives it autocast.
-        gradient_order: list[str] = []
-        if state.has_steps_left(train_conf):
-            precision, gradient_order = _probe(job, precision, optimization)
-
-        # 4. Hand the model to DeepSpeed.
-        engine = Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
+        with status.noting_a_failed_start(folder.path):
+            engine, state = _start_engine(job, folder, precision, optimization)
         cleanup.callback(engine.close)
-        del start  # it holds a whole copy of the weights
         if train_conf.compile:
             compiled.start()
 
@@ -87,7 +72,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
 
 
 def rehearse(job: Job) -> tuple[Job, Precision]:
-    """Steps 1 and 3 of `open_trainer`, for `ds-train check`. Returns the job and precision that a run would have."""
+    """What `open_trainer` does without a folder, for `ds-train check`. Returns the job and precision of a run."""
     with ExitStack() as cleanup:
         make_hooks(job)
         job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
@@ -107,6 +92,7 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Jo
         distributed.synchronize_params(job.model)
     _apply_passes(job, compiled, cleanup)
     if job.settings.dataset_conf.batch_size == "auto":
+        announce("finding the batch size")
         job, precision = with_batch_size_chosen(job, precision)
     checks.check_data(job)
     with distributed.together():
@@ -116,6 +102,29 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Jo
         optimization = overridden_by_json(optimization, job.engine_config, job.total_steps)
     print_overview(job, precision, optimization)
     return job, precision, optimization
+
+
+def _start_engine(
+    job: Job, folder: RunFolder, precision: Precision, optimization: Optimization
+) -> tuple[Engine, RunState]:
+    train_conf = job.settings.train_conf
+    start = find_start(
+        folder, train_conf.resume, job.model, job.fingerprints, job.former_fingerprints, job.loaders.slices
+    )
+    state = start.state
+    state.auto_batch_size = job.auto_batch_size
+    _check_origins(job, start)
+    if start.saved is None and job.origins and job.origins.starts_trained:
+        state.due = PendingWork(validation=True)  # score the trained weights before the first step
+
+    # The hardest batch runs once, while running out of memory can still be explained.
+    # This also finds a model that cannot run on bf16 weights, and gives it autocast.
+    gradient_order: list[str] = []
+    if state.has_steps_left(train_conf):
+        precision, gradient_order = _probe(job, precision, optimization)
+
+    announce("starting the engine")
+    return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order), state
 
 
 def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:
@@ -137,7 +146,7 @@ def _take_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
     with distributed.together():
         folder = RunFolder(job.settings.output_dir)
         if distributed.is_master():
-            cleanup.enter_context(folder.locked())
+            cleanup.enter_context(folder.locked(for_training=True))
     folder.ledger = distributed.from_master(folder.ledger)
     checks.require_shared_disk(folder.path)
     return folder
@@ -156,6 +165,7 @@ def _probe(job: Job, precision: Precision, optimization: Optimization) -> tuple[
     """Also returns the order in which the gradients arrived on rank 0."""
     if job.data is None:
         return precision, []
+    announce("trying the hardest batch")
     probe = MemoryProbe(job, optimization)
     precision = confirm_precision(precision, probe.try_all)
     warnings = list(filter(None, distributed.gather(probe.warning)))

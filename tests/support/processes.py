@@ -156,7 +156,7 @@ def _child(device, call, variables, cwd, file):
     if "DS_TRAIN_TEST_REPORT" not in variables:  # drawing takes longer than most of these runs
         from ds_train.hooks.report import Report
 
-        del Report.after_train
+        del Report.after_train, Report.after_save, Report.after_validation
     function, args, kwargs = pickle.loads(call)
     file.write_bytes(pickle.dumps(function(*args, **kwargs)))
     distributed.all_arrive(30)

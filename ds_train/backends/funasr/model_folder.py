@@ -18,6 +18,7 @@ from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.inheriting import laid_over, without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
+from ds_train.log import announce
 from ds_train.text import refuse_stream
 
 DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
@@ -115,6 +116,7 @@ def _find_or_download(recipe: Recipe) -> Path:
 
 
 def _download(recipe: Recipe) -> Path:
+    announce(f"fetching {recipe['model']}")
     options = {key: recipe[key] for key in ("model", "hub", "model_revision") if key in recipe}
     with redirect_stdout(io.StringIO()) as printed:  # FunASR prints a failure, and carries on
         downloaded = download_model(**options, is_training=True, check_latest=False)

@@ -11,6 +11,7 @@ from ds_train import distributed
 from ds_train.backends.names import hub_name_of_whisper
 from ds_train.checkpoint.folder import Assets
 from ds_train.errors import UserError, one_line
+from ds_train.log import announce
 from ds_train.text import read_text
 
 CONFIG = "config.json"
@@ -58,6 +59,7 @@ def _find_or_download(name: str, revision: str | None) -> Path:
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     repository = hub_name_of_whisper(name)
+    announce(f"fetching {repository}")
     for patterns in _WEIGHT_PATTERNS:
         wanted = [CONFIG, *_COPIED_AS_THEY_ARE, *patterns]
         try:

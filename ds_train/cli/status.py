@@ -1,0 +1,66 @@
+"""`ds-train status`. Nothing here may import torch."""
+
+import argparse
+import time
+from collections.abc import Iterator
+
+from ds_train.checkpoint import summary
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.status import Status, find_out
+from ds_train.log import log, log_table
+from ds_train.terminal import clock
+from ds_train.text import json_line
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = RunFolder(arguments.output_dir)
+    status = find_out(folder)
+    advised, scores = summary.recommended(folder.ledger)
+    if arguments.json:
+        about_weights = {"advised": advised, "scores": scores, "start_scores": folder.ledger.start_scores}
+        print(json_line(status.model_dump() | about_weights))
+        return 0
+
+    for label, text in _rows(status, folder):
+        log.info(f"{label:<8}  {text}")
+    log_table(summary.score_table(folder.ledger))
+    if folder.ledger.blend:
+        log_table(summary.blend_table(folder.ledger.blend))
+    return 0
+
+
+def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
+    yield "state", _state(status)
+    if status.error:
+        yield "error", status.error
+    yield "progress", _progress(status)
+    if status.state in ("stopped", "failed") and folder.ledger.resume:
+        yield "next", f"the same command carries on from step {folder.ledger.resume[0].step:,}"
+
+    advised, _ = summary.recommended(folder.ledger)
+    if advised:
+        so_far = "" if status.state == "finished" else ", so far"
+        yield "use", f"{folder.path / advised}{so_far}"
+    for change in summary.changes(folder.ledger):
+        yield "", str(change)
+
+
+def _state(status: Status) -> str:
+    if status.activity:
+        return f"{status.state} ({status.activity}), as process {status.pid} on {status.host}"
+    if status.state == "running" or status.updated is None:
+        return status.state
+    return f"{status.state}, {clock(max(0, time.time() - status.updated))} ago"
+
+
+def _progress(status: Status) -> str:
+    parts = [f"step {status.step:,}"]
+    if status.epoch is not None:
+        parts.insert(0, f"epoch {status.epoch}/{status.max_epoch}")
+    if status.done is not None:
+        parts.insert(0, f"{status.done:.0%}")
+    if status.loss is not None:
+        parts.append(f"training loss {status.loss:.3f}")
+    if status.seconds_left is not None:
+        parts.append(f"{clock(status.seconds_left)} left")
+    return ", ".join(parts)
