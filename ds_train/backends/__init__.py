@@ -24,7 +24,7 @@ def for_recipe(recipe: Recipe) -> Backend:
 
 
 def for_model(name: str) -> Backend:
-    """For `evaluate`: a folder, or a hub name."""
+    """For `evaluate` and `transcribe`: a folder, or a hub name."""
     return for_recipe({"model": name})
 
 

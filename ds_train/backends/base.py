@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,7 +15,6 @@ from ds_train.config.settings import Settings
 from ds_train.data.plan import Planner
 from ds_train.engine.optimizers import Optimization
 from ds_train.engine.shards import read_whole_weights
-from ds_train.errors import UserError
 from ds_train.model.passes import Pass
 from ds_train.resume.origins import Origins
 from ds_train.speech.dataset import SpeechDataset
@@ -25,6 +25,22 @@ NEEDS_NO_NEW_TOKENS = (
     "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and spells any word. "
     "Remove the setting, and train on speech that has the words."
 )
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The flags of `ds-train export` that say what to write."""
+
+    kind: str | None = None  # the `--format`; None for the library's own
+    merge_lora: bool = False
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What a back end has to say of an export."""
+
+    how_to_load: str  # lines of Python, to be run in the export's folder
+    checks: Sequence[str]  # each completes "checked that ..."
 
 
 class SpeechModel(ABC):
@@ -79,21 +95,24 @@ class SpeechModel(ABC):
 class Backend(ABC):
     """A library of models, such as FunASR."""
 
+    telling_rate = "cer"  # the error rate that its models are usually judged by
     own_keys: Sequence[str] = ()  # at the top of a recipe, beside `Settings` and FunASR's
 
     def in_usual_places(self, recipe: Recipe) -> Recipe:
         """Where the library's own scripts put a setting elsewhere than `Settings` does."""
         return recipe
 
-    def find_model(self, name: str) -> Path:
-        """Collective. The folder of a model that a command names."""
-        if not Path(name).is_dir():
-            raise UserError(f"model folder not found: {name}")
-        return Path(name)
-
     def read_weights(self, folder: Path, name: str) -> Weights:
         """A model folder's weight file, with all the model's tensors."""
         return read_whole_weights(folder, name)
+
+    @abstractmethod
+    def find_model(self, name: str) -> Path:
+        """Collective. The folder of a model that a command names, downloaded if need be."""
+
+    @abstractmethod
+    def window_seconds(self, folder: Path) -> float:
+        """The longest piece of a recording that the folder's model should be given at once."""
 
     @abstractmethod
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
@@ -124,8 +143,5 @@ class Backend(ABC):
         """On the host. Any weights that `load_initial_weights` will not give it follow from the recipe's seed."""
 
     @abstractmethod
-    def export(self, output_dir: Path, tensors: Weights, folder: Path, kind: str | None) -> bool:
-        """Write that run's model with these weights into an empty folder, which names nothing outside itself.
-
-        `kind` is the `--format`, or None for the library's own. Returns whether the library was there to load it back.
-        """
+    def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
+        """Write that run's model with these weights into an empty folder, which names nothing outside itself."""

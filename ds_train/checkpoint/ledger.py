@@ -144,6 +144,12 @@ class Ledger(Record):
         except (ValueError, ValidationError, KeyError, TypeError) as error:
             raise DamagedLedger(where, "damaged") from error
 
+    def with_provenance(self, provenance: Provenance | None) -> "Ledger":
+        """A resumed run may have other data, but it keeps the base that it began with."""
+        if provenance and self.provenance:
+            provenance = provenance.updated(base=self.provenance.base)
+        return self.updated(provenance=provenance)
+
     def badness(self, scores: Scores, metric: str | None = None) -> float:
         """A stat on the first set, by default the one that ranks, turned so that lower is better. None is worst."""
         metric = metric or self.ranked_by

@@ -42,6 +42,12 @@ def scores_of(ledger: Ledger, name: str) -> Scores:
     return by_name.get(name, {})
 
 
+def is_newest(ledger: Ledger, name: str) -> bool:
+    """Whether that file has the weights of model.pt."""
+    newest = ledger.checkpoints[-1]
+    return name in (NEWEST, newest.name) or (name == BEST and ledger.best is newest)
+
+
 def score_table(ledger: Ledger) -> list[list[str]]:
     """A header, then a row for each of start, best and average that was scored."""
     rows = {"start": ledger.start_scores}

@@ -1,158 +1,134 @@
-"""`ds-train evaluate`."""
+"""`ds-train evaluate`: decodes a corpus with one model or two. `evaluate_output` says what came of it."""
 
 import argparse
-import heapq
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from ds_train import backends, distributed
-from ds_train.backends.names import names_whisper
+from ds_train import distributed, terminal
 from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import NEWEST
-from ds_train.config.parsing import parse_settings
+from ds_train.cli import models
+from ds_train.cli.evaluate_output import Result, Side, print_json, print_text
+from ds_train.cli.models import NamedModel
 from ds_train.data.corpus import Corpus
 from ds_train.errors import UserError
 from ds_train.hooks.events import Transcript
 from ds_train.log import log
 from ds_train.metrics.meters import MetricLogger
-from ds_train.speech.decoding import SpeechDecoder, gather_transcripts
-from ds_train.speech.error_rates import Errors, character_errors, word_errors
+from ds_train.speech import groups
+from ds_train.speech.decoding import gather_transcripts
+from ds_train.speech.evaluation import Evaluation
+from ds_train.speech.groups import Groups
 from ds_train.speech.sources import find_paths
 from ds_train.startup.process import start_process
 from ds_train.text import json_line
 
-_WORST_SHOWN = 10
-_NO_LENGTH_LIMITS = {"max_source_length": 1e9, "max_target_length": 1e9, "max_token_length": 1e9}
-
-
-@dataclass(frozen=True)
-class _Result:
-    errors: dict[str, Errors]  # "cer" and "wer"
-    worst: list[Transcript]
-    utterances: int
-    unreadable: int
-    hypotheses: Path
+Transcripts = dict[int, Transcript]
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not (Path(arguments.model_dir).is_dir() or names_whisper({"model": arguments.model_dir})):
-        raise UserError(f"model folder not found: {arguments.model_dir}")
-    find_paths(arguments.manifest)  # a wrong path should not have to wait for the model
+    # A wrong path should not have to wait for a model.
+    names = [models.split_name(arguments.model, arguments.checkpoint)]
+    if arguments.against is not None:
+        names.append(models.split_name(arguments.against))
+    find_paths(arguments.manifest)
 
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
         start_process(keep_freed_memory=True)
-        decoder, corpus = _open_model_and_corpus(arguments)
-        transcripts = _transcribe(decoder, corpus)
+        named = [models.find(*name, takes_advised=len(names) > 1) for name in names]
+        _decode_alike(named, arguments.language)
+        transcripts, size, grouped = _decode(named[0], arguments, arguments.by)
+        others = [_decode(other, arguments, by=None)[0] for other in named[1:]]
+        evaluations = _on_the_same_utterances(transcripts, *others)
     if not distributed.is_master():
         return 0
 
-    result = _score(transcripts, corpus.size, _hypotheses_path(arguments))
+    result = Result(
+        sides=[Side(*side) for side in zip(named, evaluations, strict=True)],
+        corpus=arguments.manifest,
+        size=size,
+        field=arguments.by,
+        groups=grouped,
+        hypotheses=arguments.hypotheses or _hypotheses_path(named[0], arguments.manifest),
+    )
     if arguments.json:
-        _print_json(result)
+        print_json(result)
     else:
-        _print_text(result, arguments.manifest)
-    _write_hypotheses(transcripts, result.hypotheses)
+        print_text(result)
+    _write_hypotheses(evaluations, result.hypotheses)
     return 0
 
 
-def _open_model_and_corpus(arguments: argparse.Namespace) -> tuple[SpeechDecoder, Corpus]:
-    from ds_train.engine import runtime  # it imports DeepSpeed, which prints unless `start_process` was first
-
-    backend = backends.for_model(arguments.model_dir)
-    folder = backend.find_model(arguments.model_dir)
-    recipe = backend.read_model_folder(folder)
-    if arguments.language:
-        recipe["language"] = arguments.language
-    recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
-    if arguments.trust_remote_code:
-        backend.import_remote_code(recipe)
-    elif "remote_code" in recipe:
-        log.warning(f"the model was trained with {recipe['remote_code']}, which only --trust-remote-code imports")
-    settings = parse_settings(recipe)
-    model = backend.build_model(recipe)
-
-    batch_size = arguments.batch_size or settings.train_conf.decode_batch_size
-    decoder = SpeechDecoder(model.as_transcriber(runtime.device(), batch_size), settings.seed)
-    weights = backend.read_weights(folder, arguments.checkpoint or Path(recipe["init_param"]).name)
-    decoder.load(weights.items())
-    missing = [name for name, _ in model.module.named_parameters() if name not in weights]
-    if missing:
-        raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
-
-    return decoder, Corpus([model.open_for_decoding(arguments.manifest, settings)])
+def _decode_alike(named: list[NamedModel], language: str | None) -> None:
+    """A tuned model knows its language and its corpus's columns. Its base should not lose for want of them."""
+    for one, other in zip(named, reversed(named), strict=True):
+        if language:
+            one.recipe["language"] = language
+        if type(one.backend) is type(other.backend):
+            for key in ("language", "task"):
+                if other.recipe.get(key) and not one.recipe.get(key):
+                    one.recipe[key] = other.recipe[key]
+        columns = one.recipe["dataset_conf"].get("columns") or other.recipe["dataset_conf"].get("columns")
+        if columns:
+            one.recipe["dataset_conf"]["columns"] = columns
 
 
-def _transcribe(decoder: SpeechDecoder, corpus: Corpus) -> list[Transcript]:
-    transcripts = gather_transcripts(decoder.transcribe_own_share(corpus, _with_progress))
+def _decode(named: NamedModel, arguments: argparse.Namespace, by: str | None) -> tuple[Transcripts, int, Groups]:
+    """With the number of utterances that there were to decode, and their groups."""
+    loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
+    corpus = Corpus([loaded.model.open_for_decoding(arguments.manifest, loaded.settings)])
+    grouped = groups.group(corpus, by) if by is not None else {}  # first, since the field may be misspelt
+    transcripts = gather_transcripts(loaded.decoder.transcribe_own_share(corpus, _with_progress))
+    loaded.decoder.unload()
     if not transcripts:
         raise UserError(f"no utterance of {corpus.name} can be read")
     unreadable = corpus.size - len(transcripts)
     if unreadable:
         log.warning(f"{unreadable} utterances cannot be read or used, and are not scored; `ds-train check` lists them")
-    return transcripts
+    return transcripts, corpus.size, grouped
 
 
 def _with_progress(batches: list[list[int]]) -> Iterable[list[int]]:
+    if sys.stdout.isatty() and distributed.is_master():
+        return terminal.bar(iterable=batches, desc="decoding", unit="batch")
     return MetricLogger(emit=log.info).log_every(batches, 50, "decoding")
 
 
-def _score(transcripts: list[Transcript], total: int, hypotheses: Path) -> _Result:
-    errors_of_each = [character_errors([transcript]) for transcript in transcripts]
-    wrong = [number for number, errors in enumerate(errors_of_each) if errors.total > 0]
-    worst = heapq.nlargest(_WORST_SHOWN, wrong, key=lambda number: errors_of_each[number].total)
-    return _Result(
-        errors={"cer": sum(errors_of_each, Errors()), "wer": word_errors(transcripts)},
-        worst=[transcripts[number] for number in worst],
-        utterances=len(transcripts),
-        unreadable=total - len(transcripts),
-        hypotheses=hypotheses,
-    )
+def _on_the_same_utterances(ours: Transcripts, theirs: Transcripts | None = None) -> list[Evaluation]:
+    """Both are scored against the first model's references."""
+    if theirs is None:
+        return [Evaluation(ours)]
+    shared = [item_id for item_id in ours if item_id in theirs]
+    if not shared or any(ours[item_id].key != theirs[item_id].key for item_id in shared):
+        raise UserError("the two models' recipes read different utterances from this corpus, so they cannot be paired")
+    left_out = len(ours.keys() ^ theirs.keys())
+    if left_out:
+        log.warning(f"only one of the models can use {left_out:,} of the utterances, so neither is scored on those")
+    return [
+        Evaluation({item_id: ours[item_id] for item_id in shared}),
+        Evaluation({item_id: replace(ours[item_id], hypothesis=theirs[item_id].hypothesis) for item_id in shared}),
+    ]
 
 
-def _print_json(result: _Result) -> None:
-    values = {
-        **{name: errors.percent for name, errors in result.errors.items()},
-        **{f"{name}_counts": asdict(errors) for name, errors in result.errors.items()},
-        "utterances": result.utterances,
-        "unreadable": result.unreadable,
-        "hypotheses": str(result.hypotheses),
-        "worst": [asdict(transcript) for transcript in result.worst],
-    }
-    print(json_line(values))
+def _hypotheses_path(named: NamedModel, corpus: Path) -> Path:
+    if not named.is_local:  # a hub's folder is not ours to write in
+        return Path("evaluation") / f"{corpus.stem}.{Path(named.name).name}.jsonl"
+    checkpoint = Path(named.checkpoint or NEWEST).name
+    return Path(named.name) / "evaluation" / f"{corpus.stem}.{checkpoint}.jsonl"
 
 
-def _print_text(result: _Result, manifest: Path) -> None:
-    log.info(f"{result.utterances:,} utterances of {manifest}")
-    for name, errors in result.errors.items():
-        log.info(
-            f"{name.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
-            f"{errors.deletions:,} deletions, {errors.insertions:,} insertions"
-        )
-    if result.worst:
-        log.info("worst utterances:")
-    for transcript in result.worst:
-        log.info(f"  {transcript.key}\n    reference:  {transcript.reference}\n    hypothesis: {transcript.hypothesis}")
-    log.info(f"hypotheses: {result.hypotheses}")
-
-
-def _hypotheses_path(arguments: argparse.Namespace) -> Path:
-    if arguments.hypotheses:
-        return arguments.hypotheses
-    folder = Path(arguments.model_dir)
-    if not folder.is_dir():  # a hub's model, whose folder is not ours to write in
-        return Path("evaluation") / f"{arguments.manifest.stem}.{folder.name}.jsonl"
-    checkpoint = Path(arguments.checkpoint or NEWEST).name
-    return folder / "evaluation" / f"{arguments.manifest.stem}.{checkpoint}.jsonl"
-
-
-def _write_hypotheses(transcripts: list[Transcript], path: Path) -> None:
-    text = "".join(json_line(asdict(transcript)) + "\n" for transcript in transcripts)
+def _write_hypotheses(evaluations: list[Evaluation], path: Path) -> None:
+    ours, *others = evaluations
+    lines = []
+    for item_id, transcript in ours.transcripts.items():
+        against = {"against": other.transcripts[item_id].hypothesis for other in others}
+        lines.append(json_line(asdict(transcript) | against) + "\n")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_write(path) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+            temporary.write_text("".join(lines), encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another place with --hypotheses.") from error

@@ -16,7 +16,7 @@ from ds_train import distributed
 from ds_train.checkpoint import damage, files
 from ds_train.checkpoint.averaging import write_average
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
-from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, ResumePoint, Scores, first_set
+from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, Provenance, ResumePoint, Scores, first_set
 from ds_train.checkpoint.repair import with_losses_noted
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, LibraryWeights, Weights, load_weights
 from ds_train.config.settings import TrainSettings
@@ -47,7 +47,9 @@ class Saver:
         settings: TrainSettings,
         hooks: Hooks,
         library_weights: LibraryWeights | None,
+        provenance: Provenance | None,
     ) -> None:
+        self._provenance = provenance
         self._library_weights = library_weights
         self._folder = folder
         self._engine = engine
@@ -79,6 +81,7 @@ class Saver:
         point = self._write_shards(state, hook_states)
         ledger = self._folder.draft().with_resume_point(point)
         ledger = ledger.updated(auto_batch_size=state.auto_batch_size, batches_split=state.batches_split)
+        ledger = ledger.with_provenance(self._provenance)
 
         weight_file = None
         all_weights: Weights = {}

@@ -11,7 +11,7 @@ from ds_train import distributed
 from ds_train import log as logs
 from ds_train.checkpoint import status, summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
-from ds_train.checkpoint.ledger import Scores, finite_scores, first_set
+from ds_train.checkpoint.ledger import Provenance, Scores, finite_scores, first_set
 from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
 from ds_train.config.settings import USUAL_STATS, Settings
 from ds_train.data.bad_data import BadDataLog
@@ -66,6 +66,7 @@ class Trainer:
         splits: bool,
         compiled: CompiledBlocks,
         library_weights: LibraryWeights | None,
+        provenance: Provenance | None,
         blender: Blender | None,
         began: float,
     ) -> None:
@@ -92,7 +93,7 @@ class Trainer:
         self.hooks = Hooks([self._status, *hooks], self.run)
         self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
         distributed.outlast(self.watchdog.longest_wait)
-        self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights)
+        self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights, provenance)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)
 

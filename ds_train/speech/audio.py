@@ -33,12 +33,21 @@ def read_audio(clip: Clip, rate: int, min_seconds: float = MIN_SECONDS) -> np.nd
         samples = recording.read()
     if len(samples) < min_seconds * file_rate:
         raise BadUtterance(f"audio is too short ({len(samples) / file_rate:.3f} s, under {min_seconds}): {clip.name}")
-    if not np.isfinite(samples).all():
-        raise BadUtterance(f"audio holds NaN or infinity: {clip.name}")
+    _require_finite(samples, clip)
 
     if file_rate == rate:
         return samples
     return soxr.resample(samples, file_rate, rate)
+
+
+def stream_audio(clip: Clip, rate: int) -> Iterator[np.ndarray]:
+    """As `read_audio`, but in blocks, so that a recording may be of any length."""
+    with _open(clip, rate) as recording:
+        resampler = soxr.ResampleStream(recording.rate, rate, num_channels=1)
+        for block in recording.blocks():
+            _require_finite(block, clip)
+            yield block if recording.rate == rate else resampler.resample_chunk(block)
+        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
 
 
 def change_speed(samples: np.ndarray, rate: int, factor: float) -> np.ndarray:
@@ -46,6 +55,11 @@ def change_speed(samples: np.ndarray, rate: int, factor: float) -> np.ndarray:
     if factor == 1:
         return samples
     return soxr.resample(samples, rate * factor, rate)
+
+
+def _require_finite(samples: np.ndarray, clip: Clip) -> None:
+    if not np.isfinite(samples).all():
+        raise BadUtterance(f"audio holds NaN or infinity: {clip.name}")
 
 
 @contextmanager

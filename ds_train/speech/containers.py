@@ -64,20 +64,12 @@ class ContainerRecording:
         self.rate = first_frame.sample_rate
 
     def count(self) -> int:
-        return sum(map(len, self._blocks_of_the_span()))
+        return sum(map(len, self._blocks_within_limit()))
 
     def read(self) -> np.ndarray:
-        return np.concatenate([np.empty(0, np.float32), *self._blocks_of_the_span()])
+        return np.concatenate([np.empty(0, np.float32), *self._blocks_within_limit()])
 
-    def _decode(self) -> Iterator[av.AudioFrame]:
-        for packet in self._container.demux(self._stream):
-            try:
-                yield from self._stream.decode(packet)
-            except av.InvalidDataError:
-                if self._container.format.name != "mp3":  # which may have tags between its frames
-                    raise
-
-    def _blocks_of_the_span(self) -> Iterator[np.ndarray]:
+    def blocks(self) -> Iterator[np.ndarray]:
         clip = self._clip
         first = round(clip.start * self.rate)
         last = math.inf if clip.end is None else round(clip.end * self.rate)
@@ -89,9 +81,23 @@ class ContainerRecording:
             position += len(block)
             if position >= last:
                 return
-            require_within_limit(clip, (position - first) / min(self.rate, _HIGHEST_USUAL_RATE))
         self._require_whole(position / self.rate)
         require_span_inside(clip, position / self.rate)
+
+    def _blocks_within_limit(self) -> Iterator[np.ndarray]:
+        count = 0
+        for block in self.blocks():
+            count += len(block)
+            require_within_limit(self._clip, count / min(self.rate, _HIGHEST_USUAL_RATE))
+            yield block
+
+    def _decode(self) -> Iterator[av.AudioFrame]:
+        for packet in self._container.demux(self._stream):
+            try:
+                yield from self._stream.decode(packet)
+            except av.InvalidDataError:
+                if self._container.format.name != "mp3":  # which may have tags between its frames
+                    raise
 
     def _frames_from_before(self, seconds: float) -> tuple[int, Iterator[av.AudioFrame]]:
         """With the number of the sample that they start at."""

@@ -19,9 +19,13 @@ class Index(Protocol):
     fingerprint: str
     source_len: np.ndarray
     target_len: np.ndarray
+    audio_len: np.ndarray  # in frames of 10 ms; a chat's `source_len` counts its text too
     boundaries: list[int]
 
     def location(self, row: int) -> Location: ...
+
+    def fields(self, row: int) -> Mapping[str, str]:
+        """What else the corpus says of the utterance, such as its speaker."""
 
 
 class SpeechDataset(ABC):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from ds_train import distributed
@@ -24,6 +25,7 @@ class Transcriber(Protocol):
 
     device: torch.device
     batch_size: int  # 1 for a model that cannot decode batches
+    rate: int  # of the samples that it takes
 
     def load(self, weights: Iterable[tuple[str, Any]]) -> None:
         """Copy them to the device as they come."""
@@ -33,6 +35,9 @@ class Transcriber(Protocol):
 
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
         """The text heard in each utterance. Unreadable ones are left out."""
+
+    def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
+        """For audio that is in no corpus."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class SpeechDecoder:
                 yield ids
                 after_batch()
 
-        transcripts = gather_transcripts(self.transcribe_own_share(corpus, each_batch))
+        transcripts = list(gather_transcripts(self.transcribe_own_share(corpus, each_batch)).values())
         rates = {"cer": character_errors(transcripts).percent, "wer": word_errors(transcripts).percent}
         return rates, transcripts[:_EXAMPLES]
 
@@ -88,7 +93,7 @@ class SpeechDecoder:
         return [ids[first : first + size].tolist() for first in range(0, len(ids), size)]
 
 
-def gather_transcripts(own_share: dict[int, Transcript]) -> list[Transcript]:
+def gather_transcripts(own_share: dict[int, Transcript]) -> dict[int, Transcript]:
     """Collective: those of all ranks, in the manifest's order."""
     by_id = dict(distributed.gather_lists(own_share.items()))
-    return [by_id[item_id] for item_id in sorted(by_id)]
+    return {item_id: by_id[item_id] for item_id in sorted(by_id)}

@@ -42,6 +42,7 @@ class ManifestIndex:
             raise UserError(f"{path} holds no utterance")
         self.source_len = self._map_column("source_len")
         self.target_len = self._map_column("target_len")
+        self.audio_len = self.source_len
 
         self._folders = [manifest.folders() for manifest in manifests]
         for folders, (_, choice) in zip(self._folders, footer["folders"], strict=True):
@@ -61,6 +62,9 @@ class ManifestIndex:
     def location(self, row: int) -> Location:
         listing = self._listings[self._manifest_of(row)]
         return Location(self[row].key, str(listing), self._read_cell("lines", row) or None)
+
+    def fields(self, row: int) -> dict[str, str]:
+        return self[row].fields
 
     def clip(self, row: int) -> Clip:
         clip = self[row].clip

@@ -1,5 +1,6 @@
 """What the two decoders of audio share: their interface, and the rules for a span."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,9 @@ class Recording(Protocol):
 
     def read(self) -> np.ndarray:
         """Those samples, as mono float32."""
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The same, a block at a time, and without the limit on length."""
 
 
 def require_span_inside(clip: Clip, seconds_in_file: float) -> None:

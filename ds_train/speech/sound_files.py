@@ -1,6 +1,8 @@
 """Decodes with libsndfile, which is quick, takes the length from the header, and seeks exactly."""
 
 import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from typing import BinaryIO
 
 import numpy as np
@@ -17,6 +19,7 @@ _TOLERATED_MISSING_SECONDS = 0.1
 _INT16_TO_FLOAT = 2.0**-15
 _ID3_HEADER_BYTES = 10
 _XING_SEARCH_BYTES = 64
+_BLOCK_SECONDS = 10
 
 
 def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.SoundFile | None:
@@ -72,20 +75,32 @@ class SoundFileRecording:
         return last - self._first
 
     def read(self) -> np.ndarray:
+        require_within_limit(self._clip, self.count() / self.rate)
+        (samples,) = self._blocks_of([self.count()])
+        return samples
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        size = _BLOCK_SECONDS * self.rate
+        whole_blocks, rest = divmod(self.count(), size)
+        return self._blocks_of(chain(repeat(size, whole_blocks), [rest]))
+
+    def _blocks_of(self, sizes: Iterable[int]) -> Iterator[np.ndarray]:
         clip = self._clip
-        count = self.count()
-        require_within_limit(clip, count / self.rate)
+        missing = 0
         try:
             self._go_to_the_span()
-            samples = self._read_float32(count)
+            for size in sizes:
+                samples = self._read_float32(size)
+                missing += size - len(samples)
+                if missing > _TOLERATED_MISSING_SECONDS * self.rate:
+                    raise BadUtterance(f"audio is cut short: {clip.name}")
+                yield to_mono(clip, samples)
         except soundfile.SoundFileError as error:
             raise BadUtterance(f"audio is damaged or cut short: {clip.name}") from error
 
-        lacks_samples = len(samples) < count - _TOLERATED_MISSING_SECONDS * self.rate
         runs_to_the_end = clip.end is None
-        if lacks_samples or (runs_to_the_end and self._is_cut_short()):
+        if runs_to_the_end and self._is_cut_short():
             raise BadUtterance(f"audio is cut short: {clip.name}")
-        return to_mono(clip, samples)
 
     def _go_to_the_span(self) -> None:
         if self._sound.seekable():

@@ -29,6 +29,7 @@ from ds_train.speech.sources import find_manifests, find_paths
 from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
 from ds_train.speech.word_lists import read_words
+from ds_train.startup.provenance import provenance_of
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 
@@ -45,6 +46,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
     backend = backends.for_recipe(recipe)
     recipe = backend.in_usual_places(recipe)
     warn_of_unknown_keys(recipe, backend.own_keys)
+    as_given = recipe
     recipe = backend.resolve_recipe(recipe)
     settings = parse_settings(recipe)
     engine_config = load_engine_config(settings, json_path)
@@ -94,6 +96,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         read_start=read_start,
         vocabulary=model.vocabulary_fingerprint(),
         origins=origins,
+        provenance=provenance_of(as_given, settings, data.training, origins),
         began=began,
     )
     return job, model

@@ -8,6 +8,7 @@ from functools import cached_property
 from torch import nn
 
 from ds_train.checkpoint.folder import Assets
+from ds_train.checkpoint.ledger import Provenance
 from ds_train.checkpoint.weights import LibraryWeights, Weights
 from ds_train.config.engine_config import EngineConfig
 from ds_train.config.settings import Settings
@@ -49,6 +50,7 @@ class Job:
     read_start: Callable[[], Weights] | None = None  # the weights before any training, for `max_forgetting`
     vocabulary: str = ""  # a fingerprint of the token list
     origins: Origins | None = None  # of its weights; None for a caller's own model
+    provenance: Provenance | None = None  # for the README of an export
     weights_may_differ: bool = False  # between ranks, as when a caller has made the model
     auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
     began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here

@@ -66,6 +66,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
             splits=job.splits_batches,
             compiled=compiled,
             library_weights=job.library_weights,
+            provenance=job.provenance,
             blender=Blender(folder, train_conf, job.loaders, job.read_start) if job.read_start else None,
             began=job.began,
         )

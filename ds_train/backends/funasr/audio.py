@@ -19,10 +19,12 @@ from ds_train.speech.clips import BadUtterance, Clip
 Listener = Callable[[np.ndarray, int], np.ndarray]
 
 _SPELT_CLIP = "ds_train.Clip"
+_IN_MEMORY = "ds_train.Samples"
 
 # Some datasets swallow a loading error and return None. This keeps the last one, so that the reason can be given.
 last_failure: list[BadUtterance] = []
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_samples_in_memory: ContextVar[np.ndarray] = ContextVar("samples_in_memory")
 
 
 class ClipPath(str):
@@ -62,11 +64,23 @@ def heard_through(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+@contextmanager
+def in_memory(samples: np.ndarray) -> Iterator[str]:
+    """A path for a chat to name, which `load` answers with these samples."""
+    token = _samples_in_memory.set(samples)
+    try:
+        yield _IN_MEMORY
+    finally:
+        _samples_in_memory.reset(token)
+
+
 def load(source: Any, fs: int = 16000, **options: Any) -> Any:
     """Takes the place of FunASR's loader, and so its arguments."""
     is_audio_path = isinstance(source, str) and options.get("data_type", "sound") == "sound"
     if not is_audio_path:
         return funasr_loader(source, fs=fs, **options)
+    if source == _IN_MEMORY:
+        return torch.from_numpy(_samples_in_memory.get())
 
     try:
         samples = read_audio(clip_of(source), fs)

@@ -31,10 +31,16 @@ class ChatRules:
     prompt: str  # for an utterance that is no chat
     has_context: bool  # it passes on hotwords and the like, and supplies a missing system message
 
+    def one_turn(self, audio_path: str, answer: str) -> list[dict[str, str]]:
+        """The messages for an utterance that is no chat."""
+        contents = {"system": _USUAL_SYSTEM, "user": f"{self.prompt}{START}!{audio_path}{END}", "assistant": answer}
+        return [{"role": role, "content": content} for role, content in contents.items()]
 
+
+LLM_ASR_RULES = ChatRules(8, 3000, None, "Transcribe speech:", has_context=False)
 RULES_BY_MODULE = {
     "funasr.datasets.fun_asr_datasets.datasets": ChatRules(1, 8000, 10, "语音转写：", has_context=True),
-    "funasr.datasets.openai_datasets.index_ds": ChatRules(8, 3000, None, "Transcribe speech:", has_context=False),
+    "funasr.datasets.openai_datasets.index_ds": LLM_ASR_RULES,
 }
 
 
@@ -49,6 +55,7 @@ class ChatIndex:
         self.path = index.path
         self.source_len = np.where(speech_len < 0, speech_len, speech_len + index.target_len)
         self.target_len = np.zeros_like(self.source_len)
+        self.audio_len = index.audio_len
         self.boundaries = [0, len(index)]
         self.fingerprint = index.fingerprint
         self.filters: list[Filter] = filters_for(self._limits(speech_len, dataset_conf), speech_len)
@@ -65,6 +72,9 @@ class ChatIndex:
 
     def location(self, row: int) -> Location:
         return self._index.location(row)
+
+    def fields(self, row: int) -> dict[str, str]:
+        return self._index.fields(row)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -97,9 +107,7 @@ class ChatIndex:
         """With the paths in it resolved."""
         utterance = self._index[row]
         if not utterance.chat:
-            request = f"{self._rules.prompt}{START}!{audio.spelt_out(self._index.clip(row))}{END}"
-            contents = {"system": _USUAL_SYSTEM, "user": request, "assistant": utterance.text}
-            return {"messages": [{"role": role, "content": content} for role, content in contents.items()]}
+            return {"messages": self._rules.one_turn(audio.spelt_out(self._index.clip(row)), utterance.text)}
 
         record = json.loads(utterance.chat)
         for message in record["messages"]:

@@ -66,6 +66,7 @@ class FunasrsOwnIndex:
         self.path = path
         self.source_len = np.fromiter(map(dataset.get_source_len, rows), np.int32)
         self.target_len = np.fromiter(map(dataset.get_target_len, rows), np.int32)
+        self.audio_len = self.source_len
         self.boundaries = [0, len(rows)]
         self.fingerprint = hashlib.sha256(self.source_len.tobytes()).hexdigest()
         self._dataset = dataset
@@ -82,6 +83,10 @@ class FunasrsOwnIndex:
             return Location(str(key), str(self.path), line=None)
         manifest, line = found
         return Location(str(key), str(manifest), line)
+
+    def fields(self, row: int) -> dict[str, str]:
+        entry = entry_of(self._dataset, row)
+        return {name: str(value) for name, value in entry.items() if isinstance(value, str | int | float)}
 
 
 def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:

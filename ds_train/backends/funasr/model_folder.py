@@ -44,13 +44,18 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
     if _names_a_class(recipe):
         return {"model_conf": {}} | recipe
 
-    base = read_folder(distributed.once_per_node(lambda: _find_or_download(recipe)))
+    base = read_folder(find(recipe))
     overrides = without_keys(recipe, ["model"])
     base_tokenizer = base.get("tokenizer_conf")
     uses_folders_weights = "init_param" not in overrides
     if uses_folders_weights and isinstance(base_tokenizer, dict) and isinstance(base_tokenizer.get("token_list"), str):
         overrides.setdefault("init_token_list", base_tokenizer["token_list"])
     return laid_over(base, overrides)
+
+
+def find(recipe: Recipe) -> Path:
+    """Collective. A hub's model is downloaded once on each node."""
+    return distributed.once_per_node(lambda: _find_or_download(recipe))
 
 
 def read_folder(folder: Path) -> Recipe:

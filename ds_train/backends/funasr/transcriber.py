@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from ds_train.backends.funasr import audio, chats, internals, registry
+from ds_train.backends.funasr.chat_index import LLM_ASR_RULES
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
@@ -32,12 +34,12 @@ class FunasrTranscriber:
             internals.replace_audio_loader(type(self._model), audio.load)
         self._tokenizer = parts.tokenizer
         self._has_stock_inference = registry.is_stock(self._model.inference)
-        self._sample_rate = parts.frontend.fs
+        self.rate: int = parts.frontend.fs
         self._options = {
             **{key: value for key, value in parts.options.items() if key != "model"},
             **self._family.decode_options,
             "device": str(device),
-            self._family.rate_option: self._sample_rate,
+            self._family.rate_option: self.rate,
         }
 
     def load(self, weights: Iterable[tuple[str, Any]]) -> None:
@@ -58,9 +60,20 @@ class FunasrTranscriber:
             with suppress(BadUtterance):
                 dataset.require_audio(row)
                 inputs[item_id] = self._read_input(dataset.entry(row))
+        return self._transcribe(inputs)
+
+    def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
+        if not self._family.decodes_chats:
+            return list(self._transcribe(dict(enumerate(map(torch.from_numpy, clips)))).values())
+        texts: list[str] = []
+        for samples in clips:
+            with audio.in_memory(samples) as path:
+                texts += self._transcribe({0: LLM_ASR_RULES.one_turn(path, answer="null")}).values()
+        return texts
+
+    def _transcribe(self, inputs: Mapping[int, Any]) -> dict[int, str]:
         if not inputs:
             return {}
-
         if self._has_stock_inference or self.batch_size == 1:
             texts = self._infer(inputs, self.batch_size)
         else:
@@ -96,7 +109,7 @@ class FunasrTranscriber:
         return result.get("text", "")
 
     def _read_input(self, entry: Mapping[str, Any]) -> Any:
-        samples = audio.load(audio_of(entry), self._sample_rate)  # for a chat too, to find out whether it can be read
+        samples = audio.load(audio_of(entry), self.rate)  # for a chat too, to find out whether it can be read
         if not self._family.decodes_chats:
             return samples
         messages = []

@@ -21,6 +21,7 @@ class WhisperTranscriber:
     def __init__(self, model: Any, prompts: Prompts, device: torch.device, batch_size: int) -> None:
         self.device = device
         self.batch_size = batch_size
+        self.rate: int = prompts.feature_extractor.sampling_rate
         self._model = model
         self._prompts = prompts
 
@@ -33,20 +34,30 @@ class WhisperTranscriber:
         hollow.hollow_out(self._model)
 
     def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
-        window = self._prompts.feature_extractor.n_samples
-        texts = {}
-        short_clips: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)  # by language
+        by_language: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
         for item_id in ids:
             dataset, row = corpus.find(item_id)
             with suppress(BadUtterance):
-                language = dataset.language(row)
-                samples = dataset.samples(row)
-                if len(samples) > window:
-                    (texts[item_id],) = self._generate([samples], language, is_long=True)
-                else:
-                    short_clips[language][item_id] = samples
-        for language, clips in short_clips.items():
-            texts.update(zip(clips, self._generate(list(clips.values()), language, is_long=False), strict=True))
+                by_language[dataset.language(row)][item_id] = dataset.samples(row)
+        texts = {}
+        for language, clips in by_language.items():
+            texts |= self._transcribe(clips, language)
+        return texts
+
+    def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
+        texts = self._transcribe(dict(enumerate(clips)), self._prompts.language_of({}))
+        return [texts[number] for number in range(len(clips))]
+
+    def _transcribe(self, clips: dict[int, np.ndarray], language: str | None) -> dict[int, str]:
+        texts = {}
+        short = {}
+        for number, samples in clips.items():
+            if len(samples) > self._prompts.feature_extractor.n_samples:
+                (texts[number],) = self._generate([samples], language, is_long=True)
+            else:
+                short[number] = samples
+        if short:
+            texts.update(zip(short, self._generate(list(short.values()), language, is_long=False), strict=True))
         return texts
 
     def _generate(self, clips: list[np.ndarray], language: str | None, *, is_long: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""A Kaldi data folder: wav.scp, text, and optionally segments. `clips` reads an entry of an archive."""
+"""A Kaldi data folder: wav.scp, text, and optionally segments and utt2spk. `clips` reads an entry of an archive."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +12,7 @@ from ds_train.text import read_lines
 _RECORDINGS = "wav.scp"
 _TEXTS = "text"
 _SEGMENTS = "segments"
+_SPEAKERS = "utt2spk"
 _TO_THE_END = ("-1", "-1.0")  # as a segment's end
 
 
@@ -23,6 +24,8 @@ class _Entry(NamedTuple):
 class KaldiSource(Source):
     """Given as the folder, or as its wav.scp."""
 
+    version = 2
+
     def recognises(self, path: Path) -> bool:
         return path.name.removesuffix(".gz") == _RECORDINGS or _file(path, _RECORDINGS).exists()
 
@@ -33,7 +36,7 @@ class KaldiSource(Source):
         return _file(_folder(path), _RECORDINGS)
 
     def files(self, path: Path) -> list[Path]:
-        return [_file(_folder(path), name) for name in (_RECORDINGS, _TEXTS, _SEGMENTS)]
+        return [_file(_folder(path), name) for name in (_RECORDINGS, _TEXTS, _SEGMENTS, _SPEAKERS)]
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         folder = _folder(path)
@@ -46,11 +49,14 @@ class KaldiSource(Source):
         texts = dict.fromkeys(utterances, _Entry(0, ""))
         if self.options.needs_text:
             texts = _read_texts(folder)
+        speakers = _read_speakers(_file(folder, _SPEAKERS))
         for key, (line, value) in utterances.items():
             where = f"{listing}, line {line}"
             if key not in texts:
                 raise UserError(f"{where}: {key} has no line in {folder / _TEXTS}")
             row = {"key": key, "target": texts[key].value}
+            if key in speakers:
+                row["speaker"] = speakers[key]
             if has_segments:
                 row |= _parse_segment(value, recordings, where)
             else:
@@ -75,6 +81,14 @@ def _read_texts(folder: Path) -> dict[str, _Entry]:
     if not _file(folder, _TEXTS).is_file():
         raise UserError(f"{folder} is a folder without {_TEXTS}. Give a manifest, or a Kaldi data folder.")
     return _read_table(_file(folder, _TEXTS))
+
+
+def _read_speakers(path: Path) -> dict[str, str]:
+    """Training does not need them, so no line is a mistake."""
+    if not path.is_file():
+        return {}
+    lines = (line.split() for _, line in read_lines(path))
+    return {key: " ".join(name) for key, *name in lines}
 
 
 def _read_table(path: Path) -> dict[str, _Entry]:

@@ -1,0 +1,85 @@
+"""`ds-train transcribe`."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+from ds_train import distributed, terminal
+from ds_train.cli import models
+from ds_train.errors import UserError
+from ds_train.log import log
+from ds_train.speech.clips import exists, has_audio_suffix, is_url
+from ds_train.speech.sources.shards import visible_files
+from ds_train.speech.transcribing import FileTranscriber, Heard
+from ds_train.startup.process import start_process
+from ds_train.text import json_line, printable
+
+_PROGRESS = "transcribing: {n:,.0f} s of audio in {elapsed}{postfix}"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # A wrong path should not have to wait for the model.
+    name = models.split_name(arguments.model, arguments.checkpoint)
+    sources = [source for given in arguments.audio for source in _find_audio(given)]
+
+    results = sys.stdout
+    with redirect_stdout(sys.stderr):  # the transcripts alone go to standard output
+        start_process(keep_freed_memory=True)
+        named = models.find(*name, takes_advised=True)
+        if not distributed.is_master():
+            return 0
+        if arguments.language:
+            named.recipe["language"] = arguments.language
+        loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
+        window = arguments.window or named.backend.window_seconds(named.folder)
+
+        failures = 0
+        with terminal.bar(bar_format=_PROGRESS) as bar:
+            transcripts = FileTranscriber(loaded.decoder, window, bar.update).transcribe(sources)
+            for done, heard in enumerate(transcripts, start=1):
+                bar.set_postfix_str(f"{done:,} of {len(sources):,} files", refresh=False)
+                if heard.failure:
+                    failures += 1
+                    log.warning(heard.failure)
+                else:
+                    line = _as_json(heard, named.weight_file) if arguments.json else _as_text(heard)
+                    _write(line, results, wraps=not arguments.json)
+    if failures:
+        raise UserError(f"{failures:,} of the {len(sources):,} files could not be transcribed")
+    return 0
+
+
+def _find_audio(given: str) -> list[str]:
+    path = Path(given).expanduser()
+    if path.is_dir():
+        found = [str(file) for file in visible_files(path, "**/*") if has_audio_suffix(file.name)]
+        if not found:
+            raise UserError(f"there is no audio file in {given}, or in any folder within it")
+        return found
+    if is_url(given):
+        return [given]
+    if not exists(str(path)):
+        raise UserError(f"audio file not found: {given}")
+    return [str(path)]
+
+
+def _as_text(heard: Heard) -> str:
+    source = " ".join(heard.source.replace("\t", " ").splitlines())  # a line is a file
+    return printable(f"{source}\t{heard.text}")
+
+
+def _as_json(heard: Heard, checkpoint: str) -> str:
+    values = {"source": heard.source, "text": heard.text, "seconds": round(heard.seconds, 3), "checkpoint": checkpoint}
+    return json_line(values)
+
+
+def _write(line: str, stream: TextIO, *, wraps: bool) -> None:
+    """Unlike a message, a transcript that cannot be written is an error."""
+    if wraps and stream.isatty():
+        line = terminal.wrapped(line, terminal.width())
+    with tqdm.external_write_mode():
+        print(line, file=stream, flush=True)

@@ -1,0 +1,47 @@
+"""Cuts a long recording into pieces that a model can take, where it is quietest."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+_PAUSE_SECONDS = 0.2  # loudness is averaged over this, so that the gap before a plosive is no pause
+_STEP_SECONDS = 0.01
+
+
+def cut_into_windows(blocks: Iterable[np.ndarray], rate: int, seconds: float) -> Iterator[np.ndarray]:
+    """Pieces that add up to the blocks. None is longer than `seconds`, and none that was cut is under a quarter."""
+    longest = round(seconds * rate)
+    waiting = [np.empty(0, np.float32)]
+    count = 0
+    for block in blocks:
+        waiting.append(block)
+        count += len(block)
+        while count > 2 * longest:
+            piece, rest = _cut(np.concatenate(waiting), rate, longest)
+            yield piece
+            waiting = [rest]
+            count = len(rest)
+
+    rest = np.concatenate(waiting)
+    while len(rest) > longest:
+        piece, rest = _cut(rest, rate, longest)
+        yield piece
+    yield rest
+
+
+def _cut(samples: np.ndarray, rate: int, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    shortest = longest // 4
+    latest = min(longest, len(samples) - shortest)
+    place = shortest + _quietest(samples[shortest:latest], rate)
+    return samples[:place], samples[place:]
+
+
+def _quietest(samples: np.ndarray, rate: int) -> int:
+    """The middle of the quietest stretch. Of several that are silent, the last."""
+    step = round(_STEP_SECONDS * rate)
+    steps = samples[: len(samples) // step * step].reshape(-1, step)
+    power = np.square(steps, dtype=np.float64).mean(axis=1)
+    width = min(round(_PAUSE_SECONDS / _STEP_SECONDS), len(power))
+    loudness = np.convolve(power, np.ones(width), mode="valid")
+    first_step = np.flatnonzero(loudness == loudness.min())[-1]
+    return int(first_step + width // 2) * step
