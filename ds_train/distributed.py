@@ -117,9 +117,7 @@ def _make_default_group(place: Placement, backend: str) -> None:
     os.environ["MASTER_PORT"] = str(port)
 
     store = open_store(place, _TIME_TO_MEET)
-    dist.init_process_group(
-        backend, store=store, rank=place.rank, world_size=place.world_size, timeout=_TIME_TO_MEET
-    )
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=_TIME_TO_MEET)
 
 
 def _share_cores() -> None:

@@ -147,7 +147,7 @@ class Ledger(Record):
     def with_provenance(self, provenance: Provenance | None) -> "Ledger":
         """A resumed run may have other data, but it keeps the base that it began with."""
         if provenance and self.provenance:
-            provenance = provenance.updated(base=self.provenance.base)
+            provenance = provenance.model_copy(update={"base": self.provenance.base})
         return self.updated(provenance=provenance)
 
     def badness(self, scores: Scores, metric: str | None = None) -> float:

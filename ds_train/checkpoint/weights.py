@@ -77,6 +77,10 @@ def require_equal(loaded: Weights, saved: Weights) -> None:
             raise UserError(f"the export does not load as it was saved: {name} differs. Nothing was written.")
 
 
+def has_lora(weights: Weights) -> bool:
+    return any(".lora_A" in name for name in weights)
+
+
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     """As a weight file holds it: on the host, with storage of its own, and in fp32 unless it is a counter."""
     dtype = tensor.dtype

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from ds_train import distributed
+from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.errors import NEEDS_FUNASR, RunError, UserError
 from ds_train.hooks.events import Transcript
 from ds_train.log import log
 from ds_train.speech import synthetic
-from ds_train.speech.error_rates import character_errors
+from ds_train.speech.error_rates import character_errors, word_errors
 
 _SIZES = {"train": 600, "val": 40, "test": 8}
+_VOWELS = ("ah", "eh", "ee", "oh", "oo")  # as words: FunASR would join single letters into an abbreviation
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,19 +28,19 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output_dir / "model"
 
     log.info(f"1. Generating {sum(_SIZES.values())} utterances of synthetic vowels in {corpus}")
-    manifests = synthetic.write_corpus(corpus, _SIZES)
+    manifests = synthetic.write_corpus(corpus, _SIZES, _VOWELS)
 
     log.info("2. Training a small Paraformer at ZeRO stage 2\n")
     _train(corpus, output)
-    average = RunFolder.existing(output).ledger.average
-    assert average is not None
+    advised, _ = summary.recommended(RunFolder.existing(output).ledger)
+    assert advised is not None
 
-    log.info(f"\n3. Decoding held-out files with FunASR's AutoModel and {average.name}")
-    transcripts = _decode(output / average.name, manifests["test"])
+    log.info(f"\n3. Decoding held-out files with FunASR's AutoModel and {advised}")
+    transcripts = _decode(output / advised, manifests["test"])
     for transcript in transcripts:
-        letters = transcript.hypothesis.replace(" ", "").lower()  # FunASR writes a run of letters as an abbreviation
-        log.info(f"  {transcript.key}  said: {transcript.reference:<16} heard: {' '.join(letters)}")
+        log.info(f"  {transcript.key}  said: {transcript.reference:<18} heard: {transcript.hypothesis}")
     log.info(f"Character error rate: {character_errors(transcripts).percent:.1f}%")
+    log.info(f"Word error rate: {word_errors(transcripts).percent:.1f}%")
     return 0
 
 
@@ -51,6 +53,7 @@ def _train(corpus: Path, output: Path) -> None:
         _override("train_data_set_list", corpus / "train.jsonl"),
         _override("valid_data_set_list", corpus / "val.jsonl"),
         _override("tokenizer_conf.token_list", corpus / "tokens.txt"),
+        f"++tokenizer_conf.non_linguistic_symbols=[{','.join(_VOWELS)}]",  # each is then one token
         _override("output_dir", output),
     ]
     status = subprocess.call(command)

@@ -1,16 +1,20 @@
 """`ds-train export`."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint import files, summary
+from ds_train.checkpoint import files, model_card, summary
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST, RunFolder
-from ds_train.checkpoint.ledger import Ledger
-from ds_train.checkpoint.weights import Weights, load_weights, plain_copy, require_equal, tie_owners
+from ds_train.checkpoint.weights import Weights, has_lora, load_weights, plain_copy, require_equal, tie_owners
 from ds_train.errors import UserError
 from ds_train.log import log, quietly
 from ds_train.metrics.memory import size
+
+_HOW_TO_LOAD_WEIGHTS = (
+    f'import torch\n\nweights = torch.load("{NEWEST}")["state_dict"]  # for your own module\'s load_state_dict'
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,61 +23,55 @@ def run(arguments: argparse.Namespace) -> int:
     if destination.exists() and not _is_empty_folder(destination):
         raise UserError(f"{arguments.dest} exists and is not an empty folder")
 
-    name = arguments.checkpoint or _default_checkpoint(folder.ledger)
-    is_checked = _export(folder, name, destination, arguments.format)
+    advised, _ = summary.recommended(folder.ledger)
+    name = arguments.checkpoint or advised or BEST
+    checks = _export(folder, name, destination, arguments)
 
     contents = sorted(path.name for path in destination.iterdir())
     total_bytes = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
-    check = ", and checked that it loads" if is_checked else ""
-    log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)}){check}")
+    checked = "".join(f", and checked that {check}" for check in checks)
+    log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)}){checked}")
     log.info(f"it holds: {', '.join(contents)}")
     if name == BLEND and folder.ledger.blend:
         log.info(summary.blend_verdict(folder.ledger.blend))
-    if not arguments.checkpoint and _average_is_worse(folder.ledger):
-        log.warning(f"the average scored worse than the best checkpoint; --checkpoint {BEST} exports that")
+    elif name == advised:
+        log.info(f"{name} is the file that the run advises; --checkpoint exports another")
     return 0
 
 
-def _export(folder: RunFolder, name: str, destination: Path, kind: str | None) -> bool:
-    """The destination appears only once the export is whole. Returns whether it was loaded back."""
+def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse.Namespace) -> Sequence[str]:
+    """The destination appears only once the export is whole. Returns what was checked."""
     with quietly():  # these import DeepSpeed, which is slow, and prints
         from ds_train import backends
+        from ds_train.backends.base import Exported, ExportOptions
         from ds_train.engine.shards import read_whole_weights
 
+    options = ExportOptions(arguments.format, arguments.merge_lora)
     weights = _compact(read_whole_weights(folder.path, name))
     backend = backends.for_output_folder(folder)
-    if kind and backend is None:
-        raise UserError(f"--format {kind} needs the run of a recipe, and {folder.path} holds only weights")
+    if backend is None and options != ExportOptions():
+        flag = f"--format {options.kind}" if options.kind else "--merge-lora"
+        raise UserError(f"{flag} needs the run of a recipe, and {folder.path} holds only weights")
+    if options.merge_lora and not has_lora(weights):
+        raise UserError(f"{name} has no LoRA to merge, and is a plain model already. Leave out --merge-lora.")
+
     destination.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic_write(destination) as temporary:
         temporary.mkdir()
-        is_checked = True
         if backend is None:
             distributed.save_tensors({"state_dict": weights}, temporary / NEWEST)
             require_equal(load_weights(temporary / NEWEST), weights)
+            exported = Exported(_HOW_TO_LOAD_WEIGHTS, checks=["it loads"])
         else:
-            is_checked = backend.export(folder.path, weights, temporary, kind)
+            exported = backend.export(folder.path, weights, temporary, options)
+        card = model_card.text(folder.ledger, Path(name).name, exported.how_to_load)
+        (temporary / model_card.NAME).write_text(card, encoding="utf-8")
         files.flush_tree(temporary)
-    return is_checked
+    return exported.checks
 
 
 def _is_empty_folder(path: Path) -> bool:
     return path.is_dir() and not any(path.iterdir())
-
-
-def _default_checkpoint(ledger: Ledger) -> str:
-    if ledger.blend:
-        return BLEND
-    if ledger.average:
-        return ledger.average.name
-    return BEST
-
-
-def _average_is_worse(ledger: Ledger) -> bool:
-    if ledger.average is None or not ledger.average.scores:
-        return False
-    recommended, _ = summary.recommended(ledger)
-    return recommended == BEST
 
 
 def _compact(weights: Weights) -> Weights:

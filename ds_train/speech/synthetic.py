@@ -1,7 +1,7 @@
 """A speech-like corpus that needs no download: strings of vowels, from speakers of different pitch and size."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import soundfile
 from ds_train.speech.audio import FRAMES_PER_SECOND
 
 RATE = 16000
-_FORMANTS_HZ = {"a": (750, 1200), "e": (480, 1950), "i": (280, 2400), "o": (500, 850), "u": (300, 700)}
+_FORMANTS_HZ = ((750, 1200), (480, 1950), (280, 2400), (500, 850), (300, 700))  # of a, e, i, o and u
 _FORMANT_HALF_WIDTH_HZ = 90
 _HIGHEST_HARMONIC_HZ = 3500
 _PITCH_FALL = 0.15  # the pitch drops by twice this share of itself in a second
@@ -26,8 +26,14 @@ _VOWEL_SECONDS = (0.14, 0.24)
 _PAUSE_SAMPLES = (1000, 2000)
 
 
-def write_corpus(folder: Path, sizes: Mapping[str, int]) -> dict[str, list[dict[str, Any]]]:
-    """Writes audio, a manifest for each split, and tokens.txt. The same sizes give the same files."""
+def write_corpus(
+    folder: Path, sizes: Mapping[str, int], names: Sequence[str] = "aeiou"
+) -> dict[str, list[dict[str, Any]]]:
+    """Writes audio, a manifest for each split, and tokens.txt. The same sizes give the same files.
+
+    `names` is how transcripts spell the five vowels.
+    """
+    formants_by_name = dict(zip(names, _FORMANTS_HZ, strict=True))
     manifests = {}
     for seed, (split, count) in enumerate(sizes.items()):
         (folder / split).mkdir(parents=True, exist_ok=True)
@@ -35,27 +41,29 @@ def write_corpus(folder: Path, sizes: Mapping[str, int]) -> dict[str, list[dict[
         rows = []
         for index in range(count):
             path = folder.resolve() / split / f"{split}_{index:04d}.wav"
-            rows.append(_write_utterance(path, generator))
+            rows.append(_write_utterance(path, formants_by_name, generator))
         lines = [json.dumps(row) + "\n" for row in rows]
         (folder / f"{split}.jsonl").write_text("".join(lines))
         manifests[split] = rows
 
-    tokens = ["<blank>", "<s>", "</s>", *_FORMANTS_HZ, "<unk>"]
+    tokens = ["<blank>", "<s>", "</s>", *names, "<unk>"]
     (folder / "tokens.txt").write_text("\n".join(tokens) + "\n")
     return manifests
 
 
-def _write_utterance(path: Path, generator: np.random.Generator) -> dict[str, Any]:
+def _write_utterance(
+    path: Path, formants_by_name: Mapping[str, tuple[int, int]], generator: np.random.Generator
+) -> dict[str, Any]:
     """Write a few vowels from one random speaker, and return their row of the manifest."""
     vowel_count = generator.integers(*_VOWEL_COUNT)
-    vowels = generator.choice(list(_FORMANTS_HZ), vowel_count).tolist()
+    vowels = generator.choice(list(formants_by_name), vowel_count).tolist()
     pitch = generator.uniform(*_PITCH_HZ)
     formant_scale = generator.uniform(*_FORMANT_SCALE)
 
     leading_silence = np.zeros(RATE // 10)
     parts = [leading_silence]
     for vowel in vowels:
-        formants = formant_scale * np.array(_FORMANTS_HZ[vowel])
+        formants = formant_scale * np.array(formants_by_name[vowel])
         seconds = generator.uniform(*_VOWEL_SECONDS)
         parts.append(_vowel(formants, pitch, seconds))
         pause = np.zeros(generator.integers(*_PAUSE_SAMPLES))

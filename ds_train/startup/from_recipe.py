@@ -29,9 +29,9 @@ from ds_train.speech.sources import find_manifests, find_paths
 from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
 from ds_train.speech.word_lists import read_words
-from ds_train.startup.provenance import provenance_of
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
+from ds_train.startup.provenance import provenance_of
 
 _TOLERATED_TEXT_LOSS = 0.01
 _TEXTS_SAMPLED = 5000

@@ -21,29 +21,29 @@ from ds_train.config.recipe import Recipe
 from ds_train.log import log
 from ds_train.redaction import redacted, secret_settings
 
-_CONFIGURATION = "configuration.json"
+CONFIGURATION = "configuration.json"
 _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
 
 
 def for_output_folder(recipe: Recipe, family: Family, output_dir: Path) -> Assets:
     """config.yaml has absolute paths, for scripts that read it with Hydra. An LLM's gigabytes stay where they are."""
-    return _collect(without_run_settings(recipe), family, output_dir, is_export=False)
+    return _collect(without_run_settings(recipe), family, output_dir, {}, is_export=False)
 
 
-def for_export(recipe: Recipe, family: Family) -> Assets:
-    """Nothing outside the folder is named."""
+def for_export(recipe: Recipe, family: Family, notes: dict[str, Any]) -> Assets:
+    """Nothing outside the folder is named. `notes` go into configuration.json, where FunASR passes over them."""
     config = without_keys(without_run_settings(recipe), DATA_KEYS)
-    return _collect(config, family, Path(), is_export=True)
+    return _collect(config, family, Path(), notes, is_export=True)
 
 
-def _collect(config: Recipe, family: Family, root: Path, *, is_export: bool) -> Assets:
+def _collect(config: Recipe, family: Family, root: Path, notes: dict[str, Any], *, is_export: bool) -> Assets:
     """Rewrites the paths in `config`, to those of the copies under `root`."""
     own_code = _read_own_code(config)
     # The user's modules import each other by name, so those names are taken first.
     assets: dict[str, str | Path] = {}
     name_of_copy = {}
     for name, file in own_code.files.items():
-        if is_reserved(name) or name == _CONFIGURATION:
+        if is_reserved(name) or name == CONFIGURATION:
             log.warning(f"remote_code needs {file}, which is not copied, since the output has a {name} of its own")
         else:
             assets[name] = file
@@ -57,7 +57,7 @@ def _collect(config: Recipe, family: Family, root: Path, *, is_export: bool) -> 
             continue
 
         if path not in name_of_copy:
-            taken = [*name_of_copy.values(), _CONFIGURATION]
+            taken = [*name_of_copy.values(), CONFIGURATION]
             name_of_copy[path] = _choose_name(keys, path, taken)
         name = name_of_copy[path]
         if path.is_file():
@@ -76,12 +76,13 @@ def _collect(config: Recipe, family: Family, root: Path, *, is_export: bool) -> 
         "task": "auto-speech-recognition",
         "model": {"type": "funasr"},
         "file_path_metas": _shaped_like(metas, config),
+        **notes,
     }
     secrets = secret_settings(config)
     if secrets:
         log.info(f"these look like secrets, and are left out of {RECIPE}: {', '.join(secrets)}")
     assets[RECIPE] = OmegaConf.to_yaml(redacted(config))
-    assets[_CONFIGURATION] = json.dumps(configuration, indent=2) + "\n"
+    assets[CONFIGURATION] = json.dumps(configuration, indent=2) + "\n"
     return assets
 
 

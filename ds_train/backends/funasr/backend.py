@@ -1,15 +1,14 @@
 """FunASR as a back end. The work is done in this package's other modules."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ds_train import distributed
-from ds_train.backends.base import Backend, SpeechModel
-from ds_train.backends.funasr import assets, exporting, fit, model_folder, passes, registry
+from ds_train.backends.base import Backend, Exported, ExportOptions, SpeechModel
+from ds_train.backends.funasr import assets, exporting, fit, lora, model_folder, onnx_folder, passes, registry, windows
 from ds_train.backends.funasr.datasets import FunasrDataset
-from ds_train.backends.funasr.families import family_of
 from ds_train.backends.funasr.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
 from ds_train.backends.funasr.new_words import with_new_words
@@ -17,8 +16,8 @@ from ds_train.backends.funasr.own_sampler import OwnSamplerPlanner
 from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
 from ds_train.backends.funasr.transcriber import FunasrTranscriber
 from ds_train.backends.funasr.vocabularies import FunasrVocabulary, vocabularies_of
-from ds_train.checkpoint.folder import NEWEST, Assets, write_assets
-from ds_train.checkpoint.weights import Weights, require_equal
+from ds_train.checkpoint.folder import Assets
+from ds_train.checkpoint.weights import Weights, has_lora
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
@@ -89,6 +88,12 @@ class FunasrBackend(Backend):
             fit.require_trainable(recipe)  # before any complaint about such a model's other settings
         return recipe
 
+    def find_model(self, name: str) -> Path:
+        return model_folder.find({"model": name})
+
+    def window_seconds(self, folder: Path) -> float:
+        return windows.window_seconds(folder)
+
     def read_model_folder(self, folder: Path) -> Recipe:
         return model_folder.read_folder(folder)
 
@@ -109,13 +114,26 @@ class FunasrBackend(Backend):
     def build_model(self, recipe: Recipe) -> FunasrModel:
         return FunasrModel(recipe)
 
-    def export(self, output_dir: Path, tensors: Weights, folder: Path, kind: str | None) -> bool:
+    def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
         recipe = model_folder.read_folder(output_dir)
         if "remote_code" in recipe:  # the user's own code, which this run was trusted to import
             registry.import_remote_code(recipe)
             build_parts(recipe)  # to see which files it opens
-        family = family_of(registry.look_up("model", recipe["model"]))
-        write_assets(assets.for_export(recipe, family), folder)
-        distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
-        require_equal(exporting.load_as_users_do(folder).model.state_dict(), tensors)
-        return True
+        is_onnx = options.kind == "onnx"
+        if is_onnx:
+            onnx_folder.require_exportable(recipe)
+
+        merges = has_lora(tensors) and (options.merge_lora or is_onnx)
+        if merges:
+            tensors = lora.merged(build_parts(recipe).model, tensors)
+            recipe = lora.plain_recipe(recipe)
+
+        if is_onnx:
+            exported = onnx_folder.write(recipe, tensors, folder)
+        else:
+            exported = exporting.write(recipe, tensors, folder, self.window_seconds(output_dir))
+        if merges:
+            return replace(
+                exported, checks=[*exported.checks, "each merged layer gives the outputs that it gave before"]
+            )
+        return exported

@@ -1,4 +1,4 @@
-"""Loads a model folder with stock FunASR, to prove that users will be able to."""
+"""Writes a FunASR model folder, and loads it with stock FunASR, to prove that users will be able to."""
 
 import contextlib
 import os
@@ -10,8 +10,26 @@ from typing import Any
 import torch
 from funasr import AutoModel
 
+from ds_train import distributed
+from ds_train.backends.base import HOW_TO_LOAD_IN_FUNASR, Exported
+from ds_train.backends.funasr import assets, registry, windows
+from ds_train.backends.funasr.families import family_of
+from ds_train.checkpoint.folder import NEWEST, write_assets
+from ds_train.checkpoint.weights import Weights, require_equal
+from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
-from ds_train.log import quietly
+from ds_train.log import announce, quietly
+
+
+def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float) -> Exported:
+    family = family_of(registry.look_up("model", recipe["model"]))
+    write_assets(assets.for_export(recipe, family, {windows.KEY: window_seconds}), folder)
+    distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
+    announce("loading the export in FunASR")
+    require_equal(load_as_users_do(folder).model.state_dict(), tensors)
+
+    trust = ", trust_remote_code=True" if "remote_code" in recipe else ""
+    return Exported(HOW_TO_LOAD_IN_FUNASR.format(options=trust), checks=["it loads"])
 
 
 def load_as_users_do(folder: Path, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from ds_train.backends.base import NEEDS_NO_NEW_TOKENS, Backend
+from ds_train.backends.base import NEEDS_NO_NEW_TOKENS, Backend, Exported, ExportOptions
 from ds_train.backends.huggingface import funasr_format, model_folder, recipes, weights
 from ds_train.backends.huggingface.model import WhisperModel
 from ds_train.backends.huggingface.prompts import Prompts
@@ -17,10 +17,21 @@ from ds_train.engine.named import named_optimization
 from ds_train.engine.optimizers import Optimization
 from ds_train.errors import UserError
 
+# transformers decodes a long recording by its own windows. This only bounds the memory that its features take.
+_WINDOW_SECONDS = 1800.0
+_HOW_TO_LOAD = """\
+import soundfile
+from transformers import pipeline
+
+samples, _ = soundfile.read("speech.wav")  # mono, at 16 kHz
+model = pipeline("automatic-speech-recognition", model=".")
+print(model(samples, generate_kwargs={prompt}))"""
+
 
 class WhisperBackend(Backend):
     """Whisper models in the format of transformers, by a hub name or a folder."""
 
+    telling_rate = "wer"
     own_keys = ("task", "lora_conf")
 
     def in_usual_places(self, recipe: Recipe) -> Recipe:
@@ -34,6 +45,9 @@ class WhisperBackend(Backend):
 
     def find_model(self, name: str) -> Path:
         return model_folder.find(name)
+
+    def window_seconds(self, folder: Path) -> float:
+        return _WINDOW_SECONDS
 
     def read_model_folder(self, folder: Path) -> Recipe:
         stored = recipes.stored_in(folder)
@@ -67,17 +81,21 @@ class WhisperBackend(Backend):
     def build_model(self, recipe: Recipe) -> WhisperModel:
         return WhisperModel(recipe)
 
-    def export(self, output_dir: Path, tensors: Weights, folder: Path, kind: str | None) -> bool:
+    def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
         """LoRA is merged, so that the export is a plain Whisper."""
+        if options.kind == "onnx":
+            raise UserError("--format onnx is for Paraformer and SenseVoiceSmall, and this model is Whisper")
         recipe = self.read_model_folder(output_dir)
         settings = WhisperSettings.of(recipe)
         plain = weights.merged(tensors, settings.lora)
-        if kind == "funasr":
-            config = model_folder.read_config(output_dir)
-            return funasr_format.write(plain, config, Prompts(output_dir, config, settings), folder)
+        config = model_folder.read_config(output_dir)
+        prompts = Prompts(output_dir, config, settings)
+        if options.kind == "funasr":
+            return funasr_format.write(plain, config, prompts, folder)
 
         prompt = yaml.safe_dump({"language": settings.language, "task": settings.task})
         write_assets({**model_folder.files_beside_weights(output_dir), RECIPE: prompt}, folder)
         weights.write_pretrained(plain, folder / model_folder.WEIGHTS, lora=None)
         require_equal(weights.read_pretrained(folder), plain)
-        return True
+        how_to_load = _HOW_TO_LOAD.format(prompt=prompts.for_generate(prompts.language_of({})))
+        return Exported(how_to_load, checks=["it loads"])

@@ -8,6 +8,7 @@ import yaml
 from transformers import WhisperConfig
 
 from ds_train import distributed
+from ds_train.backends.base import HOW_TO_LOAD_IN_FUNASR, Exported
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.checkpoint.folder import NEWEST, RECIPE, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
@@ -36,8 +37,8 @@ _RENAMED_PARTS = {
 _FEED_FORWARD_FACTOR = 4
 
 
-def write(weights: Weights, config: WhisperConfig, prompts: Prompts, folder: Path) -> bool:
-    """Returns whether FunASR was there to load it back."""
+def write(weights: Weights, config: WhisperConfig, prompts: Prompts, folder: Path) -> Exported:
+    """It is loaded back if FunASR is there to do so."""
     _require_openais_shape(config)
     renamed = {_openais_name(name): tensor for name, tensor in weights.items() if name != "proj_out.weight"}
     distributed.save_tensors({"state_dict": renamed}, folder / NEWEST)
@@ -48,13 +49,14 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, folder: Pat
     }
     write_assets(files, folder)
 
+    how_to_load = HOW_TO_LOAD_IN_FUNASR.format(options="")
     if not all(map(importlib.util.find_spec, ["funasr", "whisper"])):
         log.warning("to load this export, FunASR and openai-whisper must both be installed, and here they are not")
-        return False
+        return Exported(how_to_load, checks=[])
     from ds_train.backends.funasr.exporting import load_as_users_do
 
     require_equal(load_as_users_do(folder).model.state_dict(), renamed)
-    return True
+    return Exported(how_to_load, checks=["it loads"])
 
 
 def _recipe(config: WhisperConfig, prompts: Prompts) -> dict[str, object]:

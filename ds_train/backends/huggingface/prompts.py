@@ -52,6 +52,12 @@ class Prompts:
             raise BadUtterance(f"the model does not know the language {stated[:40]!r}")
         return tag
 
+    def for_generate(self, language: str | None) -> dict[str, str | None]:
+        """The prompt, as options of transformers' `generate`."""
+        if not self.is_multilingual:
+            return {}
+        return {"language": language, "task": self.task}
+
     def labels(self, text: str, language: str | None) -> list[int]:
         """Without the start token, which the model adds."""
         prompt = [self.generation_config.no_timestamps_token_id]

@@ -70,9 +70,7 @@ class WhisperTranscriber:
             return_attention_mask=True,
             return_tensors="pt",
         )
-        prompt = {}
-        if self._prompts.is_multilingual:
-            prompt = {"language": language, "task": self._prompts.task}
+        prompt = self._prompts.for_generate(language)
         tokens = self._model.generate(**inputs.to(self.device), **prompt, return_timestamps=is_long)
         texts = self._prompts.tokenizer.batch_decode(tokens.cpu(), skip_special_tokens=True)
         return [text.strip() for text in texts]

@@ -1,0 +1,45 @@
+"""The README.md of an export: what the model is, how it scored, and how to load it. It names no path."""
+
+import textwrap
+
+from ds_train import terminal
+from ds_train.checkpoint import summary
+from ds_train.checkpoint.folder import BLEND
+from ds_train.checkpoint.ledger import Ledger, Provenance
+from ds_train.text import printable
+
+NAME = "README.md"
+
+
+def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
+    """Names come from users, so they stand in indented blocks, where Markdown reads no markup."""
+    facts = [*_provenance(ledger.provenance), f"weights:        {checkpoint}"]
+    if checkpoint == BLEND and ledger.blend:
+        facts.append(f"tuned share:    {ledger.blend.share:.0%}, and the rest is of the base model")
+    sections = ["# A model trained with ds-train", _block(facts)]
+
+    rows = {"start": ledger.start_scores, "this model": summary.scores_of(ledger, checkpoint)}
+    if rows["this model"]:
+        cells = [list(map(_one_line, row)) for row in summary.table(rows, ledger.ranked_by)]
+        table = terminal.table(cells).splitlines()
+        sections += ["## Scores", "On the run's validation data, which also chose these weights:", _block(table)]
+
+    sections += ["## Loading it", "In this folder:", f"```python\n{how_to_load}\n```"]
+    return "\n\n".join(sections) + "\n"
+
+
+def _provenance(provenance: Provenance | None) -> list[str]:
+    if provenance is None:
+        return ["base model and training data: not recorded"]
+    return [
+        f"base model:     {provenance.base or 'none; it was trained from random weights'}",
+        f"training data:  {provenance.hours:,.2f} hours, in {provenance.utterances:,} utterances",
+    ]
+
+
+def _block(lines: list[str]) -> str:
+    return textwrap.indent("\n".join(map(_one_line, lines)), "    ")
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.splitlines()))
