@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ds_train import distributed
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
@@ -24,6 +26,8 @@ _VOWELS = ("ah", "eh", "ee", "oh", "oo")  # as words: FunASR would join single l
 def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("funasr") is None:
         raise UserError(NEEDS_FUNASR)
+    if not torch.accelerator.is_available():  # or DeepSpeed warns of it in each of the demo's processes
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     corpus = arguments.output_dir / "corpus"
     output = arguments.output_dir / "model"
 

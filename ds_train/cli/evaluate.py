@@ -124,8 +124,10 @@ def _write_hypotheses(evaluations: list[Evaluation], path: Path) -> None:
     ours, *others = evaluations
     lines = []
     for item_id, transcript in ours.transcripts.items():
-        against = {"against": other.transcripts[item_id].hypothesis for other in others}
-        lines.append(json_line(asdict(transcript) | against) + "\n")
+        values = asdict(transcript)
+        if others:
+            values["against"] = others[0].transcripts[item_id].hypothesis
+        lines.append(json_line(values) + "\n")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_write(path) as temporary:

@@ -12,9 +12,10 @@ from ds_train.errors import UserError
 from ds_train.log import log, quietly
 from ds_train.metrics.memory import size
 
-_HOW_TO_LOAD_WEIGHTS = (
-    f'import torch\n\nweights = torch.load("{NEWEST}")["state_dict"]  # for your own module\'s load_state_dict'
-)
+_HOW_TO_LOAD_WEIGHTS = f"""\
+import torch
+
+weights = torch.load("{NEWEST}")["state_dict"]  # for your own module's load_state_dict"""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -133,7 +133,5 @@ class FunasrBackend(Backend):
         else:
             exported = exporting.write(recipe, tensors, folder, self.window_seconds(output_dir))
         if merges:
-            return replace(
-                exported, checks=[*exported.checks, "each merged layer gives the outputs that it gave before"]
-            )
+            return replace(exported, checks=[*exported.checks, "merging LoRA changed no layer's outputs"])
         return exported

@@ -78,11 +78,9 @@ def _require_features_of_the_runtime(parts: ModelParts) -> None:
 
 def _assets(parts: ModelParts) -> dict[str, str | Path]:
     frontend = parts.frontend
+    features = {key: getattr(frontend, key) for key in _FRONTEND_KEYS}
     # Given a predictor_bias, funasr_onnx takes a word for the end token where that is missing. Torch keeps the word.
-    config: dict[str, Any] = {
-        "model_conf": {},
-        "frontend_conf": {key: getattr(frontend, key) for key in _FRONTEND_KEYS},
-    }
+    config: dict[str, Any] = {"model_conf": {}, "frontend_conf": features}
     assets: dict[str, str | Path] = {"am.mvn": _normalization(frontend)}
 
     pieces = getattr(parts.tokenizer, "bpemodel", None)

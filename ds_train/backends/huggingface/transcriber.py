@@ -39,7 +39,7 @@ class WhisperTranscriber:
             dataset, row = corpus.find(item_id)
             with suppress(BadUtterance):
                 by_language[dataset.language(row)][item_id] = dataset.samples(row)
-        texts = {}
+        texts: dict[int, str] = {}
         for language, clips in by_language.items():
             texts |= self._transcribe(clips, language)
         return texts
