@@ -30,7 +30,10 @@ def kaldi_table(path):
 def accented_rows(corpus, speakers):
     paths, texts, speaker_of = (kaldi_table(corpus / "train" / name) for name in ("wav.scp", "text", "utt2spk"))
     keys = sorted(key for key, speaker in speaker_of.items() if speaker in speakers)
-    return [{"key": key, "source": str(corpus / paths[key]), "target": texts[key].lower()} for key in keys]
+    return [
+        {"key": key, "source": str(corpus / paths[key]), "target": texts[key].lower(), "speaker": speaker_of[key]}
+        for key in keys
+    ]
 
 
 def general_rows(corpus):

@@ -101,6 +101,13 @@ def stock_decode(sources, batch_size=1, **options):
     return [result["text"] for result in results], model.model.state_dict()
 
 
+def follow_readme(folder, source):
+    """Runs an export's lines of Python, as a user would who has put their own file's name in."""
+    code = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    os.chdir(folder)
+    exec(code.replace("speech.wav", source), {})
+
+
 class SignalAt(ds_train.Hook):
     """Sends this rank a signal as a step begins."""
 
@@ -114,6 +121,24 @@ class SignalAt(ds_train.Hook):
             while any(run.output_dir.glob(".staging-*")):  # so that the test knows which save stands
                 time.sleep(0.01)
             os.kill(os.getpid(), self.number)
+
+
+class PauseAt(ds_train.Hook):
+    """Holds the run, once it has taken so many steps, until the test ends it."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def before_step(self, run):
+        if run.progress.step == self.step:
+            print("paused", flush=True)
+            time.sleep(240)
+
+
+class FailAt(SignalAt):
+    def before_step(self, run):
+        if run.progress.step + 1 == self.step and ds_train.distributed.rank() == self.rank:
+            raise RuntimeError("the disk is on fire")
 
 
 def hook(kind, **arguments):

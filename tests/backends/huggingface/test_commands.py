@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from ds_train.speech.error_rates import words
 from tests.support import tiny_whisper
 from tests.support.marks import matrix
 from tests.support.processes import TIMEOUT, cli, command_line, run
-from tests.support.runs import assert_close, json_lines, metrics, weights, write_lines
+from tests.support.runs import assert_close, follow_readme, json_lines, ledger, metrics, weights, write_lines
 from tests.support.tiny_whisper import MAX_LABELS, WITHOUT_DECODING, tune
 
 LEARNS = ("++optim_conf.lr=0.01", "++train_conf.max_epoch=2")
@@ -57,6 +58,19 @@ def test_error_rates_are_those_of_stock_decoding(tmp_path, corpus, tuned, export
     newest = ["".join(words(text)) for text in run(tiny_whisper.transcribe, tuned, manifest).value]
     expected = 100 * jiwer.cer([row["target"] for row in json_lines(manifest)], newest)
     assert metrics(tuned, "val")[-1]["cer"] == pytest.approx(expected)
+
+
+def test_transcribe_and_the_readme_of_the_export_give_what_stock_decoding_does(corpus, tuned, exported):
+    sources = [row["source"] for row in json_lines(corpus / "val.jsonl")]
+    expected = run(tiny_whisper.transcribe, exported, corpus / "val.jsonl").value
+    printed = cli("transcribe", tuned, *sources, "--json").ok().output
+    assert [json.loads(line)["text"] for line in printed.splitlines() if line.startswith("{")] == expected
+    assert f"base model:     {ledger(tuned)['provenance']['base']}\n" in (exported / "README.md").read_text()
+    assert re.search(r"'text': '.+'", run(follow_readme, exported, sources[0]).ok().output)
+
+
+def test_onnx_is_refused_by_name(tmp_path, tuned):
+    cli("export", tuned, tmp_path / "onnx", "--format", "onnx").refused("this model is Whisper")
 
 
 def test_a_tuned_model_is_tuned_again_in_its_language(tmp_path, corpus, tuned):
