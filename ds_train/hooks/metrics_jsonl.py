@@ -9,7 +9,7 @@ from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, StepReport, ValidationReport
 from ds_train.log import log
 from ds_train.metrics.meters import SmoothedValue
-from ds_train.report.runs import MEAN_SUFFIX
+from ds_train.report.runs import INTERVAL_MEAN
 from ds_train.text import json_line, read_json_objects
 
 
@@ -46,7 +46,7 @@ class MetricsJsonl(Hook):
             if name in report.slice_stats:
                 values[f"{name}_avg_slice"] = report.slice_stats[name]
         for name, (total, steps) in self._sums.items():
-            values[f"{name}{MEAN_SUFFIX}"] = total / steps
+            values[INTERVAL_MEAN.format(name)] = total / steps
         if report.loss_scale != 1:
             values["loss_scale"] = report.loss_scale
         values["lr"] = report.lr

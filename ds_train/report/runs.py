@@ -15,7 +15,7 @@ from ds_train.redaction import redacted
 from ds_train.report.examples import Examples, read_examples
 from ds_train.text import read_json_objects
 
-MEAN_SUFFIX = "_avg_interval"  # in metrics.jsonl: a stat's mean over the steps since the last record
+INTERVAL_MEAN = "{}_avg_interval"  # in metrics.jsonl: a stat's mean over the steps since the last record
 
 _MAX_EXAMPLES = 20
 _MAX_SETTING_LENGTH = 200  # a setting can be a whole token list
@@ -63,7 +63,7 @@ class RunRecord:
         points = []
         for row in self.metrics:
             is_wanted = row.get("kind") == kind and row.get("set") == set_name
-            value = row.get(stat + MEAN_SUFFIX, row.get(stat))  # earlier releases recorded only the one step's
+            value = row.get(INTERVAL_MEAN.format(stat), row.get(stat))  # earlier releases recorded only the one step's
             if is_wanted and value is not None:
                 points.append((row["step"], value))
         return points

@@ -160,7 +160,7 @@ def test_harmful_tuning_is_said_plainly_and_the_report_shows_both_runs(tmp_path,
     cli("report", trained, tmp_path / "tuned", "-o", tmp_path / "both.html").ok()
     page = (tmp_path / "both.html").read_text()
     charts = dict(re.findall(r'alt="(.*?)" src="data:image/svg\+xml;base64,(.*?)"', page))
-    assert [title.split()[0] for title in charts] == ["Loss", "Character", "Word", "Accuracy", "Learning", "Throughput"]
+    assert [title.split()[0] for title in charts] == ["Loss", "Word", "Character", "Accuracy", "Learning", "Throughput"]
     assert "tuned: general" in base64.b64decode(charts["Loss"]).decode()
     differing = page.split("Settings that differ")[1].split("<h2>")[0]
     assert "<td>scheduler_conf.warmup_steps</td><td>10</td><td>5</td>" in differing

@@ -220,9 +220,14 @@ def test_average_takes_the_best_or_the_last(root, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "expected"), [([], "model.pt.avg2"), (["--checkpoint", "model.pt.ep1"], "model.pt.ep1")]
+    ("flags", "expected"),
+    [
+        ([], "model.pt.best"),  # the average is as accurate, but has a higher loss
+        (["--checkpoint", "model.pt.avg2"], "model.pt.avg2"),
+        (["--checkpoint", "model.pt.ep1"], "model.pt.ep1"),
+    ],
 )
-def test_export_writes_the_average_or_the_named_checkpoint(trained, tmp_path, flags, expected):
+def test_export_writes_the_advised_or_the_named_checkpoint(trained, tmp_path, flags, expected):
     cli("export", trained, tmp_path / "export", *flags).ok()
     weights, _ = run(tones.load_with_funasr, tmp_path / "export").value
     assert_identical(weights, weights_in(trained / expected))

@@ -15,7 +15,7 @@ def errors(counts, lengths):
     ]
 
 
-@pytest.mark.parametrize(("size", "gain"), [(30, 0.0), (200, 0.05), (200, -0.05)])
+@pytest.mark.parametrize(("size", "gain"), [(40, 0.0), (200, 0.05), (200, -0.05)])
 def test_it_agrees_with_scipys_paired_bootstrap(size, gain):
     random = np.random.default_rng(size)
     lengths = random.integers(2, 40, size)
@@ -30,6 +30,7 @@ def test_it_agrees_with_scipys_paired_bootstrap(size, gain):
     found = difference(errors(ours, lengths), errors(theirs, lengths))
     assert (found.low, found.high) == pytest.approx((low, high), abs=0.03 * (high - low))
     assert found.points == pytest.approx(points(ours, theirs, lengths, 0))
+    assert (low < 0 < high) == (gain == 0)
     assert found.verdict == {0: "too close to call", 0.05: "better", -0.05: "worse"}[gain]
     assert difference(errors(ours, lengths), errors(theirs, lengths)) == found
 

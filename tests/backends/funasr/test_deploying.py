@@ -72,7 +72,7 @@ def test_funasr_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corp
     ("name", "model", "overrides"),
     [
         ("sensevoice", "SenseVoiceSmall", ()),
-        matrix("paraformer_lora", "Paraformer", ("++optim_conf.lr=0.1", "++scheduler_conf.warmup_steps=1")),
+        matrix("paraformer_lora", "Paraformer", ("++optim_conf.lr=0.01", "++scheduler_conf.warmup_steps=1")),
         matrix("paraformer", "Paraformer", ("++model_conf.predictor_bias=0", "++frontend_conf.lfr_n=3")),
     ],
 )

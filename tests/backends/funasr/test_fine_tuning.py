@@ -177,7 +177,7 @@ def test_an_export_and_a_moved_folder_decode_once_all_that_they_came_from_is_gon
         "++frontend_conf.dither=0",
     )
     cli(*tune(corpus, home / "parent", home / "out", *assets)).ok()
-    cli("export", home / "out", home / "export").ok()
+    cli("export", home / "out", home / "export", "--checkpoint", "model.pt.avg2").ok()
     cli("export", home / "out", home / "export").refused("not an empty folder")
     cli("export", home / "out", home / "other", "--checkpoint", "model.pt.ep9").refused("model.pt.ep9", "model.pt.best")
     sources = [line["source"] for line in json_lines(corpus / "val.jsonl")]
@@ -194,7 +194,14 @@ def test_an_export_and_a_moved_folder_decode_once_all_that_they_came_from_is_gon
         assert_close(moved_state, state)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
     files = list((tmp_path / "export").iterdir())
-    assert {path.name for path in files} == {"model.pt", "config.yaml", "configuration.json", "tokens.txt", "am.mvn"}
+    assert {path.name for path in files} == {
+        "model.pt",
+        "config.yaml",
+        "configuration.json",
+        "tokens.txt",
+        "am.mvn",
+        "README.md",
+    }
     assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in files)
     assert (tmp_path / "export/model.pt").stat().st_size < 1.2 * sum(4 * tensor.numel() for tensor in state.values())
 

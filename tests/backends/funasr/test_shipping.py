@@ -49,7 +49,7 @@ def test_what_a_recipe_merely_mentions_is_not_copied(tmp_path, families):
     assert not holds(tmp_path / "out", PRIVATE)
     assert not holds(tmp_path / "export", str(tmp_path))
     for_llm = {f"llm/{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")}
-    assert names_in(tmp_path / "export") == {"model.pt", "config.yaml", "configuration.json", *for_llm}
+    assert names_in(tmp_path / "export") == {"model.pt", "config.yaml", "configuration.json", "README.md", *for_llm}
 
 
 OWN_CODE = {

@@ -36,7 +36,7 @@ def tuned(tmp_path_factory, whisper, corpus):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, tuned):
     folder = tmp_path_factory.mktemp("export")
-    assert "checked that it loads" in cli("export", tuned, folder).ok().output
+    assert "checked that it loads" in cli("export", tuned, folder, "--checkpoint", "model.pt.avg2").ok().output
     return folder
 
 
@@ -63,7 +63,7 @@ def test_error_rates_are_those_of_stock_decoding(tmp_path, corpus, tuned, export
 def test_transcribe_and_the_readme_of_the_export_give_what_stock_decoding_does(corpus, tuned, exported):
     sources = [row["source"] for row in json_lines(corpus / "val.jsonl")]
     expected = run(tiny_whisper.transcribe, exported, corpus / "val.jsonl").value
-    printed = cli("transcribe", tuned, *sources, "--json").ok().output
+    printed = cli("transcribe", tuned / "model.pt.avg2", *sources, "--json").ok().output
     assert [json.loads(line)["text"] for line in printed.splitlines() if line.startswith("{")] == expected
     assert f"base model:     {ledger(tuned)['provenance']['base']}\n" in (exported / "README.md").read_text()
     assert re.search(r"'text': '.+'", run(follow_readme, exported, sources[0]).ok().output)
