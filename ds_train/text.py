@@ -63,6 +63,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], redacted(text))
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 epoch" and "1,200 steps"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def json_line(value: object) -> str:
     """Without secrets. Every script stays readable, but what would steer a terminal, or is not UTF-8, is escaped."""
     line = json.dumps(redacted(value), ensure_ascii=False)

@@ -12,6 +12,7 @@ from ds_train.model.memory import FP32_BYTES, estimate_state
 from ds_train.model.parameters import count_parameters, count_trained_parameters
 from ds_train.model.precision import Precision
 from ds_train.startup.job import Job
+from ds_train.text import counted
 
 _OTHER_WEIGHT_FILES = 6  # model.pt, the best and the average, and the three files of a save in the making
 _SHARDED_TENSORS_PER_PARAMETER = 3  # the master, and Adam's two moments
@@ -28,13 +29,13 @@ def check_disk(job: Job) -> Iterator[str]:
     free = _free_bytes(output_dir)
     earlier_files = [*output_dir.glob(f"{NEWEST}*"), *output_dir.glob(f"{SHARDS}/*/*")]
     already_used = sum(path.stat().st_size for path in earlier_files)
-    log.info(f"disk: up to {size(needed)} needed for {kept} checkpoints, {size(free)} free")
+    log.info(f"disk: up to {size(needed)} needed for {counted(kept, 'checkpoint')}, {size(free)} free")
     if needed > free + already_used:
         yield f"the checkpoints need {size(needed)}, and {size(free)} are free. Lower train_conf.keep_nbest_models."
 
 
 def print_memory(job: Job, precision: Precision) -> None:
-    log.info("memory per rank for weights, gradients and Adam's state; activations come on top:")
+    log.info("memory per rank for weights, gradients and Adam's state, without activations:")
     for stage in range(4):
         cells = []
         for ranks in (1, 2, 8):

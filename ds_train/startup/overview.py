@@ -23,6 +23,7 @@ from ds_train.model.emulation import is_emulated
 from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision
 from ds_train.startup.job import Job
+from ds_train.text import counted
 
 _LONGEST_REPLAY = 100_000  # steps of the scheduler
 _THREADS_OF_A_CORE = 2
@@ -77,7 +78,7 @@ def _describe_model(model: nn.Module) -> str:
     text = f"{type(model).__name__}, {_short_count(count_parameters(model))} parameters"
     frozen_sizes = [parameter.numel() for parameter in model.parameters() if not parameter.requires_grad]
     if frozen_sizes:
-        text += f"; {len(frozen_sizes)} tensors frozen, with {_short_count(sum(frozen_sizes))} of them"
+        text += f"; {counted(len(frozen_sizes), 'tensor')} frozen, with {_short_count(sum(frozen_sizes))} of them"
     return text
 
 
@@ -123,11 +124,11 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
 
 
 def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:
-    text = f"{steps_per_epoch:,} steps per epoch"
+    text = f"{counted(steps_per_epoch, 'step')} per epoch"
     total_steps = settings.total_steps(steps_per_epoch)
     if total_steps == settings.max_steps:
         return f"{text}, {total_steps:,} steps in all"
-    return f"{text}, {settings.epoch_limit} epochs"
+    return f"{text}, {counted(settings.epoch_limit, 'epoch')}"
 
 
 def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
