@@ -107,6 +107,7 @@ class Provenance(Record):
     """What a run started from and was trained on. An export's README says it, so it holds no path."""
 
     base: str | None = None  # a hub name, or the name of a folder or a file; None for random weights
+    base_window_seconds: float | None = None  # the longest piece of audio that a base in a model folder takes
     utterances: int = 0
     hours: float = 0.0
     longest_seconds: float = 0.0
@@ -147,7 +148,9 @@ class Ledger(Record):
     def with_provenance(self, provenance: Provenance | None) -> "Ledger":
         """A resumed run may have other data, but it keeps the base that it began with."""
         if provenance and self.provenance:
-            provenance = provenance.model_copy(update={"base": self.provenance.base})
+            provenance = provenance.model_copy(
+                update=self.provenance.model_dump(include={"base", "base_window_seconds"})
+            )
         return self.updated(provenance=provenance)
 
     def badness(self, scores: Scores, metric: str | None = None) -> float:

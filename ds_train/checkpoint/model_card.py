@@ -1,6 +1,7 @@
 """The README.md of an export: what the model is, how it scored, and how to load it. It names no path."""
 
 import textwrap
+from pathlib import Path
 
 from ds_train import terminal
 from ds_train.checkpoint import summary
@@ -9,11 +10,12 @@ from ds_train.checkpoint.ledger import Ledger, Provenance
 from ds_train.text import printable
 
 NAME = "README.md"
+_ABOUT_SCORES = "On the validation data, by which the run ranks its checkpoints. New data may score worse."
 
 
 def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
     """Names come from users, so they stand in indented blocks, where Markdown reads no markup."""
-    facts = [*_provenance(ledger.provenance), f"weights:        {checkpoint}"]
+    facts = [*_provenance(ledger.provenance), f"weights:        {Path(checkpoint).name}"]
     if checkpoint == BLEND and ledger.blend:
         facts.append(f"tuned share:    {ledger.blend.share:.0%}, and the rest is of the base model")
     sections = ["# A model trained with ds-train", _block(facts)]
@@ -22,7 +24,7 @@ def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
     if rows["this model"]:
         cells = [list(map(_one_line, row)) for row in summary.table(rows, ledger.ranked_by)]
         table = terminal.table(cells).splitlines()
-        sections += ["## Scores", "On the run's validation data, which also chose these weights:", _block(table)]
+        sections += ["## Scores", _ABOUT_SCORES, _block(table)]
 
     sections += ["## Loading it", "In this folder:", f"```python\n{how_to_load}\n```"]
     return "\n\n".join(sections) + "\n"
@@ -31,9 +33,10 @@ def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
 def _provenance(provenance: Provenance | None) -> list[str]:
     if provenance is None:
         return ["base model and training data: not recorded"]
+    hours = f"{provenance.hours:,.2f}" if provenance.hours >= 0.01 else "under 0.01"
     return [
         f"base model:     {provenance.base or 'none; it was trained from random weights'}",
-        f"training data:  {provenance.hours:,.2f} hours, in {provenance.utterances:,} utterances",
+        f"training data:  {hours} hours, in {provenance.utterances:,} utterances",
     ]
 
 

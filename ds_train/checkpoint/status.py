@@ -1,9 +1,10 @@
-"""How a run is getting on: what it notes in its folder, and what another process can tell from that.
+"""How a run is getting on: what it notes for `ds-train status`, which reads that through `liveness`.
 
 It does not import torch, so `ds-train status` answers at once.
 """
 
-import errno
+import fcntl
+import hashlib
 import os
 import socket
 import time
@@ -14,15 +15,14 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from ds_train.checkpoint.folder import LOCK, REPORT, TRAINING_BYTE, RunFolder, has_ledger
-from ds_train.checkpoint.ledger import Ledger, Record
+from ds_train.checkpoint.folder import has_ledger
+from ds_train.checkpoint.ledger import Record
 from ds_train.errors import RunError, UserError, one_line
 from ds_train.text import printable
+from ds_train.user_cache import cache_folder, remove_unused
 
 _STATUS = ".status.json"
 _FAILURE = ".failure"  # any rank may write it, since rank 0 cannot learn another's error
-_SILENT_SECONDS = 60  # after this, a run whose lock cannot be seen counts as dead
-_KILLED = "it was killed, or its machine went down. Lack of memory and a job's time limit are the usual causes"
 
 State = Literal["running", "stopped", "failed", "finished"]
 
@@ -32,7 +32,7 @@ class Status(Record):
 
     state: State = "running"
     error: str | None = None
-    activity: str | None = None  # "training" or "validating"
+    activity: str | None = None  # "starting", "training" or "validating"
     epoch: int | None = None  # counted from 1
     max_epoch: int | None = None
     step: int = 0
@@ -53,17 +53,59 @@ class Status(Record):
 
 def write(folder: Path, status: Status) -> None:
     """Not forced to the disk, and no reason to stop a run if it fails."""
-    stamped = status.updated_with(host=socket.gethostname(), pid=os.getpid(), updated=time.time())
     temporary = folder / f"{_STATUS}.partial"
     with suppress(OSError):
-        temporary.write_text(stamped.model_dump_json(), encoding="utf-8")
+        temporary.write_text(_stamped(status), encoding="utf-8")
         temporary.replace(folder / _STATUS)
+
+
+def _stamped(status: Status) -> str:
+    return status.updated_with(host=socket.gethostname(), pid=os.getpid(), updated=time.time()).model_dump_json()
 
 
 def as_written(folder: Path) -> Status | None:
     """The run's own last word. Earlier releases wrote none."""
+    return read(folder / _STATUS)
+
+
+def read(path: Path) -> Status | None:
     with suppress(OSError, ValidationError):
-        return Status.model_validate_json((folder / _STATUS).read_bytes())
+        return Status.model_validate_json(path.read_bytes())
+    return None
+
+
+def start_note(folder: Path) -> Path:
+    """It is in the user's cache, since a command that may yet be refused writes nothing in its output folder."""
+    digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()
+    return cache_folder() / f"start-{digest[:32]}.json"
+
+
+@contextmanager
+def noting_the_start(folder: Path) -> Iterator[None]:
+    """For the time until the run has its folder. The note is locked meanwhile, and stays only if the start fails."""
+    remove_unused("start-*.json")
+    path = start_note(folder)
+    with path.open("a", encoding="utf-8") as note:
+
+        def rewrite(status: Status) -> None:
+            with suppress(OSError):
+                note.truncate(0)
+                os.write(note.fileno(), _stamped(status).encode())
+
+        with suppress(OSError):  # another start has it, or the file system has no locks
+            fcntl.lockf(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        rewrite(Status(activity="starting"))
+        try:
+            yield
+        except Exception as error:
+            rewrite(Status().ended("failed", printable(describe(error))))
+            raise
+        path.unlink(missing_ok=True)
+
+
+def failure(folder: Path) -> str | None:
+    with suppress(OSError):
+        return (folder / _FAILURE).read_text(encoding="utf-8", errors="replace")
     return None
 
 
@@ -100,47 +142,3 @@ def note_already_finished(folder: Path) -> None:
     written = as_written(folder)
     if written and written.state != "finished":
         write(folder, written.ended("finished"))
-
-
-def find_out(folder: RunFolder) -> Status:
-    """Never call this in the run's own process: closing the lock's file there would let the lock go."""
-    is_locked = _is_locked_for_training(folder.path)
-    written = as_written(folder.path)  # read after the lock, or a run that has just ended would seem killed
-    status = written or _from_the_ledger(folder.path, folder.ledger)
-    if is_locked:
-        return status.updated_with(state="running")
-
-    with suppress(OSError):
-        return status.ended("failed", (folder.path / _FAILURE).read_text(encoding="utf-8", errors="replace"))
-    if written is None:
-        RunFolder.existing(folder.path)
-    if status.state != "running":
-        return status
-
-    lock_may_be_unseen = is_locked is None or status.host != socket.gethostname()
-    if lock_may_be_unseen and time.time() - (status.updated or 0) < _SILENT_SECONDS:
-        return status
-    return status.ended("failed", _KILLED)
-
-
-def _is_locked_for_training(folder: Path) -> bool | None:
-    """None on a file system without locks. The test takes no lock itself, so it cannot get in a run's way."""
-    try:
-        with (folder / LOCK).open("rb") as lock:
-            lock.seek(TRAINING_BYTE)
-            try:
-                os.lockf(lock.fileno(), os.F_TEST, 1)
-            except OSError as error:
-                return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
-    except OSError:
-        return None
-    return False
-
-
-def _from_the_ledger(folder: Path, ledger: Ledger) -> Status:
-    """Earlier releases scored the average, and wrote the report, only at the end."""
-    status = Status(step=ledger.resume[0].step if ledger.resume else 0)
-    has_scored_average = ledger.average is not None and bool(ledger.average.scores)
-    if has_scored_average or (folder / REPORT).is_file():
-        return status.ended("finished")
-    return status.ended("stopped")

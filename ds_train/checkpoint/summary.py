@@ -45,6 +45,8 @@ def scores_of(ledger: Ledger, name: str) -> Scores:
 def is_newest(ledger: Ledger, name: str) -> bool:
     """Whether that file has the weights of model.pt."""
     newest = ledger.checkpoints[-1]
+    if ledger.average and name == ledger.average.name:
+        return ledger.average.sources == (newest.name,)
     return name in (NEWEST, newest.name) or (name == BEST and ledger.best is newest)
 
 

@@ -77,6 +77,18 @@ def require_equal(loaded: Weights, saved: Weights) -> None:
             raise UserError(f"the export does not load as it was saved: {name} differs. Nothing was written.")
 
 
+def require_fit(model: torch.nn.Module, weights: Weights) -> None:
+    """For a weight file that the user has named, which may be another model's."""
+    parameters = dict(model.named_parameters())
+    missing = [name for name in parameters if name not in weights]
+    if missing:
+        raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
+    for name, parameter in parameters.items():
+        if weights[name].shape != parameter.shape:
+            shapes = f"{list(weights[name].shape)} there, and {list(parameter.shape)} in the model"
+            raise UserError(f"the weights are of another model: {name} is {shapes}")
+
+
 def has_lora(weights: Weights) -> bool:
     return any(".lora_A" in name for name in weights)
 

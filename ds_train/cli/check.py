@@ -2,13 +2,14 @@
 
 import argparse
 
-from ds_train.cli.train import read_recipe_and_start
+from ds_train.cli.train import read_recipe, start
 from ds_train.errors import UserError
 from ds_train.log import log
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipe = read_recipe_and_start(arguments)
+    recipe, mistake = read_recipe(arguments)
+    start(recipe, mistake)
     # These import DeepSpeed, which has to wait until the recipe has chosen the device.
     from ds_train.speech.audit import check_data
     from ds_train.startup.estimates import check_disk, print_memory

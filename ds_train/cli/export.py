@@ -19,18 +19,23 @@ weights = torch.load("{NEWEST}")["state_dict"]  # for your own module's load_sta
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = RunFolder.existing(arguments.output_dir)
+    path = arguments.output_dir
+    checkpoint = arguments.checkpoint
+    if path.is_file() and path.name.startswith(NEWEST) and not checkpoint:  # as the closing summary prints it
+        checkpoint = path.name
+        path = path.parent
+    folder = RunFolder.existing(path)
     destination = arguments.dest.resolve()
     if destination.exists() and not _is_empty_folder(destination):
         raise UserError(f"{arguments.dest} exists and is not an empty folder")
 
     advised, _ = summary.recommended(folder.ledger)
-    name = arguments.checkpoint or advised or BEST
+    name = checkpoint or advised or BEST
     checks = _export(folder, name, destination, arguments)
 
     contents = sorted(path.name for path in destination.iterdir())
     total_bytes = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
-    checked = "".join(f", and checked that {check}" for check in checks)
+    checked = f", and checked that {' and that '.join(checks)}" if checks else ""
     log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)}){checked}")
     log.info(f"it holds: {', '.join(contents)}")
     if name == BLEND and folder.ledger.blend:
@@ -65,7 +70,7 @@ def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse
             exported = Exported(_HOW_TO_LOAD_WEIGHTS, checks=["it loads"])
         else:
             exported = backend.export(folder.path, weights, temporary, options)
-        card = model_card.text(folder.ledger, Path(name).name, exported.how_to_load)
+        card = model_card.text(folder.ledger, name, exported.how_to_load)
         (temporary / model_card.NAME).write_text(card, encoding="utf-8")
         files.flush_tree(temporary)
     return exported.checks

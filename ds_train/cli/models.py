@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ds_train import backends
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
+from ds_train.checkpoint.weights import require_fit
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
@@ -112,8 +113,6 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
 
     transcriber = model.as_transcriber(runtime.device(), batch_size or settings.train_conf.decode_batch_size)
     weights = backend.read_weights(named.folder, named.weight_file)
+    require_fit(model.module, weights)
     transcriber.load(weights.items())
-    missing = [name for name, _ in model.module.named_parameters() if name not in weights]
-    if missing:
-        raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
     return LoadedModel(model, settings, SpeechDecoder(transcriber, settings.seed))

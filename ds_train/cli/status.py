@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.checkpoint.status import Status, find_out
+from ds_train.checkpoint.liveness import find_out
+from ds_train.checkpoint.status import Status
 from ds_train.log import log, log_table
 from ds_train.terminal import clock
 from ds_train.text import json_line

@@ -1,42 +1,60 @@
-"""`ds-train train`."""
+"""`ds-train train`. torch is imported late, so that `ds-train status` knows of the run from its first second."""
 
 import argparse
+from contextlib import ExitStack
+from pathlib import Path
 
-from ds_train import distributed, placement
+from ds_train import placement
+from ds_train.checkpoint import status
 from ds_train.config.recipe import Recipe, load_recipe
+from ds_train.config.settings import DEFAULT_OUTPUT_DIR
 from ds_train.errors import UserError
 from ds_train.signals import exit_status
-from ds_train.startup.process import start_process
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipe = read_recipe_and_start(arguments)
-    # These import DeepSpeed, which has to wait until the recipe has chosen the device.
-    from ds_train.startup.from_recipe import job_from_recipe
-    from ds_train.startup.sequence import open_trainer
+    recipe, mistake = read_recipe(arguments)
+    with ExitStack() as training:
+        with ExitStack() as starting:
+            if placement.rank() == 0 and not mistake:
+                starting.enter_context(status.noting_the_start(_output_dir(recipe)))
+            start(recipe, mistake)
+            # These import DeepSpeed, which has to wait until the recipe has chosen the device.
+            from ds_train.startup.from_recipe import job_from_recipe
+            from ds_train.startup.sequence import open_trainer
 
-    job, _ = job_from_recipe(recipe, arguments.deepspeed_config)
-    with open_trainer(job) as trainer:
+            job, _ = job_from_recipe(recipe, arguments.deepspeed_config)
+            trainer = training.enter_context(open_trainer(job))
         result = trainer.fit()
     if result.signal:
         return exit_status(result.signal)
     return 0
 
 
-def read_recipe_and_start(arguments: argparse.Namespace) -> Recipe:
+def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None]:
     """On several ranks, a mistake in the recipe waits for the process group, so that it is printed once."""
-    recipe: Recipe = {}
-    mistake = None
     try:
-        recipe = load_recipe(arguments.config_path, arguments.config_name, arguments.overrides)
-    except UserError as error:
+        return load_recipe(arguments.config_path, arguments.config_name, arguments.overrides), None
+    except UserError as mistake:
         if placement.discover().world_size == 1:
             raise
-        mistake = error
+        return {}, mistake
+
+
+def start(recipe: Recipe, mistake: UserError | None) -> None:
+    from ds_train import distributed
+    from ds_train.startup.process import start_process
 
     device = str(recipe.get("device") or "")
     start_process(keep_freed_memory=True, device=device, dist_backend=recipe.get("backend"))
     with distributed.together():
         if mistake:
             raise mistake
-    return recipe
+
+
+def _output_dir(recipe: Recipe) -> Path:
+    """The recipe has not been checked yet. FunASR's script for Whisper names the folder in `train_conf`."""
+    for section in (recipe, recipe.get("train_conf")):
+        if isinstance(section, dict) and section.get("output_dir"):
+            return Path(str(section["output_dir"]))
+    return DEFAULT_OUTPUT_DIR

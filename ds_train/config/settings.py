@@ -18,6 +18,7 @@ from ds_train.config.field_types import (
 )
 
 # The stats that mean the same for every model, and whether more of each is better.
+DEFAULT_OUTPUT_DIR = Path("exp")
 USUAL_STATS = {"acc": True, "loss": False, "cer": False, "wer": False}
 
 _Decibels = Annotated[float, Field(ge=-100, le=200)]
@@ -285,7 +286,7 @@ class DataSettings(Section):
 class Settings(Section):
     """Top level"""
 
-    output_dir: Path = Field(default=Path("exp"), description="The output folder.")
+    output_dir: Path = Field(default=DEFAULT_OUTPUT_DIR, description="The output folder.")
     seed: int = Field(
         default=0, ge=0, description="Seeds the initial weights, the batch plan and each batch's randomness."
     )

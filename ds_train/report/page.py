@@ -33,6 +33,7 @@ dl { display: grid; grid-template-columns: 6em 1fr; gap: 0 1em; margin: 0; paddi
      border-bottom: 1px solid #eaeef2 }
 dd { margin: 0; overflow-wrap: anywhere }
 mark { background: #ffd8d3; color: #82071e; border-radius: 3px; padding: 0 2px } del { color: #b42318 }
+@media (max-width: 500px) { table { font-size: 13px } th, td { padding-right: .6em } }
 """
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint import status
+from ds_train.checkpoint import liveness
 from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data import bad_data
@@ -54,8 +54,7 @@ class RunRecord:
         if any(entry.step > last_step and entry.scores for entry in run.ledger.checkpoints):
             warn_once(f"{folder / METRICS} is missing or cut short, so the curves end early")
 
-        written = status.as_written(folder)
-        is_unfinished = written is not None and written.state != "finished"
+        is_unfinished = liveness.last_known(run).state != "finished"
         return cls(label, run.ledger, metrics, settings, left_out, examples, read_examples(folder), is_unfinished)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:

@@ -74,6 +74,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         announce("reading the data")
         data = _open_data(model, settings)
         assets = model.assets(settings.output_dir)
+        base_window = backend.window_seconds(Path(recipe["model_path"])) if recipe.get("model_path") else None
     if engine_config.stage == 3:
         hollow.take_loose_tensors_from_rank_0(model.module)
 
@@ -96,7 +97,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         read_start=read_start,
         vocabulary=model.vocabulary_fingerprint(),
         origins=origins,
-        provenance=provenance_of(as_given, settings, data.training, origins),
+        provenance=provenance_of(as_given, settings, data.training, origins, base_window),
         began=began,
     )
     return job, model

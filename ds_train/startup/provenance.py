@@ -15,11 +15,19 @@ from ds_train.speech.audio import FRAMES_PER_SECOND
 from ds_train.speech.dataset import SpeechDataset
 
 
-def provenance_of(recipe: Recipe, settings: Settings, training: Corpus[SpeechDataset], origins: Origins) -> Provenance:
+def provenance_of(
+    recipe: Recipe, settings: Settings, training: Corpus[SpeechDataset], origins: Origins, base_window: float | None
+) -> Provenance:
     """The recipe is the user's own, in which `model` may still be a hub name."""
     lengths = np.concatenate([dataset.index.audio_len for dataset in training.datasets])[training.usable_ids()]
+    base = None
+    if origins.starts_trained or _names_other_weights(settings):
+        base = _base_name(recipe)
+    elif origins.sources:
+        base = "pretrained parts, such as an encoder or an LLM"
     return Provenance(
-        base=_base_name(recipe) if origins.starts_trained or _names_other_weights(settings) else None,
+        base=base,
+        base_window_seconds=base_window,
         utterances=len(lengths),
         hours=hours(lengths),
         longest_seconds=float(lengths.max(initial=0)) / FRAMES_PER_SECOND,
@@ -41,5 +49,13 @@ def _base_name(recipe: Recipe) -> str:
         return weights.name
     folder = Path(recipe["model"]).expanduser()
     if folder.is_dir():
-        return folder.resolve().name
+        return _name_of(folder.resolve())
     return recipe["model"]
+
+
+def _name_of(folder: Path) -> str:
+    """Hugging Face's cache keeps a model in models--OWNER--NAME/snapshots/HASH."""
+    kind, _, name = folder.parent.parent.name.partition("--")
+    if kind == "models" and folder.parent.name == "snapshots":
+        return name.replace("--", "/")
+    return folder.name

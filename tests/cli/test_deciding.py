@@ -143,16 +143,19 @@ def test_a_field_that_no_line_has_is_refused(trained, manifest):
     cli("evaluate", trained, manifest, "--by", "speakr").refused("speakr", "Speaker")
 
 
-@pytest.mark.parametrize("is_exported", [False, matrix(True)])
-def test_transcribe_covers_the_whole_of_a_long_recording(tmp_path, trained, lines, is_exported):
+@pytest.mark.parametrize("is_tuned_again", [False, matrix(True)])
+def test_transcribe_covers_the_whole_of_a_long_recording(tmp_path, trained, lines, manifest, is_tuned_again):
     pause = np.zeros(4000)
     samples = np.concatenate([part for line in lines for part in (soundfile.read(line["source"])[0], pause)])
     samples += np.random.default_rng(0).normal(0, 0.002, len(samples)) * (samples == 0)
     soundfile.write(tmp_path / "long.flac", samples, 16000)
     model = trained
-    if is_exported:
-        model = tmp_path / "export"
-        cli("export", trained, model).ok()
+    if is_tuned_again:
+        model = tmp_path / "tuned"
+        cli("export", trained, tmp_path / "export").ok()
+        settings = (f"++train_data_set_list={manifest}", "++train_conf.max_steps=1", "++optim_conf.lr=1e-7")
+        cli(f"++model={tmp_path}/export", f"++output_dir={model}", *settings).ok()
+        assert "in windows of up to 2 s" in cli("transcribe", model, lines[0]["source"]).ok().output
     (result,) = printed_json("transcribe", model, tmp_path / "long.flac")
     assert result["seconds"] == pytest.approx(len(samples) / 16000, abs=0.001)
     assert result["seconds"] > 60

@@ -5,12 +5,14 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import struct
 import subprocess
 import sys
 import termios
 import threading
+import time
 from contextlib import suppress
 
 import pyte
@@ -18,7 +20,7 @@ import pytest
 
 from ds_train.report.markup import marked
 from ds_train.report.runs import RunRecord
-from tests.support.processes import TIMEOUT, Running, cli, command_line, run, wait_until
+from tests.support.processes import ROOT, TIMEOUT, Running, cli, command_line, run, wait_until
 from tests.support.runs import hook, json_lines, metrics, recipe, write_lines
 
 
@@ -48,6 +50,41 @@ def test_status_tells_a_live_run_from_a_killed_one_and_then_from_a_finished_one(
     cli(*arguments).ok()
     finished = status(tmp_path)
     assert (finished["state"], finished["error"], finished["done"]) == ("finished", None, 1)
+
+
+def start_slowly(*arguments):
+    from ds_train.startup import from_recipe
+
+    def pause(*_):
+        print("paused", flush=True)
+        time.sleep(TIMEOUT)
+
+    from_recipe._open_data = pause
+    command_line(*arguments)
+
+
+def test_status_knows_of_a_run_that_is_starting_or_could_not(tmp_path, corpus):
+    output = tmp_path / "out"
+    cli(*recipe(corpus, output, "++optim=adamm")).refused("adamm")
+    assert status(output)["state"] == "failed"
+    assert "adamm" in status(output)["error"]
+    assert not output.exists()
+
+    for state_once_killed in ("failed", "finished"):  # a start that is cut short leaves an earlier run as it was
+        running = Running(start_slowly, *recipe(corpus, output))
+        running.wait_for("paused")
+        starting = status(output)
+        running.finish(until=lambda _: True)
+        assert (starting["state"], starting["activity"], starting["error"]) == ("running", "starting", None)
+        assert status(output)["state"] == state_once_killed
+        cli(*recipe(corpus, output, "++train_conf.max_steps=1")).ok()
+
+
+def test_a_report_does_not_make_the_stopped_run_of_an_earlier_release_seem_finished(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/promises/stored_runs.tar.gz", tmp_path)
+    cli("report", tmp_path / "recipe").ok()
+    assert status(tmp_path / "recipe")["state"] == "stopped"
+    assert "had not finished" in (tmp_path / "recipe/report.html").read_text()
 
 
 def test_status_of_a_run_that_was_told_to_stop(tmp_path, corpus):

@@ -12,7 +12,7 @@ from funasr import AutoModel
 
 from ds_train import distributed
 from ds_train.backends.base import HOW_TO_LOAD_IN_FUNASR, Exported
-from ds_train.backends.funasr import assets, registry, windows
+from ds_train.backends.funasr import assets, piece_files, registry, windows
 from ds_train.backends.funasr.families import family_of
 from ds_train.checkpoint.folder import NEWEST, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
@@ -23,7 +23,9 @@ from ds_train.log import announce, quietly
 
 def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float) -> Exported:
     family = family_of(registry.look_up("model", recipe["model"]))
-    write_assets(assets.for_export(recipe, family, {windows.KEY: window_seconds}), folder)
+    files = assets.for_export(recipe, family, {windows.KEY: window_seconds})
+    write_assets(files, folder)
+    piece_files.forget_training_paths(recipe, files, folder)
     distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
     announce("loading the export in FunASR")
     require_equal(load_as_users_do(folder).model.state_dict(), tensors)

@@ -11,10 +11,10 @@ from funasr.frontends.wav_frontend import WavFrontend
 from funasr.register import tables
 
 from ds_train.backends.base import Exported
-from ds_train.backends.funasr import registry
+from ds_train.backends.funasr import piece_files, registry
 from ds_train.backends.funasr.model import ModelParts, build_parts
 from ds_train.checkpoint.folder import RECIPE, write_assets
-from ds_train.checkpoint.weights import Weights
+from ds_train.checkpoint.weights import Weights, require_fit
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError
 from ds_train.log import announce
@@ -44,8 +44,12 @@ def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
 
     parts = build_parts(recipe)
     _require_features_of_the_runtime(parts)
-    write_assets(_assets(parts), folder)
-    parts.model.load_state_dict(tensors)
+    _require_a_whole_count(parts)
+    assets = _assets(parts)
+    write_assets(assets, folder)
+    piece_files.forget_training_paths(recipe, assets, folder)
+    require_fit(parts.model, tensors)
+    parts.model.load_state_dict(tensors, strict=False)
     parts.model.train(False)
 
     announce("tracing the model")
@@ -74,6 +78,14 @@ def _require_features_of_the_runtime(parts: ModelParts) -> None:
         setting = f"normalize={parts.options['normalize']}"
     if setting:
         raise UserError(f"funasr_onnx cannot compute this model's features, which depend on {setting}")
+
+
+def _require_a_whole_count(parts: ModelParts) -> None:
+    """Without a tail threshold, torch rounds the number of tokens, and FunASR's graph rounds it down."""
+    if not parts.family.has_tags and not parts.model.get_submodule("predictor").tail_threshold:
+        raise UserError(
+            "FunASR's exporter needs a predictor_conf.tail_threshold above 0, such as the released models' 0.45"
+        )
 
 
 def _assets(parts: ModelParts) -> dict[str, str | Path]:

@@ -14,7 +14,7 @@ from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.data.corpus import Corpus
 from ds_train.errors import UserError
-from ds_train.log import quietly
+from ds_train.log import quietly, warn_once
 from ds_train.model import hollow
 from ds_train.speech.clips import BadUtterance
 
@@ -26,6 +26,7 @@ class FunasrTranscriber:
 
     def __init__(self, parts: ModelParts, device: torch.device, batch_size: int) -> None:
         _require_transcription(parts)
+        _warn_of_unknown_language(parts)
         self.device = device
         self.batch_size = batch_size if _decodes_batches(parts) else 1
         self._model: Any = parts.model
@@ -129,7 +130,16 @@ def _require_transcription(parts: ModelParts) -> None:
         reason = "its recipe has no frontend"
     if reason:
         name = type(parts.model).__name__
-        raise UserError(f"{name} has no error rate: {reason}. Rank by loss, without train_conf.decode.")
+        advice = "To train it, rank by loss, without train_conf.decode."
+        raise UserError(f"{name} has no error rate or transcripts: {reason}. {advice}")
+
+
+def _warn_of_unknown_language(parts: ModelParts) -> None:
+    """SenseVoice takes any such for `auto`, without a word."""
+    known = getattr(parts.model, "lid_dict", None)
+    language = parts.options.get("language")
+    if known and language and language not in known:
+        warn_once(f"the model does not know the language {language}, and will guess. It knows {', '.join(known)}.")
 
 
 def _decodes_batches(parts: ModelParts) -> bool:

@@ -79,6 +79,10 @@ def test_funasr_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corp
 def test_funasr_onnx_opens_other_models_that_have_no_normalization(tmp_path, families, name, model, overrides):
     cli(*recipe(families, tmp_path / "out", *BARELY, *overrides, name=name)).ok()
     cli("export", tmp_path / "out", tmp_path / "onnx", "--format", "onnx").ok()
+    cli("export", tmp_path / "out", tmp_path / "torch").ok()
+    exported = [*(tmp_path / "onnx").iterdir(), *(tmp_path / "torch").iterdir()]
+    assert str(families).encode() in (families / "sensevoice.model").read_bytes()
+    assert not any(str(families).encode() in path.read_bytes() for path in exported)
     expected, _ = run(stock_decode, sources_of(families), model=str(tmp_path / "out")).value
     assert len(set(expected)) > 3
     assert run(onnx_decode, tmp_path / "onnx", model, sources_of(families)).value == expected
@@ -132,6 +136,8 @@ def test_a_graph_that_is_not_the_model_is_not_exported(tmp_path, paraformer, fau
         ({"model": "SeacoParaformer"}, "this model is SeacoParaformer"),
         ({"encoder": "ConformerEncoder"}, "encoder, ConformerEncoder"),
         ({"normalize": "UtteranceMVN", "normalize_conf": {}}, "normalize=UtteranceMVN"),
+        ({"predictor_conf": {"idim": 32, "l_order": 1, "r_order": 1}}, "tail_threshold"),
+        ({"frontend_conf": {"n_mels": 30}}, "the weights are of another model"),
     ],
 )
 def test_what_onnx_cannot_hold_is_refused_by_name(tmp_path, paraformer, change, words):
@@ -190,7 +196,7 @@ def test_the_readme_says_what_the_model_is_and_its_lines_load_it(tmp_path, corpu
     base = shutil.copytree(paraformer, tmp_path / "<b>base")
     sets = (f"++train_data_set_list={corpus}/train.jsonl", f"++valid_data_set_list={corpus}/val.jsonl")
     cli(f"++model='{base}'", *sets, f"++output_dir={tmp_path}/out", *BARELY).ok()
-    cli("export", tmp_path / "out", tmp_path / "export").ok()
+    cli("export", tmp_path / "out/model.pt.best", tmp_path / "export").ok()
 
     readme = (tmp_path / "export/README.md").read_text()
     hours = sum(line["source_len"] for line in json_lines(corpus / "train.jsonl")) / 360_000
