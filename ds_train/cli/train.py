@@ -1,7 +1,7 @@
 """`ds-train train`. torch is imported late, so that `ds-train status` knows of the run from its first second."""
 
 import argparse
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ds_train import placement
@@ -17,7 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     with ExitStack() as training:
         with ExitStack() as starting:
             if placement.rank() == 0 and not mistake:
-                starting.enter_context(status.noting_the_start(_output_dir(recipe)))
+                with suppress(OSError):  # a full cache is no reason not to train
+                    starting.enter_context(status.noting_the_start(_output_dir(recipe)))
             start(recipe, mistake)
             # These import DeepSpeed, which has to wait until the recipe has chosen the device.
             from ds_train.startup.from_recipe import job_from_recipe

@@ -139,6 +139,13 @@ def test_by_duration_and_the_commonest_confusion(tmp_path, trained, advised, lin
     assert result["confusions"][0] == {"reference": "9", "hypothesis": "3", "count": pytest.approx(threes, rel=0.2)}
 
 
+def test_a_kaldi_folder_has_its_speakers_in_utt2spk(tmp_path, trained, lines):
+    for name, field in (("wav.scp", "source"), ("text", "target"), ("utt2spk", "Speaker")):
+        (tmp_path / name).write_text("".join(f"{line['key']} {line[field]}\n" for line in lines[:6]))
+    (result,) = printed_json("evaluate", trained, tmp_path, "--by", "speaker")
+    assert {name: group["utterances"] for name, group in result["by"]["groups"].items()} == {"Ann": 4, "Bo": 2}
+
+
 def test_a_field_that_no_line_has_is_refused(trained, manifest):
     cli("evaluate", trained, manifest, "--by", "speakr").refused("speakr", "Speaker")
 

@@ -139,6 +139,18 @@ def test_each_family_takes_a_batch_of_one_and_activation_checkpointing_changes_n
     assert_close(tmp_path / "True/model.pt", tmp_path / "False/model.pt", 1e-7)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", [case for case in FAMILIES if "kws" not in case.values[0]])
+def test_each_family_transcribes_a_file_as_it_does_a_corpus(tmp_path, families, name):
+    options = ("++train_conf.max_steps=1", "++train_conf.avg_nbest_model=1", "++frontend_conf.dither=0")
+    cli(*family_recipe(families, tmp_path / "out", name, *options)).ok()
+    line = json_lines(families / "val.jsonl")[0]
+    manifest = write_lines(tmp_path / "one.jsonl", [line])
+    cli("evaluate", tmp_path / "out", manifest, "--trust-remote-code", "--hypotheses", tmp_path / "heard").ok()
+    printed = cli("transcribe", tmp_path / "out", line["source"], "--trust-remote-code").ok().output
+    assert words(printed.split(f"{line['source']}\t")[1]) == words(json_lines(tmp_path / "heard")[0]["hypothesis"])
+
+
 def test_a_keyword_spotter_says_why_it_has_no_error_rate(tmp_path, corpus):
     cli(*recipe(corpus, tmp_path, "++train_conf.decode=true", name="fsmn_kws")).refused(
         "FsmnKWS", "does not transcribe"
