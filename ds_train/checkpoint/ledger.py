@@ -148,9 +148,8 @@ class Ledger(Record):
     def with_provenance(self, provenance: Provenance | None) -> "Ledger":
         """A resumed run may have other data, but it keeps the base that it began with."""
         if provenance and self.provenance:
-            provenance = provenance.model_copy(
-                update=self.provenance.model_dump(include={"base", "base_window_seconds"})
-            )
+            about_base = self.provenance.model_dump(include={"base", "base_window_seconds"})
+            provenance = provenance.model_copy(update=about_base)
         return self.updated(provenance=provenance)
 
     def badness(self, scores: Scores, metric: str | None = None) -> float:

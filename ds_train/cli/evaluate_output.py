@@ -18,6 +18,7 @@ _CHANGES_SHOWN = 5
 _CONFUSIONS_SHOWN = 10
 _GROUPS_SHOWN = 30
 _LABEL_CHARACTERS = 30
+_TEXT_CHARACTERS = 250  # a model that repeats itself would fill the screen
 
 
 class Side(NamedTuple):
@@ -155,9 +156,12 @@ def _print_utterances(title: str, ids: list[int], result: Result) -> None:
         log.info(f"{title}:")
     for item_id in ids:
         transcript = result.ours.transcripts[item_id]
-        log.info(f"  {transcript.key}\n    reference:  {transcript.reference}\n    hypothesis: {transcript.hypothesis}")
+        texts = {"reference:": transcript.reference, "hypothesis:": transcript.hypothesis}
         if result.compares:
-            log.info(f"    against:    {result.theirs.transcripts[item_id].hypothesis}")
+            texts["against:"] = result.theirs.transcripts[item_id].hypothesis
+        log.info(f"  {transcript.key}")
+        for label, text in texts.items():
+            log.info(f"    {label:<11} {_short(text, _TEXT_CHARACTERS)}")
 
 
 def _print_confusions(evaluation: Evaluation) -> None:
@@ -212,7 +216,7 @@ def _verdict(difference: Difference, rate: str) -> str:
     return f"{difference.verdict} on this set, by {abs(difference.points):.2f} points of {rate}"
 
 
-def _short(text: str) -> str:
-    if len(text) <= _LABEL_CHARACTERS:
+def _short(text: str, characters: int = _LABEL_CHARACTERS) -> str:
+    if len(text) <= characters:
         return text
-    return f"{text[: _LABEL_CHARACTERS - 3]}..."
+    return f"{text[: characters - 3]}..."
