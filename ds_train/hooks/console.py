@@ -34,8 +34,9 @@ class Console(Hook):
 
     def before_train(self, run: Run) -> None:
         self._pace.start(run)
+        work = "starting" if self._pace.done < 1 else "finishing"  # only the average or a blend may be left
         self._bar = terminal.bar(
-            desc="starting", unit="", total=1, initial=self._pace.done, miniters=0, bar_format=_BAR_LAYOUT
+            desc=work, unit="", total=1, initial=self._pace.done, miniters=0, bar_format=_BAR_LAYOUT
         )
 
     def after_step(self, run: Run, report: StepReport) -> None:
