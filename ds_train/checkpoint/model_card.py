@@ -20,7 +20,7 @@ def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
         facts.append(f"tuned share:    {ledger.blend.share:.0%}, and the rest is of the base model")
     sections = ["# A model trained with ds-train", _block(facts)]
 
-    rows = {"start": ledger.start_scores, "this model": summary.scores_of(ledger, checkpoint)}
+    rows = {"start": summary.start_scores(ledger), "this model": summary.scores_of(ledger, checkpoint)}
     if rows["this model"]:
         cells = [list(map(_one_line, row)) for row in summary.table(rows, ledger.ranked_by)]
         table = terminal.table(cells).splitlines()

@@ -42,6 +42,13 @@ def scores_of(ledger: Ledger, name: str) -> Scores:
     return by_name.get(name, {})
 
 
+def start_scores(ledger: Ledger) -> Scores:
+    """A set that was added after the run began has been scored at the start only for the blend."""
+    if ledger.blend:
+        return ledger.blend.trials[0].scores | ledger.start_scores
+    return ledger.start_scores
+
+
 def is_newest(ledger: Ledger, name: str) -> bool:
     """Whether that file has the weights of model.pt."""
     newest = ledger.checkpoints[-1]
@@ -151,7 +158,7 @@ def changes(ledger: Ledger) -> list[Change]:
     stat = telling_stat(scores, ledger.ranked_by)
     found = []
     for set_name, end in scores.items():
-        start = ledger.start_scores.get(set_name, {})
+        start = start_scores(ledger).get(set_name, {})
         direction = ""
         if stat in start:
             direction = _direction(ledger.badness({set_name: start}, stat), ledger.badness({set_name: end}, stat))

@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     status = find_out(folder)
     advised, scores = summary.recommended(folder.ledger)
     if arguments.json:
-        about_weights = {"advised": advised, "scores": scores, "start_scores": folder.ledger.start_scores}
+        about_weights = {"advised": advised, "scores": scores, "start_scores": summary.start_scores(folder.ledger)}
         print(json_line(status.model_dump() | about_weights))
         return 0
 
