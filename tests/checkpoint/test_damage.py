@@ -31,10 +31,10 @@ FILES = {
     "ledger.json": "train average export report",
     "ledger.json.bak": "",
     "model.pt": "train",
-    "model.pt.best": "train",
+    "model.pt.best": "train export",  # the advised file of this run
     "model.pt.ep1": "average",
     "model.pt.ep2": "average",
-    "model.pt.avg3": "train export",
+    "model.pt.avg3": "train",
     "config.yaml": "train average export report",
     "configuration.json": "train export",
     "tokens.txt": "train export",

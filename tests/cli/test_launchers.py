@@ -179,7 +179,11 @@ def test_mpirun_as_documented_leaves_each_rank_all_the_cores():
     line = next(line for line in (ROOT / "docs/clusters.md").read_text().splitlines() if line.startswith("mpirun "))
     launcher = line.split(" python ")[0].split()
     as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
-    counts_cores = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
+    counts_cores = [
+        sys.executable,
+        "-c",
+        "import os; os.write(1, b'%d ' % len(os.sched_getaffinity(0)))",
+    ]  # in one write
     printed = subprocess.check_output([*launcher, "--oversubscribe", *as_root, *counts_cores], text=True, timeout=60)
     assert printed.split() == [str(len(os.sched_getaffinity(0)))] * 2
 

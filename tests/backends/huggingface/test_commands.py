@@ -282,7 +282,8 @@ def test_stock_funasr_loads_the_funasr_format_with_the_same_logits(tmp_path, cor
         pytest.skip("FunASR's Whisper class needs openai-whisper, which `make test-matrix` installs")
     variables = {"PYTHONPATH": f"{openai_whisper}:{os.environ['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
     export = "import sys; from ds_train.cli import main; sys.exit(main())"
-    assert "checked that it loads" in python(export, "export", tuned, tmp_path / "a", "--format=funasr", **variables)
+    arguments = ("export", tuned / "model.pt.avg2", tmp_path / "a", "--format=funasr")
+    assert "checked that it loads" in python(export, *arguments, **variables)
 
     code = """if True:
         import sys, torch
