@@ -42,7 +42,7 @@ class _Examination:
         self._supervisor = Supervisor(self._report, show)
 
     def run(self, folder: Path | None) -> Report:
-        with log.quietly(), self._supervisor.cleanup:
+        with log.quietly(), log.muted(), self._supervisor.cleanup:
             board = self._meet()
             self._describe_machines(board)
             self._join()
