@@ -38,6 +38,7 @@ class ExportOptions:
 
     kind: str | None = None  # the `--format`; None for the library's own
     merge_lora: bool = False
+    trusts_code: bool = False  # whether the run's `remote_code` may be imported
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,9 @@ class SpeechModel(ABC):
     def vocabularies(self) -> Sequence[Vocabulary]:
         """Its tokenizers. Start-up and `ds-train check` measure what each loses of the targets."""
 
+    def decode_as(self, trained: "SpeechModel") -> None:  # noqa: B027
+        """Take over the decoding settings that `trained`, a model of the same recipe, chose from its training data."""
+
     @abstractmethod
     def as_transcriber(self, device: torch.device, batch_size: int) -> Transcriber:
         """The transcriber takes the module for its own, so this model cannot also be trained."""
@@ -112,7 +116,7 @@ class Backend(ABC):
         return read_whole_weights(folder, name)
 
     @abstractmethod
-    def find_model(self, name: str) -> Path:
+    def find_model(self, name: str, hub: str | None = None) -> Path:
         """Collective. The folder of a model that a command names, downloaded if need be."""
 
     @abstractmethod

@@ -110,6 +110,7 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the advised one)")
     export.add_argument("--format", choices=["funasr", "onnx"], help="default: that of the model's own library")
     export.add_argument("--merge-lora", action="store_true", help="add LoRA's tensors to the weights that they adapt")
+    export.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
     report = commands["report"]
     report.add_argument("output_dirs", type=Path, nargs="+", metavar="output_dir")
@@ -138,6 +139,11 @@ def _add_model_arguments(parser: argparse.ArgumentParser, default_file: str) -> 
     parser.add_argument("model", help="an output folder or a file in one, an export, or a name on a hub")
     parser.add_argument("--checkpoint", metavar="NAME", help=f"a file in the folder (default: {default_file})")
     parser.add_argument("--language", help="where the data names none (default: the run's)")
+    parser.add_argument(
+        "--itn",
+        action=argparse.BooleanOptionalAction,
+        help="SenseVoice: write punctuation and digits, where the data has no tag for that (default: the run's)",
+    )
     parser.add_argument("--batch-size", type=_positive, help="default: the recipe's decode_batch_size")
     parser.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 

@@ -39,6 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
         start_process(keep_freed_memory=True)
         named = [models.find(*name, takes_advised=len(names) > 1) for name in names]
+        if arguments.itn is not None:
+            for each in named:
+                each.recipe["use_itn"] = arguments.itn
         _decode_alike(named, arguments.language)
         transcripts, size, grouped = _decode(named[0], arguments, arguments.by)
         others = [_decode(other, arguments, by=None)[0] for other in named[1:]]

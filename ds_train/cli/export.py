@@ -52,10 +52,10 @@ def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse
         from ds_train.backends.base import Exported, ExportOptions
         from ds_train.engine.shards import read_whole_weights
 
-    options = ExportOptions(arguments.format, arguments.merge_lora)
+    options = ExportOptions(arguments.format, arguments.merge_lora, arguments.trust_remote_code)
     weights = _compact(read_whole_weights(folder.path, name))
     backend = backends.for_output_folder(folder)
-    if backend is None and options != ExportOptions():
+    if backend is None and (options.kind or options.merge_lora):
         flag = f"--format {options.kind}" if options.kind else "--merge-lora"
         raise UserError(f"{flag} needs the run of a recipe, and {folder.path} holds only weights")
     if options.merge_lora and not has_lora(weights):

@@ -34,6 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
             return 0
         if arguments.language:
             named.recipe["language"] = arguments.language
+        if arguments.itn is not None:
+            named.recipe["use_itn"] = arguments.itn
         loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
         window = arguments.window or named.backend.window_seconds(named.folder)
         log.info(f"transcribing with {named.label}, in windows of up to {window:,.0f} s")

@@ -33,6 +33,12 @@ class Transcriber(Protocol):
     def unload(self) -> None:
         """Give their memory back."""
 
+    def decoding_choices(self, corpus: Corpus) -> str:
+        """Describe where this corpus is decoded otherwise than the base model's defaults would. Usually empty.
+
+        Scores are comparable only while this stays the same.
+        """
+
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
         """The text heard in each utterance. Unreadable ones are left out."""
 

@@ -205,5 +205,6 @@ def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings, model: S
     """Its model has weights only while it decodes."""
     second_model = _build_hollow(backend, recipe)
     hollow.copy_loose_tensors(model.module, second_model.module)
+    second_model.decode_as(model)
     transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
     return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)

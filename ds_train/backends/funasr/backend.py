@@ -88,8 +88,8 @@ class FunasrBackend(Backend):
             fit.require_trainable(recipe)  # before any complaint about such a model's other settings
         return recipe
 
-    def find_model(self, name: str) -> Path:
-        return model_folder.find({"model": name})
+    def find_model(self, name: str, hub: str | None = None) -> Path:
+        return model_folder.find({"model": name, "hub": hub} if hub else {"model": name})
 
     def window_seconds(self, folder: Path) -> float:
         return windows.window_seconds(folder)

@@ -54,6 +54,9 @@ class FunasrTranscriber:
     def unload(self) -> None:
         hollow.hollow_out(self._model)
 
+    def decoding_choices(self, corpus: Corpus) -> str:
+        return ""
+
     def transcribe(self, corpus: Corpus[FunasrDataset], ids: Sequence[int]) -> dict[int, str]:
         inputs = {}
         for item_id in ids:

@@ -43,7 +43,7 @@ class WhisperBackend(Backend):
         width = model_folder.read_config(folder).d_model
         return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width)
 
-    def find_model(self, name: str) -> Path:
+    def find_model(self, name: str, hub: str | None = None) -> Path:
         return model_folder.find(name)
 
     def window_seconds(self, folder: Path) -> float:

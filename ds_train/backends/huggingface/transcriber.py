@@ -33,6 +33,9 @@ class WhisperTranscriber:
     def unload(self) -> None:
         hollow.hollow_out(self._model)
 
+    def decoding_choices(self, corpus: Corpus) -> str:
+        return ""
+
     def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
         by_language: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
         for item_id in ids:
