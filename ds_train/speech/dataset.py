@@ -17,6 +17,7 @@ class Index(Protocol):
 
     path: Path
     fingerprint: str
+    contents_fingerprint: str  # the same for the same utterances, in any order and in any folder
     source_len: np.ndarray
     target_len: np.ndarray
     audio_len: np.ndarray  # in frames of 10 ms; a chat's `source_len` counts its text too
@@ -38,6 +39,7 @@ class SpeechDataset(ABC):
         self.name = str(index.path)
         self.fingerprint = index.fingerprint
         self.former_fingerprint = index.fingerprint
+        self.contents_fingerprint: str = index.contents_fingerprint
         self.source_len = index.source_len
         self.target_len = index.target_len
         self.boundaries = index.boundaries

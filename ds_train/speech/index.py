@@ -37,6 +37,7 @@ class ManifestIndex:
         footer = index_file.read_footer(self._file)
         self.boundaries = footer["boundaries"]
         self.fingerprint = footer["fingerprint"]
+        self.contents_fingerprint = footer["contents_fingerprint"]
         self._column_offsets = footer["columns"]
         if len(self) == 0:
             raise UserError(f"{path} holds no utterance")

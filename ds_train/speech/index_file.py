@@ -22,9 +22,10 @@ from ds_train.speech.folders import Folders, sample_of_relative
 from ds_train.speech.measuring import Measurer
 from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.chats import without_paths
+from ds_train.speech.sources.rows import LABEL_FIELDS
 from ds_train.user_cache import cache_folder
 
-VERSION = 4
+VERSION = 5
 
 # For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
@@ -41,6 +42,7 @@ class Footer(TypedDict):
     columns: dict[str, int]  # where each starts in the file
     boundaries: list[int]  # the row at which each manifest starts, and then the number of rows
     fingerprint: str  # without paths: a corpus that has moved is the same corpus
+    contents_fingerprint: str  # the same for the same utterances in any order
     stamp: str  # of the manifests' files
     folders: list[tuple[list[str], int | None]]  # for each manifest, some relative paths and `Folders.choice`
     measurements: Sequence[tuple[int, Any, int]]  # each a `Measurement`, whose clip is read back as a list
@@ -78,8 +80,16 @@ class _Writer:
         self._remeasure = options.remeasure
         self._measurer = Measurer(options.raw_rate)
         self._fingerprint = hashlib.sha256()
+        self._sum_of_hashes = 0
         self._footer = Footer(
-            columns={}, boundaries=[0], fingerprint="", stamp=stamp, folders=[], measurements=[], has_secrets=False
+            columns={},
+            boundaries=[0],
+            fingerprint="",
+            contents_fingerprint="",
+            stamp=stamp,
+            folders=[],
+            measurements=[],
+            has_secrets=False,
         )
 
     def add(self, manifest: Manifest, progress: tqdm) -> None:
@@ -108,6 +118,7 @@ class _Writer:
             column.seek(0)
             shutil.copyfileobj(column, file)
         self._footer["fingerprint"] = self._fingerprint.hexdigest()
+        self._footer["contents_fingerprint"] = f"{self._sum_of_hashes:x}"
         self._footer["measurements"] = self._measurer.kept
         footer = json.dumps(self._footer, default=structs.astuple).encode()
         file.write(footer)
@@ -132,6 +143,7 @@ class _Writer:
             self._footer["has_secrets"] = True
 
         self._add_to_fingerprint(utterances, frames)
+        self._sum_of_hashes += sum(map(_hash_contents, utterances, frames))
         text_lengths = [utterance.text_length for utterance in utterances]
         for name, values in zip(COLUMNS, (ends, lines, frames, text_lengths), strict=True):
             self._columns[name].write(array(COLUMNS[name], values))
@@ -143,6 +155,20 @@ class _Writer:
             for utterance, length in zip(utterances, frames, strict=True)
         ]
         self._fingerprint.update("".join(described).encode(errors="surrogatepass"))
+
+
+def _hash_contents(utterance: Utterance, frames: int) -> int:
+    """Hash what training takes from an utterance, apart from where its audio lies. Stored runs hold the sum."""
+    described = f"{utterance.key}\0{utterance.text}\0{frames}\0{utterance.text_length}"
+    clip = utterance.clip
+    if clip.start or clip.end is not None or clip.channel is not None:
+        described += f"\0{clip.start}\0{clip.end}\0{clip.channel}"
+    if fields := utterance.fields:
+        described += "".join(f"\0{name}={fields[name]}" for name in LABEL_FIELDS if name in fields)
+    if utterance.chat:
+        described += f"\0{without_paths(utterance.chat)}"
+    digest = hashlib.blake2s(described.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest, "little")
 
 
 def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:

@@ -58,6 +58,7 @@ class ChatIndex:
         self.audio_len = index.audio_len
         self.boundaries = [0, len(index)]
         self.fingerprint = index.fingerprint
+        self.contents_fingerprint = index.contents_fingerprint
         self.filters: list[Filter] = filters_for(self._limits(speech_len, dataset_conf), speech_len)
 
     @property

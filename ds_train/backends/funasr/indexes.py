@@ -69,6 +69,8 @@ class FunasrsOwnIndex:
         self.audio_len = self.source_len
         self.boundaries = [0, len(rows)]
         self.fingerprint = hashlib.sha256(self.source_len.tobytes()).hexdigest()
+        sorted_lengths = np.sort(self.source_len).tobytes() + np.sort(self.target_len).tobytes()
+        self.contents_fingerprint = hashlib.sha256(sorted_lengths).hexdigest()
         self._dataset = dataset
         self._lines = None
         if rows and chats.is_chat(entry_of(dataset, 0)):

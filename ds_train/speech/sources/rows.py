@@ -31,6 +31,8 @@ _USUAL_KEYS = frozenset(["key", "source", "target", "source_len", "target_len"])
 _OWN_KEYS = _USUAL_KEYS | SPAN_KEYS
 # FunASR's datasets read these, so anything but text in them is a mistake.
 _FUNASR_FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_itn")
+# The fields that go into an utterance's labels, beside its text.
+LABEL_FIELDS = (*_FUNASR_FIELDS, "language", "lang", "locale")
 
 
 def utterance_from(row: Any, file: Path, line: int) -> Utterance:
