@@ -12,10 +12,13 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import evenly_spaced
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.hooks.events import Transcript
+from ds_train.metrics.former_normalization import was_scored_differently
+from ds_train.metrics.normalization import words
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.error_rates import character_errors, word_errors
+from ds_train.speech.error_rates import stats_of
 
 _EXAMPLES = 5
+_NEW_SCORING = "scoring 2"  # runs store it, within the fingerprint of their validation set
 
 IdBatches = list[list[int]]
 
@@ -69,8 +72,25 @@ class SpeechDecoder:
                 after_batch()
 
         transcripts = list(gather_transcripts(self.transcribe_own_share(corpus, each_batch)).values())
-        rates = {"cer": character_errors(transcripts).percent, "wer": word_errors(transcripts).percent}
-        return rates, transcripts[:_EXAMPLES]
+        return stats_of(transcripts), transcripts[:_EXAMPLES]
+
+    def decoded_ids(self, corpus: Corpus) -> list[int]:
+        """Return the ids of the utterances to decode, in the manifest's order. A limit takes evenly spaced ones."""
+        ids = corpus.usable_ids()
+        if self.max_utterances > 0:
+            ids = ids[evenly_spaced(len(ids), self.max_utterances)]
+        return ids.tolist()
+
+    def fingerprint(self, corpus: Corpus[SpeechDataset]) -> str:
+        """Describe how the corpus is decoded and scored, apart from which of its utterances are.
+
+        Scores are comparable only while this stays the same. It is empty where those of earlier releases still stand.
+        """
+        references = [dataset.text(row) for dataset, row in map(corpus.find, self.decoded_ids(corpus))]
+        parts = [self.transcriber.decoding_choices(corpus)]
+        if any(map(was_scored_differently, references)) or not any(map(words, references)):
+            parts.append(_NEW_SCORING)
+        return "; ".join(filter(None, parts))
 
     def transcribe_own_share(
         self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]]
@@ -91,12 +111,9 @@ class SpeechDecoder:
         return transcripts
 
     def _batches(self, corpus: Corpus) -> IdBatches:
-        """In the manifest's order. A limit takes evenly spaced utterances."""
-        ids = corpus.usable_ids()
-        if self.max_utterances > 0:
-            ids = ids[evenly_spaced(len(ids), self.max_utterances)]
+        ids = self.decoded_ids(corpus)
         size = self.transcriber.batch_size
-        return [ids[first : first + size].tolist() for first in range(0, len(ids), size)]
+        return [ids[first : first + size] for first in range(0, len(ids), size)]
 
 
 def gather_transcripts(own_share: dict[int, Transcript]) -> dict[int, Transcript]:

@@ -1,13 +1,22 @@
-"""Character and word error rates, after the normalisation of `alignment.words`."""
+"""Character and word error rates, after the normalisation of `metrics/normalization.py`."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import regex
 from rapidfuzz.distance import Levenshtein
 
 from ds_train.hooks.events import Transcript
-from ds_train.metrics.alignment import words
+from ds_train.metrics.normalization import CHINESE_AND_JAPANESE, SOUTHEAST_ASIAN, TAGS, paired_words
+from ds_train.metrics.normalization import words as words
+
+INSERTED_WORDS = "inserted_words"  # the stat of a set whose references are all empty, which has no error rate
+
+_LETTER = regex.compile(r"[\p{L}\p{M}]")
+_SYLLABLE_CHARACTER = regex.compile(rf"(?=\p{{L}})[{CHINESE_AND_JAPANESE}]")
+_UNSPACED_LETTER = regex.compile(rf"(?=[\p{{L}}\p{{M}}])[{SOUTHEAST_ASIAN}\p{{Tibetan}}\p{{Javanese}}\p{{Balinese}}]")
+_LETTERS_PER_SYLLABLE = 3
 
 
 @dataclass(frozen=True)
@@ -32,17 +41,45 @@ class Errors:
         return self.substitutions + self.deletions + self.insertions
 
     @property
-    def percent(self) -> float:
-        return 100 * self.total / max(1, self.length)
+    def percent(self) -> float | None:
+        """The error rate. Empty references have none."""
+        if not self.length:
+            return None
+        return 100 * self.total / self.length
+
+
+def is_written_without_spaces(references: Iterable[str]) -> bool:
+    """Return whether most of the text is in scripts without spaces between words, such as Chinese or Thai.
+
+    CER is then the primary metric. A Chinese or Japanese character counts as the letters of one syllable.
+    """
+    unspaced = spaced = 0
+    for reference in references:
+        text = TAGS.sub("", reference)
+        syllables = len(_SYLLABLE_CHARACTER.findall(text))
+        letters = len(_UNSPACED_LETTER.findall(text))
+        unspaced += _LETTERS_PER_SYLLABLE * syllables + letters
+        spaced += len(_LETTER.findall(text)) - syllables - letters
+    return unspaced > spaced
+
+
+def stats_of(transcripts: Sequence[Transcript]) -> dict[str, float]:
+    """Return a set's CER and WER, or the number of inserted words if all its references are empty."""
+    if not transcripts:
+        return {}
+    by_word = word_errors(transcripts)
+    cer, wer = character_errors(transcripts).percent, by_word.percent
+    if cer is None or wer is None:
+        return {INSERTED_WORDS: float(by_word.insertions)}
+    return {"cer": cer, "wer": wer}
 
 
 def character_errors(transcripts: Iterable[Transcript]) -> Errors:
     """The errors behind CER. Spaces do not count as characters."""
     errors = Errors()
     for transcript in transcripts:
-        reference = "".join(words(transcript.reference))
-        hypothesis = "".join(words(transcript.hypothesis))
-        errors += _align(reference, hypothesis)
+        reference, hypothesis = paired_words(transcript.reference, transcript.hypothesis)
+        errors += _align("".join(reference), "".join(hypothesis))
     return errors
 
 
@@ -50,7 +87,7 @@ def word_errors(transcripts: Iterable[Transcript]) -> Errors:
     """The errors behind WER."""
     errors = Errors()
     for transcript in transcripts:
-        errors += _align(words(transcript.reference), words(transcript.hypothesis))
+        errors += _align(*paired_words(transcript.reference, transcript.hypothesis))
     return errors
 
 

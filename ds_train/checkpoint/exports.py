@@ -1,0 +1,97 @@
+"""Recognises the folders that no command may write into: our exports, which users publish, and the hubs' caches."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ds_train.checkpoint import model_card
+from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger
+from ds_train.errors import UserError
+from ds_train.text import head, read_text
+
+_WEIGHT_FILES = (NEWEST, "model.safetensors", "model.onnx")
+_IN_THE_MODEL_CARD = "A model trained with ds-train"
+
+_CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODELSCOPE_CACHE", "MS_CACHE_HOME")
+_NAMES_IN_A_CACHE = ("models", "datasets", "hub", "ast_indexer", "CACHEDIR.TAG", "version.txt")
+_MARKS_OF_MODELSCOPE = (".msc", ".mdl")  # its earlier versions leave these in each model that they download
+
+
+def require_writable_place(path: Path, advice: str) -> None:
+    """Raise a `UserError` that ends with `advice` if `path` is, or lies within, an export or a hub's cache."""
+    place = protected_place(path)
+    if place:
+        raise UserError(f"cannot write to {path}: ds-train never writes into {place}. {advice}")
+
+
+def protected_place(path: Path) -> str | None:
+    """Name the export or the hub's cache that `path` is or lies within, or return None. It need not exist."""
+    # Writing may replace a link, or follow it.
+    targets = [_real(path)]
+    if path.is_symlink() and not path.is_dir():
+        targets.append(_real(path.parent))
+    for target in targets:
+        folders = [target, *target.parents]
+        for folder in folders:
+            with suppress(OSError):  # a folder that we may not read
+                if _is_in_hub_cache(folder):
+                    return f"a hub's cache ({folder})"
+        for folder in folders:
+            with suppress(OSError):
+                if has_ledger(folder):
+                    break
+                if _is_export(folder):
+                    return f"an export ({folder})"
+    return None
+
+
+def _is_export(folder: Path) -> bool:
+    """An export is known by its README. That may have been rewritten, so each format's recipe is known too."""
+    if not any((folder / name).is_file() for name in _WEIGHT_FILES):
+        return False
+    with suppress(UserError):
+        if _IN_THE_MODEL_CARD in head(folder / model_card.NAME):
+            return True
+    recipe = _recipe_in(folder)
+    if (folder / "configuration.json").is_file():  # FunASR's format, in which an output folder has absolute paths
+        return recipe.get("init_param") == NEWEST or recipe.get("model") == "WhisperWarp"
+    if (folder / "config.json").is_file():  # the format of transformers
+        return "task" in recipe and "init_param" not in recipe
+    return (folder / "model.onnx").is_file() and "frontend_conf" in recipe and "model" not in recipe
+
+
+def _recipe_in(folder: Path) -> dict[str, Any]:
+    with suppress(UserError, yaml.YAMLError):
+        recipe = yaml.safe_load(read_text(folder / RECIPE))
+        if isinstance(recipe, dict):
+            return recipe
+    return {}
+
+
+def _is_in_hub_cache(folder: Path) -> bool:
+    """Return whether the folder is a cache or one of its models.
+
+    A variable may name a folder that also holds the user's own work, such as /data. Only its models count then.
+    """
+    if "--" in folder.name and (folder / "snapshots").is_dir():  # both hubs, in any cache
+        return True
+    if folder in _usual_caches():
+        return True
+    named_caches = [_real(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+    if folder in named_caches:
+        names = [entry.name for entry in folder.glob("[!.]*")]
+        return all("--" in name or name in _NAMES_IN_A_CACHE for name in names)
+    is_below_one = any(folder.is_relative_to(cache) for cache in named_caches)
+    return is_below_one and any((folder / name).is_file() for name in _MARKS_OF_MODELSCOPE)
+
+
+def _usual_caches() -> list[Path]:
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    return [_real(f"{home}/hub"), _real("~/.cache/modelscope")]
+
+
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (unlike Path's, these never raise)

@@ -1,0 +1,20 @@
+"""A migration: tells whether the error rates that an earlier release stored for a set can still be compared with ours.
+
+Nothing is scored with the former rule.
+"""
+
+import re
+import unicodedata
+
+from ds_train.metrics.normalization import TAGS, words
+
+_UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+
+
+def was_scored_differently(reference: str) -> bool:
+    """Return whether earlier releases made other words of this reference."""
+    text = unicodedata.normalize("NFKC", TAGS.sub(" ", reference)).lower()
+    text = text.replace("<unk>", "\ufffd").replace("@@ ", "").replace("▁", " ")
+    text = re.sub(r"(?<=\w)['’](?=\w)", "", text)
+    text = "".join(" " if unicodedata.category(character).startswith("P") else character for character in text)
+    return re.findall(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+", text) != words(reference)
