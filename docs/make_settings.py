@@ -2,6 +2,7 @@
 
 import json
 
+from ds_train.config.setting_classes import class_of
 from ds_train.config.settings import DataSettings, Settings, TrainSettings
 
 INTRODUCTION = """\
@@ -11,7 +12,15 @@ A recipe is FunASR's YAML, read by Hydra. Override any key with `++key=value`. K
 (`model`, `encoder_conf` and so on) go to FunASR's own classes. [Whisper](whisper.md#settings) has other defaults,
 and a few keys of its own.
 
-An unknown `train_conf` key that is close to a real one is an error. Any other unknown key is a warning.
+A key that nothing reads, and that plainly means one of these settings, is an error that gives the right name. That covers
+a misspelling, the wrong section, and other trainers' names such as `learning_rate` or `epochs`. Such a key is let through
+if the recipe refers to it with `${...}` or your `remote_code` mentions it, and in a YAML file that also sets the right
+name. Any other unknown key is a warning.
+
+The column "Class" says what a change means when you [resume](checkpoints.md#resuming). The options of FunASR's own classes
+apply to the remaining steps, except those that define the run: `frontend_conf` (but for `dither`), `attention_heads`,
+`lora_alpha`, `init_param_path` and `bpemodel`.
+
 `find_unused_parameters`, `use_ddp`, `avg_checkpoint_interval`, `best_model_criterion` and
 `val_scheduler_criterion` are accepted and need no effect. `disable_gpu_cache` is `reset_gpu_cache`'s old name.
 
@@ -42,17 +51,15 @@ Without a JSON the stage is 0, or 3 with `use_fsdp`.
 
 def render():
     parts = [INTRODUCTION]
-    for section in (Settings, TrainSettings, DataSettings):
+    for prefix, section in (("", Settings), ("train_conf.", TrainSettings), ("dataset_conf.", DataSettings)):
         defaults = section().model_dump(mode="json", warnings=False)
-        fields = {
-            name: field for name, field in section.model_fields.items() if name not in ("train_conf", "dataset_conf")
-        }
         rows = [
-            f"| `{name}` | `{json.dumps(defaults[name])}` | {field.description} |" for name, field in fields.items()
+            f"| `{name}` | `{json.dumps(defaults[name])}` | {field.description} | {class_of(prefix + name).value} |"
+            for name, field in section.model_fields.items()
+            if name not in ("train_conf", "dataset_conf")
         ]
-        parts.append(
-            "\n".join([f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
-        )
+        header = ["| Key | Default | Meaning | Class |", "|---|---|---|---|"]
+        parts.append("\n".join([f"## {section.__doc__}", "", *header, *rows, ""]))
     return "\n".join(parts)
 
 

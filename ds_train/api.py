@@ -10,8 +10,10 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from ds_train import distributed
+from ds_train.checkpoint.ledger import StartRecord
 from ds_train.config.engine_config import EngineConfig, load_engine_config
 from ds_train.config.field_types import DEFAULT_SET
+from ds_train.config.misnamed import refuse_misnamed_keywords
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
@@ -24,6 +26,7 @@ from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import RunResult
 from ds_train.log import log
+from ds_train.resume.record import flattened, record_settings, values_in_effect
 from ds_train.signals import exit_status
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
@@ -71,6 +74,7 @@ def train(
         dataset_conf["batch_sampler"] = ESPNET_SAMPLER
     recipe = {"output_dir": output_dir, "seed": seed, "train_conf": train_conf, "dataset_conf": dataset_conf}
     settings = parse_settings(recipe)
+    refuse_misnamed_keywords(train_conf)
     warn_of_unknown_keys(recipe)
     if settings.train_conf.decodes:
         raise UserError(
@@ -81,10 +85,14 @@ def train(
     engine_config = load_engine_config(settings, str(deepspeed_config or ""))
     _warn_of_unused_arguments(engine_config, optimizer, scheduler)
 
+    data = _wrap_datasets(train_set, valid_set, collate_fn, settings)
+    factories = dict(flattened({"optim_conf": _arguments_of(optimizer), "scheduler_conf": _arguments_of(scheduler)}))
+    in_effect = values_in_effect(recipe, settings) | factories
     job = Job(
         model=model,
         settings=settings,
-        data=_wrap_datasets(train_set, valid_set, collate_fn, settings),
+        data=data,
+        record=record_settings(recipe | factories, in_effect, engine_config, data.training, StartRecord()),
         engine_config=engine_config,
         optimization=Optimization(
             optimizer or fused_if_possible(torch.optim.Adam, {}),
@@ -103,6 +111,12 @@ def train(
         distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
         raise SystemExit(exit_status(result.signal))
     return result
+
+
+def _arguments_of(factory: Callable[..., Any] | None) -> dict[str, Any]:
+    """The plain keyword arguments of a `functools.partial`, such as its `lr`. Those of a function cannot be known."""
+    keywords = getattr(factory, "keywords", {})
+    return {name: value for name, value in keywords.items() if isinstance(value, int | float | str)}
 
 
 def _device_chosen_for(model: nn.Module) -> str | None:

@@ -62,6 +62,13 @@ class SpeechModel(ABC):
     def vocabulary_fingerprint(self) -> str:
         """A hash of the token list. Resuming is refused if it has changed."""
 
+    def label_settings(self, recipe: Recipe) -> dict[str, object]:
+        """Return, by dotted name, a recipe's values that decide the labels, with one spelling for each meaning.
+
+        A resumed run must have the same. For most models `language` only steers decoding, and so counts as unset.
+        """
+        return {"language": None, "task": None}
+
     @abstractmethod
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         """Returns where each tensor's values are from, also if building the model has loaded them.

@@ -30,15 +30,24 @@ def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool 
     """
     folder = RunFolder.existing(path)
     if is_in_use:
-        return _average_into(folder, count, by, path)
+        return _average_beside_a_run(folder, count, by)
     try:
         with folder.locked():
-            made = _average_into(folder, count, by, folder.staging)
+            made = _average_into(folder, count, by, folder.staging / average_name(count))
             recorded = _average_to_record(folder.ledger.average, made)
             folder.commit(folder.draft().updated(average=recorded))
             return made
     except FolderInUse:
-        return _average_into(folder, count, by, path)
+        return _average_beside_a_run(folder, count, by)
+
+
+def _average_beside_a_run(folder: RunFolder, count: int, by: str) -> Average:
+    """Only the run may change its ledger, so a file that the ledger describes must keep its weights."""
+    name = average_name(count)
+    recorded = folder.ledger.average
+    if recorded and recorded.name == name and recorded.sources != folder.ledger.choose(count, by):
+        name = f"{name}.{by}"
+    return _average_into(folder, count, by, folder.path / name)
 
 
 def _average_to_record(earlier: Average | None, made: Average) -> Average:
@@ -50,11 +59,11 @@ def _average_to_record(earlier: Average | None, made: Average) -> Average:
     return earlier
 
 
-def _average_into(folder: RunFolder, count: int, by: str, destination: Path) -> Average:
+def _average_into(folder: RunFolder, count: int, by: str, path: Path) -> Average:
     chosen = folder.ledger.choose(count, by)
     if not chosen:
         raise UserError(f"{folder.path} has no checkpoint to average yet")
-    made = write_average(folder, chosen, destination / average_name(count))
+    made = write_average(folder, chosen, path)
     if made is None:
         raise UserError(f"{folder.path} has no whole checkpoint among the {by} {count}")
     return made

@@ -1,9 +1,9 @@
 """What a blend has lost on the sets that must not be forgotten, and the choice among blends. Pure logic, no files."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ds_train.checkpoint.ledger import Scores, Trial, first_set
+from ds_train.checkpoint.ledger import INSERTED_WORDS, Scores, Trial, first_set
 
 _ROUNDING = 1e-9  # of a difference of two error rates
 
@@ -15,7 +15,7 @@ def choose(trials: Sequence[Trial], metric: str, limit: float) -> Trial:
 
     def badness(trial: Trial) -> tuple[float, float]:
         stats = first_set(trial.scores)
-        return _or_worst(stats.get(metric)), _or_worst(stats.get("loss"))
+        return _errors(stats, metric), _or_worst(stats.get("loss"))
 
     return min([start, *allowed], key=badness)
 
@@ -27,7 +27,16 @@ def is_within_limit(scores: Scores, start: Scores, metric: str, limit: float) ->
 def points_lost(scores: Scores, start: Scores, metric: str) -> float:
     """The most that any set but the first has lost."""
     _, *other_sets = start
-    return max(_or_worst(scores[name].get(metric)) - _or_worst(start[name].get(metric)) for name in other_sets)
+    return max(_errors(scores[name], metric) - _errors(start[name], metric) for name in other_sets)
+
+
+def stat_for(stats: Mapping[str, float | None], metric: str) -> str:
+    """Return the stat that stands for `metric` on a set. Empty references have no rate, so each word is a point."""
+    return INSERTED_WORDS if metric not in stats and INSERTED_WORDS in stats else metric
+
+
+def _errors(stats: Mapping[str, float | None], metric: str) -> float:
+    return _or_worst(stats.get(stat_for(stats, metric)))
 
 
 def _or_worst(value: float | None) -> float:

@@ -13,6 +13,10 @@ FORMAT_VERSION = 1
 KEPT_RESUME_POINTS = 2
 SHARDS = "ds_state"
 
+# Stats that validation adds where they apply.
+INSERTED_WORDS = "inserted_words"  # in place of the error rates, for a set whose references are all empty
+NON_FINITE_BATCHES = "non_finite_batches"  # which the mean loss leaves out
+
 Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. The first set ranks.
 
 
@@ -46,6 +50,11 @@ def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
 def first_set(scores: Scores) -> dict[str, float | None]:
     """The stats of the validation set that ranks. Empty if nothing was scored."""
     return next(iter(scores.values()), {})
+
+
+def is_decoded_alike(one: str, other: str) -> bool:
+    """Compare two fingerprints of decoding. An empty one, of a run that did not decode, agrees with any."""
+    return not (one and other) or one == other
 
 
 class Record(BaseModel):
@@ -111,6 +120,35 @@ class Provenance(Record):
     utterances: int = 0
     hours: float = 0.0
     longest_seconds: float = 0.0
+    sets_without_spaces: tuple[str, ...] = ()  # the validation sets in such scripts, which CER has to judge
+
+
+class StartRecord(Record):
+    """The weights that a run started from."""
+
+    name: str = ""  # `init_param` or `model`, as the user gave it
+    fingerprint: str | None = None  # empty for random weights, and None where it is not known
+    is_missing: bool = False  # they were named, and could not be read
+    paths: tuple[str, ...] = ()  # every file or folder in which they have been seen
+    resumed_from: str = ""  # `train_conf.resume`, if that named a checkpoint outside the output folder
+
+
+class SettingsRecord(Record):
+    """The settings that the newest checkpoint was trained with, apart from the free ones."""
+
+    values: dict[str, str] = {}  # as JSON, by dotted name
+    given: tuple[str, ...] = ()  # the names that the user set; the other values are defaults
+    files: dict[str, str] = {}  # for each value that is a path, a fingerprint of what it holds
+    start: StartRecord = StartRecord()
+    training_data: str = ""  # a fingerprint of the utterances, in any order
+    batches_per_step: int = 0
+
+
+class LibraryCopy(Record):
+    """Says which weight file the copy in the model library's format, such as model.safetensors, was made from."""
+
+    name: str
+    version: str  # changes when a file of that name gets other weights
 
 
 class Ledger(Record):
@@ -123,7 +161,11 @@ class Ledger(Record):
     ranked_by: str = "loss"
     higher_is_better: bool = False  # where a stat of the model's own ranks
     scored_on: str = ""  # a fingerprint of the validation set that ranks
+    decoded_as: str = ""  # and of how it was decoded, if it was
+    other_sets: str = ""  # and of the other validation sets
     start_scores: Scores = {}  # of the weights that the run started from
+    settings: SettingsRecord | None = None  # None if an earlier release wrote the ledger
+    library_copy: LibraryCopy | None = None  # None while that copy, if there is one, has the newest weights
     provenance: Provenance | None = None  # for the run of a recipe, unless an early release wrote it
     average: Average | None = None
     blend: Blend | None = None
@@ -152,6 +194,19 @@ class Ledger(Record):
             provenance = provenance.model_copy(update=about_base)
         return self.updated(provenance=provenance)
 
+    def with_settings(self, settings: SettingsRecord | None) -> "Ledger":
+        """Record the settings of the newest steps. A run keeps the start that it began with."""
+        if settings is None:
+            return self
+        if self.settings and self.settings.start.fingerprint is not None:
+            paths = tuple(dict.fromkeys([*self.settings.start.paths, *settings.start.paths]))
+            settings = settings.model_copy(update={"start": self.settings.start.model_copy(update={"paths": paths})})
+        return self.updated(settings=settings)
+
+    def is_scored_as(self, scored_on: str, decoded_as: str) -> bool:
+        """Whether scores on that set, decoded in that way, can be compared with the ledger's."""
+        return scored_on == self.scored_on and is_decoded_alike(decoded_as, self.decoded_as)
+
     def badness(self, scores: Scores, metric: str | None = None) -> float:
         """A stat on the first set, by default the one that ranks, turned so that lower is better. None is worst."""
         metric = metric or self.ranked_by
@@ -162,12 +217,18 @@ class Ledger(Record):
             return -value
         return value
 
+    def rank_key(self, scores: Scores) -> tuple[float, float]:
+        """Order scores, best first. A mean over fewer batches, because some were not finite, does not win by that."""
+        if self.badness(scores) == math.inf:
+            return math.inf, math.inf
+        return first_set(scores).get(NON_FINITE_BATCHES) or 0, self.badness(scores)
+
     def ranking(self) -> list[Checkpoint]:
         """Best first, without those that are lost. Of equals, the newer wins."""
         return [entry for entry in self._ranking_of_all() if not entry.is_lost]
 
     def _ranking_of_all(self) -> list[Checkpoint]:
-        return sorted(self.checkpoints, key=lambda entry: (self.badness(entry.scores), -entry.step))
+        return sorted(self.checkpoints, key=lambda entry: (*self.rank_key(entry.scores), -entry.step))
 
     @property
     def best(self) -> Checkpoint | None:
@@ -192,16 +253,21 @@ class Ledger(Record):
             candidates = [entry for entry in candidates if not entry.is_lost] or candidates
         return tuple(entry.name for entry in candidates[:count])
 
-    def with_checkpoint(self, new: Checkpoint, metric: str, keep: int, scored_on: str) -> "Ledger":
+    def with_checkpoint(
+        self, new: Checkpoint, metric: str, keep: int, scored_on: str, decoded_as: str = ""
+    ) -> "Ledger":
         """Add a checkpoint, and prune all but it and the best `keep`. A `keep` of 0 or less prunes none."""
-        # Scores on another validation set cannot be compared with the new one, so they leave the ranking.
+        # Scores on other utterances cannot be compared with the new one, so they leave the ranking.
         earlier = []
-        if scored_on == self.scored_on:
+        if self.is_scored_as(scored_on, decoded_as):
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
-        ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on)
-        ledger = ledger.updated(average=None).without_blend()
+            decoded_as = decoded_as or self.decoded_as
+        ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, decoded_as=decoded_as)
+        ledger = ledger.updated(average=None, library_copy=None).without_blend()
 
-        pruned = [entry.name for entry in ledger.below_the_best(keep) if entry is not new]
+        # One that was saved before this metric was measured is not known to be worse. The run's end scores it.
+        unmeasured = [entry for entry in earlier if entry.scores and metric not in first_set(entry.scores)]
+        pruned = [entry.name for entry in ledger.below_the_best(keep) if entry is not new and entry not in unmeasured]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
         return ledger.updated(checkpoints=kept, discard=(*ledger.discard, *pruned))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from ds_train import terminal
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import BLEND
-from ds_train.checkpoint.ledger import Ledger, Provenance
+from ds_train.checkpoint.ledger import Ledger, Provenance, Scores
 from ds_train.text import printable
 
 NAME = "README.md"
@@ -22,12 +22,20 @@ def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
 
     rows = {"start": summary.start_scores(ledger), "this model": summary.scores_of(ledger, checkpoint)}
     if rows["this model"]:
+        rows = _without_paths(rows)
         cells = [list(map(_one_line, row)) for row in summary.table(rows, ledger.ranked_by)]
         table = terminal.table(cells).splitlines()
         sections += ["## Scores", _ABOUT_SCORES, _block(table)]
 
     sections += ["## Loading it", "In this folder:", f"```python\n{how_to_load}\n```"]
     return "\n\n".join(sections) + "\n"
+
+
+def _without_paths(rows: dict[str, Scores]) -> dict[str, Scores]:
+    """Validation sets whose files have the same stem are named by their paths. Here they are numbered instead."""
+    names = dict.fromkeys(name for scores in rows.values() for name in scores)
+    public = {name: f"{Path(name).stem} {number}" if "/" in name else name for number, name in enumerate(names, 1)}
+    return {label: {public[name]: stats for name, stats in scores.items()} for label, scores in rows.items()}
 
 
 def _provenance(provenance: Provenance | None) -> list[str]:

@@ -5,18 +5,22 @@ from pathlib import Path
 
 from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import BEST, NEWEST, Assets, RunFolder, write_assets
-from ds_train.checkpoint.ledger import Checkpoint, Ledger, first_set
+from ds_train.checkpoint.ledger import Checkpoint, Ledger, StartRecord, first_set
 from ds_train.config.settings import TrainSettings
+from ds_train.errors import UserError
 from ds_train.log import log
 
 
-def repair(folder: RunFolder, assets: Assets, settings: TrainSettings) -> None:
+def repair(folder: RunFolder, assets: Assets, settings: TrainSettings, start: StartRecord) -> None:
     """The caller holds the folder's lock. A folder that is whole, and ranked as the settings say, is not touched."""
     if not folder.ledger.resume:
         return
     ledger = with_losses_noted(folder, _ranked_as_asked(folder.draft(), settings))
-    if settings.max_forgetting is None:
+    if ledger.blend and settings.max_forgetting is None and damage.of_tensor_file(folder.path / ledger.blend.name):
+        log.warning(f"{ledger.blend.name} is missing or damaged. Set train_conf.max_forgetting to make it again.")
         ledger = ledger.without_blend()
+    if ledger.settings:  # the starting weights may have been found at a new path
+        ledger = ledger.with_settings(ledger.settings.model_copy(update={"start": start}))
     files = _copies_to_make(folder, ledger) | _lost_assets(folder, assets)
     if not files and ledger == folder.draft():
         return
@@ -41,6 +45,8 @@ def _ranked_as_asked(ledger: Ledger, settings: TrainSettings) -> Ledger:
     stat = settings.avg_keep_nbest_models_type
     if not ledger.checkpoints or stat not in first_set(ledger.checkpoints[-1].scores):
         return ledger
+    if settings.ranks_by_own_stat and settings.own_stat_direction is None and stat != ledger.ranked_by:
+        raise UserError(f"to rank the checkpoints by {stat}, set train_conf.higher_is_better to true or false")
     ranked = ledger.updated(ranked_by=stat, higher_is_better=settings.own_stat_is_higher_better)
     if ranked != ledger:
         log.info(f"the checkpoints that are kept are ranked again, by {stat}")

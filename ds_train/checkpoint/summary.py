@@ -5,17 +5,50 @@ from dataclasses import dataclass
 
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
-from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
+from ds_train.checkpoint.ledger import INSERTED_WORDS, Blend, Ledger, Scores, first_set
 
-SHOWN_STATS = ("loss", "acc", "cer", "wer")
+SHOWN_STATS = ("loss", "acc", "cer", "wer", INSERTED_WORDS)
 _ERROR_RATES = ("cer", "wer")  # in percent
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
-    """The name and the scores of the advised file. Every command that chooses a file asks here."""
+    """Return the name and the scores of the run's best weight file. Every command that chooses a file asks here.
+
+    The base model may be better still, which `loss_against_the_start` tells.
+    """
     if ledger.blend:
         return BLEND, ledger.blend.scores
     return best_tuned(ledger)
+
+
+def loss_against_the_start(ledger: Ledger) -> str | None:
+    """Say how the best weight file is worse than the starting weights, by the stat that ranks. None if it is not."""
+    name, scores = recommended(ledger)
+    stat = ledger.ranked_by
+    start = first_set(ledger.start_scores).get(stat)
+    if name is None or ledger.blend or start is None:  # a blend is chosen with the start among the candidates
+        return None
+    if ledger.badness(scores) <= ledger.badness(ledger.start_scores):
+        return None
+    label = stat.upper() if stat in _ERROR_RATES else stat
+    best = with_unit(first_set(scores).get(stat), stat)
+    return f"tuning made the model worse. Its {label} was {with_unit(start, stat)} at the start, and is {best} at best"
+
+
+def base_name(ledger: Ledger) -> str:
+    base = (ledger.settings and ledger.settings.start.name) or (ledger.provenance and ledger.provenance.base)
+    return f"the base model ({base})" if base else "the base model"
+
+
+def version_of(ledger: Ledger, name: str) -> str:
+    """Describe the weights in one of the run's files. Files with the same description hold the same weights."""
+    if ledger.blend and name == ledger.blend.name:
+        return f"{ledger.blend.share} of {ledger.blend.fingerprint}"
+    if ledger.average and name == ledger.average.name:
+        return " + ".join(ledger.average.sources)
+    if ledger.best and name == BEST:
+        return ledger.best.name
+    return ledger.checkpoints[-1].name if name == NEWEST else name
 
 
 def best_tuned(ledger: Ledger) -> tuple[str | None, Scores]:
@@ -27,8 +60,8 @@ def best_tuned(ledger: Ledger) -> tuple[str | None, Scores]:
     if ledger.average and ledger.average.scores:
         candidates = {ledger.average.name: ledger.average.scores} | candidates
 
-    def badness(name: str) -> tuple[float, float]:
-        return ledger.badness(candidates[name]), ledger.badness(candidates[name], "loss")
+    def badness(name: str) -> tuple[float, ...]:
+        return *ledger.rank_key(candidates[name]), ledger.badness(candidates[name], "loss")
 
     name = min(candidates, key=badness)
     return name, candidates[name]
@@ -73,9 +106,10 @@ def score_table(ledger: Ledger) -> list[list[str]]:
 def blend_table(blend: Blend) -> list[list[str]]:
     """The whole trade: each blend's error rate on each set."""
     start = blend.trials[0].scores
-    cells = [["tuned share", *(f"{name} {blend.metric} %" for name in start), "points lost", ""]]
+    shown = {name: forgetting.stat_for(stats, blend.metric) for name, stats in start.items()}
+    cells = [["tuned share", *(_title(name, stat) for name, stat in shown.items()), "points lost", ""]]
     for trial in blend.trials:
-        rates = [_cell(stats.get(blend.metric), blend.metric) for stats in trial.scores.values()]
+        rates = [_cell(trial.scores[name].get(stat), stat) for name, stat in shown.items()]
         lost = forgetting.points_lost(trial.scores, start, blend.metric)
         remark = ""
         if trial.share == blend.share:
@@ -107,14 +141,7 @@ def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
         return []
     columns = _columns(rows, [*SHOWN_STATS, ranked_by])
 
-    header = [""]
-    for set_name, stat in columns:
-        title = f"{set_name} {stat}"
-        if stat in _ERROR_RATES:
-            title += " %"
-        header.append(title)
-
-    cells = [header]
+    cells = [["", *(_title(set_name, stat) for set_name, stat in columns)]]
     for label, scores in rows.items():
         row = [label]
         for set_name, stat in columns:
@@ -122,6 +149,10 @@ def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
             row.append(_cell(value, stat))
         cells.append(row)
     return cells
+
+
+def _title(set_name: str, stat: str) -> str:
+    return f"{set_name} {stat} %" if stat in _ERROR_RATES else f"{set_name} {stat}"
 
 
 def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str, str]]:
@@ -155,9 +186,11 @@ class Change:
 
 def changes(ledger: Ledger) -> list[Change]:
     _, scores = recommended(ledger)
-    stat = telling_stat(scores, ledger.ranked_by)
+    usual_stat = telling_stat(scores, ledger.ranked_by)
+    without_spaces = ledger.provenance.sets_without_spaces if ledger.provenance else ()
     found = []
     for set_name, end in scores.items():
+        stat = forgetting.stat_for(end, "cer" if usual_stat == "wer" and set_name in without_spaces else usual_stat)
         start = start_scores(ledger).get(set_name, {})
         direction = ""
         if stat in start:
@@ -203,4 +236,6 @@ def _cell(value: float | None, stat: str) -> str:
         return "-"
     if stat in _ERROR_RATES:
         return f"{value:.2f}"
+    if stat == INSERTED_WORDS:
+        return f"{value:,.0f}"
     return f"{value:.4f}"

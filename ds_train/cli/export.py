@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ds_train import distributed
 from ds_train.checkpoint import files, model_card, summary
+from ds_train.checkpoint.exports import require_writable_place
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST, RunFolder
 from ds_train.checkpoint.weights import Weights, has_lora, load_weights, plain_copy, require_equal, tie_owners
 from ds_train.errors import UserError
@@ -28,9 +29,16 @@ def run(arguments: argparse.Namespace) -> int:
     destination = arguments.dest.resolve()
     if destination.exists() and not _is_empty_folder(destination):
         raise UserError(f"{arguments.dest} exists and is not an empty folder")
+    require_writable_place(destination, "Choose another destination.")
 
     advised, _ = summary.recommended(folder.ledger)
     name = checkpoint or advised or BEST
+    loss = summary.loss_against_the_start(folder.ledger)
+    if loss and not checkpoint:
+        raise UserError(
+            f"{loss}.\n  Keep {summary.base_name(folder.ledger)}, or tune again with a lower optim_conf.lr. "
+            f"To export this run all the same, add --checkpoint {name}."
+        )
     checks = _export(folder, name, destination, arguments)
 
     contents = sorted(path.name for path in destination.iterdir())
@@ -40,8 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     log.info(f"it holds: {', '.join(contents)}")
     if name == BLEND and folder.ledger.blend:
         log.info(summary.blend_verdict(folder.ledger.blend))
+    elif loss:
+        log.warning(loss)
     elif name == advised:
-        log.info(f"{name} is the file that the run advises; --checkpoint exports another")
+        log.info(f"{name} is the recommended checkpoint; --checkpoint exports another")
     return 0
 
 

@@ -56,20 +56,20 @@ def parse_settings(recipe: Mapping[str, Any]) -> Settings:
         raise UserError(describe_mistake(error)) from error
 
 
-def warn_of_unknown_keys(recipe: Mapping[str, Any], back_ends_keys: Sequence[str] = ()) -> None:
-    for key in _unknown_train_keys(_section(recipe, "train_conf")):
-        _warn(f"train_conf.{key}", closest(key, Settings.model_fields))
-
+def unknown_keys(recipe: Mapping[str, Any], back_ends_keys: Sequence[str] = ()) -> list[str]:
+    """Return the dotted names in a recipe that neither the trainer nor FunASR's stock classes read."""
     top_level_keys = [*Settings.model_fields, *_ALSO_AT_TOP_LEVEL, *_FUNASR_KEYS, *back_ends_keys]
-    for key in _unknown_keys(recipe, top_level_keys):
-        if key in TrainSettings.model_fields:
-            _warn(key, f"train_conf.{key}")
-        else:
-            _warn(key, closest(key, top_level_keys))
-
     data_keys = [*DataSettings.model_fields, *_FUNASR_DATA_KEYS]
-    for key in _unknown_keys(_section(recipe, "dataset_conf"), data_keys):
-        _warn(f"dataset_conf.{key}", closest(key, data_keys))
+    return [
+        *(f"train_conf.{key}" for key in _unknown_train_keys(_section(recipe, "train_conf"))),
+        *_unknown_keys(recipe, top_level_keys),
+        *(f"dataset_conf.{key}" for key in _unknown_keys(_section(recipe, "dataset_conf"), data_keys)),
+    ]
+
+
+def warn_of_unknown_keys(recipe: Mapping[str, Any], back_ends_keys: Sequence[str] = ()) -> None:
+    for key in unknown_keys(recipe, back_ends_keys):
+        log.warning(f"{key} is not a setting of the trainer.")
 
 
 def describe_mistake(error: ValidationError) -> str:
@@ -101,10 +101,3 @@ def _unknown_keys(section: Mapping[str, Any], known: Sequence[str]) -> list[str]
     component_options = {f"{key}_conf" for key in [*keys, *known]}
     accepted = {*known, *components, *component_options}
     return [key for key in keys if key not in accepted]
-
-
-def _warn(key: str, suggestion: str | None) -> None:
-    message = f"{key} is not a setting of the trainer."
-    if suggestion:
-        message += f" Did you mean {suggestion}?"
-    log.warning(message)

@@ -44,6 +44,13 @@ def load_recipe(config_path: str | None, config_name: str | None, overrides: Seq
     return recipe
 
 
+def refers_to(name: str, config_path: str | None, config_name: str | None, overrides: Sequence[str]) -> bool:
+    """Whether any value of the recipe is made from that key, as in `lr: ${base_lr}`."""
+    unresolved = OmegaConf.to_yaml(_compose(config_path, config_name, list(overrides)))
+    references = re.findall(r"\$\{\s*\.*([\w.]+)", unresolved)
+    return any(f".{each}." in f".{name}." or f".{name}." in f".{each}." for each in references)
+
+
 def _compose(config_path: str | None, config_name: str | None, overrides: list[str]) -> DictConfig:
     if not config_name:
         with hydra.initialize(version_base=None):

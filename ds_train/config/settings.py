@@ -1,6 +1,7 @@
 """The settings that the trainer itself reads. docs/settings.md is generated from these descriptions."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,9 +18,12 @@ from ds_train.config.field_types import (
     ValidationSets,
 )
 
-# The stats that mean the same for every model, and whether more of each is better.
 DEFAULT_OUTPUT_DIR = Path("exp")
+# The stats that mean the same for every model, and whether more of each is better.
 USUAL_STATS = {"acc": True, "loss": False, "cer": False, "wer": False}
+# The words in the name of a model's own stat that say the same.
+_HIGHER_IS_BETTER = set("acc accuracy f1 precision recall auc bleu r2 iou".split())
+_LOWER_IS_BETTER = set("loss err error errors cer wer eer der mse rmse mae nll ppl perplexity distance".split())
 
 _Decibels = Annotated[float, Field(ge=-100, le=200)]
 
@@ -106,7 +110,7 @@ class TrainSettings(Section):
         description="What ranks checkpoints: `acc` (or loss, if there is none), `loss`, `cer`, `wer`, or any stat.",
     )
     higher_is_better: bool | None = Field(
-        default=None, description="The direction, where a stat of the model's own ranks. Unset, lower is better."
+        default=None, description="The direction, where a stat of the model's own ranks. Unset, its name decides."
     )
     early_stopping_patience: int = Field(
         default=0, description="Stop after this many epochs without a better score. Where `acc` ranks, loss decides."
@@ -156,7 +160,17 @@ class TrainSettings(Section):
 
     @property
     def own_stat_is_higher_better(self) -> bool:
-        return self.ranks_by_own_stat and bool(self.higher_is_better)
+        return self.ranks_by_own_stat and bool(self.own_stat_direction)
+
+    @property
+    def own_stat_direction(self) -> bool | None:
+        """Whether more of the ranking stat is better, by the setting or else by its name. None if neither says."""
+        if self.higher_is_better is not None:
+            return self.higher_is_better
+        words = set(re.findall(r"[a-z]+[0-9]*", self.avg_keep_nbest_models_type.lower()))
+        if words & _LOWER_IS_BETTER:
+            return False
+        return True if words & _HIGHER_IS_BETTER else None
 
     @property
     def ranks_by_error_rate(self) -> bool:

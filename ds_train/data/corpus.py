@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ds_train.data.dataset import Dataset, Location, hours
-from ds_train.data.seeds import derive_seed
+from ds_train.data.seeds import derive_seed, fingerprint_of
 from ds_train.errors import UserError
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
@@ -69,6 +69,12 @@ class Corpus(Generic[AnyDataset]):
                 shares.append(_Share(rows + np.int32(first_id), repeat))
         self._slices = [shares for shares in all_slices if _count_items(shares) > 0]
         self.size = sum(map(_count_items, self._slices))
+
+    @property
+    def contents_fingerprint(self) -> str:
+        """Unlike `fingerprint`, this does not depend on the order of the datasets or of their items."""
+        contents = [dataset.contents_fingerprint for dataset in self.datasets]
+        return fingerprint_of(sorted(zip(contents, self._repeats, strict=True)))
 
     @property
     def former_fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
 from ds_train.data.seeds import fingerprint_of
+from ds_train.errors import UserError
 from ds_train.log import log, warn_once
 
 _SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
@@ -22,15 +23,22 @@ class Blender:
     """Makes a trainer's `model.pt.blend`. Its public methods are collective."""
 
     def __init__(
-        self, folder: RunFolder, settings: TrainSettings, loaders: Loaders, read_start: Callable[[], Weights]
+        self,
+        folder: RunFolder,
+        settings: TrainSettings,
+        loaders: Loaders,
+        read_start: Callable[[], Weights],
+        metric: str,
+        decoding_choices: str,
     ) -> None:
         assert settings.max_forgetting is not None
         self._folder = folder
         self._limit = settings.max_forgetting
-        self._metric = "wer" if settings.avg_keep_nbest_models_type == "wer" else "cer"
+        self._metric = metric
+        self._start_is_unverified = bool(folder.ledger.resume) and folder.ledger.settings is None
         self._read_start = read_start
         sets = [(name, loader.corpus.fingerprint) for name, loader in loaders.validation.items()]
-        self._scoring = str((sets, settings.decode_max_utterances, settings.decode_batch_size))
+        self._scoring = str((sets, settings.decode_max_utterances, settings.decode_batch_size)) + decoding_choices
 
     def is_due(self) -> bool:
         made = self._folder.ledger.blend
@@ -55,8 +63,9 @@ class Blender:
         if earlier and earlier.fingerprint == self._fingerprint:
             trials = earlier.trials
         else:
-            trials = tuple(self._try(share, score) for share in blending.SHARES)
-        self._warn_if_the_start_has_changed(trials[0])
+            start = self._try(0.0, score)
+            self._require_the_same_start(start)
+            trials = (start, *(self._try(share, score) for share in blending.SHARES if share > 0))
 
         blend = Blend(
             name=BLEND,
@@ -90,13 +99,14 @@ class Blender:
             staged.unlink()
         return Trial(share=share, scores=scores)
 
-    def _warn_if_the_start_has_changed(self, start: Trial) -> None:
+    def _require_the_same_start(self, start: Trial) -> None:
+        """A run of an earlier release has no fingerprint of its starting weights, so their loss has to tell."""
         then = first_set(self._folder.ledger.start_scores).get("loss")
         now = first_set(start.scores).get("loss")
-        if then is not None and now is not None and not math.isclose(then, now, rel_tol=_SAME_LOSS):
-            log.warning(
-                f"the starting weights have a loss of {now:.4f}, and had {then:.4f} when the run began. If `model` or "
-                "init_param has changed since, the blends are made with the weights that it holds now."
+        if self._start_is_unverified and then and now and not math.isclose(then, now, rel_tol=_SAME_LOSS):
+            raise UserError(
+                f"the starting weights have a loss of {now:.4f}, and had {then:.4f} when the run began, so they are "
+                "not the same. For train_conf.max_forgetting, give the `model` or init_param that the run began with."
             )
 
     def _write(self, share: float, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What follows the last step: the average, the blend, and the closing summary."""
+"""What follows the last step: any scoring that is outdated, the average, the blend, and the closing summary."""
 
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
@@ -7,6 +7,7 @@ from ds_train.checkpoint.weights import Weights
 from ds_train.engine.engine import Engine
 from ds_train.log import announce, log, log_table
 from ds_train.loop.blender import Blender
+from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.saving import Saver
 from ds_train.loop.stopping import StopRequest
 from ds_train.loop.validation import Validator
@@ -16,17 +17,26 @@ class Ending:
     """Makes and scores a trainer's final weights. That overwrites the model's, so training cannot go on after it."""
 
     def __init__(
-        self, engine: Engine, saver: Saver, blender: Blender | None, validator: Validator, stop_request: StopRequest
+        self,
+        engine: Engine,
+        saver: Saver,
+        rescorer: Rescorer,
+        blender: Blender | None,
+        validator: Validator,
+        stop_request: StopRequest,
     ) -> None:
         self.has_replaced_weights = False
         self._engine = engine
         self._saver = saver
+        self._rescorer = rescorer
         self._blender = blender
         self._validator = validator
         self._stop_request = stop_request
 
     def next_work(self) -> str | None:
-        """Collective: "average", "blend", or None if both are as they should be."""
+        """Collective: "ranking", "average", "blend", or None if all are as they should be."""
+        if self._rescorer.is_due():
+            return "ranking"
         if self._saver.needs_average():
             return "average"
         if self._blender and self._blender.is_due():
@@ -35,6 +45,9 @@ class Ending:
 
     def run(self) -> None:
         """Collective. A signal ends it with `Stopped`."""
+        if self._rescorer.is_due():
+            self._stop_request.check()
+            self._rescorer.save(self._score)
         if self._saver.needs_average():
             self._stop_request.check()
             announce("averaging the best checkpoints, and scoring the average")
@@ -55,6 +68,10 @@ def print_summary(folder: RunFolder, advised: str) -> None:
     if ledger.blend:
         log_table(summary.blend_table(ledger.blend))
         log.info(summary.blend_verdict(ledger.blend))
-    log.info(f"use {folder.path / advised}")
+    loss = summary.loss_against_the_start(ledger)
+    if loss:
+        log.info(f"keep {summary.base_name(ledger)}: {loss}")
+    else:
+        log.info(f"use {folder.path / advised}")
     for setback in summary.setbacks(ledger):
         log.warning(setback)

@@ -16,7 +16,17 @@ from ds_train import distributed
 from ds_train.checkpoint import damage, files
 from ds_train.checkpoint.averaging import write_average
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
-from ds_train.checkpoint.ledger import SHARDS, Average, Checkpoint, Ledger, Provenance, ResumePoint, Scores, first_set
+from ds_train.checkpoint.ledger import (
+    SHARDS,
+    Average,
+    Checkpoint,
+    Ledger,
+    Provenance,
+    ResumePoint,
+    Scores,
+    SettingsRecord,
+    first_set,
+)
 from ds_train.checkpoint.repair import with_losses_noted
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, LibraryWeights, Weights, load_weights
 from ds_train.config.settings import TrainSettings
@@ -48,7 +58,9 @@ class Saver:
         hooks: Hooks,
         library_weights: LibraryWeights | None,
         provenance: Provenance | None,
+        record: SettingsRecord | None,
     ) -> None:
+        self._record = record
         self._provenance = provenance
         self._library_weights = library_weights
         self._folder = folder
@@ -81,7 +93,7 @@ class Saver:
         point = self._write_shards(state, hook_states)
         ledger = self._folder.draft().with_resume_point(point)
         ledger = ledger.updated(auto_batch_size=state.auto_batch_size, batches_split=state.batches_split)
-        ledger = ledger.with_provenance(self._provenance)
+        ledger = ledger.with_provenance(self._provenance).with_settings(self._record)
 
         weight_file = None
         all_weights: Weights = {}
@@ -125,6 +137,17 @@ class Saver:
         if distributed.is_master():
             with suppress(OSError, RunError):
                 self._clear_uncommitted()
+
+    def forget_average(self) -> None:
+        """Take an earlier end's average out of the ledger, as training goes on. `ds-train average` may replace it."""
+        self.wait()
+        folder = self._folder
+        if folder.ledger.average is None:
+            return
+        with self._failing_together():
+            if distributed.is_master():
+                folder.commit(folder.draft().updated(average=None))
+        folder.ledger = distributed.from_master(folder.ledger)
 
     def needs_average(self) -> bool:
         count = self._settings.avg_nbest_model
@@ -218,7 +241,9 @@ class Saver:
             metric=self._ranking_metric(scores),
             keep=self._settings.keep_nbest_models,
             scored_on=state.fingerprints.validation,
+            decoded_as=state.fingerprints.decoding,
         )
+        ledger = ledger.updated(other_sets=state.fingerprints.other_sets)
         leaves_out_frozen = ledger.leaves_out_frozen or bool(self._left_out)
         return ledger.updated(start_scores=state.start_scores, leaves_out_frozen=leaves_out_frozen)
 

@@ -11,7 +11,7 @@ from ds_train import distributed
 from ds_train import log as logs
 from ds_train.checkpoint import status, summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
-from ds_train.checkpoint.ledger import Provenance, Scores, finite_scores, first_set
+from ds_train.checkpoint.ledger import Provenance, Scores, SettingsRecord, StartRecord, finite_scores, first_set
 from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
 from ds_train.config.settings import USUAL_STATS, Settings
 from ds_train.data.bad_data import BadDataLog
@@ -22,7 +22,7 @@ from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.live_weights import WeightSnapshot
-from ds_train.errors import RunError
+from ds_train.errors import RunError, UserError
 from ds_train.hooks.base import Hook, Hooks
 from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
 from ds_train.hooks.status import StatusKeeper
@@ -30,6 +30,7 @@ from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.blender import Blender
 from ds_train.loop.ending import Ending, print_summary
+from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.saving import Saver
 from ds_train.loop.splitting import BatchSplitter
 from ds_train.loop.step import Skip, StepOutcome, run_step
@@ -38,7 +39,7 @@ from ds_train.loop.stopping import Stopped, StopRequest, stop_signal
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
 from ds_train.model.compiling import CompiledBlocks
-from ds_train.resume.repairing import repair_folder
+from ds_train.resume.repairing import copy_recommended_weights, repair_folder
 from ds_train.resume.state import PendingWork, Plateau, RunState
 from ds_train.signals import OUT_OF_TIME
 
@@ -67,6 +68,8 @@ class Trainer:
         compiled: CompiledBlocks,
         library_weights: LibraryWeights | None,
         provenance: Provenance | None,
+        record: SettingsRecord | None,
+        rescorer: Rescorer,
         blender: Blender | None,
         began: float,
     ) -> None:
@@ -80,6 +83,7 @@ class Trainer:
         self._assets = assets
         self._compiled = compiled
         self._library_weights = library_weights
+        self._start = record.start if record else StartRecord()
         self._stop_request = StopRequest()
         self._deadline = began + 3600 * (self.train_conf.max_hours or math.inf)
         self._first_step = state.progress.step
@@ -93,7 +97,7 @@ class Trainer:
         self.hooks = Hooks([self._status, *hooks], self.run)
         self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
         distributed.outlast(self.watchdog.longest_wait)
-        self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights, provenance)
+        self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights, provenance, record)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)
 
@@ -104,7 +108,7 @@ class Trainer:
         self.validator = Validator(
             self._runner, loaders.validation, self._bad_data, decoder, self._stop_request, splitter_for
         )
-        self._ending = Ending(engine, self.saver, blender, self.validator, self._stop_request)
+        self._ending = Ending(engine, self.saver, rescorer, blender, self.validator, self._stop_request)
 
     def fit(self) -> RunResult:
         """Train to the end, or until a signal."""
@@ -113,6 +117,7 @@ class Trainer:
         if self._is_finished():
             limit = "max_steps" if self.train_conf.is_last_step(self.state.progress.step) else "max_epoch"
             log.info(f"the run is already finished; raise train_conf.{limit} to carry on")
+            self._copy_recommended_weights()
             self.hooks.load_state_dict(self.state.hooks)
             self.hooks.close_unused()
             if distributed.is_master():
@@ -134,6 +139,7 @@ class Trainer:
     def train(self, steps: Iterable[StepBatches]) -> None:
         if self.train_conf.is_last_step(self.state.progress.step):  # a caller's own loop goes on to its last epoch
             return
+        self.saver.forget_average()
         self.engine.model.train()
         waiting_since = time.perf_counter()
         for step in steps:
@@ -223,7 +229,7 @@ class Trainer:
 
     def _repair_folder(self) -> None:
         was_higher_better = self.folder.ledger.higher_is_better
-        repair_folder(self.folder, self._assets, self.train_conf, self._library_weights)
+        repair_folder(self.folder, self._assets, self.train_conf, self._library_weights, self._start)
         if self.folder.ledger.higher_is_better != was_higher_better:
             self.state.plateau = Plateau()
 
@@ -244,8 +250,11 @@ class Trainer:
             return
         with suppress(Stopped):  # the request stands, and the next batch of any kind meets it
             self.validator.require_stat(stat)
-        if conf.higher_is_better is None:
-            log.warning(f"the lowest {stat} counts as the best. Set train_conf.higher_is_better to true or false.")
+        if conf.own_stat_direction is None and not self.folder.ledger.checkpoints:
+            raise UserError(
+                f"the name {stat} does not say whether more or less of it is better. "
+                "Set train_conf.higher_is_better to true or false."
+            )
 
     # A step, and what follows it
 
@@ -392,10 +401,19 @@ class Trainer:
     def _make_final_weights(self) -> None:
         try:
             self._ending.run()
+            self._copy_recommended_weights()
         except Stopped as stop:
             self.signal = stop.signal
             unfinished = self._ending.next_work()
             log.info(f"{self._stopping()} before the {unfinished} is made; run the same command to finish")
+
+    def _copy_recommended_weights(self) -> None:
+        if self._library_weights is None:
+            return
+        with distributed.together():
+            if distributed.is_master():
+                copy_recommended_weights(self.folder, self._library_weights)
+        self.folder.ledger = distributed.from_master(self.folder.ledger)
 
     def _conclude(self) -> RunResult:
         """Prints the closing summary, unless the run was stopped."""

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from ds_train import distributed
+from ds_train.checkpoint.ledger import NON_FINITE_BATCHES
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.field_types import DEFAULT_SET
 from ds_train.config.settings import USUAL_STATS
@@ -37,6 +38,9 @@ class Decoder(Protocol):
     def load(self, weights: Iterable[tuple[str, Any]]) -> None: ...
 
     def unload(self) -> None: ...
+
+    def fingerprint(self, corpus: Corpus) -> str:
+        """Changes when the same weights would get other scores on the corpus. Empty for the usual way to score."""
 
     def score(self, corpus: Corpus, after_batch: Callable[[], None]) -> tuple[dict[str, float], list[Transcript]]:
         """Collective: stats, and a few examples. `after_batch` is collective too."""
@@ -133,12 +137,15 @@ class Validator:
             self._bad_data.report(corpus, unreadable)
         if non_finite_batches:
             log.warning(
-                f"{non_finite_batches} batches of {name} have a loss that is not finite; the mean is without them"
+                f"{non_finite_batches} batches of {name} have a loss that is not finite; the mean is without them, "
+                "and a checkpoint with fewer such batches ranks higher"
             )
 
         stats = {"loss": math.nan}
         for stat, mean in reduced.all_ranks.means().items():
             stats[_RENAMED_STATS.get(stat, stat)] = mean
+        if non_finite_batches:
+            stats[NON_FINITE_BATCHES] = non_finite_batches
         return ValidationReport(name, stats, utterances=items)
 
     def _run_batches(

@@ -91,7 +91,10 @@ def _verdict(run: RunRecord, *, is_named: bool) -> Iterator[str]:
     for change in summary.changes(run.ledger):
         yield f'<p class="change {change.direction}">{escape(str(change))}</p>'
     name, _ = summary.recommended(run.ledger)
-    if name:
+    loss = summary.loss_against_the_start(run.ledger)
+    if loss:
+        yield f"<p>Keep {escape(summary.base_name(run.ledger))}: {escape(loss)}.</p>"
+    elif name:
         yield f"<p>Use <code>{escape(name)}</code>.</p>"
     else:
         yield "<p>No checkpoint yet.</p>"

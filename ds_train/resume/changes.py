@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ds_train.checkpoint.ledger import Ledger, is_decoded_alike
 from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
 from ds_train.log import log
@@ -42,25 +43,39 @@ def require_same_vocabulary(then: Fingerprints, now: Fingerprints, source: Path)
         raise UserError(f"the token list is not the one that {source} was trained with. {_HOW_TO_START_ANEW}")
 
 
-def adapt_to_changed_data(state: RunState, now: Fingerprints, former: Fingerprints, slices: int) -> None:
-    """Forget what held only for the old data: the position within a slice, and the scores to beat."""
+def adapt_to_changed_scoring(state: RunState, ledger: Ledger, now: Fingerprints) -> None:
+    """Forget the scores to beat, if they were measured on other utterances or decoded in another way."""
     then = state.fingerprints
-    if then.validation == former.validation:
-        now = replace(now, validation=then.validation)  # the ledger's scores are filed under it
-    if then.plan not in (now.plan, former.plan):
-        if then.plan:
-            _warn_of_changed_plan(state)
-        if not state.due.epoch_end:
-            _restart_slice(state, slices)
+    state_stands = not then.validation or (
+        then.validation == now.validation and is_decoded_alike(then.decoding, now.decoding)
+    )
+    ranking_stands = state_stands
+    if ledger.checkpoints:  # they may have been scored again since the state was saved
+        ranking_stands = ledger.is_scored_as(now.validation, now.decoding)
 
-    if then.validation and then.validation != now.validation:
-        log.warning(
-            "the validation set has changed since the checkpoint, so ranking and early stopping begin anew. "
-            "Earlier model.pt.ep* files stay, but are no longer averaged or pruned."
-        )
+    if not (state_stands and ranking_stands):
         state.plateau = Plateau()
         state.start_scores = {}
-    state.fingerprints = now
+    if ranking_stands:
+        state.start_scores = ledger.start_scores or state.start_scores
+        return
+    what = "the validation set has changed"
+    if (ledger.scored_on or then.validation) == now.validation:
+        what = "the decoding or the scoring of the validation set has changed"
+    log.warning(
+        f"{what} since the checkpoint, so ranking and early stopping begin anew. Earlier model.pt.ep* files stay. "
+        "They are scored again if the run has no steps left, and otherwise leave the ranking."
+    )
+
+
+def adapt_to_changed_plan(state: RunState, now: Fingerprints, slices: int) -> None:
+    """Start the current data slice again, if its batches are no longer those that the position counts."""
+    if state.fingerprints.plan == now.plan:
+        return
+    if state.fingerprints.plan:
+        _warn_of_changed_plan(state)
+    if not state.due.epoch_end:
+        _restart_slice(state, slices)
 
 
 def _warn_of_changed_plan(state: RunState) -> None:

@@ -1,9 +1,9 @@
-"""Repairs an output folder at a start, on behalf of all ranks."""
-
-from contextlib import suppress
+"""Repairs an output folder at a start, and keeps its copy of the weights in the library's format up to date."""
 
 from ds_train import distributed
+from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
+from ds_train.checkpoint.ledger import LibraryCopy, StartRecord
 from ds_train.checkpoint.repair import repair
 from ds_train.checkpoint.weights import LibraryWeights
 from ds_train.config.settings import TrainSettings
@@ -12,20 +12,37 @@ from ds_train.errors import UserError
 from ds_train.log import log
 
 
-def repair_folder(folder: RunFolder, assets: Assets, settings: TrainSettings, copy: LibraryWeights | None) -> None:
+def repair_folder(
+    folder: RunFolder, assets: Assets, settings: TrainSettings, copy: LibraryWeights | None, start: StartRecord
+) -> None:
     """Collective."""
     with distributed.together():
         if distributed.is_master():
-            repair(folder, assets, settings)
+            repair(folder, assets, settings, start)
             if copy and folder.ledger.checkpoints and not copy.is_whole(folder.path / copy.name):
-                _write_again(copy, folder)
+                log.warning(f"{copy.name} is missing or damaged, and is written again")
+                _write_copy(copy, folder, NEWEST)
     folder.ledger = distributed.from_master(folder.ledger)
 
 
-def _write_again(copy: LibraryWeights, folder: RunFolder) -> None:
-    log.warning(f"{copy.name} is missing or damaged, and is written again")
-    with suppress(UserError):  # model.pt is lost too, as has been said, and the next save writes both
-        weights = read_whole_weights(folder.path, NEWEST)
-        folder.staging.mkdir(exist_ok=True)
-        copy.write(weights, folder.staging / copy.name)
-        folder.commit(folder.draft())
+def copy_recommended_weights(folder: RunFolder, copy: LibraryWeights) -> None:
+    """Make the copy in the library's format hold the recommended checkpoint. The caller holds the folder's lock."""
+    ledger = folder.ledger
+    name, _ = summary.recommended(ledger)
+    if name is None:
+        return
+    held = ledger.library_copy.version if ledger.library_copy else summary.version_of(ledger, NEWEST)
+    if held != summary.version_of(ledger, name):
+        _write_copy(copy, folder, name)
+
+
+def _write_copy(copy: LibraryWeights, folder: RunFolder, name: str) -> None:
+    try:
+        weights = read_whole_weights(folder.path, name)
+    except UserError as error:
+        log.warning(f"{copy.name} cannot be written: {error}")
+        return
+    folder.staging.mkdir(exist_ok=True)
+    copy.write(weights, folder.staging / copy.name)
+    made_from = LibraryCopy(name=name, version=summary.version_of(folder.ledger, name))
+    folder.commit(folder.draft().updated(library_copy=made_from))

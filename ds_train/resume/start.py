@@ -1,18 +1,23 @@
 """Decides what a run starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from ds_train import distributed
 from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.ledger import SettingsRecord
+from ds_train.config.recipe import Recipe
+from ds_train.config.settings import Settings
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState
 from ds_train.engine.shards import read_shards, with_frozen_weights
 from ds_train.errors import UserError
 from ds_train.log import log
 from ds_train.model.hollow import is_hollow, load_weights_into
-from ds_train.resume import changes, finding, takeover
+from ds_train.resume import changes, contradictions, finding, migration, takeover
 from ds_train.resume.state import Fingerprints, RunState
 
 
@@ -25,18 +30,31 @@ class Start:
     source: Path | None = None
 
 
-def find_start(
-    folder: RunFolder,
-    resume: bool | str,
-    model: nn.Module,
-    fingerprints: Fingerprints,
-    former: Fingerprints,
-    slices: int,
-) -> Start:
+@dataclass(frozen=True)
+class Identity:
+    """What this start's command describes, in the terms in which a run stores it."""
+
+    fingerprints: Fingerprints
+    former: migration.FormerFingerprints
+    record: SettingsRecord | None  # None where the caller's own loop decides what is trained
+    labels_of: Callable[[Recipe], dict[str, Any]]  # `SpeechModel.label_settings`
+
+    def stored_record(self, folder: RunFolder) -> SettingsRecord:
+        assert self.record is not None
+        return folder.ledger.settings or migration.record_from_stored_recipe(folder, self.record, self.labels_of)
+
+    def require_same_run(self, folder: RunFolder) -> None:
+        if self.record and folder.ledger.resume:
+            contradictions.require_same_run(self.stored_record(folder), self.record, folder.path)
+
+
+def find_start(folder: RunFolder, settings: Settings, model: nn.Module, identity: Identity, slices: int) -> Start:
     """Collective. If there is a checkpoint, its weights are loaded into the model.
 
     The folder's own checkpoints come first, then those that FunASR left in it, and then the one that `resume` names.
     """
+    resume = settings.train_conf.resume
+    fingerprints = identity.fingerprints
     has_own_checkpoint = bool(folder.ledger.resume)
     funasr_checkpoint = None
     if not has_own_checkpoint:
@@ -58,6 +76,7 @@ def find_start(
 
     with distributed.together():
         state, saved = _load(source, model, fingerprints)
+        identity.require_same_run(folder)
     if funasr_checkpoint:
         with distributed.together():
             takeover.move_originals(folder)
@@ -68,8 +87,29 @@ def find_start(
         state.start_scores = {}
 
     log.info(f"resuming from {source}: {state.progress.epoch} epochs and {state.progress.step} steps are done")
-    changes.adapt_to_changed_data(state, fingerprints, former, slices)
+    with distributed.together():
+        _adapt_to_changes(state, folder, settings, identity, slices)
     return Start(state, saved, source)
+
+
+def _adapt_to_changes(state: RunState, folder: RunFolder, settings: Settings, identity: Identity, slices: int) -> None:
+    now = identity.fingerprints
+    state.fingerprints = migration.with_current_fingerprints(state.fingerprints, now, identity.former, folder)
+    folder.ledger = migration.ledger_with_current_fingerprints(folder, now, identity.former)
+
+    changes.adapt_to_changed_scoring(state, folder.ledger, now)
+    conf = settings.train_conf
+    if identity.record is None or (state.has_steps_left(conf) and not state.has_plateaued(conf)):
+        changes.adapt_to_changed_plan(state, now, slices)
+        state.fingerprints = now
+        return
+
+    if folder.ledger.resume:
+        then = identity.stored_record(folder)
+        if folder.ledger.settings is None and state.fingerprints.plan != now.plan:
+            then = migration.with_training_data_noted(then, folder, settings)
+        contradictions.require_nothing_left_to_apply(then, identity.record, folder.path)
+    state.fingerprints = replace(now, plan=state.fingerprints.plan)  # the position still counts the old batches
 
 
 def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[RunState, SavedState]:

@@ -46,6 +46,8 @@ class Fingerprints:
     plan: str = ""  # the training data, the batching and the seed
     validation: str = ""  # the set that ranks checkpoints
     vocabulary: str = ""
+    decoding: str = ""  # which utterances of that set are decoded, and how they are decoded and scored
+    other_sets: str = ""  # the validation sets after the first
 
 
 @dataclass

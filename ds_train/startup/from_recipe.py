@@ -17,18 +17,22 @@ from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DataSettings, Settings
 from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import evenly_spaced
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.errors import UserError
 from ds_train.log import announce, log
 from ds_train.model import hollow
+from ds_train.resume.record import record_settings, values_in_effect
 from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import SpeechDecoder
+from ds_train.speech.error_rates import is_written_without_spaces
 from ds_train.speech.sources import find_manifests, find_paths
 from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
 from ds_train.speech.word_lists import read_words
+from ds_train.startup import starting_weights
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 from ds_train.startup.provenance import provenance_of
@@ -42,6 +46,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
     began = time.monotonic()
     with distributed.together(), logs.muted():
         _check_without_backend(recipe, json_path)
+        recipe = starting_weights.with_own_copy_of_a_deleted_base(recipe, parse_settings(recipe))
 
     backend = backends.for_recipe(recipe)
     recipe = backend.in_usual_places(recipe)
@@ -58,10 +63,8 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         if settings.dataset_conf.new_tokens:
             recipe = backend.with_new_tokens(recipe, read_words(settings.dataset_conf.new_tokens))
             settings = parse_settings(recipe)
-        read_start = None
         if settings.train_conf.max_forgetting is not None:
             _require_a_lasting_start(recipe, settings)
-            read_start = partial(_read_start, backend, recipe, settings)
         optimization = backend.optimization(settings)
         announce("building the model")
         # At stage 3 rank 0 alone holds the whole model, and the engine sends the others their shards.
@@ -71,12 +74,25 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
             model = backend.build_model(recipe)
         origins = model.load_initial_weights(settings, resumes=bool(RunFolder(settings.output_dir).ledger.resume))
         model.freeze(settings)
+        start = None
+        if distributed.is_master():
+            start = starting_weights.record_start(as_given, recipe, settings, backend, model)
         announce("reading the data")
         data = _open_data(model, settings)
+        unspaced = [name for name, each in data.validation.items() if is_written_without_spaces(_sampled_texts(each))]
+        is_default_ranking = "avg_keep_nbest_models_type" not in (as_given.get("train_conf") or {})
+        if is_default_ranking and next(iter(data.validation), None) in unspaced:
+            settings = _with_cer_for_wer(recipe, settings)
         assets = model.assets(settings.output_dir)
         base_window = backend.window_seconds(Path(recipe["model_path"])) if recipe.get("model_path") else None
     if engine_config.stage == 3:
         hollow.take_loose_tensors_from_rank_0(model.module)
+
+    start = distributed.from_master(start)
+    assert start is not None
+    with distributed.together():
+        in_effect = values_in_effect(recipe, settings) | model.label_settings(recipe)
+        record = record_settings(as_given, in_effect, engine_config, data.training, start)
 
     decoder = None
     if settings.train_conf.decodes and data.validation:
@@ -94,10 +110,13 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         decoder=decoder,
         assets=assets,
         library_weights=model.library_weights,
-        read_start=read_start,
+        read_start=partial(_read_start, backend, recipe, settings) if start.fingerprint else None,
+        blend_metric="wer" if settings.train_conf.avg_keep_nbest_models_type == "wer" and not unspaced else "cer",
+        record=record,
+        label_settings=model.label_settings,
         vocabulary=model.vocabulary_fingerprint(),
         origins=origins,
-        provenance=provenance_of(as_given, settings, data.training, origins, base_window),
+        provenance=provenance_of(as_given, settings, data.training, origins, base_window, unspaced),
         began=began,
     )
     return job, model
@@ -146,17 +165,31 @@ def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -
 
 def _require_a_lasting_start(recipe: Recipe, settings: Settings) -> None:
     """The blends are made from the starting weights, which are read again when training has ended."""
-    start = settings.init_param or recipe.get("model_path")
+    start = starting_weights.starting_path(recipe, settings)
     if not start:
         raise UserError("train_conf.max_forgetting needs trained weights to start from: set `model` or init_param")
-    path = Path(start).expanduser().resolve()
-    if settings.output_dir.resolve() == (path if path.is_dir() else path.parent):
+    if starting_weights.is_written_by_the_run(start, settings.output_dir):
         raise UserError(
             f"train_conf.max_forgetting needs the starting weights after training, which would overwrite {start}. "
             "Choose another output_dir."
         )
-    if not path.exists():
+    if not start.exists():
         raise UserError(f"train_conf.max_forgetting needs the starting weights, and {start} is not found")
+
+
+def _with_cer_for_wer(recipe: Recipe, settings: Settings) -> Settings:
+    """Rank by CER where a model's default is WER. The recipe is changed in place, since the model will store it."""
+    if settings.train_conf.avg_keep_nbest_models_type != "wer":
+        return settings
+    log.info("the validation text is written without spaces between words, so CER ranks the checkpoints")
+    recipe["train_conf"]["avg_keep_nbest_models_type"] = "cer"
+    return parse_settings(recipe)
+
+
+def _sampled_texts(corpus: Corpus[SpeechDataset]) -> list[str]:
+    ids = corpus.usable_ids()
+    places = (corpus.find(ids[position]) for position in evenly_spaced(len(ids), _TEXTS_SAMPLED))
+    return [dataset.text(row) for dataset, row in places]
 
 
 def _read_start(backend: Backend, recipe: Recipe, settings: Settings) -> Weights:

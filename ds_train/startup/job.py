@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from torch import nn
 
 from ds_train.checkpoint.folder import Assets
-from ds_train.checkpoint.ledger import Provenance
+from ds_train.checkpoint.ledger import Provenance, SettingsRecord
 from ds_train.checkpoint.weights import LibraryWeights, Weights
 from ds_train.config.engine_config import EngineConfig
+from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.loaders import Loaders, TrainingLoader, ValidationLoader
@@ -19,7 +21,9 @@ from ds_train.data.seeds import fingerprint_of
 from ds_train.engine.optimizers import Optimization
 from ds_train.loop.validation import Decoder
 from ds_train.model.passes import Pass
+from ds_train.resume.migration import FormerFingerprints
 from ds_train.resume.origins import Origins
+from ds_train.resume.start import Identity
 from ds_train.resume.state import Fingerprints
 
 
@@ -47,7 +51,10 @@ class Job:
     decoder: Decoder | None = None  # for error rates in validation
     assets: Assets = field(default_factory=dict)  # files for the output folder
     library_weights: LibraryWeights | None = None  # where the model's library cannot read model.pt
-    read_start: Callable[[], Weights] | None = None  # the weights before any training, for `max_forgetting`
+    read_start: Callable[[], Weights] | None = None  # the weights before any training, while they can be had
+    blend_metric: str = "cer"  # the error rate by which `max_forgetting` chooses
+    record: SettingsRecord | None = None  # None where the caller brings the batches
+    label_settings: Callable[[Recipe], dict[str, Any]] = lambda _: {}  # as in `SpeechModel`
     vocabulary: str = ""  # a fingerprint of the token list
     origins: Origins | None = None  # of its weights; None for a caller's own model
     provenance: Provenance | None = None  # for the README of an export
@@ -84,24 +91,41 @@ class Job:
             return None
         return self.settings.train_conf.total_steps(self.loaders.training.steps_per_epoch)
 
-    @property
+    @cached_property
     def fingerprints(self) -> Fingerprints:
-        plan = ""
-        if self.loaders.training:
-            plan = self.loaders.training.fingerprint
-        validation = ""
-        if self.loaders.validation:
-            ranking_set = next(iter(self.loaders.validation.values()))
-            validation = fingerprint_of(ranking_set.corpus.fingerprint)
-        return Fingerprints(plan, validation, self.vocabulary)
+        plan = self.loaders.training.fingerprint if self.loaders.training else ""
+        if not self.loaders.validation:
+            return Fingerprints(plan, vocabulary=self.vocabulary)
+        (_, ranking_set), *others = ((name, loader.corpus) for name, loader in self.loaders.validation.items())
+        other_sets = [(name, corpus.contents_fingerprint, corpus.size) for name, corpus in others]
+        return Fingerprints(
+            plan=plan,
+            validation=fingerprint_of(ranking_set.contents_fingerprint, ranking_set.size),
+            vocabulary=self.vocabulary,
+            decoding=self._decoding_fingerprint(ranking_set, self.decoding_choices(ranking_set)),
+            other_sets=fingerprint_of(other_sets) if others else "",
+        )
 
     @property
-    def former_fingerprints(self) -> Fingerprints:
-        """What an earlier release stored for the same data."""
-        former = self.fingerprints
+    def identity(self) -> Identity:
+        """What a checkpoint is compared with when the job resumes from it."""
+        former = FormerFingerprints()
         if self.loaders.training:
-            former = replace(former, plan=self.loaders.training.former_fingerprint)
+            former = replace(former, plans=(self.loaders.training.former_fingerprint,))
         if self.loaders.validation:
-            ranking_set = next(iter(self.loaders.validation.values()))
-            former = replace(former, validation=fingerprint_of(ranking_set.corpus.former_fingerprint))
-        return former
+            corpus = next(iter(self.loaders.validation.values())).corpus
+            validations = (fingerprint_of(corpus.fingerprint), fingerprint_of(corpus.former_fingerprint))
+            former = replace(former, validations=validations, decoding=partial(self._decoding_fingerprint, corpus, ""))
+        return Identity(self.fingerprints, former, self.record, self.label_settings)
+
+    def decoding_choices(self, corpus: Corpus) -> str:
+        return self.decoder.fingerprint(corpus) if self.decoder else ""
+
+    def _decoding_fingerprint(self, corpus: Corpus, choices: str, max_utterances: int | None = None) -> str:
+        if self.decoder is None:
+            return ""
+        if max_utterances is None:
+            max_utterances = self.settings.train_conf.decode_max_utterances
+        # A subset is taken by position, so it depends on the order of the utterances.
+        subset = (max_utterances, corpus.fingerprint) if 0 < max_utterances < corpus.size else None
+        return fingerprint_of(subset, choices)

@@ -16,7 +16,12 @@ from ds_train.speech.dataset import SpeechDataset
 
 
 def provenance_of(
-    recipe: Recipe, settings: Settings, training: Corpus[SpeechDataset], origins: Origins, base_window: float | None
+    recipe: Recipe,
+    settings: Settings,
+    training: Corpus[SpeechDataset],
+    origins: Origins,
+    base_window: float | None,
+    sets_without_spaces: list[str],
 ) -> Provenance:
     """The recipe is the user's own, in which `model` may still be a hub name."""
     lengths = np.concatenate([dataset.index.audio_len for dataset in training.datasets])[training.usable_ids()]
@@ -31,6 +36,7 @@ def provenance_of(
         utterances=len(lengths),
         hours=hours(lengths),
         longest_seconds=float(lengths.max(initial=0)) / FRAMES_PER_SECOND,
+        sets_without_spaces=tuple(sets_without_spaces),
     )
 
 

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from ds_train import distributed
 from ds_train import log as logs
 from ds_train.checkpoint import status
-from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.exports import require_writable_place
+from ds_train.checkpoint.folder import RunFolder, has_ledger
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.json_optimization import overridden_by_json
@@ -15,6 +16,7 @@ from ds_train.engine.schedules import fitted_to_run
 from ds_train.hooks.base import Hook
 from ds_train.log import announce, log
 from ds_train.loop.blender import Blender
+from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.trainer import Trainer
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.model.fast_layers import FAST_LAYERS
@@ -67,7 +69,9 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
             compiled=compiled,
             library_weights=job.library_weights,
             provenance=job.provenance,
-            blender=Blender(folder, train_conf, job.loaders, job.read_start) if job.read_start else None,
+            record=job.record,
+            rescorer=Rescorer(folder, train_conf, job.fingerprints, job.read_start),
+            blender=_make_blender(job, folder),
             began=job.began,
         )
 
@@ -77,6 +81,8 @@ def rehearse(job: Job) -> tuple[Job, Precision]:
     with ExitStack() as cleanup:
         make_hooks(job)
         job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
+        if job.settings.train_conf.resume is not False:
+            job.identity.require_same_run(RunFolder(job.settings.output_dir))
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
             job.origins.check(job.model)
         precision, _ = _probe(job, precision, optimization)
@@ -84,6 +90,9 @@ def rehearse(job: Job) -> tuple[Job, Precision]:
 
 
 def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Job, Precision, Optimization]:
+    with distributed.together():
+        if not has_ledger(job.settings.output_dir):
+            require_writable_place(job.settings.output_dir, "Choose another output_dir.")
     checks.check_engine(job)
     if job.engine_config.stage == 3:
         give_large_blocks_back()
@@ -109,9 +118,7 @@ def _start_engine(
     job: Job, folder: RunFolder, precision: Precision, optimization: Optimization
 ) -> tuple[Engine, RunState]:
     train_conf = job.settings.train_conf
-    start = find_start(
-        folder, train_conf.resume, job.model, job.fingerprints, job.former_fingerprints, job.loaders.slices
-    )
+    start = find_start(folder, job.settings, job.model, job.identity, job.loaders.slices)
     state = start.state
     state.auto_batch_size = job.auto_batch_size
     _check_origins(job, start)
@@ -126,6 +133,13 @@ def _start_engine(
 
     announce("starting the engine")
     return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order), state
+
+
+def _make_blender(job: Job, folder: RunFolder) -> Blender | None:
+    if job.read_start is None or job.settings.train_conf.max_forgetting is None:
+        return None
+    choices = "".join(job.decoding_choices(loader.corpus) for loader in job.loaders.validation.values())
+    return Blender(folder, job.settings.train_conf, job.loaders, job.read_start, job.blend_metric, choices)
 
 
 def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:

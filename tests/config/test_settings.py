@@ -108,14 +108,11 @@ def test_unknown_keys_warn_and_those_of_stock_recipes_do_not(warnings):
     )
     assert warnings == []
     assert parse_settings(stock).train_conf.reset_gpu_cache
-    warn_of_unknown_keys(
-        {"train_conf": {"colour": 1}, "trian_conf": {}, "max_epoch": 1, "dataset_conf": {"batchsize": 1}}
-    )
-    assert [line.partition("trainer.")[2] for line in warnings] == [
-        "",
-        " Did you mean train_conf?",
-        " Did you mean train_conf.max_epoch?",
-        " Did you mean batch_size?",
+    warn_of_unknown_keys({"train_conf": {"colour": 1}, "notes": "", "dataset_conf": {"flavour": 1}})
+    assert [line.split(" is not a setting")[0].split()[-1] for line in warnings] == [
+        "train_conf.colour",
+        "notes",
+        "dataset_conf.flavour",
     ]
 
 

@@ -89,18 +89,17 @@ def test_the_advised_blend_is_the_best_within_each_limit(tmp_path, vowels, tunin
     assert_close(tmp_path / "export/model.pt", copy / "model.pt.blend")
 
 
-def test_the_blend_goes_with_the_setting_and_comes_back_if_it_is_lost(tmp_path, tuning):
+def test_the_blend_stays_without_the_setting_and_comes_back_if_it_is_lost(tmp_path, tuning):
     folder, arguments, _ = tuning
     copy = shutil.copytree(folder / "tuned", tmp_path / "copy")
     (copy / "model.pt.blend").unlink()
     assert "made again" in cli(*arguments, f"++output_dir={copy}", "++train_conf.max_forgetting=100").ok().output
     assert_close(copy / "model.pt.blend", folder / "tuned/model.pt.blend")
-    assert "model.pt.blend" not in cli(*arguments, f"++output_dir={copy}").ok().output
-    assert not (copy / "model.pt.blend").exists()
+    assert f"use {copy}/model.pt.blend" in cli(*arguments, f"++output_dir={copy}").ok().output
+    assert_close(copy / "model.pt.blend", folder / "tuned/model.pt.blend")
 
-    moved_on = shutil.copytree(folder / "tuned", tmp_path / "moved_on")
-    output = cli(*arguments, f"++model={moved_on}", f"++output_dir={copy}", "++train_conf.max_forgetting=1").ok().output
-    assert "If `model` or init_param has changed" in output
+    other_start = (f"++model={folder}/tuned", f"++output_dir={copy}", "++train_conf.max_forgetting=1")
+    cli(*arguments, *other_start).refused("has other weights")
 
 
 @pytest.mark.parametrize(("ranks", "stage", "lora"), [(2, 3, False), matrix(1, 0, True), matrix(2, 2, False)])

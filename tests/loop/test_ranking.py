@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ds_train
+from ds_train.config.settings import TrainSettings
 from tests.support import toy
 from tests.support.processes import run
 from tests.support.runs import assert_close, ledger, weights
@@ -22,7 +23,7 @@ class Scripted(toy.Toy):
         loss, stats, weight = super().forward(**batch)
         self.steps += self.training
         if not self.training and batch["route"] == 2:
-            stats["f1"] = F1_BY_EPOCH[self.steps - 1]
+            stats["f1"] = stats["quality"] = F1_BY_EPOCH[self.steps - 1]
         return loss, stats, weight
 
 
@@ -31,7 +32,7 @@ def train(output, **options):
     return run(toy.train, output, toy.batches(1), toy.batches(3), model=Scripted(), max_epoch=7, **options)
 
 
-@pytest.mark.parametrize(("higher", "best", "last_epoch"), [(True, [2, 4], 5), (False, [3, 6], 6), (None, [3, 6], 6)])
+@pytest.mark.parametrize(("higher", "best", "last_epoch"), [(True, [2, 4], 5), (False, [3, 6], 6), (None, [2, 4], 5)])
 def test_it_chooses_what_is_kept_and_averaged_and_when_to_stop(tmp_path, higher, best, last_epoch):
     printed = train(tmp_path, higher_is_better=higher, early_stopping_patience=3, ranks=2).ok().output
     assert {entry["step"] for entry in ledger(tmp_path)["checkpoints"]} == {*best, last_epoch}
@@ -40,17 +41,28 @@ def test_it_chooses_what_is_kept_and_averaged_and_when_to_stop(tmp_path, higher,
     mean = {name: (first[name] + second[name]) / 2 for name in first} | {"steps": first["steps"]}
     assert_close(tmp_path / "model.pt.avg2", mean, 1e-7)
     assert "valid f1" in printed
-    assert ("Set train_conf.higher_is_better" in printed) == (higher is None)
 
 
 def test_another_direction_ranks_a_finished_run_again_and_resets_its_patience(tmp_path):
     options = {"early_stopping_patience": 3, "keep_nbest_models": 0}
-    train(tmp_path, **options).ok()
+    train(tmp_path, higher_is_better=False, **options).ok()
     train(tmp_path, higher_is_better=True, **options).ok()
     assert_close(tmp_path / "model.pt.best", tmp_path / "model.pt.ep7")
     train(tmp_path, higher_is_better=False, **options).ok()
     assert_close(tmp_path / "model.pt.best", tmp_path / "model.pt.ep3")
     assert ledger(tmp_path)["average"]["sources"] == ["model.pt.ep3", "model.pt.ep6"]
+
+
+@pytest.mark.parametrize(
+    ("stat", "higher"), [("acc_rich", True), ("macro_F1", True), ("loss_acc", False), ("rmse", False), ("reward", None)]
+)
+def test_a_stats_name_gives_its_direction(stat, higher):
+    assert TrainSettings(avg_keep_nbest_models_type=stat).own_stat_direction is higher
+
+
+def test_a_stat_whose_name_gives_no_direction_is_refused_before_step_1(tmp_path):
+    finished = train(tmp_path, avg_keep_nbest_models_type="quality", hooks=[NoStep()])
+    assert "UserError: the name quality does not say whether more or less" in finished.output
 
 
 class NoStep(ds_train.Hook):

@@ -57,6 +57,13 @@ class WhisperModel(SpeechModel):
     def vocabulary_fingerprint(self) -> str:
         return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
 
+    def label_settings(self, recipe: Recipe) -> dict[str, object]:
+        settings = WhisperSettings.of(recipe)
+        language = Prompts(self._folder, self.module.config, settings).language_of({})
+        lora = settings.lora.model_dump() if settings.lora else {}
+        labels = {"language": language and language.strip("<|>"), "task": settings.task}
+        return labels | {f"lora_conf.{name}": value for name, value in lora.items()}
+
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         origins = Origins(starts_trained=True)
         source = settings.init_param or self._recipe["model"]

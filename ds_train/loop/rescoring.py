@@ -1,0 +1,108 @@
+"""Scores a run's kept weights again after its last step, where the ledger's scores answer another question."""
+
+from collections.abc import Callable
+
+from ds_train import distributed
+from ds_train.checkpoint import damage
+from ds_train.checkpoint.folder import BEST, RunFolder, write_assets
+from ds_train.checkpoint.ledger import INSERTED_WORDS, Checkpoint, Ledger, Scores, first_set
+from ds_train.checkpoint.weights import Weights
+from ds_train.config.settings import TrainSettings
+from ds_train.engine.shards import read_whole_weights
+from ds_train.log import log
+from ds_train.resume.state import Fingerprints
+
+
+class Rescorer:
+    """Brings the scores of the kept checkpoints, and of the starting weights, up to date. Its methods are collective.
+
+    That is due when a finished run is given other validation data, other decoding, or an error rate to rank by that
+    it never measured. The start is also scored when such a change came in the middle of the run, so that the
+    summary can still say whether tuning helped.
+    """
+
+    def __init__(
+        self, folder: RunFolder, settings: TrainSettings, now: Fingerprints, read_start: Callable[[], Weights] | None
+    ) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._now = now
+        self._read_start = read_start
+
+    def is_due(self) -> bool:
+        ledger = self._folder.ledger
+        if not (self._now.validation and ledger.best):
+            return False
+        return self._start_is_outdated() or any(self._is_outdated(entry.scores) for entry in ledger.ranking())
+
+    def save(self, score: Callable[[Weights], Scores]) -> None:
+        """Score and commit. `score` may raise, to abandon the work."""
+        folder = self._folder
+        ledger = folder.draft()
+        start_scores = ledger.start_scores if self._is_comparable else {}
+        if self._read_start and self._start_is_outdated():
+            log.info("scoring the starting weights")
+            with distributed.together():
+                start = self._read_start()
+            start_scores = score(start)
+            del start
+
+        checkpoints = tuple(self._scored(entry, score) for entry in ledger.checkpoints)
+        if checkpoints != ledger.checkpoints or not self._is_comparable:
+            ledger = self._ranked_anew(ledger, checkpoints)
+        with distributed.together():
+            if distributed.is_master():
+                if ledger.best and not damage.of_tensor_file(folder.path / ledger.best.name):
+                    write_assets({BEST: folder.path / ledger.best.name}, folder.staging)
+                folder.commit(ledger.updated(start_scores=start_scores, other_sets=self._now.other_sets))
+        folder.ledger = distributed.from_master(folder.ledger)
+
+    def _scored(self, entry: Checkpoint, score: Callable[[Weights], Scores]) -> Checkpoint:
+        if not self._is_outdated(entry.scores):
+            return entry
+        if distributed.from_master(distributed.is_master() and damage.of_tensor_file(self._folder.path / entry.name)):
+            return entry.model_copy(update={"scores": {}, "is_lost": True})
+        log.info(f"scoring {entry.name} again")
+        with distributed.together():
+            weights = read_whole_weights(self._folder.path, entry.name)
+        return entry.model_copy(update={"scores": score(weights)})
+
+    def _ranked_anew(self, ledger: Ledger, checkpoints: tuple[Checkpoint, ...]) -> Ledger:
+        """The average is made again next. A blend with outdated scores leaves the ledger, and its file stays."""
+        stat = self._settings.avg_keep_nbest_models_type
+        is_reported = any(stat in first_set(entry.scores) for entry in checkpoints)
+        return ledger.updated(
+            checkpoints=checkpoints,
+            ranked_by=stat if is_reported else "loss",
+            higher_is_better=self._settings.own_stat_is_higher_better,
+            scored_on=self._now.validation,
+            decoded_as=self._now.decoding or (ledger.decoded_as if self._is_comparable else ""),
+            average=None,
+            blend=ledger.blend if self._is_comparable else None,
+        )
+
+    @property
+    def _is_comparable(self) -> bool:
+        return self._folder.ledger.is_scored_as(self._now.validation, self._now.decoding)
+
+    def _is_outdated(self, scores: Scores) -> bool:
+        was_decoded = bool(first_set(scores).keys() & {"cer", INSERTED_WORDS})
+        lacks_the_rate = self._settings.ranks_by_error_rate and not was_decoded
+        return not self._is_comparable or lacks_the_rate or self._has_other_sets(scores)
+
+    def _has_other_sets(self, scores: Scores) -> bool:
+        """Whether the sets after the first are new. A blend scores those itself."""
+        ledger = self._folder.ledger
+        if ledger.blend or self._settings.max_forgetting is not None or not self._now.other_sets:
+            return False
+        if not ledger.other_sets:  # none, or scored by a release that did not say which
+            return len(scores) == 1
+        return ledger.other_sets != self._now.other_sets
+
+    def _start_is_outdated(self) -> bool:
+        ledger = self._folder.ledger
+        if self._read_start is None:
+            return False
+        if not ledger.start_scores:
+            return bool(ledger.settings and ledger.settings.start.fingerprint)
+        return self._is_outdated(ledger.start_scores)

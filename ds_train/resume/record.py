@@ -1,0 +1,140 @@
+"""Builds the record of a run's settings that its ledger keeps, so that a later start can tell what has changed."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ds_train import distributed
+from ds_train.checkpoint.ledger import SettingsRecord, StartRecord
+from ds_train.checkpoint.weights import Weights, tie_owners
+from ds_train.config.engine_config import EngineConfig
+from ds_train.config.recipe import Recipe
+from ds_train.config.setting_classes import COMPARED_BY_CONTENT, SettingClass, class_of, listed_name
+from ds_train.config.settings import Settings
+from ds_train.data.corpus import Corpus
+from ds_train.data.seeds import fingerprint_of
+from ds_train.redaction import redacted
+
+# The parts of a DeepSpeed JSON that change what a step learns. Accumulation and clipping have names in `train_conf`.
+_JSON_KEYS = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast")
+_FILES_SAMPLED = 50
+_BYTES_SAMPLED = 2**16
+
+
+def record_settings(
+    given: Recipe, in_effect: Mapping[str, Any], engine_config: EngineConfig, training: Corpus, start: StartRecord
+) -> SettingsRecord:
+    """Record what a job trains with.
+
+    Args:
+        given: What the user wrote, without defaults and without the base model's own recipe.
+        in_effect: The values that the run uses, by dotted name.
+        engine_config: Its DeepSpeed JSON wins over those values, and counts as given.
+        training: The training data.
+        start: The weights that the job starts from.
+    """
+    from_json = _values_of_json(engine_config)
+    values = _compared_as_text({**in_effect, **from_json})
+    given_names = [*dict(flattened(given)), *from_json]
+    return SettingsRecord(
+        values=as_texts(values),
+        given=tuple(name for name in values if any(_overlap(name, each) for each in given_names)),
+        files={name: _fingerprint_of_path(value) for name, value in values.items() if _names_a_file(name, value)},
+        start=start,
+        training_data=training.contents_fingerprint,
+        batches_per_step=engine_config.accum_grad * distributed.world_size(),
+    )
+
+
+def as_texts(in_effect: Mapping[str, Any]) -> dict[str, str]:
+    """Return the values that a record holds, each as JSON in which equal values are spelt alike."""
+    values = _compared_as_text(in_effect)
+    return {name: json.dumps(_canonical(value), sort_keys=True, default=str) for name, value in values.items()}
+
+
+def values_in_effect(recipe: Recipe, settings: Settings) -> dict[str, Any]:
+    """Return a whole recipe by dotted names, with the trainer's own settings parsed and their defaults filled in."""
+    values = dict(flattened(recipe)) | dict(flattened(settings.model_dump()))
+    return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+
+
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a nested recipe with its dotted name."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def fingerprint_of_weights(weights: Weights) -> str:
+    """Hash the values of the tensors, so that the same weights match under other names or in another file format."""
+    digests = set()
+    for name in set(tie_owners(weights).values()):
+        if weights[name].is_floating_point():
+            values = weights[name].detach().to(torch.float32).contiguous().reshape(-1).numpy()
+            digests.add(hashlib.sha256(values.data).hexdigest())
+    return fingerprint_of(*sorted(digests))
+
+
+def _values_of_json(config: EngineConfig) -> dict[str, Any]:
+    written = config.json.values
+    is_on = [key for key in _JSON_KEYS if key in written and config.json.is_enabled(key) is not False]
+    values = dict(flattened({key: written[key] for key in is_on}, "deepspeed_json."))
+    if "gradient_accumulation_steps" in written:
+        values["train_conf.accum_grad"] = config.accum_grad
+    if "gradient_clipping" in written:
+        values["train_conf.grad_clip"] = config.grad_clip
+    return values
+
+
+def _compared_as_text(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in redacted(values).items()
+        if class_of(name) is not SettingClass.FREE and listed_name(name) not in COMPARED_BY_CONTENT
+    }
+
+
+def _overlap(one: str, other: str) -> bool:
+    """Whether two dotted names are the same, or one is a section that holds the other."""
+    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")
+
+
+def _canonical(value: Any) -> Any:
+    """Give equal values one form: 1.0 becomes 1, and a tuple becomes a list."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return value
+
+
+def _names_a_file(name: str, value: object) -> bool:
+    """A top-level value, as in `optim=adam`, is a class's name even if there is a folder of that name."""
+    if "." not in name or not isinstance(value, str) or not value:
+        return False
+    return os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111  (pathlib raises for a long prompt)
+
+
+def _fingerprint_of_path(name: str) -> str:
+    """Hash a sample of a file, or of the files in a folder. That is enough to recognise it after a move."""
+    path = Path(name).expanduser()
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    digest = hashlib.sha256()
+    for file in islice(filter(Path.is_file, files), _FILES_SAMPLED):
+        size = file.stat().st_size
+        digest.update(str(size).encode())
+        with file.open("rb") as stream:
+            for start in (0, size // 2):
+                stream.seek(start)
+                digest.update(stream.read(_BYTES_SAMPLED))
+    return digest.hexdigest()[:16]

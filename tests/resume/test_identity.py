@@ -1,0 +1,222 @@
+"""A run knows what it is: what a second command in the same output folder may change, and what it may not."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from ds_train.checkpoint.ledger import SettingsRecord
+from ds_train.resume.contradictions import require_nothing_left_to_apply
+from tests.promises import tones
+from tests.support import tiny_whisper, toy
+from tests.support.marks import matrix
+from tests.support.processes import Running, cli, command_line, run
+from tests.support.runs import assert_close, hook, json_lines, ledger, snapshot, weights, write_lines
+
+TUNE = (*tones.RECIPE, "++init_param=initial.pt", "++output_dir=exp", "++train_conf.decode=true")
+LONGER = "++train_conf.max_epoch=3"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A folder with a corpus, two files of starting weights, and a finished run from the first in exp/."""
+    root = tmp_path_factory.mktemp("identity")
+    tones.write_corpus(root)
+    run(tones.write_initial_weights, "initial.pt", cwd=root).ok()
+    other = weights(root / "initial.pt")
+    other["ctc.ctc_lo.bias"][3] += 0.5
+    torch.save(other, root / "other.pt")
+    cli(*TUNE, cwd=root).ok()
+    return root
+
+
+@pytest.fixture
+def root(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "root")
+
+
+def reorder(manifest):
+    write_lines(manifest, json_lines(manifest)[::-1])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["++init_param=other.pt"], ["other.pt has other weights", "new output_dir"]),
+        (["++init_param=other.pt", LONGER], ["other.pt has other weights"]),
+        (["++init_param=mistyped.pt", LONGER], ["mistyped.pt is not found"]),
+        matrix(["++excludes=[ctc]", LONGER], ["now gives other weights"]),
+        matrix(["++frontend_conf.frame_shift=20", LONGER, "++frontend_conf.fs=8000"], ["fs was 16000 and is now 8000"]),
+        matrix(["++train_conf.resume=other.pt", LONGER], ["did not begin at train_conf.resume=other.pt"]),
+        (["++optim_conf.lr=0.02"], ["no steps left", "optim_conf.lr was 0.01 and is now 0.02"]),
+        (["++train_data_set_list=corpus/val.jsonl"], ["no steps left", "the training data"]),
+        matrix(["++init_param=null"], ["no steps left", "names no weights"]),
+        matrix(["++model_conf.ctc_weight=0.5", "++seed=4"], ["ctc_weight was 0.3", "seed was 3"]),
+        matrix(["--deepspeed_config=adam.json"], ["deepspeed_json.optimizer.type was not set and is now Adam"]),
+    ],
+)
+def test_a_command_for_another_run_is_refused_and_changes_nothing(root, overrides, words):
+    (root / "adam.json").write_text(json.dumps({"optimizer": {"type": "Adam"}}))
+    before = snapshot(root / "exp")
+    cli(*TUNE, *overrides, cwd=root).refused(*words)
+    assert snapshot(root / "exp") == before
+
+
+def test_check_foresees_the_refusal(root):
+    cli("check", *TUNE, "++init_param=other.pt", cwd=root).refused("other.pt has other weights")
+
+
+def test_the_same_run_in_other_words_is_already_finished(root):
+    for name in ("train", "val"):
+        reorder(root / f"corpus/{name}.jsonl")
+    shutil.copy(root / "corpus/am.mvn", root / "moved.mvn")
+    spelt_out = ["++optim_conf.lr=1e-2", "++dataset_conf.shuffle=true", "++frontend_conf.cmvn_file=moved.mvn"]
+    free = ["++train_conf.log_interval=7", "++notes=again", "--deepspeed_config=zero1"]
+    before = snapshot(root / "exp")
+    output = cli(*TUNE, *spelt_out, *free, cwd=root).ok().output
+    assert "already finished" in output
+    assert "has changed" not in output
+    assert snapshot(root / "exp") == before
+
+
+def test_the_starting_weights_may_move_be_deleted_or_be_the_runs_own(root):
+    torch.save({f"module.{name}": value for name, value in weights(root / "initial.pt").items()}, root / "moved.pt")
+    assert "already finished" in cli(*TUNE, "++init_param=moved.pt", cwd=root).ok().output
+    for name in ("initial.pt", "moved.pt"):
+        (root / name).unlink()
+    cli(*TUNE, "++init_param=moved.pt", LONGER, cwd=root).ok()
+    cli(*TUNE, "++init_param=exp/model.pt", "++train_conf.max_epoch=4", "++optim_conf.lr=0.02", cwd=root).ok()
+    state = ledger(root / "exp")
+    assert [entry["step"] for entry in state["checkpoints"]] == [4, 8, 12, 16]
+    assert state["settings"]["start"]["name"] == "initial.pt"
+
+
+def test_a_default_that_has_changed_is_not_the_users_change(tmp_path):
+    then = SettingsRecord(values={"optim_conf.lr": "0.1", "seed": "1"}, given=("seed",))
+    now = SettingsRecord(values={"optim_conf.lr": "0.2", "seed": "1"}, given=("seed",))
+    assert require_nothing_left_to_apply(then, now, tmp_path) is None
+    with pytest.raises(Exception, match=r"optim_conf\.lr was 0\.1 and is now 0\.2"):
+        require_nothing_left_to_apply(then, now.model_copy(update={"given": ("optim_conf.lr",)}), tmp_path)
+
+
+def test_the_library_refuses_a_corrected_rate_on_a_finished_run(tmp_path):
+    def train(lr):
+        return run(toy.train, tmp_path, toy.batches(2), optimizer=partial(torch.optim.SGD, lr=lr))
+
+    train(0.1).ok()
+    assert "optim_conf.lr was 0.1 and is now 0.2" in train(0.2).output
+
+
+def test_another_subset_to_decode_starts_the_ranking_again(root):
+    output = cli(*TUNE, LONGER, "++train_conf.decode_max_utterances=2", cwd=root).ok().output
+    assert "ranking and early stopping begin anew" in output
+    assert [entry["name"] for entry in ledger(root / "exp")["checkpoints"]] == ["model.pt.ep3"]
+    assert (root / "exp/model.pt.ep1").exists()
+    assert "cer" in ledger(root / "exp")["start_scores"]["valid"]
+
+
+@pytest.mark.parametrize("ranks", [1, matrix(2)])
+def test_a_finished_run_is_ranked_on_another_validation_set_as_if_it_had_always_had_that(root, ranks):
+    other_set = "++valid_data_set_list=corpus/train.jsonl"
+    cli(*TUNE, other_set, cwd=root, ranks=ranks).ok()
+    cli(*TUNE, other_set, "++output_dir=fresh", cwd=root).ok()
+
+    def scores(folder):
+        state = ledger(root / folder)
+        entries = [*state["checkpoints"], state["average"], {"scores": state["start_scores"]}]
+        return [entry["scores"]["valid"][stat] for entry in entries for stat in ("loss", "cer")]
+
+    assert scores("exp") == pytest.approx(scores("fresh"), rel=1e-5)
+    assert_close(root / "exp/model.pt.best", root / "fresh/model.pt.best")
+    again = cli(*TUNE, other_set, cwd=root).ok().output
+    assert "already finished" in again
+    assert "has changed" not in again
+
+
+def test_a_finished_run_that_never_decoded_can_be_ranked_by_cer(root):
+    plain = (*TUNE, "++output_dir=plain", "++train_conf.decode=false")
+    cli(*plain, cwd=root).ok()
+    cli(*plain, "++train_conf.avg_keep_nbest_models_type=cer", cwd=root).ok()
+    assert ledger(root / "plain")["ranked_by"] == "cer"
+    assert ledger(root / "plain")["checkpoints"] == ledger(root / "exp")["checkpoints"]
+
+
+def test_a_run_that_made_the_model_worse_recommends_the_base_and_is_not_exported(root):
+    harmful = ("++output_dir=worse", "++init_param=exp/model.pt", "++optim_conf.lr=10")
+    output = cli(*TUNE, *harmful, cwd=root, env={"DS_TRAIN_TEST_REPORT": "1"}).ok().output
+    assert "keep the base model (exp/model.pt): tuning made the model worse" in output
+    assert "use worse/" not in output
+    assert "Keep the base model" in (root / "worse/report.html").read_text()
+    assert "the base model" in cli("status", "worse", cwd=root).ok().output
+
+    cli("export", "worse", "shipped", cwd=root).refused("tuning made the model worse", "--checkpoint")
+    assert not (root / "shipped").exists()
+    cli("export", "worse", "shipped", "--checkpoint", "model.pt.ep1", cwd=root).ok()
+    assert_close(root / "shipped/model.pt", root / "worse/model.pt.ep1")
+
+    before = snapshot(root / "shipped")
+    cli(*TUNE, "++output_dir=shipped", cwd=root).refused("an export")
+    cli("export", "exp", "shipped/inner", cwd=root).refused("an export")
+    assert snapshot(root / "shipped") == before
+
+
+def test_averaging_beside_an_extended_run_leaves_no_record_of_other_weights(root):
+    one = (*TUNE, "++output_dir=one", "++train_conf.avg_nbest_model=1")
+    cli(*one, "++train_conf.max_epoch=1", cwd=root).ok()
+    cli(*one, "++optim_conf.lr=10", cwd=root).ok()
+    assert ledger(root / "one")["average"]["sources"] == ["model.pt.ep1"]
+
+    running = Running(command_line, *one, LONGER, hook("PauseAt", step=8), cwd=root)
+    running.wait_for("paused")
+    cli("average", "one", "--by", "last", cwd=root).ok()
+    running.finish(until=lambda _: True)
+    assert_close(root / "one/model.pt.avg1", root / "one/model.pt.ep2")
+    assert ledger(root / "one")["average"] is None
+
+
+@pytest.fixture(scope="module")
+def tuned_whisper(tmp_path_factory, whisper, corpus):
+    """A folder with a base model, and a finished run from it. Its second epoch is spoilt, so the first is the best."""
+    root = tmp_path_factory.mktemp("identity_whisper")
+    shutil.copytree(whisper, root / "base")
+    small = ("++train_conf.decode_max_utterances=2", tiny_whisper.WITHOUT_DECODING, "++dataset_conf.batch_size=20")
+    command = tiny_whisper.tune("base", corpus, "exp", *small, *tiny_whisper.PLAIN_SGD)
+    cli(*command, cwd=root).ok()
+    command = (*command, "++train_conf.max_epoch=2", "++optim_conf.lr=30")
+    cli(*command, cwd=root).ok()
+    return root, command
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("++language=de", "language was en and is now de"), matrix("++task=translate", "task was transcribe")],
+)
+def test_whisper_keeps_its_language_and_task(tuned_whisper, override, words):
+    root, command = tuned_whisper
+    cli(*command, override, LONGER, cwd=root).refused(words, "new output_dir")
+
+
+def test_whisper_resumes_from_no_other_base_and_needs_its_own_no_longer(tuned_whisper, tmp_path):
+    root = shutil.copytree(tuned_whisper[0], tmp_path / "root")
+    command = tuned_whisper[1]
+    shutil.copytree(root / "exp", root / "second")
+    cli(*command, "++model=second", cwd=root).refused("second has other weights")
+    shutil.rmtree(root / "base")
+    cli(*command, "++language=English", LONGER, cwd=root).ok()
+    assert [entry["step"] for entry in ledger(root / "exp")["checkpoints"]][::-1][0] == 6
+
+
+def test_a_finished_whisper_folder_loads_as_the_recommended_checkpoint(tuned_whisper):
+    root, _ = tuned_whisper
+    assert_close(root / "exp/model.pt.best", root / "exp/model.pt.ep1")
+    assert_close(run(tiny_whisper.state_dict, root / "exp").value, root / "exp/model.pt.ep1")
+
+
+def test_cer_ranks_whisper_on_thai(tmp_path, whisper, corpus):
+    thai = str.maketrans("12345", "กขคงจ")
+    rows = [row | {"target": row["target"].translate(thai)} for row in json_lines(corpus / "val.jsonl")[:3]]
+    write_lines(tmp_path / "thai.jsonl", rows)
+    cli(*tiny_whisper.tune(whisper, tmp_path, tmp_path / "exp", train="thai.jsonl", val="thai.jsonl")).ok()
+    assert ledger(tmp_path / "exp")["ranked_by"] == "cer"
