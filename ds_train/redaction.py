@@ -1,4 +1,8 @@
-"""The one place that knows what a secret looks like. Whatever is printed or written passes through `redacted`."""
+"""The one place that knows what a secret looks like.
+
+Settings pass through `redacted`, which drops secrets by their names. Results pass through `masked`, which never does,
+since the names in them are the user's data: an intent may well be called `reset_password`.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +20,8 @@ _NAME_OF_A_SECRET = re.compile(
 # Any other token is a key to some service, or else a word of a vocabulary. Only a key is long and has digits.
 _NAME_OF_A_TOKEN = re.compile(r".*\btoken")
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[^\s<>\[\]]{10,}", re.ASCII)
+# The names within these settings are the user's labels and paths, such as a validation set called `auth`.
+_WITHIN_DATA_SETS = re.compile(r"\+*(train|valid)_data_set_list\.")
 _SHORTEST_SECRET_IN_TEXT = 6  # a shorter one would also match ordinary words and numbers
 
 _URL_AFTER_SCHEME = re.compile(r"://[^\s\"<>]+")
@@ -66,6 +72,17 @@ def redacted(value: Any, section: str = "") -> Any:
     return kept
 
 
+def masked(value: Any) -> Any:
+    """Return a copy of nested results with all their entries, in whose texts known secrets and URLs are masked."""
+    if isinstance(value, str):
+        return _redacted_text(value)
+    if isinstance(value, list | tuple):
+        return [masked(item) for item in value]
+    if isinstance(value, Mapping):
+        return {masked(key): masked(item) for key, item in value.items()}
+    return value
+
+
 def _find_secrets(value: Any, section: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, list):
         for item in value:
@@ -80,7 +97,7 @@ def _find_secrets(value: Any, section: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_secret(dotted_name: str, value: object) -> bool:
-    if value is None or isinstance(value, bool | float):
+    if value is None or isinstance(value, bool | float) or _WITHIN_DATA_SETS.match(dotted_name):
         return False
     words = " ".join(_WORD.findall(dotted_name)).lower()
     if _NAME_OF_A_SECRET.fullmatch(words):

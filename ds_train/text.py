@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TextIO, cast
 
 from ds_train import unpacking
 from ds_train.errors import UserError
-from ds_train.redaction import redacted
+from ds_train.redaction import masked
 
 MAX_LINE_CHARACTERS = 1_000_000
 
@@ -60,7 +60,7 @@ def head(path: Path, characters: int = _HEAD_CHARACTERS) -> str:
 
 def printable(text: str) -> str:
     """For the screen and the log: without secrets, and without users' control characters, which steer a terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], redacted(text))
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], masked(text))
 
 
 def counted(count: int, noun: str) -> str:
@@ -69,8 +69,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def json_line(value: object) -> str:
-    """Without secrets. Every script stays readable, but what would steer a terminal, or is not UTF-8, is escaped."""
-    line = json.dumps(redacted(value), ensure_ascii=False)
+    """Return results as one line of JSON, with known secrets masked. Settings must be `redacted` first.
+
+    Every script stays readable, but what would steer a terminal, or is not UTF-8, is escaped.
+    """
+    line = json.dumps(masked(value), ensure_ascii=False)
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", line)
 
 

@@ -1,12 +1,14 @@
 """A secret reaches no file and no screen."""
 
 import http.server
+import json
 import threading
 from functools import partial
 
 import pytest
 
-from ds_train.redaction import redacted
+from ds_train.redaction import redacted, remember_secrets, remember_secrets_in_arguments
+from ds_train.text import json_line
 from tests.support.processes import cli
 from tests.support.runs import json_lines, recipe, write_lines
 
@@ -37,6 +39,18 @@ def test_settings_lose_their_secrets_and_keep_their_tokens():
     secrets |= dict.fromkeys(["clientSecret", "accessKeySecret", "db_pwd", "X-Auth", "sas_token"], f"sv=1&sig={SECRET}")
     assert redacted({"wandb": {"key": SECRET, "project": "p"}, "wandb_tokens": [SECRET]}) == {"wandb": {"project": "p"}}
     assert redacted({"a": [kept | secrets], **secrets}) == {"a": [kept]}
+
+
+def test_the_names_of_data_sets_are_no_secrets():
+    sets = {"valid_data_set_list": {"auth": "data/logins.jsonl"}, "train_data_set_list": {"data/password": 2}}
+    remember_secrets(sets)
+    remember_secrets_in_arguments(["++valid_data_set_list.auth=data/logins.jsonl"])
+    assert redacted(sets) == sets
+
+
+def test_results_keep_every_entry_and_lose_only_the_secrets_in_their_texts():
+    results = {"auth": {"password": 3, "api_key": "said aloud"}, "source": [f"https://me:{SECRET}@host/a.wav"]}
+    assert json.loads(json_line(results)) == results | {"source": ["https://***@host/a.wav"]}
 
 
 class Quiet(http.server.SimpleHTTPRequestHandler):

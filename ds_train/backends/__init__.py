@@ -23,9 +23,9 @@ def for_recipe(recipe: Recipe) -> Backend:
     return _funasr()
 
 
-def for_model(name: str) -> Backend:
-    """For `evaluate` and `transcribe`: a folder, or a hub name."""
-    return for_recipe({"model": name})
+def for_model(name: str, hub: str | None = None) -> Backend:
+    """Return the back end of the model that `evaluate` or `transcribe` is given: a folder, or a name on a hub."""
+    return for_recipe({"model": name, "hub": hub})
 
 
 def for_output_folder(folder: RunFolder) -> Backend | None:

@@ -55,7 +55,7 @@ def _is_export(folder: Path) -> bool:
     with suppress(UserError):
         if _IN_THE_MODEL_CARD in head(folder / model_card.NAME):
             return True
-    recipe = _recipe_in(folder)
+    recipe = recipe_in(folder)
     if (folder / "configuration.json").is_file():  # FunASR's format, in which an output folder has absolute paths
         return recipe.get("init_param") == NEWEST or recipe.get("model") == "WhisperWarp"
     if (folder / "config.json").is_file():  # the format of transformers
@@ -63,7 +63,8 @@ def _is_export(folder: Path) -> bool:
     return (folder / "model.onnx").is_file() and "frontend_conf" in recipe and "model" not in recipe
 
 
-def _recipe_in(folder: Path) -> dict[str, Any]:
+def recipe_in(folder: Path) -> dict[str, Any]:
+    """Return a model folder's config.yaml as it is written. It is empty if there is none that can be read."""
     with suppress(UserError, yaml.YAMLError):
         recipe = yaml.safe_load(read_text(folder / RECIPE))
         if isinstance(recipe, dict):

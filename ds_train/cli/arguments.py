@@ -8,6 +8,8 @@ from typing import NoReturn
 from ds_train.errors import closest
 from ds_train.text import printable
 
+HUBS = ("hf", "huggingface", "ms", "modelscope")  # as FunASR spells them
+
 _COMMANDS = {
     "train": "train a FunASR recipe, or tune Whisper (the default command)",
     "check": "check a recipe and its data, without training",
@@ -43,7 +45,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _reject_misspelt_command(parser, words[0])
         command = "train"
     # Overrides may stand between options, which argparse allows only in a parser that has no subcommands.
-    return commands[command].parse_intermixed_args(words, argparse.Namespace(command=command))
+    arguments = commands[command].parse_intermixed_args(words, argparse.Namespace(command=command))
+    if command in ("train", "check") and arguments.hub:
+        arguments.overrides = [*arguments.overrides, f"++hub={arguments.hub}"]
+    return arguments
 
 
 def _reject_misspelt_command(parser: argparse.ArgumentParser, word: str) -> None:
@@ -77,6 +82,7 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--deepspeed_config", "--deepspeed-config", metavar="FILE", help="a ZeRO JSON, or a shipped name such as zero2"
     )
+    parser.add_argument("--hub", choices=HUBS, help="where to fetch a model by its name; the same as ++hub")
     parser.add_argument("--deepspeed", action="store_true", help="accepted; DeepSpeed is always used")
     parser.add_argument("--local_rank", "--local-rank", type=int, help="accepted from launchers")
 
@@ -107,7 +113,7 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export = commands["export"]
     export.add_argument("output_dir", type=Path)
     export.add_argument("dest", type=Path)
-    export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the advised one)")
+    export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the recommended one)")
     export.add_argument("--format", choices=["funasr", "onnx"], help="default: that of the model's own library")
     export.add_argument("--merge-lora", action="store_true", help="add LoRA's tensors to the weights that they adapt")
     export.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
@@ -118,16 +124,16 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
 
 
 def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model_arguments(parser, default_file="model.pt, or the advised one with --against")
+    _add_model_arguments(parser)
     parser.add_argument("manifest", type=Path, metavar="corpus")
     parser.add_argument("--against", metavar="MODEL", help="another model, to say whether this one is better")
     parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: in MODEL/evaluation/")
+    parser.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: a file in ./evaluation/")
 
 
 def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model_arguments(parser, default_file="the advised one")
+    _add_model_arguments(parser)
     parser.add_argument("audio", nargs="+", help="files, or folders of them")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")
     parser.add_argument(
@@ -135,9 +141,10 @@ def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_model_arguments(parser: argparse.ArgumentParser, default_file: str) -> None:
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an output folder or a file in one, an export, or a name on a hub")
-    parser.add_argument("--checkpoint", metavar="NAME", help=f"a file in the folder (default: {default_file})")
+    parser.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the recommended one)")
+    parser.add_argument("--hub", choices=HUBS, help="where to fetch a model by its name (default: the run's hub)")
     parser.add_argument("--language", help="where the data names none (default: the run's)")
     parser.add_argument(
         "--itn",

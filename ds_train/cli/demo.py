@@ -12,6 +12,7 @@ import torch
 
 from ds_train import distributed
 from ds_train.checkpoint import summary
+from ds_train.checkpoint.exports import require_writable_place
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.errors import NEEDS_FUNASR, RunError, UserError
 from ds_train.hooks.events import Transcript
@@ -26,6 +27,7 @@ _VOWELS = ("ah", "eh", "ee", "oh", "oo")  # as words: FunASR would join single l
 def run(arguments: argparse.Namespace) -> int:
     if importlib.util.find_spec("funasr") is None:
         raise UserError(NEEDS_FUNASR)
+    require_writable_place(arguments.output_dir, "Choose another place with --output-dir.")
     if not torch.accelerator.is_available():  # or DeepSpeed warns of it in each of the demo's processes
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     corpus = arguments.output_dir / "corpus"
@@ -62,7 +64,7 @@ def _train(corpus: Path, output: Path) -> None:
     ]
     status = subprocess.call(command)
     if status != 0:
-        raise RunError(f"the demo's training ended with status {status}")
+        raise RunError(f"the demo's training ended with exit code {status}")
 
 
 def _launcher() -> list[str]:

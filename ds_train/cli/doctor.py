@@ -2,11 +2,14 @@
 
 import argparse
 
+from ds_train.checkpoint.exports import require_writable_place
 from ds_train.doctor import output
 from ds_train.doctor.examination import examine
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.folder is not None:
+        require_writable_place(arguments.folder, "The test writes files, so name another folder.")
     printer = output.Printer(as_json=arguments.json)
     report = examine(arguments.folder, arguments.timeout, printer.show)
     if report.ok:

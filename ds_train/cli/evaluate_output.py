@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from ds_train.cli.models import NamedModel
 from ds_train.log import log, log_table
+from ds_train.metrics import INSERTED_WORDS
 from ds_train.speech import comparison
 from ds_train.speech.comparison import Difference
-from ds_train.speech.evaluation import RATES, Evaluation
+from ds_train.speech.error_rates import Errors, is_written_without_spaces
+from ds_train.speech.evaluation import RATES, Evaluation, Origin
 from ds_train.speech.groups import DURATION, Groups
-from ds_train.text import json_line
+from ds_train.text import counted, json_line
 
 _WORST_SHOWN = 10
 _CHANGES_SHOWN = 5
@@ -35,9 +37,10 @@ class Result:
     sides: list[Side]  # the model, and then any that it is against
     corpus: Path
     size: int  # with the utterances that could not be scored
+    origins: dict[int, Origin]
     field: str | None
     groups: Groups
-    hypotheses: Path
+    hypotheses: Path | None  # None if they are not written
 
     @property
     def ours(self) -> Evaluation:
@@ -51,10 +54,19 @@ class Result:
     def compares(self) -> bool:
         return len(self.sides) > 1
 
-    @property
+    @cached_property
+    def has_rates(self) -> bool:
+        """False if all references are empty."""
+        return self.ours.total("wer").length > 0
+
+    @cached_property
     def telling_rate(self) -> str:
-        """WER if either model is usually judged by it."""
-        return "wer" if any(side.named.backend.telling_rate == "wer" for side in self.sides) else "cer"
+        """The errors that decide: those of words if a model is usually judged by WER, and the script has words."""
+        if not self.has_rates:
+            return "wer"  # its errors are the inserted words
+        goes_by_words = any(side.named.backend.telling_rate == "wer" for side in self.sides)
+        references = (each.reference for each in self.ours.transcripts.values())
+        return "wer" if goes_by_words and not is_written_without_spaces(references) else "cer"
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
@@ -70,12 +82,30 @@ class Result:
         return self.theirs.better_than(self.ours, self.telling_rate, _CHANGES_SHOWN)
 
     def scored_groups(self) -> Groups:
-        """The worst first, unless they are durations."""
+        """Return the groups, the worst first unless they are durations. Those that have no rate come last."""
         scored = {label: [each for each in ids if each in self.ours.transcripts] for label, ids in self.groups.items()}
         labels = [label for label, ids in scored.items() if ids]
         if str(self.field).casefold() != DURATION:
-            labels.sort(key=lambda label: -self.ours.total(self.telling_rate, scored[label]).percent)
+            labels.sort(key=lambda label: _badness(self.ours.total(self.telling_rate, scored[label])), reverse=True)
         return {label: scored[label] for label in labels}
+
+    def row(self, item_id: int) -> dict[str, Any]:
+        """Return one utterance as the hypotheses file and the JSON output give it."""
+        characters, words = (self.ours.errors[rate][item_id] for rate in RATES)
+        row = asdict(self.ours.transcripts[item_id]) | self.origins[item_id].values()
+        row |= {"characters": characters.length, "character_errors": characters.total}
+        row |= {"words": words.length, "word_errors": words.total}
+        if self.compares:
+            row["against"] = self.theirs.transcripts[item_id].hypothesis
+            row["against_character_errors"] = self.theirs.errors["cer"][item_id].total
+            row["against_word_errors"] = self.theirs.errors["wer"][item_id].total
+        return row
+
+
+def _badness(errors: Errors) -> tuple[bool, float]:
+    if errors.percent is None:
+        return False, errors.total
+    return True, errors.percent
 
 
 def print_json(result: Result) -> None:
@@ -85,8 +115,8 @@ def print_json(result: Result) -> None:
         **_side_values(result.sides[0]),
         "utterances": len(ours.transcripts),
         "unreadable": result.size - len(ours.transcripts),
-        "hypotheses": str(result.hypotheses),
-        "worst": [asdict(ours.transcripts[item_id]) for item_id in ours.worst(_WORST_SHOWN)],
+        "hypotheses": result.hypotheses and str(result.hypotheses),
+        "worst": [result.row(item_id) for item_id in ours.worst(_WORST_SHOWN)],
         "confusions": [{"reference": said, "hypothesis": heard, "count": count} for (said, heard), count in confusions],
     }
     if result.compares:
@@ -97,11 +127,18 @@ def print_json(result: Result) -> None:
     print(json_line(values))
 
 
+def _scores(evaluation: Evaluation, ids: list[int] | None = None) -> dict[str, float | None]:
+    """Return both rates. For empty references they are None, and the number of inserted words is added."""
+    scores = {rate: evaluation.total(rate, ids).percent for rate in RATES}
+    if scores["wer"] is None:
+        scores[INSERTED_WORDS] = evaluation.total("wer", ids).insertions
+    return scores
+
+
 def _side_values(side: Side) -> dict[str, Any]:
-    totals = {rate: side.evaluation.total(rate) for rate in RATES}
     return {
-        **{rate: errors.percent for rate, errors in totals.items()},
-        **{f"{rate}_counts": asdict(errors) for rate, errors in totals.items()},
+        **_scores(side.evaluation),
+        **{f"{rate}_counts": asdict(side.evaluation.total(rate)) for rate in RATES},
         "model": side.named.name,
         "checkpoint": side.named.weight_file,
         "advised": side.named.advised,
@@ -109,24 +146,25 @@ def _side_values(side: Side) -> dict[str, Any]:
 
 
 def _against_values(result: Result) -> dict[str, Any]:
-    def both(item_id: int) -> dict[str, str]:
-        return asdict(result.ours.transcripts[item_id]) | {"against": result.theirs.transcripts[item_id].hypothesis}
-
+    intervals: dict[str, list[float] | None] = {
+        rate: [each.low, each.high] for rate, each in result.differences.items()
+    }
+    if not result.has_rates:
+        intervals = dict.fromkeys(RATES) | {INSERTED_WORDS: intervals["wer"]}
     return {
         **_side_values(result.sides[1]),
-        **{f"{rate}_interval": [each.low, each.high] for rate, each in result.differences.items()},
+        **{f"{name}_interval": interval for name, interval in intervals.items()},
         "verdict": result.differences[result.telling_rate].verdict,
-        "verdict_by": result.telling_rate,
-        "improved": list(map(both, result.improved())),
-        "harmed": list(map(both, result.harmed())),
+        "verdict_by": result.telling_rate if result.has_rates else INSERTED_WORDS,
+        "improved": list(map(result.row, result.improved())),
+        "harmed": list(map(result.row, result.harmed())),
     }
 
 
 def _group_values(result: Result, ids: list[int]) -> dict[str, Any]:
-    values: dict[str, Any] = {"utterances": len(ids)}
-    values |= {rate: result.ours.total(rate, ids).percent for rate in RATES}
+    values: dict[str, Any] = {"utterances": len(ids), **_scores(result.ours, ids)}
     if result.compares:
-        values["against"] = {rate: result.theirs.total(rate, ids).percent for rate in RATES}
+        values["against"] = _scores(result.theirs, ids)
     return values
 
 
@@ -148,7 +186,8 @@ def print_text(result: Result) -> None:
         _print_comparison(result)
     else:
         _print_rates(result.sides[0])
-    log.info(f"hypotheses: {result.hypotheses}")
+    if result.hypotheses:
+        log.info(f"hypotheses: {result.hypotheses}")
 
 
 def _print_utterances(title: str, ids: list[int], result: Result) -> None:
@@ -160,8 +199,16 @@ def _print_utterances(title: str, ids: list[int], result: Result) -> None:
         if result.compares:
             texts["against:"] = result.theirs.transcripts[item_id].hypothesis
         log.info(f"  {transcript.key}")
+        log.info(f"    {'audio:':<11} {result.origins[item_id]}")
         for label, text in texts.items():
             log.info(f"    {label:<11} {_short(text, _TEXT_CHARACTERS)}")
+        counts = [_error_counts(side.evaluation, item_id) for side in result.sides]
+        log.info(f"    {'errors:':<11} {', against '.join(counts)}")
+
+
+def _error_counts(evaluation: Evaluation, item_id: int) -> str:
+    characters, words = (evaluation.errors[rate][item_id].total for rate in RATES)
+    return f"{counted(words, 'word')} and {counted(characters, 'character')}"
 
 
 def _print_confusions(evaluation: Evaluation) -> None:
@@ -179,15 +226,25 @@ def _print_groups(result: Result) -> None:
         header += [f"{prefix}{rate.upper()} %" for rate in RATES]
     rows = [header]
     for label, ids in groups[:_GROUPS_SHOWN]:
-        rates = [f"{side.evaluation.total(rate, ids).percent:.2f}" for side in result.sides for rate in RATES]
-        rows.append([_short(label), f"{len(ids):,}", *rates])
+        cells = [cell for side in result.sides for cell in _rate_cells(side.evaluation, ids)]
+        rows.append([_short(label), f"{len(ids):,}", *cells])
     log_table(rows)
     if len(groups) > _GROUPS_SHOWN:
         log.info(f"these are the worst {_GROUPS_SHOWN} of {len(groups):,}; --json gives them all")
 
 
+def _rate_cells(evaluation: Evaluation, ids: list[int]) -> list[str]:
+    scores = _scores(evaluation, ids)
+    if INSERTED_WORDS in scores:
+        return ["-", f"{counted(evaluation.total('wer', ids).insertions, 'word')} inserted"]
+    return [f"{scores[rate]:.2f}" for rate in RATES]
+
+
 def _print_rates(side: Side) -> None:
     totals = {rate: side.evaluation.total(rate) for rate in RATES}
+    if not totals["wer"].length:
+        log.info(f"{counted(totals['wer'].insertions, 'word')} inserted. Empty references have no error rate.")
+        return
     for rate, errors in totals.items():
         log.info(
             f"{rate.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
@@ -195,25 +252,36 @@ def _print_rates(side: Side) -> None:
         )
     if totals["wer"].total and not totals["cer"].total:
         log.info("every character is right, and only the spaces differ from the references'")
-    if side.named.passes_over_advice:
-        log.info(f"these are the newest weights, but the run advises others: --checkpoint {side.named.advised}")
 
 
 def _print_comparison(result: Result) -> None:
     rows = [["", "model", "against", "difference", "95% interval"]]
-    for rate, each in result.differences.items():
-        percents = [f"{side.evaluation.total(rate).percent:.2f}" for side in result.sides]
-        rows.append([f"{rate.upper()} %", *percents, f"{each.points:+.2f}", f"{each.low:+.2f} to {each.high:+.2f}"])
+    if result.has_rates:
+        for rate, each in result.differences.items():
+            percents = [f"{side.evaluation.total(rate).percent:.2f}" for side in result.sides]
+            interval = f"{each.low:+.2f} to {each.high:+.2f}"
+            rows.append([f"{rate.upper()} %", *percents, f"{each.points:+.2f}", interval])
+    else:
+        each = result.differences["wer"]
+        counts = [f"{side.evaluation.total('wer').insertions:,}" for side in result.sides]
+        rows.append(["words inserted", *counts, f"{each.points:+,.0f}", f"{each.low:+,.0f} to {each.high:+,.0f}"])
     log_table(rows)
-    log.info(f"\nverdict: {_verdict(result.differences[result.telling_rate], result.telling_rate.upper())}")
+    log.info(f"\nverdict: {_verdict(result)}")
 
 
-def _verdict(difference: Difference, rate: str) -> str:
+def _verdict(result: Result) -> str:
+    difference = result.differences[result.telling_rate]
+    measure = result.telling_rate.upper()
+    amount = f"{abs(difference.points):.2f} points of {measure}"
+    if not result.has_rates:
+        measure = "inserted words"
+        amount = counted(round(abs(difference.points)), "inserted word")
+
     if difference.utterances < comparison.FEWEST_UTTERANCES:
         return f"{difference.verdict} on this set, which has under {comparison.FEWEST_UTTERANCES} utterances"
     if difference.verdict == comparison.TOO_CLOSE:
-        return f"{difference.verdict} on this set: the interval for {rate} includes zero"
-    return f"{difference.verdict} on this set, by {abs(difference.points):.2f} points of {rate}"
+        return f"{difference.verdict} on this set: the interval for {measure} includes zero"
+    return f"{difference.verdict} on this set, by {amount}"
 
 
 def _short(text: str, characters: int = _LABEL_CHARACTERS) -> str:

@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
+import argparse
+import re
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds_train import backends
 from ds_train.checkpoint import summary
+from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.weights import require_fit
+from ds_train.cli.arguments import HUBS
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.errors import UserError
 from ds_train.log import announce, log
+from ds_train.speech import languages
 from ds_train.speech.decoding import SpeechDecoder
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Backend, SpeechModel  # it imports DeepSpeed
 
-_NO_LENGTH_LIMITS = {"max_source_length": 1e9, "max_target_length": 1e9, "max_token_length": 1e9}
+_NO_LENGTH_LIMITS = {
+    "min_source_length": 0,
+    "min_target_length": 0,
+    "max_source_length": 1e9,
+    "max_target_length": 1e9,
+    "max_token_length": 1e9,
+}
+_DECODING_KEYS = (("language",), ("task",), ("use_itn", "text_norm"))  # SenseVoice has two keys for one tag
+_OWNERS_ON_ONE_HUB = ("openai/", "iic/", "damo/")  # such a name says its hub, whichever the run used
 
 
 @dataclass(frozen=True)
@@ -35,10 +50,6 @@ class NamedModel:
     advised: str | None  # None for a folder that is not a run's
 
     @property
-    def is_local(self) -> bool:
-        return Path(self.name).is_dir()
-
-    @property
     def weight_file(self) -> str:
         return self.checkpoint or Path(self.recipe["init_param"]).name
 
@@ -47,13 +58,6 @@ class NamedModel:
         if self.checkpoint or self.advised:
             return str(Path(self.name) / self.weight_file)
         return self.name
-
-    @property
-    def passes_over_advice(self) -> bool:
-        """Whether its weights are the newest by default, and others are advised."""
-        if self.checkpoint or not self.advised:
-            return False
-        return not summary.is_newest(RunFolder(self.folder).ledger, self.advised)
 
 
 @dataclass(frozen=True)
@@ -83,18 +87,68 @@ def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | No
     return given, checkpoint
 
 
-def find(name: str, checkpoint: str | None, *, takes_advised: bool) -> NamedModel:
-    """Collective."""
-    backend = backends.for_model(name)
-    folder = backend.find_model(name)
+def find(names: Sequence[tuple[str, str | None]], arguments: argparse.Namespace) -> list[NamedModel]:
+    """Find the models that `split_name` has named, and give them the same decoding settings. Collective."""
+    stored_hubs = (_stored_hub(Path(name)) for name, _ in names)
+    runs_hub = next(filter(None, stored_hubs), None)
+    found = []
+    for name, checkpoint in names:
+        usual_hub = None if name.startswith(_OWNERS_ON_ONE_HUB) else runs_hub
+        found.append(_find_one(name, checkpoint, arguments.hub or usual_hub))
+    _decode_alike(found, arguments.language, arguments.itn)
+    return found
+
+
+def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
+    backend = backends.for_model(name, hub)
+    folder = backend.find_model(name, hub)
     recipe = backend.read_model_folder(folder)
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
     advised = None
     if has_ledger(folder):
         advised, _ = summary.recommended(RunFolder(folder).ledger)
-    if takes_advised:
-        checkpoint = checkpoint or advised
-    return NamedModel(name, backend, folder, recipe, checkpoint, advised)
+    return NamedModel(name, backend, folder, recipe, checkpoint or advised, advised)
+
+
+def _stored_hub(folder: Path) -> str | None:
+    """Return the hub that the recipe of an output folder or an export names."""
+    hub = recipe_in(folder).get("hub")
+    return hub if hub in HUBS else None
+
+
+def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | None) -> None:
+    """Give all models the same language, tags and columns: the command line's, or else the first model's that has any.
+
+    A tuned model knows these, and its base should not lose for want of them.
+    """
+    for keys in _DECODING_KEYS:
+        leader = next((each for each in models if any(each.recipe.get(key) is not None for key in keys)), None)
+        if leader is None:
+            continue
+        settings = {key: leader.recipe[key] for key in keys if leader.recipe.get(key) is not None}
+        for each in models:
+            if type(each.backend) is type(leader.backend):
+                for key in keys:
+                    each.recipe.pop(key, None)
+                each.recipe.update(settings)
+            elif code := _language_code(settings.get("language")):
+                each.recipe["language"] = code
+
+    columns = next(filter(None, (each.recipe["dataset_conf"].get("columns") for each in models)), None)
+    for each in models:
+        if columns:
+            each.recipe["dataset_conf"]["columns"] = columns
+        if language:
+            each.recipe["language"] = language
+        if itn is not None:
+            each.recipe.pop("text_norm", None)
+            each.recipe["use_itn"] = itn
+
+
+def _language_code(language: object) -> str | None:
+    """Return the language as a code such as zh, which every back end reads. `auto` and the like have none."""
+    code = languages.code_of(language) if isinstance(language, str) else ""
+    return code if re.fullmatch("[a-z]{2,3}", code) else None
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
@@ -105,6 +159,7 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     backend = named.backend
     recipe = named.recipe
     if trusts_code:
+        sys.dont_write_bytecode = True  # or Python would leave a __pycache__ in the model's folder
         backend.import_remote_code(recipe)
     elif "remote_code" in recipe:
         log.warning(f"the model was trained with {recipe['remote_code']}, which only --trust-remote-code imports")

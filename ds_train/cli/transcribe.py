@@ -29,13 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     results = sys.stdout
     with redirect_stdout(sys.stderr):  # the transcripts alone go to standard output
         start_process(keep_freed_memory=True)
-        named = models.find(*name, takes_advised=True)
+        (named,) = models.find([name], arguments)
         if not distributed.is_master():
             return 0
-        if arguments.language:
-            named.recipe["language"] = arguments.language
-        if arguments.itn is not None:
-            named.recipe["use_itn"] = arguments.itn
         loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
         window = arguments.window or named.backend.window_seconds(named.folder)
         log.info(f"transcribing with {named.label}, in windows of up to {window:,.0f} s")

@@ -1,1 +1,3 @@
 """Weighted totals of a model's stats, meters, and memory use."""
+
+INSERTED_WORDS = "inserted_words"  # the stat of a set whose references are all empty, which has no error rate

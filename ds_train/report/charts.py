@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ds_train.config.settings import USUAL_STATS
+from ds_train.metrics import INSERTED_WORDS
 from ds_train.report.runs import RunRecord
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ _CHARTS = (
     Chart("Loss", "loss", "loss", is_logarithmic=True),
     Chart("Word error rate (%)", validation_stat="wer"),
     Chart("Character error rate (%)", validation_stat="cer"),
+    Chart("Words inserted where nothing is said", validation_stat=INSERTED_WORDS),
     Chart("Accuracy (teacher-forced)", "acc", "acc"),
     Chart("Learning rate", "lr"),
     Chart("Throughput (seconds of audio per second)", "audio_seconds_per_second"),

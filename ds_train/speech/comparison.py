@@ -20,7 +20,10 @@ TOO_CLOSE = "too close to call"
 
 @dataclass(frozen=True)
 class Difference:
-    """One error rate minus another, in points, with the ends of its 95% interval."""
+    """One error rate minus another, in points, with the ends of its 95% interval.
+
+    Empty references have no rate. The difference is then in the number of errors, which are all insertions.
+    """
 
     points: float
     low: float
@@ -39,9 +42,13 @@ def difference(ours: Sequence[Errors], theirs: Sequence[Errors]) -> Difference:
     extra_errors = np.array([one.total - other.total for one, other in zip(ours, theirs, strict=True)])
     lengths = np.array([errors.length for errors in ours])
     count = len(lengths)
+    whole_length = lengths.sum()
 
     def points(drawn: np.ndarray) -> float:
-        return float(100 * extra_errors[drawn].sum() / max(1, lengths[drawn].sum()))
+        if not whole_length:
+            return float(extra_errors[drawn].sum())
+        # A resample may hold only empty references.
+        return float(100 * extra_errors[drawn].sum() / (lengths[drawn].sum() or whole_length))
 
     random = np.random.default_rng(_SEED)
     resampled = [points(random.integers(count, size=count)) for _ in range(_RESAMPLES)]

@@ -3,12 +3,54 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import Location
 from ds_train.hooks.events import Transcript
 from ds_train.metrics.alignment import Pair, line_up
+from ds_train.speech.clips import Clip
+from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.error_rates import Errors, character_errors, word_errors
 
 RATES = ("cer", "wer")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an utterance is listed, and where its audio is. Its key may not say, since spans of a file share one."""
+
+    location: Location
+    clip: Clip | None  # None where the user's own dataset class finds the audio
+
+    @classmethod
+    def of(cls, corpus: Corpus[SpeechDataset], item_id: int) -> "Origin":
+        dataset, row = corpus.find(item_id)
+        return cls(dataset.location(row), dataset.clip(row))
+
+    def values(self) -> dict[str, object]:
+        """Return its fields for JSON. Audio within an archive also has a range of bytes."""
+        clip = self.clip
+        values = {
+            "source": clip and str(clip.path),
+            **{name: getattr(clip, name, None) for name in ("start", "end", "channel")},
+        }
+        if clip and clip.size is not None:
+            values |= {"byte_offset": clip.offset, "byte_count": clip.size}
+        return values | {"manifest": self.location.manifest, "line": self.location.line}
+
+    def __str__(self) -> str:
+        clip = self.clip
+        if clip is None:
+            return str(self.location)
+        parts = [clip.name]
+        if clip.end is not None:
+            parts.append(f"{clip.start:.2f} to {clip.end:.2f} s")
+        elif clip.start:
+            parts.append(f"from {clip.start:.2f} s")
+        if clip.channel is not None:
+            parts.append(f"channel {clip.channel}")
+        return f"{', '.join(parts)} ({self.location})"
 
 
 class Evaluation:

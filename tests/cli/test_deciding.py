@@ -74,15 +74,15 @@ def test_every_command_means_the_file_that_the_summary_names(tmp_path, trained, 
     assert_close(tmp_path / "average/model.pt", trained / "model.pt.avg8")
 
 
-def test_plain_evaluate_takes_the_newest_and_says_when_another_is_advised(tmp_path, trained, manifest):
+def test_plain_evaluate_scores_the_advised_file_and_not_the_newest(tmp_path, trained, manifest, lines):
     folder = shutil.copytree(trained, tmp_path / "out")
-    book = json.loads((folder / "ledger.json").read_text())
-    book["checkpoints"][-1]["scores"]["valid"]["cer"] = 100
-    (folder / "ledger.json").write_text(json.dumps(book))
+    (folder / "model.pt").unlink()
+    shutil.copy(folder / "model.pt.ep1", folder / "model.pt")
     advised = printed_json("status", folder)[0]["advised"]
-    printed = cli("evaluate", folder, manifest).ok().output
-    assert f"model: {folder}/model.pt\n" in printed
-    assert f"the run advises others: --checkpoint {advised}\n" in printed
+    (result,) = printed_json("evaluate", folder, manifest, cwd=tmp_path)
+    assert result["checkpoint"] == advised
+    heard = [row["hypothesis"].replace(" ", "") for row in json_lines(tmp_path / result["hypotheses"])]
+    assert heard == heard_by(trained, advised, lines)
 
 
 @pytest.mark.parametrize("ranks", [1, matrix(2)])

@@ -44,3 +44,10 @@ def test_a_model_against_itself_gives_zero():
 def test_a_handful_of_utterances_decides_nothing():
     found = difference(errors([0] * 5, [4] * 5), errors([4] * 5, [4] * 5))
     assert (found.high, found.verdict) == (-100, "too close to call")
+
+
+def test_a_resample_of_empty_references_does_not_blow_up_the_interval():
+    """A third of the resamples miss the one utterance that has words. The others have at most 9 errors in 100."""
+    lengths = [100] + [0] * 9
+    found = difference(errors([0] + [1] * 9, lengths), errors([0] * 10, lengths))
+    assert (found.points, found.high) == (9, 10)
