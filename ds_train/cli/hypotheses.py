@@ -58,7 +58,7 @@ def _label(model: NamedModel) -> str:
 def _identity(model: NamedModel) -> list[object]:
     """List what a model's hypotheses depend on. The file's time tells weights that were since trained further."""
     weights = model.folder.resolve() / model.weight_file
-    identity: list[object] = [weights, [model.recipe.get(key) for key in ("language", "task", "use_itn", "text_norm")]]
+    identity: list[object] = [weights, model.decoding_settings]
     with suppress(OSError):  # the weights may be in shards
         identity.append(weights.stat().st_mtime_ns)
     return identity

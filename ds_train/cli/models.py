@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,7 +35,8 @@ _NO_LENGTH_LIMITS = {
     "max_target_length": 1e9,
     "max_token_length": 1e9,
 }
-_DECODING_KEYS = (("language",), ("task",), ("use_itn", "text_norm"))  # SenseVoice has two keys for one tag
+# The keys of a group say the same thing. `use_itn` and `text_norm` are SenseVoice's, and `itn` is Fun-ASR-Nano's.
+_TAG_KEYS = (("task",), ("use_itn", "text_norm"), ("itn",))
 _OWNERS_ON_ONE_HUB = ("openai/", "iic/", "damo/")  # such a name says its hub, whichever the run used
 
 
@@ -52,6 +54,11 @@ class NamedModel:
     @property
     def weight_file(self) -> str:
         return self.checkpoint or Path(self.recipe["init_param"]).name
+
+    @property
+    def decoding_settings(self) -> Recipe:
+        """Its recipe's language, task and tags."""
+        return _stated(self.recipe, ["language", *chain(*_TAG_KEYS)])
 
     @property
     def label(self) -> str:
@@ -121,18 +128,14 @@ def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | No
 
     A tuned model knows these, and its base should not lose for want of them.
     """
-    for keys in _DECODING_KEYS:
-        leader = next((each for each in models if any(each.recipe.get(key) is not None for key in keys)), None)
-        if leader is None:
-            continue
-        settings = {key: leader.recipe[key] for key in keys if leader.recipe.get(key) is not None}
-        for each in models:
-            if type(each.backend) is type(leader.backend):
+    _share_language(models)
+    if len({type(each.backend) for each in models}) == 1:  # one library's tags mean nothing to another
+        for keys in _TAG_KEYS:
+            tags = next(filter(None, (_stated(each.recipe, keys) for each in models)), {})
+            for each in models:
                 for key in keys:
                     each.recipe.pop(key, None)
-                each.recipe.update(settings)
-            elif code := _language_code(settings.get("language")):
-                each.recipe["language"] = code
+                each.recipe.update(tags)
 
     columns = next(filter(None, (each.recipe["dataset_conf"].get("columns") for each in models)), None)
     for each in models:
@@ -145,10 +148,24 @@ def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | No
             each.recipe["use_itn"] = itn
 
 
-def _language_code(language: object) -> str | None:
-    """Return the language as a code such as zh, which every back end reads. `auto` and the like have none."""
-    code = languages.code_of(language) if isinstance(language, str) else ""
-    return code if re.fullmatch("[a-z]{2,3}", code) else None
+def _share_language(models: list[NamedModel]) -> None:
+    leader = next((each for each in models if _stated(each.recipe, ["language"])), None)
+    if leader is None:
+        return
+    language = leader.recipe["language"]
+    code = languages.code_of(str(language))
+    for each in models:
+        own = each.recipe.get("language")
+        if own and str(own).isascii() != str(language).isascii():
+            continue  # Fun-ASR-Nano names a language in Chinese, and other models cannot read that
+        if type(each.backend) is type(leader.backend):
+            each.recipe["language"] = language
+        elif re.fullmatch("[a-z]{2,3}", code):  # every back end reads a code, but `auto` and the like have none
+            each.recipe["language"] = code
+
+
+def _stated(recipe: Recipe, keys: Sequence[str]) -> Recipe:
+    return {key: recipe[key] for key in keys if recipe.get(key) is not None}
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
