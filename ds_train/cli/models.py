@@ -35,8 +35,8 @@ _NO_LENGTH_LIMITS = {
     "max_target_length": 1e9,
     "max_token_length": 1e9,
 }
-# The keys of a group say the same thing. `use_itn` and `text_norm` are SenseVoice's, and `itn` is Fun-ASR-Nano's.
-_TAG_KEYS = (("task",), ("use_itn", "text_norm"), ("itn",))
+# The keys of a group say the same thing. The second group is SenseVoice's, and the last two are Fun-ASR-Nano's.
+_TAG_KEYS = (("task",), ("use_itn", "text_norm"), ("itn",), ("chat_prompt",))
 _OWNERS_ON_ONE_HUB = ("openai/", "iic/", "damo/")  # such a name says its hub, whichever the run used
 
 
