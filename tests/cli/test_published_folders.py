@@ -10,6 +10,8 @@ from tests.support.processes import cli, command_line, run
 from tests.support.runs import json_lines, metrics, recipe, snapshot, write_lines
 from tests.support.tiny_whisper import tune
 
+pytestmark = pytest.mark.matrix
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, whisper, corpus):
@@ -54,7 +56,6 @@ def with_cached_hubs(downloads, *arguments):
     command_line(*arguments)
 
 
-@pytest.mark.matrix
 def test_an_export_with_code_stays_clean_and_its_base_comes_from_the_runs_hub(tmp_path, corpus):
     (tmp_path / "mine.py").write_text("")
     settings = ("--hub=hf", "++trust_remote_code=true", f"++remote_code={tmp_path}/mine.py", "++train_conf.max_epoch=1")
