@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import argparse
+import re
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds_train import backends
 from ds_train.checkpoint import summary
+from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.weights import require_fit
+from ds_train.cli.arguments import HUBS
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.errors import UserError
 from ds_train.log import announce, log
+from ds_train.speech import languages
 from ds_train.speech.decoding import SpeechDecoder
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Backend, SpeechModel  # it imports DeepSpeed
 
-_NO_LENGTH_LIMITS = {"max_source_length": 1e9, "max_target_length": 1e9, "max_token_length": 1e9}
+_NO_LENGTH_LIMITS = {
+    "min_source_length": 0,
+    "min_target_length": 0,
+    "max_source_length": 1e9,
+    "max_target_length": 1e9,
+    "max_token_length": 1e9,
+}
+# The keys of a group say the same thing. The second group is SenseVoice's, and the last two are Fun-ASR-Nano's.
+_TAG_KEYS = (("task",), ("use_itn", "text_norm"), ("itn",), ("chat_prompt",))
+_OWNERS_ON_ONE_HUB = ("openai/", "iic/", "damo/")  # such a name says its hub, whichever the run used
 
 
 @dataclass(frozen=True)
@@ -35,25 +52,19 @@ class NamedModel:
     advised: str | None  # None for a folder that is not a run's
 
     @property
-    def is_local(self) -> bool:
-        return Path(self.name).is_dir()
-
-    @property
     def weight_file(self) -> str:
         return self.checkpoint or Path(self.recipe["init_param"]).name
+
+    @property
+    def decoding_settings(self) -> Recipe:
+        """Its recipe's language, task and tags."""
+        return _stated(self.recipe, ["language", *chain(*_TAG_KEYS)])
 
     @property
     def label(self) -> str:
         if self.checkpoint or self.advised:
             return str(Path(self.name) / self.weight_file)
         return self.name
-
-    @property
-    def passes_over_advice(self) -> bool:
-        """Whether its weights are the newest by default, and others are advised."""
-        if self.checkpoint or not self.advised:
-            return False
-        return not summary.is_newest(RunFolder(self.folder).ledger, self.advised)
 
 
 @dataclass(frozen=True)
@@ -83,18 +94,78 @@ def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | No
     return given, checkpoint
 
 
-def find(name: str, checkpoint: str | None, *, takes_advised: bool) -> NamedModel:
-    """Collective."""
-    backend = backends.for_model(name)
-    folder = backend.find_model(name)
+def find(names: Sequence[tuple[str, str | None]], arguments: argparse.Namespace) -> list[NamedModel]:
+    """Find the models that `split_name` has named, and give them the same decoding settings. Collective."""
+    stored_hubs = (_stored_hub(Path(name)) for name, _ in names)
+    runs_hub = next(filter(None, stored_hubs), None)
+    found = []
+    for name, checkpoint in names:
+        usual_hub = None if name.startswith(_OWNERS_ON_ONE_HUB) else runs_hub
+        found.append(_find_one(name, checkpoint, arguments.hub or usual_hub))
+    _decode_alike(found, arguments.language, arguments.itn)
+    return found
+
+
+def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
+    backend = backends.for_model(name, hub)
+    folder = backend.find_model(name, hub)
     recipe = backend.read_model_folder(folder)
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
     advised = None
     if has_ledger(folder):
         advised, _ = summary.recommended(RunFolder(folder).ledger)
-    if takes_advised:
-        checkpoint = checkpoint or advised
-    return NamedModel(name, backend, folder, recipe, checkpoint, advised)
+    return NamedModel(name, backend, folder, recipe, checkpoint or advised, advised)
+
+
+def _stored_hub(folder: Path) -> str | None:
+    """Return the hub that the recipe of an output folder or an export names."""
+    hub = recipe_in(folder).get("hub")
+    return hub if hub in HUBS else None
+
+
+def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | None) -> None:
+    """Give all models the same language, tags and columns: the command line's, or else the first model's that has any.
+
+    A tuned model knows these, and its base should not lose for want of them.
+    """
+    _share_language(models)
+    if len({type(each.backend) for each in models}) == 1:  # one library's tags mean nothing to another
+        for keys in _TAG_KEYS:
+            tags = next(filter(None, (_stated(each.recipe, keys) for each in models)), {})
+            for each in models:
+                for key in keys:
+                    each.recipe.pop(key, None)
+                each.recipe.update(tags)
+
+    columns = next(filter(None, (each.recipe["dataset_conf"].get("columns") for each in models)), None)
+    for each in models:
+        if columns:
+            each.recipe["dataset_conf"]["columns"] = columns
+        if language:
+            each.recipe["language"] = language
+        if itn is not None:
+            each.recipe.pop("text_norm", None)
+            each.recipe["use_itn"] = itn
+
+
+def _share_language(models: list[NamedModel]) -> None:
+    leader = next((each for each in models if _stated(each.recipe, ["language"])), None)
+    if leader is None:
+        return
+    language = leader.recipe["language"]
+    code = languages.code_of(str(language))
+    for each in models:
+        own = each.recipe.get("language")
+        if own and str(own).isascii() != str(language).isascii():
+            continue  # Fun-ASR-Nano names a language in Chinese, and other models cannot read that
+        if type(each.backend) is type(leader.backend):
+            each.recipe["language"] = language
+        elif re.fullmatch("[a-z]{2,3}", code):  # every back end reads a code, but `auto` and the like have none
+            each.recipe["language"] = code
+
+
+def _stated(recipe: Recipe, keys: Sequence[str]) -> Recipe:
+    return {key: recipe[key] for key in keys if recipe.get(key) is not None}
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
@@ -105,6 +176,7 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     backend = named.backend
     recipe = named.recipe
     if trusts_code:
+        sys.dont_write_bytecode = True  # or Python would leave a __pycache__ in the model's folder
         backend.import_remote_code(recipe)
     elif "remote_code" in recipe:
         log.warning(f"the model was trained with {recipe['remote_code']}, which only --trust-remote-code imports")
