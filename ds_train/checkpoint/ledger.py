@@ -8,14 +8,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ds_train.config.settings import USUAL_STATS
 from ds_train.errors import UserError
+from ds_train.metrics import NON_FINITE_BATCHES
 
 FORMAT_VERSION = 1
 KEPT_RESUME_POINTS = 2
 SHARDS = "ds_state"
-
-# Stats that validation adds where they apply.
-INSERTED_WORDS = "inserted_words"  # in place of the error rates, for a set whose references are all empty
-NON_FINITE_BATCHES = "non_finite_batches"  # which the mean loss leaves out
 
 Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. The first set ranks.
 

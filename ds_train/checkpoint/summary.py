@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
-from ds_train.checkpoint.ledger import INSERTED_WORDS, Blend, Ledger, Scores, first_set
+from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
+from ds_train.metrics import INSERTED_WORDS
 
 SHOWN_STATS = ("loss", "acc", "cer", "wer", INSERTED_WORDS)
 _ERROR_RATES = ("cer", "wer")  # in percent
@@ -80,14 +81,6 @@ def start_scores(ledger: Ledger) -> Scores:
     if ledger.blend:
         return ledger.blend.trials[0].scores | ledger.start_scores
     return ledger.start_scores
-
-
-def is_newest(ledger: Ledger, name: str) -> bool:
-    """Whether that file has the weights of model.pt."""
-    newest = ledger.checkpoints[-1]
-    if ledger.average and name == ledger.average.name:
-        return ledger.average.sources == (newest.name,)
-    return name in (NEWEST, newest.name) or (name == BEST and ledger.best is newest)
 
 
 def score_table(ledger: Ledger) -> list[list[str]]:

@@ -45,10 +45,23 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _reject_misspelt_command(parser, words[0])
         command = "train"
     # Overrides may stand between options, which argparse allows only in a parser that has no subcommands.
+    if command in ("train", "check"):
+        _reject_settings_as_flags(commands[command], words)
     arguments = commands[command].parse_intermixed_args(words, argparse.Namespace(command=command))
     if command in ("train", "check") and arguments.hub:
         arguments.overrides = [*arguments.overrides, f"++hub={arguments.hub}"]
     return arguments
+
+
+def _reject_settings_as_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """Give our way to write what other trainers take as a flag, such as `--learning_rate`."""
+    _, unknown = parser.parse_known_intermixed_args(words)
+    for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+        from ds_train.config.misnamed import our_name_for  # too slow to import for --help
+
+        ours = our_name_for(flag.removeprefix("--").replace("-", "_"))
+        if ours:
+            parser.error(f"{flag} is not an option. Write ++{ours}=VALUE.")
 
 
 def _reject_misspelt_command(parser: argparse.ArgumentParser, word: str) -> None:

@@ -113,7 +113,11 @@ def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
     advised = None
     if has_ledger(folder):
-        advised, _ = summary.recommended(RunFolder(folder).ledger)
+        ledger = RunFolder(folder).ledger
+        advised, _ = summary.recommended(ledger)
+        loss = summary.loss_against_the_start(ledger)
+        if loss and not checkpoint:
+            log.warning(f"{name}: {loss}. This uses the best tuned weights, but {summary.base_name(ledger)} is better.")
     return NamedModel(name, backend, folder, recipe, checkpoint or advised, advised)
 
 

@@ -18,7 +18,13 @@ def run(arguments: argparse.Namespace) -> int:
     status = find_out(folder)
     advised, scores = summary.recommended(folder.ledger)
     if arguments.json:
-        about_weights = {"advised": advised, "scores": scores, "start_scores": summary.start_scores(folder.ledger)}
+        is_worse = summary.loss_against_the_start(folder.ledger) is not None
+        about_weights = {
+            "advised": None if is_worse else advised,
+            "worse_than_start": is_worse,
+            "scores": scores,
+            "start_scores": summary.start_scores(folder.ledger),
+        }
         print(json_line(status.model_dump() | about_weights))
         return 0
 
@@ -39,8 +45,10 @@ def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
         yield "next", f"the same command carries on from step {folder.ledger.resume[0].step:,}"
 
     advised, _ = summary.recommended(folder.ledger)
-    if advised:
-        so_far = "" if status.state == "finished" else ", so far"
+    so_far = "" if status.state == "finished" else ", so far"
+    if summary.loss_against_the_start(folder.ledger):
+        yield "keep", f"{summary.base_name(folder.ledger)}, which no checkpoint beats{so_far}"
+    elif advised:
         yield "use", f"{folder.path / advised}{so_far}"
     for change in summary.changes(folder.ledger):
         yield "", str(change)

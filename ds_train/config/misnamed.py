@@ -92,12 +92,17 @@ def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
             raise UserError(f"{key.removeprefix('train_conf.')} is not an argument of train. {advice}")
 
 
+def our_name_for(key: str) -> str | None:
+    """Return the setting that the last part of a dotted name stands for, also if it is slightly misspelt."""
+    match = closest(key.rpartition(".")[2], _OUR_NAME, cutoff=0.87)
+    return _OUR_NAME[match] if match else None
+
+
 def _meanings(key: str, value: Any) -> Iterator[tuple[str, str]]:
     """Yield the dotted names at or below an unknown key that stand for one of our settings, each with ours."""
-    last_part = key.rpartition(".")[2]
-    match = last_part if last_part in _OUR_NAME else closest(last_part, _OUR_NAME, cutoff=0.87)
-    if match and _OUR_NAME[match] != key:
-        yield key, _OUR_NAME[match]
+    ours = our_name_for(key)
+    if ours and ours != key:
+        yield key, ours
     elif isinstance(value, Mapping) and not key.endswith("_conf"):  # as in NeMo's trainer.max_epochs
         for inner, inner_value in value.items():
             yield from _meanings(f"{key}.{inner}", inner_value)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from ds_train import distributed
 from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import BEST, RunFolder, write_assets
-from ds_train.checkpoint.ledger import INSERTED_WORDS, Checkpoint, Ledger, Scores, first_set
+from ds_train.checkpoint.ledger import Checkpoint, Ledger, Scores, first_set
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.shards import read_whole_weights
 from ds_train.log import log
+from ds_train.metrics import INSERTED_WORDS
 from ds_train.resume.state import Fingerprints
 
 

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import torch
 
 from ds_train import distributed
-from ds_train.checkpoint.ledger import NON_FINITE_BATCHES
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.field_types import DEFAULT_SET
 from ds_train.config.settings import USUAL_STATS
@@ -25,6 +24,7 @@ from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.stopping import StopRequest
+from ds_train.metrics import NON_FINITE_BATCHES
 from ds_train.metrics.totals import DeviceTotals
 from ds_train.task import ModelOutput
 

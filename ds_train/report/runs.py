@@ -11,7 +11,7 @@ from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data import bad_data
 from ds_train.log import warn_once
-from ds_train.redaction import redacted
+from ds_train.redaction import masked, redacted
 from ds_train.report.examples import Examples, read_examples
 from ds_train.text import read_json_objects
 
@@ -47,9 +47,9 @@ class RunRecord:
         for row in _json_lines(folder / bad_data.FILE_NAME):
             left_out[_kind_of_reason(str(row.get("reason")))] += 1
             if len(examples) < _MAX_EXAMPLES:
-                examples.append(redacted(row))  # an earlier release may have written secrets
+                examples.append(masked(row))  # an earlier release may have written secrets
 
-        metrics = [redacted(row) if "set" in row else row for row in _json_lines(folder / METRICS)]
+        metrics = [masked(row) if "set" in row else row for row in _json_lines(folder / METRICS)]
         last_step = max((row.get("step", 0) for row in metrics), default=0)
         if any(entry.step > last_step and entry.scores for entry in run.ledger.checkpoints):
             warn_once(f"{folder / METRICS} is missing or cut short, so the curves end early")

@@ -4,6 +4,7 @@ import argparse
 
 import pytest
 
+from ds_train.cli.arguments import parse
 from ds_train.cli.train import read_recipe
 from ds_train.config.misnamed import refuse_misnamed_keywords
 from ds_train.config.setting_classes import CLASS_OF_SETTING, SettingClass, class_of
@@ -68,6 +69,12 @@ def read(*overrides, folder=None, name=None):
 def test_another_name_for_a_setting_is_refused_with_ours(override, ours):
     with pytest.raises(UserError, match=f"Did you mean {ours}\\?"):
         read("++model=iic/model", override)
+
+
+def test_another_trainers_flag_is_refused_with_our_name(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(["++model=x", "--learning-rate", "1e-4"])
+    assert "++optim_conf.lr=VALUE" in capsys.readouterr().err
 
 
 def test_a_recipe_file_may_hold_another_name_only_beside_ours(tmp_path):

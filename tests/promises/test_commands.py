@@ -240,9 +240,11 @@ def test_export_puts_back_the_frozen_tensors(root, own_model, tmp_path):
     assert torch.equal(weights_in(tmp_path / "export/model.pt")[name], weights_in(root / "initial.pt")[name])
 
 
-def test_evaluate_writes_funasrs_hypotheses_into_the_models_folder(root, copy_of_trained):
-    cli("evaluate", copy_of_trained, "corpus/val.jsonl", cwd=root).ok()
-    (written,) = (copy_of_trained / "evaluation").glob("*.jsonl")
+def test_evaluate_writes_funasrs_hypotheses_under_the_current_folder(root, copy_of_trained):
+    flags = ["--checkpoint", "model.pt", "--json"]
+    result = first_json_object(cli("evaluate", copy_of_trained, "corpus/val.jsonl", *flags, cwd=root).ok().output)
+    written = root / result["hypotheses"]
+    assert written.parent == root / "evaluation"
     expected = run(tones.decode_with_funasr, copy_of_trained, "corpus/val.jsonl", cwd=root).value
     assert any(expected)
     assert [row["hypothesis"] for row in json_lines(written)] == expected

@@ -326,4 +326,8 @@ def test_check_tells_utterances_of_one_archive_apart_and_evaluate_reads_shards(t
     for number, path in enumerate(paths):
         cli("evaluate", jsonl_run, path, "--hypotheses", tmp_path / f"{number}.txt").ok()
     assert len(json_lines(tmp_path / "0.txt")) == 4
-    assert json_lines(tmp_path / "0.txt") == json_lines(tmp_path / "1.txt")
+    texts = [
+        [(row["key"], row["reference"], row["hypothesis"]) for row in json_lines(tmp_path / name)]
+        for name in ("0.txt", "1.txt")
+    ]
+    assert texts[0] == texts[1]

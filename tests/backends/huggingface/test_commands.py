@@ -249,7 +249,8 @@ def test_the_settings_of_funasrs_script_take_effect(tmp_path, whisper, corpus):
     assert yaml.safe_load((tmp_path / "exp/whisper/config.yaml").read_text())["optim_conf"] == {"lr": 1e-5}
 
     run(offline, cache, "evaluate", "openai/whisper-large-v3", corpus / "val.jsonl", cwd=tmp_path).ok()
-    assert len(json_lines(tmp_path / "evaluation/val.whisper-large-v3.jsonl")) == 11
+    (written,) = tmp_path.glob("evaluation/val.whisper-large-v3.*.jsonl")
+    assert len(json_lines(written)) == 11
     run(offline, cache, *tune("Whisper-huge", corpus, tmp_path / "none")).refused("openai/whisper-huge")
 
 
