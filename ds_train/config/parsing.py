@@ -25,8 +25,8 @@ _FUNASR_KEYS = """
     model model_path model_revision hub check_latest is_training disable_update disable_log disable_pbar log_level
     ncpu ngpu debug use_ddp fp16 bf16 config normalize specaug frontend tokenizer encoder decoder predictor llm
     token_lists seg_dicts token_list vocab_size input_size batch_size ctc_weight ctc_vocab_size ctc_tokenizer
-    detach_ctc_decoder decoding_ctc_weight beam_size keywords language jieba_usr_dict
-    batch_size_s max_length max_new_tokens chunk_size audio_encoder audio_adaptor adaptor seaco_decoder ctc_decoder ctc_conf
+    detach_ctc_decoder decoding_ctc_weight beam_size keywords language jieba_usr_dict batch_size_s
+    max_length max_new_tokens chunk_size audio_encoder audio_adaptor adaptor seaco_decoder ctc_decoder ctc_conf
 """.split()
 _FUNASR_DATA_KEYS = """
     buffer_size dataloader persistent_workers preprocessor_speech preprocessor_text preprocessor_noise retry seaco_id
