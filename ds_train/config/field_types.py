@@ -69,6 +69,16 @@ def _options(value: object) -> object:
     return value or {}
 
 
+def _column_names(value: object) -> object:
+    """A role that is null has no column, but the audio and the text need one."""
+    if not isinstance(value, Mapping):
+        return _options(value)
+    for role in ("source", "target"):
+        if role in value and value[role] is None:
+            raise ValueError(f"{role} needs a column, and cannot be null")
+    return value
+
+
 def _number_or_auto(value: object) -> int | str:
     """Pydantic would word a mistake once for each side of the union."""
     if isinstance(value, str) and value.strip().lower() == "auto":
@@ -83,7 +93,8 @@ Names = Annotated[list[str], BeforeValidator(_names)]
 Options = Annotated[dict[str, Any], BeforeValidator(_options)]
 _RepeatFactor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 ColumnNames = Annotated[
-    dict[Literal["source", "target", "key", "start", "end", "language"], str], BeforeValidator(_options)
+    dict[Literal["source", "target", "key", "start", "end", "duration", "channel", "language"], str | None],
+    BeforeValidator(_column_names),
 ]
 TrainingSets = Annotated[dict[Path, _RepeatFactor], BeforeValidator(_training_sets)]
 ValidationSets = Annotated[dict[str, Path], BeforeValidator(_validation_sets)]

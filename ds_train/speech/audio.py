@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import soxr
@@ -14,6 +15,19 @@ from ds_train.speech.sound_files import SoundFileRecording, open_sound_file
 FRAMES_PER_SECOND = LENGTH_PER_SECOND  # an utterance's length counts 10 ms frames
 MIN_SECONDS = 0.1  # a shorter clip does not survive a model's subsampling
 USUAL_RATE = 16000
+
+
+class AudioFormat(NamedTuple):
+    """How a file stores its audio."""
+
+    rate: int
+    channels: int
+
+
+def describe(clip: Clip, raw_rate: int = USUAL_RATE) -> AudioFormat:
+    """Return the format of the clip's file, whatever its span."""
+    with _open(Clip(clip.path, offset=clip.offset, size=clip.size), raw_rate) as recording:
+        return AudioFormat(recording.rate, recording.channels)
 
 
 def count_frames(seconds: float) -> int:

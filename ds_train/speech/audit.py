@@ -21,6 +21,7 @@ from ds_train.metrics.meters import MetricLogger
 from ds_train.speech.audio import FRAMES_PER_SECOND
 from ds_train.speech.clips import BadUtterance
 from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.inventory import describe_use
 from ds_train.speech.survey import WrongLength
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
 
@@ -48,6 +49,7 @@ def check_data(
     """Prints what it finds, and yields each problem."""
     for corpus in (training, *validation.values()):
         log.info(f"\n{corpus.name}: {corpus.size:,} utterances, {corpus.hours():.2f} hours")
+        _print_use(corpus)
         _print_histogram(corpus)
         yield from _check_loading(corpus, settings.seed)
         yield from _check_audio(corpus, settings.dataset_conf.max_bad_fraction)
@@ -55,6 +57,12 @@ def check_data(
             yield from _check_text(corpus, vocabulary)
         _print_duplicate_keys(corpus)
     yield from _check_overlap(training, validation)
+
+
+def _print_use(corpus: SpeechCorpus) -> None:
+    for dataset in corpus.datasets:
+        if dataset.manifests is not None:
+            log.info("\n".join(f"  {line}" for line in describe_use(dataset.manifests)))
 
 
 def _print_histogram(corpus: SpeechCorpus) -> None:

@@ -11,6 +11,7 @@ import requests
 
 from ds_train.errors import RunError, one_line
 from ds_train.redaction import redacted
+from ds_train.speech.downloads import download
 
 # For telling audio among other files. What a manifest names is read whatever its suffix.
 AUDIO_SUFFIXES = frozenset(
@@ -18,8 +19,6 @@ AUDIO_SUFFIXES = frozenset(
     ".wave .webm .wma .wv".split()
 )
 
-_MAX_DOWNLOAD_BYTES = 2**30
-_DOWNLOAD_TIMEOUT_SECONDS = 60
 _IN_KALDI_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
 _KALDI_HEADER_BYTES = 16
 
@@ -35,7 +34,7 @@ class Clip(msgspec.Struct, frozen=True, array_like=True):
     path: str  # or a URL, or `file.ark:OFFSET`
     start: float = 0.0
     end: float | None = None
-    channel: int | None = None  # None: the mean of all
+    channel: int | None = None  # counted from 0; None is the mean of all, and a mono file is read whatever this says
     offset: int = 0
     size: int | None = None  # None: the whole file
 
@@ -64,8 +63,13 @@ def default_key(path: str) -> str:
 
 def exists(path: str) -> bool:
     """False too for a name that is too long, or has a NUL in it."""
+    return os.path.exists(path) or os.path.exists(file_of(path))  # noqa: PTH110
+
+
+def file_of(path: str) -> str:
+    """Return the path without the offset that an entry of a Kaldi archive has."""
     entry = _IN_KALDI_ARCHIVE.fullmatch(path)
-    return os.path.exists(path) or bool(entry and os.path.exists(entry[1]))  # noqa: PTH110
+    return entry[1] if entry and not os.path.exists(path) else path  # noqa: PTH110
 
 
 def open_bytes(clip: Clip) -> BinaryIO:
@@ -97,18 +101,10 @@ def _require_file(name: str) -> Path:
 
 
 def _download(url: str) -> BinaryIO:
-    content = io.BytesIO()
     try:
-        with requests.get(url, stream=True, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
-            response.raise_for_status()
-            for block in response.iter_content(2**20):
-                content.write(block)
-                if content.tell() > _MAX_DOWNLOAD_BYTES:
-                    raise BadUtterance(f"audio is larger than the limit of 1 GB for a URL: {url}")
+        return download(url)
     except (requests.RequestException, ValueError) as error:
         raise BadUtterance(f"cannot download {url} ({one_line(error)})") from error
-    content.seek(0)
-    return content
 
 
 def _open_kaldi_entry(clip: Clip, archive: Path, offset: int) -> BinaryIO:

@@ -11,7 +11,7 @@ import numpy as np
 from av.container import InputContainer
 
 from ds_train.speech.clips import BadUtterance, Clip
-from ds_train.speech.recording import require_span_inside, require_within_limit, to_mono
+from ds_train.speech.recording import SpanOutside, require_span_inside, require_within_limit, to_mono
 
 # FFmpeg also reads playlists, and would open the files and URLs that one names.
 _CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,w64,wav,wv"
@@ -62,6 +62,7 @@ class ContainerRecording:
             raise BadUtterance(f"not a readable audio file: {clip.name}")
         self._first_frame = first_frame
         self.rate = first_frame.sample_rate
+        self.channels = len(first_frame.layout.channels)
 
     def count(self) -> int:
         return sum(map(len, self._blocks_within_limit()))
@@ -110,7 +111,7 @@ class ContainerRecording:
         frames = self._decode()
         frame = next(frames, None)
         if frame is None or frame.time is None or frame.time - origin > seconds:
-            raise BadUtterance(f"the span from {seconds} s is outside the audio, or cannot be found: {self._clip.name}")
+            raise SpanOutside(f"the span from {seconds} s is outside the audio, or cannot be found: {self._clip.name}")
         return round((frame.time - origin) * self.rate), chain([frame], frames)
 
     def _require_whole(self, decoded_seconds: float) -> None:

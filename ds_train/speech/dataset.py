@@ -1,15 +1,17 @@
 """A dataset of utterances: the part that all back ends share, and the part that each provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from ds_train.data.corpus import LeftOut
 from ds_train.data.dataset import Filter, Location
 from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.clips import Clip
+from ds_train.speech.index import ManifestIndex
 
 
 class Index(Protocol):
@@ -33,9 +35,11 @@ class SpeechDataset(ABC):
     """A `data.dataset.Dataset` over an index. A back end adds how its model wants utterances loaded and batched."""
 
     augmentation: Augmentation | None = None  # start-up gives training sets one, and `load` applies it to the samples
+    is_read_as_listed = True  # False for a user's class, which may make anything of a row's audio and text
 
     def __init__(self, index: Index, filters: list[Filter]) -> None:
         self.index = index
+        self.manifests = index if isinstance(index, ManifestIndex) else None  # None: a user's class reads the files
         self.name = str(index.path)
         self.fingerprint = index.fingerprint
         self.former_fingerprint = index.fingerprint
@@ -50,6 +54,11 @@ class SpeechDataset(ABC):
 
     def location(self, row: int) -> Location:
         return self.index.location(row)
+
+    def dropped(self) -> Iterator[LeftOut]:
+        """Yield the rows of the corpus's files that give no utterance, such as a text without audio."""
+        if self.manifests is not None:
+            yield from self.manifests.dropped()
 
     @abstractmethod
     def text(self, row: int) -> str:

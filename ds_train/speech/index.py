@@ -1,20 +1,22 @@
 """Random access to the utterances of any corpus format, without holding them in memory."""
 
 import os
-from array import array
 from bisect import bisect_right
 from pathlib import Path
 
 import numpy as np
 from msgspec import structs
 
+from ds_train.data.corpus import LeftOut
 from ds_train.data.dataset import Location
 from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.log import log, warn_once
 from ds_train.speech import index_cache, index_file
 from ds_train.speech.clips import Clip
 from ds_train.speech.sources import find_manifests
 from ds_train.speech.sources.base import USUAL_OPTIONS, ReadOptions, Utterance
+from ds_train.speech.sources.notes import plain_name
+from ds_train.text import counted
 
 _FOLDERS_LOGGED = 3
 
@@ -29,6 +31,8 @@ class ManifestIndex:
         self.path = path
         self.options = options
         manifests = find_manifests(path, options)
+        self._manifests = manifests
+        self.manifest_paths = [manifest.path for manifest in manifests]
         self._listings = [manifest.listing for manifest in manifests]
         self._cached = index_cache.cached_path(path, options)
         # The file stays open, so that another run may replace it in the cache.
@@ -39,8 +43,11 @@ class ManifestIndex:
         self.fingerprint = footer["fingerprint"]
         self.contents_fingerprint = footer["contents_fingerprint"]
         self._column_offsets = footer["columns"]
+        self.columns = footer["roles"]  # for each manifest, the role of each of its columns
+        self.dropped_counts = footer["dropped_counts"]
+        self._dropped_place = footer["dropped"]
         if len(self) == 0:
-            raise UserError(f"{path} holds no utterance")
+            raise UserError("; ".join([f"{path} holds no utterance", *self.dropped_counts]))
         self.source_len = self._map_column("source_len")
         self.target_len = self._map_column("target_len")
         self.audio_len = self.source_len
@@ -49,6 +56,8 @@ class ManifestIndex:
         for folders, (_, choice) in zip(self._folders, footer["folders"], strict=True):
             folders.choice = choice
         self._log_folders()
+        self._warn_of_columns_not_found()
+        self._warn_of_dropped_rows()
 
     def __len__(self) -> int:
         return self.boundaries[-1]
@@ -75,6 +84,14 @@ class ManifestIndex:
         """Where a path that this row names leads."""
         return self._folders[self._manifest_of(row)].locate(path)
 
+    def files(self) -> list[Path]:
+        """List the files that the utterances were read from, without the audio that those name."""
+        return [file for manifest in self._manifests for file in manifest.files() if file.exists()]
+
+    def dropped(self) -> list[LeftOut]:
+        """List the rows of those files that give no utterance."""
+        return index_file.read_dropped(self._file, self._dropped_place)
+
     def forget(self) -> None:
         """Have the next start measure the audio again."""
         index_cache.forget(self._cached)
@@ -91,13 +108,28 @@ class ManifestIndex:
             names += f" and {len(chosen) - _FOLDERS_LOGGED:,} more"
         log.info(f"paths   in {self.path} start from {names}")
 
+    def _warn_of_columns_not_found(self) -> None:
+        """One setting serves all the sets of a run, and some of those may have the usual names."""
+        for role, name in self.options.columns.items():
+            for listing, columns in zip(self._listings, self.columns, strict=True):
+                used = [column for column, its_role in columns.items() if its_role == role]
+                if name and used and plain_name(name) not in map(plain_name, columns):
+                    warn_once(f"{listing} has no column {name} (dataset_conf.columns.{role}), so {used[0]} is used")
+                    break
+
+    def _warn_of_dropped_rows(self) -> None:
+        if not self.dropped_counts:
+            return
+        first_rows = {row.reason: row.location for row in reversed(self.dropped())}
+        for reason, count in self.dropped_counts.items():
+            first = first_rows[reason]
+            example = f"{first.key} at {first}" if first.line else f"{first.key} in {first.manifest}"
+            log.warning(f"{self.path}: {counted(count, 'row')} left out, because {reason}; the first is {example}")
+
     def _map_column(self, column: str) -> np.ndarray:
         mapped = np.memmap(self._file, np.int32, "r", self._column_offsets[column], len(self))
         return mapped.view(np.ndarray)  # a memmap is slow to index
 
     def _read_cell(self, column: str, row: int) -> int:
         # Reading, unlike mapping, does not make each worker's resident memory grow through the epoch.
-        cell = array(index_file.COLUMNS[column])
-        offset = self._column_offsets[column] + int(row) * cell.itemsize
-        cell.frombytes(os.pread(self._file.fileno(), cell.itemsize, offset))
-        return cell[0]
+        return index_file.read_cell(self._file, column, self._column_offsets[column], row)

@@ -86,7 +86,7 @@ def _build(cached: Path, manifests: list[Manifest], stamp: str, options: ReadOpt
     # One fixed name, which the lock guards: the next build overwrites what a killed one left.
     temporary = cached.with_suffix(".tmp")
     try:
-        with temporary.open("wb") as file:
+        with temporary.open("w+b") as file:
             index_file.write_index(file, manifests, stamp, options)
             file.flush()
             os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""The index's file: each utterance as JSON, then `COLUMNS` one after another, a JSON footer, and the footer's size."""
+"""The index's file: each utterance as JSON, then `COLUMNS`, the dropped rows, a JSON footer, and its size."""
 
 import hashlib
 import json
@@ -6,9 +6,13 @@ import os
 import shutil
 import tempfile
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import astuple
+from functools import lru_cache, partial
 from itertools import accumulate, islice
+from pathlib import Path
 from typing import IO, Any, BinaryIO, TypedDict
 
 import msgspec
@@ -16,16 +20,23 @@ from msgspec import structs
 from tqdm import tqdm
 
 from ds_train import terminal
+from ds_train.data.corpus import LeftOut
+from ds_train.data.dataset import Location
+from ds_train.errors import UserError
 from ds_train.redaction import has_secret
-from ds_train.speech.clips import Clip
+from ds_train.speech.audio import count_frames, describe
+from ds_train.speech.channel_survey import ChannelSurvey
+from ds_train.speech.clips import BadUtterance, Clip
 from ds_train.speech.folders import Folders, sample_of_relative
 from ds_train.speech.measuring import Measurer
+from ds_train.speech.repeated_clips import RepeatedClips
 from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.chats import without_paths
+from ds_train.speech.sources.notes import Notes, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS
 from ds_train.user_cache import cache_folder
 
-VERSION = 5
+VERSION = 6
 
 # For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
@@ -47,6 +58,9 @@ class Footer(TypedDict):
     folders: list[tuple[list[str], int | None]]  # for each manifest, some relative paths and `Folders.choice`
     measurements: Sequence[tuple[int, Any, int]]  # each a `Measurement`, whose clip is read back as a list
     has_secrets: bool  # a URL holds a password or a query
+    roles: list[dict[str, str]]  # for each manifest, its `Notes.columns`
+    dropped: tuple[int, int]  # where the JSON array of dropped rows starts, and its size
+    dropped_counts: dict[str, int]  # by reason
 
 
 def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str, options: ReadOptions) -> None:
@@ -68,6 +82,19 @@ def read_footer(file: BinaryIO) -> Footer:
     return json.loads(file.read(size))
 
 
+def read_cell(file: IO[bytes], column: str, offset: int, row: int) -> int:
+    """Read one number of the column that starts at `offset`."""
+    cell = array(COLUMNS[column])
+    cell.frombytes(os.pread(file.fileno(), cell.itemsize, offset + int(row) * cell.itemsize))
+    return cell[0]
+
+
+def read_dropped(file: BinaryIO, place: tuple[int, int]) -> list[LeftOut]:
+    offset, size = place
+    rows = json.loads(os.pread(file.fileno(), size, offset))
+    return [LeftOut(Location(key, manifest, line), reason) for key, manifest, line, reason in rows]
+
+
 def decode_utterance(data: bytes) -> Utterance:
     key, clip, *rest = json.loads(data)
     return Utterance(key, Clip(*clip), *rest)
@@ -77,7 +104,9 @@ class _Writer:
     def __init__(self, file: BinaryIO, columns: Mapping[str, IO[bytes]], stamp: str, options: ReadOptions) -> None:
         self._file = file
         self._columns = columns
-        self._remeasure = options.remeasure
+        self._options = options
+        self._dropped: list[LeftOut] = []
+        self._describe = lru_cache(partial(describe, raw_rate=options.raw_rate))
         self._measurer = Measurer(options.raw_rate)
         self._fingerprint = hashlib.sha256()
         self._sum_of_hashes = 0
@@ -90,23 +119,50 @@ class _Writer:
             folders=[],
             measurements=[],
             has_secrets=False,
+            roles=[],
+            dropped=(0, 0),
+            dropped_counts={},
         )
 
     def add(self, manifest: Manifest, progress: tqdm) -> None:
         folders = manifest.folders()
         sample: list[str] = []
         rows = self._footer["boundaries"][-1]
-        for lines, utterances in _in_chunks(manifest.read()):
+        notes = Notes()
+        channels = ChannelSurvey(folders)
+        repeated = RepeatedClips()
+        channels_hash = hashlib.sha256()
+        for lines, utterances in _in_chunks(manifest.read(notes)):
             if folders.choice is None:
                 relative = sample_of_relative([utterance.clip.path for utterance in utterances])
                 if relative:
                     sample = relative
                     folders.choose(sample)
-            if self._remeasure:
+            if any(utterance.counts_samples for utterance in utterances):
+                utterances = [self._in_seconds(utterance, folders) for utterance in utterances]
+            if self._options.remeasure:
                 utterances = [structs.replace(utterance, frames=None) for utterance in utterances]
             self._write(lines, utterances, self._frames(utterances, folders))
+
+            # Starts and channels count only where they change what is read, so that stored runs keep their value.
+            if notes.fingerprints_starts:
+                starts = [utterance.clip.start for utterance in utterances]
+                self._fingerprint.update(array("d", starts) if any(starts) else b"")
+            for row, (line, utterance) in enumerate(zip(lines, utterances, strict=True), rows):
+                if utterance.clip.channel is not None and manifest.source.fingerprints_channels:
+                    channels.add(line, utterance.clip)
+                    channels_hash.update(f"{row} {utterance.clip.channel},".encode())
+            repeated.add(rows, utterances)
             rows += len(lines)
             progress.update(len(lines))
+
+        _require_named_columns_in_all_rows(manifest.listing, notes, self._options)
+        channels.require_counted_from_zero(manifest.listing)
+        repeated.refuse_several_texts(manifest.listing, notes, self._options, self._read_back)
+        if channels.channels_matter:
+            self._fingerprint.update(channels_hash.digest())
+        self._dropped += notes.dropped
+        self._footer["roles"].append(notes.columns)
         self._footer["boundaries"].append(rows)
         self._footer["folders"].append((sample, folders.choice))
 
@@ -117,12 +173,40 @@ class _Writer:
             self._footer["columns"][name] = file.tell()
             column.seek(0)
             shutil.copyfileobj(column, file)
+        dropped = json.dumps([(*astuple(row.location), row.reason) for row in self._dropped]).encode()
+        self._footer["dropped"] = (file.tell(), len(dropped))
+        self._footer["dropped_counts"] = dict(Counter(row.reason for row in self._dropped))
+        file.write(dropped)
         self._footer["fingerprint"] = self._fingerprint.hexdigest()
         self._footer["contents_fingerprint"] = f"{self._sum_of_hashes:x}"
         self._footer["measurements"] = self._measurer.kept
         footer = json.dumps(self._footer, default=structs.astuple).encode()
         file.write(footer)
         file.write(len(footer).to_bytes(_SIZE_BYTES, "little"))
+
+    def _in_seconds(self, utterance: Utterance, folders: Folders) -> Utterance:
+        """Convert a span that counts samples."""
+        if not utterance.counts_samples:
+            return utterance
+        clip = utterance.clip
+        try:
+            rate = self._describe(Clip(folders.locate(clip.path))).rate
+        except BadUtterance:  # measuring finds it unreadable too, and has the index built again once it is there
+            return structs.replace(utterance, frames=None, counts_samples=False)
+        clip = structs.replace(clip, start=clip.start / rate, end=clip.end and clip.end / rate)
+        frames = count_frames(clip.end - clip.start) if clip.end else None
+        return structs.replace(utterance, clip=clip, frames=frames or None, counts_samples=False)
+
+    def _read_back(self, row: int) -> tuple[int, Utterance]:
+        """Return the line and the utterance of a row that has been written."""
+        for file in (self._file, *self._columns.values()):
+            file.flush()
+        start = self._read_cell("ends", row - 1) if row else 0
+        record = os.pread(self._file.fileno(), self._read_cell("ends", row) - start, start)
+        return self._read_cell("lines", row), decode_utterance(record)
+
+    def _read_cell(self, column: str, row: int) -> int:
+        return read_cell(self._columns[column], column, 0, row)
 
     def _frames(self, utterances: Sequence[Utterance], folders: Folders) -> list[int]:
         manifest = len(self._footer["folders"])
@@ -155,6 +239,19 @@ class _Writer:
             for utterance, length in zip(utterances, frames, strict=True)
         ]
         self._fingerprint.update("".join(described).encode(errors="surrogatepass"))
+
+
+def _require_named_columns_in_all_rows(listing: Path, notes: Notes, options: ReadOptions) -> None:
+    """JSON lines may have the named key in some rows only, and the others would silently use a usual one."""
+    for role in ("source", "target"):
+        named = options.columns.get(role)
+        used = [name for name, its_role in notes.columns.items() if its_role == role]
+        others = [name for name in used if named and plain_name(name) != plain_name(named)]
+        if 0 < len(others) < len(used):
+            raise UserError(
+                f"{listing}: some rows lack {named} (dataset_conf.columns.{role}), and have only {others[0]}. "
+                "Give every row that key."
+            )
 
 
 def _hash_contents(utterance: Utterance, frames: int) -> int:

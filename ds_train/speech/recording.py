@@ -13,10 +13,15 @@ MAX_SECONDS = 3600
 _TOLERATED_OVERRUN_SECONDS = 0.5
 
 
+class SpanOutside(BadUtterance):
+    """The clip's span does not lie within its file."""
+
+
 class Recording(Protocol):
     """One open clip. Its methods raise `BadUtterance`."""
 
     rate: int
+    channels: int
 
     def count(self) -> int:
         """The samples in the clip's span."""
@@ -33,7 +38,7 @@ def require_span_inside(clip: Clip, seconds_in_file: float) -> None:
     ends_outside = clip.end is not None and clip.end > seconds_in_file + _TOLERATED_OVERRUN_SECONDS
     if starts_outside or ends_outside:
         span = f"{clip.start} to {clip.end} s"
-        raise BadUtterance(f"the span {span} is outside the {seconds_in_file:.2f} s of {clip.name}")
+        raise SpanOutside(f"the span {span} is outside the {seconds_in_file:.2f} s of {clip.name}")
 
 
 def require_within_limit(clip: Clip, seconds: float) -> None:
@@ -42,11 +47,12 @@ def require_within_limit(clip: Clip, seconds: float) -> None:
 
 
 def to_mono(clip: Clip, samples: np.ndarray) -> np.ndarray:
-    """From (samples, channels)."""
+    """Take the clip's channel from an array of (samples, channels), or else the mean of all."""
     channels = samples.shape[1]
-    if clip.channel is None and channels > 1:
+    if channels == 1:
+        return np.ascontiguousarray(samples[:, 0])
+    if clip.channel is None:
         return samples.mean(axis=1)
-    channel = clip.channel or 0
-    if channel >= channels:
-        raise BadUtterance(f"the audio has no channel {channel}: {clip.name}")
-    return np.ascontiguousarray(samples[:, channel])
+    if clip.channel >= channels:
+        raise BadUtterance(f"the audio has no channel {clip.channel}, counted from 0: {clip.name}")
+    return np.ascontiguousarray(samples[:, clip.channel])

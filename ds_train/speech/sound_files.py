@@ -63,6 +63,7 @@ class SoundFileRecording:
 
     def __init__(self, clip: Clip, sound: soundfile.SoundFile) -> None:
         self.rate: int = sound.samplerate
+        self.channels: int = sound.channels
         self._clip = clip
         self._sound = sound
         require_span_inside(clip, sound.frames / self.rate)

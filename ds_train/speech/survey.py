@@ -10,6 +10,7 @@ from ds_train.log import log
 from ds_train.speech.audio import FRAMES_PER_SECOND, duration
 from ds_train.speech.clips import BadUtterance, is_url
 from ds_train.speech.index import ManifestIndex
+from ds_train.speech.recording import SpanOutside
 from ds_train.speech.sources.chats import audio_paths
 
 _SAMPLE_SIZE = 200
@@ -23,6 +24,10 @@ _RATIO_BY_UNIT = {"seconds": 0.01, "milliseconds": 10, "samples": 160}
 _UNIT_TOLERANCE = 3.5  # 160 is for 16 kHz, and other rates should count as samples too
 _ROUNDING_FRAMES = 2
 _REMEDY = "Correct the lengths, or set dataset_conf.remeasure=true to measure the audio."
+_HOW_TIMES_ARE_READ = (
+    "Times count seconds, unless the column's name has a unit, as start_ms and start_sample do. "
+    "If the audio is already cut, set dataset_conf.columns.start=null."
+)
 
 
 class WrongLength(BadUtterance):
@@ -48,6 +53,7 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
     if any(is_url(index[row].clip.path) for row in rows):
         rows = evenly_spaced(len(index), _SAMPLE_SIZE_FOR_URLS)
     unreadable = []
+    outside = []
     seconds = {}
     for row in rows:
         chat = index[row].chat
@@ -57,7 +63,14 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
             seconds[row] = duration(index.clip(row), index.options.raw_rate)
         except BadUtterance as error:
             unreadable.append(LeftOut(index.location(row), str(error)))
+            if isinstance(error, SpanOutside):
+                outside.append(unreadable[-1])
 
+    if len(outside) > max(0.5, max_bad_fraction) * len(rows):
+        raise UserError(
+            f"{outside[0].location}: {outside[0].reason}, as are {len(outside)} of {len(rows)} sampled spans.\n"
+            f"  {_HOW_TIMES_ARE_READ}"
+        )
     _refuse_too_many_unreadable(index, unreadable, len(rows), max_bad_fraction)
     _check_stated_lengths(index, {row: length for row, length in seconds.items() if length > 0})
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from ds_train import distributed
 from ds_train.engine.deepspeed_config import check_config, check_model
 from ds_train.errors import UserError
+from ds_train.speech import silence
+from ds_train.speech.dataset import SpeechDataset
 from ds_train.startup.job import Job
 
 _NETWORK_DISK_SECONDS = 5  # a network file system shows a new file late
@@ -25,10 +27,17 @@ def check_engine(job: Job) -> None:
 
 
 def check_data(job: Job) -> None:
-    """Collective."""
+    """Check that all ranks see the same data, and that it holds speech. Collective."""
     fingerprints = job.fingerprints  # the first use of the job's loaders, so the batches are planned here
     if len(set(distributed.gather(fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
+    if job.data is None or not isinstance(job.data.training.datasets[0], SpeechDataset):
+        return
+    with distributed.together():
+        if distributed.is_master():
+            silence.check_training_data(job.data.training, job.settings.seed)
+            for corpus in job.data.validation.values():
+                silence.count_in_validation_set(corpus)
 
 
 def require_shared_disk(output_dir: Path) -> None:

@@ -22,6 +22,8 @@ from ds_train.log import log
 from ds_train.model.emulation import is_emulated
 from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision
+from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.inventory import describe_files
 from ds_train.startup.job import Job
 from ds_train.text import counted
 
@@ -50,10 +52,12 @@ def print_overview(job: Job, precision: Precision, optimization: Optimization) -
     training = job.loaders.training
     if training is not None:
         rows.append(("train", _describe_corpus(training.corpus, job.settings.seed)))
+        rows += _file_rows(training.corpus)
         if training.corpus.hours() > 0 and job.data and job.data.pads_to_longest:
             rows.append(("padding", _describe_padding(training, job.settings.dataset_conf)))
         for name, loader in job.loaders.validation.items():
             rows.append((name, _describe_corpus(loader.corpus, job.settings.seed)))
+            rows += _file_rows(loader.corpus)
 
         steps = _describe_length(training.steps_per_epoch, job.settings.train_conf)
         if optimization.can_be_rehearsed:
@@ -121,6 +125,11 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
     if shown != corpus.size:
         text += f"; {shown:,} shown per epoch"
     return text
+
+
+def _file_rows(corpus: Corpus) -> list[tuple[str, str]]:
+    datasets = [dataset for dataset in corpus.datasets if isinstance(dataset, SpeechDataset)]
+    return [("", f"from {describe_files(datasets)}")] if datasets else []
 
 
 def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:

@@ -15,6 +15,7 @@ from ds_train.data.dataset import Location
 from ds_train.errors import UserError
 from ds_train.speech import index_file
 from ds_train.speech.index import ManifestIndex
+from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.sources.json_manifest import JsonSource
 from ds_train.speech.survey import check_sample
 
@@ -171,7 +172,8 @@ def test_lengths_in_another_unit_are_caught(tmp_path, rows, unit, factor):
 def test_aishell_targets_lose_their_spaces_unless_they_are_english(tmp_path):
     line = {"source": "/data/aishell/a.wav", "target": "a b", "source_len": 5}
     (tmp_path / "m.jsonl").write_text(as_lines([line, line | {"text_language": "en"}]))
-    assert [row.text for _, row in JsonSource().read(tmp_path / "m.jsonl")] == ["ab", "a b"]
+    source = JsonSource().with_options(ReadOptions(joins_aishell_words=True))
+    assert [row.text for _, row in source.read(tmp_path / "m.jsonl")] == ["ab", "a b"]
 
 
 def test_the_index_is_cached_until_the_manifest_or_a_missing_file_changes(tmp_path, rows, monkeypatch):

@@ -76,7 +76,7 @@ def test_every_spelling_reads_as_the_clean_table(tmp_path, spelling, name):
         ("path,text,,\na.wav,one, two", "line 2: 3 cells under 2 columns"),
         ("path,text,notes\na.wav,1,\nb.wav,one, two,", "line 3: 4 cells under 3 columns"),
         ('path\ttext\tspeaker\na.wav\t"one\ntwo"\tAnn', "line 2: a quote is not closed"),
-        ("path,text,from,end\na.wav,1,2,3", "no column for the start of a span"),
+        ("path,text,von,end\na.wav,1,2,3", "no column for the start of a span"),
         ("path,text\na.wav,1\n,2", "line 3: the audio is missing from column path"),
         ("path\ttext\na.wav", "line 2: the text is missing"),
         ("path,text\na.wav,1.38E+10", "line 2: a spreadsheet has rounded"),

@@ -2,23 +2,24 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from funasr.register import tables
+from msgspec import structs
 
 from ds_train.backends.funasr import audio
 from ds_train.data.dataset import Filter, Location
 from ds_train.data.filters import Limit, filters_for
 from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.chats import AUDIO, END, START
+from ds_train.speech.sources.chats import AUDIO, CONTEXT_KEYS, END, START
 
 _REGISTERED_NAME = "DsTrainChats"
 _USUAL_SYSTEM = "You are a helpful assistant."
 _MAX_TEXT_LENGTH = 2048
-_CONTEXT_KEYS = "hist_context hotwords asr_hotwords vad_segs word_list one_pass_result one_pass_wer noised".split()
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class ChatIndex:
         if self._rules.has_context:
             entry["system"] = said["system"] or [_USUAL_SYSTEM]
             entry["key"] = self._index[row].key
-            entry |= {key: record[key] for key in _CONTEXT_KEYS if key in record}
+            entry |= {key: record[key] for key in CONTEXT_KEYS if key in record}
             if self._keeps_whole_record:
                 entry["meta"] = record
         entry["system"] = entry["system"] * len(said["user"])
@@ -111,10 +112,13 @@ class ChatIndex:
             return {"messages": self._rules.one_turn(audio.spelt_out(self._index.clip(row)), utterance.text)}
 
         record = json.loads(utterance.chat)
+
+        def spell_out(path: re.Match[str]) -> str:
+            clip = structs.replace(utterance.clip, path=self._index.locate(row, path[0]))
+            return path[0] and audio.spelt_out(clip)
+
         for message in record["messages"]:
-            message["content"] = AUDIO.sub(
-                lambda path: path[0] and self._index.locate(row, path[0]), message["content"]
-            )
+            message["content"] = AUDIO.sub(spell_out, message["content"])
         return record
 
     def _content(self, message: Mapping[str, Any]) -> Any:

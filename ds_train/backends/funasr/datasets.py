@@ -1,6 +1,7 @@
 """FunASR's dataset classes make the items and the batches; our index and plan say which."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class FunasrDataset(SpeechDataset):
         reader_module = registry.look_up("dataset_conf.index_ds", conf.index_ds).__module__
         options = _dataset_options(parts, training)
         read_options = ReadOptions.of(conf, getattr(parts.frontend, "fs", USUAL_RATE))
+        read_options = replace(read_options, joins_aishell_words=True)  # the AISHELL recipes rely on it
         is_stock = registry.is_stock(dataset_class)  # a user's class may mean anything by `source`
         self._languages = LanguageTags(parts.tokenizer) if parts.family.has_tags else None
 
@@ -71,11 +73,13 @@ class FunasrDataset(SpeechDataset):
 
         super().__init__(index, length_filters(conf, index.source_len, index.target_len, readers_filters))
         if isinstance(index, ChatIndex):
+            self.manifests = utterances
             self.former_fingerprint = index.former_fingerprint
         self._tokenizer = parts.tokenizer
         self._accepts_empty = parts.family.accepts_empty_targets and getattr(parts.model, "predictor_bias", 1) > 0
         self._advice = fit.dataset_advice(parts.model)
         self._loads_as_stock = registry.is_stock(type(self._dataset).__getitem__)
+        self.is_read_as_listed = self._loads_as_stock and self.manifests is not None
         self._suits_model = settings.dataset == parts.family.dataset
         if not isinstance(index, ManifestIndex):
             self._refuse_too_many_without_audio(conf.max_bad_fraction)

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -12,9 +13,10 @@ from ds_train.config.settings import DataSettings
 from ds_train.speech.audio import USUAL_RATE
 from ds_train.speech.clips import Clip
 from ds_train.speech.folders import Folders
+from ds_train.speech.sources.notes import Notes
 
 
-class Utterance(msgspec.Struct, frozen=True, array_like=True):
+class Utterance(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """One recording, or a span of one, with its transcript."""
 
     key: str
@@ -24,21 +26,27 @@ class Utterance(msgspec.Struct, frozen=True, array_like=True):
     text_length: int  # in words or characters, for the limits on length
     fields: dict[str, str]  # what else the corpus says of it, such as the language
     chat: str = ""  # a chat manifest's whole record, as JSON; the rest then describes its first audio
+    counts_samples: bool = False  # the span is in samples, until the index has looked up the file's rate
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """What decides, beside the files, what an index holds."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str | None] = field(default_factory=dict)  # the name of each role's column; None: no column
     remeasure: bool = False
     raw_rate: int = USUAL_RATE  # of audio without a header
     needs_text: bool = True  # noise has none
+    joins_aishell_words: bool = False  # FunASR's reader removes a target's spaces if its path holds "aishell"
 
     @classmethod
     def of(cls, settings: DataSettings, raw_rate: int = USUAL_RATE) -> "ReadOptions":
         columns = {str(role): name for role, name in sorted(settings.columns.items())}
         return cls(columns, settings.remeasure, raw_rate)
+
+    def ignores(self, role: str) -> bool:
+        """Tell whether the user has set the role to null in `dataset_conf.columns`."""
+        return role in self.columns and self.columns[role] is None
 
 
 USUAL_OPTIONS = ReadOptions()
@@ -49,6 +57,12 @@ class Source(ABC):
 
     version = 1  # raise it when `read` gives something else for the same files, so that cached indexes are rebuilt
     options = USUAL_OPTIONS
+    fingerprints_channels = True
+
+    @cached_property
+    def notes(self) -> Notes:
+        """Where `read` records the rows that it drops, and the columns that it uses."""
+        return Notes()
 
     @abstractmethod
     def recognises(self, path: Path) -> bool:
@@ -68,6 +82,10 @@ class Source(ABC):
     def usual_folders(self, path: Path) -> list[Path]:
         """Where the format's relative paths start. The current folder and those above the listing are tried next."""
         return [Path(), self.listing(path).parent]
+
+    def defines_folder(self, path: Path) -> bool:
+        """Tell whether the format says where relative paths start, so that the current folder is no rival."""
+        return False
 
     def files(self, path: Path) -> list[Path]:
         """Every file that `read` may read. The index is built again when one of them changes, comes or goes."""
@@ -94,10 +112,14 @@ class Manifest:
         return self.source.listing(self.path)
 
     def folders(self) -> Folders:
-        return Folders(self.listing, self.source.usual_folders(self.path))
+        return Folders(
+            self.listing, self.source.usual_folders(self.path), is_defined=self.source.defines_folder(self.path)
+        )
 
     def files(self) -> list[Path]:
         return self.source.files(self.path)
 
-    def read(self) -> Iterator[tuple[int, Utterance]]:
-        return self.source.read(self.path)
+    def read(self, notes: Notes) -> Iterator[tuple[int, Utterance]]:
+        source = copy.copy(self.source)  # one source reads many manifests
+        source.notes = notes
+        return source.read(self.path)

@@ -3,17 +3,23 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from ds_train.speech.clips import Clip, default_key
 from ds_train.speech.sources.base import Source, Utterance
+from ds_train.speech.sources.clip_columns import ClipColumns
 from ds_train.speech.sources.json_rows import first_row, read_rows
-from ds_train.speech.sources.rows import count_words, fields_of, mistake, number_in, without_secrets
+from ds_train.speech.sources.rows import LABEL_FIELDS, count_words, fields_of, mistake, number_in, without_secrets
 
 START = "<|startofspeech|>"
 END = "<|endofspeech|>"
 AUDIO = re.compile(f"(?<={re.escape(START)}!).*?(?={re.escape(END)})")
+# Fun-ASR-Nano's dataset reads these.
+CONTEXT_KEYS = "hist_context hotwords asr_hotwords vad_segs word_list one_pass_result one_pass_wer noised".split()
 
 _LENGTHS = ("speech_length", "text_length")
 
@@ -26,6 +32,7 @@ class ChatSource(Source):
         return "messages" in row and not {"source", "target"} <= row.keys()
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        find_columns = lru_cache(self._find_columns)
         for number, record in read_rows(path, fraction=float):
             try:
                 utterance = _parse(record)
@@ -33,7 +40,27 @@ class ChatSource(Source):
                 raise mistake(path, number, error) from None
             except RecursionError:
                 raise mistake(path, number, "nested too deeply") from None
+            if columns := find_columns(tuple(record)):
+                row = record | {"source": utterance.clip.path, "target": "", "key": utterance.key}
+                part = columns.utterance(row, path, number)
+                if part.clip != Clip(part.clip.path):
+                    if len(audio_paths(utterance.chat)) != 1:
+                        raise mistake(path, number, "a chat with times or a channel must name exactly one audio file")
+                    self.notes.fingerprints_starts = True
+                    has_span = part.clip.start > 0 or part.clip.end is not None
+                    frames = part.frames if has_span else utterance.frames
+                    utterance = structs.replace(
+                        utterance, clip=part.clip, frames=frames, counts_samples=part.counts_samples
+                    )
             yield number, utterance
+
+    def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns | None:
+        """Return the columns that choose a part of the chat's audio, if it has any."""
+        own = [key for key in keys if key in ("messages", "key", *_LENGTHS, *LABEL_FIELDS, *CONTEXT_KEYS)]
+        self.notes.add_columns(keys)
+        self.notes.columns |= {key: key for key in own}
+        columns = ClipColumns({key: key for key in keys if key not in own}, self.options, self.notes)
+        return None if columns.is_idle else columns
 
 
 def audio_paths(chat: str) -> list[str]:

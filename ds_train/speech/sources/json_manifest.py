@@ -1,11 +1,13 @@
 """FunASR's manifest: JSON objects with `source` and `target`."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from ds_train.speech.sources.base import Source, Utterance
+from ds_train.speech.sources.clip_columns import ClipColumns
 from ds_train.speech.sources.json_rows import is_json, read_rows
-from ds_train.speech.sources.rows import utterance_from
+from ds_train.speech.sources.rows import KEYS_WITH_A_MEANING, mistake
 
 
 class JsonSource(Source):
@@ -16,7 +18,21 @@ class JsonSource(Source):
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         needs_text = self.options.needs_text
+        ignored = ["key"] if self.options.ignores("key") else []
+        if self.options.ignores("language"):
+            ignored += ["text_language", "language", "lang", "locale"]
+        find_columns = lru_cache(self._find_columns)  # rows need not have the same keys
         for number, row in read_rows(path):
-            if not needs_text and isinstance(row, dict):
+            if not isinstance(row, dict):
+                raise mistake(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
+            if ignored:
+                row = {f"other_{key}" if key in ignored else key: value for key, value in row.items()}
+            if not needs_text:
                 row["target"] = ""
-            yield number, utterance_from(row, path, number)
+            yield number, find_columns(tuple(row)).utterance(row, path, number)
+
+    def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
+        self.notes.add_columns(keys)
+        self.notes.columns |= {key: key for key in keys if key in KEYS_WITH_A_MEANING}
+        others = {key: key for key in keys if key not in KEYS_WITH_A_MEANING}
+        return ClipColumns(others, self.options, self.notes, is_funasrs=True)

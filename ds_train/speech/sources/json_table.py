@@ -1,13 +1,15 @@
 """JSON objects under other names than FunASR's: WeNet's data.list, and a Hugging Face audio folder's metadata.jsonl."""
 
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ds_train.speech.sources.base import Source, Utterance
-from ds_train.speech.sources.columns import Columns
+from ds_train.speech.sources.clip_columns import CLIP_ROLES
+from ds_train.speech.sources.columns import Columns, with_audio_column
 from ds_train.speech.sources.json_rows import first_row, read_rows
+from ds_train.speech.sources.notes import plain_name
 from ds_train.speech.sources.rows import mistake
 
 
@@ -16,16 +18,22 @@ class JsonTableSource(Source):
 
     def recognises(self, path: Path) -> bool:
         row = first_row(path)
-        is_renamed = any(name in row for name in self.options.columns.values())
+        named = with_audio_column(self.options, row).columns
+        names = {plain_name(name) for role, name in named.items() if name and role not in CLIP_ROLES}
+        is_renamed = not names.isdisjoint(map(plain_name, row))
         return bool(row) and (is_renamed or not {"source", "target"} <= row.keys())
 
     def usual_folders(self, path: Path) -> list[Path]:
-        if "file_name" in first_row(path):
+        if self.defines_folder(path):
             return [path.parent]
         return super().usual_folders(path)
 
+    def defines_folder(self, path: Path) -> bool:
+        return "file_name" in first_row(path)
+
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
-        find_columns = lru_cache(partial(self._find_columns, path))  # rows need not have the same keys
+        options = with_audio_column(self.options, first_row(path))
+        find_columns = lru_cache(lambda keys: Columns(keys, options, self.notes))  # rows need not have the same keys
         for number, values in read_rows(path):
             if not isinstance(values, dict):
                 raise mistake(path, number, "expected an object")
@@ -35,11 +43,6 @@ class JsonTableSource(Source):
             except ValueError as error:
                 raise mistake(path, number, error) from None
             yield number, columns.utterance(row, path, number)
-
-    def _find_columns(self, path: Path, keys: tuple[str, ...]) -> Columns:
-        columns = Columns(keys, self.options)
-        columns.warn_of_names_not_found(path)
-        return columns
 
     def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
         """Hugging Face writes the audio as an object with a path."""

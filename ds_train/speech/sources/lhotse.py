@@ -17,9 +17,11 @@ _FIELDS = ("language", "speaker", "gender")
 class LhotseSource(Source):
     """It also claims lhotse's other manifests, to say that cuts are needed."""
 
+    fingerprints_channels = False  # stored runs read them, and did not fingerprint them
+
     def recognises(self, path: Path) -> bool:
         row = first_row(path)
-        is_cut = "supervisions" in row or row.get("type") in ("MixedCut", "PaddingCut")
+        is_cut = "supervisions" in row or row.get("type") in ("MixedCut", "PaddingCut", *_CUTS_OF_ONE_RECORDING)
         is_other_manifest = {"sources", "sampling_rate"} <= row.keys() or {"recording_id", "channel"} <= row.keys()
         return "source" not in row and (is_cut or is_other_manifest)
 
@@ -31,8 +33,10 @@ class LhotseSource(Source):
                 raise mistake(path, number, error) from None
             except (LookupError, TypeError, AttributeError) as error:
                 raise mistake(path, number, f"not a cut as lhotse writes one ({error!r})") from None
+            if not parts:
+                self.notes.drop(str(cut["id"]), path, number, "the cut has no supervision")
             for row, channel in parts:
-                utterance = utterance_from(row, path, number)
+                utterance = utterance_from(row, path, number, self.options)
                 clip = structs.replace(utterance.clip, channel=channel)
                 yield number, structs.replace(utterance, clip=clip)
 
@@ -41,12 +45,14 @@ class LhotseSource(Source):
         if not self.options.needs_text and "sources" in cut:  # a recording, as corpora of noise have them
             cut = cut | {"start": 0, "channel": cut["sources"][0]["channels"][0], "supervisions": [], "recording": cut}
         _require_plain_audio(cut)
-        supervisions = cut["supervisions"]
+        supervisions = cut.get("supervisions") or []
         if not self.options.needs_text:
             supervisions = [{"id": cut["id"], "start": 0, "duration": cut["duration"], "text": ""}]
         for supervision in supervisions:
             if supervision.get("text") is None:
                 raise ValueError(f"supervision {supervision['id']} has no text")
+            if not self.options.ignores("channel"):
+                _require_channel_of_cut(cut, supervision)
             source, channel = _find_source(cut, supervision)
             start = float(cut["start"]) + float(supervision["start"])
             row = {
@@ -66,13 +72,25 @@ def _require_plain_audio(cut: dict[str, Any]) -> None:
     kind = cut.get("type", "MonoCut")
     if kind not in _CUTS_OF_ONE_RECORDING:
         raise ValueError(f"{name} is a {kind}, which is not read. Give the cuts from before mixing or padding.")
-    if "supervisions" not in cut:
+    if "supervisions" not in cut and "type" not in cut:
         raise ValueError("these are lhotse's recordings or supervisions. Join them with `lhotse cut simple`.")
     if not cut.get("recording"):
         raise ValueError(f"{name} has features alone, and training needs its recording")
     for transform in cut["recording"].get("transforms") or []:
         if transform["name"] != "Resample":
             raise ValueError(f"{name} has the transform {transform['name']}. Give the cuts from before augmentation.")
+
+
+def _require_channel_of_cut(cut: dict[str, Any], supervision: dict[str, Any]) -> None:
+    """A supervision of the other side of a call would be paired with this side's audio."""
+    stated = supervision.get("channel", cut["channel"])
+    if isinstance(cut["channel"], list) or cut["channel"] in (stated if isinstance(stated, list) else [stated]):
+        return
+    if sum(len(source["channels"]) for source in cut["recording"]["sources"]) > 1:
+        raise ValueError(
+            f"supervision {supervision['id']} is of channel {stated}, and its cut is of channel {cut['channel']}. "
+            "Correct one of them. To read the cut's channel, set dataset_conf.columns.channel=null."
+        )
 
 
 def _find_source(cut: dict[str, Any], supervision: dict[str, Any]) -> tuple[str, int | None]:

@@ -16,4 +16,6 @@ class NemoSource(JsonTableSource):
         return "audio_filepath" in first_row(path) and super().recognises(path)
 
     def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
+        if "duration" in row and not self.notes.columns.get("duration"):
+            self.notes.columns["duration"] = "source_len"
         return {"source_len": count_frames(number_in(row, "duration") or 0)} | row

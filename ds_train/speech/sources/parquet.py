@@ -1,4 +1,4 @@
-"""Hugging Face's parquet files, whose audio column is a struct of `bytes` and `path`."""
+"""Hugging Face's parquet files, whose audio is `bytes` and a `path`, or an `array` and a `sampling_rate`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,9 +10,10 @@ from msgspec import structs
 
 from ds_train.speech.sources import parquet_audio
 from ds_train.speech.sources.base import Source, Utterance
-from ds_train.speech.sources.columns import Columns
+from ds_train.speech.sources.columns import Columns, with_audio_column
+from ds_train.speech.sources.notes import Notes, plain_name
 from ds_train.speech.sources.parquet_file import ParquetTable
-from ds_train.speech.sources.rows import SPAN_KEYS, mistake
+from ds_train.speech.sources.rows import mistake
 from ds_train.text import MAX_LINE_CHARACTERS, head
 
 
@@ -25,43 +26,49 @@ class ParquetSource(Source):
     def usual_folders(self, path: Path) -> list[Path]:
         return [path.parent]
 
+    def defines_folder(self, path: Path) -> bool:
+        return True
+
     def prepare(self, paths: list[Path]) -> None:
         copies = []
         for path in paths:
             with ParquetTable(path) as table:
-                _, audio = self._find_columns(table)
-                if table.holds_bytes(audio):
+                _, audio = self._find_columns(table, Notes())
+                if table.holds_audio(audio):
                     copies.append(parquet_audio.AudioCopy(path, audio, table.unpacked_bytes(audio)))
         parquet_audio.make_missing(copies)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         with ParquetTable(path) as table:
-            columns, audio = self._find_columns(table)
-            columns.warn_of_names_not_found(path)
+            columns, audio = self._find_columns(table, self.notes)
             copied: Iterator[Any] = repeat(None)
-            if table.holds_bytes(audio):
+            if table.holds_audio(audio):
                 copied = parquet_audio.AudioCopy(path, audio, table.unpacked_bytes(audio)).clips()
 
-            for number, (cells, clip) in enumerate(zip(table.rows_without_bytes(), copied, strict=False), start=1):
+            for number, (cells, clip) in enumerate(zip(table.rows_without_audio(), copied, strict=False), start=1):
                 row = columns.row(cells)
                 if len(str(row.get("target"))) > MAX_LINE_CHARACTERS:
                     raise mistake(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
                 if clip is None:
                     yield number, columns.utterance(row, path, number)
                     continue
-                # Times beside embedded audio tell where it was cut from.
-                row = {name: value for name, value in row.items() if name not in SPAN_KEYS}
                 row["source"] = row.get("source") or f"{path.stem}-{number}.audio"
-                yield number, structs.replace(columns.utterance(row, path, number), clip=clip)
+                utterance = columns.utterance(row, path, number, is_cut=True)
+                yield number, structs.replace(utterance, clip=structs.replace(clip, channel=utterance.clip.channel))
 
-    def _find_columns(self, table: ParquetTable) -> tuple[Columns, str]:
+    def _find_columns(self, table: ParquetTable, notes: Notes) -> tuple[Columns, str]:
         """With the name of the audio's. A column that holds audio wins over one that only names a file."""
         options = self.options
-        embedded = [name for name in table.names if table.holds_bytes(name)]
-        if len(embedded) == 1 and options.columns.get("source") not in table.names:
+        is_named = plain_name(options.columns.get("source") or "?") in map(plain_name, table.names)
+        embedded = [name for name in table.names if table.holds_audio(name)]
+        if len(embedded) == 1 and not is_named:
             options = replace(options, columns={**options.columns, "source": embedded[0]})
+        elif "source" in table.names and not embedded:
+            options = with_audio_column(
+                options, dict(zip(table.names, next(table.rows_without_audio(), []), strict=False))
+            )
         try:
-            columns = Columns(table.names, options)
+            columns = Columns(table.names, options, notes)
         except ValueError as error:
             raise mistake(table.path, 0, error) from None
         return columns, table.names[columns.keys.index("source")]

@@ -2,12 +2,13 @@
 
     source, target           the audio's path and the transcript; only these two are needed
     key                      by default the audio file's stem, which all spans of one file share
-    start, end               a span of the file, in seconds
+    start, end               a span of the file, in seconds or as 00:01:02.500
     offset, duration         in place of those; `duration` alone is no span
     source_len               the length in 10 ms frames; without it or a span's end, the audio is measured
     target_len               the length in words or characters
 
 Other keys that hold text or a number become the utterance's fields. A number may be given as a string.
+For a format whose columns have names, `columns.Columns` finds these keys, other units of time, and the channel.
 """
 
 import json
@@ -21,7 +22,8 @@ from ds_train.errors import UserError, closest
 from ds_train.redaction import redacted
 from ds_train.speech.audio import count_frames
 from ds_train.speech.clips import Clip, default_key, is_url
-from ds_train.speech.sources.base import Utterance
+from ds_train.speech.sources.base import USUAL_OPTIONS, ReadOptions, Utterance
+from ds_train.speech.sources.times import parse_time
 
 MAX_NUMBER = 2**31 - 1
 SPAN_KEYS = frozenset(["start", "end", "offset", "duration"])
@@ -33,12 +35,13 @@ _OWN_KEYS = _USUAL_KEYS | SPAN_KEYS
 _FUNASR_FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_itn")
 # The fields that go into an utterance's labels, beside its text.
 LABEL_FIELDS = (*_FUNASR_FIELDS, "language", "lang", "locale")
+KEYS_WITH_A_MEANING = _USUAL_KEYS.union(LABEL_FIELDS)
 
 
-def utterance_from(row: Any, file: Path, line: int) -> Utterance:
-    """`file` and `line` are for errors. As in FunASR, a target loses its spaces if its path holds "aishell"."""
+def utterance_from(row: Any, file: Path, line: int, options: ReadOptions = USUAL_OPTIONS) -> Utterance:
+    """Check a row, and make an utterance of it. `file` and `line` are for errors."""
     try:
-        return _parse(row)
+        return _parse(row, options)
     except ValueError as error:
         raise mistake(file, line, error) from None
     except RecursionError:
@@ -69,7 +72,7 @@ def number_in(row: dict[str, Any], name: str) -> float | None:
     value = row.get(name)
     if value is None or value == "":
         return None
-    number = _as_float(value)
+    number = parse_time(value) if name in SPAN_KEYS else _as_float(value)
     if not 0 <= number <= MAX_NUMBER:
         raise ValueError(f"{name} must be a number from 0 to {MAX_NUMBER:,}, not {str(value)[:80]!r}")
     return number
@@ -115,7 +118,7 @@ def _basics_of(row: Any) -> _Basics:
     return _Basics(text_in(row, "source"), text_in(row, "target"), key, *lengths)
 
 
-def _parse(row: Any) -> Utterance:
+def _parse(row: Any, options: ReadOptions) -> Utterance:
     """This runs for each of millions of lines, so a usual row takes a short way."""
     try:
         basics = msgspec.convert(row, _Basics)
@@ -125,8 +128,7 @@ def _parse(row: Any) -> Utterance:
     text = basics.target.replace("\xa0", " ")
     if path.endswith("|"):
         raise ValueError(f"{row.get('key', 'source')} is a command, and commands are never run: {path[:200]}")
-    # The AISHELL recipes rely on this.
-    if "aishell" in path and row.get("text_language") != "en":
+    if options.joins_aishell_words and "aishell" in path and row.get("text_language") != "en":
         text = text.replace(" ", "")
 
     key = default_key(path) if basics.key is None else basics.key

@@ -21,6 +21,12 @@ _SEARCHES = (
     ("*", (".json",)),
 )
 _SPLITS = frozenset("train training dev val valid validation test eval validated invalidated other".split())
+# What tells shards apart: a UUID, a hash, or a number that is not a version such as v2.
+_SHARD_MARK = re.compile(
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?<![a-z0-9])(?:[0-9a-f]{6,}|(?=[a-f]*\d)[0-9a-f]{4,5})(?![a-z0-9])"
+    r"|(?<!\d)(?<!^v)(?<![^a-z]v)\d+"
+)
 
 
 def is_glob(path: Path) -> bool:
@@ -41,6 +47,8 @@ def in_folder(folder: Path) -> list[Path]:
         if shards:
             _require_alike(folder, shards, "splits", _split_of)
             _require_alike(folder, shards, "kinds of file", unpacking.plain_suffix)
+            _require_alike(folder, shards, "sets of files", _name_without_numbers)
+            _refuse_unpacked_copies(folder, shards)
             return shards
     raise UserError(f"{folder} is a folder without wav.scp, metadata.csv or shards. Give a manifest.")
 
@@ -64,6 +72,19 @@ def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[
     if len(names) > 1:
         examples = ", ".join(map(str, names.values()))
         raise UserError(f"{folder} holds several {what}: {examples}. Give one file, or a glob such as 'train-*'.")
+
+
+def _name_without_numbers(name: Path) -> str:
+    """`train-00001-of-00004-9f3c2a1b.parquet` becomes `train-#.parquet`."""
+    marked = _SHARD_MARK.sub("#", str(name).lower().removesuffix(".gz"))
+    return re.sub(r"#(?:(?:[-_.]|of)*#)+", "#", marked)
+
+
+def _refuse_unpacked_copies(folder: Path, shards: list[Path]) -> None:
+    names = set(shards)
+    for shard in shards:
+        if shard.suffix == ".gz" and shard.with_suffix("") in names:
+            raise UserError(f"{folder} holds {shard.stem} both packed and unpacked. Give a glob such as '*.gz'.")
 
 
 def _split_of(name: Path) -> frozenset[str]:

@@ -12,8 +12,9 @@ from ds_train import unpacking
 from ds_train.errors import UserError
 from ds_train.speech.clips import has_audio_suffix
 from ds_train.speech.sources.base import Source, Utterance
-from ds_train.speech.sources.columns import AmbiguousColumns, Columns
-from ds_train.speech.sources.rows import SPAN_KEYS, mistake
+from ds_train.speech.sources.columns import AmbiguousColumns, Columns, audio_column_names, with_audio_column
+from ds_train.speech.sources.notes import Notes, plain_name
+from ds_train.speech.sources.rows import mistake
 from ds_train.text import head, read_table_lines
 
 _SEPARATORS = "\t,;|"
@@ -30,6 +31,12 @@ class _Header(NamedTuple):
     names: list[str]
 
 
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    text: str = ""  # its last line as it was written, where a separator may also be part of a text
+
+
 class TableSource(Source):
     """Known by its suffix, or else by its header: Excel saves Unicode text as `.txt`."""
 
@@ -43,19 +50,42 @@ class TableSource(Source):
     def usual_folders(self, path: Path) -> list[Path]:
         return [path.parent, path.parent / "clips"]  # the second is Common Voice's
 
+    def defines_folder(self, path: Path) -> bool:
+        """An audio folder's metadata and Common Voice's tables belong to the folder that they lie in."""
+        return path.name.startswith("metadata.") or "client_id" in head(path).partition("\n")[0]
+
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         header = self._find_header(path)
+        first_cells = next((row.cells for row in _read_cells(path, header) if any(row.cells)), [])
+        options = with_audio_column(self.options, dict(zip(header.names, first_cells, strict=False)))
         try:
-            columns = Columns(header.names, self.options)
-            _require_both_ends(columns)
+            columns = Columns(header.names, options, self.notes, needs_both_ends=True)
         except ValueError as error:
             raise mistake(path, header.line, error) from None
-        columns.warn_of_names_not_found(path)
+        _refuse_rows_above(path, header)
 
-        for number, cells in _rows_that_fit(path, header):
+        text_position = columns.keys.index("target") if "target" in columns.keys else len(columns.keys)
+        for number, cells, _ in _rows_that_fit(self._rows_of_data(path, header), path, header, text_position):
             row = columns.row(cells)
-            _undo_spreadsheet(row, header.separator, path, number)
+            _undo_spreadsheet(row, columns.time_keys, header.separator, path, number)
             yield number, columns.utterance(row, path, number)
+
+    def _rows_of_data(self, path: Path, header: _Header) -> Iterator[_Row]:
+        """Skip empty rows, and the header where joined files repeat it. Refuse a header with other columns."""
+        audio_names = audio_column_names(self.options)
+        for row in _read_cells(path, header):
+            if not any(row.cells):
+                continue
+            may_be_header = not any(map(has_audio_suffix, row.cells)) and audio_names & set(map(plain_name, row.cells))
+            if not (may_be_header and self._names_the_columns(header._replace(names=row.cells))):
+                yield row
+            elif _plain_names(row.cells) != _plain_names(header.names):
+                raise mistake(
+                    path,
+                    row.line,
+                    f"a second header has other columns than line {header.line}, or another order: "
+                    f"{', '.join(row.cells)[:200]}\n  Keep the files apart, and give them as a list or a glob.",
+                )
 
     def _find_header(self, path: Path) -> _Header:
         """Where no line names the columns, the first of the widest is the one to complain about."""
@@ -69,7 +99,7 @@ class TableSource(Source):
 
     def _names_the_columns(self, header: _Header) -> bool:
         try:
-            Columns(header.names, self.options)
+            Columns(header.names, self.options, Notes())
         except ValueError as error:
             return isinstance(error, AmbiguousColumns)
         return True
@@ -85,40 +115,70 @@ def _possible_headers(lines: Iterable[str]) -> Iterator[_Header]:
                 yield _Header(above + reader.line_num, separator, names)
 
 
-def _require_both_ends(columns: Columns) -> None:
-    """With one end of a span under a name that is not known, the wrong audio would be read."""
-    has_start = not {"start", "offset"}.isdisjoint(columns.keys)
-    has_end = "end" in columns.keys or (has_start and "duration" in columns.keys)
-    if has_start != has_end:
-        missing = "end" if has_start else "start"
-        raise ValueError(f"found no column for the {missing} of a span. Name it with dataset_conf.columns.{missing}.")
+def _plain_names(cells: list[str]) -> str:
+    return "\t".join(map(plain_name, cells)).rstrip()
 
 
-def _rows_that_fit(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """A separator inside a text moves the rest of its row. Some programs end every row with one, which is harmless."""
+def _refuse_rows_above(path: Path, header: _Header) -> None:
+    """A title may stand above the header, but utterances there would be lost."""
+    for number, line in enumerate(islice(read_table_lines(path), header.line - 1), start=1):
+        cells = [cell for cell in (part.strip(' "\r\n') for part in line.split(header.separator)) if cell]
+        position = next((position for position, cell in enumerate(cells) if has_audio_suffix(cell)), None)
+        if position is not None and len(cells) >= max(2, sum(map(bool, header.names))):
+            raise mistake(
+                path, number, f"this row stands above the header on line {header.line}. Put the header first."
+            )
+
+
+def _rows_that_fit(rows: Iterable[_Row], path: Path, header: _Header, text_position: int) -> Iterator[_Row]:
+    """Refuse a row in which a separator inside the text has moved the cells after it.
+
+    Some programs end every row with a separator. That is harmless, but one row alone looks the same as a text that
+    has pushed an empty last cell out.
+    """
     named = max(position for position, name in enumerate(header.names, start=1) if name)
-    surplus = None
-    for number, cells in _read_cells(path, header):
-        if not any(cells) or cells == header.names:  # files that were joined repeat the header
-            continue
-        if surplus is None:
-            surplus = max(0, len(cells) - len(header.names))
-        if any(cells[named:]) or len(cells) > len(header.names) + surplus:
-            problem = f"{len(cells)} cells under {named} columns"
-            raise mistake(path, number, f"{problem}. A text that holds {header.separator!r} needs quotes.")
+    has_columns_after_text = text_position < named - 1
+
+    def too_many_cells(row: _Row) -> UserError:
+        problem = f"{len(row.cells)} cells under {named} columns"
+        return mistake(path, row.line, f"{problem}. A text that holds {header.separator!r} needs quotes.")
+
+    first = None
+    is_in_doubt = False
+    for row in rows:
+        cells = row.cells
+        if first is None:
+            first = row
+            is_in_doubt = has_columns_after_text and len(cells) > len(header.names)
+        elif has_columns_after_text and len(cells) < len(first.cells) > len(header.names):
+            raise too_many_cells(first)
+        else:
+            is_in_doubt = False
+        if any(cells[named:]) or len(cells) > max(len(header.names), len(first.cells)):
+            raise too_many_cells(row)
+        if len(cells) > len(header.names) and has_columns_after_text and _has_punctuation(row.text, header.separator):
+            raise too_many_cells(row)
         if len(cells) < named and cells[-1].startswith('"') and cells[-1].count('"') % 2:
-            raise mistake(path, number, "a quote is not closed. With tabs, a cell cannot hold a line break.")
-        yield number, cells
+            raise mistake(path, row.line, "a quote is not closed. With tabs, a cell cannot hold a line break.")
+        yield row
+    if first and is_in_doubt:
+        raise too_many_cells(first)
 
 
-def _read_cells(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _has_punctuation(line: str, separator: str) -> bool:
+    """Tell whether a space follows some separators outside quotes and not others, as in `a.wav,hello, world,`."""
+    cells = [cell for cell in _QUOTED.sub("quoted", line).split(separator)[1:] if cell.strip()]
+    return len({cell.startswith(" ") for cell in cells}) > 1
+
+
+def _read_cells(path: Path, header: _Header) -> Iterator[_Row]:
     lines = islice(read_table_lines(path), header.line, None)
     if header.separator == "\t":
         return _split_at_tabs(lines, header)
     return _parse_csv(lines, header, path)
 
 
-def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[_Row]:
     """A row is a line, so a quote that is never closed swallows nothing."""
     is_common_voice = "client_id" in header.names
     for number, line in enumerate(lines, start=header.line + 1):
@@ -128,7 +188,7 @@ def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[tuple[int,
             # Common Voice writes a sentence as it is. Its older releases quote one that holds quotes, and double those.
             is_literal = is_common_voice and not all_are_quoted and '""' not in cell
             cells.append(cell if is_literal else _unquoted(cell).strip())
-        yield number, cells
+        yield _Row(number, cells)
 
 
 def _unquoted(cell: str) -> str:
@@ -138,15 +198,22 @@ def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"')
 
 
-def _parse_csv(lines: Iterable[str], header: _Header, path: Path) -> Iterator[tuple[int, list[str]]]:
-    trimmed = (line.rstrip() + "\n" for line in lines)
-    reader = csv.reader(trimmed, delimiter=header.separator, skipinitialspace=True, strict=True)
+def _parse_csv(lines: Iterable[str], header: _Header, path: Path) -> Iterator[_Row]:
+    last_line = ""
+
+    def trimmed() -> Iterator[str]:
+        nonlocal last_line
+        for line in lines:
+            last_line = line.rstrip()
+            yield last_line + "\n"
+
+    reader = csv.reader(trimmed(), delimiter=header.separator, skipinitialspace=True, strict=True)
     number = header.line + 1
     try:
         for cells in reader:
             if any(_swallows_a_row(cell, header.separator) for cell in cells):
                 raise csv.Error("the next rows are inside it")
-            yield number, [cell.replace("\n", " ").strip() for cell in cells]
+            yield _Row(number, [cell.replace("\n", " ").strip() for cell in cells], last_line)
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         advice = 'Put the whole cell in quotes, and write each quote in it as "".'
@@ -160,13 +227,13 @@ def _swallows_a_row(cell: str, separator: str) -> bool:
     return any(has_audio_suffix(part.strip(' "')) for part in re.split(f"[\n{separator}]", cell))
 
 
-def _undo_spreadsheet(row: dict[str, Any], separator: str, path: Path, line: int) -> None:
+def _undo_spreadsheet(row: dict[str, Any], time_keys: list[str], separator: str, path: Path, line: int) -> None:
     text = row.get("target", "")
     if _ROUNDED_BY_EXCEL.fullmatch(text):
         raise mistake(path, line, f"a spreadsheet has rounded the text's digits to {text}. Format that column as text.")
     if protected := _EXCEL_TEXT.fullmatch(text):
         row["target"] = protected[1]
-    for key in SPAN_KEYS.intersection(row):
+    for key in row.keys() & time_keys:
         could_be_thousands = separator != ";" and row[key][-4:-3] == ","
         if _DECIMAL_COMMA.fullmatch(row[key]) and not could_be_thousands:
             row[key] = row[key].replace(",", ".")

@@ -5,6 +5,7 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,15 +13,17 @@ from msgspec import structs
 
 from ds_train import unpacking
 from ds_train.errors import UserError, one_line
-from ds_train.log import log
 from ds_train.speech.clips import Clip, has_audio_suffix
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.columns import Columns
-from ds_train.speech.sources.rows import SPAN_KEYS, utterance_from
+from ds_train.speech.sources.notes import plain_name
 from ds_train.text import MAX_LINE_CHARACTERS, head
 
 _MAGIC_AT = 257
 _HEAD_BYTES = 512
+# The members of one key are read as a row, with these columns beside the keys of the JSON.
+_AUDIO = "*.audio"
+_TEXT = "*.txt"
 
 
 class _Member(NamedTuple):
@@ -47,34 +50,44 @@ class TarSource(Source):
         with path.open("rb") as file:
             members = _list_members(path, file)
             companions = _Companions(members)
-            _warn_of_texts_without_audio(path, members)
+            texts = {member.name for member in members if member.name.lower().endswith((".txt", ".json"))}
+            find_columns = lru_cache(self._find_columns)
             for audio in members:
                 if not has_audio_suffix(audio.name):
                     continue
+                key, others = companions.of(audio)
+                texts.difference_update(member.name for member in others)
                 try:
-                    row = self._row(file, audio, *companions.of(audio))
+                    values = {_AUDIO: audio.name} | self._values(file, key, others)
+                    columns = find_columns(tuple(values))
+                    row = columns.row(list(values.values())) | {"key": key}
+                    utterance = columns.utterance(row, Path(f"{path}, member {audio.name}"), 0, is_cut=True)
                 except (ValueError, RecursionError) as error:
                     raise UserError(f"{path}, member {audio.name}: {error}") from None
-                clip = Clip(archive, offset=audio.offset, size=audio.size)
-                yield 0, structs.replace(utterance_from(row, path, 0), clip=clip)
+                clip = Clip(archive, channel=utterance.clip.channel, offset=audio.offset, size=audio.size)
+                yield 0, structs.replace(utterance, clip=clip)
+        for name in sorted(texts):
+            self.notes.drop(name, path, 0, "the text has no audio file of its key")
 
-    def _row(self, file: BinaryIO, audio: _Member, key: str, companions: list[_Member]) -> dict[str, Any]:
-        own = {"key": key, "source": audio.name}
+    def _values(self, file: BinaryIO, key: str, companions: list[_Member]) -> dict[str, Any]:
+        """Read what the `.json` and the `.txt` of one key hold."""
         if not self.options.needs_text:
-            return own | {"target": ""}
+            return {}
         values = _read_json(file, _only(companions, ".json"))
         text = _only(companions, ".txt")
         if text is None and not values:
             raise ValueError(f"the shard has no {key}.txt or {key}.json with its text")
-        is_named = self.options.columns.get("target") in values
+        named = self.options.columns.get("target")
+        is_named = named is not None and plain_name(named) in map(plain_name, values)
         if text is not None and not is_named:
-            values = values | {"target": " ".join(_read_text(file, text).strip().splitlines())}
+            values[_TEXT] = " ".join(_read_text(file, text).strip().splitlines())
+        return values
 
-        values = values | {"source": audio.name}
-        options = replace(self.options, columns={**self.options.columns, "source": "source"})
-        row = Columns(list(values), options).row(list(values.values()))
-        # Times in the JSON tell where the audio was cut from.
-        return {name: value for name, value in row.items() if name not in SPAN_KEYS} | own
+    def _find_columns(self, names: tuple[str, ...]) -> Columns:
+        named = {**self.options.columns, "source": _AUDIO}
+        if _TEXT in names:
+            named["target"] = _TEXT
+        return Columns(names, replace(self.options, columns=named), self.notes)
 
 
 class _Companions:
@@ -106,14 +119,6 @@ def _to_last_dot(name: str) -> str:
 def _to_first_dot(name: str) -> str:
     folder, slash, file_name = name.rpartition("/")
     return folder + slash + file_name.partition(".")[0]
-
-
-def _warn_of_texts_without_audio(path: Path, members: list[_Member]) -> None:
-    with_audio = {_to_first_dot(member.name) for member in members if has_audio_suffix(member.name)}
-    texts = [member.name for member in members if member.name.lower().endswith((".txt", ".json"))]
-    alone = [name for name in texts if _to_first_dot(name) not in with_audio]
-    if alone:
-        log.warning(f"{path}: {len(alone):,} texts have no audio file of their key, and are left out: {alone[0]}, ...")
 
 
 def _list_members(path: Path, file: BinaryIO) -> list[_Member]:

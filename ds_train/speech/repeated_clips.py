@@ -1,0 +1,80 @@
+"""Finds the sign of times under an unknown name: one clip has several texts, and an unused number tells them apart."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ds_train.speech.sources.base import ReadOptions, Utterance
+from ds_train.speech.sources.channels import channel_columns
+from ds_train.speech.sources.notes import Notes, plain_name
+from ds_train.speech.sources.rows import LABEL_FIELDS, mistake
+from ds_train.speech.sources.times import is_number_or_time
+
+_ROW_NUMBERS = ("", "unnamed:_0", "__index_level_0__", "index_level_0")  # as pandas writes them
+
+
+class RepeatedClips:
+    """Keeps 16 bytes for each row of one manifest that has further columns, and rereads only the repeated clips."""
+
+    def __init__(self) -> None:
+        self._hashes = array("q")
+        self._rows = array("q")
+
+    def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
+        for row, utterance in enumerate(utterances, first_row):
+            if utterance.fields and not utterance.chat:  # chats may ask several things of one clip
+                self._hashes.append(hash(utterance.clip))
+                self._rows.append(row)
+
+    def refuse_several_texts(
+        self, listing: Path, notes: Notes, options: ReadOptions, read_row: Callable[[int], tuple[int, Utterance]]
+    ) -> None:
+        """`read_row` returns a row's line and utterance."""
+        if options.ignores("start"):
+            return
+        unused = [name for name, role in notes.columns.items() if not role]
+        if options.ignores("channel"):
+            unused = [name for name in unused if name not in channel_columns([name])]
+        names = {_bare(name): name for name in unused if plain_name(name) not in _ROW_NUMBERS}
+        if not names:
+            return
+
+        for rows in self._repeated():
+            # A transcript and its translation, for example, have other labels and are not compared.
+            first_rows: dict[object, tuple[int, Utterance]] = {}
+            for line, utterance in map(read_row, rows):
+                identity = (utterance.clip, *map(utterance.fields.get, LABEL_FIELDS))
+                first_line, first = first_rows.setdefault(identity, (line, utterance))
+                differing = [names[key] for key in _differing_numbers(first, utterance) if key in names]
+                if differing and first.text != utterance.text:
+                    raise mistake(
+                        listing,
+                        line,
+                        f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
+                        f"{' and '.join(differing)}, which is not used.\n"
+                        "  If that is a time or a channel, name the columns in dataset_conf.columns: "
+                        "{start: START, end: END} or {channel: CHANNEL}.\n"
+                        "  If each text is of the whole clip, set dataset_conf.columns.start=null.",
+                    )
+
+    def _repeated(self) -> Iterator[list[int]]:
+        hashes = np.array(self._hashes, np.int64)
+        values, counts = np.unique(hashes, return_counts=True)
+        groups = defaultdict(list)
+        for position in np.flatnonzero(np.isin(hashes, values[counts > 1])):
+            groups[self._hashes[position]].append(self._rows[position])
+        yield from groups.values()
+
+
+def _differing_numbers(one: Utterance, other: Utterance) -> Iterator[str]:
+    for key, value in one.fields.items():
+        other_value = other.fields.get(key)
+        if value != other_value and is_number_or_time(value) and is_number_or_time(other_value):
+            yield _bare(key)
+
+
+def _bare(name: str) -> str:
+    return plain_name(name).removeprefix("other_")

@@ -1,0 +1,41 @@
+"""What a source finds in a manifest beside its utterances: the columns that it used, and the rows that it dropped."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ds_train.data.corpus import LeftOut
+from ds_train.data.dataset import Location
+
+_MOST_COLUMNS = 200  # JSON lines may have new keys in every row
+
+
+@dataclass
+class Notes:
+    """Filled while one manifest is read. The index keeps it for start-up and for `ds-train check`."""
+
+    columns: dict[str, str] = field(default_factory=dict)  # each column's role, such as "target"; empty if unused
+    dropped: list[LeftOut] = field(default_factory=list)
+    # For each column that is named like a time or a channel, whether its values are such.
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    fingerprints_starts: bool = False  # see `ClipColumns`
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name and len(self.columns) < _MOST_COLUMNS:
+                self.columns.setdefault(name, "")
+
+    def drop(self, key: str, file: Path, line: int, reason: str) -> None:
+        """Record a row that gives no utterance. It is counted at start-up, and listed in bad_data.jsonl."""
+        self.dropped.append(LeftOut(Location(key, str(file), line or None), reason))
+
+
+def plain_name(column: str) -> str:
+    """Return the form in which names are compared: `Start (s)` becomes `start_s`."""
+    return re.sub(r"[\s()-]+", "_", column.lower()).strip("_")
+
+
+def words_in(column: str) -> list[str]:
+    """Split a name such as `segStartTime` or `Start (s)` into words in lower case."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
