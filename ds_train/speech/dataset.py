@@ -58,7 +58,8 @@ class SpeechDataset(ABC):
     def dropped(self) -> Iterator[LeftOut]:
         """Yield the rows of the corpus's files that give no utterance, such as a text without audio."""
         if self.manifests is not None:
-            yield from self.manifests.dropped()
+            for key, file, line, reason in self.manifests.dropped():
+                yield LeftOut(Location(key, file, line or None), reason)
 
     @abstractmethod
     def text(self, row: int) -> str:

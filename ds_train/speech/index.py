@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from ds_train.data.corpus import LeftOut
 from ds_train.data.dataset import Location
 from ds_train.errors import UserError
 from ds_train.log import log, warn_once
@@ -15,7 +14,7 @@ from ds_train.speech import index_cache, index_file
 from ds_train.speech.clips import Clip
 from ds_train.speech.sources import find_manifests
 from ds_train.speech.sources.base import USUAL_OPTIONS, ReadOptions, Utterance
-from ds_train.speech.sources.notes import plain_name
+from ds_train.speech.sources.notes import DroppedRow, plain_name
 from ds_train.text import counted
 
 _FOLDERS_LOGGED = 3
@@ -88,7 +87,7 @@ class ManifestIndex:
         """List the files that the utterances were read from, without the audio that those name."""
         return [file for manifest in self._manifests for file in manifest.files() if file.exists()]
 
-    def dropped(self) -> list[LeftOut]:
+    def dropped(self) -> list[DroppedRow]:
         """List the rows of those files that give no utterance."""
         return index_file.read_dropped(self._file, self._dropped_place)
 
@@ -120,10 +119,10 @@ class ManifestIndex:
     def _warn_of_dropped_rows(self) -> None:
         if not self.dropped_counts:
             return
-        first_rows = {row.reason: row.location for row in reversed(self.dropped())}
+        first_rows = {row.reason: row for row in reversed(self.dropped())}
         for reason, count in self.dropped_counts.items():
             first = first_rows[reason]
-            example = f"{first.key} at {first}" if first.line else f"{first.key} in {first.manifest}"
+            example = f"{first.key} in {first.file}" + (f", line {first.line}" if first.line else "")
             log.warning(f"{self.path}: {counted(count, 'row')} left out, because {reason}; the first is {example}")
 
     def _map_column(self, column: str) -> np.ndarray:

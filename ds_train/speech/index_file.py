@@ -9,7 +9,6 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import astuple
 from functools import lru_cache, partial
 from itertools import accumulate, islice
 from pathlib import Path
@@ -20,8 +19,6 @@ from msgspec import structs
 from tqdm import tqdm
 
 from ds_train import terminal
-from ds_train.data.corpus import LeftOut
-from ds_train.data.dataset import Location
 from ds_train.errors import UserError
 from ds_train.redaction import has_secret
 from ds_train.speech.audio import count_frames, describe
@@ -32,7 +29,7 @@ from ds_train.speech.measuring import Measurer
 from ds_train.speech.repeated_clips import RepeatedClips
 from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.chats import without_paths
-from ds_train.speech.sources.notes import Notes, plain_name
+from ds_train.speech.sources.notes import DroppedRow, Notes, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS
 from ds_train.user_cache import cache_folder
 
@@ -89,10 +86,9 @@ def read_cell(file: IO[bytes], column: str, offset: int, row: int) -> int:
     return cell[0]
 
 
-def read_dropped(file: BinaryIO, place: tuple[int, int]) -> list[LeftOut]:
+def read_dropped(file: BinaryIO, place: tuple[int, int]) -> list[DroppedRow]:
     offset, size = place
-    rows = json.loads(os.pread(file.fileno(), size, offset))
-    return [LeftOut(Location(key, manifest, line), reason) for key, manifest, line, reason in rows]
+    return [DroppedRow(*row) for row in json.loads(os.pread(file.fileno(), size, offset))]
 
 
 def decode_utterance(data: bytes) -> Utterance:
@@ -105,7 +101,7 @@ class _Writer:
         self._file = file
         self._columns = columns
         self._options = options
-        self._dropped: list[LeftOut] = []
+        self._dropped: list[DroppedRow] = []
         self._describe = lru_cache(partial(describe, raw_rate=options.raw_rate))
         self._measurer = Measurer(options.raw_rate)
         self._fingerprint = hashlib.sha256()
@@ -173,7 +169,7 @@ class _Writer:
             self._footer["columns"][name] = file.tell()
             column.seek(0)
             shutil.copyfileobj(column, file)
-        dropped = json.dumps([(*astuple(row.location), row.reason) for row in self._dropped]).encode()
+        dropped = json.dumps(self._dropped).encode()
         self._footer["dropped"] = (file.tell(), len(dropped))
         self._footer["dropped_counts"] = dict(Counter(row.reason for row in self._dropped))
         file.write(dropped)
@@ -261,7 +257,9 @@ def _hash_contents(utterance: Utterance, frames: int) -> int:
     if clip.start or clip.end is not None or clip.channel is not None:
         described += f"\0{clip.start}\0{clip.end}\0{clip.channel}"
     if fields := utterance.fields:
-        described += "".join(f"\0{name}={fields[name]}" for name in LABEL_FIELDS if name in fields)
+        for name in LABEL_FIELDS:
+            if name in fields:
+                described += f"\0{name}={fields[name]}"
     if utterance.chat:
         described += f"\0{without_paths(utterance.chat)}"
     digest = hashlib.blake2s(described.encode(errors="surrogatepass")).digest()

@@ -63,6 +63,7 @@ class ClipColumns:
         if not options.ignores("channel"):
             self._channels = self._named("channel") or channel_columns(list(keys))
         self._times: dict[str, list[_TimeColumn]] = {"start": [], "end": [], "duration": []}
+        self._counts_samples: dict[tuple[_TimeColumn, ...], bool] = {}  # for each set of columns that gave a span
         self._unusual: list[str] = []
         self._whole_spans: list[str] = []
         if not options.ignores("start"):
@@ -144,28 +145,32 @@ class ClipColumns:
     def _span(self, row: Mapping[str, Any]) -> tuple[dict[str, float], bool]:
         """Return the row's span under the keys that `utterance_from` takes, and whether it counts samples."""
         span: dict[str, float] = {}
-        used: dict[str, _TimeColumn] = {}
-        for role in self._times:
-            if role == "duration" and ("start" not in span or "end" in span):
-                continue
-            if found := self._first_time(row, role):
-                used[role], span[role] = found
-                self._notes.columns[used[role].name] = role
+        used: tuple[_TimeColumn, ...] = ()
+        for role, columns in self._times.items():
+            is_needed = role != "duration" or ("start" in span and "end" not in span)
+            if columns and is_needed and (found := self._first_time(row, role)):
+                used += (found[0],)
+                span[role] = found[1]
         if not span:
             self._refuse_unusual_times(row)
             return span, False
+        if used not in self._counts_samples:
+            self._counts_samples[used] = self._accept(dict(zip(span, used, strict=True)))
+        return span, self._counts_samples[used]
 
+    def _accept(self, used: Mapping[str, _TimeColumn]) -> bool:
+        """Check and note the columns that gave a span, by role. Return whether they count samples."""
         if self._needs_both_ends:
             self._require_both_ends()
         units = {column.unit for column in used.values()}
         if times.FRAMES in units or (times.SAMPLES in units and len(units) > 1):
             names = " and ".join(column.name for column in used.values())
-            raise ValueError(
-                f"the unit of {names} is not clear. Give seconds, milliseconds or samples. {_IGNORE_TIMES}"
-            )
-        if "start" in used and not self._notes.fingerprints_starts:
-            self._notes.fingerprints_starts = self._is_fingerprinted(used["start"].name)
-        return span, times.SAMPLES in units
+            advice = f"Give seconds, milliseconds or samples. {_IGNORE_TIMES}"
+            raise ValueError(f"the unit of {names} is not clear. {advice}")
+        self._notes.columns |= {column.name: role for role, column in used.items()}
+        if "start" in used and self._is_fingerprinted(used["start"].name):
+            self._notes.fingerprints_starts = True
+        return times.SAMPLES in units
 
     def _first_time(self, row: Mapping[str, Any], role: str) -> tuple[_TimeColumn, float] | None:
         found = None
@@ -173,7 +178,7 @@ class ClipColumns:
             time = self._time(row, column)
             if time is None:
                 continue
-            if plain_name(column.name) in _FIRST_NAMES[role] and not found:
+            if not found and plain_name(column.name) in _FIRST_NAMES[role]:
                 return column, time
             found = found or (column, time)
             best, its_time = found

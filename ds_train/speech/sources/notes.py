@@ -3,12 +3,20 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-
-from ds_train.data.corpus import LeftOut
-from ds_train.data.dataset import Location
+from typing import NamedTuple
 
 _MOST_COLUMNS = 200  # JSON lines may have new keys in every row
+
+
+class DroppedRow(NamedTuple):
+    """A row of a corpus's files that gives no utterance."""
+
+    key: str
+    file: str
+    line: int  # 0 where the file has no lines
+    reason: str
 
 
 @dataclass
@@ -16,7 +24,7 @@ class Notes:
     """Filled while one manifest is read. The index keeps it for start-up and for `ds-train check`."""
 
     columns: dict[str, str] = field(default_factory=dict)  # each column's role, such as "target"; empty if unused
-    dropped: list[LeftOut] = field(default_factory=list)
+    dropped: list[DroppedRow] = field(default_factory=list)
     # For each column that is named like a time or a channel, whether its values are such.
     verdicts: dict[str, bool] = field(default_factory=dict)
     fingerprints_starts: bool = False  # see `ClipColumns`
@@ -28,9 +36,10 @@ class Notes:
 
     def drop(self, key: str, file: Path, line: int, reason: str) -> None:
         """Record a row that gives no utterance. It is counted at start-up, and listed in bad_data.jsonl."""
-        self.dropped.append(LeftOut(Location(key, str(file), line or None), reason))
+        self.dropped.append(DroppedRow(key, str(file), line, reason))
 
 
+@lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
     """Return the form in which names are compared: `Start (s)` becomes `start_s`."""
     return re.sub(r"[\s()-]+", "_", column.lower()).strip("_")

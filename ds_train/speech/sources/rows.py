@@ -72,7 +72,9 @@ def number_in(row: dict[str, Any], name: str) -> float | None:
     value = row.get(name)
     if value is None or value == "":
         return None
-    number = parse_time(value) if name in SPAN_KEYS else _as_float(value)
+    number = value
+    if type(value) is not float:
+        number = parse_time(value) if name in SPAN_KEYS else _as_float(value)
     if not 0 <= number <= MAX_NUMBER:
         raise ValueError(f"{name} must be a number from 0 to {MAX_NUMBER:,}, not {str(value)[:80]!r}")
     return number

@@ -65,18 +65,20 @@ class TableSource(Source):
         _refuse_rows_above(path, header)
 
         text_position = columns.keys.index("target") if "target" in columns.keys else len(columns.keys)
-        for number, cells, _ in _rows_that_fit(self._rows_of_data(path, header), path, header, text_position):
+        rows = self._rows_of_data(path, header, columns.keys.index("source"))
+        for number, cells, _ in _rows_that_fit(rows, path, header, text_position):
             row = columns.row(cells)
             _undo_spreadsheet(row, columns.time_keys, header.separator, path, number)
             yield number, columns.utterance(row, path, number)
 
-    def _rows_of_data(self, path: Path, header: _Header) -> Iterator[_Row]:
+    def _rows_of_data(self, path: Path, header: _Header, source_position: int) -> Iterator[_Row]:
         """Skip empty rows, and the header where joined files repeat it. Refuse a header with other columns."""
         audio_names = audio_column_names(self.options)
         for row in _read_cells(path, header):
             if not any(row.cells):
                 continue
-            may_be_header = not any(map(has_audio_suffix, row.cells)) and audio_names & set(map(plain_name, row.cells))
+            has_path = source_position < len(row.cells) and "." in row.cells[source_position]
+            may_be_header = not has_path and any(plain_name(cell) in audio_names for cell in row.cells)
             if not (may_be_header and self._names_the_columns(header._replace(names=row.cells))):
                 yield row
             elif _plain_names(row.cells) != _plain_names(header.names):
