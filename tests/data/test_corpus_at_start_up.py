@@ -39,6 +39,18 @@ def test_training_on_silence_is_refused_before_anything_is_written(tmp_path, cor
     assert not (tmp_path / "out").exists()
 
 
+def test_whisper_refuses_empty_targets_and_remembers_an_opt_out(tmp_path, corpus, whisper):
+    rows = [row | {"start_time": 60, "end_time": 62} for row in json_lines(corpus / "val.jsonl")[:2]]
+    path = write_lines(tmp_path / "a.jsonl", [row | {"target": ""} for row in rows])
+    settings = [f"++model={whisper}", "++language=en", f"++train_data_set_list={path}", f"++output_dir={tmp_path}/out"]
+    settings += ["++dataset_conf.columns.start=null", "++dataset_conf.num_workers=0", "++train_conf.max_epoch=1"]
+    cli(*settings).refused("2 of 2 utterances have an empty target")
+    write_lines(path, rows)
+    cli(*settings).ok()
+    cli("evaluate", tmp_path / "out", path, "--hypotheses", tmp_path / "h.jsonl").ok()
+    assert [row["key"] for row in json_lines(tmp_path / "h.jsonl")] == [row["key"] for row in rows]
+
+
 def first_text_and_clip(name, path):
     from ds_train.backends.funasr.backend import FunasrModel
     from ds_train.config.parsing import parse_settings

@@ -40,13 +40,14 @@ def test_understated_lengths_fail_the_check_and_are_kept_out_of_batches_until_re
 
 def test_audio_that_is_replaced_after_indexing_is_measured_again(tmp_path, corpus, rows):
     path = corpora.audio_folder(tmp_path, rows)
-    ManifestIndex(path)
+    as_funasr_reads = ReadOptions(joins_aishell_words=True)
+    ManifestIndex(path, as_funasr_reads)
     for file in sorted(tmp_path.glob("data/*.wav"))[10:15]:
         soundfile.write(file, np.full(16000 * 7, 0.1), 16000)
     assert (
         "has changed since it was measured" in cli("check", *recipe(corpus, tmp_path / "out", train=path)).ok().output
     )
-    assert ManifestIndex(path).source_len[10:15].tolist() == [700] * 5
+    assert ManifestIndex(path, as_funasr_reads).source_len[10:15].tolist() == [700] * 5
 
 
 def test_a_longer_file_that_the_sample_misses_is_refused_when_read_and_measured_at_the_next_start(tmp_path, rows):
