@@ -1,28 +1,57 @@
-"""The language that a corpus states for an utterance, however it spells that."""
+"""Reads the language that a corpus states for an utterance, however it spells that."""
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+
+import langcodes
+from langcodes.data_dicts import MACROLANGUAGES
 
 _FIELDS = ("text_language", "language", "lang", "locale")  # the first is FunASR's own
-_CODES = {
-    "chinese": "zh",
-    "mandarin": "zh",
-    "cmn": "zh",
-    "english": "en",
-    "eng": "en",
-    "cantonese": "yue",
-    "zh-hk": "yue",  # as Common Voice calls it
-    "japanese": "ja",
-    "korean": "ko",
-}
+_LONGEST_CODE = 3
+# Whisper's tags, which SenseVoice shares, use these in place of the standard codes.
+_MODELS_CODES = {"jv": "jw", "fil": "tl", "nb": "no"}
+_CANTONESE_IN_COMMON_VOICE = ("zh-hk", "chinese (hong kong)")
+
+
+def all_stated_in(fields: Mapping[str, str]) -> list[str]:
+    """Return the values of a line's language fields, in their order of precedence."""
+    return [fields[name] for name in _FIELDS if fields.get(name)]
 
 
 def stated_in(fields: Mapping[str, str]) -> str:
-    """Empty if there is none."""
-    return next(filter(None, map(fields.get, _FIELDS)), "")
+    """Return the language that a line states, or an empty string."""
+    return next(iter(all_stated_in(fields)), "")
 
 
+@lru_cache(maxsize=4096)
 def code_of(language: str) -> str:
-    """`en` for en, en-US, English and <|en|>."""
-    name = language.strip("<|> ").lower().replace("_", "-")
-    return _CODES.get(name) or re.split("[- ]", name)[0]
+    """Return the code in a speech model's tag: `de` for de, de-AT, deu, German and <|de|>.
+
+    For a label that is no language, this is its first word.
+    """
+    label = language.strip("<|> ").lower().replace("_", "-")
+    if label in _CANTONESE_IN_COMMON_VOICE:
+        return "yue"
+    first_word = re.split("[- ]", label)[0]
+    found = _parse(label) or _parse(first_word)
+    code = (found and found.prefer_macrolanguage().language) or first_word
+    return _MODELS_CODES.get(code, code)
+
+
+def wider_code_of(language: str) -> str | None:
+    """Return the code of the language of which this one is a variety, such as `ar` for Egyptian Arabic."""
+    if language.lower() == "nan":  # this is how pandas writes a missing value, more often than it is Min Nan
+        return None
+    return MACROLANGUAGES.get(code_of(language))
+
+
+def _parse(label: str) -> langcodes.Language | None:
+    """Read a language tag or a language's name."""
+    if " " not in label and len(label.partition("-")[0]) <= _LONGEST_CODE:
+        with suppress(ValueError):
+            return langcodes.Language.get(label)
+    with suppress(LookupError):
+        return langcodes.find(label)
+    return None

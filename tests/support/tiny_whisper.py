@@ -1,5 +1,8 @@
 """A tiny random Whisper in the format of transformers, and what stock transformers makes of a corpus with it."""
 
+import json
+import shutil
+
 import soundfile
 import torch
 from tokenizers import pre_tokenizers
@@ -47,6 +50,16 @@ def write(folder, seconds=3, multilingual=True):
     model.save_pretrained(folder)
     extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
     transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    return folder
+
+
+def edited_copy(model, folder, **files):
+    """Copy a model, and lay values over its JSON files, as in `config={...}`. A value of None removes its key."""
+    shutil.copytree(model, folder)
+    for name, changes in files.items():
+        path = folder / f"{name}.json"
+        values = (json.loads(path.read_text()) if path.exists() else {}) | changes
+        path.write_text(json.dumps({key: value for key, value in values.items() if changes.get(key, 0) is not None}))
     return folder
 
 

@@ -5,12 +5,13 @@ from pathlib import Path
 import yaml
 
 from ds_train.backends.base import NEEDS_NO_NEW_TOKENS, Backend, Exported, ExportOptions
-from ds_train.backends.huggingface import funasr_format, model_folder, recipes, weights
+from ds_train.backends.huggingface import funasr_format, generation, model_folder, recipes, weights
 from ds_train.backends.huggingface.model import WhisperModel
 from ds_train.backends.huggingface.prompts import Prompts
-from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, WhisperSettings
+from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, FolderLanguage, WhisperSettings
 from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
+from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.engine.named import named_optimization
@@ -21,11 +22,13 @@ from ds_train.errors import UserError
 _WINDOW_SECONDS = 1800.0
 _HOW_TO_LOAD = """\
 import soundfile
+import soxr
 from transformers import pipeline
 
-samples, _ = soundfile.read("speech.wav")  # mono, at 16 kHz
 model = pipeline("automatic-speech-recognition", model=".")
-print(model(samples, generate_kwargs={prompt}))"""
+channels, rate = soundfile.read("speech.wav", dtype="float32", always_2d=True)
+samples = soxr.resample(channels.mean(axis=1), rate, model.feature_extractor.sampling_rate)
+print(model(samples, generate_kwargs={options}))"""
 
 
 class WhisperBackend(Backend):
@@ -40,6 +43,10 @@ class WhisperBackend(Backend):
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
         folder = model_folder.find(recipe["model"], recipe.get("model_revision"))
         inherited = recipes.only(recipes.stored_in(folder), PROMPT_KEYS)
+        # A run that is tuned in its model's own folder must not take what it found itself for a new setting.
+        is_own_folder = folder.resolve() == parse_settings(recipe).output_dir.resolve()
+        if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
+            inherited["language"] = language
         width = model_folder.read_config(folder).d_model
         return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width)
 
@@ -51,7 +58,12 @@ class WhisperBackend(Backend):
 
     def read_model_folder(self, folder: Path) -> Recipe:
         stored = recipes.stored_in(folder)
-        recipe = recipes.only(stored, PROMPT_KEYS) | {"model": str(folder), "model_path": str(folder)}
+        recipe: Recipe = {"model": str(folder), "model_path": str(folder)}
+        if has_ledger(folder) or stored.keys() & set(PROMPT_KEYS):
+            settings = WhisperSettings.of(recipes.only(stored, PROMPT_KEYS))
+            recipe["task"] = settings.task
+            if language := settings.language or _only_language(folder):
+                recipe["language"] = FolderLanguage(language)
         if not has_ledger(folder):
             return recipe | {"init_param": str(folder / model_folder.WEIGHTS)}
         reading = recipes.only(stored.get("dataset_conf") or {}, ("columns", "remeasure", "max_bad_fraction"))
@@ -90,12 +102,21 @@ class WhisperBackend(Backend):
         plain = weights.merged(tensors, settings.lora)
         config = model_folder.read_config(output_dir)
         prompts = Prompts(output_dir, config, settings)
+        served = prompts.served(recipe)
         if options.kind == "funasr":
-            return funasr_format.write(plain, config, prompts, folder)
+            return funasr_format.write(plain, config, prompts, served, folder)
 
-        prompt = yaml.safe_dump({"language": settings.language, "task": settings.task})
-        write_assets({**model_folder.files_beside_weights(output_dir), RECIPE: prompt}, folder)
+        prompt = {"language": prompts.language and prompts.language.strip("<|>"), "task": settings.task}
+        files = model_folder.files_beside_weights(output_dir, served)
+        write_assets({**files, RECIPE: yaml.safe_dump(prompt)}, folder)
         weights.write_pretrained(plain, folder / model_folder.WEIGHTS, lora=None)
         require_equal(weights.read_pretrained(folder), plain)
-        how_to_load = _HOW_TO_LOAD.format(prompt=prompts.for_generate(prompts.language_of({})))
-        return Exported(how_to_load, checks=["it loads"])
+        # The README repeats these to show what a user may change, and for any `pipeline` that prefers its own beams.
+        shown = recipes.only(served, (*PROMPT_KEYS, "num_beams"))
+        return Exported(_HOW_TO_LOAD.format(options=shown), checks=["it loads"])
+
+
+def _only_language(folder: Path) -> str | None:
+    """Return the language of a run, or of its export, if all its training data had the same."""
+    stored = generation.stored_in(folder)
+    return stored.get("language") if generation.CHANGES in stored else None

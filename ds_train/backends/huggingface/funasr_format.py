@@ -9,6 +9,7 @@ from transformers import WhisperConfig
 
 from ds_train import distributed
 from ds_train.backends.base import HOW_TO_LOAD_IN_FUNASR, Exported
+from ds_train.backends.huggingface.generation import Generation, prompt_length
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.checkpoint.folder import NEWEST, RECIPE, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
@@ -37,14 +38,19 @@ _RENAMED_PARTS = {
 _FEED_FORWARD_FACTOR = 4
 
 
-def write(weights: Weights, config: WhisperConfig, prompts: Prompts, folder: Path) -> Exported:
-    """It is loaded back if FunASR is there to do so."""
+def write(weights: Weights, config: WhisperConfig, prompts: Prompts, served: Generation, folder: Path) -> Exported:
+    """Write the folder, and load it back if FunASR is there to do so."""
     _require_openais_shape(config)
+    if prompts.added_ids:
+        raise UserError(
+            "FunASR cannot decode this model: its Whisper has a fixed vocabulary, and this one has added tokens. "
+            "Export it without --format."
+        )
     renamed = {_openais_name(name): tensor for name, tensor in weights.items() if name != "proj_out.weight"}
     distributed.save_tensors({"state_dict": renamed}, folder / NEWEST)
     configuration = {"model": {"type": "funasr"}, "file_path_metas": {"init_param": NEWEST, "config": RECIPE}}
     files = {
-        RECIPE: yaml.safe_dump(_recipe(config, prompts), sort_keys=False),
+        RECIPE: yaml.safe_dump(_recipe(config, served), sort_keys=False),
         "configuration.json": json.dumps(configuration, indent=2) + "\n",
     }
     write_assets(files, folder)
@@ -59,7 +65,7 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, folder: Pat
     return Exported(how_to_load, checks=["it loads"])
 
 
-def _recipe(config: WhisperConfig, prompts: Prompts) -> dict[str, object]:
+def _recipe(config: WhisperConfig, served: Generation) -> dict[str, object]:
     dims = {
         "n_mels": config.num_mel_bins,
         "n_audio_ctx": config.max_source_positions,
@@ -72,14 +78,29 @@ def _recipe(config: WhisperConfig, prompts: Prompts) -> dict[str, object]:
         "n_text_head": config.decoder_attention_heads,
         "n_text_layer": config.decoder_layers,
     }
-    tag = prompts.language_of({})
-    decoding = {"language": tag and tag.strip("<|>"), "task": prompts.task, "without_timestamps": True, "fp16": False}
     return {
         "model": "WhisperWarp",
         "model_conf": {"dims": dims},
         "frontend": "WhisperFrontend",
         "frontend_conf": {"n_mels": config.num_mel_bins},
-        "DecodingOptions": decoding,
+        "DecodingOptions": _decoding_options(config, served),
+    }
+
+
+def _decoding_options(config: WhisperConfig, served: Generation) -> dict[str, object]:
+    """Return the same decoding settings under OpenAI's names. Its defaults suppress symbols, and halve the length."""
+    at_the_start = served.get("begin_suppress_tokens", ())
+    longest = served.get("max_new_tokens", served["max_length"])
+    return {
+        "language": served.get("language") if served["is_multilingual"] else "en",
+        "task": served.get("task", "transcribe"),
+        "without_timestamps": True,
+        "fp16": False,
+        "beam_size": served["num_beams"] if served["num_beams"] > 1 else None,
+        "sample_len": min(longest, config.max_target_positions - prompt_length(served)),
+        "suppress_tokens": ",".join(map(str, served.get("suppress_tokens", ()))),
+        # This bars both a space and the end as the first token, so it is off if the model was taught either.
+        "suppress_blank": config.eos_token_id in at_the_start and len(at_the_start) > 1,
     }
 
 

@@ -1,5 +1,6 @@
 """A Whisper model with its tokenizer and features, built from a recipe."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from transformers import WhisperForConditionalGeneration
 from transformers.initialization import no_init_weights
 
 from ds_train.backends.base import SpeechModel
-from ds_train.backends.huggingface import loss, model_folder, recipes, weights
+from ds_train.backends.huggingface import generation, loss, model_folder, recipes, weights
 from ds_train.backends.huggingface.dataset import WhisperDataset
+from ds_train.backends.huggingface.generation import Generation, Taught, TaughtTokens
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import WhisperSettings
 from ds_train.backends.huggingface.transcriber import WhisperTranscriber
@@ -26,6 +28,9 @@ from ds_train.model.hollow import is_hollow, load_weights_into
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
 from ds_train.speech.vocabulary import Vocabulary
+from ds_train.text import counted
+
+_LABELS_SHOWN = 5
 
 
 class WhisperModel(SpeechModel):
@@ -41,11 +46,13 @@ class WhisperModel(SpeechModel):
         settings = WhisperSettings.of(recipe)
         config = model_folder.read_config(self._folder)
         self._prompts = Prompts(self._folder, config, settings)
+        self._taught = Taught(TaughtTokens(self._prompts.spell))
+        self._before_resuming: Generation = {}
+        self._served = self._prompts.served(recipe)
 
         with no_init_weights():  # every tensor will be loaded, and drawing a large model's takes long
             self.module = WhisperForConditionalGeneration(config).float()
         self.module.tie_weights()
-        self.module.generation_config = self._prompts.generation_config
         if settings.lora:
             seed_host(derive_seed(settings.seed, "lora"))
             weights.add_lora(self.module, settings)
@@ -62,6 +69,8 @@ class WhisperModel(SpeechModel):
         source = settings.init_param or self._recipe["model"]
         if resumes:
             source = settings.output_dir
+            with suppress(UserError):  # a damaged file is written again
+                self._before_resuming = generation.stored_in(settings.output_dir)
         elif not is_hollow(self.module):  # a hollow one gets its parameters from rank 0, and Whisper has no buffers
             load_weights_into(self.module, self._initial_weights(settings))
         origins.note_loaded(self.module.state_dict(), str(source))
@@ -71,7 +80,13 @@ class WhisperModel(SpeechModel):
         freeze(self.module, settings.freeze_param)
 
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
-        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, is_only_decoded=False)
+        """Open a corpus. Start-up opens the training sets first, so validation knows a run's only language."""
+        language = self._prompts.language
+        if not (training or language):
+            language = self._taught.only_language if self._prompts.is_multilingual else None
+        taught = self._taught if training else None
+        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, taught=taught)
+        _report_stand_in(dataset, language)
         if dataset.lacks_language:
             log.warning(
                 f"{dataset.name}: {dataset.lacks_language:,} utterances name no language, so the model guesses it for "
@@ -81,7 +96,10 @@ class WhisperModel(SpeechModel):
         return dataset
 
     def open_for_decoding(self, path: Path, settings: Settings) -> WhisperDataset:
-        return WhisperDataset(path, self._prompts, settings.dataset_conf, is_only_decoded=True)
+        language = self._prompts.language or self._prompts.language_in(self._served)
+        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, is_only_decoded=True)
+        _report_stand_in(dataset, language)
+        return dataset
 
     def planner(self, settings: Settings) -> Planner:
         sampler = settings.dataset_conf.batch_sampler
@@ -92,11 +110,24 @@ class WhisperModel(SpeechModel):
     def vocabularies(self) -> list[Vocabulary]:
         return []  # its tokenizer spells any text by its bytes, and so loses none
 
+    def decode_as(self, trained: SpeechModel) -> None:
+        assert isinstance(trained, WhisperModel)
+        self._served = trained.tuned_generation()
+
     def as_transcriber(self, device: torch.device, batch_size: int) -> WhisperTranscriber:
-        return WhisperTranscriber(self.module, self._prompts, device, batch_size)
+        return WhisperTranscriber(self.module, self._prompts, self._served, device, batch_size)
 
     def assets(self, output_dir: Path) -> Assets:
-        return {**model_folder.files_beside_weights(self._folder), RECIPE: recipes.as_text(self._recipe)}
+        files = model_folder.files_beside_weights(self._folder, self.tuned_generation())
+        return {**files, RECIPE: recipes.as_text(self._recipe)}
+
+    def tuned_generation(self) -> Generation:
+        """Return the decoding settings that suit the training sets that have been opened."""
+        prompts = self._prompts
+        values = generation.for_tuned_model(
+            prompts.generation, self.module.config, self._taught, prompts.added_ids, self._before_resuming
+        )
+        return generation.with_prompt(values, self._taught.only_language, prompts.task)
 
     def _guesses_languages(self) -> bool:
         return any(dataset.lacks_language for dataset in self._datasets)
@@ -122,3 +153,16 @@ class WhisperModel(SpeechModel):
         if any(map(weights.is_lora, unused)):
             raise UserError(f"{source} has LoRA tensors that this model lacks. Give its folder as `model` instead.")
         return found
+
+
+def _report_stand_in(dataset: WhisperDataset, language: str | None) -> None:
+    unknown = dataset.unknown_labels()
+    if not (unknown and language):
+        return
+    shown = ", ".join(repr(label[:40]) for label, _ in unknown.most_common(_LABELS_SHOWN))
+    if len(unknown) > _LABELS_SHOWN:
+        shown += ", ..."
+    log.warning(
+        f"{dataset.name}: language={language.strip('<|>')} stands in for {shown}, which the model does not know "
+        f"({counted(unknown.total(), 'utterance')})"
+    )

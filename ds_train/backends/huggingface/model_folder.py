@@ -1,26 +1,44 @@
 """A Whisper model's folder: finding or downloading it, and the files that go beside its weights."""
 
 import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from transformers import WhisperConfig
+from transformers import PreTrainedConfig, WhisperConfig
 
 from ds_train import distributed
-from ds_train.backends.names import hub_name_of_whisper
-from ds_train.checkpoint.folder import Assets
+from ds_train.backends.names import ADAPTER_CONFIG, hub_name_of_whisper
+from ds_train.checkpoint.folder import Assets, has_ledger
 from ds_train.errors import UserError, one_line
-from ds_train.log import announce
+from ds_train.log import announce, log
 from ds_train.text import read_text
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 
-_COPIED_AS_THEY_ARE = """
-    generation_config.json preprocessor_config.json processor_config.json tokenizer.json tokenizer_config.json
-    special_tokens_map.json added_tokens.json vocab.json merges.txt normalizer.json
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "normalizer.json")
+_TOKENIZER_KEYS = """
+    tokenizer_class processor_class backend added_tokens_decoder additional_special_tokens extra_special_tokens
+    bos_token eos_token pad_token unk_token add_bos_token add_prefix_space errors model_max_length
+""".split()
+_FEATURE_KEYS = """
+    processor_class feature_extractor feature_extractor_type feature_size sampling_rate chunk_length hop_length n_fft
+    n_samples nb_max_frames dither padding_side padding_value return_attention_mask
+""".split()
+# Other keys hold paths, notes, code to import, or the base model's language.
+_ALLOWED_KEYS = {
+    "tokenizer_config.json": _TOKENIZER_KEYS,
+    "special_tokens_map.json": _TOKENIZER_KEYS,
+    "preprocessor_config.json": _FEATURE_KEYS,
+    "processor_config.json": _FEATURE_KEYS,
+}
+# Of the keys that all of transformers' models share, those that Whisper uses.
+_SHARED_CONFIG_KEYS = """
+    model_type is_encoder_decoder tie_word_embeddings bos_token_id eos_token_id pad_token_id decoder_start_token_id
 """.split()
 # A repository may hold the same weights in several formats, of which the first that it has is fetched.
 _WEIGHT_PATTERNS = (
@@ -30,44 +48,111 @@ _WEIGHT_PATTERNS = (
 
 
 def find(name: str, revision: str | None = None) -> Path:
-    """Collective. A hub's model is downloaded once on each node, into Hugging Face's cache."""
+    """Collective. Return the model's folder. A hub's model is downloaded once on each node, into its usual cache."""
     return distributed.once_per_node(lambda: _find_or_download(name, revision))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        values = json.loads(read_text(path))
+        if isinstance(values, dict):
+            return values
+    raise UserError(f"{path} is damaged: it does not hold a JSON object. Copy or download it again.")
 
 
 def read_config(folder: Path) -> WhisperConfig:
     return WhisperConfig(**_config_values(folder))
 
 
-def files_beside_weights(folder: Path) -> Assets:
-    """Our weights are in fp32, and transformers would round them to the dtype that config.json names."""
-    # Private keys are notes of the library's, such as the path that the model was once loaded from.
-    values = {key: value for key, value in _config_values(folder).items() if not key.startswith("_")}
-    values.pop("torch_dtype", None)
-    values["dtype"] = "float32"
-    copies = {name: folder / name for name in _COPIED_AS_THEY_ARE if (folder / name).is_file()}
-    return {CONFIG: json.dumps(values, indent=2) + "\n", **copies}
+def require_processor_files(folder: Path) -> None:
+    """Refuse a folder without a tokenizer or feature settings, as a checkpoint of transformers' Trainer may be."""
+    has = {path.name for path in folder.iterdir() if path.is_file()}
+    if "tokenizer.json" not in has and not {"vocab.json", "merges.txt"} <= has:
+        lacking = "tokenizer (tokenizer.json)"
+    elif not {"preprocessor_config.json", "processor_config.json"} & has:
+        lacking = "feature extractor (preprocessor_config.json)"
+    else:
+        return
+    raise UserError(
+        f"{folder} has no {lacking}. Save that of the model that this one was tuned from into the folder: "
+        "WhisperProcessor.from_pretrained(BASE_MODEL).save_pretrained(FOLDER)"
+    )
+
+
+def files_beside_weights(folder: Path, generation: Mapping[str, Any]) -> Assets:
+    """Return what an output folder or an export needs of this folder, with only the keys that loading uses."""
+    # Our weights are in fp32, and transformers would round them to the dtype that config.json names.
+    config = _config_values(folder) | {"architectures": ["WhisperForConditionalGeneration"], "dtype": "float32"}
+    # generation_config.json has these. The base model's lists would contradict it.
+    config |= {"suppress_tokens": None, "begin_suppress_tokens": None}
+    files: dict[str, str | Path] = {CONFIG: _as_json(config), GENERATION_CONFIG: _as_json(generation)}
+    for name, keys in _ALLOWED_KEYS.items():
+        if (folder / name).is_file():
+            files[name] = _as_json(_only(read_json(folder / name), keys))
+    return files | {name: folder / name for name in _VOCABULARY_FILES if (folder / name).is_file()}
+
+
+def _as_json(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, indent=2, sort_keys=True) + "\n"
+
+
+def _only(values: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if key in keys}
+    if isinstance(kept.get("feature_extractor"), dict):  # processor_config.json nests its settings
+        kept["feature_extractor"] = _only(kept["feature_extractor"], keys)
+    return kept
 
 
 def _config_values(folder: Path) -> dict[str, Any]:
-    values = json.loads(read_text(folder / CONFIG))
+    """Return the keys of config.json that describe the network."""
+    values = read_json(folder / CONFIG)
     if values.get("model_type") != "whisper":
         raise UserError(f"{folder / CONFIG} describes a model of type {values.get('model_type')}, and not Whisper")
-    return values
+    own_keys = WhisperConfig().to_dict().keys() - PreTrainedConfig().to_dict().keys()
+    return _only(values, {*own_keys, *_SHARED_CONFIG_KEYS})
 
 
 def _find_or_download(name: str, revision: str | None) -> Path:
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name, revision)
+    if (folder / ADAPTER_CONFIG).is_file() and not (_is_whole_model(folder) or has_ledger(folder)):
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+        raise UserError(
+            f"{name} holds only a LoRA adapter, and not a whole model. Merge it into {base} with peft's "
+            "merge_and_unload(), save the result and its processor with save_pretrained(), and give that folder."
+        )
+    return folder
+
+
+def _download(name: str, revision: str | None) -> Path:
     repository = hub_name_of_whisper(name)
     announce(f"fetching {repository}")
-    for patterns in _WEIGHT_PATTERNS:
-        wanted = [CONFIG, *_COPIED_AS_THEY_ARE, *patterns]
+    for patterns in (*_WEIGHT_PATTERNS, [ADAPTER_CONFIG]):
+        wanted = [CONFIG, GENERATION_CONFIG, *_ALLOWED_KEYS, *_VOCABULARY_FILES, *patterns]
         try:
             folder = Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=wanted))
         except Exception as error:  # of the name, the network, the hub or the disk
+            # The library gives up behind a proxy, and where the cache lacks a file that the model can do without.
+            if cached := _in_cache(repository, revision):
+                log.info(f"{repository} cannot be fetched from Hugging Face, so the copy in its cache is used")
+                return cached
             raise UserError(
                 f"model={name} is not a folder, and {repository} cannot be fetched from Hugging Face: {one_line(error)}"
             ) from error
-        if (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in patterns):
+        if _is_whole_model(folder) or (folder / ADAPTER_CONFIG).is_file():
             return folder
     raise UserError(f"{repository} has no {CONFIG} and weights in the format of transformers")
+
+
+def _in_cache(repository: str, revision: str | None) -> Path | None:
+    with suppress(ValueError, OSError):  # of a name that no repository can have, or of the cache
+        config = huggingface_hub.try_to_load_from_cache(repository, CONFIG, revision=revision)
+        if isinstance(config, str) and _is_whole_model(Path(config).parent):
+            return Path(config).parent
+    return None
+
+
+def _is_whole_model(folder: Path) -> bool:
+    patterns = [pattern for patterns in _WEIGHT_PATTERNS for pattern in patterns]
+    return (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in patterns)

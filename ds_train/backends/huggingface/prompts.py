@@ -1,113 +1,146 @@
 """Whisper's tokenizer, and the tokens before a transcript that name its language and its task."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, WhisperConfig, WhisperProcessor
+from transformers import WhisperConfig, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from ds_train.backends.huggingface.model_folder import GENERATION_CONFIG
-from ds_train.backends.huggingface.recipes import WhisperSettings
+from ds_train.backends.huggingface import generation, model_folder
+from ds_train.backends.huggingface.generation import Generation
+from ds_train.backends.huggingface.recipes import FolderLanguage, WhisperSettings
+from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, closest, one_line
 from ds_train.speech import languages
-from ds_train.speech.clips import BadUtterance
 
-_ENGLISH = "<|en|>"
-_SIZE_OF_ENGLISH_VOCABULARY = 51864
-_TASKS = ("transcribe", "translate")
+ENGLISH = "<|en|>"
+
+_NO_TIMESTAMPS = "<|notimestamps|>"
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
+_FRAMES_PER_POSITION = 2
+_WHERE_TO_GET_THEM = "from the model that this one was tuned from"
 
 
 class Prompts:
     """Turns a line's text and language into the labels that Whisper is taught. The dataset and decoding share it."""
 
     def __init__(self, folder: Path, config: WhisperConfig, settings: WhisperSettings) -> None:
+        model_folder.require_processor_files(folder)
         try:
             processor: Any = WhisperProcessor.from_pretrained(folder)
-            self.tokenizer = processor.tokenizer
-            self.feature_extractor = processor.feature_extractor
-            self.generation_config = _generation_config(folder, config, self.tokenizer.get_vocab())
-        except Exception as error:  # a file that is missing or damaged can fail in any way
+        except Exception as error:  # a damaged file can fail in any way
             raise UserError(f"cannot read Whisper's tokenizer and features from {folder}: {one_line(error)}") from error
+        self.tokenizer = processor.tokenizer
+        self.feature_extractor = processor.feature_extractor
+        _require_fitting_features(folder, config, self.feature_extractor)
+        vocabulary = self.tokenizer.get_vocab()
+        _require_fitting_tokenizer(folder, config, vocabulary)
+
+        self.generation = generation.read(folder, config, vocabulary)  # the folder's own decoding settings
         self.task = settings.task
-        self.is_multilingual = bool(self.generation_config.is_multilingual)
-        self.language_ids: dict[str, int] = self.generation_config.lang_to_id  # by tag
+        self.is_multilingual = bool(self.generation["is_multilingual"])
+        self.language_ids: dict[str, int] = self.generation.get("lang_to_id", {})  # by tag
         self.max_labels = config.max_target_positions
         self.unknown_language_id = config.decoder_start_token_id  # holds the place of the model's own guess
         self._end_id = config.eos_token_id
+        # Words that someone added to the tokenizer come after the timestamps, and transformers takes them for such.
+        self.added_ids = {
+            number
+            for token, number in vocabulary.items()
+            if vocabulary[_NO_TIMESTAMPS] < number < config.vocab_size and not _TIMESTAMP.fullmatch(token)
+        }
 
-        self._usual_language = None if self.is_multilingual else _ENGLISH
+        self.language = None  # the tag of the recipe's `language`
         if settings.language and settings.language.lower() != "auto":
-            self._usual_language = self._require_known(settings.language)
+            self.language = self._require_known(settings.language)
         if self.task != "transcribe" and not self.is_multilingual:
             raise UserError(f"task={self.task} needs a multilingual model, and this one knows only English")
 
-    def language_of(self, fields: Mapping[str, str]) -> str | None:
-        """Its tag. None where neither the line nor the recipe says."""
-        stated = languages.stated_in(fields)
-        if not stated:
-            return self._usual_language
-        tag = self._tag(stated)
-        if tag is None:
-            raise BadUtterance(f"the model does not know the language {stated[:40]!r}")
-        return tag
+    def tag_of(self, labels: Iterable[str]) -> str | None:
+        """Return the model's tag for the first of these languages that it knows, in any spelling."""
+        known = self.language_ids if self.is_multilingual else [ENGLISH]
+        for label in labels:
+            name = label.strip("<|> ").lower()
+            # The last is how Cantonese becomes Chinese for a model before large-v3.
+            for code in (TO_LANGUAGE_CODE.get(name, name), languages.code_of(label), languages.wider_code_of(label)):
+                if f"<|{code}|>" in known:
+                    return f"<|{code}|>"
+        return None
 
-    def for_generate(self, language: str | None) -> dict[str, str | None]:
-        """The prompt, as options of transformers' `generate`."""
-        if not self.is_multilingual:
-            return {}
-        return {"language": language, "task": self.task}
+    def language_in(self, settings: Generation) -> str | None:
+        """Return the tag of the language that these decoding settings force, if any."""
+        return self.tag_of([str(settings["language"])]) if "language" in settings else None
+
+    def served(self, recipe: Recipe) -> Generation:
+        """Return the folder's decoding settings, with the language and the task for audio that states neither.
+
+        `recipe` is from `read_model_folder`. Older runs kept the base model's file, so their recipe decides.
+        """
+        own = self.generation
+        language, task = self.language, self.task
+        if generation.CHANGES in own and isinstance(recipe.get("language"), FolderLanguage):
+            language = self.language_in(own)
+        elif not recipe.keys() & {"language", "task"}:  # someone else's model, as stock `generate` would prompt it
+            language, task = self.language_in(own), own.get("task", task)
+        return generation.with_prompt(own, language, task)
 
     def labels(self, text: str, language: str | None) -> list[int]:
-        """Without the start token, which the model adds."""
-        prompt = [self.generation_config.no_timestamps_token_id]
+        """Return the prompt, the text and the end. The model adds the start token itself."""
+        prompt = [self.generation["no_timestamps_token_id"]]
         if self.is_multilingual:
             language_id = self.language_ids[language] if language else self.unknown_language_id
-            prompt = [language_id, self.generation_config.task_to_id[self.task], *prompt]
-        return [*prompt, *self.encode(text), self._end_id]
+            prompt = [language_id, self.generation["task_to_id"][self.task], *prompt]
+        # Whisper learnt each word with a space before it, the first too.
+        spelt = self.spell(f" {text.strip()}") if text.strip() else []
+        return [*prompt, *spelt, self._end_id]
 
-    def encode(self, text: str) -> list[int]:
-        """Whisper learnt each word with a space before it, the first too. What looks like a tag stays text."""
-        if not text.strip():
-            return []
-        return self.tokenizer.encode(f" {text.strip()}", add_special_tokens=False, split_special_tokens=True)
-
-    def _tag(self, language: str) -> str | None:
-        code = TO_LANGUAGE_CODE.get(language.strip().lower()) or languages.code_of(language)
-        if code == "yue" and "<|yue|>" not in self.language_ids:  # before large-v3, Cantonese counted as Chinese
-            code = "zh"
-        tag = f"<|{code}|>"
-        known = self.language_ids if self.is_multilingual else [_ENGLISH]
-        return tag if tag in known else None
+    def spell(self, text: str) -> list[int]:
+        """Encode text with the tokenizer's ordinary pieces alone. Tags and added tokens would be lost in decoding."""
+        backend = self.tokenizer.backend_tokenizer
+        words = backend.pre_tokenizer.pre_tokenize_str(text)
+        return [piece.id for word, _ in words for piece in backend.model.tokenize(word)]
 
     def _require_known(self, language: str) -> str:
-        tag = self._tag(language)
+        tag = self.tag_of([language])
         if tag:
             return tag
-        advice = "Give a code such as en, or a name such as English."
+        advice = "Give the code or the name of the closest language that it knows, such as en or English."
         match = closest(language, TO_LANGUAGE_CODE)
         if not self.is_multilingual:
             advice = "It knows only English."
-        elif match and self._tag(match):
+        elif match and self.tag_of([match]):
             advice = f"Did you mean {match}?"
         raise UserError(f"language={language} is not one of this model's. {advice}")
 
 
-def _generation_config(folder: Path, config: WhisperConfig, vocabulary: dict[str, int]) -> Any:
-    """Models that early versions of transformers saved lack the ids of the prompt's tokens."""
-    if (folder / GENERATION_CONFIG).is_file():
-        generation = GenerationConfig.from_pretrained(folder)
-    else:
-        generation = GenerationConfig.from_model_config(config)
-    tags = [f"<|{code}|>" for code in sorted(set(TO_LANGUAGE_CODE.values()))]
-    from_tokenizer = {
-        "is_multilingual": _ENGLISH in vocabulary and config.vocab_size != _SIZE_OF_ENGLISH_VOCABULARY,
-        "lang_to_id": {tag: vocabulary[tag] for tag in tags if tag in vocabulary},
-        "task_to_id": {task: vocabulary[f"<|{task}|>"] for task in _TASKS if f"<|{task}|>" in vocabulary},
-        "no_timestamps_token_id": vocabulary["<|notimestamps|>"],
-        "max_length": config.max_target_positions,
-    }
-    for name, value in from_tokenizer.items():
-        if getattr(generation, name, None) is None:
-            setattr(generation, name, value)
-    return generation
+def _require_fitting_features(folder: Path, config: WhisperConfig, extractor: Any) -> None:
+    cure = f"Copy preprocessor_config.json or processor_config.json {_WHERE_TO_GET_THEM}, in place of this folder's."
+    if extractor.feature_size != config.num_mel_bins:
+        raise UserError(
+            f"the model in {folder} takes {config.num_mel_bins} mel bins, but its feature extractor has "
+            f"feature_size={extractor.feature_size}. {cure}"
+        )
+    frames = config.max_source_positions * _FRAMES_PER_POSITION
+    if extractor.nb_max_frames != frames:
+        raise UserError(
+            f"the model in {folder} takes a window of {frames} frames, but its feature extractor makes "
+            f"{extractor.nb_max_frames}, with chunk_length={extractor.chunk_length}. {cure}"
+        )
+
+
+def _require_fitting_tokenizer(folder: Path, config: WhisperConfig, vocabulary: dict[str, int]) -> None:
+    """Refuse the tokenizer of another Whisper. English, multilingual and large-v3 models number their tags apart."""
+    actual = vocabulary.get(_NO_TIMESTAMPS)
+    if actual is None or actual >= config.vocab_size:
+        raise UserError(
+            f"the tokenizer in {folder} is incomplete or of another model: it has no {_NO_TIMESTAMPS} among the "
+            f"model's {config.vocab_size:,} tokens. Copy the tokenizer's files {_WHERE_TO_GET_THEM}."
+        )
+    expected = generation.stored_in(folder).get("no_timestamps_token_id", actual)
+    if actual != expected:
+        raise UserError(
+            f"the tokenizer in {folder} and its {model_folder.GENERATION_CONFIG} are of different models: "
+            f"{_NO_TIMESTAMPS} is token {actual} in one and {expected} in the other. Copy both {_WHERE_TO_GET_THEM}."
+        )

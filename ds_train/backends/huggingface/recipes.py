@@ -37,6 +37,10 @@ _ONLY_FOR_FUNASRS_MODELS = """
 """.split()
 
 
+class FolderLanguage(str):
+    """A `language` that was read from a model's folder, unlike one that a command's `--language` gave."""
+
+
 class LoraSettings(Section):
     """`lora_conf`, under peft's names."""
 

@@ -1,31 +1,44 @@
 """Decodes with transformers' `generate`, as a user of the tuned model would."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from ds_train.backends.huggingface.dataset import WhisperDataset
+from ds_train.backends.huggingface.generation import CHANGES, Generation
 from ds_train.backends.huggingface.prompts import Prompts
+from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import hollow
 from ds_train.speech.clips import BadUtterance
+
+# Spellings that have always been understood, beside Whisper's own codes and names.
+_OTHER_PLAIN_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
 
 
 class WhisperTranscriber:
     """A `Transcriber`. A clip that is longer than the window is decoded whole, window after window."""
 
-    def __init__(self, model: Any, prompts: Prompts, device: torch.device, batch_size: int) -> None:
+    def __init__(self, model: Any, prompts: Prompts, served: Generation, device: torch.device, batch_size: int) -> None:
+        """`served` holds the settings that the model's users get, with the language for audio that states none."""
         self.device = device
         self.batch_size = batch_size
         self.rate: int = prompts.feature_extractor.sampling_rate
         self._model = model
         self._prompts = prompts
+        self._served = served
 
-    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        """Take these weights. A run's initial ones are decoded with the base model's settings, for a fair score."""
+        settings = self._prompts.generation if are_initial else self._served
+        self._model.generation_config = GenerationConfig(**without_keys(settings, ["language", "task"]))
         hollow.fill(self._model, weights, self.device)
         self._model.to(self.device)
         self._model.eval()
@@ -34,7 +47,9 @@ class WhisperTranscriber:
         hollow.hollow_out(self._model)
 
     def decoding_choices(self, corpus: Corpus) -> str:
-        return ""
+        """List the settings that tuning changed, and the languages that the corpus does not plainly state."""
+        languages = {choice for dataset in corpus.datasets for choice in self._language_choices(dataset)}
+        return "; ".join([*self._served[CHANGES], *sorted(languages)])
 
     def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
         by_language: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
@@ -48,8 +63,18 @@ class WhisperTranscriber:
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        texts = self._transcribe(dict(enumerate(clips)), self._prompts.language_of({}))
+        texts = self._transcribe(dict(enumerate(clips)), self._served.get("language"))
         return [texts[number] for number in range(len(clips))]
+
+    def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
+        prompts = self._prompts
+        leaves_it_open = prompts.is_multilingual and prompts.language is None
+        for labels in dataset.label_counts:
+            tag = dataset.language_for(labels)
+            if labels and not (prompts.tag_of(labels[:1]) and _is_plain(labels[0], tag)):
+                yield f"{labels[0]} is {tag}"
+            elif not labels and leaves_it_open and (tag or "language" in prompts.generation):
+                yield f"lines without a language are {tag or 'detected'}"
 
     def _transcribe(self, clips: dict[int, np.ndarray], language: str | None) -> dict[int, str]:
         texts = {}
@@ -73,7 +98,21 @@ class WhisperTranscriber:
             return_attention_mask=True,
             return_tensors="pt",
         )
-        prompt = self._prompts.for_generate(language)
-        tokens = self._model.generate(**inputs.to(self.device), **prompt, return_timestamps=is_long)
+        options: dict[str, Any] = {"return_timestamps": is_long}
+        if self._prompts.is_multilingual:
+            options |= {"language": language, "task": self._served["task"]}
+        if not is_long and self._prompts.added_ids - set(self._model.generation_config.suppress_tokens or ()):
+            # Two added tokens in a row would pass for the timestamps that end a segment, and cut off the rest.
+            options["force_unique_generate_call"] = True
+        tokens = self._model.generate(**inputs.to(self.device), **options)
         texts = self._prompts.tokenizer.batch_decode(tokens.cpu(), skip_special_tokens=True)
         return [text.strip() for text in texts]
+
+
+def _is_plain(label: str, tag: str | None) -> bool:
+    """Return whether the label is Whisper's own code or name for the tag, perhaps with a region after it."""
+    name = label.strip("<|> ").lower().replace("_", "-")
+    return name in _OTHER_PLAIN_LABELS or tag in (
+        f"<|{TO_LANGUAGE_CODE.get(name)}|>",
+        f"<|{re.split('[- ]', name)[0]}|>",
+    )

@@ -42,7 +42,9 @@ def exported(tmp_path_factory, tuned):
 
 def test_transformers_loads_the_export_as_it_is(whisper, tuned, exported):
     assert_close(run(tiny_whisper.state_dict, exported).value, tuned / "model.pt.avg2")
-    assert (exported / "generation_config.json").read_bytes() == (whisper / "generation_config.json").read_bytes()
+    ours, base = (json.loads((folder / "generation_config.json").read_text()) for folder in (exported, whisper))
+    del base["transformers_version"]
+    assert ours.items() >= (base | {"language": "en", "task": "transcribe"}).items()
     assert not list(exported.glob("model.pt*"))
     assert len({path.stat().st_mode for path in exported.iterdir()}) == 1
     assert not any(str(tuned.parent).encode() in path.read_bytes() for path in exported.iterdir())
@@ -109,15 +111,15 @@ def clip_of(folder, seconds, **fields):
 def test_what_does_not_fit_is_left_out_and_listed(tmp_path, corpus):
     model = run(tiny_whisper.write, tmp_path / "model", seconds=30).value
     longest_text = "1" * (MAX_LABELS - 5)  # beside the prompt, the space and the end
-    fitting = [clip_of(tmp_path, 30), clip_of(tmp_path, 1, target=longest_text)]
+    fitting = [clip_of(tmp_path, 30, language="en"), clip_of(tmp_path, 1, target=longest_text, language="en")]
     misfits = [
         clip_of(tmp_path, 30.5),
-        clip_of(tmp_path, 31, source_len=2900),
+        clip_of(tmp_path, 31, source_len=2900, language="en"),
         clip_of(tmp_path, 2, target=longest_text + "1"),
         clip_of(tmp_path, 3, language="Klingon"),
     ]
     manifest = write_lines(tmp_path / "rows.jsonl", fitting + misfits)
-    cli(*tune(model, corpus, tmp_path / "out", WITHOUT_DECODING, train=manifest, val=manifest)).ok()
+    cli(*tune(model, corpus, tmp_path / "out", WITHOUT_DECODING, train=manifest, val=manifest, language="null")).ok()
 
     reasons = {row["key"]: row["reason"] for row in json_lines(tmp_path / "out/bad_data.jsonl")}
     assert reasons.keys() == {row["key"] for row in misfits}
