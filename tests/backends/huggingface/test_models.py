@@ -15,6 +15,9 @@ from tests.support import tiny_whisper
 from tests.support.runs import json_lines, write_lines
 from tests.support.tiny_whisper import edited_copy
 
+# A random model writes timestamps, after which `generate` goes over the same window many times.
+NO_TIMESTAMPS = {"suppress_tokens": list(range(267, 418))}
+
 
 @pytest.fixture
 def backend():
@@ -141,19 +144,20 @@ def test_a_resumed_run_still_decodes_what_its_earlier_data_taught(tmp_path, star
 
 
 def test_the_initial_weights_are_decoded_as_the_base_model_is(tmp_path, start, whisper, corpus):
-    base = edited_copy(whisper, tmp_path / "base", generation_config={"num_beams": 3, "no_repeat_ngram_size": 1})
+    greedy = edited_copy(whisper, tmp_path / "greedy", generation_config=NO_TIMESTAMPS)
+    base = edited_copy(greedy, tmp_path / "base", generation_config={"num_beams": 3, "no_repeat_ngram_size": 1})
     dataset, transcriber = start(base, {}, {}, language="en")
     decoded = []
     for are_initial in (True, False):
         transcriber.load(tiny_whisper.state_dict(base).items(), are_initial=are_initial)
         decoded.append(list(transcriber.transcribe(Corpus([dataset]), [0, 1]).values()))
-    assert decoded == [tiny_whisper.transcribe(folder, dataset.index.path) for folder in (base, whisper)]
+    assert decoded == [tiny_whisper.transcribe(folder, dataset.index.path) for folder in (base, greedy)]
     assert decoded[0] != decoded[1]
 
 
 def test_an_english_model_is_prompted_as_it_is_taught(tmp_path, start, whisper, corpus):
     english = {"is_multilingual": False, "lang_to_id": None, "task_to_id": None}
-    base = edited_copy(whisper, tmp_path / "base", generation_config=english)
+    base = edited_copy(whisper, tmp_path / "base", generation_config=english | NO_TIMESTAMPS)
     dataset, transcriber = start(base, {}, {})
     model, processor = tiny_whisper.load(base)
     tokens = model.generate(tiny_whisper.features(processor, json_lines(dataset.index.path)).input_features)
