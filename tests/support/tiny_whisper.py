@@ -12,6 +12,8 @@ from tests.support.runs import SEED, json_lines
 MAX_LABELS = 24
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.05,momentum:0.9}", "++scheduler=null")
 WITHOUT_DECODING = "++train_conf.avg_keep_nbest_models_type=loss"
+# A random model writes timestamps, after which `generate` goes over the same window many times.
+NO_TIMESTAMPS = {"suppress_tokens": list(range(267, 418))}
 _PROMPT = "startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps".split()
 
 

@@ -14,7 +14,7 @@ import soundfile
 from tests.support import tiny_whisper
 from tests.support.processes import TIMEOUT, cli, run
 from tests.support.runs import follow_readme, json_lines, metrics, write_lines
-from tests.support.tiny_whisper import edited_copy, tune
+from tests.support.tiny_whisper import NO_TIMESTAMPS, edited_copy, tune
 
 TEXTS = ['"a" [b] 1111', "c QRS d", ""]
 PRIVATE = "/home/alice/patients"
@@ -154,7 +154,8 @@ def test_an_export_holds_no_path_note_or_transcript(taught):
 
 def test_a_folder_with_the_base_models_settings_exports_the_runs_language(tmp_path, whisper, corpus):
     """Earlier releases copied the base model's generation_config.json into the output folder."""
-    base = edited_copy(whisper, tmp_path / "base", generation_config={"language": "zh", "task": "translate"})
+    generation = {"language": "zh", "task": "translate"} | NO_TIMESTAMPS
+    base = edited_copy(whisper, tmp_path / "base", generation_config=generation)
     cli(*tune(base, corpus, tmp_path / "out", tiny_whisper.WITHOUT_DECODING, language="German")).ok()
     stored = tmp_path / "out/generation_config.json"
     stored.write_text((base / stored.name).read_text().ljust(stored.stat().st_size))  # the ledger has its size
@@ -170,7 +171,8 @@ def test_a_folder_with_the_base_models_settings_exports_the_runs_language(tmp_pa
 @pytest.mark.matrix
 @pytest.mark.learns
 def test_whisper_tiny_learns_symbols_a_chinese_start_and_silence(tmp_path):
-    huggingface_hub = pytest.importorskip("huggingface_hub")
+    import huggingface_hub
+
     try:
         huggingface_hub.hf_hub_download("openai/whisper-tiny", "config.json")
     except OSError:

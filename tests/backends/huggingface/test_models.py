@@ -13,10 +13,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.errors import UserError
 from tests.support import tiny_whisper
 from tests.support.runs import json_lines, write_lines
-from tests.support.tiny_whisper import edited_copy
-
-# A random model writes timestamps, after which `generate` goes over the same window many times.
-NO_TIMESTAMPS = {"suppress_tokens": list(range(267, 418))}
+from tests.support.tiny_whisper import NO_TIMESTAMPS, edited_copy
 
 
 @pytest.fixture
