@@ -97,6 +97,7 @@ def _decoding_options(config: WhisperConfig, served: Generation) -> dict[str, ob
         "without_timestamps": True,
         "fp16": False,
         "beam_size": served["num_beams"] if served["num_beams"] > 1 else None,
+        "length_penalty": 1.0,  # without one, OpenAI's decoder divides by the length of an empty text
         "sample_len": min(longest, config.max_target_positions - prompt_length(served)),
         "suppress_tokens": ",".join(map(str, served.get("suppress_tokens", ()))),
         # This bars both a space and the end as the first token, so it is off if the model was taught either.
