@@ -26,7 +26,7 @@ _OF_THE_MODEL = """
     max_initial_timestamp_index max_length language task
 """.split()
 # These change what is decoded, unless they have the value here. `generate` ignores a file's sampling settings.
-_SEARCH = {
+_SEARCH: Generation = {
     "num_beams": 1,
     "length_penalty": 1,
     "early_stopping": False,
@@ -152,7 +152,7 @@ def for_tuned_model(
     anywhere, first = taught.tokens.ids()
     if taught.tokens.has_empty_text:
         first = first | {config.eos_token_id}
-    values = without_keys(base, _SEARCH) | {"num_beams": 1, "max_length": config.max_target_positions}
+    values: Generation = without_keys(base, _SEARCH) | {"num_beams": 1, "max_length": config.max_target_positions}
     changes = {*base.get(CHANGES, ()), *earlier.get(CHANGES, ())}
     changes |= {f"ignores {key}" for key, usual in _SEARCH.items() if base.get(key, usual) != usual}
     if base["max_length"] + prompt_length(base) < config.max_target_positions:

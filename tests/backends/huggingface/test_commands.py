@@ -111,7 +111,7 @@ def clip_of(folder, seconds, **fields):
 def test_what_does_not_fit_is_left_out_and_listed(tmp_path, corpus):
     model = run(tiny_whisper.write, tmp_path / "model", seconds=30).value
     longest_text = "1" * (MAX_LABELS - 5)  # beside the prompt, the space and the end
-    fitting = [clip_of(tmp_path, 30, language="en"), clip_of(tmp_path, 1, target=longest_text, language="en")]
+    fitting = [clip_of(tmp_path, 30, language="en"), clip_of(tmp_path, 1, target=longest_text, language="de")]
     misfits = [
         clip_of(tmp_path, 30.5),
         clip_of(tmp_path, 31, source_len=2900, language="en"),
