@@ -135,6 +135,9 @@ class Backend(ABC):
     def import_remote_code(self, recipe: Recipe) -> Path | None:
         """Import the user's own classes, and return their file. It is called only if the user trusts that code."""
 
+    def refuse_untrusted_code(self, recipe: Recipe) -> None:  # noqa: B027
+        """Raise `UserError` if a model folder's recipe needs or would run code of its own. Call it without trust."""
+
     @abstractmethod
     def check_for_training(self, recipe: Recipe) -> None:
         """Refuse a kind of model that cannot train, and warn of doubtful files. The user's code is imported by now."""

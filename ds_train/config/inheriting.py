@@ -34,6 +34,31 @@ def without_keys(values: Mapping[str, Any], keys: Collection[str]) -> Recipe:
     return {key: value for key, value in values.items() if key not in keys}
 
 
+def without_settings(recipe: Mapping[str, Any], names: Collection[str]) -> Recipe:
+    """Return the recipe without these settings. One in a section is named as `dataset_conf.columns`."""
+    kept = without_keys(recipe, names)
+    for name in names:
+        section, _, key = name.partition(".")
+        if key and isinstance(kept.get(section), Mapping):
+            kept[section] = without_keys(kept[section], [key])
+    return kept
+
+
+def inheritable(base: Recipe, names: Collection[str], resumed: Recipe) -> Recipe:
+    """Return a base model's recipe without the named settings, which describe its own training.
+
+    `resumed` is the stored recipe of the run that is being carried on, or empty. A setting that it shares with the
+    base stays, because that run has been using it.
+    """
+    return without_settings(base, [name for name in names if _value(base, name) != _value(resumed, name)])
+
+
+def _value(recipe: Recipe, name: str) -> Any:
+    section, _, key = name.rpartition(".")
+    values = recipe.get(section) if section else recipe
+    return values.get(key) if isinstance(values, Mapping) else None
+
+
 def _drop_options_of_another(base: Recipe, overrides: Recipe, component: str, kept: list[str]) -> None:
     old_name = base.get(component, Settings.model_fields[component].default)
     if overrides.get(component, old_name) == old_name:

@@ -1,4 +1,4 @@
-"""The files that the recipes in tests/recipes need, beside a corpus."""
+"""The files that the recipes in tests/recipes need beside a corpus, and how stock FunASR decodes their chats."""
 
 import json
 from pathlib import Path
@@ -64,6 +64,20 @@ def write_chat_manifest(corpus: Path, split: str) -> None:
             ]
             chat = {"messages": messages, "speech_length": row["source_len"], "text_length": row["target_len"]}
             out.write(json.dumps(chat) + "\n")
+
+
+def stock_chat_decode(chats, batch_size=1, **options):
+    """Decode whole chats with stock Fun-ASR-Nano, whose `generate` takes only audio, and has a prompt of its own."""
+    from funasr import AutoModel
+
+    auto = AutoModel(device="cpu", disable_update=True, ncpu=1, **options)
+    texts = []
+    for first in range(0, len(chats), batch_size):
+        batch = chats[first : first + batch_size]
+        with torch.no_grad():
+            results, _ = auto.model.inference_llm(batch, key=["key"] * len(batch), **auto.kwargs)
+        texts += [result["text"] for result in results]
+    return texts, auto.model.state_dict()
 
 
 def add_to(corpus: Path) -> None:

@@ -5,34 +5,45 @@ those copies by relative name, under `file_path_metas`, and FunASR lets that ove
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from ds_train.backends.funasr import needed_files
+from ds_train.backends.funasr import needed_files, needed_keys, registry
 from ds_train.backends.funasr.families import Family
-from ds_train.backends.funasr.model_folder import DATA_KEYS, without_run_settings
+from ds_train.backends.funasr.model_folder import CONFIGURATION, TAUGHT, for_publishing, without_run_settings
 from ds_train.backends.funasr.needed_files import KeyPath
 from ds_train.backends.funasr.own_code import OwnCode
+from ds_train.backends.funasr.token_files import is_json_list
 from ds_train.checkpoint.folder import NEWEST, RECIPE, Assets, is_reserved
 from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.log import log
 from ds_train.redaction import redacted, secret_settings
+from ds_train.text import read_text
 
-CONFIGURATION = "configuration.json"
+_PATHS_IN_TRANSFORMERS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
 _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
 
 
-def for_output_folder(recipe: Recipe, family: Family, output_dir: Path) -> Assets:
-    """config.yaml has absolute paths, for scripts that read it with Hydra. An LLM's gigabytes stay where they are."""
-    return _collect(without_run_settings(recipe), family, output_dir, {}, is_export=False)
+def for_output_folder(recipe: Recipe, family: Family, output_dir: Path, taught: dict[str, Any]) -> Assets:
+    """Return the files of an output folder. `taught` has the decoding settings that follow from the training data.
+
+    config.yaml has absolute paths, for scripts that read it with Hydra. An LLM's gigabytes stay where they are.
+    """
+    notes = {TAUGHT: taught} if taught else {}
+    return _collect(without_run_settings(recipe), family, output_dir, notes, is_export=False)
 
 
-def for_export(recipe: Recipe, family: Family, notes: dict[str, Any]) -> Assets:
-    """Nothing outside the folder is named. `notes` go into configuration.json, where FunASR passes over them."""
-    config = without_keys(without_run_settings(recipe), DATA_KEYS)
+def for_export(recipe: Recipe, family: Family, decoding: dict[str, Any], notes: dict[str, Any]) -> Assets:
+    """Return the files of an export, which name nothing outside it.
+
+    `decoding` goes into config.yaml, so that FunASR decodes with it by default. `notes` go into configuration.json,
+    where FunASR passes over them.
+    """
+    config = needed_keys.only_needed(for_publishing(recipe), _read_own_code(recipe)) | decoding
     return _collect(config, family, Path(), notes, is_export=True)
 
 
@@ -64,7 +75,7 @@ def _collect(config: Recipe, family: Family, root: Path, notes: dict[str, Any], 
             assets[name] = path
         else:
             for file in needed_files.files_in(path, keys, own_code, with_weights=needs_weights):
-                assets[f"{name}/{file.relative_to(path)}"] = file
+                assets[f"{name}/{file.relative_to(path)}"] = _without_origins(file) if is_export else file
         _set(config, keys, str(root / name))
         _set(metas, keys, name)
 
@@ -92,6 +103,28 @@ def _read_own_code(config: Recipe) -> OwnCode:
     return OwnCode()
 
 
+def _without_origins(file: Path) -> str | Path:
+    """Return a pretrained component's file, or its text without what that says of the run that made it."""
+    if file.name in ("config.json", "tokenizer_config.json"):
+        with suppress(ValueError, TypeError):
+            values = json.loads(read_text(file))
+            if any(key in values for key in _PATHS_IN_TRANSFORMERS):
+                return json.dumps(without_keys(values, _PATHS_IN_TRANSFORMERS), indent=2) + "\n"
+    if file.name == RECIPE and (file.parent / NEWEST).is_file():
+        loaded: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
+        if registry.is_registered("model", loaded.get("model")):
+            config = needed_keys.only_needed(for_publishing(loaded), _read_own_code(loaded))
+            for keys, value in list(needed_files.texts_in(config)):
+                if _is_a_path(value):  # FunASR puts the folder's own files in their places
+                    _set(config, keys, Path(value).name)
+            return OmegaConf.to_yaml(redacted(config))
+    return file
+
+
+def _is_a_path(text: str) -> bool:
+    return text.startswith(("/", "~/")) and "/" in text[1:]  # a prompt may start with a slash too
+
+
 def _needs_weights(keys: KeyPath, family: Family) -> bool:
     """Whether building the model reads the weights in this folder, and not only its config or its tokenizer."""
     if any("tokenizer" in str(key) for key in keys):
@@ -102,9 +135,8 @@ def _needs_weights(keys: KeyPath, family: Family) -> bool:
 def _forget_outside_paths(config: Recipe) -> None:
     """What a recipe merely mentions says nothing to another machine, and may say too much about this one."""
     for keys, value in list(needed_files.texts_in(config)):
-        is_a_path = value.startswith(("/", "~/")) and "/" in value[1:]  # a prompt may start with a slash too
         # A needed file that is gone stays named, so that the export fails to load, and does not do without it.
-        if is_a_path and not needed_files.is_read_by_funasr(keys):
+        if _is_a_path(value) and not needed_files.is_read_by_funasr(keys):
             log.info(f"{'.'.join(map(str, keys))} is set to null: loading the model does not read {value}")
             _set(config, keys, None)
 
@@ -112,11 +144,10 @@ def _forget_outside_paths(config: Recipe) -> None:
 def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
     """The name that FunASR's released models use for such a file, if there is one."""
     key = needed_files.name_of(keys)
-    suffix = ".json" if path.suffix == ".json" else ".txt"  # FunASR reads a token list under no other
-    if key == "token_list":
-        name = f"tokens{suffix}"
-    elif key == "token_lists":
-        name = f"tokens{keys[-1]}{suffix}"
+    if key in ("token_list", "token_lists"):
+        number = keys[-1] if key == "token_lists" else ""
+        suffix = ".json" if is_json_list(path) else ".txt"  # FunASR reads a token list under no other
+        name = f"tokens{number}{suffix}"
     else:
         without_braces = path.name.replace("{", "").replace("}", "")  # OmegaConf would read ${...} as a reference
         name = _USUAL_NAMES.get(key, without_braces)

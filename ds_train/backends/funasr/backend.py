@@ -7,7 +7,19 @@ from pathlib import Path
 import torch
 
 from ds_train.backends.base import Backend, Exported, ExportOptions, SpeechModel
-from ds_train.backends.funasr import assets, exporting, fit, lora, model_folder, onnx_folder, passes, registry, windows
+from ds_train.backends.funasr import (
+    assets,
+    decoding_options,
+    exporting,
+    fit,
+    lora,
+    model_folder,
+    onnx_folder,
+    passes,
+    registry,
+    trust,
+    windows,
+)
 from ds_train.backends.funasr.datasets import FunasrDataset
 from ds_train.backends.funasr.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
@@ -36,6 +48,7 @@ class FunasrModel(SpeechModel):
         self.module = self._parts.model
         self.passes = (*passes.PASSES, fit.explaining_misfits(recipe))
         self.fast_passes = passes.FAST_PASSES
+        self.training_sets: dict[FunasrDataset, float] = {}  # with their repeat factors
 
     def vocabulary_fingerprint(self) -> str:
         options = self._parts.options
@@ -57,7 +70,10 @@ class FunasrModel(SpeechModel):
         loader = self._parts.dataset_conf.get("dataloader", "DataloaderMapStyle")
         if training and loader != "DataloaderMapStyle":
             raise UserError(f"dataset_conf.dataloader={loader} is not supported: batches are planned from a manifest")
-        return FunasrDataset(path, self._parts, settings, training=training)
+        dataset = FunasrDataset(path, self._parts, settings, training=training)
+        if training:
+            self.training_sets[dataset] = settings.train_data_set_list.get(path, 1.0)
+        return dataset
 
     def planner(self, settings: Settings) -> Planner:
         name = settings.dataset_conf.batch_sampler
@@ -71,12 +87,19 @@ class FunasrModel(SpeechModel):
     def vocabularies(self) -> list[FunasrVocabulary]:
         return vocabularies_of(self._parts)
 
+    def decode_as(self, trained: SpeechModel) -> None:
+        assert isinstance(trained, FunasrModel)
+        self.training_sets = trained.training_sets
+
     def as_transcriber(self, device: torch.device, batch_size: int) -> FunasrTranscriber:
-        return FunasrTranscriber(self._parts, device, batch_size)
+        return FunasrTranscriber(self._parts, device, batch_size, self._taught())
 
     def assets(self, output_dir: Path) -> Assets:
-        files = assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve())
+        files = assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve(), self._taught())
         return self._parts.tokenizer_files.repair_assets(files)
+
+    def _taught(self) -> decoding_options.Options:
+        return decoding_options.taught(self._parts, self.training_sets)
 
 
 class FunasrBackend(Backend):
@@ -98,7 +121,12 @@ class FunasrBackend(Backend):
         return model_folder.read_folder(folder)
 
     def import_remote_code(self, recipe: Recipe) -> Path | None:
+        trust.grant()
         return registry.import_remote_code(recipe)
+
+    def refuse_untrusted_code(self, recipe: Recipe) -> None:
+        trust.refuse_own_code(recipe, trust.FLAG)
+        trust.refuse_hidden_code(recipe, trust.FLAG)
 
     def check_for_training(self, recipe: Recipe) -> None:
         fit.require_trainable(recipe)
@@ -116,7 +144,13 @@ class FunasrBackend(Backend):
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
         recipe = model_folder.read_folder(output_dir)
-        if "remote_code" in recipe:  # the user's own code, which this run was trusted to import
+        if options.trusts_code:
+            trust.grant()
+        else:
+            self.refuse_untrusted_code(recipe)
+        if "remote_code" in recipe:
+            if not options.trusts_code:
+                raise UserError(f"{output_dir} names remote_code, which export imports only with {trust.FLAG}")
             registry.import_remote_code(recipe)
             build_parts(recipe)  # to see which files it opens
         is_onnx = options.kind == "onnx"

@@ -11,34 +11,50 @@ import torch
 from funasr import AutoModel
 
 from ds_train import distributed
-from ds_train.backends.base import HOW_TO_LOAD_IN_FUNASR, Exported
-from ds_train.backends.funasr import assets, piece_files, registry, windows
+from ds_train.backends.base import Exported
+from ds_train.backends.funasr import assets, decoding_options, examples, piece_files, registry, trust, windows
+from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT
 from ds_train.backends.funasr.families import family_of
+from ds_train.backends.funasr.model_folder import TAUGHT
+from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
 from ds_train.checkpoint.folder import NEWEST, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
+from ds_train.config.inheriting import without_keys
+from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.errors import UserError, one_line
 from ds_train.log import announce, quietly
 
 
 def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float) -> Exported:
+    """Write the model and the files that it needs into the folder, and check that stock FunASR loads it."""
     family = family_of(registry.look_up("model", recipe["model"]))
-    files = assets.for_export(recipe, family, {windows.KEY: window_seconds})
-    write_assets(files, folder)
+    options = decoding_options.defaults(recipe, family)
+    notes: dict[str, Any] = {windows.KEY: window_seconds}
+    if CHAT_PROMPT in options:
+        notes[TAUGHT] = {CHAT_PROMPT: options[CHAT_PROMPT]}
+    in_config = without_keys(options, [CHAT_PROMPT, *family.decode_options])
+    if in_config.get("language") == AUTO and not recipe.get("language"):
+        del in_config["language"]
+    files = assets.for_export(recipe, family, in_config, notes)
+    write_assets(TokenizerFiles(recipe).repair_assets(files), folder)
     piece_files.forget_training_paths(recipe, files, folder)
     distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
     announce("loading the export in FunASR")
-    require_equal(load_as_users_do(folder).model.state_dict(), tensors)
+    loaded = load_as_users_do(folder)
+    require_equal(loaded.model.state_dict(), tensors)
 
-    trust = ", trust_remote_code=True" if "remote_code" in recipe else ""
-    return Exported(HOW_TO_LOAD_IN_FUNASR.format(options=trust), checks=["it loads"])
+    batch_size = parse_settings(recipe).train_conf.decode_batch_size
+    if batch_size > 1 and _decodes_batches_greedily(loaded):
+        options["batch_size"] = batch_size
+    return Exported(examples.for_funasr(options, family, has_own_code="remote_code" in recipe), checks=["it loads"])
 
 
 def load_as_users_do(folder: Path, **options: Any) -> Any:
     """From another current folder, so that nothing is found by a relative path alone."""
     folder = folder.resolve()
     try:
-        with _in_an_empty_folder(), quietly():
+        with _in_an_empty_folder(), quietly(), trust.guarding_nested_models():
             return AutoModel(
                 model=str(folder),
                 device="cpu",
@@ -49,6 +65,20 @@ def load_as_users_do(folder: Path, **options: Any) -> Any:
             )
     except Exception as error:
         raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
+
+
+def _decodes_batches_greedily(loaded: Any) -> bool:
+    """Tell whether `batch_size` above 1 makes the model decode by greedy CTC, and not by its beam search."""
+    model = loaded.model
+    if not hasattr(model, "inference_batch_ctc") or getattr(model, "ctc", None) is None:
+        return False
+    if registry.is_stock(model.inference):
+        return True
+    # Where a user's own inference takes no batch, validation gave it one utterance at a time.
+    with contextlib.suppress(Exception), quietly():
+        second = torch.zeros(loaded.kwargs["frontend"].fs)
+        return len(loaded.generate([second, second], batch_size=2, fs=len(second))) == 2
+    return False
 
 
 @contextlib.contextmanager

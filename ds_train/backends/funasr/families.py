@@ -17,6 +17,9 @@ class Family:
     reads_llm_weights: bool = True  # to build the model; if not, the LLM's config and tokenizer are enough
     decodes_batches: bool = True
     decodes_chats: bool = False  # takes a whole conversation in place of audio
+    wraps_audio_in_chat: bool = False  # takes audio, and makes a conversation of it with `generate_chatml`
+    takes_prompt: bool = False  # its dataset reads `dataset_conf.prompt`, and its inference `prompt`
+    runs_folders_code: bool = False  # FunASR loads it with transformers' `trust_remote_code`, whatever the recipe says
     rate_option: str = "fs"  # how `inference` is told the rate of the samples that it is given
     decode_options: dict[str, Any] = field(default_factory=dict)
     cannot_transcribe: str = ""  # the reason, if FunASR's own inference cannot
@@ -41,7 +44,9 @@ _ONE_AT_A_TIME = Family(decodes_batches=False)
 _KEYWORD_SPOTTER = Family(
     accepts_empty_targets=True, cannot_transcribe="a keyword spotter detects keywords, and does not transcribe"
 )
+_WRAPPER_WITH_CODE = replace(_without_loss("a wrapper for decoding"), runs_folders_code=True)
 _HOTWORD_KEYS = ("hotword_pad", "hotword_lengths")
+_LLM_ON_PROMPTS = Family(dataset="AudioLLMVicunaDataset", decodes_batches=False, takes_prompt=True)
 _LLM_ON_CHATS = Family(
     dataset="OpenAIDataset",
     dataset_settings="dataset_conf.index_ds=OpenAIIndexDSJsonl, on chat manifests",
@@ -75,11 +80,12 @@ _FAMILIES = {
         dataset_settings="dataset_conf.index_ds=FunASR, on chat manifests",
         batch_keys=("speech", "input_ids", "labels_ids", "fbank_beg", "fake_token_len"),
         reads_llm_weights=False,
+        wraps_audio_in_chat=True,
         rate_option="audio_fs",
     ),
-    "LLMASR": Family(dataset="AudioLLMVicunaDataset", decodes_batches=False),
-    "LLMASRNAR": Family(dataset="AudioLLMDataset", decodes_batches=False),
-    "LLMASRNARPrompt": Family(dataset="AudioLLMNARDataset", batch_keys=("prompt_bos_length",), decodes_batches=False),
+    "LLMASR": _LLM_ON_PROMPTS,
+    "LLMASRNAR": replace(_LLM_ON_PROMPTS, dataset="AudioLLMDataset"),
+    "LLMASRNARPrompt": replace(_LLM_ON_PROMPTS, dataset="AudioLLMNARDataset", batch_keys=("prompt_bos_length",)),
     "LLMASR2": _LLM_ON_CHATS,
     "LLMASR4": replace(_LLM_ON_CHATS, dataset="OpenAIDatasetMultiTurn", batch_keys=("fake_token_len",)),
     "FsmnVADStreaming": _without_loss("a voice activity detector"),
@@ -89,11 +95,11 @@ _FAMILIES = {
     "Emotion2vec": _without_loss("an emotion model"),
     "FsmnKWSConvert": _without_loss("a converter of weights"),
     "FsmnKWSMTConvert": _without_loss("a converter of weights"),
-    "GLMASR": _without_loss("a wrapper for decoding"),
-    "MossTranscribeDiarize": _without_loss("a wrapper for decoding"),
+    "GLMASR": _WRAPPER_WITH_CODE,
+    "MossTranscribeDiarize": _WRAPPER_WITH_CODE,
     "Qwen3ASR": _without_loss("a wrapper for decoding"),
-    "QwenAudioWarp": _without_loss("a wrapper for decoding"),
-    "QwenAudioChatWarp": _without_loss("a wrapper for decoding"),
+    "QwenAudioWarp": _WRAPPER_WITH_CODE,
+    "QwenAudioChatWarp": _WRAPPER_WITH_CODE,
     "WhisperWarp": Family(
         cannot_train="FunASR's Whisper class does not return (loss, stats, weight). Whisper is tuned from Hugging "
         "Face's format, as with ++model=Whisper-large-v3"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from funasr.auto import auto_model
 from funasr.models.paraformer import cif_predictor
 from funasr.utils import fbank, version_checker
 from funasr.utils.load_utils import load_audio_text_image_video
@@ -38,6 +39,11 @@ def replace_audio_loader(dataset_class: type, loader: Callable[..., Any]) -> Non
 
 def wrap_fbank(patches: Patches, wrapper: Callable[..., Any]) -> None:
     patches.wrap(fbank, "fbank", wrapper)
+
+
+def wrap_download(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    """Route the call with which `AutoModel` fetches and reads a model's folder through `wrapper`."""
+    patches.wrap(auto_model, "download_model", wrapper)
 
 
 def wrap_cif(wrapper: Callable[..., Any]) -> None:

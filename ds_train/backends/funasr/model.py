@@ -11,7 +11,7 @@ from funasr import AutoModel
 from funasr.models.lora.utils import mark_only_lora_as_trainable
 from torch import nn
 
-from ds_train.backends.funasr import cif, opened_files, registry, whole_words
+from ds_train.backends.funasr import cif, opened_files, registry, trust, whole_words
 from ds_train.backends.funasr.families import Family, family_of
 from ds_train.backends.funasr.frontend import use_our_filterbank
 from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
@@ -76,7 +76,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     try:
         with quietly(), tempfile.TemporaryDirectory() as scratch:
             tokenizer_files.repair_arguments(arguments, Path(scratch))
-            with opened_files.noting():
+            with opened_files.noting(), trust.guarding_nested_models():
                 model, options = AutoModel.build_model(**arguments)
     except FileNotFoundError as error:
         raise UserError(f"the recipe names a file that is not found: {error.filename or error}") from error

@@ -1,27 +1,31 @@
 """Reads the model folder that `model` names, downloading it if need be, and lays a recipe over its own."""
 
 import copy
-import io
+import json
 from collections.abc import Mapping
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from funasr.download.download_model_from_hub import download_model
 
 from ds_train import distributed
-from ds_train.backends.funasr import registry
+from ds_train.backends.funasr import hubs, registry, trust
 from ds_train.backends.funasr.needed_files import needed_paths
 from ds_train.backends.funasr.own_code import OwnCode
-from ds_train.checkpoint.folder import NEWEST, RunFolder
+from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
-from ds_train.config.inheriting import laid_over, without_keys
+from ds_train.config.inheriting import inheritable, laid_over, without_keys, without_settings
 from ds_train.config.recipe import Recipe
+from ds_train.config.settings import DEFAULT_OUTPUT_DIR
 from ds_train.errors import UserError, one_line
-from ds_train.log import announce
-from ds_train.text import refuse_stream
+from ds_train.text import read_text, refuse_stream
 
-DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
+CONFIGURATION = "configuration.json"
+TAUGHT = "taught_decoding"  # in configuration.json: the decoding settings that follow from the training data
+
+_DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
 
 # These describe one run, and would mislead whatever loads or tunes its model.
 _KEYS_OF_ONE_RUN = """
@@ -33,10 +37,18 @@ _DATA_KEYS_OF_ONE_RUN = ("noise", "reverb", "new_tokens")
 # A folder records these, but a run that starts from it does not inherit them.
 _TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "compile", "profile")
 _LIMITS_OF_ONE_RUN = ("max_steps", "max_hours", "max_forgetting")
+# These describe the corpus, the account or the machines that a model was trained with, or the model before it.
+_OF_ONE_TRAINING = """
+    model_revision dataset_conf.data_split_num dataset_conf.remeasure dataset_conf.max_bad_fraction
+    train_conf.wandb_project train_conf.wandb_team train_conf.wandb_exp_name train_conf.wandb_token
+    train_conf.timeout train_conf.tensorboard_all_ranks
+""".split()
+# These describe its corpus too. Decoding with the model takes them, but a run that starts from it has its own corpus.
+_OF_ONE_CORPUS = ("language", "use_itn", "text_norm", "chat_prompt", "dataset_conf.columns")
 
 
 def resolve_recipe(recipe: Recipe) -> Recipe:
-    """Collective."""
+    """Collective. Lay the recipe over that of the folder or the hub's model that it names, if it names one."""
     if not isinstance(recipe.get("model"), str):
         raise UserError("no model is given. Pass --config-path and --config-name, or ++model=<folder or hub name>.")
     for _, path in needed_paths(recipe, OwnCode()):
@@ -45,6 +57,13 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
         return {"model_conf": {}} | recipe
 
     base = read_folder(find(recipe))
+    resumed = _recipe_of_resumed_run(recipe)
+    if not recipe.get("trust_remote_code"):
+        if "trust_remote_code" not in recipe and not resumed:
+            trust.refuse_own_code(base, f"{trust.SETTING}. With ++trust_remote_code=false, FunASR's classes are used")
+        trust.refuse_hidden_code(base, trust.SETTING)
+    base = inheritable(base, [*_OF_ONE_TRAINING, *_OF_ONE_CORPUS], resumed)
+
     overrides = without_keys(recipe, ["model"])
     base_tokenizer = base.get("tokenizer_conf")
     uses_folders_weights = "init_param" not in overrides
@@ -60,7 +79,7 @@ def find(recipe: Recipe) -> Path:
 
 def read_folder(folder: Path) -> Recipe:
     """A folder's recipe, with the folder's own weights and assets."""
-    if not any((folder / name).is_file() for name in ("config.yaml", "configuration.json")):
+    if not any((folder / name).is_file() for name in (RECIPE, CONFIGURATION)):
         raise UserError(
             f"{folder} is not a model folder: it has neither config.yaml nor configuration.json, "
             "nor a Whisper's config.json"
@@ -72,12 +91,18 @@ def read_folder(folder: Path) -> Recipe:
     except Exception as error:
         raise UserError(f"cannot read the model folder {folder}: {one_line(error)}") from error
 
-    recipe: Recipe = {"model_conf": {}} | without_keys(without_run_settings(loaded), [*DATA_KEYS, "optim_groups"])
+    recipe: Recipe = {"model_conf": {}} | without_keys(without_run_settings(loaded), [*_DATA_KEYS, "optim_groups"])
     not_inherited = [*_TRAIN_KEYS_OF_ONE_MACHINE, *_LIMITS_OF_ONE_RUN]
     recipe["train_conf"] = without_keys(recipe.get("train_conf") or {}, not_inherited)
     recipe["init_param"] = str(_own_weights(folder, Path(loaded.get("init_param") or "")))
     recipe["model_path"] = str(folder)
-    return recipe
+    return recipe | _taught_decoding(folder)
+
+
+def for_publishing(recipe: Mapping[str, Any]) -> Recipe:
+    """Return a deep copy of the recipe without what describes one run, its data and its account."""
+    train_keys = [f"train_conf.{key}" for key in (*_TRAIN_KEYS_OF_ONE_MACHINE, *_LIMITS_OF_ONE_RUN)]
+    return without_settings(without_run_settings(recipe), [*_DATA_KEYS, *_OF_ONE_TRAINING, *train_keys])
 
 
 def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
@@ -88,6 +113,28 @@ def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
     if isinstance(kept.get("dataset_conf"), dict):
         kept["dataset_conf"] = without_keys(kept["dataset_conf"], _DATA_KEYS_OF_ONE_RUN)
     return kept
+
+
+def _taught_decoding(folder: Path) -> Recipe:
+    if not (folder / CONFIGURATION).is_file():
+        return {}
+    taught = json.loads(read_text(folder / CONFIGURATION)).get(TAUGHT, {})
+    return {key: value for key, value in taught.items() if key in _OF_ONE_CORPUS}
+
+
+def _recipe_of_resumed_run(recipe: Recipe) -> Recipe:
+    """Return the config.yaml of the run, ours or FunASR's, that this one carries on. It is empty for a new run."""
+    folders = [Path(recipe.get("output_dir") or DEFAULT_OUTPUT_DIR)]
+    resume = (recipe.get("train_conf") or {}).get("resume")
+    if isinstance(resume, str):
+        named = Path(resume).expanduser()
+        folders.append(named if (named / RECIPE).is_file() else named.parent)
+    for folder in folders:
+        with suppress(UserError, yaml.YAMLError):  # start-up reports a damaged folder later
+            stored = yaml.safe_load(read_text(folder / RECIPE))
+            if isinstance(stored, dict) and any(folder.glob(f"{NEWEST}*")):
+                return stored
+    return {}
 
 
 def _names_a_class(recipe: Recipe) -> bool:
@@ -105,7 +152,7 @@ def _names_a_class(recipe: Recipe) -> bool:
 
 def _own_weights(folder: Path, listed: Path) -> Path:
     """FunASR's own output folders list the init_param that they were tuned from, which lies elsewhere."""
-    if listed.is_file() and listed.resolve().is_relative_to(folder.resolve()):
+    if listed.is_file() and listed.parent.resolve().is_relative_to(folder.resolve()):  # the file may be a link
         return listed
     return folder / NEWEST
 
@@ -117,16 +164,4 @@ def _find_or_download(recipe: Recipe) -> Path:
         return folder
     if name.startswith((".", "/", "~")):
         raise UserError(f"model folder not found: {name}")
-    return _download(recipe)
-
-
-def _download(recipe: Recipe) -> Path:
-    announce(f"fetching {recipe['model']}")
-    options = {key: recipe[key] for key in ("model", "hub", "model_revision") if key in recipe}
-    with redirect_stdout(io.StringIO()) as printed:  # FunASR prints a failure, and carries on
-        downloaded = download_model(**options, is_training=True, check_latest=False)
-    folder = Path(downloaded.get("model_path", ""))
-    if not folder.name or not folder.is_dir():
-        cause = " ".join(printed.getvalue().split())[-300:]
-        raise UserError(f"model={recipe['model']} is not a model class, a folder or a model on the hub. {cause}")
-    return folder
+    return hubs.fetch(recipe)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ds_train.backends.funasr.own_code import OwnCode
+from ds_train.backends.funasr.own_code import OwnCode, code_file
 from ds_train.config.recipe import Recipe
 
 KeyPath = tuple[str | int, ...]  # leads to a value in the recipe, such as ("tokenizer_conf", "token_list")
@@ -41,7 +41,7 @@ def needed_paths(recipe: Recipe, own_code: OwnCode) -> Iterator[tuple[KeyPath, P
         if not (path.name and exists) or keys[0] in _NEVER_COPIED:
             continue
         if _is_needed_by_funasr(keys, path) or _is_needed_by_own_code(keys, path, own_code):
-            yield keys, path.resolve()
+            yield keys, code_file(path) if name_of(keys) == "remote_code" else _absolute(path)
 
 
 def files_in(folder: Path, keys: KeyPath, own_code: OwnCode, *, with_weights: bool) -> list[Path]:
@@ -82,6 +82,13 @@ def name_of(keys: KeyPath) -> str:
 
 def is_read_by_funasr(keys: KeyPath) -> bool:
     return name_of(keys) in (*_FILE_KEYS, *_FOLDER_KEYS)
+
+
+def _absolute(path: Path) -> Path:
+    """A file keeps its own name, since in a hub's cache it is a link to a blob that has none."""
+    if path.is_dir():
+        return path.resolve()
+    return path.parent.resolve() / path.name
 
 
 def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:

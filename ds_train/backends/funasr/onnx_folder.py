@@ -11,7 +11,7 @@ from funasr.frontends.wav_frontend import WavFrontend
 from funasr.register import tables
 
 from ds_train.backends.base import Exported
-from ds_train.backends.funasr import piece_files, registry
+from ds_train.backends.funasr import decoding_options, examples, piece_files, registry
 from ds_train.backends.funasr.model import ModelParts, build_parts
 from ds_train.checkpoint.folder import RECIPE, write_assets
 from ds_train.checkpoint.weights import Weights, require_fit
@@ -57,9 +57,11 @@ def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
     announce("comparing onnxruntime with torch")
     onnx_graph.require_same_outputs(parts, folder)
 
-    name = recipe["model"]
+    options = decoding_options.defaults(recipe, parts.family)
+    if options.get("language") not in getattr(parts.model, "lid_dict", ()):  # torch takes it for `auto`
+        options.pop("language", None)
     return Exported(
-        how_to_load=f'from funasr_onnx import {name}\n\nmodel = {name}(".")\nprint(model("speech.wav"))',
+        how_to_load=examples.for_onnx(recipe["model"], options),
         checks=["onnxruntime agrees with torch, at other lengths and batch sizes than were traced"],
     )
 

@@ -17,6 +17,8 @@ class OwnCode:
 
     files: dict[str, Path] = field(default_factory=dict)  # by their names relative to the code's folder
     setting_names: set[str] = field(default_factory=set)  # its classes' arguments, attributes and strings
+    mentioned_names: set[str] = field(default_factory=set)  # the same, also outside its classes
+    passes_options_on: bool = False  # whether it uses a mapping whole, so that it may read keys that it never names
     opened: set[Path] = field(default_factory=set)
 
     @classmethod
@@ -33,6 +35,8 @@ class OwnCode:
             for file in (module, *code.data_files(nodes, module)):
                 code.files[str(file.relative_to(root))] = file
             code.setting_names.update(_names_in_classes(nodes))
+            code.mentioned_names.update(_names_in(nodes))
+            code.passes_options_on |= any(map(_uses_a_mapping_whole, nodes))
             waiting += _imported_files(nodes, module, root)
         return code
 
@@ -46,6 +50,17 @@ class OwnCode:
         """Those that it names and has opened, as with `Path(__file__).parent / "table.json"`."""
         names = {Path(text).name for text in _strings_in(nodes)}
         return sorted(file for file in self.opened_in(module.parent) if file.name in names)
+
+
+def code_file(path: Path) -> Path:
+    """Return the absolute path under which a file of code is imported, and beside which its imports are looked for.
+
+    A link is followed only to another module. In a hub's cache it leads to a blob, which has no name and no siblings.
+    """
+    target = path.resolve()
+    if target.suffix == ".py" and target.stem.isidentifier():
+        return target
+    return path.parent.resolve() / path.name
 
 
 def _nodes_run_on_import(file: Path) -> list[ast.AST]:
@@ -68,9 +83,24 @@ def _strings_in(nodes: list[ast.AST]) -> set[str]:
 
 def _names_in_classes(nodes: list[ast.AST]) -> set[str]:
     inside = [each for node in nodes if isinstance(node, ast.ClassDef) for each in ast.walk(node)]
-    arguments = {node.arg for node in inside if isinstance(node, ast.arg)}
-    attributes = {node.attr for node in inside if isinstance(node, ast.Attribute)}
-    return arguments | attributes | _strings_in(inside)
+    return _names_in(inside)
+
+
+def _names_in(nodes: list[ast.AST]) -> set[str]:
+    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return arguments | attributes | _strings_in(nodes)
+
+
+def _uses_a_mapping_whole(node: ast.AST) -> bool:
+    """Tell whether the node walks over a mapping, or unpacks one into anything but a parent class's method."""
+    if not isinstance(node, ast.Call):
+        return False
+    callee = ast.unparse(node.func)
+    if callee.endswith((".items", ".keys", ".values")):
+        return True
+    is_parents = callee.startswith("super(") or callee.endswith(".__init__")
+    return not is_parents and any(keyword.arg is None for keyword in node.keywords)
 
 
 def _imported_files(nodes: list[ast.AST], importer: Path, root: Path) -> Iterator[Path]:

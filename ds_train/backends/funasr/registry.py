@@ -13,7 +13,7 @@ from funasr.register import tables
 from funasr.schedulers import scheduler_classes
 
 from ds_train.backends.funasr import opened_files
-from ds_train.backends.funasr.own_code import OwnCode
+from ds_train.backends.funasr.own_code import OwnCode, code_file
 from ds_train.config.settings import Settings
 from ds_train.engine.named import named_optimization
 from ds_train.engine.optimizers import Optimization
@@ -77,14 +77,23 @@ def optimization(settings: Settings) -> Optimization:
 
 def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
     """Returns the file. Stock recipes trust code without having any, so only a file that was named must exist."""
-    name = str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
-    model_folder = Path(recipe.get("model_path") or ".")
-    for path in (Path(name), model_folder / name):
-        if path.is_file():
-            return _import_unless_it_lacks_lora(path.resolve(), recipe)
+    path = find_remote_code(recipe)
+    if path:
+        return _import_unless_it_lacks_lora(path, recipe)
     if "remote_code" in recipe:
-        raise UserError(f"remote_code not found: {name}")
+        raise UserError(f"remote_code not found: {_name_of_remote_code(recipe)}")
     return None
+
+
+def find_remote_code(recipe: Mapping[str, Any]) -> Path | None:
+    """Return the recipe's file of code, from the current folder or else from the model's, without importing it."""
+    name = _name_of_remote_code(recipe)
+    model_folder = Path(recipe.get("model_path") or ".")
+    return next((code_file(path) for path in (Path(name), model_folder / name) if path.is_file()), None)
+
+
+def _name_of_remote_code(recipe: Mapping[str, Any]) -> str:
+    return str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
 
 
 def _import_unless_it_lacks_lora(path: Path, recipe: Mapping[str, Any]) -> Path | None:
@@ -127,6 +136,8 @@ def _import_file(path: Path) -> None:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
+    # The code may lie in an export or a hub's cache, and may import its siblings at any later time.
+    sys.dont_write_bytecode = True
     sys.path.append(str(path.parent))  # for the modules beside it
     sys.modules.setdefault(path.stem, module)
     opened_files.start_watching()

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class TokenList:
     def read(cls, path: Path) -> "TokenList":
         """As in FunASR, a blank line is a token, or every later id would be another."""
         text = _decode(path)
-        if path.suffix == ".json" or (path.suffix != ".txt" and _START_OF_A_JSON_LIST.match(text)):
+        if _holds_json(path, text):
             return cls(path, _from_json(text, path), is_json=True)
         lines = [line.rstrip() for line in io.StringIO(text, newline=None)]
         return cls(path, _from_pairs(lines) or lines, is_json=False)
@@ -80,6 +81,13 @@ class TokenList:
         return UserError(f"{second} is blank, and so is {first}. FunASR counts each as a token. Delete them.")
 
 
+def is_json_list(path: Path) -> bool:
+    """Tell whether a token list is JSON, whatever its name says."""
+    with suppress(UserError):  # a user's own tokenizer may have any format
+        return _holds_json(path, _decode(path))
+    return path.suffix == ".json"
+
+
 def repaired_seg_dict(path: Path) -> str | None:
     """The text that FunASR should be given, or None if the file will do. A blank line would stop it."""
     text = _decode(path)
@@ -102,6 +110,20 @@ def _decode(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: the encoding is not UTF-8. Save the file as UTF-8.") from error
+
+
+def _holds_json(path: Path, text: str) -> bool:
+    """A .txt file counts only if all of it is JSON, since its first token may well start with a bracket."""
+    if path.suffix == ".json":
+        return True
+    if not _START_OF_A_JSON_LIST.match(text):
+        return False
+    if path.suffix == ".txt":
+        try:
+            json.loads(text)
+        except json.JSONDecodeError:
+            return False
+    return True
 
 
 def _from_json(text: str, path: Path) -> list[str]:

@@ -59,6 +59,7 @@ class TokenizerFiles:
         for name, source in assets.items():
             if not isinstance(source, Path):
                 continue
+            source = source.resolve()
             if source in self._repaired_lists:
                 repaired[name] = self._repaired_lists[source].as_text(Path(name).suffix)
             elif source in self._repaired_seg_dicts:

@@ -1,5 +1,6 @@
 """Decodes with the model's own `inference`, as stock FunASR does."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -7,26 +8,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from ds_train.backends.funasr import audio, chats, internals, registry
-from ds_train.backends.funasr.chat_index import LLM_ASR_RULES
+from ds_train.backends.funasr import audio, chats, decoding_options, internals, registry
 from ds_train.backends.funasr.datasets import FunasrDataset
+from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT, ChatPrompt, Options
 from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
+from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import evenly_spaced
 from ds_train.errors import UserError
 from ds_train.log import quietly, warn_once
 from ds_train.model import hollow
+from ds_train.patching import Patches
 from ds_train.speech.clips import BadUtterance
 
 _CHAT_ROLES = ("system", "user", "assistant")
+_LINES_DESCRIBED = 2000
 
 
 class FunasrTranscriber:
     """A `Transcriber` for any FunASR model that has `inference`."""
 
-    def __init__(self, parts: ModelParts, device: torch.device, batch_size: int) -> None:
+    def __init__(self, parts: ModelParts, device: torch.device, batch_size: int, taught: Options) -> None:
+        """`taught` has the settings that follow from the training data, unless the recipe has them already."""
         _require_transcription(parts)
-        _warn_of_unknown_language(parts)
+        self._usual = decoding_options.defaults(parts.options | taught, parts.family)
+        _warn_of_unknown_language(parts, self._usual)
         self.device = device
         self.batch_size = batch_size if _decodes_batches(parts) else 1
         self._model: Any = parts.model
@@ -38,10 +45,13 @@ class FunasrTranscriber:
         self.rate: int = parts.frontend.fs
         self._options = {
             **{key: value for key, value in parts.options.items() if key != "model"},
-            **self._family.decode_options,
             "device": str(device),
             self._family.rate_option: self.rate,
         }
+        self._options |= taught
+        self._recipes_options = parts.options
+        if self._family.has_tags:
+            self._options.pop("text_norm", None)  # it would override each line's `use_itn`
 
     def load(self, weights: Iterable[tuple[str, Any]]) -> None:
         model = self._model
@@ -54,53 +64,93 @@ class FunasrTranscriber:
     def unload(self) -> None:
         hollow.hollow_out(self._model)
 
-    def decoding_choices(self, corpus: Corpus) -> str:
-        return ""
+    def decoding_choices(self, corpus: Corpus[FunasrDataset]) -> str:
+        ids = corpus.usable_ids()
+        choices = set()
+        for item_id in ids[evenly_spaced(len(ids), _LINES_DESCRIBED)]:
+            with suppress(BadUtterance):
+                choices.update(self._choices_beyond_the_recipe(*corpus.find(item_id)))
+        return ", ".join(sorted(choices))
 
     def transcribe(self, corpus: Corpus[FunasrDataset], ids: Sequence[int]) -> dict[int, str]:
-        inputs = {}
+        # One call of `inference` takes one set of options, so lines with other tags go into calls of their own.
+        calls: dict[str, tuple[Options, dict[int, Any]]] = {}
         for item_id in ids:
             dataset, row = corpus.find(item_id)
             with suppress(BadUtterance):
                 dataset.require_audio(row)
-                inputs[item_id] = self._read_input(dataset.entry(row))
-        return self._transcribe(inputs)
+                options = decoding_options.for_line(dataset, row, self._family, self._usual)
+                one_input = self._read_input(dataset.entry(row), options)
+                _, inputs = calls.setdefault(repr(options), (options, {}))
+                inputs[item_id] = one_input
+        texts: dict[int, str] = {}
+        for options, inputs in calls.values():
+            texts |= self._transcribe(inputs, options)
+        return {item_id: texts[item_id] for item_id in ids if item_id in texts}
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
         if not self._family.decodes_chats:
-            return list(self._transcribe(dict(enumerate(map(torch.from_numpy, clips)))).values())
+            return list(self._transcribe(dict(enumerate(map(torch.from_numpy, clips))), self._usual).values())
+        prompt = _chat_prompt(self._usual) or decoding_options.stock_prompt(self._family)
         texts: list[str] = []
         for samples in clips:
             with audio.in_memory(samples) as path:
-                texts += self._transcribe({0: LLM_ASR_RULES.one_turn(path, answer="null")}).values()
+                texts += self._transcribe({0: prompt.messages(path)}, self._usual).values()
         return texts
 
-    def _transcribe(self, inputs: Mapping[int, Any]) -> dict[int, str]:
+    def _choices_beyond_the_recipe(self, dataset: FunasrDataset, row: int) -> list[str]:
+        """List how a line is decoded otherwise than FunASR would, given the recipe and nothing else."""
+        options = decoding_options.for_line(dataset, row, self._family, self._usual)
+        recipe = self._recipes_options
+        choices = []
+        if self._family.has_tags:
+            known = getattr(self._model, "lid_dict", {})
+            ours, theirs = (name if name in known else AUTO for name in (options["language"], recipe.get("language")))
+            if ours != theirs:
+                choices.append(f"language={ours}")
+            text_norm = "withitn" if options["use_itn"] else "woitn"
+            if text_norm != (recipe.get("text_norm") or ("withitn" if recipe.get("use_itn") else "woitn")):
+                choices.append(f"text_norm={text_norm}")
+        if "itn" in options and options["itn"] != recipe.get("itn", True):
+            choices.append(f"itn={options['itn']}")
+        if self._family.takes_prompt and options.get("prompt") != recipe.get("prompt"):
+            choices.append("prompt=dataset_conf.prompt")
+        if CHAT_PROMPT in options:
+            if decoding_options.prompt_of(dataset, row) is None:
+                choices.append(f"prompt={hashlib.sha256(ascii(options[CHAT_PROMPT]).encode()).hexdigest()[:8]}")
+            elif not self._family.decodes_chats:
+                choices.append("prompt=the line's")
+        return choices
+
+    def _transcribe(self, inputs: Mapping[int, Any], options: Options) -> dict[int, str]:
         if not inputs:
             return {}
         if self._has_stock_inference or self.batch_size == 1:
-            texts = self._infer(inputs, self.batch_size)
+            texts = self._infer(inputs, options, self.batch_size)
         else:
-            texts = self._infer_together_or_alone(inputs)
+            texts = self._infer_together_or_alone(inputs, options)
         return {item_id: texts.get(str(item_id), "") for item_id in inputs}
 
-    def _infer_together_or_alone(self, inputs: Mapping[int, Any]) -> dict[str, str]:
+    def _infer_together_or_alone(self, inputs: Mapping[int, Any], options: Options) -> dict[str, str]:
         """A user's `inference` that takes one utterance fails on a batch, or answers only for the first."""
         with suppress(Exception):  # any other fault comes up again below
-            texts = self._infer(inputs, self.batch_size)
+            texts = self._infer(inputs, options, self.batch_size)
             if len(texts) == len(inputs):
                 return texts
         texts = {}
         for item_id, one_input in inputs.items():
-            texts |= self._infer({item_id: one_input}, batch_size=1)
+            texts |= self._infer({item_id: one_input}, options, batch_size=1)
         return texts
 
-    def _infer(self, inputs: Mapping[int, Any], batch_size: int) -> dict[str, str]:
-        """The text for each key that the model answers for."""
+    def _infer(self, inputs: Mapping[int, Any], options: Options, batch_size: int) -> dict[str, str]:
+        """Return the text for each key that the model answers for."""
         keys = [str(item_id) for item_id in inputs]
-        options = self._options | {"batch_size": batch_size}
-        with torch.no_grad(), quietly():
-            returned = self._model.inference(data_in=list(inputs.values()), key=keys, cache={}, **options)
+        prompt = _chat_prompt(options)
+        arguments = without_keys(self._options | options, [CHAT_PROMPT]) | {"batch_size": batch_size}
+        with torch.no_grad(), quietly(), Patches() as patches:
+            if prompt and hasattr(self._model, "generate_chatml"):
+                patches.replace(self._model, "generate_chatml", lambda _, samples: prompt.messages(samples))
+            returned = self._model.inference(data_in=list(inputs.values()), key=keys, cache={}, **arguments)
         texts: dict[str, str] = {}
         if returned:  # Paraformer returns [] when no token fires
             for result in returned[0]:
@@ -112,15 +162,23 @@ class FunasrTranscriber:
             return self._tokenizer.decode(result["token_int"])
         return result.get("text", "")
 
-    def _read_input(self, entry: Mapping[str, Any]) -> Any:
+    def _read_input(self, entry: Mapping[str, Any], options: Options) -> Any:
         samples = audio.load(audio_of(entry), self.rate)  # for a chat too, to find out whether it can be read
         if not self._family.decodes_chats:
             return samples
+        turns = len(chats.turns_until_last_audio(entry))
+        prompt = _chat_prompt(options)
+        if prompt and turns == 1:  # the chat's own, or for a line that is no chat the one that was taught
+            return prompt.messages(audio_of(entry))
         messages = []
         for turn in zip(*(entry[role] for role in _CHAT_ROLES), strict=False):
             messages += [{"role": role, "content": text} for role, text in zip(_CHAT_ROLES, turn, strict=True)]
         # The model answers the last turn, which has to be the one that is scored.
-        return messages[: len(_CHAT_ROLES) * len(chats.turns_until_last_audio(entry))]
+        return messages[: len(_CHAT_ROLES) * turns]
+
+
+def _chat_prompt(options: Options) -> ChatPrompt | None:
+    return ChatPrompt(**options[CHAT_PROMPT]) if CHAT_PROMPT in options else None
 
 
 def _require_transcription(parts: ModelParts) -> None:
@@ -137,10 +195,10 @@ def _require_transcription(parts: ModelParts) -> None:
         raise UserError(f"{name} has no error rate or transcripts: {reason}. {advice}")
 
 
-def _warn_of_unknown_language(parts: ModelParts) -> None:
+def _warn_of_unknown_language(parts: ModelParts, options: Options) -> None:
     """SenseVoice takes any such for `auto`, without a word."""
     known = getattr(parts.model, "lid_dict", None)
-    language = parts.options.get("language")
+    language = options.get("language")
     if known and language and language not in known:
         warn_once(f"the model does not know the language {language}, and will guess. It knows {', '.join(known)}.")
 

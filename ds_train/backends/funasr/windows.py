@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from ds_train.backends.funasr.assets import CONFIGURATION
+from ds_train.backends.funasr.model_folder import CONFIGURATION
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.text import read_text

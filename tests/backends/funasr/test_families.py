@@ -11,6 +11,7 @@ import torch
 
 from ds_train.speech.error_rates import words
 from tests.support import toy
+from tests.support.family_assets import stock_chat_decode
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
     LEARNS,
@@ -98,10 +99,10 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     moved = shutil.move(output, tmp_path / "moved")
     lines = json_lines(families / "val.jsonl")
     sources, size = [line["source"] for line in lines], 1 if "stream" in name or "llm" in name or not transcribes else 4
-    if name == "llm_asr2":
+    if name == "llm_asr2" or "nano" in name:
         sources = [line["messages"] for line in json_lines(families / "val_chat.jsonl")]
     options = decoding_options(name) | {"model": str(moved), "output_dir": str(tmp_path / "decoded")}
-    texts, loaded = run(stock_decode, sources, size, **options).value
+    texts, loaded = run(stock_chat_decode if "nano" in name else stock_decode, sources, size, **options).value
     saved = weights(tmp_path / "moved/model.pt")
     assert_close({key: loaded[key] for key in saved}, saved)
     assert len(texts) == 11

@@ -304,7 +304,7 @@ def test_a_users_own_model_and_sampler(tmp_path, corpus):
         (3, 7, 7),
         (6, 7, 7),
     ]
-    cli("export", tmp_path / "out", tmp_path / "export").ok()
+    cli("export", tmp_path / "out", tmp_path / "export", "--trust-remote-code").ok()
     assert (tmp_path / "export/mine.py").read_text() == OWN_CLASSES
 
 

@@ -6,9 +6,10 @@ import shutil
 import pytest
 import torch
 
+from tests.support.family_assets import stock_chat_decode
 from tests.support.marks import matrix
 from tests.support.processes import cli, run
-from tests.support.runs import assert_close, json_lines, recipe, stock_decode, weights
+from tests.support.runs import assert_close, json_lines, recipe, weights
 
 PRIVATE = "a private line"
 CHATS = {"name": "fun_asr_nano", "train": "val_chat.jsonl", "val": "val_chat.jsonl"}
@@ -149,7 +150,7 @@ def test_nanos_scripts_train_export_and_evaluate_with_code_that_has_imports(tmp_
     assert not holds(tmp_path / "out", PRIVATE)
     shutil.rmtree(work)
 
-    cli("export", tmp_path / "out", tmp_path / "export").ok()
+    cli("export", tmp_path / "out", tmp_path / "export", "--trust-remote-code").ok()
     assert names_in(tmp_path / "export") == names_in(released) | OWN_CODE.keys() | {"terms.txt", "lexicon/words.txt"}
     assert_close(tmp_path / "export/model.pt", tmp_path / "out/model.pt.avg10")
     before = weights(released / "model.pt")
@@ -163,6 +164,6 @@ def test_nanos_scripts_train_export_and_evaluate_with_code_that_has_imports(tmp_
     heard = tmp_path / "heard.jsonl"
     flags = ("--trust-remote-code", "--json", "--batch-size", 1, "--hypotheses", heard)
     assert json.loads(cli("evaluate", moved, chats, *flags).ok().output.splitlines()[-1])["utterances"] == 11
-    sources = [line["source"] for line in json_lines(families / "val.jsonl")]
-    texts, _ = run(stock_decode, sources, model=str(moved), trust_remote_code=True).value
+    messages = [line["messages"] for line in json_lines(chats)]
+    texts, _ = run(stock_chat_decode, messages, model=str(moved), trust_remote_code=True).value
     assert [row["hypothesis"] for row in json_lines(heard)] == texts
