@@ -25,19 +25,23 @@ from ds_train.config.settings import DataSettings, Settings, TrainSettings
 _TOP_LEVEL_KEYS = "model model_conf tokenizer tokenizer_conf token_lists seg_dicts frontend frontend_conf hub".split()
 # FunASR reads these too, but they would make it decode otherwise than it was scored.
 _NEVER_AT_TOP_LEVEL = ("fp16", "bf16", "batch_size", "fs", "data_type", "text_norm")
-_KEYS_OF_OTHER_LIBRARIES = ("optim_conf", "scheduler_conf", "lora_conf")  # those refuse what they do not know
+# Any other section is judged only if a registered class goes with it, as `encoder` does with `encoder_conf`.
+_SECTIONS_WITHOUT_A_CLASS = ("train_conf", "dataset_conf", "llm_conf", "audio_encoder_conf")
 _OUR_KEYS = {
     "": {*Settings.model_fields, *_TOP_LEVEL_KEYS},
     "train_conf": {*TrainSettings.model_fields, "disable_gpu_cache"},
     "dataset_conf": {*DataSettings.model_fields, "dataloader"},
     "tokenizer_conf": {ADDED_WORDS},
 }
-# As in kwargs.get("beam_size"), llm_conf["hub"], kwargs["dataset_conf"].get("do_think") and "ctc_tokenizer" in kwargs.
-_OPTIONS = r"\w*(?:kwargs|conf|config|cfg)"
-_LOOK_UP = re.compile(
-    rf"""\b{_OPTIONS}(?:["']\]|["'], \{{\}}\))?(?:\.get\(|\.pop\(|\[)\s*["'](\w+)(?=["'])"""
-    rf"""|["'](\w+)["'] (?:not )?in {_OPTIONS}\b|\bcfg\.(\w+)\b(?!\()|(?<=_conf["']\])(?:\.get\(|\[)\s*["'](\w+)"""
-)
+_OPTIONS = r"\b\w*(?:args|conf|config|cfg)"
+_KEY = r"""\s*["'](\w+)(?=["'])"""
+_LOOK_UPS = [
+    re.compile(rf"{_OPTIONS}(?:\.get\(|\.pop\(|\[){_KEY}"),  # kwargs.get("beam_size")
+    re.compile(rf"""_conf["'](?:, \{{\}})?[\])](?:\.get\(|\[){_KEY}"""),  # kwargs["dataset_conf"].get("do_think")
+    re.compile(rf"{_KEY}. (?:not )?in {_OPTIONS}\b"),  # "ctc_tokenizer" in kwargs
+    re.compile(r"\b(?:args|cfg)\.(\w+)\b(?!\()"),  # cfg.modalities
+]
+_GIVEN_BY_THE_CALLER = {"path", "key"}  # arguments of datasets and of `inference`, which no recipe sets
 _USUAL_CLASSES = {"dataset": "AudioDataset", "index_ds": "IndexDSJsonl", "batch_sampler": "BatchSampler"}
 
 
@@ -76,10 +80,12 @@ def _pruned(values: Any, section: str, read: set[str], own_code: OwnCode) -> Any
 
 def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) -> bool:
     """Tell whether the key names a section whose readers are all known, and show in their source what they read."""
-    if not key.endswith("_conf") or key in _KEYS_OF_OTHER_LIBRARIES:
+    if not key.endswith("_conf"):
         return False
     name = siblings.get(key.removesuffix("_conf"))
     classes = [each for _, text in needed_files.texts_in(name, ("",)) for each in _classes(text)]
+    if not classes and key not in _SECTIONS_WITHOUT_A_CLASS:
+        return False
     own_classes = [each for each in classes if not registry.is_stock(each)]
     if not all(_source_file(each) in own_code.files.values() for each in own_classes):
         return False  # an installed package has registered it
@@ -107,7 +113,7 @@ def _keys_read_by(registered: Any) -> set[str]:
         module = sys.modules.get(ancestor.__module__)
         if module and module.__name__.partition(".")[0] not in ("torch", "builtins", "abc", "typing"):
             keys |= _keys_read_in(module)
-    return keys
+    return keys - _GIVEN_BY_THE_CALLER
 
 
 @cache
@@ -115,7 +121,8 @@ def _keys_read_in(module: ModuleType) -> set[str]:
     """Return the keys that a module looks up, and the arguments of FunASR's classes that it defines or imports."""
     keys = set()
     with suppress(TypeError, OSError):  # it has no source
-        keys = {key for groups in _LOOK_UP.findall(inspect.getsource(module)) for key in groups if key}
+        source = inspect.getsource(module)
+        keys = {key for look_up in _LOOK_UPS for key in look_up.findall(source)}
     for member in vars(module).values():
         if inspect.isclass(member) and registry.is_stock(member):
             keys |= _arguments_of(member)

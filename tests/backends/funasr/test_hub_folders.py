@@ -7,13 +7,14 @@ import shutil
 import socket
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import yaml
 
 from tests.support.marks import matrix
-from tests.support.processes import cli, run
+from tests.support.processes import cli, command_line, run
 from tests.support.runs import RECIPES, assert_close, json_lines, ledger, recipe, snapshot, stock_decode, weights
 
 TOKENS = ["<blank>", "<s>", "</s>", *"0123456789", "\u3000", "<unk>"]  # a text file would lose the wide space
@@ -109,8 +110,7 @@ def offline():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        once = {"MODELSCOPE_API_MAX_RETRIES": "0", "MODELSCOPE_REPO_TREE_PAGE_MAX_ATTEMPTS": "1"}
-        yield once | {"HF_ENDPOINT": url, "MODELSCOPE_ENDPOINT": url, "no_proxy": "*"}
+        yield {"HF_ENDPOINT": url, "MODELSCOPE_ENDPOINT": url, "no_proxy": "*"}
 
 
 @pytest.fixture(scope="module")
@@ -179,6 +179,7 @@ def only_loopback(event, arguments):
 def find_each(names):
     import huggingface_hub.constants
 
+    from ds_train.backends.funasr import hubs
     from ds_train.backends.funasr.backend import FunasrBackend
     from ds_train.errors import UserError
 
@@ -186,6 +187,7 @@ def find_each(names):
     huggingface_hub.constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"]
     huggingface_hub.constants.ENDPOINT = os.environ["HF_ENDPOINT"]
     sys.addaudithook(only_loopback)
+    hubs.get_or_download_model_dir = mock.Mock(side_effect=ConnectionError)  # ModelScope would retry for 7 s
     found = []
     for name, hub in names:
         try:
@@ -209,12 +211,18 @@ def test_a_cached_model_is_found_without_a_network(tmp_path, released, offline):
     assert "cache" in missing
 
 
+def on_loopback_only(*arguments):
+    sys.addaudithook(only_loopback)
+    command_line(*arguments)
+
+
 @pytest.mark.matrix
 def test_a_run_starts_and_resumes_from_modelscopes_cache(tmp_path, corpus, released, offline):
     shutil.copytree(released, tmp_path / "ms/models/someone--model/snapshots/master")
     env = offline | {"MODELSCOPE_CACHE": str(tmp_path / "ms")}
     for epochs in (1, 2):
-        cli(*tune(corpus, "someone/model", tmp_path / "out", f"++train_conf.max_epoch={epochs}"), env=env).ok()
+        arguments = tune(corpus, "someone/model", tmp_path / "out", f"++train_conf.max_epoch={epochs}")
+        run(on_loopback_only, *arguments, env=env).ok()
     assert_close(tmp_path / "out/model.pt.ep2", torch.load(released / "weights.pb"))
 
 

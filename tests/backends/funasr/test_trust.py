@@ -37,7 +37,7 @@ READ_BY_OWN_CODE = ("++model_conf.word=a", "++suffix=b", "++train_conf.tail=c")
 UNREAD = """
     notes wandb_project train_conf.wandb_team train_conf.wandb_project train_conf.wandb_exp_name train_conf.owner
     model_conf.notes dataset_conf.customer frontend_conf.author tokenizer_conf.description
-    corpus corpus_conf.name experiment.owner
+    path corpus corpus_conf.name experiment.owner
 """.split()
 
 
