@@ -105,6 +105,8 @@ class FunasrModel(SpeechModel):
 class FunasrBackend(Backend):
     """Recipes and model folders in FunASR's format."""
 
+    own_keys = ("use_itn",)
+
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
         recipe = model_folder.resolve_recipe(recipe)
         if not recipe.get("trust_remote_code"):  # a user's code may register another class under the same name

@@ -44,7 +44,7 @@ _OF_ONE_TRAINING = """
     train_conf.timeout train_conf.tensorboard_all_ranks
 """.split()
 # These describe its corpus too. Decoding with the model takes them, but a run that starts from it has its own corpus.
-_OF_ONE_CORPUS = ("language", "use_itn", "text_norm", "chat_prompt", "dataset_conf.columns")
+_OF_ONE_CORPUS = ("language", "use_itn", "itn", "text_norm", "prompt", "chat_prompt", "dataset_conf.columns")
 
 
 def resolve_recipe(recipe: Recipe) -> Recipe:
