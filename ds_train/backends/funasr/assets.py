@@ -24,7 +24,7 @@ from ds_train.log import log
 from ds_train.redaction import redacted, secret_settings
 from ds_train.text import read_text
 
-_PATHS_IN_TRANSFORMERS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
+_PATHS_IN_TRANSFORMERS = ("name_or_path", "tokenizer_file", "special_tokens_map_file")
 _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
 
 
@@ -108,8 +108,9 @@ def _without_origins(file: Path) -> str | Path:
     if file.name in ("config.json", "tokenizer_config.json"):
         with suppress(ValueError, TypeError):
             values = json.loads(read_text(file))
-            if any(key in values for key in _PATHS_IN_TRANSFORMERS):
-                return json.dumps(without_keys(values, _PATHS_IN_TRANSFORMERS), indent=2) + "\n"
+            origins = [key for key in values if key.endswith(_PATHS_IN_TRANSFORMERS)]
+            if origins:
+                return json.dumps(without_keys(values, origins), indent=2) + "\n"
     if file.name == RECIPE and (file.parent / NEWEST).is_file():
         loaded: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
         if registry.is_registered("model", loaded.get("model")):

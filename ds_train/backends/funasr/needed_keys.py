@@ -3,6 +3,7 @@
 FunASR's classes take any key and ignore those that they do not know, so the known ones are found in their source.
 """
 
+import fnmatch
 import inspect
 import re
 import sys
@@ -80,9 +81,10 @@ def _pruned(values: Any, section: str, read: set[str], own_code: OwnCode) -> Any
 
 def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) -> bool:
     """Tell whether the key names a section whose readers are all known, and show in their source what they read."""
-    if not key.endswith("_conf"):
+    component, _, suffix = key.rpartition("_")
+    if suffix != "conf":
         return False
-    name = siblings.get(key.removesuffix("_conf"))
+    name = siblings.get(component)
     classes = [each for _, text in needed_files.texts_in(name, ("",)) for each in _classes(text)]
     if not classes and key not in _SECTIONS_WITHOUT_A_CLASS:
         return False
@@ -95,7 +97,7 @@ def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) 
 
 def _classes(text: str) -> Iterator[Any]:
     """Yield whatever is registered under a name, or under several with commas between them."""
-    for table in (getattr(tables, name) for name in dir(tables) if name.endswith("_classes")):
+    for table in (getattr(tables, name) for name in fnmatch.filter(dir(tables), "*_classes")):
         yield from (table[name] for name in text.split(",") if name in table)
 
 
