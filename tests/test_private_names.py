@@ -50,6 +50,7 @@ IN_MODULES = {
     "deepspeed.runtime.zero.partition_parameters": ["ZeroParamStatus"],
     "deepspeed.runtime.zero.utils": ["ZERO_SUPPORTED_OPTIMIZERS"],
     "deepspeed.utils.tensor_fragment": ["fragment_address"],
+    "funasr.auto.auto_model": ["download_model"],
     "funasr.datasets.audio_datasets.datasets": ["load_audio_text_image_video"],
     "funasr.datasets.audio_datasets.index_ds": ["IndexDSJsonlRankFull"],
     "funasr.models.contextual_paraformer.model": [

@@ -122,6 +122,10 @@ class Backend(ABC):
         """A model folder's weight file, with all the model's tensors."""
         return read_whole_weights(folder, name)
 
+    def library_weights(self, output_dir: Path) -> LibraryWeights | None:
+        """Return `SpeechModel.library_weights` for a run's model, without building it."""
+        return None
+
     @abstractmethod
     def find_model(self, name: str, hub: str | None = None) -> Path:
         """Collective. The folder of a model that a command names, downloaded if need be."""

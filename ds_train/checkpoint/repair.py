@@ -84,9 +84,16 @@ def _lost_assets(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:
             if problem:
                 log.warning(f"{problem}, and is written again")
                 lost[name] = source
+            elif name == "configuration.json" and _is_outdated(path, source, folder.ledger.asset_sizes.get(name)):
+                lost[name] = source
         elif not path.exists():  # the release that began the run did not copy it
             lost[name] = source
     return lost
+
+
+def _is_outdated(path: Path, source: str | Path, written_size: int | None) -> bool:
+    """Tell whether a file that nobody has edited differs from the text that this release would write."""
+    return isinstance(source, str) and path.stat().st_size == written_size and path.read_bytes() != source.encode()
 
 
 def _is_the_start_of(path: Path, source: str | Path) -> str | None:

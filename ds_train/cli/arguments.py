@@ -136,10 +136,25 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     report.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: report.html in the first folder")
 
 
+def _column(text: str) -> tuple[str, str | None]:
+    role, _, name = text.partition("=")
+    if not name:
+        raise argparse.ArgumentTypeError("write ROLE=NAME, as in target=clean or start=null")
+    return role, None if name == "null" else name
+
+
 def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     _add_model_arguments(parser)
     parser.add_argument("manifest", type=Path, metavar="corpus")
     parser.add_argument("--against", metavar="MODEL", help="another model, to say whether this one is better")
+    parser.add_argument(
+        "--column",
+        action="append",
+        type=_column,
+        default=[],
+        metavar="ROLE=NAME",
+        help="sets dataset_conf.columns.ROLE for this corpus, as in target=clean or start=null",
+    )
     parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: a file in ./evaluation/")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -180,10 +179,9 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     backend = named.backend
     recipe = named.recipe
     if trusts_code:
-        sys.dont_write_bytecode = True  # or Python would leave a __pycache__ in the model's folder
         backend.import_remote_code(recipe)
-    elif "remote_code" in recipe:
-        log.warning(f"the model was trained with {recipe['remote_code']}, which only --trust-remote-code imports")
+    else:
+        backend.refuse_untrusted_code(recipe)
     settings = parse_settings(recipe)
     model = backend.build_model(recipe)
 

@@ -243,8 +243,9 @@ class DataSettings(Section):
     index_ds: str = Field(default="IndexDSJsonl", description="The manifest reader.")
     columns: ColumnNames = Field(
         default={},
-        description="A table's columns, where their names are unusual: `{source: ..., target: ...}`. Also `key`, "
-        "`start`, `end` and `language`.",
+        description="The corpus's columns, where their names are unusual: `{source: ..., target: ...}`. Also `key`, "
+        "`start`, `end`, `duration`, `channel` and `language`. `start: null` ignores times, and `channel: null` mixes "
+        "the channels.",
     )
     remeasure: bool = Field(default=False, description="Ignore the lengths in manifests, and measure the audio.")
     noise: NoiseSettings | None = Field(

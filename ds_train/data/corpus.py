@@ -117,6 +117,7 @@ class Corpus(Generic[AnyDataset]):
 
     def filtered_out(self) -> Iterator[LeftOut]:
         for dataset in self.datasets:
+            yield from getattr(dataset, "dropped", tuple)()  # rows of a speech corpus that give no utterance
             for limit in dataset.filters:
                 for row in limit.rows:
                     yield LeftOut(dataset.location(int(row)), limit.reason)

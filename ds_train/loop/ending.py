@@ -1,5 +1,7 @@
 """What follows the last step: any scoring that is outdated, the average, the blend, and the closing summary."""
 
+from functools import partial
+
 from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores
@@ -47,7 +49,7 @@ class Ending:
         """Collective. A signal ends it with `Stopped`."""
         if self._rescorer.is_due():
             self._stop_request.check()
-            self._rescorer.save(self._score)
+            self._rescorer.save(self._score, partial(self._score, are_initial=True))
         if self._saver.needs_average():
             self._stop_request.check()
             announce("averaging the best checkpoints, and scoring the average")
@@ -56,10 +58,11 @@ class Ending:
             self._stop_request.check()
             self._blender.save(self._score)
 
-    def _score(self, weights: Weights) -> Scores:
+    def _score(self, weights: Weights, *, are_initial: bool = False) -> Scores:
         self.has_replaced_weights = True
         self._engine.load_for_validation(weights)
-        return finite_scores({report.set_name: report.stats for report in self._validator.reports(weights)})
+        reports = self._validator.reports(weights, are_initial=are_initial)
+        return finite_scores({report.set_name: report.stats for report in reports})
 
 
 def print_summary(folder: RunFolder, advised: str) -> None:

@@ -36,8 +36,8 @@ class Rescorer:
             return False
         return self._start_is_outdated() or any(self._is_outdated(entry.scores) for entry in ledger.ranking())
 
-    def save(self, score: Callable[[Weights], Scores]) -> None:
-        """Score and commit. `score` may raise, to abandon the work."""
+    def save(self, score: Callable[[Weights], Scores], score_start: Callable[[Weights], Scores]) -> None:
+        """Score and commit. The functions may raise, to abandon the work."""
         folder = self._folder
         ledger = folder.draft()
         start_scores = ledger.start_scores if self._is_comparable else {}
@@ -45,7 +45,7 @@ class Rescorer:
             log.info("scoring the starting weights")
             with distributed.together():
                 start = self._read_start()
-            start_scores = score(start)
+            start_scores = score_start(start)
             del start
 
         checkpoints = tuple(self._scored(entry, score) for entry in ledger.checkpoints)

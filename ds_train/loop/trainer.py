@@ -168,7 +168,7 @@ class Trainer:
         self.hooks.emit("before_validation")
         stats_by_set = {}
         try:
-            for report in self.validator.reports():
+            for report in self.validator.reports(are_initial=self.state.progress.step == 0):
                 self.hooks.emit("after_validation", report)
                 stats_by_set[report.set_name] = report.stats
         except Stopped as stop:

@@ -35,7 +35,7 @@ _RENAMED_STATS = {"cer": "model_cer", "wer": "model_wer"}
 class Decoder(Protocol):
     """Scores what a model puts out when it is not shown the targets. speech/decoding.py has the one for speech."""
 
-    def load(self, weights: Iterable[tuple[str, Any]]) -> None: ...
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None: ...
 
     def unload(self) -> None: ...
 
@@ -67,12 +67,12 @@ class Validator:
         self._stop_request = stop_request
         self._splitters = {name: splitter_for(loader.reader) for name, loader in loaders.items()}
 
-    def reports(self, weights: Weights | None = None) -> Iterator[ValidationReport]:
+    def reports(self, weights: Weights | None = None, *, are_initial: bool = False) -> Iterator[ValidationReport]:
         """Collective. `weights` are the ones that the model holds, where the engine's masters have others."""
         for name, loader in self._loaders.items():
             report = self._score(name, loader.steps(), loader.corpus)
             if self._decoder:
-                stats, examples = self._decode(self._decoder, loader.corpus, weights or {})
+                stats, examples = self._decode(self._decoder, loader.corpus, weights or {}, are_initial)
                 report = replace(report, stats=report.stats | stats, examples=examples)
             yield report
 
@@ -94,10 +94,13 @@ class Validator:
                     return
         raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | USUAL_STATS.keys())
 
-    def _decode(self, decoder: Decoder, corpus: Corpus, weights: Weights) -> tuple[dict[str, float], list[Transcript]]:
+    def _decode(
+        self, decoder: Decoder, corpus: Corpus, weights: Weights, are_initial: bool
+    ) -> tuple[dict[str, float], list[Transcript]]:
         live = self._engine.each_weight()
+        named = ((name, weights.get(name, value)) for names, value in live for name in names)
         try:
-            decoder.load((name, weights.get(name, value)) for names, value in live for name in names)
+            decoder.load(named, are_initial=are_initial)
             return decoder.score(corpus, self._after_batch)
         finally:
             decoder.unload()

@@ -30,8 +30,8 @@ class Transcriber(Protocol):
     batch_size: int  # 1 for a model that cannot decode batches
     rate: int  # of the samples that it takes
 
-    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
-        """Copy them to the device as they come."""
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        """Copy them to the device as they come. A run's initial weights are decoded as the base model is."""
 
     def unload(self) -> None:
         """Give their memory back."""
@@ -57,8 +57,8 @@ class SpeechDecoder:
     seed: int
     max_utterances: int = 0  # 0 or less: all
 
-    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
-        self.transcriber.load(weights)
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        self.transcriber.load(weights, are_initial=are_initial)
 
     def unload(self) -> None:
         self.transcriber.unload()

@@ -28,6 +28,7 @@ from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import SpeechDecoder
 from ds_train.speech.error_rates import is_written_without_spaces
+from ds_train.speech.inventory import require_named_columns
 from ds_train.speech.sources import find_manifests, find_paths
 from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.vocabulary import TextLoss, Vocabulary
@@ -46,6 +47,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
     began = time.monotonic()
     with distributed.together(), logs.muted():
         _check_without_backend(recipe, json_path)
+    with distributed.together():
         recipe = starting_weights.with_own_copy_of_a_deleted_base(recipe, parse_settings(recipe))
 
     backend = backends.for_recipe(recipe)
@@ -79,6 +81,8 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
             start = starting_weights.record_start(as_given, recipe, settings, backend, model)
         announce("reading the data")
         data = _open_data(model, settings)
+        datasets = [dataset for corpus in (data.training, *data.validation.values()) for dataset in corpus.datasets]
+        require_named_columns(datasets, (as_given.get("dataset_conf") or {}).get("columns") or {})
         unspaced = [name for name, each in data.validation.items() if is_written_without_spaces(_sampled_texts(each))]
         is_default_ranking = "avg_keep_nbest_models_type" not in (as_given.get("train_conf") or {})
         if is_default_ranking and next(iter(data.validation), None) in unspaced:
@@ -99,6 +103,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         with distributed.together():
             decoder = _make_decoder(backend, recipe, settings, model)
 
+    can_read_start = start.fingerprint or settings.train_conf.max_forgetting is not None
     job = Job(
         model=model.module,
         settings=settings,
@@ -110,7 +115,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         decoder=decoder,
         assets=assets,
         library_weights=model.library_weights,
-        read_start=partial(_read_start, backend, recipe, settings) if start.fingerprint else None,
+        read_start=partial(_read_start, backend, recipe, settings) if can_read_start else None,
         blend_metric="wer" if settings.train_conf.avg_keep_nbest_models_type == "wer" and not unspaced else "cer",
         record=record,
         label_settings=model.label_settings,

@@ -131,7 +131,7 @@ def test_it_is_told_once_and_counted_across_a_resume_and_the_stats_count_each_it
 
 def test_an_item_that_does_not_fit_alone_is_left_out_and_listed(tmp_path):
     data = items({LAST_OF_RANK_1 + 1: 5})
-    finished = two_ranks(tmp_path, "forward", data, max_bad_fraction=0.1)
+    finished = two_ranks(tmp_path, "forward", data)
     assert_close(finished.value, plain_loop(data, left_out=[LAST_OF_RANK_1 + 1]), 1e-6)
     [listed] = (tmp_path / "out/bad_data.jsonl").read_text().splitlines()
     assert "does not fit in memory" in listed

@@ -236,7 +236,7 @@ def test_export_writes_the_advised_or_the_named_checkpoint(trained, tmp_path, fl
 def test_export_puts_back_the_frozen_tensors(root, own_model, tmp_path):
     name = "decoder.output_layer.weight"
     assert name not in weights_in(own_model / "model.pt")
-    cli("export", own_model, tmp_path / "export").ok()
+    cli("export", own_model, tmp_path / "export", "--trust-remote-code").ok()
     assert torch.equal(weights_in(tmp_path / "export/model.pt")[name], weights_in(root / "initial.pt")[name])
 
 

@@ -205,13 +205,35 @@ def test_whisper_resumes_from_no_other_base_and_needs_its_own_no_longer(tuned_wh
     cli(*command, "++model=second", cwd=root).refused("second has other weights")
     shutil.rmtree(root / "base")
     cli(*command, "++language=English", LONGER, cwd=root).ok()
-    assert [entry["step"] for entry in ledger(root / "exp")["checkpoints"]][::-1][0] == 6
+    assert ledger(root / "exp")["checkpoints"][-1]["step"] == 6
 
 
 def test_a_finished_whisper_folder_loads_as_the_recommended_checkpoint(tuned_whisper):
     root, _ = tuned_whisper
     assert_close(root / "exp/model.pt.best", root / "exp/model.pt.ep1")
     assert_close(run(tiny_whisper.state_dict, root / "exp").value, root / "exp/model.pt.ep1")
+
+
+@pytest.mark.matrix
+def test_that_copy_follows_when_the_average_that_it_held_is_replaced(tuned_whisper, tmp_path):
+    root = shutil.copytree(tuned_whisper[0], tmp_path / "root")
+    cli(*tuned_whisper[1], "++train_conf.avg_nbest_model=1", cwd=root).ok()
+    state = ledger(root / "exp")
+    state["library_copy"] = {"name": "model.pt.avg1", "version": "an average that was the best"}
+    (root / "exp/ledger.json").write_text(json.dumps(state))
+    shutil.copy(root / "base/model.safetensors", root / "exp")
+    cli("average", "exp", "--by", "last", cwd=root).ok()
+    assert_close(run(tiny_whisper.state_dict, root / "exp").value, root / "exp/model.pt.ep1")
+
+
+def test_a_reordered_token_list_keeps_each_tokens_row(root):
+    order = [0, 1, 2, 5, 3, 4, 6]
+    (root / "reordered.txt").write_text("".join(f"{tones.TOKENS[row]}\n" for row in order))
+    lists = ("++tokenizer_conf.token_list=reordered.txt", "++init_token_list=corpus/tokens.txt")
+    cli(*TUNE, *lists, "++output_dir=new", "++optim_conf.lr=0", "++train_conf.max_epoch=1", cwd=root).ok()
+    old, new = weights(root / "initial.pt"), weights(root / "new/model.pt")
+    for name in ("ctc.ctc_lo.weight", "decoder.embed.0.weight", "decoder.output_layer.bias"):
+        assert torch.equal(new[name], old[name][order])
 
 
 def test_cer_ranks_whisper_on_thai(tmp_path, whisper, corpus):

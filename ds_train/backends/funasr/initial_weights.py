@@ -161,7 +161,8 @@ def _match(saved: Weights, model: nn.Module, tokens: TokenChange, settings: Sett
         found = _find_saved(name, saved, settings.scope_map)
         if found is None:
             match.missing.append(name)
-        elif getattr(found, "shape", None) == getattr(wanted, "shape", None):  # a module's extra state has no shape
+        # A module's extra state has no shape.
+        elif getattr(found, "shape", None) == getattr(wanted, "shape", None) and not tokens.reorders(name, found):
             match.weights[name] = found
         elif tokens.explains(found, wanted):
             owner = model.get_submodule(name.rpartition(".")[0])

@@ -1,5 +1,7 @@
-"""Carries trained weights over to a token list of another size."""
+"""Carries trained weights over to another token list."""
 
+import re
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -8,6 +10,7 @@ from ds_train.backends.funasr.token_files import BYTE_ORDER_MARK, TokenList
 from ds_train.log import log
 
 _OUTPUT_ROW_SPREAD = 0.01  # of the old rows' deviation
+_LAYER_OF_TOKENS = re.compile(r"embed|output_layer|ctc_lo|out_linear")  # in the names that FunASR's models use
 
 
 class TokenChange:
@@ -17,6 +20,18 @@ class TokenChange:
         self._old = [str(token) for token in old]
         # FunASR leaves a byte-order mark on the first token.
         self._new = [str(token).removeprefix(BYTE_ORDER_MARK) for token in new]
+
+    @cached_property
+    def has_moved_tokens(self) -> bool:
+        """Whether the lists have one size, and some token is in both at different places."""
+        old_row_of = {token: row for row, token in enumerate(self._old)}
+        is_moved = (old_row_of.get(token, row) != row for row, token in enumerate(self._new))
+        return len(self._old) == len(self._new) and self._old != self._new and any(is_moved)
+
+    def reorders(self, name: str, saved: torch.Tensor) -> bool:
+        """Whether a tensor needs its rows in another order. Its shape alone may match the list by chance."""
+        has_a_row_each = getattr(saved, "shape", ())[:1] == (len(self._new),)
+        return self.has_moved_tokens and has_a_row_each and bool(_LAYER_OF_TOKENS.search(name))
 
     def explains(self, saved: torch.Tensor, wanted: torch.Tensor) -> bool:
         """Whether both tensors have a row for each token, and are otherwise alike."""
@@ -49,11 +64,10 @@ class TokenChange:
             kept = len(set(self._old) & set(self._new))
             added = len(self._new) - kept
             log.info(f"new token list: {converted_tensors} tensors keep the rows of {kept} tokens, and {added} are new")
-        elif len(self._old) == len(self._new) and self._old != self._new:
+        elif len(self._old) == len(self._new) and self._old != self._new and not self.has_moved_tokens:
             changed = sum(old != new for old, new in zip(self._old, self._new, strict=True))
             log.warning(
-                f"{changed} tokens differ from those of init_param, in a list of the same size; "
-                "rows are kept by position"
+                f"{changed} tokens differ from those of init_param, and start from the rows of those they replace"
             )
 
 

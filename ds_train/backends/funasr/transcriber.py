@@ -53,7 +53,7 @@ class FunasrTranscriber:
         if self._family.has_tags:
             self._options.pop("text_norm", None)  # it would override each line's `use_itn`
 
-    def load(self, weights: Iterable[tuple[str, Any]]) -> None:
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
         model = self._model
         names = hollow.fill(model, weights, self.device)
         if hasattr(model, "on_pretrained_model_loaded"):

@@ -9,8 +9,8 @@ from ds_train.backends.huggingface import funasr_format, generation, model_folde
 from ds_train.backends.huggingface.model import WhisperModel
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, FolderLanguage, WhisperSettings
-from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger, write_assets
-from ds_train.checkpoint.weights import Weights, require_equal
+from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder, has_ledger, write_assets
+from ds_train.checkpoint.weights import LibraryWeights, Weights, require_equal
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
@@ -75,8 +75,12 @@ class WhisperBackend(Backend):
         if name != model_folder.WEIGHTS:
             return super().read_weights(folder, name)
         if has_ledger(folder):  # there it is a copy, in which any LoRA has been merged
-            return super().read_weights(folder, NEWEST)
+            made_from = RunFolder(folder).ledger.library_copy
+            return super().read_weights(folder, made_from.name if made_from else NEWEST)
         return weights.read_pretrained(folder)
+
+    def library_weights(self, output_dir: Path) -> LibraryWeights:
+        return weights.as_library_weights(WhisperSettings.of(self.read_model_folder(output_dir)).lora)
 
     def import_remote_code(self, recipe: Recipe) -> None:
         return None  # Whisper's classes come with transformers

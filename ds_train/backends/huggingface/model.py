@@ -1,7 +1,6 @@
 """A Whisper model with its tokenizer and features, built from a recipe."""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +15,7 @@ from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import WhisperSettings
 from ds_train.backends.huggingface.transcriber import WhisperTranscriber
 from ds_train.checkpoint.folder import RECIPE, Assets
-from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
+from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
@@ -58,15 +57,18 @@ class WhisperModel(SpeechModel):
             weights.add_lora(self.module, settings)
 
         self.passes = [loss.training_contract(self._prompts, self._guesses_languages)]
-        write = partial(weights.write_pretrained, lora=settings.lora)
-        self.library_weights = LibraryWeights(model_folder.WEIGHTS, write, weights.is_whole)
+        self.library_weights = weights.as_library_weights(settings.lora)
 
     def vocabulary_fingerprint(self) -> str:
         return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
 
     def label_settings(self, recipe: Recipe) -> dict[str, object]:
         settings = WhisperSettings.of(recipe)
-        language = Prompts(self._folder, self.module.config, settings).language_of({})
+        language = self._prompts.tag_of([settings.language] if settings.language else [])
+        if not self._prompts.is_multilingual:
+            language = None  # its labels name none
+        elif not (language or self._prompts.language):
+            language = self._taught.only_language
         lora = settings.lora.model_dump() if settings.lora else {}
         labels = {"language": language and language.strip("<|>"), "task": settings.task}
         return labels | {f"lora_conf.{name}": value for name, value in lora.items()}

@@ -125,24 +125,10 @@ def check_for_training(recipe: Recipe) -> None:
     if foreign:
         raise UserError(f"{foreign[0]} is for FunASR's models. Remove it to tune Whisper.")
     settings = parse_settings(recipe)
-    _require_the_same_lora_scale(WhisperSettings.of(recipe).lora, settings.output_dir)
     if settings.dataset_conf.batch_type != "example":
         raise UserError(
             f"dataset_conf.batch_type={settings.dataset_conf.batch_type} does not suit Whisper, which pads every clip "
             "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
-        )
-
-
-def _require_the_same_lora_scale(lora: LoraSettings | None, output_dir: Path) -> None:
-    """It is in no tensor, so another would change what every checkpoint of the run means."""
-    run = RunFolder(output_dir)
-    if not (lora and run.ledger.resume):
-        return
-    earlier = WhisperSettings.of(run.recipe()).lora
-    if earlier and earlier.lora_alpha != lora.lora_alpha:
-        raise UserError(
-            f"{output_dir} was trained with lora_conf.lora_alpha={earlier.lora_alpha:g}, and its checkpoints need "
-            "that. Keep it, or choose a new output_dir."
         )
 
 

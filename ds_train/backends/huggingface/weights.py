@@ -1,6 +1,7 @@
 """Whisper's weights as transformers reads and writes them, and LoRA, which is merged into those."""
 
 import importlib.util
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 from transformers import WhisperForConditionalGeneration
 
+from ds_train.backends.huggingface.model_folder import WEIGHTS
 from ds_train.backends.huggingface.recipes import LoraSettings, WhisperSettings
-from ds_train.checkpoint.weights import Weights, plain_copy
+from ds_train.checkpoint.weights import LibraryWeights, Weights, plain_copy
 from ds_train.errors import UserError, one_line
 
 _OUTPUT_LAYER = "proj_out.weight"
@@ -54,6 +56,11 @@ def write_pretrained(weights: Weights, path: Path, lora: LoraSettings | None) ->
     except safetensors.SafetensorError as error:  # such as a full disk
         raise OSError(f"{path.name}: {error}") from error
     path.chmod(mode)
+
+
+def as_library_weights(lora: LoraSettings | None) -> LibraryWeights:
+    """Describe the model.safetensors that an output folder holds, so that transformers can load the folder."""
+    return LibraryWeights(WEIGHTS, partial(write_pretrained, lora=lora), is_whole)
 
 
 def is_whole(path: Path) -> bool:

@@ -86,10 +86,11 @@ def test_no_family_loses_a_key_that_funasr_reads():
     }
 
 
-def test_export_and_training_run_a_folders_code_only_with_trust(tmp_path, corpus, own_run):
+def test_commands_run_a_folders_code_only_with_trust(tmp_path, corpus, own_run):
     env = {"MARK": str(tmp_path / "mark")}
     cli("export", own_run, tmp_path / "export", env=env).refused("mine.py", "--trust-remote-code")
     cli(*tune(corpus, own_run, tmp_path / "out"), env=env).refused("mine.py", "++trust_remote_code=true")
+    cli("evaluate", own_run, corpus / "val.jsonl", env=env).refused("mine.py", "--trust-remote-code")
     assert list(tmp_path.iterdir()) == []
 
 

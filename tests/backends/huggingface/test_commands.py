@@ -199,7 +199,7 @@ def test_lora_trains_alone_and_is_merged_for_transformers(tmp_path, whisper, cor
     for folder in ("out", "export"):
         torch.testing.assert_close(run(tiny_whisper.logits, tmp_path / folder, rows).value, expected, atol=1e-4, rtol=0)
     assert (run(tiny_whisper.logits, whisper, rows).value - expected).abs().max() > 0.1
-    cli(*tune(whisper, corpus, tmp_path / "out", lora, "++lora_conf.lora_alpha=4")).refused("lora_alpha=12")
+    cli(*tune(whisper, corpus, tmp_path / "out", lora, "++lora_conf.lora_alpha=4")).refused("lora_alpha was 12")
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,14 @@ def test_evaluate_and_transcribe_write_what_was_taught(tmp_path, taught):
     assert [json.loads(line)["text"] for line in printed.splitlines() if line.startswith("{")] == TEXTS
 
 
+def test_the_start_is_scored_as_the_base_model_is(tmp_path, taught):
+    options = ("--language=de", "--json", "--hypotheses", tmp_path / "heard.jsonl")
+    printed = cli("evaluate", taught / "base", taught / "val.jsonl", *options).ok().output
+    assert metrics(taught / "out", "val")[0]["cer"] == pytest.approx(
+        json.loads(printed.splitlines()[-1])["cer"], abs=0.01
+    )
+
+
 def test_a_symbol_that_was_not_taught_stays_suppressed(taught):
     vocabulary = json.loads((taught / "export/tokenizer.json").read_text())["model"]["vocab"]
     suppressed = json.loads((taught / "export/generation_config.json").read_text())["suppress_tokens"]
