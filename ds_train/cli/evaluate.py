@@ -38,9 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
         start_process(keep_freed_memory=True)
         named = models.find(names, arguments)
-        for each in named:
-            conf = each.recipe["dataset_conf"]
-            conf["columns"] = (conf.get("columns") or {}) | dict(arguments.column)
+        models.set_columns(named, arguments.manifest, dict(arguments.column))
         transcripts, corpus, grouped = _decode(named[0], arguments, arguments.by)
         others = [_decode(other, arguments, by=None)[0] for other in named[1:]]
         evaluations = _on_the_same_utterances(transcripts, *others)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -36,6 +36,7 @@ _NO_LENGTH_LIMITS = {
 }
 # The keys of a group say the same thing. The second group is SenseVoice's, and the last two are Fun-ASR-Nano's.
 _TAG_KEYS = (("task",), ("use_itn", "text_norm"), ("itn",), ("chat_prompt",))
+_DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
 _OWNERS_ON_ONE_HUB = ("openai/", "iic/", "damo/")  # such a name says its hub, whichever the run used
 
 
@@ -118,6 +119,23 @@ def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
         if loss and not checkpoint:
             log.warning(f"{name}: {loss}. This uses the best tuned weights, but {summary.base_name(ledger)} is better.")
     return NamedModel(name, backend, folder, recipe, checkpoint or advised, advised)
+
+
+def set_columns(models: Sequence[NamedModel], corpus: Path, given: Mapping[str, str | None]) -> None:
+    """Apply the `--column` flags. A run's choice to ignore a column holds only for that run's own sets."""
+    own_sets = {path.resolve() for each in models for path in _sets_of(each.folder)}
+    for each in models:
+        conf = each.recipe["dataset_conf"]
+        columns = conf.get("columns") or {}
+        if corpus.resolve() not in own_sets:
+            columns = {role: name for role, name in columns.items() if name is not None}
+        conf["columns"] = {**columns, **given}
+
+
+def _sets_of(folder: Path) -> list[Path]:
+    stored = recipe_in(folder)
+    settings = parse_settings({key: stored[key] for key in _DATA_KEYS if stored.get(key)})
+    return [*settings.train_data_set_list, *settings.valid_data_set_list.values()]
 
 
 def _stored_hub(folder: Path) -> str | None:

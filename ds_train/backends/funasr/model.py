@@ -11,7 +11,7 @@ from funasr import AutoModel
 from funasr.models.lora.utils import mark_only_lora_as_trainable
 from torch import nn
 
-from ds_train.backends.funasr import cif, opened_files, registry, trust, whole_words
+from ds_train.backends.funasr import cif, opened_files, registry, trust, whole_words, word_breaks
 from ds_train.backends.funasr.families import Family, family_of
 from ds_train.backends.funasr.frontend import use_our_filterbank
 from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
@@ -88,6 +88,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     parts = ModelParts(model, options, tokenizer_files)
     if parts.dataset_conf.get("new_tokens"):
         _require_a_row_for_each_token(parts)
+    word_breaks.keep_known_text(parts.tokenizer)
     whole_words.find_within_text(parts.tokenizer, recipe.get("tokenizer_conf"))
     if parts.frontend is not None:
         use_our_filterbank(parts.frontend)

@@ -54,8 +54,8 @@ class CharVocabulary(FunasrVocabulary):
         super().__init__(tokenizer, name, is_partial=is_partial)
         if getattr(tokenizer, "seg_dict", None) is not None:
             self.advice_on_loss = (
-                "A word that tokenizer_conf.seg_dict lacks is spelt by its characters, or lost whole if it starts "
-                "with a mark such as a quote. Correct the targets, or add to seg_dict and to the token list."
+                "A word that tokenizer_conf.seg_dict lacks is spelt by its characters. "
+                "Correct the targets, or add to seg_dict and to the token list."
             )
             self.advice_on_splits = (
                 "Give each a line in tokenizer_conf.seg_dict, with the word in lower case and then its token, "

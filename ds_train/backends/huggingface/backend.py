@@ -107,8 +107,10 @@ class WhisperBackend(Backend):
         config = model_folder.read_config(output_dir)
         prompts = Prompts(output_dir, config, settings)
         served = prompts.served(recipe)
+        # A run of several languages forces none, but audio that states none was scored under its `language`.
+        as_scored = generation.with_prompt(served, prompts.language_in(served) or prompts.language, settings.task)
         if options.kind == "funasr":
-            return funasr_format.write(plain, config, prompts, served, folder)
+            return funasr_format.write(plain, config, prompts, as_scored, folder)
 
         prompt = {"language": prompts.language and prompts.language.strip("<|>"), "task": settings.task}
         files = model_folder.files_beside_weights(output_dir, served)
@@ -116,7 +118,7 @@ class WhisperBackend(Backend):
         weights.write_pretrained(plain, folder / model_folder.WEIGHTS, lora=None)
         require_equal(weights.read_pretrained(folder), plain)
         # The README repeats these to show what a user may change, and for any `pipeline` that prefers its own beams.
-        shown = recipes.only(served, (*PROMPT_KEYS, "num_beams"))
+        shown = recipes.only(as_scored, (*PROMPT_KEYS, "num_beams"))
         return Exported(_HOW_TO_LOAD.format(options=shown), checks=["it loads"])
 
 

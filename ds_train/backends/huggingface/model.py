@@ -91,8 +91,8 @@ class WhisperModel(SpeechModel):
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
         """Open a corpus. Start-up opens the training sets first, so validation knows a run's only language."""
         language = self._prompts.language
-        if not (training or language):
-            language = self._taught.only_language if self._prompts.is_multilingual else None
+        if not training and self._prompts.is_multilingual:
+            language = self._taught.only_language or language
         taught = self._taught if training else None
         dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, taught=taught)
         _report_stand_in(dataset, language)
@@ -105,7 +105,7 @@ class WhisperModel(SpeechModel):
         return dataset
 
     def open_for_decoding(self, path: Path, settings: Settings) -> WhisperDataset:
-        language = self._prompts.language or self._prompts.language_in(self._served)
+        language = self._prompts.language_in(self._served) or self._prompts.language
         dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, is_only_decoded=True)
         _report_stand_in(dataset, language)
         return dataset

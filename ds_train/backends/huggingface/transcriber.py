@@ -63,7 +63,7 @@ class WhisperTranscriber:
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        texts = self._transcribe(dict(enumerate(clips)), self._served.get("language"))
+        texts = self._transcribe(dict(enumerate(clips)), self._served.get("language") or self._prompts.language)
         return [texts[number] for number in range(len(clips))]
 
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:

@@ -31,9 +31,9 @@ def with_seg_dict(corpus, folder, targets, more_tokens=()):
     )
 
 
-def test_a_quotation_mark_that_costs_a_whole_line_is_counted_in_characters(tmp_path, corpus):
-    arguments = with_seg_dict(corpus, tmp_path, ["1234", "1234", '"123', "1234", "1234"] * 2)
-    facts = ("20.0% of the target characters", "seg_dict", "m.jsonl, line 3: '\"123' comes back as '<unk>'")
+def test_a_quotation_mark_costs_only_itself_and_is_counted(tmp_path, corpus):
+    arguments = with_seg_dict(corpus, tmp_path, ["1234", "1234", '"""3', "1234", "1234"] * 2)
+    facts = ("15.0% of the target characters", "seg_dict", "m.jsonl, line 3", "comes back as '<unk><unk><unk>3'")
     output = cli(*arguments).ok().output
     assert [fact for fact in facts if fact not in output] == []
     cli("check", *arguments).refused(*facts)
@@ -78,6 +78,25 @@ def char_tokenizer(folder, tokens, seg_dict=None, **options):
     if seg_dict:
         options["seg_dict"] = write(folder / "seg_dict", seg_dict)
     return CharTokenizer(token_list=[*SPECIAL, *tokens], **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "has_seg_dict", "expected"),
+    [
+        ("“你好", True, "<unk> 你 好"),
+        ('"Hello', True, "<unk> hel@@ lo"),
+        ("你  好\t你\u3000好", True, "你 好 你 好"),
+        ("<你> ... 好", True, "<unk> <unk> 好"),
+        ("你\t好", False, "你 好"),
+    ],
+)
+def test_white_space_and_leading_marks_cost_no_known_text(tmp_path, text, has_seg_dict, expected):
+    from ds_train.backends.funasr.word_breaks import keep_known_text
+
+    entries = ["hello hel@@ lo", "你 你", "好 好"] if has_seg_dict else None
+    tokenizer = char_tokenizer(tmp_path, ["hel@@", "lo", "你", "好"], entries)
+    keep_known_text(tokenizer)
+    assert tokenizer.ids2tokens(tokenizer.encode(text)) == expected.split()
 
 
 def sentencepiece_tokenizer(folder):

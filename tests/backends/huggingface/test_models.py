@@ -85,7 +85,7 @@ def test_other_spellings_reach_whispers_tags(tmp_path, start, whisper):
     [
         ([{}, {}], "de", "de", "de"),
         ([{"locale": "de"}, {"locale": "deu"}], None, "de", "de"),
-        ([{"locale": "de"}, {"locale": "de"}], "en", "de", "en"),
+        ([{"locale": "de"}, {"locale": "de"}], "en", "de", "de"),
         ([{"locale": "en"}, {}], "de", None, "de"),
         ([{"locale": "en"}, {}], None, None, None),
     ],
@@ -110,7 +110,7 @@ def test_only_a_run_of_one_language_forces_it(
         assert {options["task"] for options in asked} == {"transcribe"}
         return [options["language"] and options["language"].strip("<|>") for options in asked]
 
-    assert languages_decoded() == [for_audio, for_lines]
+    assert languages_decoded() == [for_lines, for_lines]
     assert languages_decoded(language="de") == ["de", "de"]
     assert languages_decoded(language="auto") == [None, None]
 
