@@ -63,7 +63,7 @@ class SpeechModel(ABC):
         """A hash of the token list. Resuming is refused if it has changed."""
 
     def label_settings(self, recipe: Recipe) -> dict[str, object]:
-        """Return, by dotted name, a recipe's values that decide the labels, with one spelling for each meaning.
+        """Return, by dotted name, a recipe's values that decide labels and features, in one spelling each.
 
         A resumed run must have the same. For most models `language` only steers decoding, and so counts as unset.
         """

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from itertools import islice
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -161,6 +162,7 @@ class Ledger(Record):
     decoded_as: str = ""  # and of how it was decoded, if it was
     other_sets: str = ""  # and of the other validation sets
     start_scores: Scores = {}  # of the weights that the run started from
+    loss_to_start: str | None = None  # how the run was worse than its start, once that can no longer be scored
     settings: SettingsRecord | None = None  # None if an earlier release wrote the ledger
     library_copy: LibraryCopy | None = None  # None while that copy, if there is one, has the newest weights
     provenance: Provenance | None = None  # for the run of a recipe, unless an early release wrote it
@@ -199,6 +201,24 @@ class Ledger(Record):
             paths = tuple(dict.fromkeys([*self.settings.start.paths, *settings.start.paths]))
             settings = settings.model_copy(update={"start": self.settings.start.model_copy(update={"paths": paths})})
         return self.updated(settings=settings)
+
+    def with_other_sets(self, fingerprint: str) -> "Ledger":
+        """Forget the scores on the sets after the first, if those have been changed. The files stay."""
+        if not (self.other_sets and fingerprint) or fingerprint == self.other_sets:
+            return self
+
+        def on_first_set(scores: Scores) -> Scores:
+            return dict(islice(scores.items(), 1))
+
+        return self.updated(
+            checkpoints=tuple(
+                each.model_copy(update={"scores": on_first_set(each.scores)}) for each in self.checkpoints
+            ),
+            start_scores=on_first_set(self.start_scores),
+            other_sets=fingerprint,
+            average=None,
+            blend=None,
+        )
 
     def is_scored_as(self, scored_on: str, decoded_as: str) -> bool:
         """Whether scores on that set, decoded in that way, can be compared with the ledger's."""
@@ -260,7 +280,7 @@ class Ledger(Record):
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
             decoded_as = decoded_as or self.decoded_as
         ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, decoded_as=decoded_as)
-        ledger = ledger.updated(average=None, library_copy=None).without_blend()
+        ledger = ledger.updated(average=None, library_copy=None, loss_to_start=None).without_blend()
 
         # One that was saved before this metric was measured is not known to be worse. The run's end scores it.
         unmeasured = [entry for entry in earlier if entry.scores and metric not in first_set(entry.scores)]

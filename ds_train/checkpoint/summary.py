@@ -27,8 +27,10 @@ def loss_against_the_start(ledger: Ledger) -> str | None:
     name, scores = recommended(ledger)
     stat = ledger.ranked_by
     start = first_set(ledger.start_scores).get(stat)
-    if name is None or ledger.blend or start is None:  # a blend is chosen with the start among the candidates
+    if name is None or ledger.blend:  # a blend is chosen with the start among the candidates
         return None
+    if start is None:
+        return ledger.loss_to_start
     if ledger.badness(scores) <= ledger.badness(ledger.start_scores):
         return None
     label = stat.upper() if stat in _ERROR_RATES else stat

@@ -38,7 +38,8 @@ _OTHER_NAMES = {
     "train_conf.decode_batch_size": "per_device_eval_batch_size eval_batch_size",
     "train_conf.use_wandb": "report_to",
     "train_conf.deepspeed_config": "deepspeed",
-    "dataset_conf.batch_size": "per_device_train_batch_size train_batch_size micro_batch_size batch_bins bs",
+    "dataset_conf.batch_size": "per_device_train_batch_size train_batch_size micro_batch_size bs "
+    "batch_bins batch_frames",
     "dataset_conf.num_workers": "dataloader_num_workers workers",
     "dataset_conf.max_source_length": "max_duration max_duration_in_seconds",
     "dataset_conf.min_source_length": "min_duration min_duration_in_seconds",
@@ -51,11 +52,16 @@ _OTHER_NAMES = {
     "lora_only": "use_lora use_peft lora",
     "lora_conf": "lora_r lora_rank lora_alpha lora_dropout",
     "language": "lang",
+    "seed": "random_seed manual_seed seed_everything",
+    "model_conf.lsm_weight": "label_smoothing label_smoothing_factor",
+    "encoder_conf.dropout_rate": "dropout",
 }
 _WHISPERS_KEYS = ("language", "task", "lora_conf")
+_LONGEST_WORD_TAKEN_AS_TYPED = 5  # `speed` is no misspelling of `seed`
+# The W&B account is left out: a recipe may hold it for other tools, and no result depends on it.
 _OUR_NAME = {
     **{name: f"dataset_conf.{name}" for name in DataSettings.model_fields},
-    **{name: f"train_conf.{name}" for name in TrainSettings.model_fields},
+    **{name: f"train_conf.{name}" for name in TrainSettings.model_fields if not name.startswith("wandb_")},
     **{name: name for name in (*Settings.model_fields, *_WHISPERS_KEYS)},
     **{other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()},
 }
@@ -94,7 +100,8 @@ def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
 
 def our_name_for(key: str) -> str | None:
     """Return the setting that the last part of a dotted name stands for, also if it is slightly misspelt."""
-    match = closest(key.rpartition(".")[2], _OUR_NAME, cutoff=0.87)
+    name = key.rpartition(".")[2]
+    match = closest(name, _OUR_NAME, cutoff=1.0 if len(name) <= _LONGEST_WORD_TAKEN_AS_TYPED else 0.87)
     return _OUR_NAME[match] if match else None
 
 

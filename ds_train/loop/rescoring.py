@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ds_train import distributed
-from ds_train.checkpoint import damage
+from ds_train.checkpoint import damage, summary
 from ds_train.checkpoint.folder import BEST, RunFolder, write_assets
 from ds_train.checkpoint.ledger import Checkpoint, Ledger, Scores, first_set
 from ds_train.checkpoint.weights import Weights
@@ -47,6 +47,8 @@ class Rescorer:
                 start = self._read_start()
             start_scores = score_start(start)
             del start
+        else:  # without the starting weights, the last comparison with them stands
+            ledger = ledger.updated(loss_to_start=summary.loss_against_the_start(ledger))
 
         checkpoints = tuple(self._scored(entry, score) for entry in ledger.checkpoints)
         if checkpoints != ledger.checkpoints or not self._is_comparable:
@@ -89,16 +91,12 @@ class Rescorer:
     def _is_outdated(self, scores: Scores) -> bool:
         was_decoded = bool(first_set(scores).keys() & {"cer", INSERTED_WORDS})
         lacks_the_rate = self._settings.ranks_by_error_rate and not was_decoded
-        return not self._is_comparable or lacks_the_rate or self._has_other_sets(scores)
+        return not self._is_comparable or lacks_the_rate or self._lacks_other_sets(scores)
 
-    def _has_other_sets(self, scores: Scores) -> bool:
-        """Whether the sets after the first are new. A blend scores those itself."""
-        ledger = self._folder.ledger
-        if ledger.blend or self._settings.max_forgetting is not None or not self._now.other_sets:
-            return False
-        if not ledger.other_sets:  # none, or scored by a release that did not say which
-            return len(scores) == 1
-        return ledger.other_sets != self._now.other_sets
+    def _lacks_other_sets(self, scores: Scores) -> bool:
+        """Whether the sets after the first are new, or have changed. A blend scores those itself."""
+        has_blend = self._folder.ledger.blend or self._settings.max_forgetting is not None
+        return bool(self._now.other_sets) and len(scores) == 1 and not has_blend
 
     def _start_is_outdated(self) -> bool:
         ledger = self._folder.ledger

@@ -115,7 +115,7 @@ class Trainer:
         self._repair_folder()
         self._rank_a_last_step_that_was_only_saved()
         if self._is_finished():
-            limit = "max_steps" if self.train_conf.is_last_step(self.state.progress.step) else "max_epoch"
+            limit = self.state.limit_reached(self.train_conf)
             log.info(f"the run is already finished; raise train_conf.{limit} to carry on")
             self._copy_recommended_weights()
             self.hooks.load_state_dict(self.state.hooks)
@@ -377,7 +377,7 @@ class Trainer:
         return "stopping on request"
 
     def _has_steps_left(self) -> bool:
-        return self.state.has_steps_left(self.train_conf) and not self.state.has_plateaued(self.train_conf)
+        return self.state.limit_reached(self.train_conf) is None
 
     def _outcome(self) -> status.State:
         """A caller's own loop may close the trainer early."""

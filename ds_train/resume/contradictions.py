@@ -23,7 +23,9 @@ def require_same_run(then: SettingsRecord, now: SettingsRecord, folder: Path) ->
         )
 
 
-def require_nothing_left_to_apply(then: SettingsRecord, now: SettingsRecord, folder: Path) -> None:
+def require_nothing_left_to_apply(
+    then: SettingsRecord, now: SettingsRecord, folder: Path, limit: str = "max_epoch"
+) -> None:
     """For a run with no steps left: refuse a change that only further steps could act on."""
     changes = [_describe(name, then, now) for name in _changed(then, now)]
     if then.training_data and now.training_data and then.training_data != now.training_data:
@@ -34,7 +36,7 @@ def require_nothing_left_to_apply(then: SettingsRecord, now: SettingsRecord, fol
         raise UserError(
             f"the run in {folder} has no steps left, so nothing would be trained with these settings: "
             f"{_joined(changes)}.\n"
-            "  Choose a new output_dir to train anew, or raise train_conf.max_epoch (or max_steps) to carry on."
+            f"  Choose a new output_dir to train anew, or raise train_conf.{limit} to carry on."
         )
 
 
@@ -75,12 +77,18 @@ def _changed(then: SettingsRecord, now: SettingsRecord) -> list[str]:
 
 def _contradicts(name: str, then: SettingsRecord, now: SettingsRecord) -> bool:
     """Where one side leaves an option to its class's default, or names no file here, the two may yet be equal."""
-    is_comparable = name in then.values and name in now.values and (name in then.files) == (name in now.files)
+    if name not in then.values or name not in now.values:
+        return False
+    is_comparable = (name in then.files) == (name in now.files) or "null" in _both(name, then, now)
     return is_comparable and class_of(name) is SettingClass.DEFINES_THE_RUN
 
 
+def _both(name: str, then: SettingsRecord, now: SettingsRecord) -> tuple[str, str]:
+    return then.values.get(name, "null"), now.values.get(name, "null")
+
+
 def _describe(name: str, then: SettingsRecord, now: SettingsRecord) -> str:
-    before, after = (_shown(record.values.get(name, "null")) for record in (then, now))
+    before, after = map(_shown, _both(name, then, now))
     return f"{name} was {before} and is now {after}"
 
 

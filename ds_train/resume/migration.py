@@ -66,13 +66,17 @@ def record_from_stored_recipe(
     return SettingsRecord(values=stored | assumed, given=tuple(labels))
 
 
-def with_training_data_noted(record: SettingsRecord, folder: RunFolder, settings: Settings) -> SettingsRecord:
-    """For a run whose batches have changed: mark its data as other data, if config.yaml names other files.
+def with_training_data_noted(
+    record: SettingsRecord, folder: RunFolder, settings: Settings, utterances: int
+) -> SettingsRecord:
+    """For a run whose batches have changed: mark its data as other data, if the files or their size have changed.
 
-    Under the same names, the utterances may only have been listed in another order.
+    Otherwise the utterances may only have been listed in another order.
     """
     recipe = _stored_recipe(folder)
-    if not recipe or parse_settings(recipe).train_data_set_list == settings.train_data_set_list:
+    has_other_files = recipe and parse_settings(recipe).train_data_set_list != settings.train_data_set_list
+    has_other_size = folder.ledger.provenance and folder.ledger.provenance.utterances != utterances
+    if not (has_other_files or has_other_size):
         return record
     return record.model_copy(update={"training_data": "other files"})
 

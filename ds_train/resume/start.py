@@ -8,8 +8,10 @@ from typing import Any
 from torch import nn
 
 from ds_train import distributed
-from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint import damage
+from ds_train.checkpoint.folder import NEWEST, RunFolder
 from ds_train.checkpoint.ledger import SettingsRecord
+from ds_train.checkpoint.weights import load_file
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState
@@ -38,6 +40,7 @@ class Identity:
     former: migration.FormerFingerprints
     record: SettingsRecord | None  # None where the caller's own loop decides what is trained
     labels_of: Callable[[Recipe], dict[str, Any]]  # `SpeechModel.label_settings`
+    utterances: int  # of training data; 0 where they are not counted
 
     def stored_record(self, folder: RunFolder) -> SettingsRecord:
         assert self.record is not None
@@ -46,6 +49,28 @@ class Identity:
     def require_same_run(self, folder: RunFolder) -> None:
         if self.record and folder.ledger.resume:
             contradictions.require_same_run(self.stored_record(folder), self.record, folder.path)
+
+    def require_nothing_left_to_apply(self, state: RunState, folder: RunFolder, settings: Settings) -> None:
+        """Refuse a change for the remaining steps, if the folder's run, which is in that state, has none."""
+        limit = state.limit_reached(settings.train_conf)
+        if not (limit and self.record and folder.ledger.resume):
+            return
+        then = self.stored_record(folder)
+        if folder.ledger.settings is None and state.fingerprints.plan not in (
+            self.fingerprints.plan,
+            *self.former.plans,
+        ):
+            then = migration.with_training_data_noted(then, folder, settings, self.utterances)
+        contradictions.require_nothing_left_to_apply(then, self.record, folder.path, limit)
+
+    def foresee_refusal(self, settings: Settings) -> None:
+        """Refuse what a start would, from the ledger and the newest weight file alone. For `ds-train check`."""
+        folder = RunFolder(settings.output_dir)
+        self.require_same_run(folder)
+        if folder.ledger.checkpoints and not damage.at_a_glance(folder.locate(NEWEST)):
+            stored = load_file(folder.locate(NEWEST)).get(CLIENT_KEY)
+            if stored:
+                self.require_nothing_left_to_apply(RunState.from_plain_values(stored["run"]), folder, settings)
 
 
 def find_start(folder: RunFolder, settings: Settings, model: nn.Module, identity: Identity, slices: int) -> Start:
@@ -96,19 +121,15 @@ def _adapt_to_changes(state: RunState, folder: RunFolder, settings: Settings, id
     now = identity.fingerprints
     state.fingerprints = migration.with_current_fingerprints(state.fingerprints, now, identity.former, folder)
     folder.ledger = migration.ledger_with_current_fingerprints(folder, now, identity.former)
+    folder.ledger = folder.ledger.with_other_sets(now.other_sets)
 
     changes.adapt_to_changed_scoring(state, folder.ledger, now)
-    conf = settings.train_conf
-    if identity.record is None or (state.has_steps_left(conf) and not state.has_plateaued(conf)):
+    if identity.record is None or state.limit_reached(settings.train_conf) is None:
         changes.adapt_to_changed_plan(state, now, slices)
         state.fingerprints = now
         return
 
-    if folder.ledger.resume:
-        then = identity.stored_record(folder)
-        if folder.ledger.settings is None and state.fingerprints.plan != now.plan:
-            then = migration.with_training_data_noted(then, folder, settings)
-        contradictions.require_nothing_left_to_apply(then, identity.record, folder.path)
+    identity.require_nothing_left_to_apply(state, folder, settings)
     state.fingerprints = replace(now, plan=state.fingerprints.plan)  # the position still counts the old batches
 
 

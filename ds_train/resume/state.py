@@ -109,6 +109,14 @@ class RunState:
     def has_steps_left(self, settings: TrainSettings) -> bool:
         return self.progress.epoch < settings.epoch_limit and not settings.is_last_step(self.progress.step)
 
+    def limit_reached(self, settings: TrainSettings) -> str | None:
+        """Name the setting of `train_conf` that has ended the run. None while it goes on."""
+        if settings.is_last_step(self.progress.step):
+            return "max_steps"
+        if self.progress.epoch >= settings.epoch_limit:
+            return "max_epoch"
+        return "early_stopping_patience" if self.has_plateaued(settings) else None
+
     def has_plateaued(self, settings: TrainSettings) -> bool:
         return 0 < settings.early_stopping_patience <= self.plateau.epochs
 

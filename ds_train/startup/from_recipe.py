@@ -18,12 +18,14 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DataSettings, Settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import evenly_spaced
+from ds_train.data.seeds import fingerprint_of
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.errors import UserError
 from ds_train.log import announce, log
 from ds_train.model import hollow
 from ds_train.resume.record import record_settings, values_in_effect
+from ds_train.speech.audio_sample import fingerprint_of_audio
 from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.decoding import SpeechDecoder
@@ -178,7 +180,7 @@ def _require_a_lasting_start(recipe: Recipe, settings: Settings) -> None:
             f"train_conf.max_forgetting needs the starting weights after training, which would overwrite {start}. "
             "Choose another output_dir."
         )
-    if not start.exists():
+    if not (start.exists() or RunFolder(settings.output_dir).ledger.blend):  # one that is made may be all it needs
         raise UserError(f"train_conf.max_forgetting needs the starting weights, and {start} is not found")
 
 
@@ -217,6 +219,9 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
     validation = {}
     for name, path in settings.valid_data_set_list.items():
         validation[name] = Corpus([model.open_dataset(path, settings, training=False)])
+
+    for dataset in [*datasets, *(corpus.datasets[0] for corpus in validation.values())]:
+        dataset.contents_fingerprint = fingerprint_of(dataset.contents_fingerprint, fingerprint_of_audio(dataset))
 
     for vocabulary in model.vocabularies():
         for dataset in datasets:

@@ -116,7 +116,8 @@ class Job:
             corpus = next(iter(self.loaders.validation.values())).corpus
             validations = (fingerprint_of(corpus.fingerprint), fingerprint_of(corpus.former_fingerprint))
             former = replace(former, validations=validations, decoding=partial(self._decoding_fingerprint, corpus, ""))
-        return Identity(self.fingerprints, former, self.record, self.label_settings)
+        utterances = self.provenance.utterances if self.provenance else 0
+        return Identity(self.fingerprints, former, self.record, self.label_settings, utterances)
 
     def decoding_choices(self, corpus: Corpus) -> str:
         return self.decoder.fingerprint(corpus) if self.decoder else ""

@@ -13,6 +13,7 @@ from ds_train.engine.engine import Engine
 from ds_train.engine.json_optimization import overridden_by_json
 from ds_train.engine.optimizers import Optimization
 from ds_train.engine.schedules import fitted_to_run
+from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.log import announce, log
 from ds_train.loop.blender import Blender
@@ -82,7 +83,7 @@ def rehearse(job: Job) -> tuple[Job, Precision]:
         make_hooks(job)
         job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
         if job.settings.train_conf.resume is not False:
-            job.identity.require_same_run(RunFolder(job.settings.output_dir))
+            job.identity.foresee_refusal(job.settings)
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
             job.origins.check(job.model)
         precision, _ = _probe(job, precision, optimization)
@@ -120,6 +121,9 @@ def _start_engine(
     train_conf = job.settings.train_conf
     start = find_start(folder, job.settings, job.model, job.identity, job.loaders.slices)
     state = start.state
+    lacks_start = job.record and job.record.start.is_missing
+    if lacks_start and train_conf.max_forgetting is not None and state.limit_reached(train_conf) is None:
+        raise UserError("train_conf.max_forgetting needs the starting weights after training, and they are not found")
     state.auto_batch_size = job.auto_batch_size
     _check_origins(job, start)
     if start.saved is None and job.origins and job.origins.starts_trained:

@@ -50,6 +50,12 @@ def test_its_recipe_tells_what_has_changed(root, name, overrides, words):
     cli(*COMMANDS[name], *overrides, cwd=root).refused(words)
 
 
+def test_its_count_of_utterances_tells_that_a_manifest_was_cut(root):
+    manifest = root / "corpus/train.jsonl"
+    manifest.write_text("".join(manifest.read_text().splitlines(keepends=True)[:4]))
+    cli(*COMMANDS["blend"], cwd=root).refused("the training data")
+
+
 @pytest.mark.parametrize(("name", "checkpoint"), [("blend", "model.pt.blend"), ("tar", "model.pt.ep1")])
 def test_funasr_loads_its_export(root, name, checkpoint):
     cli("export", name, "export", cwd=root).ok()

@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 
 import pytest
+import soundfile
 import torch
 
 from ds_train.checkpoint.ledger import SettingsRecord
@@ -48,7 +49,8 @@ def reorder(manifest):
         (["++init_param=other.pt", LONGER], ["other.pt has other weights"]),
         (["++init_param=mistyped.pt", LONGER], ["mistyped.pt is not found"]),
         matrix(["++excludes=[ctc]", LONGER], ["now gives other weights"]),
-        matrix(["++frontend_conf.frame_shift=20", LONGER, "++frontend_conf.fs=8000"], ["fs was 16000 and is now 8000"]),
+        (["++frontend_conf.frame_shift=20", LONGER], ["frame_shift was 10 and is now 20"]),
+        matrix(["++frontend_conf.cmvn_file=null", LONGER], ["cmvn_file was corpus/am.mvn and is now not set"]),
         matrix(["++train_conf.resume=other.pt", LONGER], ["did not begin at train_conf.resume=other.pt"]),
         (["++optim_conf.lr=0.02"], ["no steps left", "optim_conf.lr was 0.01 and is now 0.02"]),
         (["++train_data_set_list=corpus/val.jsonl"], ["no steps left", "the training data"]),
@@ -66,6 +68,52 @@ def test_a_command_for_another_run_is_refused_and_changes_nothing(root, override
 
 def test_check_foresees_the_refusal(root):
     cli("check", *TUNE, "++init_param=other.pt", cwd=root).refused("other.pt has other weights")
+    cli("check", *TUNE, "++optim_conf.lr=0.5", cwd=root).refused("no steps left")
+
+
+def test_the_cmvn_may_be_computed_again_but_not_replaced(root):
+    cmvn = root / "corpus/am.mvn"
+    cmvn.write_text(cmvn.read_text().replace("-20 ", "-20.01 "))
+    assert "already finished" in cli(*TUNE, cwd=root).ok().output
+    cmvn.write_text(cmvn.read_text().replace("-20.01 ", "-5 "))
+    cli(*TUNE, LONGER, cwd=root).refused("other statistics")
+
+
+def test_other_audio_under_the_same_texts_is_other_data(root):
+    for path in (root / "corpus").glob("train_*.wav"):
+        samples, rate = soundfile.read(path)
+        soundfile.write(path, samples[::-1], rate)
+    cli(*TUNE, cwd=root).refused("the training data")
+
+
+@pytest.mark.matrix
+def test_a_second_set_that_has_changed_is_scored_again_from_the_start(root):
+    def sets(second):
+        return f"++valid_data_set_list={{valid:corpus/val.jsonl,general:corpus/{second}.jsonl}}"
+
+    cli(*TUNE, sets("train"), cwd=root).ok()
+    cli(*TUNE, sets("val"), LONGER, cwd=root).ok()
+    state = ledger(root / "exp")
+    for scores in (state["start_scores"], *(entry["scores"] for entry in state["checkpoints"])):
+        assert scores["general"] == pytest.approx(scores["valid"])
+
+
+@pytest.mark.matrix
+def test_a_finished_blend_needs_its_start_no_longer(root):
+    blend = (*TUNE, "++valid_data_set_list=[corpus/val.jsonl,corpus/train.jsonl]", "++train_conf.max_forgetting=100")
+    cli(*blend, cwd=root).ok()
+    (root / "initial.pt").unlink()
+    assert "already finished" in cli(*blend, cwd=root).ok().output
+    cli(*blend, LONGER, cwd=root).refused("needs the starting weights")
+
+
+@pytest.mark.matrix
+def test_a_worse_run_stays_worse_when_its_start_cannot_be_scored_again(root):
+    harmful = (*TUNE, "++output_dir=worse", "++optim_conf.lr=10")
+    cli(*harmful, cwd=root).ok()
+    (root / "initial.pt").unlink()
+    cli(*harmful, "++valid_data_set_list=corpus/train.jsonl", cwd=root).ok()
+    cli("export", "worse", "shipped", cwd=root).refused("tuning made the model worse")
 
 
 def test_the_same_run_in_other_words_is_already_finished(root):

@@ -11,6 +11,7 @@ from ds_train.backends.funasr import (
     assets,
     decoding_options,
     exporting,
+    features,
     fit,
     lora,
     model_folder,
@@ -58,6 +59,9 @@ class FunasrModel(SpeechModel):
         description = ascii((tokens, options["vocab_size"]))
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
+    def label_settings(self, recipe: Recipe) -> dict[str, object]:
+        return super().label_settings(recipe) | features.frontend_options(self._parts.frontend, recipe)
+
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         return load_initial_weights(self._parts, settings, resumes=resumes)
 
@@ -95,6 +99,7 @@ class FunasrModel(SpeechModel):
         return FunasrTranscriber(self._parts, device, batch_size, self._taught())
 
     def assets(self, output_dir: Path) -> Assets:
+        features.require_the_same_cmvn(self._recipe, output_dir)
         files = assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve(), self._taught())
         return self._parts.tokenizer_files.repair_assets(files)
 

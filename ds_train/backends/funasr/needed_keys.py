@@ -71,12 +71,19 @@ def _pruned(values: Any, section: str, read: set[str], own_code: OwnCode) -> Any
     allowed = _OUR_KEYS.get(section, set()) | (own_code.mentioned_names if section == "train_conf" else read)
     kept = {}
     for key, value in values.items():
-        if key not in allowed:
+        if key not in allowed or _is_switched_off(str(key), values):
             continue
         if _is_ours_to_judge(str(key), values, own_code):
             value = _pruned(value, key, read, own_code)
         kept[key] = value
     return kept
+
+
+def _is_switched_off(key: str, siblings: Mapping[str, Any]) -> bool:
+    """Tell whether the key holds the options of an optional component that the recipe does not use."""
+    component, _, suffix = key.rpartition("_")
+    is_optional = component in ("specaug", "normalize") or component.startswith("preprocessor_")
+    return suffix == "conf" and is_optional and not siblings.get(component)
 
 
 def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) -> bool:

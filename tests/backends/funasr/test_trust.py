@@ -61,6 +61,14 @@ def test_an_export_keeps_the_keys_that_are_read_and_no_others(tmp_path, corpus, 
     assert "\tabc\n" in cli("transcribe", tmp_path / "export", source, "--trust-remote-code").ok().output
 
 
+def test_the_options_of_a_component_that_is_not_used_are_dropped():
+    from ds_train.backends.funasr.needed_keys import only_needed
+    from ds_train.backends.funasr.own_code import OwnCode
+
+    unused = {"specaug_conf": {"notes": PRIVATE}, "dataset_conf": {"preprocessor_speech_conf": {"noise_path": PRIVATE}}}
+    assert only_needed({"model": "Transformer", **unused}, OwnCode()) == {"model": "Transformer", "dataset_conf": {}}
+
+
 def keys_lost_by_each(paths):
     from omegaconf import OmegaConf
 
