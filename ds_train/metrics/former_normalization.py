@@ -6,13 +6,19 @@ Nothing is scored with the former rule.
 import re
 import unicodedata
 
-from ds_train.metrics.normalization import TAGS, words
+from ds_train.metrics.normalization import GREEK_WORD_IN_CAPITALS, TAGS, words
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_PERSIAN_LETTER = re.compile("[پچژگ]")
+_ARABIC_KAF_OR_YEH = re.compile("[كي]")
 
 
 def was_scored_differently(reference: str) -> bool:
-    """Return whether earlier releases made other words of this reference."""
+    """Return whether earlier releases made other words of this reference, or matched fewer spellings with it."""
+    if GREEK_WORD_IN_CAPITALS.search(reference):
+        return True
+    if _PERSIAN_LETTER.search(reference) and _ARABIC_KAF_OR_YEH.search(reference):
+        return True
     text = unicodedata.normalize("NFKC", TAGS.sub(" ", reference)).lower()
     text = text.replace("<unk>", "\ufffd").replace("@@ ", "").replace("▁", " ")
     text = re.sub(r"(?<=\w)['’](?=\w)", "", text)

@@ -23,7 +23,7 @@ _OPTIONAL_MARKS = regex.compile(
     r"(?=\p{Mn})[\p{Block=Hebrew}\p{Block=Syriac}\u0610-\u0652\u0656-\u06ed]"  # not Arabic's hamza and madda
     r"|\N{ARABIC TATWEEL}"
 )
-_APOSTROPHE_IN_A_WORD = regex.compile(r"(?<=\w)['‘’ʻʼ`´׳＇](?=\w)")
+_APOSTROPHE_IN_A_WORD = regex.compile(r"(?<=\w)['‘’ʻʼ`´׳＇](?=\w)|(?<=[oOgG])[ʻʼ]")  # Uzbek's may end a word
 # Malayalam and Bengali have letters that older text spells as a consonant, a virama and a zero-width joiner.
 _JOINED_LETTERS = {"ണ്": "ൺ", "ന്": "ൻ", "ര്": "ർ", "ല്": "ൽ", "ള്": "ൾ", "ക്": "ൿ", "ত্": "ৎ"}
 _JOINED_LETTER = regex.compile(f"({'|'.join(_JOINED_LETTERS)})\u200d")
@@ -40,6 +40,19 @@ _SAME_CHARACTERS = str.maketrans(
     }
 )
 
+# Keyboards and older encodings give one letter of Persian, Urdu or Romanian in two forms.
+_SAME_LETTERS = {"\N{ARABIC LETTER KEHEH}": "\N{ARABIC LETTER KAF}", "ș": "ş", "ţ": "ț"}
+_SAME_YEH = {"\N{ARABIC LETTER FARSI YEH}": "\N{ARABIC LETTER YEH}"}
+_PASHTO = regex.compile("[ټډړښږځڅڼېۍګ]")  # there the two forms of yeh are different letters
+GREEK_WORD_IN_CAPITALS = regex.compile(r"\b[\u0391-\u03ab]{2,}\b")  # it is written without its accent
+_GREEK_ACCENTS = regex.compile(r"(?<=\p{Greek})\p{Mn}+")
+
+_OTHER_DIGIT = regex.compile(r"[^\D0-9]")
+_WIDE_GROUPED_DIGITS = regex.compile(r"(?<!\d|\d[，．])[１-９][０-９]{0,2}(?:，[０-９]{3})+(?!\d)")
+_EXPONENT = regex.compile(r"(?<=\d)(?=[⁺⁻]?[⁰¹²³⁴-⁹])")
+_FRACTION_SIGN = r"[¼-¾⅐-⅞]|[⁰¹²³⁴-⁹]+⁄"
+_BEFORE_A_FRACTION_SIGN = regex.compile(rf"(?<=\d)\s?(?={_FRACTION_SIGN})")
+_BEFORE_A_FRACTION = regex.compile(rf"(?<=\d)(?:\s?(?={_FRACTION_SIGN})|[\s-](?=\d+[/⁄]\d))")
 _GROUPED_DIGITS = regex.compile(
     r"""
     (?<!\d|\d[.,]) (?!0) \d{1,3}
@@ -73,12 +86,42 @@ def words(text: str) -> list[str]:
 def paired_words(reference: str, hypothesis: str) -> tuple[list[str], list[str]]:
     """Return the scored words of both texts.
 
-    They are read together because of the capital I, whose small letter is a dotless one in Turkish and Azerbaijani.
+    They are read together, because what one text holds can decide how a letter or a number in the other is read.
+    """
+    texts = [reference, hypothesis]
+    if any(map(_BEFORE_A_FRACTION_SIGN.search, texts)):
+        # A space would not keep 1½ from 11/2, since CER ignores spaces.
+        texts = [_BEFORE_A_FRACTION.sub("+", text) for text in texts]
+    sides = [_split(text) for text in texts]
+    both = f"{reference} {hypothesis}"
+    if not both.isascii():
+        same = str.maketrans(_SAME_LETTERS if _PASHTO.search(both) else _SAME_LETTERS | _SAME_YEH)
+        sides = [[unicodedata.normalize("NFC", word.translate(same)) for word in side] for side in sides]
+        sides = _with_greek_accents_of_capitals(sides, texts)
+    return _with_small_i(sides, is_turkish=bool(regex.search("[ıİ]", both)))
+
+
+def _with_greek_accents_of_capitals(sides: list[list[str]], texts: list[str]) -> list[list[str]]:
+    """Remove the accents of each Greek word that either text has in capitals, or of all if a whole text is."""
+    capitals = [GREEK_WORD_IN_CAPITALS.findall(text) for text in texts]
+    if not any(capitals):
+        return sides
+
+    def bare(word: str) -> str:
+        return unicodedata.normalize("NFC", _GREEK_ACCENTS.sub("", unicodedata.normalize("NFD", word)))
+
+    is_whole = any(found and TAGS.sub("", text).isupper() for found, text in zip(capitals, texts, strict=True))
+    unaccented = {bare(word.casefold()) for found in capitals for word in found}
+    return [[bare(word) if is_whole or bare(word) in unaccented else word for word in side] for side in sides]
+
+
+def _with_small_i(sides: list[list[str]], *, is_turkish: bool) -> tuple[list[str], list[str]]:
+    """Replace the capital I, whose small letter is a dotless one in Turkish and Azerbaijani.
+
     In a pair with such letters it is read as dotless, unless the other text has the same word with a dot.
     """
-    sides = _split(reference), _split(hypothesis)
     dotted = [[word.replace("I", "i") for word in side] for side in sides]
-    if not regex.search("[ıİ]", reference + hypothesis):
+    if not is_turkish:
         return dotted[0], dotted[1]
 
     def in_turkish(word: str, others: list[str]) -> str:
@@ -94,6 +137,9 @@ def _split(text: str) -> list[str]:
     text = _INVISIBLE.sub("", text).translate(_SAME_CHARACTERS)
     # These come before NFKC, which makes other characters of some apostrophes, spaces and commas.
     text = _APOSTROPHE_IN_A_WORD.sub("", text)
+    text = _EXPONENT.sub("^", text)
+    text = _WIDE_GROUPED_DIGITS.sub(lambda match: match[0].replace("，", ""), text)
+    text = _OTHER_DIGIT.sub(lambda match: str(unicodedata.decimal(match[0], match[0])), text)
     text = _GROUPED_DIGITS.sub(lambda match: regex.sub(r"\D", "", match[0]), text)
     text = _DECIMAL_COMMA.sub(".", text)
 

@@ -1,13 +1,20 @@
 """Compares the channels that a manifest names with the audio behind it."""
 
+from array import array
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from msgspec import structs
 
 from ds_train.speech.audio import describe
 from ds_train.speech.clips import BadUtterance, Clip, is_url
 from ds_train.speech.folders import Folders
+from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
+from ds_train.speech.sources.channels import columns_that_label_a_channel, may_count_channels
+from ds_train.speech.sources.notes import Notes, field_of
 from ds_train.speech.sources.rows import mistake
 
 _FILES_OPENED = 200  # for each channel that is named
@@ -27,6 +34,11 @@ class ChannelSurvey:
         """Whether any file has several. A corpus of mono files may still say which side of a call each was."""
         return bool(self._found)
 
+    @property
+    def names_no_channel(self) -> bool:
+        """Whether a number is too high for its file however channels are counted, as a broadcaster's id is."""
+        return any(channel > channels for channel, (_, channels) in self._found.items())
+
     def add(self, line: int, clip: Clip) -> None:
         if clip.channel is None or clip.channel in self._found:
             return
@@ -35,10 +47,7 @@ class ChannelSurvey:
         if file in opened or len(opened) >= (_URLS_OPENED if is_url(clip.path) else _FILES_OPENED):
             return
         opened.add(file)
-        try:
-            channels = describe(structs.replace(clip, path=self._folders.locate(clip.path))).channels
-        except BadUtterance:  # it is listed as unreadable when it is loaded
-            return
+        channels = _count_channels(clip, self._folders)
         if channels > 1:
             self._found[clip.channel] = (line, channels)
 
@@ -52,3 +61,94 @@ class ChannelSurvey:
                     f"the channel is {channel}, and the audio has the channels 0 to {channels - 1}.\n"
                     "  Count channels from 0, or write A and B. To mix them, set dataset_conf.columns.channel=null.",
                 )
+
+
+def is_channel_in_doubt(notes: Notes, utterances: Sequence[Utterance], options: ReadOptions) -> bool:
+    """Tell from a manifest's first rows whether it takes `with_channel_settled` to find its channel column."""
+    if "channel" in options.columns or any(utterance.clip.channel == 0 for utterance in utterances):
+        return False
+    return any(role == "channel" or may_count_channels(name) for name, role in notes.columns.items())
+
+
+def with_channel_settled(
+    manifest: Manifest, notes: Notes, rows: Iterable[tuple[int, Utterance]], folders: Folders
+) -> Manifest:
+    """Choose the channel column by all its values, and return a manifest that is read accordingly.
+
+    `channel_num` is no count if it holds a 0, and `channel_id` is no channel if it holds a 12 for a stereo file.
+    """
+
+    def with_channel(column: str | None) -> Manifest:
+        options = manifest.source.options
+        options = replace(options, columns={**options.columns, "channel": column})
+        return replace(manifest, source=manifest.source.with_options(options))
+
+    doubtful = list(filter(may_count_channels, notes.columns))
+    survey = ChannelSurvey(folders)
+    for line, utterance in rows:
+        if utterance.clip.channel == 0:
+            return manifest
+        survey.add(line, utterance.clip)
+        for name in doubtful:
+            if field_of(utterance.fields, name) in ("0", "0.0"):
+                return with_channel(name)
+    return with_channel(None) if survey.names_no_channel else manifest
+
+
+class UnreadChannels:
+    """Finds a file whose rows name different channels in words that choose none, such as "agent" and "customer"."""
+
+    def __init__(self, folders: Folders, notes: Notes, options: ReadOptions) -> None:
+        self._folders = folders
+        self._notes = notes
+        self._is_wanted = not options.ignores("channel")
+        self._names: list[str] = []
+        self._columns_seen = 0
+        self._cells = array("q")  # for each such row: the hash of its file, the hash of its labels, and its number
+
+    def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
+        if self._is_wanted and self._columns_seen != len(self._notes.columns):
+            self._columns_seen = len(self._notes.columns)
+            self._names = columns_that_label_a_channel(list(self._notes.columns))
+        if not self._names:
+            return
+        for row, utterance in enumerate(utterances, first_row):
+            clip = utterance.clip
+            if clip.channel is None and any(labels := self._labels(utterance)):
+                self._cells.extend((hash((clip.path, clip.offset)), hash(labels), row))
+
+    def refuse_mixing(self, listing: Path, read_row: Callable[[int], tuple[int, Utterance]]) -> None:
+        """Refuse such a file if it has several channels. `read_row` returns a row's line and utterance."""
+        cells = np.array(self._cells, np.int64).reshape(-1, 3)
+        files, labels, rows = cells[np.argsort(cells[:, 0], kind="stable")].T
+        opened = set()
+        for position in np.flatnonzero((files[1:] == files[:-1]) & (labels[1:] != labels[:-1])):
+            if files[position] in opened:
+                continue
+            (first_line, first), (line, second) = (read_row(int(row)) for row in rows[position : position + 2])
+            if first.text == second.text:
+                continue
+            if _count_channels(first.clip, self._folders) > 1:
+                values = zip(self._names, self._labels(first), self._labels(second), strict=True)
+                name, one, other = next(each for each in values if each[1] != each[2])
+                raise mistake(
+                    listing,
+                    line,
+                    f"{name} is {other!r} here and {one!r} on line {first_line}, but that does not tell which channel "
+                    f"of {first.clip.name} each is.\n"
+                    "  Write 0 and 1, or A and B, in a column named channel. "
+                    "To mix the channels, set dataset_conf.columns.channel=null.",
+                )
+            opened.add(files[position])
+            if len(opened) >= (_URLS_OPENED if is_url(first.clip.path) else _FILES_OPENED):
+                return
+
+    def _labels(self, utterance: Utterance) -> tuple[str | None, ...]:
+        return tuple(field_of(utterance.fields, name) for name in self._names)
+
+
+def _count_channels(clip: Clip, folders: Folders) -> int:
+    try:
+        return describe(structs.replace(clip, path=folders.locate(clip.path))).channels
+    except BadUtterance:  # it is listed as unreadable when it is loaded
+        return 0

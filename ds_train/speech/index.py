@@ -12,7 +12,7 @@ from ds_train.errors import UserError
 from ds_train.log import log, warn_once
 from ds_train.speech import index_cache, index_file
 from ds_train.speech.clips import Clip
-from ds_train.speech.sources import find_manifests
+from ds_train.speech.sources import find_manifests, shards
 from ds_train.speech.sources.base import USUAL_OPTIONS, ReadOptions, Utterance
 from ds_train.speech.sources.notes import DroppedRow, plain_name
 from ds_train.text import counted
@@ -44,6 +44,7 @@ class ManifestIndex:
         self._column_offsets = footer["columns"]
         self.columns = footer["roles"]  # for each manifest, the role of each of its columns
         self.dropped_counts = footer["dropped_counts"]
+        self.ignored_spans = footer["ignored_spans"]
         self._dropped_place = footer["dropped"]
         if len(self) == 0:
             raise UserError("; ".join([f"{path} holds no utterance", *self.dropped_counts]))
@@ -57,6 +58,8 @@ class ManifestIndex:
         self._log_folders()
         self._warn_of_columns_not_found()
         self._warn_of_dropped_rows()
+        for missing in self.missing_shards():
+            warn_once(missing)
 
     def __len__(self) -> int:
         return self.boundaries[-1]
@@ -74,6 +77,16 @@ class ManifestIndex:
 
     def fields(self, row: int) -> dict[str, str]:
         return self[row].fields
+
+    def columns_of(self, row: int) -> dict[str, str]:
+        """Return the role of each column of the manifest that lists this row."""
+        return self.columns[self._manifest_of(row)]
+
+    def missing_shards(self) -> list[str]:
+        """Describe the shards that a folder or a glob lacks, going by names such as `train-00000-of-00003`."""
+        if self.path.expanduser().is_file():
+            return []
+        return list(shards.describe_missing(self.manifest_paths))
 
     def clip(self, row: int) -> Clip:
         clip = self[row].clip

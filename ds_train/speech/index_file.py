@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TypedDict
 
@@ -22,7 +22,7 @@ from ds_train import terminal
 from ds_train.errors import UserError
 from ds_train.redaction import has_secret
 from ds_train.speech.audio import count_frames, describe
-from ds_train.speech.channel_survey import ChannelSurvey
+from ds_train.speech.channel_survey import ChannelSurvey, UnreadChannels, is_channel_in_doubt, with_channel_settled
 from ds_train.speech.clips import BadUtterance, Clip
 from ds_train.speech.folders import Folders, sample_of_relative
 from ds_train.speech.measuring import Measurer
@@ -33,7 +33,7 @@ from ds_train.speech.sources.notes import DroppedRow, Notes, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS
 from ds_train.user_cache import cache_folder
 
-VERSION = 6
+VERSION = 7
 
 # For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
@@ -58,6 +58,7 @@ class Footer(TypedDict):
     roles: list[dict[str, str]]  # for each manifest, its `Notes.columns`
     dropped: tuple[int, int]  # where the JSON array of dropped rows starts, and its size
     dropped_counts: dict[str, int]  # by reason
+    ignored_spans: str  # the error, unless a user's class cuts the audio, for times that `columns.start=null` ignores
 
 
 def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str, options: ReadOptions) -> None:
@@ -118,17 +119,19 @@ class _Writer:
             roles=[],
             dropped=(0, 0),
             dropped_counts={},
+            ignored_spans="",
         )
 
     def add(self, manifest: Manifest, progress: tqdm) -> None:
         folders = manifest.folders()
         sample: list[str] = []
         rows = self._footer["boundaries"][-1]
-        notes = Notes()
+        notes, listed = self._read(manifest)
         channels = ChannelSurvey(folders)
+        unread_channels = UnreadChannels(folders, notes, self._options)
         repeated = RepeatedClips()
         channels_hash = hashlib.sha256()
-        for lines, utterances in _in_chunks(manifest.read(notes)):
+        for lines, utterances in _in_chunks(listed):
             if folders.choice is None:
                 relative = sample_of_relative([utterance.clip.path for utterance in utterances])
                 if relative:
@@ -149,12 +152,17 @@ class _Writer:
                     channels.add(line, utterance.clip)
                     channels_hash.update(f"{row} {utterance.clip.channel},".encode())
             repeated.add(rows, utterances)
+            unread_channels.add(rows, utterances)
             rows += len(lines)
             progress.update(len(lines))
 
         _require_named_columns_in_all_rows(manifest.listing, notes, self._options)
         channels.require_counted_from_zero(manifest.listing)
+        unread_channels.refuse_mixing(manifest.listing, self._read_back)
         repeated.refuse_several_texts(manifest.listing, notes, self._options, self._read_back)
+        if not self._footer["ignored_spans"]:
+            ignored = repeated.describe_ignored_spans(manifest.listing, notes, self._options, self._read_back)
+            self._footer["ignored_spans"] = ignored
         if channels.channels_matter:
             self._fingerprint.update(channels_hash.digest())
         self._dropped += notes.dropped
@@ -179,6 +187,20 @@ class _Writer:
         footer = json.dumps(self._footer, default=structs.astuple).encode()
         file.write(footer)
         file.write(len(footer).to_bytes(_SIZE_BYTES, "little"))
+
+    def _read(self, manifest: Manifest) -> tuple[Notes, Iterator[tuple[int, Utterance]]]:
+        """Start to read a manifest. One whose channel column is in doubt is read twice."""
+        notes = Notes()
+        rows = iter(manifest.read(notes))
+        first = list(islice(rows, _CHUNK_ROWS))
+        utterances = [utterance for _, utterance in first]
+        if not is_channel_in_doubt(notes, utterances, self._options):
+            return notes, chain(first, rows)
+        folders = manifest.folders()
+        folders.choose(sample_of_relative([utterance.clip.path for utterance in utterances]))
+        manifest = with_channel_settled(manifest, notes, chain(first, rows), folders)
+        notes = Notes()
+        return notes, manifest.read(notes)
 
     def _in_seconds(self, utterance: Utterance, folders: Folders) -> Utterance:
         """Convert a span that counts samples."""

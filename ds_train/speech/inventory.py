@@ -31,6 +31,7 @@ def describe_use(index: ManifestIndex) -> Iterator[str]:
     yield f"files used: {_listed(used, _FILES_IN_A_CHECK)}"
     if unused := _unused_files(index, used):
         yield f"files not used: {_listed(unused, _FILES_IN_A_CHECK)}"
+    yield from index.missing_shards()
 
     roles = dict.fromkeys(pair for columns in index.columns for pair in columns.items())
     if roles:

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ds_train.speech.sources.base import ReadOptions, Utterance
-from ds_train.speech.sources.channels import channel_columns
-from ds_train.speech.sources.notes import Notes, plain_name
+from ds_train.speech.sources.channels import channel_columns, may_count_channels
+from ds_train.speech.sources.notes import Notes, field_of, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS, mistake
-from ds_train.speech.sources.times import is_number_or_time
+from ds_train.speech.sources.times import is_date, is_number_or_time, is_whole_span, names_of_ends
 
 _ROW_NUMBERS = ("", "unnamed:_0", "__index_level_0__", "index_level_0")  # as pandas writes them
 
@@ -37,7 +37,7 @@ class RepeatedClips:
             return
         unused = [name for name, role in notes.columns.items() if not role]
         if options.ignores("channel"):
-            unused = [name for name in unused if name not in channel_columns([name])]
+            unused = [name for name in unused if name not in channel_columns([name]) and not may_count_channels(name)]
         names = {_bare(name): name for name in unused if plain_name(name) not in _ROW_NUMBERS}
         if not names:
             return
@@ -60,6 +60,28 @@ class RepeatedClips:
                         "  If each text is of the whole clip, set dataset_conf.columns.start=null.",
                     )
 
+    def describe_ignored_spans(
+        self, listing: Path, notes: Notes, options: ReadOptions, read_row: Callable[[int], tuple[int, Utterance]]
+    ) -> str:
+        """Return the error for a file that is not cut though `columns.start` is null, or "" if there is none."""
+        names = names_of_ends([name for name, role in notes.columns.items() if not role])
+        if not (names and options.ignores("start")):
+            return ""
+        for rows in self._repeated():
+            first_line, first = read_row(rows[0])
+            for line, utterance in map(read_row, rows[1:]):
+                differing = [name for name in names if _has_other_time(first, utterance, name)]
+                if differing and first.text != utterance.text and first.clip == utterance.clip:
+                    problem = (
+                        f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
+                        f"{' and '.join(differing)}. With dataset_conf.columns.start=null, each text would be paired "
+                        "with the whole file.\n"
+                        "  That setting applies to all the sets of a run. Remove it, and delete the time columns from "
+                        "the sets whose audio is already cut."
+                    )
+                    return str(mistake(listing, line, problem))
+        return ""
+
     def _repeated(self) -> Iterator[list[int]]:
         hashes = np.array(self._hashes, np.int64)
         values, counts = np.unique(hashes, return_counts=True)
@@ -74,6 +96,12 @@ def _differing_numbers(one: Utterance, other: Utterance) -> Iterator[str]:
         other_value = other.fields.get(key)
         if value != other_value and is_number_or_time(value) and is_number_or_time(other_value):
             yield _bare(key)
+
+
+def _has_other_time(one: Utterance, other: Utterance, column: str) -> bool:
+    values = {field_of(utterance.fields, column) for utterance in (one, other)}
+    are_times = all((is_number_or_time(value) or is_whole_span(value)) and not is_date(value) for value in values)
+    return len(values) == 2 and are_times
 
 
 def _bare(name: str) -> str:

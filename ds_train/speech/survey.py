@@ -12,6 +12,7 @@ from ds_train.speech.clips import BadUtterance, is_url
 from ds_train.speech.index import ManifestIndex
 from ds_train.speech.recording import SpanOutside
 from ds_train.speech.sources.chats import audio_paths
+from ds_train.speech.unused_times import refuse_unused_times
 
 _SAMPLE_SIZE = 200
 _SAMPLE_SIZE_FOR_URLS = 20
@@ -48,7 +49,12 @@ def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> No
 
 
 def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
-    """Stops a run that is bound to fail, or to batch by wrong lengths."""
+    """Stops a run that is bound to fail, or to batch by wrong lengths.
+
+    It is not for a user's dataset class, which may cut the audio itself.
+    """
+    if index.ignored_spans:
+        raise UserError(index.ignored_spans)
     rows = evenly_spaced(len(index), _SAMPLE_SIZE)
     if any(is_url(index[row].clip.path) for row in rows):
         rows = evenly_spaced(len(index), _SAMPLE_SIZE_FOR_URLS)
@@ -72,6 +78,7 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
             f"  {_HOW_TIMES_ARE_READ}"
         )
     _refuse_too_many_unreadable(index, unreadable, len(rows), max_bad_fraction)
+    refuse_unused_times(index, seconds)
     _check_stated_lengths(index, {row: length for row, length in seconds.items() if length > 0})
 
 

@@ -54,6 +54,15 @@ def errors(reference, hypothesis):
         ("5%-10%", "5% 10%"),
         ("It was 5. 6 came...7 too", "it was 5 6 came 7 too"),
         ("R&D", "r & d"),
+        ("ΚΑΛΗΜΕΡΑ", "καλημέρα"),
+        ("ο ΜΑΪΟΣ ήρθε", "ο Μάιος ήρθε"),
+        ("كتاب علي", "کتاب علی"),
+        ("Ştiinţă", "știință"),
+        ("１，２００", "1200"),
+        ("٣٥ ۳۵ ३५", "35 35 35"),
+        ("togʻ", "tog'"),
+        ("5² m²", "5^2 m2"),
+        ("1½", "1 1/2"),
     ],
 )
 def test_another_spelling_of_the_same_words_is_no_error(one, other):
@@ -92,6 +101,13 @@ def test_another_spelling_of_the_same_words_is_no_error(one, other):
         ("བོད", "བད"),
         ("سأل", "سال"),
         ("が", "か"),
+        ("πότε", "ποτέ"),
+        ("ΝΑΤΟ πότε", "ΝΑΤΟ ποτέ"),
+        ("سړی", "سړي"),
+        ("ʻai", "ai"),
+        ("5²", "52"),
+        ("1½", "11/2"),
+        ("10⁻³", "10-3"),
     ],
 )
 def test_a_difference_in_meaning_is_an_error_in_both_rates(one, other):
@@ -150,5 +166,8 @@ def test_stored_scores_stand_unless_a_decoded_reference_is_now_read_differently(
     mark = fingerprint(["straße"])
     assert mark
     assert fingerprint([*same, "3.5"]) == fingerprint(["วันนี้"]) == fingerprint(["", "."]) == mark
+    for reference in ["ΚΑΛΗΜΕΡΑ", "کتاب", "يك چاي", "și", "ţară", "１，２００", "٣٥", "togʻ", "5²", "1½"]:
+        assert fingerprint([reference]) == mark, reference
+    assert fingerprint(["كتاب علي", "καλημέρα", "beş", "第3，5个", "100，200", "１２个"]) == ""
     assert fingerprint(["3.5"], "withitn") not in (mark, "withitn")
     assert fingerprint(["a", "3.5"], limit=1) == ""

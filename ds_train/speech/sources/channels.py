@@ -7,7 +7,11 @@ from ds_train.speech.sources.notes import words_in
 
 _USUAL_NAME = re.compile("(?:audio)?(?:channel|chan|ch|声道)(?:id|index|idx|no|nr|number|selector)?")
 _WORDS_OF_A_COUNT = frozenset("n num nb count total layout".split())
-_LETTERS = {letter: number for number, letter in enumerate("abcdefgh")} | {"l": 0, "left": 0, "r": 1, "right": 1}
+_COUNT_OR_CHANNEL = re.compile("(?:audio)?(?:channel|chan|ch)(?:num|nb)")
+_LAST_WORDS_OF_A_LABEL = frozenset("channel side name label role type speaker id".split())
+_LETTERS = {letter: number for number, letter in enumerate("abcdefgh")}
+_LETTERS |= dict.fromkeys(["l", "left", "fl", "frontleft", "左", "左声道"], 0)
+_LETTERS |= dict.fromkeys(["r", "right", "fr", "frontright", "右", "右声道"], 1)
 _PREFIX = re.compile(r"^(?:channel|chan|ch)[ _-]?")
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
 _WORDS_FOR_ALL = frozenset("mono stereo mix mixed both all average mean none null nan na n/a".split())
@@ -27,6 +31,21 @@ def channel_columns(columns: list[str]) -> list[str]:
     return usual + others
 
 
+def may_count_channels(column: str) -> bool:
+    """Tell whether a name is like `channel_num`, which may hold either a channel or how many there are."""
+    return bool(_COUNT_OR_CHANNEL.fullmatch("".join(words_in(column))))
+
+
+def columns_that_label_a_channel(columns: list[str]) -> list[str]:
+    """Find the columns that say which channel is meant, unlike `channel_snr`."""
+    labels = [column for column in columns if may_count_channels(column)]
+    for column in channel_columns(columns):
+        words = words_in(column)
+        if _USUAL_NAME.fullmatch("".join(words)) or words[-1] in _LAST_WORDS_OF_A_LABEL:
+            labels.append(column)
+    return labels
+
+
 def parse_channel(value: Any) -> int | None:
     """Return a channel counted from 0, or None where the value chooses none. Raise `ValueError` for other values."""
     if isinstance(value, list) and len(value) == 1:
@@ -36,8 +55,8 @@ def parse_channel(value: Any) -> int | None:
             return None
         raise ValueError(f"{str(value)[:80]} is not one channel")
     text = _PREFIX.sub("", str(value).strip().lower())
-    if text in _LETTERS:
-        return _LETTERS[text]
+    if (name := re.sub("[ _-]|channel", "", text)) in _LETTERS:
+        return _LETTERS[name]
     if text in _WORDS_FOR_ALL:
         return None
     number = _WHOLE_NUMBER.fullmatch(text)

@@ -28,6 +28,7 @@ _FIRST_NAMES = {
     "duration": ["duration"],
 }
 _NOT_STATED = (None, "", -1, "-1", "-1.0")  # Kaldi writes -1 for the end of the file
+_RANK_OF_NESTED = 100  # the row's own times win
 _LONGEST_PLAUSIBLE_SECONDS = 1e6  # `from` and `to` may hold telephone numbers
 
 
@@ -273,4 +274,4 @@ class ClipColumns:
 def _rank(name: str, meaning: times.TimeName, first_names: list[str]) -> int:
     if plain_name(name) in first_names:
         return first_names.index(plain_name(name)) - len(first_names)
-    return meaning.rank
+    return meaning.rank + _RANK_OF_NESTED * times.is_nested(name)

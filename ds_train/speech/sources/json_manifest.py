@@ -7,6 +7,7 @@ from pathlib import Path
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.clip_columns import ClipColumns
 from ds_train.speech.sources.json_rows import is_json, read_rows
+from ds_train.speech.sources.nested import with_nested_columns
 from ds_train.speech.sources.rows import KEYS_WITH_A_MEANING, mistake
 
 
@@ -25,6 +26,7 @@ class JsonSource(Source):
         for number, row in read_rows(path):
             if not isinstance(row, dict):
                 raise mistake(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
+            row = with_nested_columns(row)
             if ignored:
                 row = {f"other_{key}" if key in ignored else key: value for key, value in row.items()}
             if not needs_text:

@@ -7,8 +7,9 @@ from typing import Any
 
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.clip_columns import CLIP_ROLES
-from ds_train.speech.sources.columns import Columns, with_audio_column
+from ds_train.speech.sources.columns import Columns, audio_column_names, with_audio_column
 from ds_train.speech.sources.json_rows import first_row, read_rows
+from ds_train.speech.sources.nested import with_nested_columns
 from ds_train.speech.sources.notes import plain_name
 from ds_train.speech.sources.rows import mistake
 
@@ -34,9 +35,11 @@ class JsonTableSource(Source):
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         options = with_audio_column(self.options, first_row(path))
         find_columns = lru_cache(lambda keys: Columns(keys, options, self.notes))  # rows need not have the same keys
+        audio_names = audio_column_names(options)
         for number, values in read_rows(path):
             if not isinstance(values, dict):
                 raise mistake(path, number, "expected an object")
+            values = with_nested_columns(values, audio_names)
             try:
                 columns = find_columns(tuple(values))
                 row = self._complete(columns.row(list(values.values())))

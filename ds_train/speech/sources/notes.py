@@ -1,7 +1,7 @@
 """What a source finds in a manifest beside its utterances: the columns that it used, and the rows that it dropped."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -43,6 +43,12 @@ class Notes:
 def plain_name(column: str) -> str:
     """Return the form in which names are compared: `Start (s)` becomes `start_s`."""
     return re.sub(r"[\s()-]+", "_", column.lower()).strip("_")
+
+
+def field_of(fields: Mapping[str, str], column: str) -> str | None:
+    """Return an utterance's value in a column that has no role, under whichever key its source gave that."""
+    plain = plain_name(column)
+    return fields.get(column) or fields.get(plain) or fields.get(f"other_{plain}")
 
 
 def words_in(column: str) -> list[str]:

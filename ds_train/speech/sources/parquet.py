@@ -10,7 +10,8 @@ from msgspec import structs
 
 from ds_train.speech.sources import parquet_audio
 from ds_train.speech.sources.base import Source, Utterance
-from ds_train.speech.sources.columns import Columns, with_audio_column
+from ds_train.speech.sources.columns import Columns, audio_column_names, with_audio_column
+from ds_train.speech.sources.nested import keys_of_a_clip, prefix_of
 from ds_train.speech.sources.notes import Notes, plain_name
 from ds_train.speech.sources.parquet_file import ParquetTable
 from ds_train.speech.sources.rows import mistake
@@ -45,7 +46,8 @@ class ParquetSource(Source):
             if table.holds_audio(audio):
                 copied = parquet_audio.AudioCopy(path, audio, table.unpacked_bytes(audio)).clips()
 
-            for number, (cells, clip) in enumerate(zip(table.rows_without_audio(), copied, strict=False), start=1):
+            rows = table.rows_without_audio(list(self._nested_columns(table).values()))
+            for number, (cells, clip) in enumerate(zip(rows, copied, strict=False), start=1):
                 row = columns.row(cells)
                 if len(str(row.get("target"))) > MAX_LINE_CHARACTERS:
                     raise mistake(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
@@ -55,6 +57,15 @@ class ParquetSource(Source):
                 row["source"] = row.get("source") or f"{path.stem}-{number}.audio"
                 utterance = columns.utterance(row, path, number, is_cut=True)
                 yield number, structs.replace(utterance, clip=structs.replace(clip, channel=utterance.clip.channel))
+
+    def _nested_columns(self, table: ParquetTable) -> dict[str, tuple[str, str]]:
+        """Name the fields of structs that may hold times or a channel."""
+        audio_names = audio_column_names(self.options)
+        return {
+            prefix_of(name, audio_names) + field: (name, field)
+            for name, fields in table.struct_fields().items()
+            for field in keys_of_a_clip(fields)
+        }
 
     def _find_columns(self, table: ParquetTable, notes: Notes) -> tuple[Columns, str]:
         """With the name of the audio's. A column that holds audio wins over one that only names a file."""
@@ -68,7 +79,7 @@ class ParquetSource(Source):
                 options, dict(zip(table.names, next(table.rows_without_audio(), []), strict=False))
             )
         try:
-            columns = Columns(table.names, options, notes)
+            columns = Columns([*table.names, *self._nested_columns(table)], options, notes)
         except ValueError as error:
             raise mistake(table.path, 0, error) from None
         return columns, table.names[columns.keys.index("source")]

@@ -1,7 +1,7 @@
 """Reads a parquet file a row at a time, within the limits on unpacking. The only user of pyarrow."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -71,10 +71,21 @@ class ParquetTable:
                 content = self._as_wav(array, rate.as_py(), number)
             yield content
 
-    def rows_without_audio(self) -> Iterator[list[Any]]:
-        """Yield a cell for each of `names`. A struct gives its path; lists and bytes give None."""
+    def struct_fields(self) -> dict[str, tuple[str, ...]]:
+        """Return the names of the plain fields of each column that is a struct."""
         types = self._arrow.types
-        wanted = []
+        structs = [column for column in self._schema if types.is_struct(column.type)]
+        return {
+            each.name: tuple(field.name for field in each.type if not types.is_nested(field.type)) for each in structs
+        }
+
+    def rows_without_audio(self, nested: Sequence[tuple[str, str]] = ()) -> Iterator[list[Any]]:
+        """Yield a cell for each of `names`, and then for each struct and field in `nested`.
+
+        A struct gives its path; lists and bytes give None.
+        """
+        types = self._arrow.types
+        wanted = [f"{name}.{field}" for name, field in nested]
         for field in self._schema:
             if types.is_struct(field.type) and field.type.get_field_index("path") >= 0:
                 wanted.append(f"{field.name}.path")
@@ -84,7 +95,8 @@ class ParquetTable:
             with self._as_user_errors():
                 rows = batch.to_pylist()
             for row in rows:
-                yield [cell["path"] if isinstance(cell, dict) else cell for cell in map(row.get, self.names)]
+                cells = [cell.get("path") if isinstance(cell, dict) else cell for cell in map(row.get, self.names)]
+                yield cells + [(row.get(name) or {}).get(field) for name, field in nested]
 
     def _sample_columns(self, name: str) -> list[str]:
         """Return the columns of the samples and of their rate, where audio is stored as an array."""

@@ -15,6 +15,7 @@ from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.columns import AmbiguousColumns, Columns, audio_column_names, with_audio_column
 from ds_train.speech.sources.notes import Notes, plain_name
 from ds_train.speech.sources.rows import mistake
+from ds_train.speech.sources.times import is_number_or_time
 from ds_train.text import head, read_table_lines
 
 _SEPARATORS = "\t,;|"
@@ -66,7 +67,8 @@ class TableSource(Source):
 
         text_position = columns.keys.index("target") if "target" in columns.keys else len(columns.keys)
         rows = self._rows_of_data(path, header, columns.keys.index("source"))
-        for number, cells, _ in _rows_that_fit(rows, path, header, text_position):
+        rows = _rows_that_fit(rows, path, header, text_position)
+        for number, cells, _ in _rows_with_whole_texts(rows, path, header, text_position):
             row = columns.row(cells)
             _undo_spreadsheet(row, columns.time_keys, header.separator, path, number)
             yield number, columns.utterance(row, path, number)
@@ -165,6 +167,50 @@ def _rows_that_fit(rows: Iterable[_Row], path: Path, header: _Header, text_posit
         yield row
     if first and is_in_doubt:
         raise too_many_cells(first)
+
+
+def _rows_with_whole_texts(rows: Iterable[_Row], path: Path, header: _Header, text_position: int) -> Iterator[_Row]:
+    """Refuse a text that runs on into the next column, in a row that is short enough to hide it.
+
+    A space before that column is only the file's style if the header has it too, or if all rows have a number there.
+    """
+    header_line = next(islice(read_table_lines(path), header.line - 1, None))
+    may_run_on = header.separator in ",;" and text_position < len(header.names) - 1
+    if not may_run_on or _runs_on(_Row(0, header.names, header_line), header.separator, text_position):
+        yield from rows
+        return
+
+    suspect = None
+    is_style = True
+    for row in rows:
+        if _runs_on(row, header.separator, text_position):
+            suspect = suspect or row
+            is_style = is_style and is_number_or_time(row.cells[text_position + 1])
+        elif f"{header.separator} " not in row.text:
+            is_style = False
+        if suspect and not is_style:
+            raise mistake(
+                path,
+                suspect.line,
+                f"the text seems to run on into the column {header.names[text_position + 1]}, which holds "
+                f"{suspect.cells[text_position + 1][:80]!r} after a space. A text that holds {header.separator!r} "
+                "needs quotes. If the cells are right, remove that space.",
+            )
+        yield row
+
+
+def _runs_on(row: _Row, separator: str, text_position: int) -> bool:
+    """Tell whether the cells right after an unquoted text start with a space, and the row's other cells do not."""
+    if f"{separator} " not in row.text or len(row.cells) <= text_position + 1:
+        return False
+    # Splitting gives the cells with their spaces, once each quoted cell is a lone quote.
+    written = re.sub(f"(^|{separator})( *){_QUOTED.pattern}", r'\1\2"', row.text).split(separator)
+    if len(written) != len(row.cells) or written[text_position] == '"' or not row.cells[text_position]:
+        return False
+    filled = [position for position in range(1, len(written)) if written[position].strip()]
+    spaced = [position for position in filled if written[position].startswith(" ")]
+    follow_the_text = spaced == list(range(text_position + 1, text_position + 1 + len(spaced)))
+    return follow_the_text and 0 < len(spaced) < len(filled)
 
 
 def _has_punctuation(line: str, separator: str) -> bool:

@@ -39,8 +39,23 @@ _USUAL_NAME = re.compile(
 )
 _ENDS_OF_A_SPAN = {"start": "start", "begin": "start", "onset": "start", "end": "end", "stop": "end", "offset": "end"}
 _NOT_OF_TIME = frozenset(
-    "char chars character byte bytes token tokens word words text page line row col idx index id date year day".split()
+    "char chars character byte bytes token tokens word words text page line row col id date year day "
+    # What is measured at each end of an utterance, as in `start_CER`.
+    "cer wer silence sil pause gap pad padding margin fade score conf confidence prob logprob energy snr rms db noise "
+    "volume pitch f0 loss error ratio rate".split()
 )
+INDEX_WORDS = frozenset(["idx", "index"])  # these may count characters or samples
+_WORDS_AFTER_AN_END = re.compile(rf"(?:{_TIME}|{_UNIT}|in|of|speech|segment|utterance)*")
+# Words that make a span only as a pair, and only if the values fit the audio.
+_PAIRS_OF_WORDS = [
+    pair.split("/")
+    for pair in (
+        "start/end start/stop begin/end beg/end onset/offset from/to started/ended first/last in/out tcin/tcout "
+        "inpoint/outpoint st/et st/ed st/en st/end bg/ed s/e b/e ts/te t0/t1 t1/t2 time1/time2 von/bis anfang/ende "
+        "debut/fin début/fin inicio/fin"
+    ).split()
+]
+_NAME_OF_A_MOMENT = re.compile(rf"(?:{_TIME}|st|in|tcin|tc|seek)(?:{_UNIT})?")
 _NAMES_OF_A_WHOLE_SPAN = re.compile(
     rf"(?:times?|timestamps?|timecodes?|(?:time)?(?:span|range)|segment|interval)({_UNIT})?"
 )
@@ -87,12 +102,67 @@ def unusual_time_names(columns: list[str]) -> list[str]:
     """Find the names, such as `vad_start` and `vad_end`, that suggest a span without saying of what."""
     ends = {}
     for column in columns:
-        words = set(words_in(column))
-        if _NOT_OF_TIME.isdisjoint(words) and (found := words & _ENDS_OF_A_SPAN.keys()):
-            ends[column] = _ENDS_OF_A_SPAN[min(found)]
+        words = words_in(column)
+        found = min(_ENDS_OF_A_SPAN.keys() & words, default=None)
+        if found is None or is_nested(column) or not (_NOT_OF_TIME | INDEX_WORDS).isdisjoint(words):
+            continue
+        if _WORDS_AFTER_AN_END.fullmatch("".join(words[words.index(found) + 1 :])):
+            ends[column] = _ENDS_OF_A_SPAN[found]
     if len(set(ends.values())) == 2:
         return list(ends)
     return [column for column in ends if not {"time", *_UNIT_BY_SPELLING}.isdisjoint(words_in(column))]
+
+
+class PossibleSpan(NamedTuple):
+    """Two columns whose names alone do not show whether they hold a span."""
+
+    start: str
+    other: str
+    has_duration: bool = False  # `other` is the span's length, and not its end
+
+
+def possible_spans(columns: list[str]) -> list[PossibleSpan]:
+    """Find the pairs of names such as `tc_in` and `tc_out`, `t1` and `t2`, or `timestamp` and `duration`."""
+    by_words = {tuple(words): name for name in columns if _NOT_OF_TIME.isdisjoint(words := words_in(name))}
+    durations = [name for name in by_words.values() if _is_duration(name.rpartition(".")[2])]
+    spans = []
+    for words, name in by_words.items():
+        for first, second in _PAIRS_OF_WORDS:
+            if first in words and (end := by_words.get(tuple(second if word == first else word for word in words))):
+                spans.append(PossibleSpan(name, end))
+        parent, _, own = name.rpartition(".")
+        usual = usual_time_name(own)
+        if (usual and usual.role in ("start", "offset")) or _NAME_OF_A_MOMENT.fullmatch("".join(words_in(own))):
+            spans += [
+                PossibleSpan(name, other, True) for other in durations if other.rpartition(".")[0] in (parent, "")
+            ]
+    return spans
+
+
+def _is_duration(column: str) -> bool:
+    usual = usual_time_name(column)
+    return usual is not None and usual.role == "duration" and usual.is_certain
+
+
+def names_of_ends(columns: list[str]) -> list[str]:
+    """Find every column whose name suggests the start or the end of a span, or both."""
+    found = set(unusual_time_names(columns))
+    for span in possible_spans(columns):
+        found |= set() if span.has_duration else {span.start, span.other}
+    for column in columns:
+        usual = usual_time_name(column.rpartition(".")[2])
+        if (usual and usual.is_certain and usual.role != "duration") or may_hold_a_whole_span(column):
+            found.add(column)
+    return [column for column in columns if column in found]
+
+
+def is_nested(column: str) -> bool:
+    """Tell whether a name is that of a key inside an object, as `meta.start` is."""
+    return bool(re.search(r"\w\.\w", column))
+
+
+def is_clock(value: str) -> bool:
+    return bool(_CLOCK.fullmatch(value))
 
 
 def may_hold_a_whole_span(column: str) -> bool:

@@ -1,0 +1,235 @@
+"""Where names alone do not settle what a corpus means, its values and its audio do."""
+
+import numpy as np
+import pytest
+import soundfile
+
+from ds_train.errors import UserError
+from ds_train.speech import inventory
+from ds_train.speech.audio import read_audio
+from ds_train.speech.index import ManifestIndex
+from ds_train.speech.sources.base import ReadOptions
+from ds_train.speech.survey import check_sample
+from tests.speech.test_nothing_ignored import texts, write_tables
+from tests.speech.test_times_and_channels import CALL, MIX, RATE, SPAN, funasr, nemo, parquet_of_paths, table
+from tests.support.corpora import write_parquet
+from tests.support.runs import write_lines
+
+WRITERS = [table, funasr, nemo, parquet_of_paths]
+WHOLE, LEFT, RIGHT = MIX.tolist(), CALL[:, 0].tolist(), CALL[:, 1].tolist()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("call.wav", "other.wav"):
+        soundfile.write(tmp_path / name, CALL, RATE)
+    soundfile.write(tmp_path / "mono.wav", np.ascontiguousarray(CALL[:, 0]), RATE)
+    return tmp_path
+
+
+def heard(path, **columns):
+    """Read a corpus as a stock dataset does."""
+    index = ManifestIndex(path, ReadOptions(columns))
+    check_sample(index, 0.05)
+    return [read_audio(index.clip(row), RATE).tolist() for row in range(len(index))]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize(("start", "end"), [("start", "end"), ("StartMs", "EndMs"), ("vad_start", "vad_end"), "se"])
+def test_a_null_start_is_refused_for_a_file_with_several_spans_unless_a_users_class_reads_it(folder, write, start, end):
+    path = write(folder, [{"text": "a", start: 0, end: 1, "lang": "de"}, {"text": "b", start: 1, end: 2, "lang": "en"}])
+    assert len(ManifestIndex(path, ReadOptions({"start": None}))) == 2
+    with pytest.raises(UserError, match=f"differ in {start} and {end}.*paired with the whole file"):
+        heard(path, start=None)
+
+
+@pytest.mark.parametrize("change", [{"path": "other.wav", "start": 2}, {"text": "a", "start": 2}, {"take": 2}])
+def test_a_null_start_is_accepted_for_audio_that_is_cut(folder, change):
+    row = {"text": "a", "start": 1, "end": 9, "take": 1}
+    assert heard(table(folder, [row, row | {"text": "b"} | change]), start=None) == [WHOLE] * 2
+
+
+@pytest.mark.parametrize("write", [write_lines, write_parquet])
+@pytest.mark.parametrize("name", ["audio", "wav"])
+def test_times_and_a_channel_beside_a_nested_path_are_used(folder, write, name):
+    audio = {"path": "call.wav", "start_time": 0.5, "end_time": 1.75, "channel": 1}
+    path = write(folder / "a.data", [{name: audio, "sentence": "a", "duration": 1.25}])
+    assert heard(path) == [CALL[SPAN, 1].tolist()]
+
+
+@pytest.mark.parametrize("write", [funasr, nemo, parquet_of_paths])
+def test_other_nested_times_are_refused_until_they_are_named(folder, write):
+    path = write(folder, [{"meta": {"start": 0.5, "end": 1.75}}])
+    with pytest.raises(UserError, match=r"meta\.start and meta\.end may be the times"):
+        heard(path)
+    assert heard(path, start="meta.start", end="meta.end") == [MIX[SPAN].tolist()]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"tc_in": "00:00:01.000", "tc_out": "00:00:02.000"},
+        {"alku": "00:00:01.000", "loppu": "00:00:02.000"},
+        {"start_idx": 8000, "end_idx": 16000},
+        {"st": 0, "et": 2},
+        {"t1": 500, "t2": 1500},
+        {"timestamp": 1, "duration": 1.5},
+        {"start_vad": 1, "end_vad": 2},
+    ],
+    ids=",".join,
+)
+def test_doubtful_times_that_mark_a_part_of_the_file_are_refused(folder, write, columns):
+    path = write(folder, [columns])
+    with pytest.raises(UserError, match=f"{' and '.join(columns)} may be the times"):
+        heard(path)
+    assert heard(path, start=None) == [WHOLE]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"start_CER": 0.5, "end_CER": 2.0},
+        {"start_silence": 0.2, "end_silence": 0.9},
+        {"start_silence_ms": 200, "end_silence_ms": 900},
+        {"start_idx": 0, "end_idx": 2},
+        {"st": 100, "et": 103},
+        {"t1": 0, "t2": 3},
+        {"timestamp": 1714557600, "duration": 3},
+        {"timestamp": 1, "duration": 3},
+    ],
+    ids=str,
+)
+def test_numbers_that_mark_no_part_of_the_file_are_left_alone(folder, write, columns):
+    assert heard(write(folder, [columns])) == [WHOLE]
+
+
+def test_nested_times_of_audio_that_is_cut_are_left_alone(folder):
+    assert heard(funasr(folder, [{"meta": {"start": 100, "end": 103}}])) == [WHOLE]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize(("name", "values"), [("channel", ["FR", "FL"]), ("channel_num", [1, 0])])
+def test_channels_that_are_clear_are_read(folder, write, name, values):
+    assert heard(write(folder, [{"text": str(value), name: value} for value in values])) == [RIGHT, LEFT]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("has_spans", [False, True])
+@pytest.mark.parametrize(
+    ("name", "values"), [("channel", ["agent", "customer"]), ("channel_num", [1, 2]), ("channel_id", [12, 13])]
+)
+def test_channels_of_one_file_that_are_not_clear_are_refused(folder, write, has_spans, name, values):
+    rows = [{"text": str(value), name: value} for value in values]
+    if has_spans:
+        rows = [row | {"start": start, "end": 3} for start, row in enumerate(rows)]
+    with pytest.raises(UserError, match=f"{name} is '{values[1]}' here and '{values[0]}' on line"):
+        heard(write(folder, rows))
+    assert heard(write(folder, rows), channel=None)[0] == WHOLE
+
+
+def test_the_sides_of_a_mono_call_need_no_channel(folder):
+    rows = [{"path": "mono.wav", "text": side, "channel": side} for side in ("agent", "customer")]
+    assert heard(table(folder, rows)) == [LEFT] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("channel_id", [12, 12]), ("channel_id", [1, 40]), ("channel_num", [2, 2]), ("channel", ["TED", "BBC"])],
+)
+def test_a_broadcaster_or_a_count_is_no_channel_and_keeps_the_fingerprint(folder, name, values):
+    files = [{"path": "call.wav"}, {"path": "other.wav"}]
+    plain = ManifestIndex(funasr(folder, files)).fingerprint
+    path = table(folder, [file | {name: value} for file, value in zip(files, values, strict=True)])
+    assert heard(path) == [WHOLE] * 2
+    assert ManifestIndex(path).fingerprint == plain
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "path,text,notes\na.wav,hello, world",
+        "path,text,speaker,notes\na.wav,hello, world,bob",
+        "path,text,speaker,notes\na.wav,one, two, three",
+        "path;text;notes\na.wav;hello; world",
+        "path,text,notes\na.wav,in May, 2020\nb.wav,two,",
+    ],
+)
+def test_a_text_that_runs_on_into_the_next_column_is_refused(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(UserError, match="line 2: the text seems to run on"):
+        texts(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "path, text, notes\na.wav, hello, world",
+        "path,text,notes\na.wav, hello, world",
+        "path,text, notes\na.wav,hello, world",
+        'path,text,notes\na.wav,"hello", world',
+        'path,text,notes\na.wav,hello,"big, wide world"',
+        "path,text,speaker,notes\na.wav,hello,bob, loud",
+        "path,text,snr\na.wav,hello, 3.5",
+        "text,path\nhello, a.wav",
+    ],
+)
+def test_spaces_after_separators_are_otherwise_harmless(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert texts(tmp_path / "a.csv") == ["hello"]
+
+
+def in_folders(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return write_tables(folder, names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train_10h train_100h",
+        "train_10k train_50k",
+        "datav1 datav2",
+        "datasetv1 datasetv2",
+        "data_rev1 data_rev2",
+        "data_v1.0 data_v1.1",
+        "de fa",
+        "train-00000-of-00001 train-00000-of-00002 train-00001-of-00002",
+        "train-00000-of-00001-0123456789abcdef train-00000-of-00001-fedcba9876543210",
+        "v1/metadata v2/metadata",
+        "trainset/metadata testset/metadata",
+    ],
+)
+def test_editions_of_a_corpus_are_not_merged(tmp_path, names):
+    with pytest.raises(UserError, match="holds several"):
+        texts(in_folders(tmp_path, [f"{name}.csv" for name in names.split()]))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "part_aa part_ab",
+        "xaa xab xac",
+        "0a 00 ff",
+        "dev1 dev2",
+        "wav1 wav2",
+        "train_v2_100h_1 train_v2_100h_2",
+        "a1-0-of-1 a2-0-of-2 a2-1-of-2",
+        "train/alice/metadata train/bob/metadata",
+    ],
+)
+def test_parts_of_a_corpus_are_merged(tmp_path, names):
+    files = [f"{name}.csv" for name in names.split()]
+    assert sorted(texts(in_folders(tmp_path, files))) == sorted(files)
+
+
+@pytest.mark.parametrize(("numbers", "missing"), [("02", 1), ("13", 2), ("012", None), ("123", None)])
+def test_a_missing_shard_is_said_at_start_up_and_in_a_check(tmp_path, monkeypatch, numbers, missing):
+    warnings = []
+    monkeypatch.setattr("ds_train.speech.index.warn_once", warnings.append)
+    index = ManifestIndex(write_tables(tmp_path, [f"train-0000{number}-of-00003.csv" for number in numbers]))
+    line = f"{tmp_path}/train-*: 1 of 3 shards not found (number {missing}), so only a part of the corpus is used"
+    assert warnings == ([line] if missing else [])
+    assert (line in inventory.describe_use(index)) == bool(missing)
