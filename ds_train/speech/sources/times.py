@@ -123,7 +123,7 @@ class PossibleSpan(NamedTuple):
 
 def possible_spans(columns: list[str]) -> list[PossibleSpan]:
     """Find the pairs of names such as `tc_in` and `tc_out`, `t1` and `t2`, or `timestamp` and `duration`."""
-    by_words = {tuple(words): name for name in columns if _NOT_OF_TIME.isdisjoint(words := words_in(name))}
+    by_words = {tuple(words_in(name)): name for name in columns if _NOT_OF_TIME.isdisjoint(words_in(name))}
     durations = [name for name in by_words.values() if _is_duration(name.rpartition(".")[2])]
     spans = []
     for words, name in by_words.items():
