@@ -86,7 +86,7 @@ def refuse_misnamed_settings(recipe: Recipe, overrides: Sequence[str], is_read: 
         is_typed = any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in typed)
         for name, ours in _meanings(key, _value_of(recipe, key) if is_typed else None):
             if (is_typed or _value_of(recipe, ours) is None) and not is_read(name):
-                raise UserError(f"{name} is not a setting, and would have no effect. Did you mean {ours}?")
+                raise UserError(f"{name} is not a setting. Did you mean {ours}?")
 
 
 def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
