@@ -11,6 +11,8 @@ import matplotlib.figure  # noqa: F401
 import pytest  # noqa: F401
 import transformers.models.whisper.modeling_whisper  # noqa: F401
 
-import ds_train.api  # noqa: F401
+import ds_train.api
+import ds_train.cli.train
+import ds_train.startup.from_recipe  # noqa: F401
 
 gc.freeze()  # or each child would copy every page, to collect garbage that is not there
