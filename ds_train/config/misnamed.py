@@ -110,7 +110,7 @@ def _meanings(key: str, value: Any) -> Iterator[tuple[str, str]]:
     ours = our_name_for(key)
     if ours and ours != key:
         yield key, ours
-    elif isinstance(value, Mapping) and not key.endswith("_conf"):  # as in NeMo's trainer.max_epochs
+    elif isinstance(value, Mapping) and key.rpartition("_")[2] != "conf":  # as in NeMo's trainer.max_epochs
         for inner, inner_value in value.items():
             yield from _meanings(f"{key}.{inner}", inner_value)
 

@@ -102,7 +102,7 @@ def test_the_blend_stays_without_the_setting_and_comes_back_if_it_is_lost(tmp_pa
     cli(*arguments, *other_start).refused("has other weights")
 
 
-@pytest.mark.parametrize(("ranks", "stage", "lora"), [(2, 3, False), matrix(1, 0, True), matrix(2, 2, False)])
+@pytest.mark.parametrize(("ranks", "stage", "lora"), [matrix(2, 3, False), matrix(1, 0, True), matrix(2, 2, False)])
 def test_a_finished_whisper_run_is_blended_on_request(tmp_path, whisper, corpus, ranks, stage, lora):
     old = relabelled(corpus / "val.jsonl", tmp_path / "old.jsonl")
     sets = f"++valid_data_set_list={{new:{corpus}/val.jsonl,old:{old}}}"

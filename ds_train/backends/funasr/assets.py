@@ -136,7 +136,7 @@ def _needs_weights(keys: KeyPath, family: Family) -> bool:
 def _forget_outside_paths(config: Recipe) -> None:
     """What a recipe merely mentions says nothing to another machine, and may say too much about this one."""
     for keys, value in list(needed_files.texts_in(config)):
-        names_data = keys[0] == "dataset_conf" and str(keys[-1]).endswith(("_path", "_dir", "_file"))
+        names_data = keys[0] == "dataset_conf" and str(keys[-1]).rpartition("_")[2] in ("path", "dir", "file")
         # A needed file that is gone stays named, so that the export fails to load, and does not do without it.
         if (names_data or _is_a_path(value)) and not needed_files.is_read_by_funasr(keys):
             log.info(f"{'.'.join(map(str, keys))} is set to null: loading the model does not read {value}")

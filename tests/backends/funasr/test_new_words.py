@@ -40,7 +40,7 @@ def stock_tokens(folder, texts):
 
 
 @pytest.mark.learns
-@pytest.mark.parametrize("kind", ["seg_dict", "sentencepiece", matrix("characters")])
+@pytest.mark.parametrize("kind", ["seg_dict", matrix("sentencepiece"), matrix("characters")])
 def test_stock_funasr_decodes_new_words_from_the_export(tmp_path, vowels, families, kind):
     name, options, separator = "transformer", LEARNS, " "
     if kind == "seg_dict":

@@ -238,6 +238,7 @@ def offline(cache, *arguments):
     command_line(*arguments)
 
 
+@pytest.mark.matrix
 def test_the_settings_of_funasrs_script_take_effect(tmp_path, whisper, corpus):
     cache = cache_with(whisper, "openai/whisper-large-v3", tmp_path / "cache")
     settings = f"""model=Whisper-large-v3 model_conf.hub=openai train_data_set_list={corpus}/train.jsonl
