@@ -16,6 +16,8 @@ _RATE = 16000
 
 def fingerprint_of_audio(dataset: SpeechDataset) -> str:
     """Hash the samples of up to three utterances. They are chosen by length and key, and so in any order alike."""
+    if not dataset.is_read_as_listed:  # a user's own class may take anything for its audio
+        return ""
     digest = hashlib.sha256()
     for length in np.unique(np.quantile(dataset.source_len, _QUANTILES, method="lower")):
         rows = np.flatnonzero(dataset.source_len == length).tolist()

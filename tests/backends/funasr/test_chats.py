@@ -1,6 +1,7 @@
 """Chat manifests are read as any other. A chat whose audio would not reach the model is a bad utterance."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -173,9 +174,19 @@ def test_a_byte_order_mark_loses_no_line_a_broken_one_stops_the_run_and_an_edit_
 
 def with_the_fingerprints_of_format_1(*arguments):
     """As that release did, FunASR's own reader reads the chats, and their lengths make the fingerprint."""
+    import ds_train.backends.funasr.backend  # noqa: F401  (it reads the rules as it is imported)
     from ds_train.backends.funasr.chat_index import RULES_BY_MODULE
+    from ds_train.data.seeds import fingerprint_of
+    from ds_train.startup.job import Job
 
     RULES_BY_MODULE.clear()
+    current = Job.fingerprints.func
+
+    def as_stored_then(job):
+        (loader,) = job.loaders.validation.values()
+        return replace(current(job), validation=fingerprint_of(loader.corpus.fingerprint))
+
+    Job.fingerprints = property(as_stored_then)
     command_line(*arguments)
 
 
@@ -185,7 +196,8 @@ def test_a_run_on_chats_of_format_1_carries_on_in_mid_epoch_with_its_ranking(tmp
     manifest = write_lines(tmp_path / "m.jsonl", [too_long, *json_lines(families / "train_chat.jsonl")])
     options = ("++train_conf.max_epoch=2", "++dataset_conf={batch_type:example,batch_size:10}")
     arguments = nano(families, tmp_path, manifest, *options)
-    assert run(with_the_fingerprints_of_format_1, *arguments, hook("SignalAt", step=6)).statuses == [143]
+    stopped = run(with_the_fingerprints_of_format_1, *arguments, hook("SignalAt", step=6))
+    assert stopped.statuses == [143], stopped.output
     assert "has changed" not in cli(*arguments).ok().output
     assert len(ledger(tmp_path / "out")["checkpoints"]) == 2
     run(with_the_fingerprints_of_format_1, *nano(families, tmp_path / "whole", manifest, *options)).ok()
