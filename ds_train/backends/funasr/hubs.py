@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from funasr.download.download_model_from_hub import get_or_download_model_dir
+from funasr.download.download_model_from_hub import get_or_download_model_dir, get_or_download_model_dir_hf
 from funasr.download.name_maps_from_hub import name_maps_hf, name_maps_ms
 
 from ds_train.errors import UserError, one_line, unknown_name
@@ -52,6 +52,9 @@ def _ways_to_fetch(name: str, hub: str, revision: str | None) -> tuple[Callable[
         from huggingface_hub import snapshot_download
 
         # As in FunASR, `model_revision` is ModelScope's alone.
-        download = partial(snapshot_download, name_maps_hf.get(name, name))
-        return download, partial(download, local_files_only=True)
+        repository = name_maps_hf.get(name, name)
+        return (
+            partial(get_or_download_model_dir_hf, repository),
+            partial(snapshot_download, repository, local_files_only=True),
+        )
     raise unknown_name("hub", hub, [*_MODELSCOPE, *_HUGGING_FACE])
