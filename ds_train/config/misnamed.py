@@ -67,6 +67,17 @@ _OUR_NAME = {
 }
 # FunASR's inference reads these, so a recipe may hold them. Someone who types one for training means ours.
 _KEYS_FOR_INFERENCE = ("batch_size", "fp16", "bf16")
+# FunASR's components take any option and ignore those that they do not know. These are never a component's to read.
+_NEVER_A_COMPONENTS = """
+    optim optim_conf.lr optim_conf.weight_decay optim_conf.betas optim_conf.eps scheduler scheduler_conf.warmup_steps
+    scheduler_conf.warmup_ratio train_conf.max_epoch train_conf.max_steps train_conf.max_hours train_conf.accum_grad
+    train_conf.grad_clip train_conf.log_interval train_conf.validate_interval train_conf.save_checkpoint_interval
+    train_conf.keep_nbest_models train_conf.avg_nbest_model train_conf.early_stopping_patience train_conf.resume
+    train_conf.use_fp16 train_conf.use_bf16 train_conf.max_forgetting dataset_conf.batch_size dataset_conf.batch_type
+    dataset_conf.num_workers train_data_set_list valid_data_set_list output_dir freeze_param init_param lora_only
+""".split()
+_ALSO_OPTIONS_OF_COMPONENTS = "freeze use_lora lora use_amp fp16 bf16 precision steps patience".split()
+_TRAINERS_SECTIONS = ("train_conf", "dataset_conf", "optim_conf", "scheduler_conf", "lora_conf")
 
 
 def refuse_misnamed_settings(recipe: Recipe, overrides: Sequence[str], is_read: Callable[[str], bool]) -> None:
@@ -83,10 +94,13 @@ def refuse_misnamed_settings(recipe: Recipe, overrides: Sequence[str], is_read: 
         *(key for key in _KEYS_FOR_INFERENCE if key in typed and recipe.get(key)),
     ]
     for key in suspects:
-        is_typed = any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in typed)
+        is_typed = _is_typed(key, typed)
         for name, ours in _meanings(key, _value_of(recipe, key) if is_typed else None):
             if (is_typed or _value_of(recipe, ours) is None) and not is_read(name):
                 raise UserError(f"{name} is not a setting. Did you mean {ours}?")
+    for name, ours in _in_components(recipe):
+        if (_is_typed(name, typed) or _value_of(recipe, ours) is None) and not is_read(name):
+            raise UserError(f"{name} is not a setting. Did you mean {ours}?")
 
 
 def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
@@ -113,6 +127,21 @@ def _meanings(key: str, value: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(value, Mapping) and key.rpartition("_")[2] != "conf":  # as in NeMo's trainer.max_epochs
         for inner, inner_value in value.items():
             yield from _meanings(f"{key}.{inner}", inner_value)
+
+
+def _in_components(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Yield the options of a component, such as `model_conf.lr`, that can only mean one of our settings, with ours."""
+    for section, options in recipe.items():
+        if not str(section).endswith("_conf") or section in _TRAINERS_SECTIONS or not isinstance(options, Mapping):
+            continue
+        for key in options:
+            ours = _OUR_NAME.get(key)
+            if ours in _NEVER_A_COMPONENTS and key not in _ALSO_OPTIONS_OF_COMPONENTS:
+                yield f"{section}.{key}", ours
+
+
+def _is_typed(key: str, typed: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in typed)
 
 
 def _value_of(recipe: Recipe, name: str) -> Any:
