@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from ds_train import distributed
+from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import StartRecord
 from ds_train.config.engine_config import EngineConfig, load_engine_config
 from ds_train.config.field_types import DEFAULT_SET
@@ -26,7 +27,8 @@ from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import RunResult
 from ds_train.log import log
-from ds_train.resume.record import flattened, record_settings, values_in_effect
+from ds_train.resume.first_weights import record_first_weights
+from ds_train.resume.record import record_settings, values_in_effect
 from ds_train.signals import exit_status
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
@@ -86,13 +88,17 @@ def train(
     _warn_of_unused_arguments(engine_config, optimizer, scheduler)
 
     data = _wrap_datasets(train_set, valid_set, collate_fn, settings)
-    factories = dict(flattened({"optim_conf": _arguments_of(optimizer), "scheduler_conf": _arguments_of(scheduler)}))
-    in_effect = values_in_effect(recipe, settings) | factories
+    with distributed.together():
+        start = None
+        if distributed.is_master():
+            start = _record_start(model, settings)
+    start = distributed.from_master(start)
+    assert start is not None
     job = Job(
         model=model,
         settings=settings,
         data=data,
-        record=record_settings(recipe | factories, in_effect, engine_config, data.training, StartRecord()),
+        record=record_settings(recipe, values_in_effect(recipe, settings), engine_config, data.training, start),
         engine_config=engine_config,
         optimization=Optimization(
             optimizer or fused_if_possible(torch.optim.Adam, {}),
@@ -101,6 +107,7 @@ def train(
             scheduler_source="the argument `scheduler`",
         ),
         weights_may_differ=True,
+        has_callers_optimizer=not (engine_config.optimizer or engine_config.scheduler),
     )
     with open_trainer(job, hooks) as trainer:
         result = trainer.fit()
@@ -113,10 +120,10 @@ def train(
     return result
 
 
-def _arguments_of(factory: Callable[..., Any] | None) -> dict[str, Any]:
-    """The plain keyword arguments of a `functools.partial`, such as its `lr`. Those of a function cannot be known."""
-    keywords = getattr(factory, "keywords", {})
-    return {name: value for name, value in keywords.items() if isinstance(value, int | float | str)}
+def _record_start(model: nn.Module, settings: Settings) -> StartRecord:
+    if isinstance(settings.train_conf.resume, str):  # that checkpoint's weights replace the model's
+        return StartRecord()
+    return record_first_weights(model, RunFolder(settings.output_dir))
 
 
 def _device_chosen_for(model: nn.Module) -> str | None:
@@ -158,4 +165,8 @@ def _wrap_datasets(train_set: Any, valid_set: Any, collate: Collate, settings: S
 
     validation = {name: Corpus([TorchDataset(name, dataset, collate)]) for name, dataset in _named(valid_set).items()}
     training = Corpus([TorchDataset("train", train_set, collate)])
+    for corpus in (training, *validation.values()):
+        dataset = corpus.datasets[0]
+        # Rank 0's stands for all, since an item may hold something that differs between ranks.
+        dataset.contents_fingerprint = distributed.from_master(distributed.is_master() and dataset.sample_contents())
     return Data(training, validation, StockPlanner(settings.dataset_conf, settings.seed))

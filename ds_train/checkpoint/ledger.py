@@ -121,6 +121,14 @@ class Provenance(Record):
     sets_without_spaces: tuple[str, ...] = ()  # the validation sets in such scripts, which CER has to judge
 
 
+class TensorSketch(Record):
+    """Enough of a tensor to recognise it: its number of values, their root mean square, and a few of them."""
+
+    size: int
+    rms: float
+    samples: tuple[float, ...]
+
+
 class StartRecord(Record):
     """The weights that a run started from."""
 
@@ -129,6 +137,8 @@ class StartRecord(Record):
     is_missing: bool = False  # they were named, and could not be read
     paths: tuple[str, ...] = ()  # every file or folder in which they have been seen
     resumed_from: str = ""  # `train_conf.resume`, if that named a checkpoint outside the output folder
+    sketches: dict[str, TensorSketch] = {}  # of the largest tensors of a model that was passed to `ds_train.train`
+    random_state: str = ""  # a fingerprint of torch's generator at that call
 
 
 class SettingsRecord(Record):

@@ -1,13 +1,20 @@
 """The datasets that a caller passes to `ds_train.train`."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import TensorDataset
 
-from ds_train.data.dataset import Filter, Location, require_keyword_arguments
+from ds_train.data.dataset import Filter, Location, evenly_spaced, require_keyword_arguments
+from ds_train.data.seeds import fingerprint_of, random_state_kept, seed_host
 from ds_train.errors import UserError
+
+_SAMPLED = 32
+_SAMPLED_IN_MEMORY = 5000
 
 
 class TorchDataset:
@@ -39,5 +46,39 @@ class TorchDataset:
         require_keyword_arguments(batch)
         return batch
 
+    def sample_contents(self) -> str:
+        """Return a fingerprint of the lengths and of a sample of the items.
+
+        An item counts only if it loads alike twice, under different seeds, so random augmentation is not a change.
+        """
+        is_in_memory = isinstance(self._dataset, list | tuple | TensorDataset)
+        rows = evenly_spaced(len(self.source_len), _SAMPLED_IN_MEMORY if is_in_memory else _SAMPLED)
+        with random_state_kept(torch.device("cpu")):
+            first, second = (self._describe(rows, seed) for seed in (0, 1))
+        return fingerprint_of(self.contents_fingerprint, sorted(first & second))
+
+    def _describe(self, rows: Iterable[int], seed: int) -> set[str]:
+        seed_host(seed)
+        descriptions = set()
+        for row in rows:
+            with suppress(Exception):  # training reports an item that cannot be read
+                descriptions.add(_described(self._dataset[int(row)]))
+        return descriptions
+
     def location(self, row: int) -> Location:
         return Location(key=str(row), manifest=self.name, line=None)
+
+
+def _described(item: Any) -> str:
+    """Describe an item in a short text. Floats are rounded, so that another machine's last bits do not count."""
+    if isinstance(item, Mapping):
+        return str({key: _described(value) for key, value in item.items()})
+    if isinstance(item, list | tuple):
+        return str([_described(value) for value in item])
+    if isinstance(item, np.ndarray | np.number | float | torch.Tensor):
+        values = torch.as_tensor(item).detach().cpu().flatten()
+        if not values.is_floating_point():
+            return fingerprint_of(values.tolist())
+        weighted = values.double() * torch.linspace(1, 2, len(values))  # so that their order counts
+        return f"{len(values)} {weighted.abs().sum():.3g} {weighted.clamp(min=0).sum():.3g}"
+    return repr(item) if isinstance(item, int | str) else type(item).__name__

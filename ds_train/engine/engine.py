@@ -243,7 +243,7 @@ class Engine:
         return live_weights.each_weight(self.model, local_masters, sharded_masters)
 
     def load_for_validation(self, weights: Weights) -> None:
-        """Collective. Put other weights in the model, to score them. Training cannot go on after this."""
+        """Collective. Put other weights in the model, to score them. Load its own again before the next step."""
         live_weights.overwrite_weights(self.model, weights)
         runtime.synchronize()  # stage 3 gathers on a stream of its own, which would not wait for these copies
 
@@ -282,6 +282,7 @@ class Engine:
             )
         self.optimizer = self._optimizer.optimizer
         self.schedule = self._optimizer.schedule
+        self.changed_optimizer_options = self._optimizer.changed_options()
         self._trained = self._optimizer.parameters
         self._not_stepped = [each for name, each in self.model.named_parameters() if name not in self._trained]
 

@@ -51,6 +51,7 @@ class ManagedOptimizer:
         self.schedule = optimization.make_schedule(self.optimizer)
         rewinding.rewind_scheduler(self.schedule.scheduler, is_resuming=saved is not None)
         self._warn_of_detached_scheduler()
+        self._first_options = _numeric_options(self.optimizer, self.schedule.scheduler)
         self.schedule.advance(self._saved_record.get("updates", 0))
 
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -93,7 +94,22 @@ class ManagedOptimizer:
             "optimizer": type(self.optimizer).__name__,
             "trained": list(self.parameters),
             "group_state": self._group_state.state_dict(),
+            "options": self._options(),
         }
+
+    def changed_options(self) -> list[str]:
+        """Describe how the optimizer and the scheduler differ from those that wrote the checkpoint."""
+        then = self._saved_record.get("options", {})
+        return [
+            f"{name} was {then[name]} and is now {value}"
+            for name, value in self._options().items()
+            if then.get(name, value) != value
+        ]
+
+    def _options(self) -> dict[str, str]:
+        if self.schedule.rate_sum:
+            return self._first_options | {"the sum of the scheduled rates": f"{self.schedule.rate_sum:.6g}"}
+        return self._first_options
 
     # Setting up
 
@@ -214,3 +230,21 @@ class ManagedOptimizer:
         if self._config.offloads:
             return torch.device("cpu")
         return runtime.device()
+
+
+def _numeric_options(optimizer: Optimizer, scheduler: Any) -> dict[str, str]:
+    """Return the kinds of a new optimizer and scheduler, and the numbers that they were given, by name."""
+    options: dict[str, Any] = {}
+    for number, group in enumerate(optimizer.param_groups):
+        owner = "the optimizer's" if number == 0 else f"parameter group {number}'s"
+        options |= {f"{owner} {key}": value for key, value in group.items() if key != "initial_lr"}
+        options[f"{owner} lr"] = group.get("initial_lr", group.get("lr"))
+    public = {key: value for key, value in getattr(scheduler, "__dict__", {}).items() if not key.startswith("_")}
+    options |= {f"the scheduler's {key}": value for key, value in public.items() if key != "base_lrs"}
+
+    texts = {"the optimizer": type(optimizer).__name__, "the scheduler": type(scheduler).__name__.removesuffix("Type")}
+    for name, value in options.items():
+        values = value if isinstance(value, tuple | list) else [value]
+        if values and all(isinstance(each, int | float) and not isinstance(each, bool) for each in values):
+            texts[name] = ", ".join(f"{each:.9g}" for each in values)
+    return texts

@@ -106,6 +106,7 @@ class Schedule:
     def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
         self.updates = 0
         self.scheduler = scheduler  # None for a constant rate
+        self.rate_sum = 0.0  # of the rates so far under a `LambdaLR`, whose function shows only in its values
         self._optimizer = optimizer
 
     @property
@@ -120,6 +121,8 @@ class Schedule:
             warnings.simplefilter("ignore", UserWarning)  # torch cannot see the steps that DeepSpeed takes
             for _ in range(updates):
                 self.scheduler.step()
+                if isinstance(self.scheduler, torch.optim.lr_scheduler.LambdaLR):
+                    self.rate_sum += self.lr
 
 
 def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -> MakeOptimizer:

@@ -1,6 +1,5 @@
 """`train_conf.max_forgetting`: after training, scores blends of the starting and the tuned weights, and keeps one."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -8,15 +7,12 @@ from pathlib import Path
 from ds_train import distributed
 from ds_train.checkpoint import blending, damage, forgetting, summary
 from ds_train.checkpoint.folder import BLEND, RunFolder
-from ds_train.checkpoint.ledger import Blend, Scores, Trial, first_set
+from ds_train.checkpoint.ledger import Blend, Scores, Trial
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
 from ds_train.data.seeds import fingerprint_of
-from ds_train.errors import UserError
 from ds_train.log import log, warn_once
-
-_SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
 
 
 class Blender:
@@ -35,7 +31,6 @@ class Blender:
         self._folder = folder
         self._limit = settings.max_forgetting
         self._metric = metric
-        self._start_is_unverified = bool(folder.ledger.resume) and folder.ledger.settings is None
         self._read_start = read_start
         sets = [(name, loader.corpus.fingerprint) for name, loader in loaders.validation.items()]
         self._scoring = str((sets, settings.decode_max_utterances, settings.decode_batch_size)) + decoding_choices
@@ -63,9 +58,7 @@ class Blender:
         if earlier and earlier.fingerprint == self._fingerprint:
             trials = earlier.trials
         else:
-            start = self._try(0.0, score)
-            self._require_the_same_start(start)
-            trials = (start, *(self._try(share, score) for share in blending.SHARES if share > 0))
+            trials = tuple(self._try(share, score) for share in blending.SHARES)
 
         blend = Blend(
             name=BLEND,
@@ -98,16 +91,6 @@ class Blender:
         if distributed.is_master():
             staged.unlink()
         return Trial(share=share, scores=scores)
-
-    def _require_the_same_start(self, start: Trial) -> None:
-        """A run of an earlier release has no fingerprint of its starting weights, so their loss has to tell."""
-        then = first_set(self._folder.ledger.start_scores).get("loss")
-        now = first_set(start.scores).get("loss")
-        if self._start_is_unverified and then and now and not math.isclose(then, now, rel_tol=_SAME_LOSS):
-            raise UserError(
-                f"the starting weights have a loss of {now:.4f}, and had {then:.4f} when the run began, so they are "
-                "not the same. For train_conf.max_forgetting, give the `model` or init_param that the run began with."
-            )
 
     def _write(self, share: float, path: Path) -> None:
         self._folder.require_whole_weights(self._tuned_name)

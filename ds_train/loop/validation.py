@@ -79,6 +79,11 @@ class Validator:
         if self.caller_loader is not None:
             yield self._score(DEFAULT_SET, steps_from(self.caller_loader, accum_grad=1))
 
+    def loss_on_first_set(self) -> float:
+        """Return the loss on the set that ranks, without decoding. Collective."""
+        name, loader = next(iter(self._loaders.items()))
+        return self._score(name, loader.steps()).stats["loss"]
+
     def require_stat(self, stat: str) -> None:
         """Collective. Runs the set that ranks until the model reports the stat, as most do on the first batch."""
         if not self._loaders:

@@ -17,10 +17,15 @@ def require_same_run(then: SettingsRecord, now: SettingsRecord, folder: Path) ->
     changes = list(_other_start(then.start, now.start))
     changes += [_describe(name, then, now) for name in _changed(then, now) if _contradicts(name, then, now)]
     if changes:
-        raise UserError(
-            f"{folder} holds another run: {_joined(changes)}.\n"
-            "  Choose a new output_dir for this one. To carry on with that run, give its settings again."
-        )
+        raise another_run(folder, changes)
+
+
+def another_run(folder: Path, changes: list[str]) -> UserError:
+    """Return the error for a command that contradicts the run in the output folder in these ways."""
+    return UserError(
+        f"{folder} holds another run: {_joined(changes)}.\n"
+        "  Choose a new output_dir for this one. To carry on with that run, give its settings again."
+    )
 
 
 def require_nothing_left_to_apply(
@@ -33,11 +38,16 @@ def require_nothing_left_to_apply(
     if then.start.fingerprint and now.start.fingerprint == "":
         changes.insert(0, f"it started from {then.start.name}, and this command names no weights")
     if changes:
-        raise UserError(
-            f"the run in {folder} has no steps left, so nothing would be trained with these settings: "
-            f"{_joined(changes)}.\n"
-            f"  Choose a new output_dir to train anew, or raise train_conf.{limit} to carry on."
-        )
+        raise no_steps_left(folder, changes, limit)
+
+
+def no_steps_left(folder: Path, changes: list[str], limit: str) -> UserError:
+    """Return the error for changes that cannot apply, because the run has reached the setting named by `limit`."""
+    return UserError(
+        f"the run in {folder} has no steps left, so nothing would be trained with these settings: "
+        f"{_joined(changes)}.\n"
+        f"  Choose a new output_dir to train anew, or raise train_conf.{limit} to carry on."
+    )
 
 
 def _other_start(then: StartRecord, now: StartRecord) -> Iterator[str]:

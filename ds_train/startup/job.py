@@ -59,6 +59,7 @@ class Job:
     origins: Origins | None = None  # of its weights; None for a caller's own model
     provenance: Provenance | None = None  # for the README of an export
     weights_may_differ: bool = False  # between ranks, as when a caller has made the model
+    has_callers_optimizer: bool = False  # then `record` cannot hold its options, and the engine compares them
     auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
     began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here
 

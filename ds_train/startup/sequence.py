@@ -25,6 +25,7 @@ from ds_train.model.passes import applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
 from ds_train.model.sparse import DENSE_GRADIENTS
+from ds_train.resume.contradictions import no_steps_left
 from ds_train.resume.start import Start, find_start
 from ds_train.resume.state import PendingWork, RunState
 from ds_train.startup import checks
@@ -35,6 +36,7 @@ from ds_train.startup.overview import print_overview
 from ds_train.startup.precision import choose_precision, confirm_precision
 from ds_train.startup.probe import MemoryProbe
 from ds_train.startup.process import give_large_blocks_back
+from ds_train.startup.unrecorded_start import require_same_start
 
 
 @contextmanager
@@ -57,7 +59,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         if train_conf.compile:
             compiled.start()
 
-        yield Trainer(
+        trainer = Trainer(
             engine,
             folder,
             state,
@@ -75,6 +77,12 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
             blender=_make_blender(job, folder),
             began=job.began,
         )
+
+        # 3. Refuse another run's command, in the cases that only a running engine can tell.
+        with status.noting_a_failed_start(folder.path):
+            require_same_start(job, trainer)
+            _require_same_optimizer_if_finished(job, trainer)
+        yield trainer
 
 
 def rehearse(job: Job) -> tuple[Job, Precision]:
@@ -137,6 +145,15 @@ def _start_engine(
 
     announce("starting the engine")
     return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order), state
+
+
+def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:
+    """Refuse other options for a caller's optimizer or scheduler when no step is left to use them."""
+    limit = trainer.state.limit_reached(job.settings.train_conf)
+    with distributed.together():
+        changes = trainer.engine.changed_optimizer_options
+        if job.has_callers_optimizer and limit and changes and trainer.folder.ledger.resume:
+            raise no_steps_left(trainer.folder.path, changes, limit)
 
 
 def _make_blender(job: Job, folder: RunFolder) -> Blender | None:

@@ -154,7 +154,7 @@ def test_the_library_refuses_a_corrected_rate_on_a_finished_run(tmp_path):
         return run(toy.train, tmp_path, toy.batches(2), optimizer=partial(torch.optim.SGD, lr=lr))
 
     train(0.1).ok()
-    assert "optim_conf.lr was 0.1 and is now 0.2" in train(0.2).output
+    assert "the optimizer's lr was 0.1 and is now 0.2" in train(0.2).output
 
 
 def test_another_subset_to_decode_starts_the_ranking_again(root):

@@ -1,0 +1,97 @@
+"""Tells whether a caller's model holds the weights that the run in an output folder started from.
+
+A script that is run again may draw its random weights anew, so a hash cannot tell. The ledger keeps a sketch of the
+largest tensors. A tensor may differ from it only as another draw would: with the same scale, and no correlation.
+"""
+
+import hashlib
+import math
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import nn
+
+from ds_train.checkpoint import damage
+from ds_train.checkpoint.folder import NEWEST, RunFolder
+from ds_train.checkpoint.ledger import StartRecord, TensorSketch
+from ds_train.checkpoint.weights import Weights, load_weights
+from ds_train.data.dataset import evenly_spaced
+from ds_train.resume.contradictions import another_run
+
+_TENSORS_SKETCHED = 8
+_VALUES_SAMPLED = 64
+_ROUNDING = 1e-5
+_STANDARD_ERRORS = 8  # two draws of one distribution are practically never this far apart in scale
+_CORRELATION_BY_CHANCE = 0.8
+
+# A model that has been in a run holds weights of that run, also if an error cut it short before a save.
+_last_folder: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
+
+
+def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
+    """Return the record of a new run's first weights. For a run that resumes, refuse weights that contradict it."""
+    weights = {name: each for name, each in model.named_parameters() if _can_be_sketched(each)}
+    largest = sorted(weights, key=lambda name: -weights[name].numel())[:_TENSORS_SKETCHED]
+    now = StartRecord(
+        fingerprint="",
+        sketches={name: _sketch(weights[name]) for name in largest},
+        random_state=hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest()[:16],
+    )
+    is_new = not folder.ledger.resume
+    if not is_new and folder.ledger.settings and _last_folder.get(model) != folder.path.resolve():
+        name = _contradicting_tensor(folder.ledger.settings.start, now)
+        if name and not _is_saved_in(folder, now):
+            raise another_run(folder.path, [f"it started from other weights than this model's, such as in {name}"])
+    _last_folder[model] = folder.path.resolve()
+    return now if is_new else StartRecord()
+
+
+def _can_be_sketched(tensor: object) -> bool:
+    if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.is_floating_point() and tensor.numel() > 0 and not tensor.is_meta
+
+
+def _sketch(tensor: torch.Tensor) -> TensorSketch:
+    values = tensor.detach().cpu().float().flatten().nan_to_num(0.0, 0.0, 0.0)
+    return TensorSketch(
+        size=len(values),
+        rms=math.sqrt(values.square().mean(dtype=torch.float64)),
+        samples=values[list(evenly_spaced(len(values), _VALUES_SAMPLED))].tolist(),
+    )
+
+
+def _contradicting_tensor(then: StartRecord, now: StartRecord) -> str | None:
+    may_be_redrawn = then.random_state != now.random_state
+    for name, old in then.sketches.items():
+        new = now.sketches.get(name)
+        if new is None or new.size != old.size:  # another model altogether, which loading the checkpoint reports
+            continue
+        if not (_is_equal(old, new) or (may_be_redrawn and _is_another_draw(old, new))):
+            return name
+    return None
+
+
+def _is_equal(one: TensorSketch, other: TensorSketch) -> bool:
+    return one.size == other.size and np.allclose(one.samples, other.samples, rtol=0, atol=_ROUNDING * one.rms)
+
+
+def _is_another_draw(one: TensorSketch, other: TensorSketch) -> bool:
+    if one.size < _VALUES_SAMPLED:  # too few values to tell
+        return True
+    if not math.isclose(one.rms, other.rms, rel_tol=_STANDARD_ERRORS / math.sqrt(one.size)):
+        return False
+    with np.errstate(invalid="ignore"):  # a constant tensor gives NaN, and is no draw
+        return np.corrcoef(one.samples, other.samples)[0, 1] < _CORRELATION_BY_CHANCE
+
+
+def _is_saved_in(folder: RunFolder, start: StartRecord) -> bool:
+    """Return whether these are the weights of one of the run's own files, which a script may have loaded."""
+
+    def matches(weights: Weights) -> bool:
+        saved = [name for name in start.sketches if name in weights]
+        return bool(saved) and all(_is_equal(start.sketches[name], _sketch(weights[name])) for name in saved)
+
+    return any(matches(load_weights(path)) for path in folder.path.glob(f"{NEWEST}*") if not damage.at_a_glance(path))

@@ -1,0 +1,71 @@
+"""Refuses a second base model for the run of an earlier release, which kept no fingerprint of its starting weights."""
+
+import math
+from pathlib import Path
+
+from ds_train import distributed
+from ds_train.checkpoint.ledger import first_set
+from ds_train.log import log
+from ds_train.loop.trainer import Trainer
+from ds_train.resume.contradictions import another_run
+from ds_train.startup.job import Job
+
+_SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
+
+
+def require_same_start(job: Job, trainer: Trainer) -> None:
+    """Compare the given starting weights with the run's, by their validation loss or else by name. Collective."""
+    ledger = trainer.folder.ledger
+    if ledger.settings or not ledger.resume or not (job.record and job.record.start.fingerprint):
+        return
+    given = job.record.start.name
+    then = _comparable_start_loss(job, trainer)
+    with distributed.together():
+        if then is None and not _has_the_stored_name(job, trainer, given):
+            base = ledger.provenance.base if ledger.provenance else None
+            change = f"it started from {base or 'random weights'}, and {given} goes by another name"
+            raise another_run(trainer.folder.path, [change])
+    if then is None:
+        return
+
+    log.info("checking that the starting weights are those that the run began with")
+    now = _loss_of_the_start(job, trainer)
+    with distributed.together():
+        if not math.isclose(then, now, rel_tol=_SAME_LOSS):
+            change = f"its starting weights had a loss of {then:.4f}, and those of {given} have {now:.4f}"
+            raise another_run(trainer.folder.path, [change])
+
+
+def _comparable_start_loss(job: Job, trainer: Trainer) -> float | None:
+    """Return the stored validation loss of the starting weights, unless the same weights could now get another."""
+    assert job.record is not None
+    ledger = trainer.folder.ledger
+    stored = job.identity.stored_record(trainer.folder).values
+    for name in {*stored, *job.record.values}:
+        if name.startswith(("model_conf.", "seed")) and stored.get(name) != job.record.values.get(name):
+            return None
+    if not job.loaders.validation:
+        return None
+    is_same_set = ledger.scored_on == job.fingerprints.validation
+    return first_set(ledger.start_scores if is_same_set else trainer.state.start_scores).get("loss")
+
+
+def _has_the_stored_name(job: Job, trainer: Trainer, given: str) -> bool:
+    """Return whether the base has the name that the ledger holds, wherever it lies now. True if there is none."""
+    then = trainer.folder.ledger.provenance
+    if then is None or job.provenance is None or job.provenance.base is None:
+        return True
+    names = {Path(job.provenance.base).name, *Path(given).expanduser().resolve().parts[-2:]}
+    return then.base is not None and Path(then.base).name in names
+
+
+def _loss_of_the_start(job: Job, trainer: Trainer) -> float:
+    assert job.read_start is not None
+    engine = trainer.engine
+    with distributed.together():
+        start = job.read_start()
+    resumed = engine.gather_weights(on_every_rank=True)
+    engine.load_for_validation(start)
+    loss = trainer.validator.loss_on_first_set()
+    engine.load_for_validation(resumed)
+    return loss
