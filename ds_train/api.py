@@ -168,5 +168,6 @@ def _wrap_datasets(train_set: Any, valid_set: Any, collate: Collate, settings: S
     for corpus in (training, *validation.values()):
         dataset = corpus.datasets[0]
         # Rank 0's stands for all, since an item may hold something that differs between ranks.
-        dataset.contents_fingerprint = distributed.from_master(distributed.is_master() and dataset.sample_contents())
+        contents = dataset.sample_contents() if distributed.is_master() else ""
+        dataset.contents_fingerprint = distributed.from_master(contents)
     return Data(training, validation, StockPlanner(settings.dataset_conf, settings.seed))

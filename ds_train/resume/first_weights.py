@@ -59,7 +59,7 @@ def _sketch(tensor: torch.Tensor) -> TensorSketch:
     return TensorSketch(
         size=len(values),
         rms=math.sqrt(values.square().mean(dtype=torch.float64)),
-        samples=values[list(evenly_spaced(len(values), _VALUES_SAMPLED))].tolist(),
+        samples=tuple(values[evenly_spaced(len(values), _VALUES_SAMPLED)].tolist()),
     )
 
 
