@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
-from ds_train.checkpoint import model_card
 from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger
 from ds_train.errors import UserError
 from ds_train.text import head, read_text
 
 _WEIGHT_FILES = (NEWEST, "model.safetensors", "model.onnx")
+MODEL_CARD = "README.md"
 _IN_THE_MODEL_CARD = "A model trained with ds-train"
 
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODELSCOPE_CACHE", "MS_CACHE_HOME")
@@ -53,7 +53,7 @@ def _is_export(folder: Path) -> bool:
     if not any((folder / name).is_file() for name in _WEIGHT_FILES):
         return False
     with suppress(UserError):
-        if _IN_THE_MODEL_CARD in head(folder / model_card.NAME):
+        if _IN_THE_MODEL_CARD in head(folder / MODEL_CARD):
             return True
     recipe = recipe_in(folder)
     if (folder / "configuration.json").is_file():  # FunASR's format, in which an output folder has absolute paths

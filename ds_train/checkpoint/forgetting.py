@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ds_train.checkpoint.ledger import Scores, Trial, first_set
-from ds_train.metrics import INSERTED_WORDS
+from ds_train.metrics.stats import INSERTED_WORDS
 
 _ROUNDING = 1e-9  # of a difference of two error rates
 

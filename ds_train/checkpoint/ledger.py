@@ -7,9 +7,9 @@ from itertools import islice
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ds_train.config.settings import USUAL_STATS
 from ds_train.errors import UserError
-from ds_train.metrics import NON_FINITE_BATCHES
+from ds_train.metrics import stats
+from ds_train.metrics.stats import NON_FINITE_BATCHES
 
 FORMAT_VERSION = 1
 KEPT_RESUME_POINTS = 2
@@ -35,9 +35,9 @@ class DamagedLedger(UserError):
 def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
     """The stats with None for NaN and infinity, which JSON cannot hold."""
     scores: Scores = {}
-    for set_name, stats in stats_by_set.items():
+    for set_name, values in stats_by_set.items():
         scores[set_name] = {}
-        for stat, value in stats.items():
+        for stat, value in values.items():
             if math.isfinite(value):
                 scores[set_name][stat] = value
             else:
@@ -101,7 +101,7 @@ class Blend(Record):
     source: str  # the file of tuned weights
     share: float
     trials: tuple[Trial, ...]  # from the start to the tuned weights
-    metric: str  # "cer" or "wer"
+    metric: str  # the error rate by which it was chosen
     limit: float  # `max_forgetting`
     fingerprint: str  # of the source and the validation sets
 
@@ -234,15 +234,13 @@ class Ledger(Record):
         """Whether scores on that set, decoded in that way, can be compared with the ledger's."""
         return scored_on == self.scored_on and is_decoded_alike(decoded_as, self.decoded_as)
 
-    def badness(self, scores: Scores, metric: str | None = None) -> float:
-        """A stat on the first set, by default the one that ranks, turned so that lower is better. None is worst."""
-        metric = metric or self.ranked_by
-        value = first_set(scores).get(metric)
+    def badness(self, scores: Scores, stat: str | None = None) -> float:
+        """Return a stat on the first set, by default the one that ranks, with a sign that makes lower better."""
+        stat = stat or self.ranked_by
+        value = first_set(scores).get(stat)
         if value is None:
             return math.inf
-        if USUAL_STATS.get(metric, self.higher_is_better):
-            return -value
-        return value
+        return -value if stats.metric(stat, higher_is_better=self.higher_is_better).higher_is_better else value
 
     def rank_key(self, scores: Scores) -> tuple[float, float]:
         """Order scores, best first. A mean over fewer batches, because some were not finite, does not win by that."""

@@ -9,7 +9,6 @@ from ds_train.checkpoint.folder import BLEND
 from ds_train.checkpoint.ledger import Ledger, Provenance, Scores
 from ds_train.text import printable
 
-NAME = "README.md"
 _ABOUT_SCORES = "On the validation data, by which the run ranks its checkpoints. New data may score worse."
 
 

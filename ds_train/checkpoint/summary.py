@@ -1,15 +1,11 @@
 """What a run has come to: the advised file, and the start, best, average and blends side by side."""
 
-import math
 from dataclasses import dataclass
 
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
 from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
-from ds_train.metrics import INSERTED_WORDS
-
-SHOWN_STATS = ("loss", "acc", "cer", "wer", INSERTED_WORDS)
-_ERROR_RATES = ("cer", "wer")  # in percent
+from ds_train.metrics.stats import SHOWN_STATS, metric, primary_metric
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
@@ -33,9 +29,9 @@ def loss_against_the_start(ledger: Ledger) -> str | None:
         return ledger.loss_to_start
     if ledger.badness(scores) <= ledger.badness(ledger.start_scores):
         return None
-    label = stat.upper() if stat in _ERROR_RATES else stat
-    best = with_unit(first_set(scores).get(stat), stat)
-    return f"tuning made the model worse. Its {label} was {with_unit(start, stat)} at the start, and is {best} at best"
+    ranking = metric(stat)
+    then, best = ranking.with_unit(start), ranking.with_unit(first_set(scores).get(stat))
+    return f"tuning made the model worse. Its {ranking.label} was {then} at the start, and is {best} at best"
 
 
 def base_name(ledger: Ledger) -> str:
@@ -104,7 +100,7 @@ def blend_table(blend: Blend) -> list[list[str]]:
     shown = {name: forgetting.stat_for(stats, blend.metric) for name, stats in start.items()}
     cells = [["tuned share", *(_title(name, stat) for name, stat in shown.items()), "points lost", ""]]
     for trial in blend.trials:
-        rates = [_cell(trial.scores[name].get(stat), stat) for name, stat in shown.items()]
+        rates = [metric(stat).number(trial.scores[name].get(stat)) for name, stat in shown.items()]
         lost = forgetting.points_lost(trial.scores, start, blend.metric)
         remark = ""
         if trial.share == blend.share:
@@ -141,13 +137,13 @@ def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
         row = [label]
         for set_name, stat in columns:
             value = scores.get(set_name, {}).get(stat)
-            row.append(_cell(value, stat))
+            row.append(metric(stat).number(value))
         cells.append(row)
     return cells
 
 
 def _title(set_name: str, stat: str) -> str:
-    return f"{set_name} {stat} %" if stat in _ERROR_RATES else f"{set_name} {stat}"
+    return f"{set_name} {stat} {metric(stat).unit}".rstrip()
 
 
 def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str, str]]:
@@ -172,33 +168,26 @@ class Change:
     direction: str  # "better", "worse" or "the same"; empty without a start
 
     def __str__(self) -> str:
-        name = self.stat.upper() if self.stat in _ERROR_RATES else self.stat
-        end = with_unit(self.end, self.stat)
+        shown = metric(self.stat)
+        end = shown.with_unit(self.end)
         if not self.direction:
-            return f"{self.set_name}: {name} {end}"
-        return f"{self.set_name}: {self.direction}, {name} {with_unit(self.start, self.stat)} to {end}"
+            return f"{self.set_name}: {shown.label} {end}"
+        return f"{self.set_name}: {self.direction}, {shown.label} {shown.with_unit(self.start)} to {end}"
 
 
 def changes(ledger: Ledger) -> list[Change]:
     _, scores = recommended(ledger)
-    usual_stat = telling_stat(scores, ledger.ranked_by)
     without_spaces = ledger.provenance.sets_without_spaces if ledger.provenance else ()
     found = []
     for set_name, end in scores.items():
-        stat = forgetting.stat_for(end, "cer" if usual_stat == "wer" and set_name in without_spaces else usual_stat)
+        primary = primary_metric(ledger.ranked_by, first_set(scores), has_spaces=set_name not in without_spaces)
+        stat = forgetting.stat_for(end, primary)
         start = start_scores(ledger).get(set_name, {})
         direction = ""
         if stat in start:
             direction = _direction(ledger.badness({set_name: start}, stat), ledger.badness({set_name: end}, stat))
         found.append(Change(set_name, stat, start.get(stat), end.get(stat), direction))
     return found
-
-
-def telling_stat(scores: Scores, ranked_by: str) -> str:
-    """An error rate says more to a user than the loss or the accuracy, even when one of those ranks."""
-    if ranked_by != "wer" and "cer" in first_set(scores):
-        return "cer"
-    return ranked_by
 
 
 def _direction(badness_before: float, badness_after: float) -> str:
@@ -214,23 +203,7 @@ def setbacks(ledger: Ledger) -> list[str]:
     messages = []
     for change in changes(ledger):
         if change.direction == "worse":
-            before = _cell(change.start, change.stat)
-            after = _cell(change.end, change.stat)
+            before = metric(change.stat).number(change.start)
+            after = metric(change.stat).number(change.end)
             messages.append(f"training made {change.set_name} worse: {change.stat} went from {before} to {after}")
     return messages
-
-
-def with_unit(value: float | None, stat: str) -> str:
-    if value is not None and stat in _ERROR_RATES:
-        return f"{value:.2f}%"
-    return _cell(value, stat)
-
-
-def _cell(value: float | None, stat: str) -> str:
-    if value is None or not math.isfinite(value):
-        return "-"
-    if stat in _ERROR_RATES:
-        return f"{value:.2f}"
-    if stat == INSERTED_WORDS:
-        return f"{value:,.0f}"
-    return f"{value:.4f}"

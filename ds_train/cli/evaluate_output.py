@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ds_train.cli.models import NamedModel
 from ds_train.log import log, log_table
-from ds_train.metrics import INSERTED_WORDS
+from ds_train.metrics.stats import INSERTED_WORDS
 from ds_train.speech import comparison
 from ds_train.speech.comparison import Difference
 from ds_train.speech.error_rates import Errors, is_written_without_spaces

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ds_train import distributed
 from ds_train.checkpoint import files, model_card, summary
-from ds_train.checkpoint.exports import require_writable_place
+from ds_train.checkpoint.exports import MODEL_CARD, require_writable_place
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST, RunFolder
 from ds_train.checkpoint.weights import Weights, has_lora, load_weights, plain_copy, require_equal, tie_owners
 from ds_train.errors import UserError
@@ -81,7 +81,7 @@ def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse
         else:
             exported = backend.export(folder.path, weights, temporary, options)
         card = model_card.text(folder.ledger, name, exported.how_to_load)
-        (temporary / model_card.NAME).write_text(card, encoding="utf-8")
+        (temporary / MODEL_CARD).write_text(card, encoding="utf-8")
         files.flush_tree(temporary)
     return exported.checks
 

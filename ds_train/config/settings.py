@@ -17,11 +17,10 @@ from ds_train.config.field_types import (
     TrainingSets,
     ValidationSets,
 )
+from ds_train.metrics.stats import ERROR_RATES, STANDARD_METRICS
 
 DEFAULT_OUTPUT_DIR = Path("exp")
-# The stats that mean the same for every model, and whether more of each is better.
-USUAL_STATS = {"acc": True, "loss": False, "cer": False, "wer": False}
-# The words in the name of a model's own stat that say the same.
+# The words in the name of a model's own stat that say whether more or less of it is better.
 _HIGHER_IS_BETTER = set("acc accuracy f1 precision recall auc bleu r2 iou".split())
 _LOWER_IS_BETTER = set("loss err error errors cer wer eer der mse rmse mae nll ppl perplexity distance".split())
 
@@ -156,7 +155,7 @@ class TrainSettings(Section):
 
     @property
     def ranks_by_own_stat(self) -> bool:
-        return self.avg_keep_nbest_models_type not in USUAL_STATS
+        return self.avg_keep_nbest_models_type not in STANDARD_METRICS
 
     @property
     def own_stat_is_higher_better(self) -> bool:
@@ -174,7 +173,7 @@ class TrainSettings(Section):
 
     @property
     def ranks_by_error_rate(self) -> bool:
-        return self.avg_keep_nbest_models_type in ("cer", "wer")
+        return self.avg_keep_nbest_models_type in ERROR_RATES
 
     @property
     def decodes(self) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from tqdm import tqdm
 
 from ds_train import terminal
-from ds_train.checkpoint.summary import SHOWN_STATS, with_unit
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
 from ds_train.hooks.pace import Pace
 from ds_train.log import log, on_terminal
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import SmoothedValue
+from ds_train.metrics.stats import SHOWN_STATS, metric
 from ds_train.terminal import clock
 
 _HEADLINE_STATS = ("loss", "acc")
@@ -62,7 +62,7 @@ class Console(Hook):
             f"val, set: {report.set_name}, epoch: {run.progress.epoch_number}/{run.max_epoch}, "
             f"total step: {run.progress.step}, utterances: {report.utterances}, {_stats(report.stats)}"
         )
-        shown = [f"{stat} {with_unit(report.stats[stat], stat)}" for stat in SHOWN_STATS if stat in report.stats]
+        shown = [f"{stat} {metric(stat).with_unit(report.stats[stat])}" for stat in SHOWN_STATS if stat in report.stats]
         short_line = f"val, set: {report.set_name}, step {run.progress.step}: {', '.join(shown)}"
         log.info(line, extra=on_terminal(short_line))
 

@@ -10,7 +10,7 @@ from ds_train.checkpoint.weights import Weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.shards import read_whole_weights
 from ds_train.log import log
-from ds_train.metrics import INSERTED_WORDS
+from ds_train.metrics.stats import was_decoded
 from ds_train.resume.state import Fingerprints
 
 
@@ -89,8 +89,7 @@ class Rescorer:
         return self._folder.ledger.is_scored_as(self._now.validation, self._now.decoding)
 
     def _is_outdated(self, scores: Scores) -> bool:
-        was_decoded = bool(first_set(scores).keys() & {"cer", INSERTED_WORDS})
-        lacks_the_rate = self._settings.ranks_by_error_rate and not was_decoded
+        lacks_the_rate = self._settings.ranks_by_error_rate and not was_decoded(first_set(scores))
         return not self._is_comparable or lacks_the_rate or self._lacks_other_sets(scores)
 
     def _lacks_other_sets(self, scores: Scores) -> bool:

@@ -13,7 +13,7 @@ from ds_train.checkpoint import status, summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Provenance, Scores, SettingsRecord, StartRecord, finite_scores, first_set
 from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
-from ds_train.config.settings import USUAL_STATS, Settings
+from ds_train.config.settings import Settings
 from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import StepBatches
 from ds_train.data.dataset import LENGTH_PER_SECOND
@@ -38,6 +38,7 @@ from ds_train.loop.step_counts import StepFlags
 from ds_train.loop.stopping import Stopped, StopRequest, stop_signal
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
+from ds_train.metrics.stats import STANDARD_METRICS
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.resume.repairing import copy_recommended_weights, repair_folder
 from ds_train.resume.state import PendingWork, Plateau, RunState
@@ -245,7 +246,7 @@ class Trainer:
         conf = self.train_conf
         stat = conf.avg_keep_nbest_models_type
         if not conf.ranks_by_own_stat:
-            if conf.higher_is_better not in (None, USUAL_STATS[stat]):
+            if conf.higher_is_better not in (None, STANDARD_METRICS[stat].higher_is_better):
                 log.warning(f"train_conf.higher_is_better is ignored: it is for a stat of the model's own, not {stat}")
             return
         with suppress(Stopped):  # the request stands, and the next batch of any kind meets it

@@ -11,7 +11,6 @@ import torch
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.field_types import DEFAULT_SET
-from ds_train.config.settings import USUAL_STATS
 from ds_train.data.bad_data import BadDataLog
 from ds_train.data.batches import Batch, StepBatches, Unreadable
 from ds_train.data.caller_loader import steps_from
@@ -24,12 +23,12 @@ from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.stopping import StopRequest
-from ds_train.metrics import NON_FINITE_BATCHES
+from ds_train.metrics.stats import ERROR_RATES, NON_FINITE_BATCHES, STANDARD_METRICS
 from ds_train.metrics.totals import DeviceTotals
 from ds_train.task import ModelOutput
 
 # A model's own stats of these names are teacher-forced fractions. The plain names are kept for a decoder's.
-_RENAMED_STATS = {"cer": "model_cer", "wer": "model_wer"}
+_RENAMED_STATS = {name: f"model_{name}" for name in ERROR_RATES}
 
 
 class Decoder(Protocol):
@@ -97,7 +96,7 @@ class Validator:
                 reported.update(_RENAMED_STATS.get(name, name) for name in distributed.gather_lists(totals.sums))
                 if stat in reported:
                     return
-        raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | USUAL_STATS.keys())
+        raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | STANDARD_METRICS.keys())
 
     def _decode(
         self, decoder: Decoder, corpus: Corpus, weights: Weights, are_initial: bool

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from ds_train.config.settings import USUAL_STATS
-from ds_train.metrics import INSERTED_WORDS
+from ds_train.metrics.stats import INSERTED_WORDS, STANDARD_METRICS
 from ds_train.report.runs import RunRecord
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ _HEADROOM = 1.08  # keeps the highest point off the top edge
 
 def charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, str]]:
     """The title and the SVG of each chart that has something to show."""
-    own_stats = sorted({run.ledger.ranked_by for run in runs} - USUAL_STATS.keys())
+    own_stats = sorted({run.ledger.ranked_by for run in runs} - STANDARD_METRICS.keys())
     for chart in [*_CHARTS, *(Chart(stat, stat, stat) for stat in own_stats)]:
         lines = [line for line in _lines(chart, runs) if _is_worth_drawing(line, chart)]
         if lines:

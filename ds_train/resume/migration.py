@@ -13,6 +13,7 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.setting_classes import listed_name
 from ds_train.config.settings import Settings
 from ds_train.errors import UserError
+from ds_train.metrics.stats import CER
 from ds_train.resume.record import as_texts, values_in_effect
 from ds_train.resume.state import Fingerprints
 
@@ -39,7 +40,7 @@ def with_current_fingerprints(
     if stored.validation not in former.validations:
         return stored
     decoding = ""
-    if any("cer" in first_set(entry.scores) for entry in folder.ledger.checkpoints):
+    if any(CER.name in first_set(entry.scores) for entry in folder.ledger.checkpoints):
         recipe = _stored_recipe(folder)
         decoding = former.decoding(parse_settings(recipe).train_conf.decode_max_utterances if recipe else None)
     return replace(stored, validation=now.validation, decoding=decoding)

@@ -8,9 +8,9 @@ import regex
 from rapidfuzz.distance import Levenshtein
 
 from ds_train.hooks.events import Transcript
-from ds_train.metrics import INSERTED_WORDS
 from ds_train.metrics.normalization import CHINESE_AND_JAPANESE, SOUTHEAST_ASIAN, TAGS, paired_words
 from ds_train.metrics.normalization import words as words
+from ds_train.metrics.stats import INSERTED_WORDS
 
 _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _SYLLABLE_CHARACTER = regex.compile(rf"(?=\p{{L}})[{CHINESE_AND_JAPANESE}]")

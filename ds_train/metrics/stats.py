@@ -1,0 +1,66 @@
+"""The stats that mean the same for every model: their names, their units, and whether more of each is better.
+
+The loop and the checkpoints ask here, and name no error rate themselves.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+INSERTED_WORDS = "inserted_words"  # the stat of a set whose references are all empty, which has no error rate
+NON_FINITE_BATCHES = "non_finite_batches"  # the count of validation batches that the mean loss leaves out
+
+
+@dataclass(frozen=True)
+class Metric:
+    """How to compare and print one stat."""
+
+    name: str  # in the ledger and the metrics files
+    label: str  # in a sentence
+    higher_is_better: bool = False
+    unit: str = ""
+    number_format: str = ".4f"
+
+    def number(self, value: float | None) -> str:
+        """Format a value without the unit. A missing value becomes a dash."""
+        if value is None or not math.isfinite(value):
+            return "-"
+        return format(value, self.number_format)
+
+    def with_unit(self, value: float | None) -> str:
+        """Format a value with the unit, as in 12.50%."""
+        number = self.number(value)
+        return number if number == "-" else number + self.unit
+
+
+LOSS = Metric("loss", "loss")
+ACCURACY = Metric("acc", "acc", higher_is_better=True)
+CER = Metric("cer", "CER", unit="%", number_format=".2f")
+WER = Metric("wer", "WER", unit="%", number_format=".2f")
+
+ERROR_RATES = (CER.name, WER.name)
+STANDARD_METRICS = {each.name: each for each in (LOSS, ACCURACY, CER, WER)}
+SHOWN_STATS = (*STANDARD_METRICS, INSERTED_WORDS)  # in the console and in tables, in this order
+
+
+def metric(name: str, *, higher_is_better: bool = False) -> Metric:
+    """Return the description of any stat. `higher_is_better` counts only for a stat of the model's own."""
+    if name == INSERTED_WORDS:
+        return Metric(name, "inserted words", number_format=",.0f")
+    return STANDARD_METRICS.get(name) or Metric(name, name, higher_is_better)
+
+
+def was_decoded(stats: Collection[str]) -> bool:
+    """Return whether these stats of a validation set include the results of decoding it."""
+    return CER.name in stats or INSERTED_WORDS in stats
+
+
+def primary_metric(ranked_by: str, stats: Collection[str], *, has_spaces: bool = True) -> str:
+    """Return the stat by which to tell a user how a model does on a set.
+
+    That is an error rate if there is one, even when the loss or the accuracy ranks the checkpoints. WER needs
+    references with spaces between their words.
+    """
+    if ranked_by == WER.name:
+        return WER.name if has_spaces else CER.name
+    return CER.name if CER.name in stats else ranked_by
