@@ -53,8 +53,9 @@ class ChannelSurvey:
 
     def require_counted_from_zero(self, listing: Path) -> None:
         """Refuse channels 1 and 2 of a stereo file, since the texts of the first would get the second's audio."""
-        for channel, (line, channels) in self._found.items():
-            if channel >= channels and 0 not in self._opened:
+        lacking = {channel: found for channel, found in self._found.items() if channel >= found[1]}
+        for channel, (line, channels) in lacking.items():
+            if 0 not in self._opened or len(lacking) > 1:  # one may be a slip, and several are broadcasters' numbers
                 raise mistake(
                     listing,
                     line,
@@ -65,8 +66,10 @@ class ChannelSurvey:
 
 def is_channel_in_doubt(notes: Notes, utterances: Sequence[Utterance], options: ReadOptions) -> bool:
     """Tell from a manifest's first rows whether it takes `with_channel_settled` to find its channel column."""
-    if "channel" in options.columns or any(utterance.clip.channel == 0 for utterance in utterances):
+    if "channel" in options.columns:
         return False
+    if any(utterance.clip.channel == 0 for utterance in utterances):
+        return not _are_channels_clear(notes)
     return any(role == "channel" or may_count_channels(name) for name, role in notes.columns.items())
 
 
@@ -85,14 +88,48 @@ def with_channel_settled(
 
     doubtful = list(filter(may_count_channels, notes.columns))
     survey = ChannelSurvey(folders)
+    has_zero = False
     for line, utterance in rows:
         if utterance.clip.channel == 0:
-            return manifest
+            has_zero = True
+            if _are_channels_clear(notes):
+                return manifest
+        if has_zero:
+            continue
         survey.add(line, utterance.clip)
         for name in doubtful:
             if field_of(utterance.fields, name) in ("0", "0.0"):
                 return with_channel(name)
-    return with_channel(None) if survey.names_no_channel else manifest
+    has_other_values = any(values.others for values in notes.channel_values.values() if values.channels)
+    return with_channel(None) if survey.names_no_channel and not (has_zero or has_other_values) else manifest
+
+
+def _are_channels_clear(notes: Notes) -> bool:
+    return all(values.are_clear for name, values in notes.channel_values.items() if notes.verdicts[name])
+
+
+def refuse_unclear_channels(listing: Path, notes: Notes, survey: ChannelSurvey) -> None:
+    """Refuse a column whose values, taken together, are neither clearly channels nor clearly something else."""
+    advice = "To mix all channels, set dataset_conf.columns.channel=null."
+    for name, values in notes.channel_values.items():
+        is_used = notes.verdicts[name]
+        if not values.channels or (values.are_names and not is_used):
+            continue
+        channel, channel_line = next(iter(values.channels.items()))
+        for other, line in values.others.items():
+            raise mistake(
+                listing,
+                line,
+                f"the column {name} holds channels in some rows only: {channel!r} is one, and {other!r} is not.\n"
+                f"  Write 0 and 1, or A and B, in all rows. {advice}",
+            )
+        if values.is_one_code and survey.channels_matter:
+            raise mistake(
+                listing,
+                channel_line,
+                f"{name} is {channel!r} in every row, which may be an audio channel, or a place or a language.\n"
+                f"  To read only that channel, set dataset_conf.columns.channel={name}. {advice}",
+            )
 
 
 class UnreadChannels:

@@ -83,10 +83,12 @@ class ManifestIndex:
         return self.columns[self._manifest_of(row)]
 
     def missing_shards(self) -> list[str]:
-        """Describe the shards that a folder or a glob lacks, going by names such as `train-00000-of-00003`."""
+        """Describe the shards that a glob leaves out, going by names such as `train-00000-of-00003`."""
         if self.path.expanduser().is_file():
             return []
-        return list(shards.describe_missing(self.manifest_paths))
+        return [
+            f"{line}, so only a part of the corpus is used" for line in shards.describe_missing(self.manifest_paths)
+        ]
 
     def clip(self, row: int) -> Clip:
         clip = self[row].clip

@@ -22,18 +22,24 @@ from ds_train import terminal
 from ds_train.errors import UserError
 from ds_train.redaction import has_secret
 from ds_train.speech.audio import count_frames, describe
-from ds_train.speech.channel_survey import ChannelSurvey, UnreadChannels, is_channel_in_doubt, with_channel_settled
+from ds_train.speech.channel_survey import (
+    ChannelSurvey,
+    UnreadChannels,
+    is_channel_in_doubt,
+    refuse_unclear_channels,
+    with_channel_settled,
+)
 from ds_train.speech.clips import BadUtterance, Clip
 from ds_train.speech.folders import Folders, sample_of_relative
 from ds_train.speech.measuring import Measurer
-from ds_train.speech.repeated_clips import RepeatedClips
+from ds_train.speech.repeated_clips import RepeatedClips, SharedClips
 from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.chats import without_paths
 from ds_train.speech.sources.notes import DroppedRow, Notes, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS
 from ds_train.user_cache import cache_folder
 
-VERSION = 7
+VERSION = 8
 
 # For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
@@ -104,6 +110,7 @@ class _Writer:
         self._options = options
         self._dropped: list[DroppedRow] = []
         self._describe = lru_cache(partial(describe, raw_rate=options.raw_rate))
+        self._shared = SharedClips(options)
         self._measurer = Measurer(options.raw_rate)
         self._fingerprint = hashlib.sha256()
         self._sum_of_hashes = 0
@@ -129,7 +136,7 @@ class _Writer:
         notes, listed = self._read(manifest)
         channels = ChannelSurvey(folders)
         unread_channels = UnreadChannels(folders, notes, self._options)
-        repeated = RepeatedClips()
+        repeated = RepeatedClips(self._options)
         channels_hash = hashlib.sha256()
         for lines, utterances in _in_chunks(listed):
             if folders.choice is None:
@@ -152,11 +159,13 @@ class _Writer:
                     channels.add(line, utterance.clip)
                     channels_hash.update(f"{row} {utterance.clip.channel},".encode())
             repeated.add(rows, utterances)
+            self._shared.add(manifest, folders.chosen, utterances)
             unread_channels.add(rows, utterances)
             rows += len(lines)
             progress.update(len(lines))
 
         _require_named_columns_in_all_rows(manifest.listing, notes, self._options)
+        refuse_unclear_channels(manifest.listing, notes, channels)
         channels.require_counted_from_zero(manifest.listing)
         unread_channels.refuse_mixing(manifest.listing, self._read_back)
         repeated.refuse_several_texts(manifest.listing, notes, self._options, self._read_back)
@@ -171,6 +180,7 @@ class _Writer:
         self._footer["folders"].append((sample, folders.choice))
 
     def finish(self) -> None:
+        self._shared.refuse_editions()
         file = self._file
         file.write(bytes(-file.tell() % _ALIGNMENT))
         for name, column in self._columns.items():
@@ -199,7 +209,7 @@ class _Writer:
         folders = manifest.folders()
         folders.choose(sample_of_relative([utterance.clip.path for utterance in utterances]))
         manifest = with_channel_settled(manifest, notes, chain(first, rows), folders)
-        notes = Notes()
+        notes = Notes(verdicts={name: False for name, values in notes.channel_values.items() if values.are_names})
         return notes, manifest.read(notes)
 
     def _in_seconds(self, utterance: Utterance, folders: Folders) -> Utterance:

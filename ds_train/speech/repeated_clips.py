@@ -1,4 +1,4 @@
-"""Finds the sign of times under an unknown name: one clip has several texts, and an unused number tells them apart."""
+"""Finds clips that are listed again: the sign of times that are not read, or of files that are no shards of one set."""
 
 from array import array
 from collections import defaultdict
@@ -7,10 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ds_train.speech.sources.base import ReadOptions, Utterance
+from ds_train.errors import UserError
+from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.channels import channel_columns, may_count_channels
+from ds_train.speech.sources.chats import questions_of
 from ds_train.speech.sources.notes import Notes, field_of, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS, mistake
+from ds_train.speech.sources.shards import how_to_choose
 from ds_train.speech.sources.times import is_date, is_number_or_time, is_whole_span, names_of_ends
 
 _ROW_NUMBERS = ("", "unnamed:_0", "__index_level_0__", "index_level_0")  # as pandas writes them
@@ -19,14 +22,16 @@ _ROW_NUMBERS = ("", "unnamed:_0", "__index_level_0__", "index_level_0")  # as pa
 class RepeatedClips:
     """Keeps 16 bytes for each row of one manifest that has further columns, and rereads only the repeated clips."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: ReadOptions) -> None:
+        self._has_chats = options.ignores("start")  # otherwise a question may well have several answers
         self._hashes = array("q")
         self._rows = array("q")
 
     def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
         for row, utterance in enumerate(utterances, first_row):
-            if utterance.fields and not utterance.chat:  # chats may ask several things of one clip
-                self._hashes.append(hash(utterance.clip))
+            if utterance.fields and (self._has_chats or not utterance.chat):
+                # Chats may ask several things of one clip.
+                self._hashes.append(hash((utterance.clip, questions_of(utterance.chat))))
                 self._rows.append(row)
 
     def refuse_several_texts(
@@ -89,6 +94,42 @@ class RepeatedClips:
         for position in np.flatnonzero(np.isin(hashes, values[counts > 1])):
             groups[self._hashes[position]].append(self._rows[position])
         yield from groups.values()
+
+
+class SharedClips:
+    """Finds two files of a folder that list mostly the same clips, as two editions of a corpus do."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._is_wanted = not options.ignores("start")  # a user's class may cut other spans from the same files
+        self._hashes: dict[Path, dict[Path, array[int]]] = defaultdict(dict)  # by folder, and then by file
+
+    def add(self, manifest: Manifest, audio_folder: Path | None, utterances: Sequence[Utterance]) -> None:
+        if manifest.merged_from is None or not self._is_wanted:
+            return
+        hashes = self._hashes[manifest.merged_from].setdefault(manifest.path, array("q"))
+        start = str(audio_folder)
+        hashes.extend(
+            hash((start, each.clip, questions_of(each.chat), *map(each.fields.get, LABEL_FIELDS)))
+            for each in utterances
+            if each.clip.size is None  # audio in an archive is that archive's alone
+        )
+
+    def refuse_editions(self) -> None:
+        for folder, by_file in self._hashes.items():
+            files = list(by_file)
+            clips = [np.unique(np.array(hashes, np.int64)) for hashes in by_file.values()]
+            sizes = np.array([len(each) for each in clips])
+            owners = np.repeat(np.arange(len(files)), sizes)
+            _, first_places, places = np.unique(np.concatenate(clips), return_index=True, return_inverse=True)
+            for later, first_owners in enumerate(np.split(owners[first_places][places], sizes.cumsum()[:-1])):
+                earlier, shared = np.unique(first_owners[first_owners != later], return_counts=True)
+                is_most = (shared > 1) & (2 * shared > np.minimum(sizes[earlier], sizes[later]))
+                if is_most.any():
+                    names = " and ".join(str(files[each].relative_to(folder)) for each in (earlier[is_most][0], later))
+                    raise UserError(
+                        f"{folder} holds several editions of a corpus: {names} list {shared[is_most][0]:,} of the "
+                        f"same clips. {how_to_choose(folder, files)}"
+                    )
 
 
 def _differing_numbers(one: Utterance, other: Utterance) -> Iterator[str]:

@@ -11,11 +11,22 @@ from ds_train.speech.index import ManifestIndex
 from ds_train.speech.sources.base import ReadOptions
 from ds_train.speech.survey import check_sample
 from tests.speech.test_nothing_ignored import texts, write_tables
-from tests.speech.test_times_and_channels import CALL, MIX, RATE, SPAN, funasr, nemo, parquet_of_paths, table
-from tests.support.corpora import write_parquet
+from tests.speech.test_times_and_channels import (
+    CALL,
+    MIX,
+    RATE,
+    SPAN,
+    chats,
+    funasr,
+    nemo,
+    parquet_of_paths,
+    table,
+    tar,
+)
+from tests.support.corpora import write_parquet, write_table
 from tests.support.runs import write_lines
 
-WRITERS = [table, funasr, nemo, parquet_of_paths]
+WRITERS = [table, funasr, nemo, parquet_of_paths, chats]
 WHOLE, LEFT, RIGHT = MIX.tolist(), CALL[:, 0].tolist(), CALL[:, 1].tolist()
 
 
@@ -57,7 +68,7 @@ def test_times_and_a_channel_beside_a_nested_path_are_used(folder, write, name):
     assert heard(path) == [CALL[SPAN, 1].tolist()]
 
 
-@pytest.mark.parametrize("write", [funasr, nemo, parquet_of_paths])
+@pytest.mark.parametrize("write", [funasr, nemo, parquet_of_paths, chats])
 def test_other_nested_times_are_refused_until_they_are_named(folder, write):
     path = write(folder, [{"meta": {"start": 0.5, "end": 1.75}}])
     with pytest.raises(UserError, match=r"meta\.start and meta\.end may be the times"):
@@ -199,6 +210,24 @@ def in_folders(folder, names):
         "train-00000-of-00001 train-00000-of-00002 train-00001-of-00002",
         "train-00000-of-00001-0123456789abcdef train-00000-of-00001-fedcba9876543210",
         "v1/metadata v2/metadata",
+        "v1 v2",
+        "data_v_1 data_v_2",
+        "corpus-1.0 corpus-1.1",
+        "fold1 fold2",
+        "train_fold_0 train_fold_1",
+        "fold1/data fold2/data",
+        "fold1/metadata fold2/metadata",
+        "labels_seed1 labels_seed2",
+        "round1 round2",
+        "labels_2024-01-05 labels_2024-02-01",
+        "labels_20240105 labels_20240201",
+        "labels_240105 labels_240201",
+        "labels_05.01.2024 labels_01.02.2024",
+        "labels_2024-01 labels_2024-02",
+        "labels2023 labels2024",
+        "labels_20240105_093000 labels_20240105_174500",
+        "labels_1704412800 labels_1706745600",
+        "2024-01-05/part-0 2024-02-01/part-0",
         "trainset/metadata testset/metadata",
     ],
 )
@@ -215,6 +244,17 @@ def test_editions_of_a_corpus_are_not_merged(tmp_path, names):
         "0a 00 ff",
         "dev1 dev2",
         "wav1 wav2",
+        "shard_000001 shard_000002",
+        "part-0001 part-0002",
+        "data.1 data.2",
+        "cuts.000000 cuts.000001",
+        "shard_2023 shard_2024",
+        "data_1899 data_1900 data_2024",
+        "export_2024-01-05_1 export_2024-01-05_2",
+        "20240105_000000 20240105_010000",
+        "part1_2024-01-05 part2_2024-01-06",
+        "date=2024-01-05/part-0 date=2024-02-01/part-0",
+        "fold1_part1 fold1_part2",
         "train_v2_100h_1 train_v2_100h_2",
         "a1-0-of-1 a2-0-of-2 a2-1-of-2",
         "train/alice/metadata train/bob/metadata",
@@ -225,11 +265,150 @@ def test_parts_of_a_corpus_are_merged(tmp_path, names):
     assert sorted(texts(in_folders(tmp_path, files))) == sorted(files)
 
 
-@pytest.mark.parametrize(("numbers", "missing"), [("02", 1), ("13", 2), ("012", None), ("123", None)])
-def test_a_missing_shard_is_said_at_start_up_and_in_a_check(tmp_path, monkeypatch, numbers, missing):
+@pytest.mark.parametrize("given", ["", "train-*"])
+@pytest.mark.parametrize(
+    ("numbers", "message"),
+    [("02", r" \(number 1\)"), ("13", r" \(number 2\)"), ("12", ""), ("012", None), ("123", None)],
+)
+def test_a_missing_shard_is_refused_unless_the_others_are_listed(tmp_path, given, numbers, message):
+    names = [f"train-0000{number}-of-00003.csv" for number in numbers]
+    path = write_tables(tmp_path, names) / given
+    if message is not None:
+        with pytest.raises(UserError, match=rf"train-\*: 1 of 3 shards not found{message}\.\n.*text file"):
+            texts(path)
+        path = tmp_path / "shards.txt"
+        path.write_text("\n".join(names))
+    assert texts(path) == names
+
+
+def test_a_glob_may_choose_some_shards_and_that_is_said_at_start_up_and_in_a_check(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr("ds_train.speech.index.warn_once", warnings.append)
-    index = ManifestIndex(write_tables(tmp_path, [f"train-0000{number}-of-00003.csv" for number in numbers]))
-    line = f"{tmp_path}/train-*: 1 of 3 shards not found (number {missing}), so only a part of the corpus is used"
-    assert warnings == ([line] if missing else [])
-    assert (line in inventory.describe_use(index)) == bool(missing)
+    write_tables(tmp_path, [f"train-0000{number}-of-00003.csv" for number in "02"])
+    index = ManifestIndex(tmp_path / "train-0000[02]-*")
+    line = f"{tmp_path}/train-*: 1 of 3 shards not found (number 1), so only a part of the corpus is used"
+    assert warnings == [line]
+    assert line in inventory.describe_use(index)
+
+
+def test_numbered_files_that_list_the_same_clips_are_not_merged(tmp_path):
+    def write(name, clips):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_table(tmp_path / name, ["path", "text"], [[f"{clip}.wav", clip] for clip in clips])
+
+    write("labels1.csv", "abc")
+    write("labels2.csv", "cde")
+    assert texts(tmp_path) == list("abccde")
+    write("labels3.csv", "fghbai")
+    with pytest.raises(UserError, match=r"labels1.csv and labels3.csv list 2 of the same clips.*\*.csv"):
+        texts(tmp_path)
+    assert texts(tmp_path / "*.csv") == list("abccdefghbai")
+
+
+def test_audio_folders_whose_own_files_have_the_same_names_are_merged(tmp_path):
+    for speaker in ("ann", "bo"):
+        (tmp_path / speaker).mkdir()
+        for name in "12":
+            soundfile.write(tmp_path / speaker / f"{name}.wav", CALL, RATE)
+        write_table(tmp_path / speaker / "metadata.csv", ["file_name", "text"], [["1.wav", "a"], ["2.wav", "b"]])
+    assert texts(tmp_path) == list("abab")
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("channel", ["FR", "DE", "US"]),
+        ("channel", ["DE", "FR"]),
+        ("channel", ["FL", "TX"]),
+        ("channel", ["FR"] * 130 + ["DE"]),
+        ("channel", ["DE"] * 130 + ["FR"]),
+        ("channel", ["Channel 1", "BBC", "ITV"]),
+        ("channel", ["TED", "A", "Vox"]),
+        ("tv_channel", [1, 0]),
+        ("is_dual_channel", [1]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_country_or_a_broadcaster_that_is_spelt_like_a_channel_is_not_one(folder, write, name, values):
+    plain = ManifestIndex(write(folder, [{} for _ in values])).fingerprint
+    index = ManifestIndex(write(folder, [{name: value} for value in values]))
+    assert [index.clip(row).channel for row in range(len(index))] == [None] * len(values)
+    assert f"columns not used: {name}" in inventory.describe_use(index)
+    assert write is chats or index.fingerprint == plain  # a chat's holds its whole record
+
+
+def test_a_column_of_countries_leaves_the_choice_to_the_audio_channel(folder):
+    rows = [{"channel": "FR", "audio_channel": 0}, {"channel": "DE", "audio_channel": 1}]
+    assert heard(table(folder, rows)) == [LEFT, RIGHT]
+
+
+def test_fr_alone_is_refused_for_stereo_audio_until_the_user_says_what_it_is(folder):
+    path = table(folder, [{"channel": "FR"}])
+    with pytest.raises(UserError, match=r"(?s)'FR' in every row.*columns.channel=channel.*columns.channel=null"):
+        heard(path)
+    assert heard(path, channel="channel") == [RIGHT]
+    assert heard(path, channel=None) == [WHOLE]
+    assert heard(table(folder, [{"path": "mono.wav", "channel": "FR"}])) == [LEFT]
+
+
+@pytest.mark.parametrize("values", ["B unknown", "unknown B", "FR FC", "x y z A B", "0 1 5 6"])
+def test_channels_among_other_values_are_refused(folder, values):
+    with pytest.raises(UserError, match=r"columns\.channel=null"):
+        heard(table(folder, [{"channel": value} for value in values.split()]))
+
+
+@pytest.mark.parametrize("write", [tar, chats, funasr])
+@pytest.mark.parametrize("row", [{"meta": {"channel": 1}}, {"audio": {"channel": "B"}}, {"a": {"b": {"channel": [1]}}}])
+def test_a_nested_channel_is_used(folder, write, row):
+    path = write(folder, [row])
+    assert heard(path) == [RIGHT]
+    assert heard(path, channel=None) == [WHOLE]
+
+
+def test_a_tar_ignores_nested_times_and_keeps_its_channel_as_noise_too(folder):
+    path = tar(folder, [{"audio": {"start": 1, "end": 2, "channel": 1}}])
+    assert heard(path) == [RIGHT]
+    assert ManifestIndex(path, ReadOptions(needs_text=False)).clip(0).channel == 1
+
+
+def chat_of(folder, beside_each_audio, **columns):
+    messages = []
+    for beside in beside_each_audio:
+        messages.append({"role": "user", "content": "<|startofspeech|>!call.wav<|endofspeech|>"} | beside)
+        messages.append({"role": "assistant", "content": "a"})
+    return write_lines(folder / "a.jsonl", [{"messages": messages} | columns])
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+@pytest.mark.parametrize("place", ["record", "object", "message", "lists"])
+def test_a_chats_times_are_used_for_one_audio_and_refused_for_several_unless_start_is_null(folder, place, turns):
+    span = {"start": 0.5, "end": 1.75}
+    lists = {name: [time] * turns for name, time in span.items()}
+    columns = {"record": span, "object": {"audio": span}, "message": {}, "lists": lists}[place]
+    path = chat_of(folder, [span if place == "message" else {}] * turns, **columns)
+    if turns == 1:
+        assert heard(path) == [MIX[SPAN].tolist()]
+    else:
+        with pytest.raises(UserError, match=r"(?s)exactly one audio file.*columns.start=null"):
+            heard(path)
+    assert heard(path, start=None) == [WHOLE]
+
+
+def test_chats_may_ask_about_several_spans_of_a_whole_file_with_a_null_start(folder):
+    def chat(start):
+        question = f"What is said from {start} s on? <|startofspeech|>!call.wav<|endofspeech|>"
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": str(start)}]
+        return {"messages": messages, "start": start, "end": start + 1}
+
+    assert heard(write_lines(folder / "a.jsonl", [chat(0), chat(1)]), start=None) == [WHOLE] * 2
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize(("name", "edge", "part"), [("start", 0, slice(2 * RATE)), ("end", -1, slice(RATE, None))])
+def test_an_empty_start_or_end_is_refused_until_the_edge_of_the_file_is_written(folder, write, name, edge, part):
+    span = {"start": 1, "end": 2}
+    with pytest.raises(UserError, match=rf"line \d: {name} is empty.*write {edge} for the {name}"):
+        heard(write(folder, [span, span | {name: None}]))
+    rows = [span | {name: edge}, {"start": None, "end": None}]
+    assert heard(write(folder, rows)) == [MIX[part].tolist(), WHOLE]

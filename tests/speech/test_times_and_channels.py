@@ -56,7 +56,8 @@ def parquet_of_paths(folder, rows):
 def chats(folder, rows):
     def chat(row):
         user = f"<|startofspeech|>!{row.get('path', 'call.wav')}<|endofspeech|>"
-        return {"messages": [{"role": "user", "content": user}, {"role": "assistant", "content": "a"}]} | without(row)
+        answer = {"role": "assistant", "content": row.get("text", "a")}
+        return {"messages": [{"role": "user", "content": user}, answer]} | without(row)
 
     return write_lines(folder / "a.jsonl", map(chat, rows))
 

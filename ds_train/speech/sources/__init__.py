@@ -1,6 +1,7 @@
 """The corpus formats. Each is a module here with one `Source`, listed in `SOURCES`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
         if source.recognises(path):
             return [Manifest(path, source)]
     if path.is_dir():
-        return [manifest for shard in shards.in_folder(path) for manifest in _required_at(shard, sources)]
+        found = [manifest for shard in shards.in_folder(path) for manifest in _required_at(shard, sources)]
+        return [replace(manifest, merged_from=path) for manifest in found] if len(found) > 1 else found
     return []
 
 

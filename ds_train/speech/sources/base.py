@@ -106,6 +106,7 @@ class Manifest:
 
     path: Path
     source: Source
+    merged_from: Path | None = None  # the folder that was given, if only its name made this file one of the shards
 
     @property
     def listing(self) -> Path:

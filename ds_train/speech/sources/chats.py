@@ -12,8 +12,18 @@ from msgspec import structs
 from ds_train.speech.clips import Clip, default_key
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.clip_columns import ClipColumns
+from ds_train.speech.sources.columns import audio_column_names
 from ds_train.speech.sources.json_rows import first_row, read_rows
-from ds_train.speech.sources.rows import LABEL_FIELDS, count_words, fields_of, mistake, number_in, without_secrets
+from ds_train.speech.sources.nested import keys_of_a_clip, with_nested_columns
+from ds_train.speech.sources.rows import (
+    KEYS_WITH_A_MEANING,
+    LABEL_FIELDS,
+    count_words,
+    fields_of,
+    mistake,
+    number_in,
+    without_secrets,
+)
 
 START = "<|startofspeech|>"
 END = "<|endofspeech|>"
@@ -22,10 +32,18 @@ AUDIO = re.compile(f"(?<={re.escape(START)}!).*?(?={re.escape(END)})")
 CONTEXT_KEYS = "hist_context hotwords asr_hotwords vad_segs word_list one_pass_result one_pass_wer noised".split()
 
 _LENGTHS = ("speech_length", "text_length")
+_OWN_KEYS = frozenset(["messages", "key", *_LENGTHS, *LABEL_FIELDS, *CONTEXT_KEYS])
+_NEEDS_ONE_AUDIO = (
+    "a chat with times or a channel must name exactly one audio file.\n"
+    "  If the audio is already cut, set dataset_conf.columns.start=null. "
+    "To mix all channels, set dataset_conf.columns.channel=null."
+)
 
 
 class ChatSource(Source):
     """Whether a chat's audio reaches the model depends on the dataset, so the back end checks that."""
+
+    version = 2
 
     def recognises(self, path: Path) -> bool:
         row = first_row(path)
@@ -40,12 +58,15 @@ class ChatSource(Source):
                 raise mistake(path, number, error) from None
             except RecursionError:
                 raise mistake(path, number, "nested too deeply") from None
-            if columns := find_columns(tuple(record)):
-                row = record | {"source": utterance.clip.path, "target": "", "key": utterance.key}
-                part = columns.utterance(row, path, number)
+            self.notes.add_columns(record)
+            self.notes.columns |= {key: key for key in record if key in _OWN_KEYS}
+            if others := self._other_columns(record):
+                row = others | {"source": utterance.clip.path, "target": "", "key": utterance.key}
+                part = find_columns(tuple(others)).utterance(row, path, number)
+                utterance = structs.replace(utterance, fields=part.fields | utterance.fields)
                 if part.clip != Clip(part.clip.path):
                     if len(audio_paths(utterance.chat)) != 1:
-                        raise mistake(path, number, "a chat with times or a channel must name exactly one audio file")
+                        raise mistake(path, number, _NEEDS_ONE_AUDIO)
                     self.notes.fingerprints_starts = True
                     has_span = part.clip.start > 0 or part.clip.end is not None
                     frames = part.frames if has_span else utterance.frames
@@ -54,13 +75,36 @@ class ChatSource(Source):
                     )
             yield number, utterance
 
-    def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns | None:
-        """Return the columns that choose a part of the chat's audio, if it has any."""
-        own = [key for key in keys if key in ("messages", "key", *_LENGTHS, *LABEL_FIELDS, *CONTEXT_KEYS)]
+    def _other_columns(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Return what may choose a part of the chat's audio, also from inside its objects and its messages."""
+        others = {
+            key: value for key, value in record.items() if key not in _OWN_KEYS and key not in KEYS_WITH_A_MEANING
+        }
+        messages = record["messages"]
+        if not others and all(len(message) == 2 for message in messages):
+            return {}
+
+        counts = [len(AUDIO.findall(str(message["content"]))) for message in messages]
+        for key in keys_of_a_clip(tuple(others)):
+            if isinstance(others[key], list) and len(others[key]) == sum(counts):  # a value for each audio
+                others[key] = _first(others[key])
+        others = with_nested_columns(others, audio_column_names(self.options))
+        for message, count in zip(messages, counts, strict=True):
+            name = "audio" if count else "messages"  # times beside the audio's path are used
+            nested = with_nested_columns({name: message.get("audio", {})}) | with_nested_columns({name: message})
+            del nested[name]
+            others = others | {key: value for key, value in nested.items() if key not in others}
+        return others
+
+    def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
         self.notes.add_columns(keys)
-        self.notes.columns |= {key: key for key in own}
-        columns = ClipColumns({key: key for key in keys if key not in own}, self.options, self.notes)
-        return None if columns.is_idle else columns
+        return ClipColumns({key: key for key in keys}, self.options, self.notes)
+
+
+def questions_of(chat: str) -> tuple[str, ...]:
+    """Return all of a chat's messages but the answers. An utterance that is no chat has none."""
+    messages = json.loads(chat)["messages"] if chat else []
+    return tuple(message["content"] for message in messages if message["role"] != "assistant")
 
 
 def audio_paths(chat: str) -> list[str]:

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from ds_train.speech.sources import times
 from ds_train.speech.sources.base import ReadOptions, Utterance
-from ds_train.speech.sources.channels import channel_columns, parse_channel
+from ds_train.speech.sources.channels import ChannelValues, channel_columns, parse_channel
 from ds_train.speech.sources.notes import Notes, plain_name
 from ds_train.speech.sources.rows import MAX_NUMBER, SPAN_KEYS, mistake, utterance_from
 
@@ -27,7 +27,8 @@ _FIRST_NAMES = {
     "end": "end end_time end_s end_sec end_seconds stop".split(),
     "duration": ["duration"],
 }
-_NOT_STATED = (None, "", -1, "-1", "-1.0")  # Kaldi writes -1 for the end of the file
+_EMPTY: tuple[Any, ...] = (None, "")
+_NOT_STATED = (*_EMPTY, -1, "-1", "-1.0")  # Kaldi writes -1 for the end of the file
 _RANK_OF_NESTED = 100  # the row's own times win
 _LONGEST_PLAUSIBLE_SECONDS = 1e6  # `from` and `to` may hold telephone numbers
 
@@ -60,6 +61,7 @@ class ClipColumns:
         self._is_funasrs = is_funasrs
         self._needs_both_ends = needs_both_ends or options.ignores("end")
 
+        self._is_channel_named = bool(self._named("channel"))
         self._channels = []
         if not options.ignores("channel"):
             self._channels = self._named("channel") or channel_columns(list(keys))
@@ -79,7 +81,7 @@ class ClipColumns:
         if self.is_idle:
             return utterance_from(row, path, line, self._options)
         try:
-            channel = self._channel(row)
+            channel = self._channel(row, line)
             span, counts_samples = ({}, False) if is_cut else self._span(row)
         except ValueError as error:
             raise mistake(path, line, error) from None
@@ -155,6 +157,7 @@ class ClipColumns:
         if not span:
             self._refuse_unusual_times(row)
             return span, False
+        self._refuse_empty_end(row, span)
         if used not in self._counts_samples:
             self._counts_samples[used] = self._accept(dict(zip(span, used, strict=True)))
         return span, self._counts_samples[used]
@@ -202,7 +205,11 @@ class ClipColumns:
             is_time = True
         else:  # a list holds the times of words
             is_time = not (isinstance(value, list | dict | bool) or times.is_date(value, column.unit))
-        if not self._judge(column.name, value, is_time, "times", _IGNORE_TIMES):
+        if self._notes.verdicts.setdefault(column.name, is_time) != is_time:
+            raise ValueError(
+                f"the column {column.name} holds times in some rows only, and here {str(value)[:80]!r}. {_IGNORE_TIMES}"
+            )
+        if not is_time:
             return None
         if not 0 <= time <= MAX_NUMBER:
             raise ValueError(
@@ -211,13 +218,20 @@ class ClipColumns:
             )
         return time
 
-    def _judge(self, name: str, value: Any, fits: bool, kind: str, advice: str) -> bool:
-        """Return `fits`, after checking that the column's earlier values were of the same kind."""
-        if self._notes.verdicts.setdefault(name, fits) != fits:
+    def _refuse_empty_end(self, row: Mapping[str, Any], span: Mapping[str, float]) -> None:
+        """Refuse a span with an empty start or end. It may be a lost value as well as the edge of the file."""
+        if "start" not in span and "end" in span:
+            role, other, edge, empty = "start", "end", "0 for the start", _NOT_STATED
+        elif span.get("start") and len(span) == 1:
+            role, other, edge, empty = "end", "start", "-1 for the end", _EMPTY
+        else:
+            return
+        columns = self._times[role]
+        if columns and all(row.get(self._keys[column.name]) in empty for column in columns):
             raise ValueError(
-                f"the column {name} holds {kind} in some rows only, and here {str(value)[:80]!r}. {advice}"
+                f"{columns[0].name} is empty, and the row has the {other} of a span. "
+                f"Fill it in, or write {edge} of the file. {_IGNORE_TIMES}"
             )
-        return fits
 
     def _require_both_ends(self) -> None:
         """With one end of a span under a name that is not known, the wrong audio would be read."""
@@ -252,7 +266,8 @@ class ClipColumns:
             return start_column not in ("start", "offset")
         return plain_name(start_column) not in _FIRST_NAMES["start"]
 
-    def _channel(self, row: Mapping[str, Any]) -> int | None:
+    def _channel(self, row: Mapping[str, Any], line: int) -> int | None:
+        """Return the row's channel. A column's first value decides for now, and the index judges them all."""
         for name in self._channels:
             value = row.get(self._keys[name])
             if value is None or value == "":
@@ -260,15 +275,23 @@ class ClipColumns:
             try:
                 channel = parse_channel(value)
             except ValueError as error:
-                if isinstance(value, list) or self._named("channel"):
+                if isinstance(value, list) or self._is_channel_named:
                     raise ValueError(f"{name}: {error}. {_IGNORE_CHANNEL}") from None
-                self._judge(name, value, False, "channels", _IGNORE_CHANNEL)  # it may name a YouTube channel
+                self._note_channel(name, value, line, is_channel=False)  # it may name a YouTube channel
                 continue
-            if channel is not None:
-                self._judge(name, value, True, "channels", _IGNORE_CHANNEL)
+            if channel is not None and self._note_channel(name, value, line, is_channel=True):
                 self._notes.columns[name] = "channel"
                 return channel
         return None
+
+    def _note_channel(self, name: str, value: Any, line: int, *, is_channel: bool) -> bool:
+        """Record a value, and return whether its column is read as channels."""
+        if self._is_channel_named:
+            return True
+        if name not in self._notes.channel_values:
+            self._notes.channel_values[name] = ChannelValues()
+        self._notes.channel_values[name].add(value, line, is_channel=is_channel)
+        return self._notes.verdicts.setdefault(name, is_channel)
 
 
 def _rank(name: str, meaning: times.TimeName, first_names: list[str]) -> int:

@@ -43,3 +43,5 @@ def _columns_in(values: Mapping[str, Any], prefix: str, depth: int) -> Iterator[
             yield from _columns_in(value, f"{prefix}{key}.", depth + 1)
         elif key in wanted and not isinstance(value, dict | list):
             yield prefix + key, value
+        elif key in wanted and isinstance(value, list) and len(value) == 1 and channel_columns([key]):
+            yield prefix + key, value[0]

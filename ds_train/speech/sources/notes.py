@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ds_train.speech.sources.channels import ChannelValues
 
 _MOST_COLUMNS = 200  # JSON lines may have new keys in every row
 
@@ -27,6 +30,7 @@ class Notes:
     dropped: list[DroppedRow] = field(default_factory=list)
     # For each column that is named like a time or a channel, whether its values are such.
     verdicts: dict[str, bool] = field(default_factory=dict)
+    channel_values: dict[str, "ChannelValues"] = field(default_factory=dict)  # of columns that the user did not name
     fingerprints_starts: bool = False  # see `ClipColumns`
 
     def add_columns(self, names: Iterable[str]) -> None:

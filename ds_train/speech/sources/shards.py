@@ -4,6 +4,8 @@ import glob
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 
 from ds_train import unpacking
@@ -22,11 +24,13 @@ _SEARCHES = (
     ("*", (".json",)),
 )
 _SPLITS = frozenset("train training dev val valid validation test eval validated invalidated other".split())
-# A number that tells editions of a corpus apart: a version, a copy or a size.
+# A number that tells editions of a corpus apart: a version, a copy, a fold, a run or a size.
 _EDITION = (
-    r"(?:(?<!de|wa|cs|ts|no|mo)(?<!con)(?<![ct])v|(?<=set|est)v|(?<![a-z])ver[-_. ]?"
-    r"|(?:version|(?<![a-z])rev|revision|release|copy|backup|draft)[-_. ]?)\d+(?:\.\d\d?(?!\d))*"
-    r"| \(\d+\)"
+    r"(?:(?<!de|wa|cs|ts|no|mo)(?<!con)(?<![ct])v|(?<=set|est)v|(?<![a-z])v(?:er)?[-_. ]?"
+    r"|(?:version|revision|release|edition|snapshot|copy|backup|draft|fold|seed|epoch|iteration|attempt|experiment"
+    r"|(?<![a-z])(?:rev|run|round|pass|iter|try|trial|exp|update|old|new|final|fixed|annotator))[-_.= ]?)"
+    r"\d+(?:\.\d\d?(?!\d))*"
+    r"| \(\d+\)|\d+[-_]?fold"
     r"|\d+(?:\.\d+)?(?:h|k|%|[-_ ]?(?:hrs?|hours?|mins?|minutes|pct|percent|k?hz|[mg]b))(?![a-z0-9])"
 )
 # The words by which folders of audio are copies or splits, and not parts such as speakers.
@@ -35,13 +39,32 @@ _EDITION_OF_A_FOLDER = re.compile(
     r"|h[eo]ld[-_]?out|(?:train|test|dev|val|valid|eval)(?:set|data|split))(?![a-z])"
 )
 _ONE_OF_SEVERAL = re.compile(r"(.*?)(?<!\d)(\d{1,6})[-_]?of[-_]?(\d{1,6})(?!\d)")
-_MISSING_LISTED = 10
+_MOST_LISTED = 10
 # What tells shards apart: a UUID, a hash, or a number that is not an edition.
 _SHARD_MARK = re.compile(
     r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     r"|(?<![a-z0-9])(?:[0-9a-f]{6,}|(?=[a-f]*\d)[0-9a-f]{4,5})(?![a-z0-9])"
     rf"|(?P<edition>{_EDITION})|\d+"
 )
+_HASH = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![a-z0-9])(?=\d*[a-f])[0-9a-f]{8,}(?![a-z0-9])")
+_COUNTER = re.compile(r"(?:part|shard|chunk)[-_.]?\d+|\d+[-_]?of[-_]?\d+")
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_DATE = (
+    rf"(?:{_YEAR}[-_.]\d\d?[-_.]{_DAY}|{_YEAR}-\d\d?-\d|(?:{_YEAR}|[12]\d){_MONTH}{_DAY}"
+    rf"|\d\d?[-_.]\d\d?[-_.]{_YEAR}|{_DAY}{_DAY}{_YEAR}|{_DAY}-{_DAY}-\d\d)"
+)
+# Some of many shards' numbers look like these too, so each counts only if all names have it. `date=` is a partition.
+_STAMPS = [
+    re.compile(rf"(?<![\d=]){stamp}(?!\d)")
+    for stamp in (
+        rf"{_DATE}(?:[-_ t]\d\d[-_:.h]\d\d(?:[-_:.m]\d\d)?|[-_ t]?(?!00)[0-2]\d(?:[0-5]\d){{1,2}})",
+        _DATE,
+        rf"{_YEAR}(?:[-_./]?{_MONTH}|[-_]?[qw]\d\d?)",
+        _YEAR,
+        r"1\d{9}(?:\d{3})?",  # Unix time
+        r"(?<=[-_ ])\d\d?(?:\.\d\d?)+",  # a version without a word, as in corpus-1.1
+    )
+]
 
 
 def is_glob(path: Path) -> bool:
@@ -52,6 +75,7 @@ def matching(pattern: Path) -> list[Path]:
     paths = _in_natural_order(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207  (it may be absolute)
     if not paths:
         raise UserError(f"manifest not found: nothing matches {pattern}")
+    _refuse_missing_shards(paths, pattern.name)
     return paths
 
 
@@ -64,10 +88,13 @@ def in_folder(folder: Path) -> list[Path]:
             _require_alike(folder, shards, "kinds of file", unpacking.plain_suffix)
             if pattern == "**/metadata.*":
                 _require_alike(folder, shards, "sets of files", _edition_of_metadata)
-            elif not _are_counted_in_letters(shards):
-                _require_alike(folder, shards, "sets of files", _name_without_numbers)
+            else:
+                trait = _editions_in if _are_counted_in_letters(shards) else _name_without_numbers
+                _require_alike(folder, shards, "sets of files", trait)
+            _refuse_dated_files(folder, shards)
             _refuse_stale_shards(folder, shards)
             _refuse_unpacked_copies(folder, shards)
+            _refuse_missing_shards(shards)
             return shards
     raise UserError(f"{folder} is a folder without wav.scp, metadata.csv or shards. Give a manifest.")
 
@@ -83,8 +110,18 @@ def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
             if 0 in present or total in present:  # otherwise they may be counted from 0 or from 1
                 first = 0 if 0 in present else 1
                 missing = [str(number) for number in range(first, first + total) if number not in present]
-                line += f" (number {', '.join(missing[:_MISSING_LISTED])}{', ...' * (len(missing) > _MISSING_LISTED)})"
-            yield f"{line}, so only a part of the corpus is used"
+                line += f" (number {', '.join(missing[:_MOST_LISTED])}{', ...' * (len(missing) > _MOST_LISTED)})"
+            yield line
+
+
+def how_to_choose(folder: Path, shards: list[Path]) -> str:
+    """Say what to type in place of a folder whose files are not merged."""
+    name = shards[0].relative_to(folder)
+    suffix = "".join(name.suffixes[-2:]) if name.suffix == ".gz" else name.suffix
+    pattern = f"*{suffix}" if len(name.parts) == 1 else f"**/*{suffix}"
+    if all(shard.name.startswith("metadata.") for shard in shards):
+        pattern = pattern.replace(f"*{suffix}", f"metadata*{suffix}")
+    return f"Give one file, or a glob in quotes. '{folder / pattern}' merges them all."
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:
@@ -104,8 +141,53 @@ def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[
         name = shard.relative_to(folder)
         names.setdefault(trait(name), name)
     if len(names) > 1:
-        examples = ", ".join(map(str, names.values()))
-        raise UserError(f"{folder} holds several {what}: {examples}. Give one file, or a glob such as 'train-*'.")
+        examples = ", ".join(map(str, islice(names.values(), _MOST_LISTED)))
+        advice = "Give one file, or a glob such as 'train-*'."
+        if what not in ("splits", "kinds of file"):
+            advice = how_to_choose(folder, shards)
+        raise UserError(f"{folder} holds several {what}: {examples}. {advice}")
+
+
+def _refuse_dated_files(folder: Path, shards: list[Path]) -> None:
+    """Refuse files that only a date tells apart, since a later one may replace an earlier one."""
+    names = {name: _HASH.sub("#", str(name).lower()) for name in (shard.relative_to(folder) for shard in shards)}
+    counters = {tuple(_COUNTER.findall(text)) for text in names.values()}
+    if len(counters) == len(names):
+        return
+    for stamp in _STAMPS:
+        found = {name: tuple(stamp.findall(_COUNTER.sub("#", text))) for name, text in names.items()}
+        if all(found.values()):
+            _require_alike(folder, shards, "dates or versions", found.get)
+
+
+def _refuse_missing_shards(shards: list[Path], pattern: str = "*") -> None:
+    """Refuse a series that lacks a shard which the pattern would match, as after a download that broke off."""
+    for members in _series(shards).values():
+        _, total, example = members[0]
+        present = {number for number, _, _ in members}
+        if len(present) >= total:
+            continue
+        absent = (number for number in range(1, total) if number not in present)
+        lacks_inner = any(fnmatchcase(_renumbered(example.name, number), pattern) for number in absent)
+        # A series counts from 0 or from 1.
+        lacks_outer = present.isdisjoint((0, total)) and all(
+            fnmatchcase(_renumbered(example.name, number), pattern) for number in (0, total)
+        )
+        if lacks_inner or lacks_outer:
+            raise UserError(
+                f"{next(describe_missing(shard for _, _, shard in members))}.\n"
+                "  Fetch the rest. To use only those that are there, list them in a text file, and give that."
+            )
+
+
+def _renumbered(name: str, number: int) -> str:
+    match = _ONE_OF_SEVERAL.match(name)
+    assert match is not None
+    return name[: match.start(2)] + str(number).zfill(len(match[2])) + name[match.end(2) :]
+
+
+def _editions_in(name: Path) -> tuple[str, ...]:
+    return tuple(filter(None, _SHARD_MARK.findall(str(name).lower())))
 
 
 def _name_without_numbers(name: Path) -> str:

@@ -15,7 +15,9 @@ from ds_train import unpacking
 from ds_train.errors import UserError, one_line
 from ds_train.speech.clips import Clip, has_audio_suffix
 from ds_train.speech.sources.base import Source, Utterance
-from ds_train.speech.sources.columns import Columns
+from ds_train.speech.sources.channels import channel_columns
+from ds_train.speech.sources.columns import Columns, audio_column_names
+from ds_train.speech.sources.nested import with_nested_columns
 from ds_train.speech.sources.notes import plain_name
 from ds_train.text import MAX_LINE_CHARACTERS, head
 
@@ -34,6 +36,8 @@ class _Member(NamedTuple):
 
 class TarSource(Source):
     """Each audio file has its text in a `.txt` or a `.json` of the same key, anywhere in the same shard."""
+
+    version = 2
 
     def recognises(self, path: Path) -> bool:
         if path.is_dir():
@@ -71,9 +75,9 @@ class TarSource(Source):
 
     def _values(self, file: BinaryIO, key: str, companions: list[_Member]) -> dict[str, Any]:
         """Read what the `.json` and the `.txt` of one key hold."""
+        values = with_nested_columns(_read_json(file, _only(companions, ".json")), audio_column_names(self.options))
         if not self.options.needs_text:
-            return {}
-        values = _read_json(file, _only(companions, ".json"))
+            return {name: values[name] for name in channel_columns(list(values))}
         text = _only(companions, ".txt")
         if text is None and not values:
             raise ValueError(f"the shard has no {key}.txt or {key}.json with its text")
