@@ -37,6 +37,7 @@ from ds_train.speech.sources.base import Manifest, ReadOptions, Utterance
 from ds_train.speech.sources.chats import without_paths
 from ds_train.speech.sources.notes import DroppedRow, Notes, plain_name
 from ds_train.speech.sources.rows import LABEL_FIELDS
+from ds_train.speech.sources.times import is_nested
 from ds_train.user_cache import cache_folder
 
 VERSION = 8
@@ -138,6 +139,7 @@ class _Writer:
         unread_channels = UnreadChannels(folders, notes, self._options)
         repeated = RepeatedClips(self._options)
         channels_hash = hashlib.sha256()
+        share_of_nested_channels = 0
         for lines, utterances in _in_chunks(listed):
             if folders.choice is None:
                 relative = sample_of_relative([utterance.clip.path for utterance in utterances])
@@ -148,7 +150,10 @@ class _Writer:
                 utterances = [self._in_seconds(utterance, folders) for utterance in utterances]
             if self._options.remeasure:
                 utterances = [structs.replace(utterance, frames=None) for utterance in utterances]
-            self._write(lines, utterances, self._frames(utterances, folders))
+            frames = self._frames(utterances, folders)
+            self._write(lines, utterances, frames)
+            if not manifest.source.fingerprints_nested_channels_of_mono and _has_only_nested_channels(notes):
+                share_of_nested_channels += sum(map(_share_of_channel, utterances, frames))
 
             # Starts and channels count only where they change what is read, so that stored runs keep their value.
             if notes.fingerprints_starts:
@@ -174,6 +179,8 @@ class _Writer:
             self._footer["ignored_spans"] = ignored
         if channels.channels_matter:
             self._fingerprint.update(channels_hash.digest())
+        else:
+            self._sum_of_hashes -= share_of_nested_channels
         self._dropped += notes.dropped
         self._footer["roles"].append(notes.columns)
         self._footer["boundaries"].append(rows)
@@ -296,6 +303,17 @@ def _hash_contents(utterance: Utterance, frames: int) -> int:
         described += f"\0{without_paths(utterance.chat)}"
     digest = hashlib.blake2s(described.encode(errors="surrogatepass")).digest()
     return int.from_bytes(digest, "little")
+
+
+def _has_only_nested_channels(notes: Notes) -> bool:
+    names = [name for name, role in notes.columns.items() if role == "channel"]
+    return bool(names) and all(map(is_nested, names))
+
+
+def _share_of_channel(utterance: Utterance, frames: int) -> int:
+    """Return what an utterance's channel adds to the sum of hashes."""
+    mixed = structs.replace(utterance, clip=structs.replace(utterance.clip, channel=None))
+    return _hash_contents(utterance, frames) - _hash_contents(mixed, frames)
 
 
 def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:

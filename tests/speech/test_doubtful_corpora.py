@@ -366,6 +366,20 @@ def test_a_nested_channel_is_used(folder, write, row):
     assert heard(path, channel=None) == [WHOLE]
 
 
+def test_a_channel_deep_in_a_struct_of_parquet_is_used(folder):
+    rows = [{"a": {"b": {"channel": 1}}}, {"a": {"b": None}}]
+    assert heard(parquet_of_paths(folder, rows)) == [RIGHT, WHOLE]
+
+
+@pytest.mark.parametrize("is_mono", [False, True])
+def test_a_nested_channel_changes_a_tars_fingerprints_only_if_it_changes_the_audio(folder, is_mono):
+    if is_mono:
+        (folder / "mono.wav").replace(folder / "call.wav")
+    plain, nested = (ManifestIndex(tar(folder, [row])) for row in ({}, {"meta": {"channel": 1}}))
+    assert (plain.fingerprint == nested.fingerprint) == is_mono
+    assert (plain.contents_fingerprint == nested.contents_fingerprint) == is_mono
+
+
 def test_a_tar_ignores_nested_times_and_keeps_its_channel_as_noise_too(folder):
     path = tar(folder, [{"audio": {"start": 1, "end": 2, "channel": 1}}])
     assert heard(path) == [RIGHT]

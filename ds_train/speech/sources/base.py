@@ -58,6 +58,7 @@ class Source(ABC):
     version = 1  # raise it when `read` gives something else for the same files, so that cached indexes are rebuilt
     options = USUAL_OPTIONS
     fingerprints_channels = True
+    fingerprints_nested_channels_of_mono = True  # False where stored runs hold a fingerprint without them
 
     @cached_property
     def notes(self) -> Notes:

@@ -44,6 +44,7 @@ class ChatSource(Source):
     """Whether a chat's audio reaches the model depends on the dataset, so the back end checks that."""
 
     version = 2
+    fingerprints_nested_channels_of_mono = False
 
     def recognises(self, path: Path) -> bool:
         row = first_row(path)

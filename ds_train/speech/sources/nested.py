@@ -8,7 +8,7 @@ from ds_train.speech.sources import times
 from ds_train.speech.sources.channels import channel_columns
 from ds_train.speech.sources.notes import plain_name
 
-_DEEPEST = 3
+DEEPEST = 3
 
 
 def with_nested_columns(row: dict[str, Any], audio_names: Collection[str] = ()) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def keys_of_a_clip(keys: tuple[str, ...]) -> list[str]:
 def _columns_in(values: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
     wanted = keys_of_a_clip(tuple(values))
     for key, value in values.items():
-        if isinstance(value, dict) and depth < _DEEPEST:
+        if isinstance(value, dict) and depth < DEEPEST:
             yield from _columns_in(value, f"{prefix}{key}.", depth + 1)
         elif key in wanted and not isinstance(value, dict | list):
             yield prefix + key, value

@@ -11,7 +11,7 @@ from msgspec import structs
 from ds_train.speech.sources import parquet_audio
 from ds_train.speech.sources.base import Source, Utterance
 from ds_train.speech.sources.columns import Columns, audio_column_names, with_audio_column
-from ds_train.speech.sources.nested import keys_of_a_clip, prefix_of
+from ds_train.speech.sources.nested import DEEPEST, keys_of_a_clip, prefix_of
 from ds_train.speech.sources.notes import Notes, plain_name
 from ds_train.speech.sources.parquet_file import ParquetTable
 from ds_train.speech.sources.rows import mistake
@@ -20,6 +20,8 @@ from ds_train.text import MAX_LINE_CHARACTERS, head
 
 class ParquetSource(Source):
     """A row cannot be read without its row group, so clips point into a copy of the audio, which `prepare` makes."""
+
+    version = 2
 
     def recognises(self, path: Path) -> bool:
         return path.is_file() and (path.suffix.lower() == ".parquet" or head(path).startswith("PAR1\x15"))
@@ -58,12 +60,12 @@ class ParquetSource(Source):
                 utterance = columns.utterance(row, path, number, is_cut=True)
                 yield number, structs.replace(utterance, clip=structs.replace(clip, channel=utterance.clip.channel))
 
-    def _nested_columns(self, table: ParquetTable) -> dict[str, tuple[str, str]]:
+    def _nested_columns(self, table: ParquetTable) -> dict[str, tuple[str, ...]]:
         """Name the fields of structs that may hold times or a channel."""
         audio_names = audio_column_names(self.options)
         return {
-            prefix_of(name, audio_names) + field: (name, field)
-            for name, fields in table.struct_fields().items()
+            prefix_of(name, audio_names) + ".".join([*inner, field]): (name, *inner, field)
+            for (name, *inner), fields in table.struct_fields(DEEPEST).items()
             for field in keys_of_a_clip(fields)
         }
 

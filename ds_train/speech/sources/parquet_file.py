@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -71,21 +72,29 @@ class ParquetTable:
                 content = self._as_wav(array, rate.as_py(), number)
             yield content
 
-    def struct_fields(self) -> dict[str, tuple[str, ...]]:
-        """Return the names of the plain fields of each column that is a struct."""
+    def struct_fields(self, depth: int) -> dict[tuple[str, ...], tuple[str, ...]]:
+        """Return the names of the plain fields of each struct down to that depth, by the names that lead to it."""
         types = self._arrow.types
-        structs = [column for column in self._schema if types.is_struct(column.type)]
-        return {
-            each.name: tuple(field.name for field in each.type if not types.is_nested(field.type)) for each in structs
-        }
+        found = {}
+        parents: list[tuple[tuple[str, ...], Any]] = [((), self._schema)]
+        for _ in range(depth):
+            parents = [
+                ((*names, field.name), field.type)
+                for names, parent in parents
+                for field in parent
+                if types.is_struct(field.type)
+            ]
+            for names, struct in parents:
+                found[names] = tuple(field.name for field in struct if not types.is_nested(field.type))
+        return found
 
-    def rows_without_audio(self, nested: Sequence[tuple[str, str]] = ()) -> Iterator[list[Any]]:
-        """Yield a cell for each of `names`, and then for each struct and field in `nested`.
+    def rows_without_audio(self, nested: Sequence[tuple[str, ...]] = ()) -> Iterator[list[Any]]:
+        """Yield a cell for each of `names`, and then for each field in `nested`, given by the names that lead to it.
 
         A struct gives its path; lists and bytes give None.
         """
         types = self._arrow.types
-        wanted = [f"{name}.{field}" for name, field in nested]
+        wanted = [".".join(names) for names in nested]
         for field in self._schema:
             if types.is_struct(field.type) and field.type.get_field_index("path") >= 0:
                 wanted.append(f"{field.name}.path")
@@ -96,7 +105,7 @@ class ParquetTable:
                 rows = batch.to_pylist()
             for row in rows:
                 cells = [cell.get("path") if isinstance(cell, dict) else cell for cell in map(row.get, self.names)]
-                yield cells + [(row.get(name) or {}).get(field) for name, field in nested]
+                yield cells + [reduce(lambda struct, name: (struct or {}).get(name), names, row) for names in nested]
 
     def _sample_columns(self, name: str) -> list[str]:
         """Return the columns of the samples and of their rate, where audio is stored as an array."""

@@ -38,6 +38,7 @@ class TarSource(Source):
     """Each audio file has its text in a `.txt` or a `.json` of the same key, anywhere in the same shard."""
 
     version = 2
+    fingerprints_nested_channels_of_mono = False
 
     def recognises(self, path: Path) -> bool:
         if path.is_dir():
