@@ -41,6 +41,7 @@ from ds_train.startup.precision import choose_precision
 from ds_train.startup.provenance import provenance_of
 
 _TOLERATED_TEXT_LOSS = 0.01
+_MOST_OF_THE_TEXT = 0.5
 _TEXTS_SAMPLED = 5000
 
 
@@ -225,15 +226,19 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
 
     for vocabulary in model.vocabularies():
         for dataset in datasets:
-            _warn_of_lost_text(vocabulary, dataset)
+            _check_lost_text(vocabulary, dataset, settings)
     return Data(training, validation, model.planner(settings), model.pads_to_longest)
 
 
-def _warn_of_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset) -> None:
+def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: Settings) -> None:
+    """Warn of characters that the tokenizer cannot encode. Refuse a new run in which they are most of the text."""
     # Evenly spaced rows could all miss a fault that comes back at a fixed interval.
     rows = random.Random(0).sample(range(len(dataset)), min(len(dataset), _TEXTS_SAMPLED))
     loss = TextLoss(vocabulary)
     loss.add(dataset, sorted(rows))
+    is_new_run = not RunFolder(settings.output_dir).ledger.resume
+    if is_new_run and loss.exceeds(max(_MOST_OF_THE_TEXT, settings.dataset_conf.max_bad_fraction)):
+        raise UserError(f"{dataset.name}: {loss}")
     if loss.exceeds(_TOLERATED_TEXT_LOSS):
         log.warning(f"{dataset.name}: {loss}")
     for fault in loss.other_faults():

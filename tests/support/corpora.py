@@ -188,6 +188,7 @@ def parquet(folder, rows):
     """The first row of each file has only a path."""
     (folder / "data").mkdir()
     (folder / "dataset_infos.json").write_text('{"default": {}}')
+    total = len(rows[::15])
     for number, shard in in_shards(rows, 15):
         lines = [
             {
@@ -199,7 +200,7 @@ def parquet(folder, rows):
             for row in shard
         ]
         lines[0]["audio"] = {"bytes": None, "path": shard[0]["source"]}
-        write_parquet(folder / f"data/train-{number:05d}-of-00003.parquet", lines, row_group_size=4)
+        write_parquet(folder / f"data/train-{number:05d}-of-{total:05d}.parquet", lines, row_group_size=4)
     return folder
 
 
