@@ -104,10 +104,10 @@ def now():
 
 
 def our_job(recipe, overrides, zero=None):
-    from ds_train import log
     from ds_train.config.recipe import load_recipe
     from ds_train.startup.from_recipe import job_from_recipe
     from ds_train.startup.process import start_process
+    from ds_train.utils import log
 
     log.set_up(capture_libraries=True)
     start_process(keep_freed_memory=True)

@@ -24,7 +24,7 @@ from ds_train.data.filters import length_filters
 from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import StockPlanner
 from ds_train.metrics.memory import memory_use
-from ds_train.speech.index import ManifestIndex
+from ds_train.speech.corpus.index import ManifestIndex
 
 SETTINGS = DataSettings(batch_type="token", batch_size=60000, sort_size=1024, num_workers=4)
 MB = 2**20

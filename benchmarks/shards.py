@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.common import RECIPES, make_corpus, on_ranks, spread
 from benchmarks.index import in_a_fresh_process, measured
-from ds_train.speech.index import ManifestIndex
+from ds_train.speech.corpus.index import ManifestIndex
 from tests.support import corpora
 
 UTTERANCES = 600

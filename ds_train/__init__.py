@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ds_train.api import train
-    from ds_train.errors import RunError, UserError
     from ds_train.hooks.base import Hook
     from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
     from ds_train.metrics.meters import MetricLogger, SmoothedValue
+    from ds_train.utils.errors import RunError, UserError
 
 __all__ = [
     "EpochReport",
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # The modules that define those names. They are searched in this order, so the lightest to import comes first.
-_PUBLIC_MODULES = ("errors", "metrics.meters", "hooks.events", "hooks.base", "api")
+_PUBLIC_MODULES = ("utils.errors", "metrics.meters", "hooks.events", "hooks.base", "api")
 
 
 def __getattr__(name: str) -> Any:

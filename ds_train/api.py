@@ -22,18 +22,18 @@ from ds_train.data.plan import ESPNET_SAMPLER, StockPlanner
 from ds_train.data.seeds import random_state_kept
 from ds_train.data.torch_dataset import TorchDataset
 from ds_train.engine import runtime
-from ds_train.engine.optimizers import Optimization, fused_if_possible
-from ds_train.errors import UserError
+from ds_train.engine.optim.optimizers import Optimization, fused_if_possible
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import RunResult
-from ds_train.log import log
 from ds_train.resume.first_weights import record_first_weights
 from ds_train.resume.record import record_settings, values_in_effect
-from ds_train.signals import exit_status
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
 from ds_train.startup.sequence import open_trainer
 from ds_train.task import tensors_in
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.signals import exit_status
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
 

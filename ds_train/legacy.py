@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from ds_train import distributed, torch_internals
+from ds_train import distributed
 from ds_train.checkpoint.averaging import average_folder
 from ds_train.checkpoint.ledger import Scores, first_set
 from ds_train.config.engine_config import load_engine_config
@@ -23,22 +23,23 @@ from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.settings import Settings
 from ds_train.data.caller_loader import steps_from
 from ds_train.engine import runtime
-from ds_train.engine.optimizers import Optimization
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.loop import trainer as loop
 from ds_train.model.passes import Pass
-from ds_train.signals import exit_status
 from ds_train.startup.job import Job
 from ds_train.startup.process import start_process
 from ds_train.startup.sequence import open_trainer
+from ds_train.utils import torch_internals
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.signals import exit_status
 
 __all__ = ["Trainer", "average_checkpoints"]
 
 _HAS_FUNASR = importlib.util.find_spec("funasr") is not None
 if _HAS_FUNASR:
     # Importing this gives the caller's datasets speed perturbation without sox.
-    import ds_train.backends.funasr.audio  # noqa: F401
+    import ds_train.backends.funasr.data.audio  # noqa: F401
 
 _KEYWORDS_THAT_WE_FIND_OUT_OURSELVES = ("device", "rank", "world_size")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ os.environ.update(visibility.for_cpu(os.environ))
 import pytest
 from hypothesis import settings
 
-from ds_train.speech import synthetic
+from ds_train.speech.audio import synthetic
 from tests.support import devices, family_assets, processes, runs, tiny_whisper
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

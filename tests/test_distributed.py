@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from ds_train import UserError, distributed, placement
+from ds_train import UserError, distributed
+from ds_train.utils import launcher
 from tests.support.processes import run
 
 SRUN = {"SLURM_JOB_NAME": "a", "SLURM_STEP_ID": "0", "SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1"}
@@ -31,17 +32,17 @@ MPI = {
     ids=["alone", "srun", "mpirun in a SLURM job", "torchrun under srun", "python in a batch script"],
 )
 def test_discovery(environ, expected):
-    assert placement.discover(environ) == placement.Placement(*expected)
+    assert launcher.discover(environ) == launcher.Placement(*expected)
 
 
 @pytest.mark.parametrize(("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],big1", "gpu07"), ("r[1-2]n[3,5]", "r1n3")])
 def test_the_master_is_slurms_first_node(nodes, first):
-    assert placement.master_address({"SLURM_JOB_NODELIST": nodes, "SLURM_JOB_ID": "123456"}) == (first, 18456)
+    assert launcher.master_address({"SLURM_JOB_NODELIST": nodes, "SLURM_JOB_ID": "123456"}) == (first, 18456)
 
 
 def test_mpirun_on_several_nodes_needs_an_address():
     with pytest.raises(UserError, match="MASTER_ADDR"):
-        placement.master_address(MPI)
+        launcher.master_address(MPI)
 
 
 def use_every_helper(folder, with_group):

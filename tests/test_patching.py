@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 from ds_train import RunError
-from ds_train.patching import Patches, replace
+from ds_train.utils.patching import Patches, replace
 
 
 class Owner:

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from ds_train.redaction import redacted, remember_secrets, remember_secrets_in_arguments
-from ds_train.text import json_line
+from ds_train.utils.redaction import redacted, remember_secrets, remember_secrets_in_arguments
+from ds_train.utils.text import json_line
 from tests.support.processes import cli
 from tests.support.runs import json_lines, recipe, write_lines
 

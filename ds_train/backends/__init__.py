@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ds_train.backends import names
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.config.recipe import Recipe
-from ds_train.log import announce_import
+from ds_train.utils.log import announce_import
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Backend  # it imports DeepSpeed

@@ -13,13 +13,13 @@ from ds_train.checkpoint.weights import LibraryWeights, Weights
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.plan import Planner
-from ds_train.engine.optimizers import Optimization
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.engine.shards import read_whole_weights
 from ds_train.model.passes import Pass
 from ds_train.resume.origins import Origins
+from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.decoding import Transcriber
-from ds_train.speech.vocabulary import Vocabulary
+from ds_train.speech.scoring.decoding import Transcriber
 
 NEEDS_NO_NEW_TOKENS = (
     "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and spells any word. "

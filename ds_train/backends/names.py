@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ds_train.config.recipe import Recipe
-from ds_train.errors import UserError
-from ds_train.text import read_text
+from ds_train.utils.errors import UserError
+from ds_train.utils.text import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"  # peft saves it with a LoRA adapter
 

@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 
 from ds_train import distributed
-from ds_train.checkpoint import damage, files
+from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import FolderInUse, RunFolder, average_name
 from ds_train.checkpoint.ledger import Average
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_file, load_weights, tie_owners
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils import files
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 # The float64 sums take twice the memory of the weights, so a model is summed in about this many chunks.
 _CHUNKS_PER_MODEL = 16

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from ds_train.errors import one_line
+from ds_train.utils.errors import one_line
 
 _ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError, NotImplementedError, EOFError)
 

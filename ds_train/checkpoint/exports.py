@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger
-from ds_train.errors import UserError
-from ds_train.text import head, read_text
+from ds_train.utils.errors import UserError
+from ds_train.utils.text import head, read_text
 
 _WEIGHT_FILES = (NEWEST, "model.safetensors", "model.onnx")
 MODEL_CARD = "README.md"

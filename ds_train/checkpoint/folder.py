@@ -16,11 +16,12 @@ from typing import Any, TextIO
 
 import yaml
 
-from ds_train.checkpoint import damage, files
+from ds_train.checkpoint import damage
 from ds_train.checkpoint.ledger import SHARDS, DamagedLedger, Ledger
-from ds_train.errors import UserError
-from ds_train.log import log, warn_once
-from ds_train.text import read_text
+from ds_train.utils import files
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log, warn_once
+from ds_train.utils.text import read_text
 
 LEDGER = "ledger.json"
 LEDGER_COPY = "ledger.json.bak"

@@ -7,9 +7,9 @@ from itertools import islice
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ds_train.errors import UserError
 from ds_train.metrics import stats
 from ds_train.metrics.stats import NON_FINITE_BATCHES
+from ds_train.utils.errors import UserError
 
 FORMAT_VERSION = 1
 KEPT_RESUME_POINTS = 2

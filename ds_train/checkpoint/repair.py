@@ -7,8 +7,8 @@ from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import BEST, NEWEST, Assets, RunFolder, write_assets
 from ds_train.checkpoint.ledger import Checkpoint, Ledger, StartRecord, first_set
 from ds_train.config.settings import TrainSettings
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 
 def repair(folder: RunFolder, assets: Assets, settings: TrainSettings, start: StartRecord) -> None:

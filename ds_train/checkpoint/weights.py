@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ds_train.errors import UserError, one_line
-from ds_train.text import refuse_stream
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.text import refuse_stream
 
 Weights = dict[str, torch.Tensor]
 

@@ -6,12 +6,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ds_train import log
 from ds_train.cli.arguments import parse
-from ds_train.errors import RankError, RunError, one_line
-from ds_train.redaction import remember_secrets_in_arguments
-from ds_train.signals import exiting_on_a_signal
-from ds_train.text import printable
+from ds_train.utils import log
+from ds_train.utils.errors import RankError, RunError, one_line
+from ds_train.utils.redaction import remember_secrets_in_arguments
+from ds_train.utils.signals import exiting_on_a_signal
+from ds_train.utils.text import printable
 
 # How long a rank waits for the others before it exits.
 _WAIT_AT_END_SECONDS = 60

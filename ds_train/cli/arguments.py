@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ds_train.errors import closest
-from ds_train.text import printable
+from ds_train.utils.errors import closest
+from ds_train.utils.text import printable
 
 HUBS = ("hf", "huggingface", "ms", "modelscope")  # as FunASR spells them
 

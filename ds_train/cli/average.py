@@ -7,7 +7,7 @@ from pathlib import Path
 from ds_train.checkpoint.averaging import average_folder
 from ds_train.checkpoint.folder import FolderInUse, RunFolder
 from ds_train.config.settings import TrainSettings
-from ds_train.log import log, quietly
+from ds_train.utils.log import log, quietly
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -3,15 +3,15 @@
 import argparse
 
 from ds_train.cli.train import read_recipe, start
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 
 def run(arguments: argparse.Namespace) -> int:
     recipe, mistake = read_recipe(arguments)
     start(recipe, mistake)
     # These import DeepSpeed, which has to wait until the recipe has chosen the device.
-    from ds_train.speech.audit import check_data
+    from ds_train.speech.checks.audit import check_data
     from ds_train.startup.estimates import check_disk, print_memory
     from ds_train.startup.from_recipe import job_from_recipe
     from ds_train.startup.sequence import rehearse

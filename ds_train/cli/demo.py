@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from ds_train import distributed
-from ds_train.checkpoint import summary
 from ds_train.checkpoint.exports import require_writable_place
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.errors import NEEDS_FUNASR, RunError, UserError
 from ds_train.hooks.events import Transcript
-from ds_train.log import log
-from ds_train.speech import synthetic
-from ds_train.speech.error_rates import character_errors, word_errors
+from ds_train.monitoring import summary
+from ds_train.speech.audio import synthetic
+from ds_train.speech.scoring.error_rates import character_errors, word_errors
+from ds_train.utils.errors import NEEDS_FUNASR, RunError, UserError
+from ds_train.utils.log import log
 
 _SIZES = {"train": 600, "val": 40, "test": 8}
 _VOWELS = ("ah", "eh", "ee", "oh", "oo")  # as words: FunASR would join single letters into an abbreviation
@@ -82,7 +82,7 @@ def _override(key: str, path: Path) -> str:
 
 
 def _decode(weights: Path, rows: list[dict[str, Any]]) -> list[Transcript]:
-    from ds_train.backends.funasr.exporting import load_as_users_do
+    from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     model = load_as_users_do(weights.parent, init_param=str(weights.resolve()))
     transcripts = []

@@ -6,22 +6,23 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from dataclasses import replace
 
-from ds_train import distributed, terminal
+from ds_train import distributed
 from ds_train.cli import hypotheses, models
 from ds_train.cli.evaluate_output import Result, Side, print_json, print_text
 from ds_train.cli.models import NamedModel
 from ds_train.data.corpus import Corpus
-from ds_train.errors import UserError
 from ds_train.hooks.events import Transcript
-from ds_train.log import log
 from ds_train.metrics.meters import MetricLogger
-from ds_train.speech import groups
+from ds_train.speech.corpus.formats import find_paths
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.decoding import gather_transcripts
-from ds_train.speech.evaluation import Evaluation, Origin
-from ds_train.speech.groups import Groups
-from ds_train.speech.sources import find_paths
+from ds_train.speech.scoring import groups
+from ds_train.speech.scoring.decoding import gather_transcripts
+from ds_train.speech.scoring.evaluation import Evaluation, Origin
+from ds_train.speech.scoring.groups import Groups
 from ds_train.startup.process import start_process
+from ds_train.utils import terminal
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 Transcripts = dict[int, Transcript]
 

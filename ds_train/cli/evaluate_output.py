@@ -6,14 +6,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_train.cli.models import NamedModel
-from ds_train.log import log, log_table
 from ds_train.metrics.stats import INSERTED_WORDS
-from ds_train.speech import comparison
-from ds_train.speech.comparison import Difference
-from ds_train.speech.error_rates import Errors, is_written_without_spaces
-from ds_train.speech.evaluation import RATES, Evaluation, Origin
-from ds_train.speech.groups import DURATION, Groups
-from ds_train.text import counted, json_line
+from ds_train.speech.scoring.error_rates import Errors, is_written_without_spaces
+from ds_train.speech.scoring.evaluation import (
+    FEWEST_UTTERANCES,
+    RATES,
+    TOO_CLOSE,
+    Difference,
+    Evaluation,
+    Origin,
+    difference,
+)
+from ds_train.speech.scoring.groups import DURATION, Groups
+from ds_train.utils.log import log, log_table
+from ds_train.utils.text import counted, json_line
 
 _WORST_SHOWN = 10
 _CHANGES_SHOWN = 5
@@ -71,7 +77,7 @@ class Result:
     @cached_property
     def differences(self) -> dict[str, Difference]:
         return {
-            rate: comparison.difference(list(self.ours.errors[rate].values()), list(self.theirs.errors[rate].values()))
+            rate: difference(list(self.ours.errors[rate].values()), list(self.theirs.errors[rate].values()))
             for rate in RATES
         }
 
@@ -277,9 +283,9 @@ def _verdict(result: Result) -> str:
         measure = "inserted words"
         amount = counted(round(abs(difference.points)), "inserted word")
 
-    if difference.utterances < comparison.FEWEST_UTTERANCES:
-        return f"{difference.verdict} on this set, which has under {comparison.FEWEST_UTTERANCES} utterances"
-    if difference.verdict == comparison.TOO_CLOSE:
+    if difference.utterances < FEWEST_UTTERANCES:
+        return f"{difference.verdict} on this set, which has under {FEWEST_UTTERANCES} utterances"
+    if difference.verdict == TOO_CLOSE:
         return f"{difference.verdict} on this set: the interval for {measure} includes zero"
     return f"{difference.verdict} on this set, by {amount}"
 

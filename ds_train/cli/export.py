@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint import files, model_card, summary
 from ds_train.checkpoint.exports import MODEL_CARD, require_writable_place
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST, RunFolder
 from ds_train.checkpoint.weights import Weights, has_lora, load_weights, plain_copy, require_equal, tie_owners
-from ds_train.errors import UserError
-from ds_train.log import log, quietly
 from ds_train.metrics.memory import size
+from ds_train.monitoring import model_card, summary
+from ds_train.utils import files
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log, quietly
 
 _HOW_TO_LOAD_WEIGHTS = f"""\
 import torch

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ds_train.checkpoint import files
 from ds_train.checkpoint.exports import protected_place, require_writable_place
 from ds_train.cli.models import NamedModel
 from ds_train.data.seeds import fingerprint_of
-from ds_train.errors import UserError
-from ds_train.log import log
-from ds_train.text import json_line
+from ds_train.utils import files
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.text import json_line
 
 _FOLDER = Path("evaluation")
 _ADVICE = "Choose another place with --hypotheses."

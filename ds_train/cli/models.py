@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds_train import backends
-from ds_train.checkpoint import summary
 from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.weights import require_fit
@@ -19,10 +18,11 @@ from ds_train.cli.arguments import HUBS
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
-from ds_train.errors import UserError
-from ds_train.log import announce, log
-from ds_train.speech import languages
-from ds_train.speech.decoding import SpeechDecoder
+from ds_train.monitoring import summary
+from ds_train.speech.corpus import languages
+from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import announce, log
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Backend, SpeechModel  # it imports DeepSpeed

@@ -4,8 +4,8 @@ import argparse
 
 from ds_train.checkpoint.exports import require_writable_place
 from ds_train.checkpoint.folder import REPORT, RunFolder
-from ds_train.log import log
-from ds_train.report.page import write_report
+from ds_train.monitoring.report.page import write_report
+from ds_train.utils.log import log
 
 
 def run(arguments: argparse.Namespace) -> int:

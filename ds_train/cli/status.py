@@ -4,13 +4,13 @@ import argparse
 import time
 from collections.abc import Iterator
 
-from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.checkpoint.liveness import find_out
-from ds_train.checkpoint.status import Status
-from ds_train.log import log, log_table
-from ds_train.terminal import clock
-from ds_train.text import json_line
+from ds_train.monitoring import summary
+from ds_train.monitoring.liveness import find_out
+from ds_train.monitoring.status import Status
+from ds_train.utils.log import log, log_table
+from ds_train.utils.terminal import clock
+from ds_train.utils.text import json_line
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,14 +6,14 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from ds_train import placement
 from ds_train.backends.names import names_whisper
-from ds_train.checkpoint import status
 from ds_train.config.misnamed import refuse_misnamed_settings
 from ds_train.config.recipe import Recipe, load_recipe, refers_to
 from ds_train.config.settings import DEFAULT_OUTPUT_DIR
-from ds_train.errors import UserError
-from ds_train.signals import exit_status
+from ds_train.monitoring import status
+from ds_train.utils import launcher
+from ds_train.utils.errors import UserError
+from ds_train.utils.signals import exit_status
 
 _KEYS_OF_FUNASRS_WHISPER_SCRIPT = ("train_conf.lr", "train_conf.warmup_steps", "train_conf.output_dir")
 
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     recipe, mistake = read_recipe(arguments)
     with ExitStack() as training:
         with ExitStack() as starting:
-            if placement.rank() == 0 and not mistake:
+            if launcher.rank() == 0 and not mistake:
                 with suppress(OSError):  # a full cache is no reason not to train
                     starting.enter_context(status.noting_the_start(_output_dir(recipe)))
             start(recipe, mistake)
@@ -45,7 +45,7 @@ def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None
         refuse_misnamed_settings(recipe, arguments.overrides, partial(_is_read_elsewhere, arguments, recipe))
         return recipe, None
     except UserError as mistake:
-        if placement.discover().world_size == 1:
+        if launcher.discover().world_size == 1:
             raise
         return {}, mistake
 

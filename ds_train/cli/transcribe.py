@@ -8,15 +8,16 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from ds_train import distributed, terminal
+from ds_train import distributed
 from ds_train.cli import models
-from ds_train.errors import UserError
-from ds_train.log import log
-from ds_train.speech.clips import exists, has_audio_suffix, is_url
-from ds_train.speech.sources.shards import visible_files
-from ds_train.speech.transcribing import FileTranscriber, Heard
+from ds_train.speech.audio.clips import exists, has_audio_suffix, is_url
+from ds_train.speech.corpus.shards import visible_files
+from ds_train.speech.scoring.transcribing import FileTranscriber, Heard
 from ds_train.startup.process import start_process
-from ds_train.text import json_line, printable
+from ds_train.utils import terminal
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.text import json_line, printable
 
 _PROGRESS = "transcribing: {n:,.0f} s of audio in {elapsed}{postfix}"
 

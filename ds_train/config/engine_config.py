@@ -5,8 +5,8 @@ from typing import Any
 
 from ds_train.config.settings import Settings, TrainSettings
 from ds_train.config.zero_json import ZeroJson
-from ds_train.errors import UserError, closest
-from ds_train.log import log
+from ds_train.utils.errors import UserError, closest
+from ds_train.utils.log import log
 
 # The JSON's top-level keys, by what becomes of them.
 _READ_BY_US = """

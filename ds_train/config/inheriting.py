@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
-from ds_train.log import log
+from ds_train.utils.log import log
 
 # In each section, a setting that the user gives takes the place of an inherited one that says the same another way.
 _REPLACES = (

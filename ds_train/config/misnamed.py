@@ -6,7 +6,7 @@ from typing import Any
 from ds_train.config.parsing import unknown_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DataSettings, Settings, TrainSettings
-from ds_train.errors import UserError, closest
+from ds_train.utils.errors import UserError, closest
 
 # What transformers, Lightning, NeMo, ESPnet, WeNet, SpeechBrain and icefall call each of our settings.
 _OTHER_NAMES = {

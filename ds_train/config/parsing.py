@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DataSettings, Settings, TrainSettings
-from ds_train.errors import UserError, closest
-from ds_train.log import log
-from ds_train.redaction import remember_secrets
+from ds_train.utils.errors import UserError, closest
+from ds_train.utils.log import log
+from ds_train.utils.redaction import remember_secrets
 
 _ALSO_AT_TOP_LEVEL = ("use_deepspeed", "deepspeed_config", "use_fsdp")
 # These need no effect: FunASR never reads the first three, and the engine makes the others needless.

@@ -14,9 +14,9 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ds_train.errors import UserError, closest, one_line
-from ds_train.redaction import remember_secrets
-from ds_train.text import read_text
+from ds_train.utils.errors import UserError, closest, one_line
+from ds_train.utils.redaction import remember_secrets
+from ds_train.utils.text import read_text
 
 Recipe = dict[str, Any]
 

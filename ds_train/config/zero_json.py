@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from ds_train.errors import UserError
-from ds_train.log import log
-from ds_train.text import read_text
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.text import read_text
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from ds_train import distributed
 from ds_train.data.batches import Unreadable
 from ds_train.data.corpus import Corpus, LeftOut
-from ds_train.errors import UserError
-from ds_train.log import FILE_ONLY, log
-from ds_train.text import json_line
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import FILE_ONLY, log
+from ds_train.utils.text import json_line
 
 FILE_NAME = "bad_data.jsonl"
 

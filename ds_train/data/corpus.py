@@ -11,7 +11,7 @@ import numpy as np
 
 from ds_train.data.dataset import Dataset, Location, hours
 from ds_train.data.seeds import derive_seed, fingerprint_of
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
 

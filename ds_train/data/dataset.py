@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 # Where items last a time, their lengths count hundredths of a second.
 LENGTH_PER_SECOND = 100

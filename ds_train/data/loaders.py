@@ -12,8 +12,7 @@ from ds_train.data.batches import StepBatches, StepPosition
 from ds_train.data.corpus import Corpus
 from ds_train.data.plan import Plan, Planner
 from ds_train.data.seeds import fingerprint_of
-from ds_train.data.step_reader import PlannedStep, StepReader
-from ds_train.data.workers import read_ahead
+from ds_train.data.step_reader import PlannedStep, StepReader, read_ahead
 
 _VALIDATION_CACHE_BYTES = 2**30  # for each set, on each rank
 

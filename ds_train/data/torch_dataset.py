@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from ds_train.data.dataset import Filter, Location, evenly_spaced, require_keyword_arguments
 from ds_train.data.seeds import fingerprint_of, random_state_kept, seed_host
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 _SAMPLED = 32
 _SAMPLED_IN_MEMORY = 5000

@@ -5,13 +5,13 @@ from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 
-from ds_train import log, placement
+from ds_train.distributed.rendezvous import call_roll
 from ds_train.doctor import links
 from ds_train.doctor.board import Board
 from ds_train.doctor.findings import Finding, Machine, Report, name_ranks
 from ds_train.doctor.supervisor import Supervisor
-from ds_train.errors import UserError
-from ds_train.rendezvous import call_roll
+from ds_train.utils import launcher, log
+from ds_train.utils.errors import UserError
 
 _IMPORT_SECONDS = 120  # beside the time-out: on a network disk, a first import is slow
 _LOOKING_SECONDS = 10  # beside the time-out: a rank looks for some seconds for a file that it does not see
@@ -54,7 +54,7 @@ class _Examination:
 
     def _meet(self) -> Board:
         with self._supervisor.checking("ranks", _TIMEOUTS_TO_MEET * self._timeout, _MEETING_ADVICE):
-            place = placement.discover()
+            place = launcher.discover()
             roll = call_roll(place, timedelta(seconds=self._timeout))
         if roll.store is None:
             self._supervisor.give_up(self._absence(roll.absent))
@@ -69,7 +69,7 @@ class _Examination:
         return board
 
     def _absence(self, ranks: list[int]) -> Finding:
-        host, port = placement.master_address()
+        host, port = launcher.master_address()
         detail = f"{name_ranks(ranks)} did not arrive at {host}:{port} within {self._timeout:g} s"
         return Finding("ranks", "failed", detail, _ABSENCE_ADVICE)
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from ds_train.doctor.findings import Finding, Machine, Report
 from ds_train.metrics.memory import size
-from ds_train.text import json_line, printable
+from ds_train.utils.text import json_line, printable
 
 _STANDARD_OUTPUT = 1
 _STANDARD_ERROR = 2

@@ -15,8 +15,8 @@ from ds_train.doctor.folders import Scratch
 from ds_train.doctor.small_model import SmallModel, make_batches, plain_loop
 from ds_train.doctor.small_run import ACCUM_GRAD, STEPS, make_job, take_steps
 from ds_train.engine import runtime
-from ds_train.patching import Patches
 from ds_train.startup import checks
+from ds_train.utils.patching import Patches
 
 ADVICE = (
     "Do not train at this stage and precision here. Install the tested versions of torch and DeepSpeed. "

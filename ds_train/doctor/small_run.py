@@ -13,10 +13,10 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.plan import StockPlanner
 from ds_train.data.torch_dataset import TorchDataset
 from ds_train.doctor.small_model import Batch, SmallModel, make_optimizer
-from ds_train.engine.optimizers import Optimization
-from ds_train.signals import exiting_on_a_signal
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.startup.job import Data, Job
 from ds_train.startup.sequence import open_trainer
+from ds_train.utils.signals import exiting_on_a_signal
 
 ACCUM_GRAD = 2
 STEPS = 2

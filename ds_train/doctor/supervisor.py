@@ -11,8 +11,8 @@ from typing import NoReturn
 from ds_train import distributed
 from ds_train.doctor.board import Board
 from ds_train.doctor.findings import Finding, Report, name_ranks
-from ds_train.errors import one_line
-from ds_train.text import printable
+from ds_train.utils.errors import one_line
+from ds_train.utils.text import printable
 
 _GRACE_SECONDS = 5  # for a rank that is alive to answer an alarm
 _LISTEN_SECONDS = 0.2

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from ds_train.config.engine_config import EngineConfig
-from ds_train.engine.json_optimization import check_components
-from ds_train.errors import UserError, closest
+from ds_train.engine.optim.from_config import check_components
 from ds_train.model.parameters import count_parameters, trained_parameters
 from ds_train.model.precision import BF16_WEIGHTS, FP16_AUTOCAST, FP16_WEIGHTS, Precision
+from ds_train.utils.errors import UserError, closest
 
 _LAYER_DROP_RATES = ("stochastic_depth_rate", "layer_drop_rate", "layerdrop")
 

@@ -7,8 +7,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ds_train import distributed
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 _DEVICE_SETTING = re.compile(r"([a-z]+)(?::(\d+))?")
 

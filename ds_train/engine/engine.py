@@ -10,29 +10,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_train import distributed, torch_internals
+from ds_train import distributed
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.engine_config import EngineConfig
 from ds_train.engine import live_weights, runtime
 from ds_train.engine.deepspeed_config import bucket_size, deepspeed_config
-from ds_train.engine.gate import Gate, LoneGate
+from ds_train.engine.gradients.gate import Gate, LoneGate
+from ds_train.engine.gradients.layer_order import LayerOrder
 from ds_train.engine.internals import reducing, set_up, sharding, stepping
 from ds_train.engine.internals.partitions import Partition, find_partitions
 from ds_train.engine.internals.scaling import LossScaler, UnshardedLossScaler, ZeroLossScaler
 from ds_train.engine.internals.shard_writer import write_shards
-from ds_train.engine.layer_order import LayerOrder
-from ds_train.engine.managed_optimizer import ManagedOptimizer
-from ds_train.engine.optimizers import Optimization
+from ds_train.engine.optim.managed import ManagedOptimizer
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState, WrittenShards, engine_record
-from ds_train.log import quietly
-from ds_train.model.emulation import emulate_if_needed
-from ds_train.model.hollow import in_fp32
 from ds_train.model.host_copies import input_to
+from ds_train.model.meta_device import in_fp32
 from ds_train.model.parameters import tied_names, trained_parameters
 from ds_train.model.passes import applied
-from ds_train.model.precision import Precision, precision_passes
-from ds_train.patching import Patches
+from ds_train.model.precision import Precision, emulate_if_needed, precision_passes
 from ds_train.task import ModelOutput, map_tensors
+from ds_train.utils import torch_internals
+from ds_train.utils.log import quietly
+from ds_train.utils.patching import Patches
 
 
 @dataclass(frozen=True)

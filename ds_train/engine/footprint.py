@@ -13,7 +13,7 @@ from ds_train.engine.deepspeed_config import bucket_size, gathering_limits, sub_
 from ds_train.model.memory import FP32_BYTES, bytes_per_element, estimate_state
 from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 
 @dataclass(frozen=True)

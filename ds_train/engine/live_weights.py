@@ -13,7 +13,7 @@ from torch import nn
 from ds_train import distributed
 from ds_train.checkpoint.weights import Weights, plain_copy
 from ds_train.engine.internals.partitions import is_sharded, own_part
-from ds_train.log import log
+from ds_train.utils.log import log
 
 Masters = dict[torch.Tensor, torch.Tensor]  # for each parameter, its fp32 master
 

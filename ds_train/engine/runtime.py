@@ -6,9 +6,10 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ds_train import distributed, log, torch_internals
+from ds_train import distributed
 from ds_train.engine import devices
 from ds_train.engine.internals import set_up
+from ds_train.utils import log, torch_internals
 
 TESTED_DEEPSPEED_VERSION = "0.20.3"
 

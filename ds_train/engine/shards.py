@@ -8,8 +8,8 @@ from ds_train.checkpoint.ledger import SHARDS, DamagedLedger
 from ds_train.checkpoint.weights import Weights, load_weights, without_wrapper_prefix
 from ds_train.engine.internals.shard_reader import read_shards
 from ds_train.engine.saved_state import engine_record
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 __all__ = ["read_shards", "read_whole_weights", "with_frozen_weights"]
 

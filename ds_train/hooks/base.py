@@ -7,10 +7,10 @@ from typing import Any
 import hydra
 
 from ds_train import distributed
-from ds_train.errors import UserError, one_line
 from ds_train.hooks import state as hook_state
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
-from ds_train.log import log, warn_once
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import log, warn_once
 
 # A recipe may give these for any hook.
 _COMMON_OPTIONS = ("priority", "interval")

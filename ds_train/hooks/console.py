@@ -6,15 +6,15 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from ds_train import terminal
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
 from ds_train.hooks.pace import Pace
-from ds_train.log import log, on_terminal
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import SmoothedValue
 from ds_train.metrics.stats import SHOWN_STATS, metric
-from ds_train.terminal import clock
+from ds_train.utils import terminal
+from ds_train.utils.log import log, on_terminal
+from ds_train.utils.terminal import clock
 
 _HEADLINE_STATS = ("loss", "acc")
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above this

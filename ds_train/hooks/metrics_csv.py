@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import METRICS, METRICS_CSV
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run
-from ds_train.log import log
+from ds_train.utils import files
+from ds_train.utils.log import log
 
 Row = dict[str, Any]
 

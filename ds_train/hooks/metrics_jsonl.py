@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import METRICS
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, StepReport, ValidationReport
-from ds_train.log import log
 from ds_train.metrics.meters import SmoothedValue
-from ds_train.report.runs import INTERVAL_MEAN
-from ds_train.text import json_line, read_json_objects
+from ds_train.monitoring.report.runs import INTERVAL_MEAN
+from ds_train.utils import files
+from ds_train.utils.log import log
+from ds_train.utils.text import json_line, read_json_objects
 
 
 class MetricsJsonl(Hook):

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from ds_train.checkpoint.folder import REPORT
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, RunResult, SaveReport, ValidationReport
-from ds_train.log import log, warn_once
-from ds_train.report.examples import Example, add_examples
-from ds_train.report.page import write_report
-from ds_train.text import printable
+from ds_train.monitoring.report.examples import Example, add_examples
+from ds_train.monitoring.report.page import write_report
+from ds_train.utils.log import log, warn_once
+from ds_train.utils.text import printable
 
 
 class Report(Hook):

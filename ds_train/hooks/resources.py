@@ -9,9 +9,9 @@ from ds_train.config.settings import Settings
 from ds_train.hooks import time_advice
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
-from ds_train.log import FILE_ONLY, log
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import MetricLogger
+from ds_train.utils.log import FILE_ONLY, log
 
 _STEPS_TO_JUDGE = 30
 

@@ -8,7 +8,7 @@ import torch
 from pydantic_core import to_jsonable_python
 
 from ds_train.checkpoint.storable import from_storable, map_leaves, to_storable
-from ds_train.log import warn_once
+from ds_train.utils.log import warn_once
 
 
 def encode(state: Any, hook_name: str) -> Any:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint import status
-from ds_train.checkpoint.status import State, Status
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, RunResult, StepReport
 from ds_train.hooks.pace import Pace
+from ds_train.monitoring import status
+from ds_train.monitoring.status import State, Status
 
 _SECONDS_BETWEEN_WRITES = 1.0
 

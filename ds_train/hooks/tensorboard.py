@@ -12,13 +12,13 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import Summary, text
 
 from ds_train import distributed
-from ds_train.checkpoint import files
 from ds_train.config.field_types import DEFAULT_SET
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, StepReport, ValidationReport
 from ds_train.hooks.metrics_csv import epoch_columns
-from ds_train.log import log
-from ds_train.redaction import redacted
+from ds_train.utils import files
+from ds_train.utils.log import log
+from ds_train.utils.redaction import redacted
 
 _SUFFIX = ".ds_train"  # marks the event files that are ours to cut back or delete
 _MARKDOWN_SYMBOL = re.compile(r"[\\`*_\[\]|!]")

@@ -5,11 +5,11 @@ import sys
 from typing import Any
 
 from ds_train.config.settings import TrainSettings
-from ds_train.errors import UserError
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import Run, StepReport, ValidationReport
 from ds_train.hooks.tensorboard import step_curves, validation_curves
-from ds_train.redaction import has_secret, redacted
+from ds_train.utils.errors import UserError
+from ds_train.utils.redaction import has_secret, redacted
 
 
 class WeightsAndBiases(Hook):

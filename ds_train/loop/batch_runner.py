@@ -9,12 +9,12 @@ import torch
 from ds_train.data.batches import Batch
 from ds_train.data.seeds import seed_all
 from ds_train.engine.engine import Engine
-from ds_train.errors import RankError, one_line
 from ds_train.loop.watchdog import Watchdog
 from ds_train.metrics.totals import DeviceTotals, TotalsReducer
-from ds_train.model.buffers import BufferSnapshot, saved_buffers
 from ds_train.model.memory import is_out_of_memory
+from ds_train.model.snapshot import BufferSnapshot, saved_buffers
 from ds_train.task import ModelOutput
+from ds_train.utils.errors import RankError, one_line
 
 
 class OutOfMemory(RankError):

@@ -5,14 +5,15 @@ from functools import cached_property
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint import blending, damage, forgetting, summary
+from ds_train.checkpoint import blending, damage, forgetting
 from ds_train.checkpoint.folder import BLEND, RunFolder
 from ds_train.checkpoint.ledger import Blend, Scores, Trial
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
 from ds_train.data.seeds import fingerprint_of
-from ds_train.log import log, warn_once
+from ds_train.monitoring import summary
+from ds_train.utils.log import log, warn_once
 
 
 class Blender:

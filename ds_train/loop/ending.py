@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import Scores, finite_scores
 from ds_train.checkpoint.weights import Weights
 from ds_train.engine.engine import Engine
-from ds_train.log import announce, log, log_table
 from ds_train.loop.blender import Blender
 from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.saving import Saver
 from ds_train.loop.stopping import StopRequest
 from ds_train.loop.validation import Validator
+from ds_train.monitoring import summary
+from ds_train.utils.log import announce, log, log_table
 
 
 class Ending:

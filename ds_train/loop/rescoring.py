@@ -3,15 +3,16 @@
 from collections.abc import Callable
 
 from ds_train import distributed
-from ds_train.checkpoint import damage, summary
+from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import BEST, RunFolder, write_assets
 from ds_train.checkpoint.ledger import Checkpoint, Ledger, Scores, first_set
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.shards import read_whole_weights
-from ds_train.log import log
 from ds_train.metrics.stats import was_decoded
+from ds_train.monitoring import summary
 from ds_train.resume.state import Fingerprints
+from ds_train.utils.log import log
 
 
 class Rescorer:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ds_train import distributed
-from ds_train.checkpoint import damage, files
+from ds_train.checkpoint import damage
 from ds_train.checkpoint.averaging import write_average
 from ds_train.checkpoint.folder import BEST, NEWEST, RunFolder, average_name, checkpoint_name
 from ds_train.checkpoint.ledger import (
@@ -32,11 +32,12 @@ from ds_train.checkpoint.weights import LEFT_OUT_KEY, LibraryWeights, Weights, l
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.engine import Engine
 from ds_train.engine.saved_state import CLIENT_KEY
-from ds_train.errors import RunError
 from ds_train.hooks.base import Hooks
 from ds_train.hooks.events import SaveReport
-from ds_train.log import log, warn_once
 from ds_train.resume.state import RunState
+from ds_train.utils import files
+from ds_train.utils.errors import RunError
+from ds_train.utils.log import log, warn_once
 
 _SECONDS_BETWEEN_CHECKS = 0.05
 

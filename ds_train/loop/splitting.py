@@ -8,8 +8,8 @@ from ds_train.config.settings import DataSettings
 from ds_train.data.batches import Batch, StepBatches, Unreadable
 from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
-from ds_train.log import log
 from ds_train.resume.state import RunState
+from ds_train.utils.log import log
 
 _TOO_LARGE = "does not fit in memory, even alone"
 

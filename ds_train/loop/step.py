@@ -11,12 +11,12 @@ import torch
 from ds_train import distributed
 from ds_train.data.batches import Batch, StepBatches, Unreadable
 from ds_train.engine.engine import Engine, Update
-from ds_train.engine.layer_order import require_same_layer_order
+from ds_train.engine.gradients.layer_order import require_same_layer_order
 from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.step_counts import StepCounts, StepFlags
 from ds_train.metrics.totals import DeviceTotals, Totals
-from ds_train.model.buffers import BufferSnapshot
+from ds_train.model.snapshot import BufferSnapshot
 
 _PHASES = ("forward_time", "backward_time", "optim_time")
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from ds_train import distributed, signals
+from ds_train import distributed
+from ds_train.utils import signals
 
 _LAUNCHERS = {
     # DeepSpeed

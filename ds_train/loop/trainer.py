@@ -8,8 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from ds_train import distributed
-from ds_train import log as logs
-from ds_train.checkpoint import status, summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import Provenance, Scores, SettingsRecord, StartRecord, finite_scores, first_set
 from ds_train.checkpoint.weights import LibraryWeights, Weights, load_weights
@@ -22,11 +20,9 @@ from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
 from ds_train.engine.live_weights import WeightSnapshot
-from ds_train.errors import RunError, UserError
 from ds_train.hooks.base import Hook, Hooks
 from ds_train.hooks.events import EpochReport, Run, RunResult, StepReport
 from ds_train.hooks.status import StatusKeeper
-from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner
 from ds_train.loop.blender import Blender
 from ds_train.loop.ending import Ending, print_summary
@@ -40,9 +36,13 @@ from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
 from ds_train.metrics.stats import STANDARD_METRICS
 from ds_train.model.compiling import CompiledBlocks
+from ds_train.monitoring import status, summary
 from ds_train.resume.repairing import copy_recommended_weights, repair_folder
 from ds_train.resume.state import PendingWork, Plateau, RunState
-from ds_train.signals import OUT_OF_TIME
+from ds_train.utils import log as logs
+from ds_train.utils.errors import RunError, UserError
+from ds_train.utils.log import log
+from ds_train.utils.signals import OUT_OF_TIME
 
 MAX_SKIPPED_IN_A_ROW = 50
 

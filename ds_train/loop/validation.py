@@ -17,22 +17,22 @@ from ds_train.data.caller_loader import steps_from
 from ds_train.data.corpus import Corpus
 from ds_train.data.loaders import ValidationLoader
 from ds_train.data.step_reader import StepReader
-from ds_train.errors import unknown_name
 from ds_train.hooks.events import Transcript, ValidationReport
-from ds_train.log import log
 from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.stopping import StopRequest
 from ds_train.metrics.stats import ERROR_RATES, NON_FINITE_BATCHES, STANDARD_METRICS
 from ds_train.metrics.totals import DeviceTotals
 from ds_train.task import ModelOutput
+from ds_train.utils.errors import unknown_name
+from ds_train.utils.log import log
 
 # A model's own stats of these names are teacher-forced fractions. The plain names are kept for a decoder's.
 _RENAMED_STATS = {name: f"model_{name}" for name in ERROR_RATES}
 
 
 class Decoder(Protocol):
-    """Scores what a model puts out when it is not shown the targets. speech/decoding.py has the one for speech."""
+    """Scores what a model puts out when it is not shown the targets. `SpeechDecoder` is the one for speech."""
 
     def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None: ...
 

@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ds_train import distributed, log
-from ds_train.checkpoint import files, status
+from ds_train import distributed
 from ds_train.engine import runtime
-from ds_train.errors import RankError, RunError
-from ds_train.text import printable
+from ds_train.monitoring import status
+from ds_train.utils import files, log
+from ds_train.utils.errors import RankError, RunError
+from ds_train.utils.text import printable
 
 # A stack that passes through one of these packages is waiting in a collective, or for a stream.
 _COLLECTIVE_PACKAGES = ("torch/distributed", "deepspeed/comm", "torch/cuda", "ds_train/engine/buckets")

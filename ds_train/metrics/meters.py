@@ -9,7 +9,7 @@ from typing import SupportsFloat, TypeVar
 
 from ds_train import distributed
 from ds_train.metrics.memory import memory_use
-from ds_train.terminal import clock
+from ds_train.utils.terminal import clock
 
 T = TypeVar("T")
 

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_train import distributed, torch_internals
-from ds_train.errors import one_line
-from ds_train.log import log
+from ds_train import distributed
 from ds_train.model.blocks import outermost_blocks
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
 from ds_train.task import tensors_in
-from ds_train.user_cache import cache_folder
+from ds_train.utils import torch_internals
+from ds_train.utils.errors import one_line
+from ds_train.utils.log import log
+from ds_train.utils.patching import Patches
+from ds_train.utils.user_cache import cache_folder
 
 _VARIANTS_OF_A_KIND = 8  # such as with and without a mask. Any more run uncompiled.
 _ALIGNMENT = 16  # in bytes

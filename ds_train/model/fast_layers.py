@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 Layer = TypeVar("Layer", bound=nn.Module)
 

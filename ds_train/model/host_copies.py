@@ -3,7 +3,7 @@
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ds_train import torch_internals
+from ds_train.utils import torch_internals
 
 _INTEGERS = (torch.int32, torch.int64)
 

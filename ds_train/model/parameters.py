@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 _WRAPPED_MODEL = "model."  # Hugging Face's names start so, and a pattern may leave that out
 

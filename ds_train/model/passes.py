@@ -1,4 +1,7 @@
-"""The one mechanism by which a model is changed for training, and changed back afterwards."""
+"""The one mechanism by which a model is changed for training, and changed back afterwards.
+
+DeepSpeed's reduction, ZeRO and the gradient's norm all need dense gradients.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,12 @@ def applied(model: nn.Module, passes: Iterable[Pass], device: torch.device) -> I
             if patches.count > count_before:
                 names.append(model_pass.name)
         yield names
+
+
+def _use_dense_gradients(model: nn.Module, patches: Patches) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            patches.replace(layer, "sparse", False)
+
+
+DENSE_GRADIENTS = Pass("dense gradients for embeddings", _use_dense_gradients)

@@ -1,6 +1,10 @@
-"""Runs a model's forward in a given precision. Which one is decided in startup/precision.py."""
+"""Runs a model's forward in a given precision. Which one is decided in startup/precision.py.
+
+Half-precision products on a CPU that has no instructions for them.
+"""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,11 +13,16 @@ import torch
 from torch import nn
 
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
-from ds_train.torch_internals import AnyConvolution, NormWithStatistics
+from ds_train.task import map_tensors
+from ds_train.utils import torch_internals
+from ds_train.utils.patching import Patches
+from ds_train.utils.torch_internals import AnyConvolution, NormWithStatistics
 
 _LAYERS_THAT_NEED_ONE_DTYPE = (nn.Linear, AnyConvolution, nn.LayerNorm, nn.GroupNorm, NormWithStatistics, nn.RNNBase)
 _SMALLEST_FP16_EPSILON = 1e-9  # one over its square root is about half of fp16's largest number
+
+_aten = torch.ops.aten
+_PRODUCTS = {op.default for op in (_aten.mm, _aten.addmm, _aten.bmm, _aten.convolution, _aten.convolution_backward)}
 
 
 @dataclass(frozen=True)
@@ -103,3 +112,33 @@ def _cast_statistics(layer: nn.Module, dtype: torch.dtype) -> None:
     for buffer in layer.buffers(recurse=False):
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(dtype)
+
+
+class ProductsThroughFp32(torch_internals.DispatchMode):
+    """Half inputs, fp32 sums and a half result, as the hardware does it. torch's own fall-back is far slower."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in _PRODUCTS or args[0].dtype != self._dtype:
+            return op(*args, **kwargs)
+        result = op(*map_tensors(args, torch.Tensor.float), **kwargs)
+        return map_tensors(result, lambda tensor: tensor.to(self._dtype))
+
+
+def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
+    if dtype == torch.float32 or device.type != "cpu":
+        return False
+    if dtype == torch.bfloat16:
+        return not torch_internals.cpu_has_bf16()
+    return not torch_internals.cpu_has_fp16()
+
+
+def emulate_if_needed(dtype: torch.dtype, device: torch.device) -> AbstractContextManager:
+    """To be entered around a forward or a backward."""
+    if is_emulated(dtype, device):
+        return ProductsThroughFp32(dtype)
+    return nullcontext()

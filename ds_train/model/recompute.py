@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ds_train.errors import UserError
-from ds_train.log import log
 from ds_train.model.blocks import outermost_blocks
-from ds_train.model.buffers import BufferSlot, BufferSnapshot, saved_buffers
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
+from ds_train.model.snapshot import BufferSlot, BufferSnapshot, saved_buffers
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.patching import Patches
 
 
 def _recompute_blocks(model: nn.Module, patches: Patches) -> None:

@@ -1,4 +1,7 @@
-"""Lets a model run, and then puts back all that its forward and backward have changed."""
+"""Lets a model run, and then puts back all that its forward and backward have changed.
+
+Copies of a model's buffers, to undo what a forward did to them, such as moving BatchNorm's statistics.
+"""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -9,12 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_train import torch_internals
-from ds_train.model.hollow import is_large
+from ds_train.model.meta_device import is_large
 from ds_train.model.precision import Precision
+from ds_train.utils import torch_internals
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)  # other kinds may be read-only
 _STAND_IN_SPREAD = 0.02  # as weights are commonly drawn
+
+BufferSlot = tuple[nn.Module, str]  # a module, and the name of one of its own buffers
 
 
 @contextmanager
@@ -111,3 +116,25 @@ def _values_and_gradient_kept(parameter: nn.Parameter, moved: torch.Tensor) -> I
         parameter.grad = None
         parameter.data = values
         parameter.grad = gradient
+
+
+def saved_buffers(model: nn.Module) -> list[BufferSlot]:
+    """The buffers that go into a checkpoint."""
+    saved_names = model.state_dict().keys()
+    slots = []
+    for full_name, _buffer in model.named_buffers():
+        if full_name in saved_names:
+            owner, _, name = full_name.rpartition(".")
+            slots.append((model.get_submodule(owner), name))
+    return slots
+
+
+class BufferSnapshot:
+    """The values that some buffers have now."""
+
+    def __init__(self, slots: list[BufferSlot]) -> None:
+        self._copies = [(module, name, getattr(module, name).clone()) for module, name in slots]
+
+    def restore(self) -> None:
+        for module, name, values in self._copies:
+            getattr(module, name).data = values

@@ -8,10 +8,10 @@ from torch import nn
 
 from ds_train.checkpoint.ledger import Ledger, is_decoded_alike
 from ds_train.checkpoint.weights import Weights
-from ds_train.errors import UserError
-from ds_train.log import log
 from ds_train.metrics.totals import Totals
 from ds_train.resume.state import Fingerprints, Plateau, RunState
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 _HOW_TO_START_ANEW = "To start from its weights, choose a new output_dir and set init_param."
 

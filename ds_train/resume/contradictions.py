@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ds_train.checkpoint.ledger import SettingsRecord, StartRecord
 from ds_train.config.setting_classes import SettingClass, class_of
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 _ACCUMULATION = "train_conf.accum_grad"
 _CHANGES_SHOWN = 5

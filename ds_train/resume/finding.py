@@ -11,8 +11,8 @@ from ds_train import distributed
 from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.ledger import SHARDS, ResumePoint
-from ds_train.errors import UserError, one_line
-from ds_train.log import log
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import log
 
 _DIGEST_IN_NAME = re.compile(r"-([a-f0-9]{8,})\.")
 

@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ds_train import log as logs
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.ledger import Ledger, SettingsRecord, first_set
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.setting_classes import listed_name
 from ds_train.config.settings import Settings
-from ds_train.errors import UserError
 from ds_train.metrics.stats import CER
 from ds_train.resume.record import as_texts, values_in_effect
 from ds_train.resume.state import Fingerprints
+from ds_train.utils import log as logs
+from ds_train.utils.errors import UserError
 
 # config.yaml does not say which values these had.
 _NOT_IN_THE_STORED_RECIPE = ("dataset_conf.noise", "dataset_conf.reverb", "deepspeed_json")

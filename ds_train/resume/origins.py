@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from ds_train.errors import UserError
-from ds_train.log import FILE_ONLY, log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import FILE_ONLY, log
 
 _RANDOM = "random values"
 _MODULES_LISTED = 5

@@ -19,7 +19,7 @@ from ds_train.config.setting_classes import COMPARED_BY_CONTENT, SettingClass, c
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.seeds import fingerprint_of
-from ds_train.redaction import redacted
+from ds_train.utils.redaction import redacted
 
 # The parts of a DeepSpeed JSON that change what a step learns. Accumulation and clipping have names in `train_conf`.
 _JSON_KEYS = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast")

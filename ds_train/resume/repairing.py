@@ -1,15 +1,15 @@
 """Repairs an output folder at a start, and keeps its copy of the weights in the library's format up to date."""
 
 from ds_train import distributed
-from ds_train.checkpoint import summary
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
 from ds_train.checkpoint.ledger import LibraryCopy, StartRecord
 from ds_train.checkpoint.repair import repair
 from ds_train.checkpoint.weights import LibraryWeights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.shards import read_whole_weights
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.monitoring import summary
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 
 def repair_folder(

@@ -16,11 +16,11 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState
 from ds_train.engine.shards import read_shards, with_frozen_weights
-from ds_train.errors import UserError
-from ds_train.log import log
-from ds_train.model.hollow import is_hollow, load_weights_into
+from ds_train.model.meta_device import is_hollow, load_weights_into
 from ds_train.resume import changes, contradictions, finding, migration, takeover
 from ds_train.resume.state import Fingerprints, RunState
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 
 @dataclass(frozen=True)

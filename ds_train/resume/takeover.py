@@ -6,14 +6,14 @@ from pathlib import Path
 from torch import nn
 
 from ds_train import distributed
-from ds_train.checkpoint import files
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.weights import load_file, weights_in, without_wrapper_prefix
 from ds_train.engine.saved_state import CLIENT_KEY, OptimizerState, SavedState
-from ds_train.errors import UserError
 from ds_train.hooks.events import Progress
-from ds_train.log import log
 from ds_train.resume.state import RunState
+from ds_train.utils import files
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 ORIGINALS = "funasr_original"
 # model.pt is moved last, so that the next start finishes a move that was cut short.

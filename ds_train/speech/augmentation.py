@@ -8,12 +8,12 @@ from msgspec import structs
 
 from ds_train.config.settings import DataSettings
 from ds_train.data.seeds import derive_seed, host_seed
-from ds_train.errors import UserError
-from ds_train.log import log, warn_once
-from ds_train.speech.audio import FRAMES_PER_SECOND, duration, read_audio
-from ds_train.speech.clips import BadUtterance, Clip
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
+from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.reading import FRAMES_PER_SECOND, duration, read_audio
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log, warn_once
 
 _LONGEST_ECHO_SECONDS = 10
 _SILENT_POWER = 1e-12

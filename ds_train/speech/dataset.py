@@ -1,7 +1,12 @@
-"""A dataset of utterances: the part that all back ends share, and the part that each provides."""
+"""A dataset of utterances: the part that all back ends share, and the part that each provides.
 
+Hashes a little of a corpus's audio, to tell apart copies with the same texts, such as a clean and a noisy one.
+"""
+
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,9 +14,14 @@ import numpy as np
 
 from ds_train.data.corpus import LeftOut
 from ds_train.data.dataset import Filter, Location
+from ds_train.speech.audio.clips import BadUtterance, Clip, is_url
+from ds_train.speech.audio.reading import read_audio
 from ds_train.speech.augmentation import Augmentation
-from ds_train.speech.clips import Clip
-from ds_train.speech.index import ManifestIndex
+from ds_train.speech.corpus.index import ManifestIndex
+
+_QUANTILES = (0.25, 0.5, 0.75)
+_MOST_KEYS_COMPARED = 5000
+_RATE = 16000
 
 
 class Index(Protocol):
@@ -84,3 +94,26 @@ class SpeechDataset(ABC):
     @abstractmethod
     def verify(self, row: int) -> None:
         """Raise what `load` would for the text or the audio, without computing features. For `ds-train check`."""
+
+
+def fingerprint_of_audio(dataset: SpeechDataset) -> str:
+    """Hash the samples of up to three utterances. They are chosen by length and key, and so in any order alike."""
+    if not dataset.is_read_as_listed:  # a user's own class may take anything for its audio
+        return ""
+    digest = hashlib.sha256()
+    for length in np.unique(np.quantile(dataset.source_len, _QUANTILES, method="lower")):
+        rows = np.flatnonzero(dataset.source_len == length).tolist()
+        if len(rows) > _MOST_KEYS_COMPARED:
+            continue
+        with suppress(BadUtterance):
+            clips = {row: dataset.clip(row) for row in _with_first_key(dataset, rows)}
+            # A download may fail on one rank alone, and utterances with one key have no order among them.
+            if len(clips) == 1 and (clip := clips.popitem()[1]) and not is_url(clip.path):
+                digest.update(read_audio(clip, _RATE).tobytes())
+    return digest.hexdigest()
+
+
+def _with_first_key(dataset: SpeechDataset, rows: list[int]) -> list[int]:
+    keys = {row: dataset.location(row).key for row in rows}
+    first = min(keys.values())
+    return [row for row, key in keys.items() if key == first]

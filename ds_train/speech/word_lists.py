@@ -4,8 +4,8 @@ import csv
 import json
 from pathlib import Path
 
-from ds_train.errors import UserError
-from ds_train.text import read_lines, read_text
+from ds_train.utils.errors import UserError
+from ds_train.utils.text import read_lines, read_text
 
 _SETTING = "dataset_conf.new_tokens"
 _SEPARATORS = str.maketrans(";\t，、", ",,,,")

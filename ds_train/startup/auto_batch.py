@@ -13,13 +13,13 @@ from ds_train.checkpoint.folder import RunFolder, has_ledger
 from ds_train.checkpoint.ledger import Ledger
 from ds_train.data.plan import StockPlanner
 from ds_train.engine import runtime
-from ds_train.engine.json_optimization import overridden_by_json
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.engine.optim.from_config import overridden_by_json
 from ds_train.model.precision import Precision
 from ds_train.startup.job import Job
 from ds_train.startup.precision import confirm_precision
 from ds_train.startup.probe import IF_ONE_DOES_NOT_FIT, MemoryProbe
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 _SHARE_OF_THE_HOST_FOR_ACTIVATIONS = 1 / 3  # backward, the loader and the allocator need the rest
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ds_train import distributed
 from ds_train.engine.deepspeed_config import check_config, check_model
-from ds_train.errors import UserError
-from ds_train.speech import silence
+from ds_train.speech.checks import silence
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.startup.job import Job
+from ds_train.utils.errors import UserError
 
 _NETWORK_DISK_SECONDS = 5  # a network file system shows a new file late
 

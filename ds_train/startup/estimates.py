@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ds_train.checkpoint.folder import NEWEST
 from ds_train.checkpoint.ledger import KEPT_RESUME_POINTS, SHARDS
-from ds_train.log import log
 from ds_train.metrics.memory import size
 from ds_train.model.memory import FP32_BYTES, estimate_state
 from ds_train.model.parameters import count_parameters, count_trained_parameters
 from ds_train.model.precision import Precision
 from ds_train.startup.job import Job
-from ds_train.text import counted
+from ds_train.utils.log import log
+from ds_train.utils.text import counted
 
 _OTHER_WEIGHT_FILES = 6  # model.pt, the best and the average, and the three files of a save in the making
 _SHARDED_TENSORS_PER_PARAMETER = 3  # the master, and Adam's two moments

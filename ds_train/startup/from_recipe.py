@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from ds_train import backends, distributed
-from ds_train import log as logs
 from ds_train.backends.base import Backend, SpeechModel
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.weights import Weights
@@ -21,24 +20,24 @@ from ds_train.data.dataset import evenly_spaced
 from ds_train.data.seeds import fingerprint_of
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
-from ds_train.errors import UserError
-from ds_train.log import announce, log
-from ds_train.model import hollow
+from ds_train.model import meta_device
 from ds_train.resume.record import record_settings, values_in_effect
-from ds_train.speech.audio_sample import fingerprint_of_audio
 from ds_train.speech.augmentation import Augmentation
-from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.decoding import SpeechDecoder
-from ds_train.speech.error_rates import is_written_without_spaces
-from ds_train.speech.inventory import require_named_columns
-from ds_train.speech.sources import find_manifests, find_paths
-from ds_train.speech.sources.base import ReadOptions
-from ds_train.speech.vocabulary import TextLoss, Vocabulary
+from ds_train.speech.checks.inventory import require_named_columns
+from ds_train.speech.checks.vocabulary import TextLoss, Vocabulary
+from ds_train.speech.corpus.formats import find_manifests, find_paths
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.speech.dataset import SpeechDataset, fingerprint_of_audio
+from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.speech.scoring.error_rates import is_written_without_spaces
 from ds_train.speech.word_lists import read_words
 from ds_train.startup import starting_weights
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 from ds_train.startup.provenance import provenance_of
+from ds_train.utils import log as logs
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import announce, log
 
 _TOLERATED_TEXT_LOSS = 0.01
 _MOST_OF_THE_TEXT = 0.5
@@ -93,7 +92,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         assets = model.assets(settings.output_dir)
         base_window = backend.window_seconds(Path(recipe["model_path"])) if recipe.get("model_path") else None
     if engine_config.stage == 3:
-        hollow.take_loose_tensors_from_rank_0(model.module)
+        meta_device.take_loose_tensors_from_rank_0(model.module)
 
     start = distributed.from_master(start)
     assert start is not None
@@ -246,13 +245,13 @@ def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: S
 
 
 def _build_hollow(backend: Backend, recipe: Recipe) -> SpeechModel:
-    return hollow.build_hollow(lambda: backend.build_model(recipe), lambda model: model.module)
+    return meta_device.build_hollow(lambda: backend.build_model(recipe), lambda model: model.module)
 
 
 def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings, model: SpeechModel) -> SpeechDecoder:
     """Its model has weights only while it decodes."""
     second_model = _build_hollow(backend, recipe)
-    hollow.copy_loose_tensors(model.module, second_model.module)
+    meta_device.copy_loose_tensors(model.module, second_model.module)
     second_model.decode_as(model)
     transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
     return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)

@@ -18,7 +18,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.loaders import Loaders, TrainingLoader, ValidationLoader
 from ds_train.data.plan import Planner
 from ds_train.data.seeds import fingerprint_of
-from ds_train.engine.optimizers import Optimization
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.loop.validation import Decoder
 from ds_train.model.passes import Pass
 from ds_train.resume.migration import FormerFingerprints

@@ -16,16 +16,15 @@ from ds_train.data.dataset import hours
 from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import BUFFER_SAMPLERS
 from ds_train.engine import devices, runtime
-from ds_train.engine.optimizer_checks import check_optimizer
-from ds_train.engine.optimizers import Optimization, Schedule
-from ds_train.log import log
-from ds_train.model.emulation import is_emulated
+from ds_train.engine.optim.checks import check_optimizer
+from ds_train.engine.optim.optimizers import Optimization, Schedule
 from ds_train.model.parameters import count_parameters
-from ds_train.model.precision import Precision
+from ds_train.model.precision import Precision, is_emulated
+from ds_train.speech.checks.inventory import describe_files
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.inventory import describe_files
 from ds_train.startup.job import Job
-from ds_train.text import counted
+from ds_train.utils.log import log
+from ds_train.utils.text import counted
 
 _LONGEST_REPLAY = 100_000  # steps of the scheduler
 _THREADS_OF_A_CORE = 2

@@ -7,9 +7,9 @@ from ds_train.config.engine_config import EngineConfig
 from ds_train.config.settings import TrainSettings
 from ds_train.config.zero_json import ZeroJson
 from ds_train.engine import runtime
-from ds_train.errors import UserError, one_line
-from ds_train.log import log
 from ds_train.model.precision import BF16_AUTOCAST, BF16_WEIGHTS, FP16_AUTOCAST, FP16_WEIGHTS, FP32, Precision
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import log
 
 _SPELLINGS_OF_BF16 = ("bfloat16", "bf16", "torch.bfloat16")
 

@@ -11,13 +11,13 @@ from ds_train.data.seeds import random_state_kept
 from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
 from ds_train.engine.footprint import Footprint, footprint_of, linear_layers_of_stage_3
-from ds_train.engine.optimizers import Optimization
-from ds_train.errors import UserError
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.metrics.memory import size
+from ds_train.model.dry_run import Conditions, activations_limited, reserve, try_batch
 from ds_train.model.memory import is_out_of_memory
 from ds_train.model.precision import Precision
-from ds_train.model.trial import Conditions, activations_limited, reserve, try_batch
 from ds_train.startup.job import Job
+from ds_train.utils.errors import UserError
 
 _LENGTH_THAT_DOUBLES_THE_COST = 10_000  # attention grows with the square of the length
 _SAFETY_FACTOR = 0.9  # on the batch size that is advised

@@ -4,8 +4,8 @@ import ctypes
 import os
 import platform
 
-from ds_train import log
 from ds_train.loop.stopping import launchers
+from ds_train.utils import log
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1

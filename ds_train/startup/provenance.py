@@ -11,7 +11,7 @@ from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import hours
 from ds_train.resume.origins import Origins
-from ds_train.speech.audio import FRAMES_PER_SECOND
+from ds_train.speech.audio.reading import FRAMES_PER_SECOND
 from ds_train.speech.dataset import SpeechDataset
 
 

@@ -4,27 +4,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from ds_train import distributed
-from ds_train import log as logs
-from ds_train.checkpoint import status
 from ds_train.checkpoint.exports import require_writable_place
 from ds_train.checkpoint.folder import RunFolder, has_ledger
 from ds_train.engine import runtime
 from ds_train.engine.engine import Engine
-from ds_train.engine.json_optimization import overridden_by_json
-from ds_train.engine.optimizers import Optimization
-from ds_train.engine.schedules import fitted_to_run
-from ds_train.errors import UserError
+from ds_train.engine.optim.from_config import overridden_by_json
+from ds_train.engine.optim.optimizers import Optimization
+from ds_train.engine.optim.schedules import fitted_to_run
 from ds_train.hooks.base import Hook
-from ds_train.log import announce, log
 from ds_train.loop.blender import Blender
 from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.trainer import Trainer
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.model.fast_layers import FAST_LAYERS
-from ds_train.model.passes import applied
+from ds_train.model.passes import DENSE_GRADIENTS, applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
-from ds_train.model.sparse import DENSE_GRADIENTS
+from ds_train.monitoring import status
 from ds_train.resume.contradictions import no_steps_left
 from ds_train.resume.start import Start, find_start
 from ds_train.resume.state import PendingWork, RunState
@@ -37,6 +33,9 @@ from ds_train.startup.precision import choose_precision, confirm_precision
 from ds_train.startup.probe import MemoryProbe
 from ds_train.startup.process import give_large_blocks_back
 from ds_train.startup.unrecorded_start import require_same_start
+from ds_train.utils import log as logs
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import announce, log
 
 
 @contextmanager

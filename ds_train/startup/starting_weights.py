@@ -11,10 +11,10 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.seeds import fingerprint_of
 from ds_train.engine.shards import read_shards
-from ds_train.errors import UserError
-from ds_train.redaction import redacted
 from ds_train.resume.record import fingerprint_of_weights
 from ds_train.resume.takeover import ORIGINALS
+from ds_train.utils.errors import UserError
+from ds_train.utils.redaction import redacted
 
 
 def record_start(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ds_train import distributed
 from ds_train.checkpoint.ledger import first_set
-from ds_train.log import log
 from ds_train.loop.trainer import Trainer
 from ds_train.resume.contradictions import another_run
 from ds_train.startup.job import Job
+from ds_train.utils.log import log
 
 _SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ds_train.checkpoint import model_card
 from ds_train.checkpoint.forgetting import points_lost
 from ds_train.checkpoint.ledger import Average, Blend, Checkpoint, Ledger, Provenance, Trial
-from ds_train.checkpoint.summary import changes, loss_against_the_start, recommended
+from ds_train.monitoring import model_card
+from ds_train.monitoring.summary import changes, loss_against_the_start, recommended
 
 
 def scores(cer, loss):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_train.checkpoint.averaging import average
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 from tests.support import toy
 from tests.support.processes import cli, run
 from tests.support.runs import SEED, SignalAt, assert_close, metrics, weights

@@ -93,7 +93,7 @@ def find(output, pattern):
 
 def in_this_process(*arguments):
     from ds_train.cli import main
-    from ds_train.log import warn_once
+    from ds_train.utils.log import warn_once
 
     warn_once.cache_clear()
     printed = io.StringIO()

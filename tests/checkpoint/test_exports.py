@@ -2,10 +2,10 @@
 
 import pytest
 
-from ds_train.checkpoint import model_card
 from ds_train.checkpoint.exports import require_writable_place
 from ds_train.checkpoint.ledger import Ledger
-from ds_train.errors import UserError
+from ds_train.monitoring import model_card
+from ds_train.utils.errors import UserError
 
 FUNASR = {"model.pt": "", "configuration.json": "{}"}
 WHISPER = {"model.safetensors": "", "config.json": "{}"}

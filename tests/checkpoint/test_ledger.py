@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.checkpoint.ledger import Checkpoint, Ledger, ResumePoint, finite_scores
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 
 SCORES = st.lists(st.sampled_from([0.1, 0.2, 0.5, 0.9, math.nan, math.inf]), min_size=1, max_size=12)
 

@@ -12,18 +12,18 @@ import torch
 import yaml
 
 from ds_train import backends
-from ds_train import log as logs
 from ds_train.checkpoint.ledger import Checkpoint, Ledger
 from ds_train.cli import demo, doctor, evaluate, models, report, status
 from ds_train.cli.arguments import parse
 from ds_train.config.parsing import parse_settings
 from ds_train.data.filters import length_filters
-from ds_train.errors import UserError
 from ds_train.hooks.events import Transcript
-from ds_train.report.examples import Example, add_examples, read_examples
+from ds_train.monitoring.report.examples import Example, add_examples, read_examples
+from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.decoding import SpeechDecoder
-from ds_train.speech.index import ManifestIndex
+from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.utils import log as logs
+from ds_train.utils.errors import UserError
 from tests.support.runs import json_lines, snapshot, write_lines
 
 

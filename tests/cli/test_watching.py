@@ -18,8 +18,8 @@ from contextlib import suppress
 import pyte
 import pytest
 
-from ds_train.report.markup import marked
-from ds_train.report.runs import RunRecord
+from ds_train.monitoring.report.page import marked
+from ds_train.monitoring.report.runs import RunRecord
 from tests.support.processes import ROOT, TIMEOUT, Running, cli, command_line, run, wait_until
 from tests.support.runs import hook, json_lines, metrics, recipe, write_lines
 

@@ -9,7 +9,7 @@ from ds_train.cli.train import read_recipe
 from ds_train.config.misnamed import refuse_misnamed_keywords
 from ds_train.config.setting_classes import CLASS_OF_SETTING, SettingClass, class_of
 from ds_train.config.settings import DataSettings, Settings, TrainSettings
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 from tests.support.runs import RECIPES
 
 

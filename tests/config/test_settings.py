@@ -7,8 +7,8 @@ import pytest
 from ds_train.config.engine_config import load_engine_config
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.recipe import load_recipe
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 
 @pytest.fixture

@@ -183,7 +183,7 @@ def test_a_fault_that_only_overlap_has():
 
 
 def forget_the_momentum():
-    from ds_train.engine import restoring
+    from ds_train.engine.optim import restoring
 
     restoring.restore_sharded = lambda *args: None
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from ds_train.engine.optimizer_trial import FlatteningChanges, ZeroLayout, compare_whole_with_flat
+from ds_train.engine.optim.checks import FlatteningChanges, ZeroLayout, compare_whole_with_flat
 from tests.engine import rules
 from tests.engine.rules import in_two_groups, plain, train_and_resume
 from tests.support import toy

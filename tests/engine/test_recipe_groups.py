@@ -35,7 +35,7 @@ def train(output, zero, epochs):
     from ds_train.data.corpus import Corpus
     from ds_train.data.plan import StockPlanner
     from ds_train.data.torch_dataset import TorchDataset
-    from ds_train.engine.named import named_optimization
+    from ds_train.engine.optim.from_config import named_optimization
     from ds_train.startup.job import Data, Job
     from ds_train.startup.process import start_process
     from ds_train.startup.sequence import open_trainer

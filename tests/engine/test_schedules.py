@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ds_train.config.parsing import parse_settings
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 from tests.support.processes import cli, run
 from tests.support.runs import metrics, recipe
 
@@ -23,8 +23,8 @@ def played(make_scheduler, steps=STEPS):
 
 
 def ours(name, steps=STEPS, **options):
-    from ds_train.engine.named import named_optimization
-    from ds_train.engine.schedules import fitted_to_run
+    from ds_train.engine.optim.from_config import named_optimization
+    from ds_train.engine.optim.schedules import fitted_to_run
 
     optimization = named_optimization(parse_settings({"scheduler": name, "scheduler_conf": options}))
     return played(fitted_to_run(optimization, STEPS).scheduler, steps)

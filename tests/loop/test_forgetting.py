@@ -6,9 +6,10 @@ import jiwer
 import pytest
 import torch
 
-from ds_train.checkpoint import forgetting, summary
+from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.ledger import Blend, Trial
-from ds_train.speech.error_rates import words
+from ds_train.monitoring import summary
+from ds_train.speech.scoring.error_rates import words
 from tests.support import tiny_whisper, toy
 from tests.support.marks import matrix
 from tests.support.processes import cli, run

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ds_train
-from ds_train import torch_internals
+from ds_train.utils import torch_internals
 from tests.backends.funasr.test_families import FAMILIES, family_recipe, in_fp32_without_dropout
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import PLAIN_SGD, assert_close, recipe, weights

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ds_train import distributed
-from ds_train.model import hollow
+from ds_train.model import meta_device
 from tests.support.processes import run
 from tests.support.runs import assert_close
 
@@ -32,7 +32,7 @@ class Built(nn.Module):
 
 
 def build_hollow(**options):
-    return hollow.build_hollow(lambda: Built(**options), lambda model: model)
+    return meta_device.build_hollow(lambda: Built(**options), lambda model: model)
 
 
 def bytes_held(model):
@@ -50,7 +50,7 @@ def test_it_keeps_shapes_and_ties_and_can_be_filled(reads_weights):
     assert layout(model) == layout(whole)
     assert bytes_held(model) < bytes_held(whole) / 20
 
-    hollow.fill(model, whole.state_dict().items(), torch.device("cpu"))
+    meta_device.fill(model, whole.state_dict().items(), torch.device("cpu"))
     assert_close(model.state_dict(), whole.state_dict())
     assert model.head.weight is model.embedding.weight
 
@@ -59,7 +59,7 @@ def test_tables_that_were_drawn_are_copied():
     whole = Built()
     model = build_hollow()
     assert model.order != whole.order
-    hollow.copy_loose_tensors(whole, model)
+    meta_device.copy_loose_tensors(whole, model)
     torch.testing.assert_close((model.tables, model.order), (whole.tables, whole.order), rtol=0, atol=0)
 
 
@@ -71,14 +71,14 @@ def test_large_parameters_hold_nothing_even_while_the_model_is_built():
         devices.append(model.frozen.weight.device.type)
         return model
 
-    hollow.build_hollow(build, lambda model: model)
+    meta_device.build_hollow(build, lambda model: model)
     assert devices == ["meta"]
 
 
 def loose_tensors_on_each_rank(width_on_rank_1):
     distributed.initialize()
     model = Built() if distributed.is_master() else build_hollow(width=width_on_rank_1)
-    hollow.take_loose_tensors_from_rank_0(model)
+    meta_device.take_loose_tensors_from_rank_0(model)
     return {"saved": model.saved, "unsaved": model.unsaved, "plain": model.plain}
 
 

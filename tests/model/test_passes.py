@@ -6,10 +6,9 @@ from torch import nn
 
 import ds_train
 from ds_train.model import fast_layers
-from ds_train.model.emulation import ProductsThroughFp32
 from ds_train.model.fast_layers import FAST_LAYERS
 from ds_train.model.passes import Pass, applied
-from ds_train.model.precision import BF16_WEIGHTS, precision_passes
+from ds_train.model.precision import BF16_WEIGHTS, ProductsThroughFp32, precision_passes
 from ds_train.model.recompute import RECOMPUTE
 from tests.support import toy
 from tests.support.marks import matrix

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech.audio import change_speed, read_audio
-from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.reading import change_speed, read_audio
 
 
 def tone(rate, seconds=1.0, hertz=440):

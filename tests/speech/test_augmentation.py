@@ -5,8 +5,8 @@ import yaml
 
 from ds_train.config.parsing import parse_settings
 from ds_train.data.seeds import seed_host
-from ds_train.errors import UserError
 from ds_train.speech.augmentation import Augmentation
+from ds_train.utils.errors import UserError
 from tests.support.processes import cli
 from tests.support.runs import PLAIN_SGD, assert_close, metrics, recipe, weights, write_lines
 

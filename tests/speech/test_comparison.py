@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ds_train.speech.comparison import difference
-from ds_train.speech.error_rates import Errors
+from ds_train.speech.scoring.error_rates import Errors
+from ds_train.speech.scoring.evaluation import difference
 
 
 def errors(counts, lengths):

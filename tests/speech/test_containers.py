@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech.audio import duration, read_audio
-from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.reading import duration, read_audio
 
 RATE = 16000
 PITCHES = [300, 500, 700, 900, 1100, 1300]  # one for each second

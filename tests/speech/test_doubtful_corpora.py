@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.errors import UserError
-from ds_train.speech import inventory
-from ds_train.speech.audio import read_audio
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
-from ds_train.speech.survey import check_sample
+from ds_train.speech.audio.reading import read_audio
+from ds_train.speech.checks import inventory
+from ds_train.speech.checks.survey import check_sample
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
 from tests.speech.test_nothing_ignored import texts, write_tables
 from tests.speech.test_times_and_channels import (
     CALL,
@@ -283,7 +283,7 @@ def test_a_missing_shard_is_refused_unless_the_others_are_listed(tmp_path, given
 
 def test_a_glob_may_choose_some_shards_and_that_is_said_at_start_up_and_in_a_check(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("ds_train.speech.index.warn_once", warnings.append)
+    monkeypatch.setattr("ds_train.speech.corpus.index.warn_once", warnings.append)
     write_tables(tmp_path, [f"train-0000{number}-of-00003.csv" for number in "02"])
     index = ManifestIndex(tmp_path / "train-0000[02]-*")
     line = f"{tmp_path}/train-*: 1 of 3 shards not found (number 1), so only a part of the corpus is used"

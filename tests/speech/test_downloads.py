@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech import downloads
-from ds_train.speech.audio import read_audio
-from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.audio import clips
+from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.reading import read_audio
 
 SAMPLES = np.arange(4000, dtype=np.float32) / 2**15
 
@@ -35,8 +35,8 @@ def server(monkeypatch):
             self.end_headers()
             self.wfile.write(audio[:100] if answer == "cut" else audio)
 
-    monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=state.pauses.append))
-    monkeypatch.setattr(downloads, "_failures_in_a_row", Counter())
+    monkeypatch.setattr(clips, "time", SimpleNamespace(sleep=state.pauses.append))
+    monkeypatch.setattr(clips, "_failures_in_a_row", Counter())
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
         threading.Thread(target=listening.serve_forever, args=[0.01], daemon=True).start()
         state.clip = Clip(f"http://127.0.0.1:{listening.server_port}/a.wav")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.hooks.events import Transcript
-from ds_train.speech.error_rates import Errors, character_errors, word_errors, words
+from ds_train.speech.scoring.error_rates import Errors, character_errors, word_errors, words
 
 SENTENCE = st.lists(st.sampled_from(["a", "bb", "abc", "7"]), max_size=6).map(" ".join)
 

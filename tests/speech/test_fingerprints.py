@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech.index import ManifestIndex
+from ds_train.speech.corpus.index import ManifestIndex
 from tests.support.runs import write_lines
 
 ROWS = [

@@ -16,11 +16,11 @@ import psutil
 import pytest
 import soundfile
 
-from ds_train.errors import UserError
-from ds_train.speech.audio import read_audio
-from ds_train.speech.clips import BadUtterance
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
+from ds_train.speech.audio.clips import BadUtterance
+from ds_train.speech.audio.reading import read_audio
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
 from tests.support import corpora
 from tests.support.corpora import audio_bytes, gzipped, lhotse_cut, write_parquet, write_tar
 from tests.support.marks import matrix
@@ -100,7 +100,7 @@ def test_one_folder_is_chosen_for_a_file_and_a_namesake_elsewhere_is_not_used(tm
     (tmp_path / "wav" / first).unlink()
     monkeypatch.chdir(elsewhere)
     said = []
-    monkeypatch.setattr("ds_train.speech.index.log", SimpleNamespace(info=said.append))
+    monkeypatch.setattr("ds_train.speech.corpus.index.log", SimpleNamespace(info=said.append))
     index = ManifestIndex(path)
     assert said == [f"paths   in {path} start from {tmp_path}"]
     assert Path(index.clip(1).path).parent == tmp_path / "wav"

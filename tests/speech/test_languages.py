@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_train.speech.languages import code_of, wider_code_of
+from ds_train.speech.corpus.languages import code_of, wider_code_of
 
 SPELLINGS = {
     "de": ["de", "DE", "deu", "ger", "de-AT", "de_de", "deu_Latn", "German", "Deutsch", "<|de|>", "de DE"],

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.errors import UserError
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
-from ds_train.speech.survey import WrongLength, check_sample, require_planned_length
+from ds_train.speech.checks.survey import WrongLength, check_sample, require_planned_length
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
 from tests.support import corpora
 from tests.support.processes import cli
 from tests.support.runs import assert_close, json_lines, recipe, write_lines

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.data.dataset import Location
-from ds_train.errors import UserError
-from ds_train.speech import index_file
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
-from ds_train.speech.sources.json_manifest import JsonSource
-from ds_train.speech.survey import check_sample
+from ds_train.speech.checks.survey import check_sample
+from ds_train.speech.corpus import index_file
+from ds_train.speech.corpus.formats.json_lines import JsonSource
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import soundfile
 
 from ds_train.config.settings import DataSettings
 from ds_train.data.corpus import Corpus
-from ds_train.errors import UserError
-from ds_train.speech import inventory, silence
-from ds_train.speech.audio import read_audio
+from ds_train.speech.audio.reading import read_audio
+from ds_train.speech.checks import inventory, silence
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
+from ds_train.utils.errors import UserError
 from tests.support.corpora import lhotse_cut, write_parquet, write_table, write_tar
 from tests.support.runs import write_lines
 
@@ -156,7 +156,7 @@ def test_rows_that_give_no_utterance_are_counted_and_listed_also_from_the_cache(
     path, expected = write(tmp_path)
     assert texts(path) == ["one"]
     warnings = []
-    monkeypatch.setattr("ds_train.speech.index.log.warning", warnings.append)
+    monkeypatch.setattr("ds_train.speech.corpus.index.log.warning", warnings.append)
     listed = [row.location for row in Listed(path).dropped()]
     assert [(row.key, row.manifest, row.line) for row in listed] == [
         (key, str(tmp_path / name), line) for key, name, line in expected
@@ -203,7 +203,7 @@ def test_a_named_column_that_no_set_has_is_refused_and_one_that_some_lack_is_sai
 
     Listed(valid, target="normalized")
     warnings = []
-    monkeypatch.setattr("ds_train.speech.index.warn_once", warnings.append)
+    monkeypatch.setattr("ds_train.speech.corpus.index.warn_once", warnings.append)
     datasets = [Listed(path, target="normalized") for path in (train, valid)]
     inventory.require_named_columns(datasets, {"target": "normalized"})
     assert warnings == [f"{valid} has no column normalized (dataset_conf.columns.target), so target is used"]

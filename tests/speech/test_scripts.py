@@ -8,8 +8,8 @@ import pytest
 
 from ds_train.hooks.events import Transcript
 from ds_train.metrics.alignment import as_prose, line_up
-from ds_train.speech.decoding import SpeechDecoder
-from ds_train.speech.error_rates import character_errors, is_written_without_spaces, stats_of, word_errors
+from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.speech.scoring.error_rates import character_errors, is_written_without_spaces, stats_of, word_errors
 
 
 def errors(reference, hypothesis):

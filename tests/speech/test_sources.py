@@ -3,11 +3,11 @@
 from msgspec.structs import astuple
 
 from ds_train import UserError
-from ds_train.speech import sources
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import Source
-from ds_train.speech.sources.rows import utterance_from
-from ds_train.text import read_lines
+from ds_train.speech.corpus import formats
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.rows.utterances import utterance_from
+from ds_train.speech.corpus.source import Source
+from ds_train.utils.text import read_lines
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import assert_close, json_lines, recipe
 
@@ -26,7 +26,7 @@ class PipeSeparated(Source):
 
 def test_a_cached_index_is_built_again_when_its_source_has_a_new_version(tmp_path, monkeypatch):
     source = PipeSeparated()
-    monkeypatch.setattr(sources, "SOURCES", (source,))
+    monkeypatch.setattr(formats, "SOURCES", (source,))
     path = tmp_path / "a.psv"
     path.write_text("a.wav|old\n")
     ManifestIndex(path)
@@ -42,7 +42,7 @@ def test_a_source_may_give_real_numbers(tmp_path):
 
 
 def with_the_new_source(*arguments):
-    sources.SOURCES = (PipeSeparated(), *sources.SOURCES)
+    formats.SOURCES = (PipeSeparated(), *formats.SOURCES)
     command_line(*arguments)
 
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
-from ds_train.errors import UserError
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
 from tests.support.processes import run
 from tests.support.runs import RECIPES, json_lines, write_lines
 
@@ -136,10 +136,10 @@ def test_any_text_survives_a_csv(texts, separator, encoding):
 
 
 def sensevoice_labels(paths):
-    from ds_train import log
     from ds_train.backends.funasr.backend import FunasrModel
     from ds_train.config.parsing import parse_settings
     from ds_train.config.recipe import load_recipe
+    from ds_train.utils import log
 
     log.set_up()
     values = load_recipe(str(RECIPES), "sensevoice", [])

@@ -7,11 +7,11 @@ import pytest
 import soundfile
 
 from ds_train.config.settings import DataSettings
-from ds_train.errors import UserError
-from ds_train.speech.audio import read_audio
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions
-from ds_train.speech.survey import check_sample
+from ds_train.speech.audio.reading import read_audio
+from ds_train.speech.checks.survey import check_sample
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
 from tests.support.corpora import lhotse_cut, write_parquet, write_table, write_tar
 from tests.support.runs import write_lines
 

@@ -7,9 +7,9 @@ import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_train.speech.audio import stream_audio
-from ds_train.speech.clips import Clip
-from ds_train.speech.windows import cut_into_windows
+from ds_train.speech.audio.clips import Clip
+from ds_train.speech.audio.reading import stream_audio
+from ds_train.speech.audio.windows import cut_into_windows
 
 RATE = 1000
 

@@ -12,11 +12,11 @@ STAGE_2 = {"zero_optimization": {"stage": 2}}
 
 
 def choose(path, train_conf, has_half_precision):
-    from ds_train import log
     from ds_train.config.engine_config import load_engine_config
     from ds_train.config.parsing import parse_settings
     from ds_train.engine import runtime
     from ds_train.startup.precision import choose_precision
+    from ds_train.utils import log
 
     log.set_up()
     runtime.has_fast_bf16 = runtime.supports_fp16 = lambda: has_half_precision

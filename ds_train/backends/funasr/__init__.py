@@ -2,8 +2,8 @@
 
 import importlib.util
 
-from ds_train.errors import NEEDS_FUNASR, UserError
-from ds_train.log import quietly
+from ds_train.utils.errors import NEEDS_FUNASR, UserError
+from ds_train.utils.log import quietly
 
 if importlib.util.find_spec("funasr") is None:
     raise UserError(NEEDS_FUNASR)

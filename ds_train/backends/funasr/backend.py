@@ -7,37 +7,27 @@ from pathlib import Path
 import torch
 
 from ds_train.backends.base import Backend, Exported, ExportOptions, SpeechModel
-from ds_train.backends.funasr import (
-    assets,
-    decoding_options,
-    exporting,
-    features,
-    fit,
-    lora,
-    model_folder,
-    onnx_folder,
-    passes,
-    registry,
-    trust,
-    windows,
-)
-from ds_train.backends.funasr.datasets import FunasrDataset
-from ds_train.backends.funasr.initial_weights import load_initial_weights
+from ds_train.backends.funasr import decoding_options, fit, passes, registry
+from ds_train.backends.funasr.data import frontend
+from ds_train.backends.funasr.data.datasets import FunasrDataset
+from ds_train.backends.funasr.data.own_sampler import OwnSamplerPlanner
+from ds_train.backends.funasr.export import assets, funasr_folder, lora, onnx_folder
+from ds_train.backends.funasr.loading import model_folder, trust
+from ds_train.backends.funasr.loading.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
-from ds_train.backends.funasr.new_words import with_new_words
-from ds_train.backends.funasr.own_sampler import OwnSamplerPlanner
-from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
+from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
+from ds_train.backends.funasr.tokenizer.new_words import with_new_words
+from ds_train.backends.funasr.tokenizer.vocabularies import FunasrVocabulary, vocabularies_of
 from ds_train.backends.funasr.transcriber import FunasrTranscriber
-from ds_train.backends.funasr.vocabularies import FunasrVocabulary, vocabularies_of
 from ds_train.checkpoint.folder import Assets
 from ds_train.checkpoint.weights import Weights, has_lora
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
-from ds_train.engine.optimizers import Optimization
-from ds_train.errors import UserError
+from ds_train.engine.optim.optimizers import Optimization
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
+from ds_train.utils.errors import UserError
 
 
 class FunasrModel(SpeechModel):
@@ -60,7 +50,7 @@ class FunasrModel(SpeechModel):
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
     def label_settings(self, recipe: Recipe) -> dict[str, object]:
-        return super().label_settings(recipe) | features.frontend_options(self._parts.frontend, recipe)
+        return super().label_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         return load_initial_weights(self._parts, settings, resumes=resumes)
@@ -99,7 +89,7 @@ class FunasrModel(SpeechModel):
         return FunasrTranscriber(self._parts, device, batch_size, self._taught())
 
     def assets(self, output_dir: Path) -> Assets:
-        features.require_the_same_cmvn(self._recipe, output_dir)
+        frontend.require_the_same_cmvn(self._recipe, output_dir)
         files = assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve(), self._taught())
         return self._parts.tokenizer_files.repair_assets(files)
 
@@ -122,7 +112,7 @@ class FunasrBackend(Backend):
         return model_folder.find({"model": name, "hub": hub} if hub else {"model": name})
 
     def window_seconds(self, folder: Path) -> float:
-        return windows.window_seconds(folder)
+        return model_folder.window_seconds(folder)
 
     def read_model_folder(self, folder: Path) -> Recipe:
         return model_folder.read_folder(folder)
@@ -172,7 +162,7 @@ class FunasrBackend(Backend):
         if is_onnx:
             exported = onnx_folder.write(recipe, tensors, folder)
         else:
-            exported = exporting.write(recipe, tensors, folder, self.window_seconds(output_dir))
+            exported = funasr_folder.write(recipe, tensors, folder, self.window_seconds(output_dir))
         if merges:
             return replace(exported, checks=[*exported.checks, "merging LoRA changed no layer's outputs"])
         return exported

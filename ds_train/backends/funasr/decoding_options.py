@@ -11,15 +11,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ds_train.backends.funasr import chats
-from ds_train.backends.funasr.chat_index import LLM_ASR_RULES, RULES_BY_MODULE, ChatIndex
-from ds_train.backends.funasr.datasets import FunasrDataset
+from ds_train.backends.funasr.data import chats
+from ds_train.backends.funasr.data.chats import LLM_ASR_RULES, RULES_BY_MODULE, ChatIndex
+from ds_train.backends.funasr.data.datasets import FunasrDataset
 from ds_train.backends.funasr.families import Family
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.data.dataset import evenly_spaced
-from ds_train.speech import languages
-from ds_train.speech.clips import BadUtterance
-from ds_train.speech.sources.chats import AUDIO, END, START, ChatSource
+from ds_train.speech.audio.clips import BadUtterance
+from ds_train.speech.corpus import languages
+from ds_train.speech.corpus.formats.chats import AUDIO, END, START, ChatSource
 
 Options = dict[str, Any]  # for a model's `inference`
 

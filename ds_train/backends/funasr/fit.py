@@ -12,9 +12,9 @@ from torch import nn
 from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.families import family_of
 from ds_train.config.recipe import Recipe
-from ds_train.errors import UserError, one_line
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.patching import Patches
 
 # How a forward, or a dataset, fails on an input that was meant for another.
 ERRORS_OF_A_MISFIT = (TypeError, AttributeError, LookupError, AssertionError)

@@ -10,8 +10,8 @@ from funasr.models.paraformer import cif_predictor
 from funasr.utils import fbank, version_checker
 from funasr.utils.load_utils import load_audio_text_image_video
 
-from ds_train import patching
-from ds_train.patching import Patches
+from ds_train.utils import patching
+from ds_train.utils.patching import Patches
 
 # The methods of ContextualParaformer that are given lengths.
 CONTEXTUAL_METHODS = ("encode", "_calc_ctc_loss", "_calc_att_clas_loss")

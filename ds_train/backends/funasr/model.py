@@ -11,13 +11,15 @@ from funasr import AutoModel
 from funasr.models.lora.utils import mark_only_lora_as_trainable
 from torch import nn
 
-from ds_train.backends.funasr import cif, opened_files, registry, trust, whole_words, word_breaks
+from ds_train.backends.funasr import cif, registry
+from ds_train.backends.funasr.data.frontend import use_our_filterbank
 from ds_train.backends.funasr.families import Family, family_of
-from ds_train.backends.funasr.frontend import use_our_filterbank
-from ds_train.backends.funasr.tokenizer_files import TokenizerFiles
+from ds_train.backends.funasr.loading import own_code, trust
+from ds_train.backends.funasr.tokenizer import word_breaks
+from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
 from ds_train.config.recipe import Recipe
-from ds_train.errors import UserError, one_line
-from ds_train.log import quietly
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import quietly
 
 # FunASR's classes do not check their options, so a mistake in a recipe can come out as any of these.
 _ERRORS_OF_A_BAD_RECIPE = (
@@ -76,7 +78,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     try:
         with quietly(), tempfile.TemporaryDirectory() as scratch:
             tokenizer_files.repair_arguments(arguments, Path(scratch))
-            with opened_files.noting(), trust.guarding_nested_models():
+            with own_code.noting(), trust.guarding_nested_models():
                 model, options = AutoModel.build_model(**arguments)
     except FileNotFoundError as error:
         raise UserError(f"the recipe names a file that is not found: {error.filename or error}") from error
@@ -89,7 +91,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     if parts.dataset_conf.get("new_tokens"):
         _require_a_row_for_each_token(parts)
     word_breaks.keep_known_text(parts.tokenizer)
-    whole_words.find_within_text(parts.tokenizer, recipe.get("tokenizer_conf"))
+    word_breaks.find_within_text(parts.tokenizer, recipe.get("tokenizer_conf"))
     if parts.frontend is not None:
         use_our_filterbank(parts.frontend)
     return parts

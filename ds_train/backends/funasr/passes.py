@@ -12,8 +12,8 @@ from torch import nn
 
 from ds_train.backends.funasr import internals, replacements
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
 from ds_train.task import map_tensors
+from ds_train.utils.patching import Patches
 
 _PREDICTOR_SUFFIXES = ("Predictor", "PredictorV2", "PredictorV3")
 

@@ -12,13 +12,13 @@ from funasr.optimizers import optim_classes
 from funasr.register import tables
 from funasr.schedulers import scheduler_classes
 
-from ds_train.backends.funasr import opened_files
-from ds_train.backends.funasr.own_code import OwnCode, code_file
+from ds_train.backends.funasr.loading import own_code
+from ds_train.backends.funasr.loading.own_code import OwnCode, code_file
 from ds_train.config.settings import Settings
-from ds_train.engine.named import named_optimization
-from ds_train.engine.optimizers import Optimization
-from ds_train.errors import UserError, one_line, unknown_name
-from ds_train.log import log, quietly
+from ds_train.engine.optim.from_config import named_optimization
+from ds_train.engine.optim.optimizers import Optimization
+from ds_train.utils.errors import UserError, one_line, unknown_name
+from ds_train.utils.log import log, quietly
 
 # For each setting that names a class, FunASR's table of such classes.
 _TABLES = {
@@ -140,9 +140,9 @@ def _import_file(path: Path) -> None:
     sys.dont_write_bytecode = True
     sys.path.append(str(path.parent))  # for the modules beside it
     sys.modules.setdefault(path.stem, module)
-    opened_files.start_watching()
+    own_code.start_watching()
     try:
-        with quietly(), opened_files.noting():
+        with quietly(), own_code.noting():
             spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"remote_code {path} failed to import: {one_line(error)}") from error

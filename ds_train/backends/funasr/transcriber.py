@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from ds_train.backends.funasr import audio, chats, decoding_options, internals, registry
-from ds_train.backends.funasr.datasets import FunasrDataset
+from ds_train.backends.funasr import decoding_options, internals, registry
+from ds_train.backends.funasr.data import audio, chats
+from ds_train.backends.funasr.data.datasets import FunasrDataset
+from ds_train.backends.funasr.data.indexes import audio_of
 from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT, ChatPrompt, Options
-from ds_train.backends.funasr.indexes import audio_of
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import evenly_spaced
-from ds_train.errors import UserError
-from ds_train.log import quietly, warn_once
-from ds_train.model import hollow
-from ds_train.patching import Patches
-from ds_train.speech.clips import BadUtterance
+from ds_train.model import meta_device
+from ds_train.speech.audio.clips import BadUtterance
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import quietly, warn_once
+from ds_train.utils.patching import Patches
 
 _CHAT_ROLES = ("system", "user", "assistant")
 _LINES_DESCRIBED = 2000
@@ -55,14 +56,14 @@ class FunasrTranscriber:
 
     def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
         model = self._model
-        names = hollow.fill(model, weights, self.device)
+        names = meta_device.fill(model, weights, self.device)
         if hasattr(model, "on_pretrained_model_loaded"):
             model.on_pretrained_model_loaded(frozenset(names))
         model.to(self.device)
         model.train(False)
 
     def unload(self) -> None:
-        hollow.hollow_out(self._model)
+        meta_device.hollow_out(self._model)
 
     def decoding_choices(self, corpus: Corpus[FunasrDataset]) -> str:
         ids = corpus.usable_ids()

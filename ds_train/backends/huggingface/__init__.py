@@ -2,8 +2,8 @@
 
 import importlib.util
 
-from ds_train import log
-from ds_train.errors import UserError
+from ds_train.utils import log
+from ds_train.utils.errors import UserError
 
 if importlib.util.find_spec("transformers") is None:
     raise UserError("Whisper needs the extra `whisper`: pip install 'transformers>=5,<6' peft")

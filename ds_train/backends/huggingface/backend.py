@@ -14,9 +14,9 @@ from ds_train.checkpoint.weights import LibraryWeights, Weights, require_equal
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
-from ds_train.engine.named import named_optimization
-from ds_train.engine.optimizers import Optimization
-from ds_train.errors import UserError
+from ds_train.engine.optim.from_config import named_optimization
+from ds_train.engine.optim.optimizers import Optimization
+from ds_train.utils.errors import UserError
 
 # transformers decodes a long recording by its own windows. This only bounds the memory that its features take.
 _WINDOW_SECONDS = 1800.0

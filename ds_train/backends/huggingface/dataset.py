@@ -14,14 +14,14 @@ from ds_train.backends.huggingface.prompts import ENGLISH, Prompts
 from ds_train.config.settings import DataSettings
 from ds_train.data.dataset import Filter
 from ds_train.data.filters import length_filters
-from ds_train.speech import languages
-from ds_train.speech.audio import count_frames, read_audio
-from ds_train.speech.clips import BadUtterance, Clip
+from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.reading import count_frames, read_audio
+from ds_train.speech.checks.survey import check_sample
+from ds_train.speech.corpus import languages
+from ds_train.speech.corpus.formats.chats import audio_paths
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions, Utterance
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.index import ManifestIndex
-from ds_train.speech.sources.base import ReadOptions, Utterance
-from ds_train.speech.sources.chats import audio_paths
-from ds_train.speech.survey import check_sample
 
 PADDING_LABEL = -100
 

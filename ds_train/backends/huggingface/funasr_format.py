@@ -13,8 +13,8 @@ from ds_train.backends.huggingface.generation import Generation, prompt_length
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.checkpoint.folder import NEWEST, RECIPE, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
-from ds_train.errors import UserError
-from ds_train.log import log
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 
 # From the parts of transformers' names to OpenAI's, in this order.
 _RENAMED_PARTS = {
@@ -59,7 +59,7 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, served: Gen
     if not all(map(importlib.util.find_spec, ["funasr", "whisper"])):
         log.warning("to load this export, FunASR and openai-whisper must both be installed, and here they are not")
         return Exported(how_to_load, checks=[])
-    from ds_train.backends.funasr.exporting import load_as_users_do
+    from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     require_equal(load_as_users_do(folder).model.state_dict(), renamed)
     return Exported(how_to_load, checks=["it loads"])

@@ -11,7 +11,7 @@ from ds_train.backends.huggingface.dataset import PADDING_LABEL
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.model.host_copies import upload
 from ds_train.model.passes import Pass
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 
 def training_contract(prompts: Prompts, guesses_languages: Callable[[], bool]) -> Pass:

@@ -21,13 +21,13 @@ from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
 from ds_train.data.seeds import derive_seed, fingerprint_of, seed_host
 from ds_train.engine.shards import with_frozen_weights
-from ds_train.errors import UserError, unknown_name
-from ds_train.log import log
-from ds_train.model.hollow import is_hollow, load_weights_into
+from ds_train.model.meta_device import is_hollow, load_weights_into
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
-from ds_train.speech.vocabulary import Vocabulary
-from ds_train.text import counted
+from ds_train.speech.checks.vocabulary import Vocabulary
+from ds_train.utils.errors import UserError, unknown_name
+from ds_train.utils.log import log
+from ds_train.utils.text import counted
 
 _LABELS_SHOWN = 5
 

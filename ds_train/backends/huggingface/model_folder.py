@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig, WhisperConfig
 from ds_train import distributed
 from ds_train.backends.names import ADAPTER_CONFIG, hub_name_of_whisper
 from ds_train.checkpoint.folder import Assets, has_ledger
-from ds_train.errors import UserError, one_line
-from ds_train.log import announce, log
-from ds_train.text import read_text
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import announce, log
+from ds_train.utils.text import read_text
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

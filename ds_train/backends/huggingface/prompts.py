@@ -12,8 +12,8 @@ from ds_train.backends.huggingface import generation, model_folder
 from ds_train.backends.huggingface.generation import Generation
 from ds_train.backends.huggingface.recipes import FolderLanguage, WhisperSettings
 from ds_train.config.recipe import Recipe
-from ds_train.errors import UserError, closest, one_line
-from ds_train.speech import languages
+from ds_train.speech.corpus import languages
+from ds_train.utils.errors import UserError, closest, one_line
 
 ENGLISH = "<|en|>"
 

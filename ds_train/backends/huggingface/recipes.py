@@ -14,10 +14,10 @@ from ds_train.config.inheriting import laid_over, without_keys
 from ds_train.config.parsing import describe_mistake, parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Section
-from ds_train.errors import UserError
-from ds_train.log import log
-from ds_train.redaction import redacted
-from ds_train.text import read_text
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.redaction import redacted
+from ds_train.utils.text import read_text
 
 # What a model keeps when it is tuned again. All else starts from the defaults.
 PROMPT_KEYS = ("language", "task")

@@ -16,8 +16,8 @@ from ds_train.backends.huggingface.generation import CHANGES, Generation
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
-from ds_train.model import hollow
-from ds_train.speech.clips import BadUtterance
+from ds_train.model import meta_device
+from ds_train.speech.audio.clips import BadUtterance
 
 # Spellings that have always been understood, beside Whisper's own codes and names.
 _OTHER_PLAIN_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
@@ -39,12 +39,12 @@ class WhisperTranscriber:
         """Take these weights. A run's initial ones are decoded with the base model's settings, for a fair score."""
         settings = self._prompts.generation if are_initial else self._served
         self._model.generation_config = GenerationConfig(**without_keys(settings, ["language", "task"]))
-        hollow.fill(self._model, weights, self.device)
+        meta_device.fill(self._model, weights, self.device)
         self._model.to(self.device)
         self._model.eval()
 
     def unload(self) -> None:
-        hollow.hollow_out(self._model)
+        meta_device.hollow_out(self._model)
 
     def decoding_choices(self, corpus: Corpus) -> str:
         """List the settings that tuning changed, and the languages that the corpus does not plainly state."""

@@ -13,7 +13,7 @@ from transformers import WhisperForConditionalGeneration
 from ds_train.backends.huggingface.model_folder import WEIGHTS
 from ds_train.backends.huggingface.recipes import LoraSettings, WhisperSettings
 from ds_train.checkpoint.weights import LibraryWeights, Weights, plain_copy
-from ds_train.errors import UserError, one_line
+from ds_train.utils.errors import UserError, one_line
 
 _OUTPUT_LAYER = "proj_out.weight"
 _EMBEDDING = "model.decoder.embed_tokens.weight"

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from ds_train import distributed, patching
-from ds_train.engine.buckets import BucketReducer
-from ds_train.engine.gate import Reducer
+from ds_train import distributed
+from ds_train.engine.gradients.buckets import BucketReducer
+from ds_train.engine.gradients.gate import Reducer
+from ds_train.utils import patching
 
 _SETS_OF_OFFLOADED_GRADIENTS = (
     "_offload_accumulated_param_ids",

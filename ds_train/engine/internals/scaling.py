@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ds_train import patching
-from ds_train.torch_internals import GROWTH_TRACKER
+from ds_train.utils import patching
+from ds_train.utils.torch_internals import GROWTH_TRACKER
 
 _ZERO_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 

@@ -10,8 +10,9 @@ import deepspeed
 import torch
 from torch import nn
 
-from ds_train import distributed, patching, torch_internals
+from ds_train import distributed
 from ds_train.engine.internals.partitions import is_sharded
+from ds_train.utils import patching, torch_internals
 
 _STAGE_3_ATTRIBUTE = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|parameters|params)")
 

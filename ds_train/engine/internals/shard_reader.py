@@ -18,8 +18,8 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from ds_train.checkpoint.storable import from_storable
 from ds_train.checkpoint.weights import Weights, load_file
 from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record
-from ds_train.errors import UserError
-from ds_train.model.hollow import hollow_tensor
+from ds_train.model.meta_device import hollow_tensor
+from ds_train.utils.errors import UserError
 
 # Shards hold instances of these. They are plain data, and safe to load.
 _PLAIN_CLASSES: list[Any] = [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]

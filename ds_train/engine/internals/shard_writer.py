@@ -9,10 +9,10 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from torch import nn
 from torch.optim import Optimizer
 
-from ds_train import patching
 from ds_train.checkpoint.storable import to_storable
 from ds_train.distributed import save_tensors
 from ds_train.engine.saved_state import WrittenShards
+from ds_train.utils import patching
 
 _MASTERS = "single_partition_of_fp32_groups"  # at stages 1 and 2
 

@@ -13,7 +13,8 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
-from ds_train import distributed, patching
+from ds_train import distributed
+from ds_train.utils import patching
 
 _PREFETCHED = "_PartitionedParameterCoordinator__prefetch_bucket_sz"
 _GATHERED = "_PartitionedParameterCoordinator__n_available_params"

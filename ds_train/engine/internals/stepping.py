@@ -4,7 +4,7 @@ from typing import Any
 
 from deepspeed.runtime.zero import parameter_offload
 
-from ds_train import patching
+from ds_train.utils import patching
 
 
 def discard_unfinished_step(engine: Any) -> None:

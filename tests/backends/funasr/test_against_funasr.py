@@ -37,7 +37,7 @@ def on_identical_batches(function, *arguments):
     """Both trainers get our filterbank's features. And SenseVoice's dropout of the language has no setting."""
     from funasr.utils import fbank
 
-    from ds_train.backends.funasr.frontend import kaldi_fbank
+    from ds_train.backends.funasr.data.frontend import kaldi_fbank
 
     fbank.fbank = kaldi_fbank
     rand = torch.rand
@@ -175,7 +175,7 @@ def both_frontends(sources, conf):
     from funasr.frontends.wav_frontend import WavFrontend
     from funasr.utils import fbank
 
-    from ds_train.backends.funasr.frontend import use_our_filterbank
+    from ds_train.backends.funasr.data.frontend import use_our_filterbank
 
     fbank.fbank = fbank._fbank_knf
     fbank._knf = kaldi_native_fbank

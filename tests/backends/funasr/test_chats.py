@@ -62,7 +62,7 @@ def failures_by_line(path, dataset, index_ds):
     from ds_train.config.parsing import parse_settings
     from ds_train.config.recipe import load_recipe
     from ds_train.data.corpus import Corpus
-    from ds_train.speech.clips import BadUtterance
+    from ds_train.speech.audio.clips import BadUtterance
 
     rates = ["++dataset_conf.audio_adaptor_downsample_rate=2", "++dataset_conf.audio_encoder_downsample_rate=4"]
     classes = [f"++dataset={dataset}", f"++dataset_conf.index_ds={index_ds}", "++dataset_conf.max_bad_fraction=1"]
@@ -127,8 +127,8 @@ def test_audio_whose_error_the_dataset_swallows_is_listed_with_that_reason(tmp_p
 def ours_and_funasrs(path, index_ds):
     from funasr.register import tables
 
-    from ds_train.backends.funasr.chat_index import RULES_BY_MODULE, ChatIndex
-    from ds_train.speech.index import ManifestIndex
+    from ds_train.backends.funasr.data.chats import RULES_BY_MODULE, ChatIndex
+    from ds_train.speech.corpus.index import ManifestIndex
 
     reader = tables.index_ds_classes[index_ds]
     limits = {"max_source_length": 900, "max_target_length": 50}
@@ -175,7 +175,7 @@ def test_a_byte_order_mark_loses_no_line_a_broken_one_stops_the_run_and_an_edit_
 def with_the_fingerprints_of_format_1(*arguments):
     """As that release did, FunASR's own reader reads the chats, and their lengths make the fingerprint."""
     import ds_train.backends.funasr.backend  # noqa: F401  (it reads the rules as it is imported)
-    from ds_train.backends.funasr.chat_index import RULES_BY_MODULE
+    from ds_train.backends.funasr.data.chats import RULES_BY_MODULE
     from ds_train.data.seeds import fingerprint_of
     from ds_train.startup.job import Job
 

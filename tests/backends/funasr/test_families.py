@@ -9,7 +9,7 @@ import jiwer
 import pytest
 import torch
 
-from ds_train.speech.error_rates import words
+from ds_train.speech.scoring.error_rates import words
 from tests.support import toy
 from tests.support.family_assets import stock_chat_decode
 from tests.support.processes import cli, command_line, run

@@ -21,7 +21,7 @@ def features_under_seeds(seeds):
     from funasr.frontends.wav_frontend import WavFrontend, WavFrontendOnline
     from funasr.utils import fbank
 
-    from ds_train.backends.funasr.frontend import use_our_filterbank
+    from ds_train.backends.funasr.data.frontend import use_our_filterbank
 
     class CallsSuper(WavFrontend):
         def forward(self, *args, **kwargs):

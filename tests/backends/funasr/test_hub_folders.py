@@ -179,9 +179,9 @@ def only_loopback(event, arguments):
 def find_each(names):
     import huggingface_hub.constants
 
-    from ds_train.backends.funasr import hubs
     from ds_train.backends.funasr.backend import FunasrBackend
-    from ds_train.errors import UserError
+    from ds_train.backends.funasr.loading import hubs
+    from ds_train.utils.errors import UserError
 
     # These were read when the fork server imported the library.
     huggingface_hub.constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"]

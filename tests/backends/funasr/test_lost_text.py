@@ -91,7 +91,7 @@ def char_tokenizer(folder, tokens, seg_dict=None, **options):
     ],
 )
 def test_white_space_and_leading_marks_cost_no_known_text(tmp_path, text, has_seg_dict, expected):
-    from ds_train.backends.funasr.word_breaks import keep_known_text
+    from ds_train.backends.funasr.tokenizer.word_breaks import keep_known_text
 
     entries = ["hello hel@@ lo", "你 你", "好 好"] if has_seg_dict else None
     tokenizer = char_tokenizer(tmp_path, ["hel@@", "lo", "你", "好"], entries)
@@ -131,8 +131,8 @@ def measure_each_kind(folder):
     from types import SimpleNamespace
 
     from ds_train.backends.funasr.families import Family
-    from ds_train.backends.funasr.vocabularies import vocabularies_of
-    from ds_train.speech.vocabulary import TextLoss
+    from ds_train.backends.funasr.tokenizer.vocabularies import vocabularies_of
+    from ds_train.speech.checks.vocabulary import TextLoss
 
     def measure(tokenizer, *texts, family=None):
         vocabulary = vocabularies_of(SimpleNamespace(tokenizer=tokenizer, family=family or Family()))[-1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from ds_train.speech.error_rates import words
+from ds_train.speech.scoring.error_rates import words
 from tests.support.marks import matrix
 from tests.support.processes import cli, run
 from tests.support.runs import RECIPES, json_lines, metrics, recipe, stock_decode, write_lines
@@ -96,7 +96,7 @@ def refusals_and_losses():
     from funasr.register import tables
 
     from ds_train.backends.funasr.fit import require_trainable
-    from ds_train.errors import UserError
+    from ds_train.utils.errors import UserError
 
     refused = set()
     trainable = set()

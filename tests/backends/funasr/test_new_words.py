@@ -7,9 +7,9 @@ import pytest
 import sentencepiece
 import torch
 
-from ds_train.errors import UserError
-from ds_train.speech.error_rates import words
+from ds_train.speech.scoring.error_rates import words
 from ds_train.speech.word_lists import read_words
+from ds_train.utils.errors import UserError
 from tests.backends.funasr.test_families import family_recipe
 from tests.support.marks import matrix
 from tests.support.processes import cli, run
@@ -88,9 +88,9 @@ def test_old_rows_stay_a_final_unk_stays_last_and_a_second_stage_keeps_the_words
 
 
 def training_tokens(arguments, texts):
+    from ds_train.backends.funasr.loading.model_folder import without_run_settings
     from ds_train.backends.funasr.model import build_parts
-    from ds_train.backends.funasr.model_folder import without_run_settings
-    from ds_train.backends.funasr.new_words import with_new_words
+    from ds_train.backends.funasr.tokenizer.new_words import with_new_words
     from ds_train.config.recipe import load_recipe
 
     before = load_recipe(str(arguments[1]), arguments[3], arguments[4:])

@@ -46,7 +46,7 @@ def build_with_each(folder):
 
     from ds_train.backends.funasr.model import build_parts
     from ds_train.config.recipe import load_recipe
-    from ds_train.errors import UserError
+    from ds_train.utils.errors import UserError
 
     values = load_recipe(str(RECIPES), "fsmn_kws", [])
     ours = {}

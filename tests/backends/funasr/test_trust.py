@@ -62,8 +62,8 @@ def test_an_export_keeps_the_keys_that_are_read_and_no_others(tmp_path, corpus, 
 
 
 def test_the_options_of_a_component_that_is_not_used_are_dropped():
-    from ds_train.backends.funasr.needed_keys import only_needed
-    from ds_train.backends.funasr.own_code import OwnCode
+    from ds_train.backends.funasr.export.needed_keys import only_needed
+    from ds_train.backends.funasr.loading.own_code import OwnCode
 
     unused = {"specaug_conf": {"notes": PRIVATE}, "dataset_conf": {"preprocessor_speech_conf": {"noise_path": PRIVATE}}}
     assert only_needed({"model": "Transformer", **unused}, OwnCode()) == {"model": "Transformer", "dataset_conf": {}}
@@ -72,8 +72,8 @@ def test_the_options_of_a_component_that_is_not_used_are_dropped():
 def keys_lost_by_each(paths):
     from omegaconf import OmegaConf
 
-    from ds_train.backends.funasr.needed_keys import only_needed
-    from ds_train.backends.funasr.own_code import OwnCode
+    from ds_train.backends.funasr.export.needed_keys import only_needed
+    from ds_train.backends.funasr.loading.own_code import OwnCode
 
     def names(values, section=""):
         if isinstance(values, list):
@@ -104,7 +104,7 @@ def test_commands_run_a_folders_code_only_with_trust(tmp_path, corpus, own_run):
 
 def refusals(folders):
     from ds_train.backends.funasr.backend import FunasrBackend
-    from ds_train.errors import UserError
+    from ds_train.utils.errors import UserError
 
     backend = FunasrBackend()
     found = []

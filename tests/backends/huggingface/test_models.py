@@ -10,7 +10,7 @@ from ds_train.backends.names import names_whisper
 from ds_train.checkpoint.folder import write_assets
 from ds_train.config.parsing import parse_settings
 from ds_train.data.corpus import Corpus
-from ds_train.errors import UserError
+from ds_train.utils.errors import UserError
 from tests.support import tiny_whisper
 from tests.support.runs import json_lines, write_lines
 from tests.support.tiny_whisper import NO_TIMESTAMPS, edited_copy
@@ -53,7 +53,7 @@ def first_labels(folder, dataset):
 
 
 def test_language_stands_in_for_a_label_that_the_model_does_not_know(start, whisper, monkeypatch):
-    from ds_train.log import log
+    from ds_train.utils.log import log
 
     warnings = []
     monkeypatch.setattr(log, "warning", warnings.append)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ds_train import torch_internals
 from ds_train.backends.funasr.replacements.guard import stock_layers
-from ds_train.patching import Patches
+from ds_train.utils import torch_internals
+from ds_train.utils.patching import Patches
 
 SELF_ATTENTIONS = (sanm.MultiHeadedAttentionSANM, sense_voice.MultiHeadedAttentionSANM)
 _CROSS = sanm.MultiHeadedAttentionCrossAtt

@@ -1,4 +1,7 @@
-"""A function is replaced only if it is FunASR's own, with the source that its replacement was tested against."""
+"""A function is replaced only if it is FunASR's own, with the source that its replacement was tested against.
+
+FunASR's modules in which helpers are replaced: those that take a mask or an accuracy that is on the device.
+"""
 
 import hashlib
 import inspect
@@ -12,9 +15,30 @@ from typing import Any
 
 from torch import nn
 
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 TESTED_SOURCES: dict[str, str] = json.loads(Path(__file__).with_name("tested_sources.json").read_text())
+
+MODELS = tuple(
+    f"funasr.models.{family}.model"
+    for family in (
+        "bicif_paraformer",
+        "contextual_paraformer",
+        "fsmn_kws",
+        "fun_asr_nano",
+        "paraformer",
+        "paraformer_streaming",
+        "seaco_paraformer",
+        "sense_voice",
+        "transformer",
+    )
+)
+ENCODERS = tuple(
+    f"funasr.models.{family}.encoder"
+    for family in ("branchformer", "conformer", "e_branchformer", "sanm", "transformer")
+)
+DECODERS = ("funasr.models.paraformer.decoder", "funasr.models.transformer.decoder", "funasr.models.scama.utils")
+NORMALIZERS = ("funasr.models.normalize.global_mvn", "funasr.models.normalize.utterance_mvn")
 
 
 def is_tested(function: Any) -> bool:

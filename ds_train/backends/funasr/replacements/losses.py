@@ -11,15 +11,15 @@ from funasr.models.ctc.ctc import CTC
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ds_train.backends.funasr.replacements import callers
+from ds_train.backends.funasr.replacements import guard
 from ds_train.backends.funasr.replacements.guard import is_stock, stock_layers, wrap_helper
 from ds_train.model.host_copies import on_host, upload
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:
-    wrap_helper(patches, callers.MODELS, "th_accuracy", _accuracy)
-    wrap_helper(patches, callers.MODELS, "force_gatherable", _as_vectors_on)
+    wrap_helper(patches, guard.MODELS, "th_accuracy", _accuracy)
+    wrap_helper(patches, guard.MODELS, "force_gatherable", _as_vectors_on)
     for layer in _label_smoothing_layers(model):
         patches.replace(layer, "forward", partial(_dense_label_smoothing, layer))
     for layer in filter(is_stock_ctc, model.modules()):

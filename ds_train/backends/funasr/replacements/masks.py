@@ -9,16 +9,16 @@ from funasr.models.transformer import embedding
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ds_train.backends.funasr.replacements import callers
+from ds_train.backends.funasr.replacements import guard
 from ds_train.backends.funasr.replacements.guard import stock_layers, wrap_helper
 from ds_train.model.host_copies import on_host, upload
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 _POSITION_ENCODERS = (embedding.SinusoidalPositionEncoder, sense_voice.SinusoidalPositionEncoder)
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:
-    modules = (*callers.MODELS, *callers.ENCODERS, *callers.DECODERS, *callers.NORMALIZERS)
+    modules = (*guard.MODELS, *guard.ENCODERS, *guard.DECODERS, *guard.NORMALIZERS)
     wrap_helper(patches, modules, "make_pad_mask", _padding_mask)
     wrap_helper(patches, modules, "sequence_mask", _sequence_mask)
     wrap_helper(patches, modules, "add_sos_eos", _with_start_and_end)

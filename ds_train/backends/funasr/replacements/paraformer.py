@@ -15,7 +15,7 @@ from ds_train.backends.funasr.cif import Fired
 from ds_train.backends.funasr.replacements.guard import is_tested, stock_layers
 from ds_train.backends.funasr.replacements.masks import within
 from ds_train.model.host_copies import on_host, upload
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ds_train.backends.funasr.replacements.attention import SELF_ATTENTIONS, has_options
 from ds_train.backends.funasr.replacements.guard import stock_layers
 from ds_train.model.fast_layers import channels_last_conv1d
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 _ENCODER_BLOCKS = (encoder.EncoderLayerSANM, sense_voice.EncoderLayerSANM)
 

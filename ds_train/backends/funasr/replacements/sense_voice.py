@@ -12,7 +12,7 @@ from ds_train.backends.funasr import internals
 from ds_train.backends.funasr.replacements.guard import is_stock, stock_layers
 from ds_train.backends.funasr.replacements.losses import is_stock_ctc
 from ds_train.model.host_copies import on_host, upload
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 _LANGUAGE_COLUMN = 0
 _STYLE_COLUMN = 3

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ds_train.backends.funasr.replacements.guard import stock_layers, wrap_helper
 from ds_train.model.host_copies import on_host
-from ds_train.patching import Patches
+from ds_train.utils.patching import Patches
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:

@@ -1,0 +1,83 @@
+"""Plans with a user's own sampler class."""
+
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from ds_train import distributed
+from ds_train.backends.funasr import registry
+from ds_train.backends.funasr.data.datasets import FunasrDataset
+from ds_train.data.corpus import Corpus
+from ds_train.data.plan import Plan
+from ds_train.data.seeds import derive_seed, seed_host
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+
+
+class OwnSamplerPlanner:
+    """A `Planner` whose methods are collective: each rank asks the sampler for its batches, and they are merged."""
+
+    def __init__(self, name: str, options: dict[str, Any], seed: int) -> None:
+        self.fingerprint = str((name, seed, distributed.world_size(), options.get("batch_size")))
+        self._make_sampler = registry.look_up("dataset_conf.batch_sampler", name)
+        self._options = options
+        self._seed = seed
+        log.warning(
+            f"{name} is your own sampler, and is used as it is. These promises lapse unless it keeps them: the same "
+            "result on any number of ranks, each utterance once an epoch and in validation, and exact resume."
+        )
+
+    def plan_training(self, corpus: Corpus, epoch: int, data_slice: int) -> Plan:
+        return self._plan(corpus, corpus.slice_ids(self._seed, epoch, data_slice), epoch)
+
+    def plan_validation(self, corpus: Corpus) -> Plan:
+        return self._plan(corpus, corpus.usable_ids(), epoch=0, is_training=False)
+
+    def _plan(self, corpus: Corpus, ids: np.ndarray, epoch: int, **more_options: Any) -> Plan:
+        seed_host(derive_seed(self._seed, "sampler", epoch))
+        sampler = self._make_sampler(_DatasetForSampler(corpus, ids), **self._options, **more_options)
+        if isinstance(sampler, dict):  # FunASR's own factories return a DataLoader's arguments
+            sampler = sampler["batch_sampler"]
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        own_batches = [ids[list(batch)] for batch in sampler if len(batch) > 0]
+
+        # Taking one from each rank in turn gives every rank its own batches back, as far as they are even.
+        batches = []
+        for one_of_each_rank in zip_longest(*distributed.gather(own_batches)):
+            batches += [batch for batch in one_of_each_rank if batch is not None]
+        if not batches:
+            raise UserError(f"the sampler makes no batch of {corpus.name}")
+        return Plan.from_batches(batches)
+
+
+class _DatasetForSampler:
+    """A slice's utterances, as the dataset that a sampler expects."""
+
+    def __init__(self, corpus: Corpus[FunasrDataset], ids: np.ndarray) -> None:
+        self.index_ds = _IndexForSampler(corpus, ids)
+        self._corpus = corpus
+        self._ids = ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def get_source_len(self, index: int) -> int:
+        return int(self._corpus.source_len[self._ids[index]])
+
+    def get_target_len(self, index: int) -> int:
+        return int(self._corpus.target_len[self._ids[index]])
+
+
+class _IndexForSampler:
+    def __init__(self, corpus: Corpus[FunasrDataset], ids: np.ndarray) -> None:
+        self._corpus = corpus
+        self._ids = ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: int) -> Any:
+        dataset, row = self._corpus.find(self._ids[index])
+        return dataset.entry(row)

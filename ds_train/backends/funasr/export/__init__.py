@@ -1,0 +1,1 @@
+"""Writes model folders that stock FunASR or funasr_onnx can load."""

@@ -1,0 +1,114 @@
+"""Writes a FunASR model folder, and loads it with stock FunASR, to prove that users will be able to.
+
+A SentencePiece model remembers the files that it was trained on, and an export must not name them.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from funasr import AutoModel
+from sentencepiece import sentencepiece_model_pb2
+
+from ds_train import distributed
+from ds_train.backends.base import Exported
+from ds_train.backends.funasr import decoding_options, registry
+from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT
+from ds_train.backends.funasr.export import assets, examples
+from ds_train.backends.funasr.families import family_of
+from ds_train.backends.funasr.loading import model_folder, trust
+from ds_train.backends.funasr.loading.model_folder import TAUGHT
+from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
+from ds_train.checkpoint.folder import NEWEST, Assets, write_assets
+from ds_train.checkpoint.weights import Weights, require_equal
+from ds_train.config.inheriting import without_keys
+from ds_train.config.parsing import parse_settings
+from ds_train.config.recipe import Recipe
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import announce, quietly
+
+
+def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float) -> Exported:
+    """Write the model and the files that it needs into the folder, and check that stock FunASR loads it."""
+    family = family_of(registry.look_up("model", recipe["model"]))
+    options = decoding_options.defaults(recipe, family)
+    notes: dict[str, Any] = {model_folder.KEY: window_seconds}
+    if CHAT_PROMPT in options:
+        notes[TAUGHT] = {CHAT_PROMPT: options[CHAT_PROMPT]}
+    in_config = without_keys(options, [CHAT_PROMPT, *family.decode_options])
+    if in_config.get("language") == AUTO and not recipe.get("language"):
+        del in_config["language"]
+    files = assets.for_export(recipe, family, in_config, notes)
+    write_assets(TokenizerFiles(recipe).repair_assets(files), folder)
+    forget_training_paths(recipe, files, folder)
+    distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
+    announce("loading the export in FunASR")
+    loaded = load_as_users_do(folder)
+    require_equal(loaded.model.state_dict(), tensors)
+
+    batch_size = parse_settings(recipe).train_conf.decode_batch_size
+    if batch_size > 1 and _decodes_batches_greedily(loaded):
+        options["batch_size"] = batch_size
+    return Exported(examples.for_funasr(options, family, has_own_code="remote_code" in recipe), checks=["it loads"])
+
+
+def load_as_users_do(folder: Path, **options: Any) -> Any:
+    """From another current folder, so that nothing is found by a relative path alone."""
+    folder = folder.resolve()
+    try:
+        with _in_an_empty_folder(), quietly(), trust.guarding_nested_models():
+            return AutoModel(
+                model=str(folder),
+                device="cpu",
+                disable_update=True,
+                disable_pbar=True,
+                ncpu=torch.get_num_threads(),
+                **options,
+            )
+    except Exception as error:
+        raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
+
+
+def _decodes_batches_greedily(loaded: Any) -> bool:
+    """Tell whether `batch_size` above 1 makes the model decode by greedy CTC, and not by its beam search."""
+    model = loaded.model
+    if not hasattr(model, "inference_batch_ctc") or getattr(model, "ctc", None) is None:
+        return False
+    if registry.is_stock(model.inference):
+        return True
+    # Where a user's own inference takes no batch, validation gave it one utterance at a time.
+    with contextlib.suppress(Exception), quietly():
+        second = torch.zeros(loaded.kwargs["frontend"].fs)
+        return len(loaded.generate([second, second], batch_size=2, fs=len(second))) == 2
+    return False
+
+
+@contextlib.contextmanager
+def _in_an_empty_folder() -> Iterator[None]:
+    here = Path.cwd()
+    with tempfile.TemporaryDirectory() as empty:
+        os.chdir(empty)
+        try:
+            yield
+        finally:
+            os.chdir(here)
+
+
+def forget_training_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
+    """In the copy among the `assets`, which have been written to the folder."""
+    if recipe.get("tokenizer") != "SentencepiecesTokenizer":
+        return
+    original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
+    for name, source in assets.items():
+        if isinstance(source, Path) and source.resolve() == original:
+            model = sentencepiece_model_pb2.ModelProto.FromString(source.read_bytes())
+            for field in ("input", "model_prefix"):
+                model.trainer_spec.ClearField(field)
+            for rules in ("normalizer_spec", "denormalizer_spec"):
+                if model.HasField(rules):
+                    getattr(model, rules).ClearField("normalization_rule_tsv")
+            (folder / name).write_bytes(model.SerializeToString())

@@ -1,0 +1,125 @@
+"""`export --format onnx`: a folder with the files that `funasr_onnx` opens, under the names that it expects."""
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from funasr.frontends.wav_frontend import WavFrontend
+from funasr.register import tables
+
+from ds_train.backends.base import Exported
+from ds_train.backends.funasr import decoding_options, registry
+from ds_train.backends.funasr.export import examples, funasr_folder
+from ds_train.backends.funasr.model import ModelParts, build_parts
+from ds_train.checkpoint.folder import RECIPE, write_assets
+from ds_train.checkpoint.weights import Weights, require_fit
+from ds_train.config.recipe import Recipe
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import announce
+
+_MODELS = ("Paraformer", "SenseVoiceSmall")  # funasr_onnx has classes of the same names
+_FRONTEND_KEYS = ("fs", "window", "n_mels", "frame_length", "frame_shift", "lfr_m", "lfr_n", "dither")
+_SENSE_VOICE_PIECES = "chn_jpn_yue_eng_ko_spectok.bpe.model"
+
+
+def require_exportable(recipe: Recipe) -> None:
+    """What can be told before the model is built."""
+    name = recipe["model"]
+    if name not in _MODELS:
+        raise UserError(f"--format onnx is for {' and '.join(_MODELS)}, and this model is {name}")
+    if not registry.is_stock(registry.look_up("model", name)):
+        raise UserError(f"--format onnx is for FunASR's own {name}, and this one is from remote_code")
+    if name == "Paraformer":
+        for part in ("encoder", "predictor", "decoder"):
+            if f"{recipe.get(part)}Export" not in getattr(tables, f"{part}_classes"):
+                raise UserError(f"FunASR has no ONNX exporter for this model's {part}, {recipe.get(part)}")
+    if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+        raise UserError("--format onnx needs onnx and onnxruntime. Install ds-train with its `onnx` extra.")
+
+
+def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
+    from ds_train.backends.funasr.export import onnx_graph  # onnxruntime is optional
+
+    parts = build_parts(recipe)
+    _require_features_of_the_runtime(parts)
+    _require_a_whole_count(parts)
+    assets = _assets(parts)
+    write_assets(assets, folder)
+    funasr_folder.forget_training_paths(recipe, assets, folder)
+    require_fit(parts.model, tensors)
+    parts.model.load_state_dict(tensors, strict=False)
+    parts.model.train(False)
+
+    announce("tracing the model")
+    onnx_graph.write(parts, folder)
+    announce("comparing onnxruntime with torch")
+    onnx_graph.require_same_outputs(parts, folder)
+
+    options = decoding_options.defaults(recipe, parts.family)
+    if options.get("language") not in getattr(parts.model, "lid_dict", ()):  # torch takes it for `auto`
+        options.pop("language", None)
+    return Exported(
+        how_to_load=examples.for_onnx(recipe["model"], options),
+        checks=["onnxruntime agrees with torch, at other lengths and batch sizes than were traced"],
+    )
+
+
+def _require_features_of_the_runtime(parts: ModelParts) -> None:
+    """Features are not part of the graph: funasr_onnx computes them, in one way only."""
+    frontend = parts.frontend
+    setting = ""
+    if type(frontend) is not WavFrontend:
+        setting = f"the frontend {type(frontend).__name__}"
+    elif not frontend.snip_edges:
+        setting = "frontend_conf.snip_edges=false"
+    elif not frontend.upsacle_samples:
+        setting = "frontend_conf.upsacle_samples=false"
+    elif parts.model.normalize is not None:
+        setting = f"normalize={parts.options['normalize']}"
+    if setting:
+        raise UserError(f"funasr_onnx cannot compute this model's features, which depend on {setting}")
+
+
+def _require_a_whole_count(parts: ModelParts) -> None:
+    """Without a tail threshold, torch rounds the number of tokens, and FunASR's graph rounds it down."""
+    if not parts.family.has_tags and not parts.model.get_submodule("predictor").tail_threshold:
+        raise UserError(
+            "FunASR's exporter needs a predictor_conf.tail_threshold above 0, such as the released models' 0.45"
+        )
+
+
+def _assets(parts: ModelParts) -> dict[str, str | Path]:
+    frontend = parts.frontend
+    features = {key: getattr(frontend, key) for key in _FRONTEND_KEYS}
+    # Given a predictor_bias, funasr_onnx takes a word for the end token where that is missing. Torch keeps the word.
+    config: dict[str, Any] = {"model_conf": {}, "frontend_conf": features}
+    assets: dict[str, str | Path] = {"am.mvn": _normalization(frontend)}
+
+    pieces = getattr(parts.tokenizer, "bpemodel", None)
+    if parts.family.has_tags and pieces:
+        assets[_SENSE_VOICE_PIECES] = Path(pieces)
+    elif parts.family.has_tags or not (pieces or parts.tokens):
+        raise UserError(f"funasr_onnx cannot spell with this model's tokenizer, {type(parts.tokenizer).__name__}")
+    elif pieces:
+        config["lang"] = "en-bpe"  # which has it join pieces into words
+        assets["tokens.json"] = json.dumps(parts.tokenizer.sp.id_to_piece(list(range(parts.options["vocab_size"]))))
+    else:
+        assets["tokens.json"] = json.dumps(parts.tokens)
+    return assets | {RECIPE: yaml.safe_dump(config)}
+
+
+def _normalization(frontend: Any) -> str:
+    """In Kaldi's text format. funasr_onnx needs the file, so a model without one gets one that changes nothing."""
+    width = frontend.output_size()
+    shift, scale = torch.zeros(width), torch.ones(width)
+    if frontend.cmvn is not None:
+        shift, scale = frontend.cmvn[:, :width]
+
+    lines = ["<Nnet>"]
+    for step, values in (("<AddShift>", shift), ("<Rescale>", scale)):
+        lines.append(f"{step} {width} {width}")
+        lines.append(f"<LearnRateCoef> 0 [ {' '.join(map(str, values.tolist()))} ]")
+    return "\n".join([*lines, "</Nnet>"]) + "\n"

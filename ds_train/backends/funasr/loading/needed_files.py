@@ -1,0 +1,107 @@
+"""The allow-list: which of the files that a recipe names are needed to load its model. No other file is ever copied."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ds_train.backends.funasr.loading.own_code import OwnCode, code_file
+from ds_train.config.recipe import Recipe
+
+KeyPath = tuple[str | int, ...]  # leads to a value in the recipe, such as ("tokenizer_conf", "token_list")
+
+# The settings from which FunASR's tokenizers, frontends and models read a file, or a pretrained model's folder.
+_FILE_KEYS = """
+    token_list token_lists seg_dict seg_dicts seg_dict_file bpemodel non_linguistic_symbols vocab_path encoding_path
+    jieba_usr_dict cmvn_file stats_file filters_path lm_file hotword init_param_path remote_code
+""".split()
+_FOLDER_KEYS = ("init_param_path", "audio_encoder", "encoder")
+_NEVER_COPIED = ("train_conf", "model", "train_data_set_list", "valid_data_set_list")
+
+# What Hugging Face and FunASR read in a pretrained model's folder, partly from outside Python.
+_CONFIG_PATTERNS = """
+    config.json generation_config.json preprocessor_config.json config.yaml configuration.json
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja
+    chat_template.json vocab.json vocab.txt merges.txt *.tiktoken *.model tokens.txt tokens.json seg_dict am.mvn
+    configuration_*.py modeling_*.py tokenization_*.py
+""".split()
+_WEIGHT_PATTERNS = """
+    model*.safetensors model.safetensors.index.json pytorch_model*.bin pytorch_model.bin.index.json model.pt
+""".split()
+_MARKS_OF_A_PRETRAINED_MODEL = ("config.json", "tokenizer_config.json", "configuration.json")
+
+
+def needed_paths(recipe: Recipe, own_code: OwnCode) -> Iterator[tuple[KeyPath, Path]]:
+    """Each file or folder that exists, and that FunASR's classes or the user's own read to build the model."""
+    for keys, value in texts_in(recipe):
+        path = Path(value)
+        if name_of(keys) == "remote_code":
+            path = Path(value.removesuffix(".py") + ".py")
+        exists = os.path.exists(path)  # noqa: PTH110  (`Path.exists` raises for a text that is too long to be a name)
+        if not (path.name and exists) or keys[0] in _NEVER_COPIED:
+            continue
+        if _is_needed_by_funasr(keys, path) or _is_needed_by_own_code(keys, path, own_code):
+            yield keys, code_file(path) if name_of(keys) == "remote_code" else _absolute(path)
+
+
+def files_in(folder: Path, keys: KeyPath, own_code: OwnCode, *, with_weights: bool) -> list[Path]:
+    """Those that the user's code opens, and of a pretrained model's folder those that its library reads."""
+    files = own_code.opened_in(folder)
+    if is_pretrained_model(folder, keys, own_code):
+        patterns = list(_CONFIG_PATTERNS)
+        if with_weights:
+            patterns += _WEIGHT_PATTERNS
+        files |= {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    return sorted(files)
+
+
+def is_pretrained_model(path: Path, keys: KeyPath, own_code: OwnCode) -> bool:
+    if not path.is_dir():
+        return False
+    return name_of(keys) in _FOLDER_KEYS or any(path / name in own_code.opened for name in _MARKS_OF_A_PRETRAINED_MODEL)
+
+
+def texts_in(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    """Each string in the recipe that could be a path."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from texts_in(item, (*keys, key))
+    elif isinstance(value, list):
+        if keys[-1] != "token_list":  # given as a list, it holds the tokens themselves
+            for position, item in enumerate(value):
+                yield from texts_in(item, (*keys, position))
+    elif isinstance(value, str):
+        yield keys, value
+
+
+def name_of(keys: KeyPath) -> str:
+    """The setting's own name, also for an item of a list."""
+    names = [key for key in keys if isinstance(key, str)]
+    return "".join(names[-1:])
+
+
+def is_read_by_funasr(keys: KeyPath) -> bool:
+    return name_of(keys) in (*_FILE_KEYS, *_FOLDER_KEYS)
+
+
+def _absolute(path: Path) -> Path:
+    """A file keeps its own name, since in a hub's cache it is a link to a blob that has none."""
+    if path.is_dir():
+        return path.resolve()
+    return path.parent.resolve() / path.name
+
+
+def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
+    name = name_of(keys)
+    if not path.is_dir():
+        return name in _FILE_KEYS
+    is_a_class_name = name != "init_param_path" and len(path.parts) == 1  # as `encoder` usually is
+    return name in _FOLDER_KEYS and not is_a_class_name
+
+
+def _is_needed_by_own_code(keys: KeyPath, path: Path, own_code: OwnCode) -> bool:
+    """A file that only decoding opens, or a library outside Python, is known by a class that names its setting."""
+    is_named = name_of(keys) in own_code.setting_names and keys[0] != "dataset_conf"
+    if path.is_dir():
+        return is_named and bool(own_code.opened_in(path.resolve()))
+    return own_code.has_opened(path) or (is_named and path.is_absolute())

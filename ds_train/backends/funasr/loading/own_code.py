@@ -1,0 +1,175 @@
+"""Finds the files that a user's `remote_code` needs, by reading it, and from what it has opened.
+
+Notes which files a user's own code opens while it is imported and builds its model. Those are the ones it needs.
+"""
+
+import ast
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+# These are installed. A checkout of one may lie beside the user's code, and is no part of it.
+_INSTALLED_PACKAGES = ("funasr", "ds_train")
+
+_opened: set[str] = set()
+_is_noting = False
+
+
+@dataclass
+class OwnCode:
+    """What goes with a user's code wherever the model goes."""
+
+    files: dict[str, Path] = field(default_factory=dict)  # by their names relative to the code's folder
+    setting_names: set[str] = field(default_factory=set)  # its classes' arguments, attributes and strings
+    mentioned_names: set[str] = field(default_factory=set)  # the same, also outside its classes
+    passes_options_on: bool = False  # whether it uses a mapping whole, so that it may read keys that it never names
+    opened: set[Path] = field(default_factory=set)
+
+    @classmethod
+    def read(cls, main_file: Path) -> "OwnCode":
+        """Follows imports through the modules and packages beside the file."""
+        code = cls(opened=opened())
+        root = main_file.parent
+        waiting = [main_file]
+        while waiting:
+            module = waiting.pop()
+            if module in code.files.values():
+                continue
+            nodes = _nodes_run_on_import(module)
+            for file in (module, *code.data_files(nodes, module)):
+                code.files[str(file.relative_to(root))] = file
+            code.setting_names.update(_names_in_classes(nodes))
+            code.mentioned_names.update(_names_in(nodes))
+            code.passes_options_on |= any(map(_uses_a_mapping_whole, nodes))
+            waiting += _imported_files(nodes, module, root)
+        return code
+
+    def has_opened(self, file: Path) -> bool:
+        return file.parent.resolve() / file.name in self.opened or file.resolve() in self.opened
+
+    def opened_in(self, folder: Path) -> set[Path]:
+        return {file for file in self.opened if file.is_relative_to(folder) and file.suffix not in (".py", ".pyc")}
+
+    def data_files(self, nodes: list[ast.AST], module: Path) -> list[Path]:
+        """Those that it names and has opened, as with `Path(__file__).parent / "table.json"`."""
+        names = {Path(text).name for text in _strings_in(nodes)}
+        return sorted(file for file in self.opened_in(module.parent) if file.name in names)
+
+
+def code_file(path: Path) -> Path:
+    """Return the absolute path under which a file of code is imported, and beside which its imports are looked for.
+
+    A link is followed only to another module. In a hub's cache it leads to a blob, which has no name and no siblings.
+    """
+    target = path.resolve()
+    if target.suffix == ".py" and target.stem.isidentifier():
+        return target
+    return path.parent.resolve() / path.name
+
+
+def _nodes_run_on_import(file: Path) -> list[ast.AST]:
+    """Without the part for running the file as a script, which may well name the user's data."""
+    try:
+        module = ast.parse(file.read_bytes())
+    except SyntaxError:
+        return []  # it was not imported, or that would have failed
+    nodes = []
+    for statement in module.body:
+        is_for_scripts = isinstance(statement, ast.If) and "__main__" in _strings_in(list(ast.walk(statement.test)))
+        if not is_for_scripts:
+            nodes += list(ast.walk(statement))
+    return nodes
+
+
+def _strings_in(nodes: list[ast.AST]) -> set[str]:
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
+def _names_in_classes(nodes: list[ast.AST]) -> set[str]:
+    inside = [each for node in nodes if isinstance(node, ast.ClassDef) for each in ast.walk(node)]
+    return _names_in(inside)
+
+
+def _names_in(nodes: list[ast.AST]) -> set[str]:
+    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return arguments | attributes | _strings_in(nodes)
+
+
+def _uses_a_mapping_whole(node: ast.AST) -> bool:
+    """Tell whether the node walks over a mapping, or unpacks one into anything but a parent class's method."""
+    if not isinstance(node, ast.Call):
+        return False
+    callee = ast.unparse(node.func)
+    if callee.endswith((".items", ".keys", ".values")):
+        return True
+    is_parents = callee.startswith("super(") or callee.endswith(".__init__")
+    return not is_parents and any(keyword.arg is None for keyword in node.keywords)
+
+
+def _imported_files(nodes: list[ast.AST], importer: Path, root: Path) -> Iterator[Path]:
+    package = importer.relative_to(root).parts[:-1]
+    for node in nodes:
+        for module in _modules_named(node, package):
+            if module and module[0] not in _INSTALLED_PACKAGES:
+                yield from _files_of_module(module, root)
+
+
+def _modules_named(node: ast.AST, package: tuple[str, ...]) -> Iterator[list[str]]:
+    """Each as the parts of its whole dotted name."""
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield alias.name.split(".")
+    elif isinstance(node, ast.ImportFrom):
+        parent: list[str] = []
+        if node.level:
+            parent += package[: len(package) + 1 - node.level]
+        if node.module:
+            parent += node.module.split(".")
+        for alias in node.names:
+            yield [*parent, alias.name]  # the name may be a module too
+    elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+        for name in _strings_in(list(node.args[:1])):
+            yield name.split(".")
+
+
+def _files_of_module(module: list[str], root: Path) -> Iterator[Path]:
+    """Importing a.b runs a's `__init__.py` first."""
+    folder = root
+    for part in module:
+        for file in (folder / f"{part}.py", folder / part / "__init__.py"):
+            if file.is_file():
+                yield file
+        folder = folder / part
+
+
+@cache
+def start_watching() -> None:
+    """For the life of the process, since Python cannot remove such a hook. So only own code asks for it."""
+    sys.addaudithook(_on_event)
+
+
+@contextmanager
+def noting() -> Iterator[None]:
+    global _is_noting
+    _is_noting = True
+    try:
+        yield
+    finally:
+        _is_noting = False
+
+
+def opened() -> set[Path]:
+    """Each with its links followed but for the last, as a hub's cache has a link for every file."""
+    paths = map(Path, _opened)
+    return {path.parent.resolve() / path.name for path in paths if path.is_file()}
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _is_noting and event == "open" and not isinstance(arguments[0], int):
+        _opened.add(str(Path(os.fsdecode(arguments[0])).absolute()))

@@ -1,0 +1,1 @@
+"""Reads, checks and extends the tokenizers of FunASR's models."""

@@ -1,0 +1,248 @@
+"""Reads token lists and seg_dicts as editors save them, with the ids that FunASR gives.
+
+Gives FunASR a recipe's token lists and seg_dicts in a form that it reads, to build with and to save.
+"""
+
+import inspect
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ds_train.backends.funasr import registry
+from ds_train.checkpoint.folder import Assets
+from ds_train.config.recipe import Recipe
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+
+BYTE_ORDER_MARK = "\ufeff"
+
+_TOKEN_AND_ID = re.compile(r"(\S+)[ \t]+([0-9]{1,9})")
+_START_OF_A_JSON_LIST = re.compile(r'\s*\[\s*"')
+
+# For each setting of a tokenizer, the key at the top of a recipe that gives it for several tokenizers at once.
+_KEY_FOR_ALL = {"token_list": "token_lists", "seg_dict": "seg_dicts"}
+_TOKENIZERS_WITH_A_LIST = ("funasr.tokenizer.char_tokenizer", "funasr.tokenizer.sentencepiece_tokenizer")
+
+
+@dataclass(frozen=True)
+class TokenList:
+    """A file's tokens, in the order of their ids."""
+
+    path: Path
+    tokens: list[str]
+    is_json: bool
+
+    @classmethod
+    def read(cls, path: Path) -> "TokenList":
+        """As in FunASR, a blank line is a token, or every later id would be another."""
+        text = _decode(path)
+        if _holds_json(path, text):
+            return cls(path, _from_json(text, path), is_json=True)
+        lines = [line.rstrip() for line in io.StringIO(text, newline=None)]
+        return cls(path, _from_pairs(lines) or lines, is_json=False)
+
+    def is_read_alike_by_funasr(self, unknown: str) -> bool:
+        """FunASR takes a byte-order mark for a part of the first token. That does no harm to an id that is not text."""
+        try:
+            text = self.path.read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            return False
+        if self.is_json:
+            return self.path.suffix == ".json" and text.lstrip()[:1] in "[{" and "\0" not in text
+        theirs = [line.rstrip() for line in io.StringIO(text)]
+        return self.path.suffix == ".txt" and unknown in theirs and theirs[1:] == self.tokens[1:]
+
+    def require_usable(self, unknown: str) -> None:
+        first_id: dict[str, int] = {}
+        for token_id, token in enumerate(self.tokens):
+            if token in first_id:
+                raise self._repeated(token, first_id[token], token_id)
+            first_id[token] = token_id
+        if unknown not in first_id:
+            raise UserError(
+                f"{self.path} lacks {unknown}, which tokenizer_conf.unk_symbol names. Add it, or name another token.\n"
+                "  A token list has one token a line. If a token's id follows it, the ids count from 0 without a gap."
+            )
+
+    def warn_of_blank_line(self) -> None:
+        if "" in self.tokens and not self.is_json:
+            token_id = self.tokens.index("")
+            log.warning(
+                f"{self.path}, line {token_id + 1} is blank, and FunASR counts it as a token, with id {token_id}. "
+                "Delete it, unless trained weights go with this list."
+            )
+
+    def as_text(self, suffix: str) -> str:
+        """For a copy with that suffix, which stock FunASR reads."""
+        if suffix == ".json":
+            return json.dumps(self.tokens, ensure_ascii=False) + "\n"
+        return "".join(f"{token}\n" for token in self.tokens)
+
+    def _repeated(self, token: str, first_id: int, second_id: int) -> UserError:
+        unit = "line"
+        if self.is_json:
+            unit = "item"
+        first = f"{unit} {first_id + 1}"
+        second = f"{self.path}, {unit} {second_id + 1}"
+        if token:
+            return UserError(f"{second}: the token {token!r} is also on {first}. Delete one, or rename it.")
+        return UserError(f"{second} is blank, and so is {first}. FunASR counts each as a token. Delete them.")
+
+
+def is_json_list(path: Path) -> bool:
+    """Tell whether a token list is JSON, whatever its name says."""
+    with suppress(UserError):  # a user's own tokenizer may have any format
+        return _holds_json(path, _decode(path))
+    return path.suffix == ".json"
+
+
+def repaired_seg_dict(path: Path) -> str | None:
+    """The text that FunASR should be given, or None if the file will do. A blank line would stop it."""
+    text = _decode(path)
+    lines = list(io.StringIO(text, newline=None))
+    entries = [line for line in lines if line.strip()]
+    if entries == lines and text.encode() == path.read_bytes():
+        return None
+    return "".join(entries)
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError as error:
+        raise UserError(f"the recipe names a file that is not found: {path}") from error
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: the encoding is not UTF-8. Save the file as UTF-8.") from error
+
+
+def _holds_json(path: Path, text: str) -> bool:
+    """A .txt file counts only if all of it is JSON, since its first token may well start with a bracket."""
+    if path.suffix == ".json":
+        return True
+    if not _START_OF_A_JSON_LIST.match(text):
+        return False
+    if path.suffix == ".txt":
+        try:
+            json.loads(text)
+        except json.JSONDecodeError:
+            return False
+    return True
+
+
+def _from_json(text: str, path: Path) -> list[str]:
+    try:
+        tokens = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+    if not isinstance(tokens, list | dict) or any(isinstance(token, list | dict) for token in tokens):
+        raise UserError(f"{path} is not a token list: it must hold a JSON array of strings")
+    return list(tokens)
+
+
+def _from_pairs(lines: list[str]) -> list[str]:
+    """Lines of a token and its id, as Kaldi, WeNet and icefall write them. Empty for any other list."""
+    token_of = {}
+    filled_lines = [line for line in lines if line]
+    for line in filled_lines:
+        match = _TOKEN_AND_ID.fullmatch(line)
+        if not match:
+            return []
+        token_of[int(match[2])] = match[1]
+    if sorted(token_of) != list(range(len(filled_lines))):
+        return []
+    return [token_of[token_id] for token_id in sorted(token_of)]
+
+
+class _Setting(NamedTuple):
+    """A place in the recipe that names a file: `holder[key]`."""
+
+    holder: Any
+    key: str | int
+    path: Path
+    unknown: str  # the unknown token of the tokenizer that reads it
+
+
+class TokenizerFiles:
+    """The files of a recipe's stock tokenizers. One that FunASR reads rightly is left to it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.token_lists: dict[Path, TokenList] = {}
+        self._repaired_lists: dict[Path, TokenList] = {}
+        self._repaired_seg_dicts: dict[Path, str] = {}
+        for setting in _settings(recipe, "token_list"):
+            token_list = TokenList.read(setting.path)
+            token_list.require_usable(setting.unknown)
+            self.token_lists[setting.path.resolve()] = token_list
+            if not token_list.is_read_alike_by_funasr(setting.unknown):
+                self._repaired_lists[setting.path.resolve()] = token_list
+        for setting in _settings(recipe, "seg_dict"):
+            text = repaired_seg_dict(setting.path)
+            if text is not None:
+                self._repaired_seg_dicts[setting.path.resolve()] = text
+
+    def repair_arguments(self, arguments: Recipe, scratch: Path) -> None:
+        """In place. FunASR takes a seg_dict only as a file, so that is written to `scratch`."""
+        for setting in list(_settings(arguments, "token_list")):
+            if setting.path.resolve() in self._repaired_lists:
+                setting.holder[setting.key] = list(self._repaired_lists[setting.path.resolve()].tokens)
+        for number, setting in enumerate(list(_settings(arguments, "seg_dict"))):
+            if setting.path.resolve() in self._repaired_seg_dicts:
+                copy = scratch / f"seg_dict{number}"
+                copy.write_text(self._repaired_seg_dicts[setting.path.resolve()], encoding="utf-8")
+                setting.holder[setting.key] = str(copy)
+
+    def repair_assets(self, assets: Assets) -> Assets:
+        """So that the output folder loads in stock FunASR."""
+        repaired = dict(assets)
+        for name, source in assets.items():
+            if not isinstance(source, Path):
+                continue
+            source = source.resolve()
+            if source in self._repaired_lists:
+                repaired[name] = self._repaired_lists[source].as_text(Path(name).suffix)
+            elif source in self._repaired_seg_dicts:
+                repaired[name] = self._repaired_seg_dicts[source]
+        return repaired
+
+
+def _settings(recipe: Recipe, key: str) -> Iterator[_Setting]:
+    """Where FunASR's builder would find `key` for each tokenizer, if that is a path."""
+    names = recipe.get("tokenizer") or []
+    if isinstance(names, str):
+        names = names.split(",")
+    confs = recipe.get("tokenizer_conf") or {}
+    if not isinstance(confs, list):
+        confs = [confs] * len(names)
+    for_all = recipe.get(_KEY_FOR_ALL[key])
+
+    for number, (name, conf) in enumerate(zip(names, confs, strict=False)):
+        if not isinstance(conf, dict) or not _reads_as_stock(name, key):
+            continue
+        holder: Any = conf
+        place: str | int = key
+        value = conf.get(key)
+        if isinstance(for_all, list) and len(for_all) > max(1, number):
+            holder = for_all
+            place = number
+            value = for_all[number]
+        if isinstance(value, str) and value:
+            yield _Setting(holder, place, Path(value), conf.get("unk_symbol", "<unk>"))
+
+
+def _reads_as_stock(name: str, key: str) -> bool:
+    """A user's class with a constructor of its own may have a format of its own."""
+    tokenizer_class = registry.look_up("tokenizer", name)
+    constructor = tokenizer_class.__init__
+    if getattr(constructor, "__module__", None) not in _TOKENIZERS_WITH_A_LIST:
+        return False
+    return key == "token_list" or key in inspect.signature(constructor).parameters

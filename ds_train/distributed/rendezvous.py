@@ -1,0 +1,159 @@
+"""Which network interface the ranks talk over.
+
+The key-value store through which the ranks find each other.
+"""
+
+import json
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from ds_train.utils.errors import RunError
+from ds_train.utils.launcher import Placement, master_address
+
+_POLL_SECONDS = 0.02
+_CONNECT_SECONDS = 2
+
+
+def let_gloo_follow_nccl() -> None:
+    """Gloo otherwise takes the address of the host's name, which on many clusters is loopback, or a slow network."""
+    rule = os.environ.get("NCCL_SOCKET_IFNAME")
+    if not rule or os.environ.get("GLOO_SOCKET_IFNAME"):
+        return
+    interface = interface_for(rule, usable_interfaces())
+    if interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def interface_for(rule: str, interfaces: list[str]) -> str | None:
+    """The first that NCCL's rule allows. It lists prefixes, or after `=` names. After `^` it excludes them."""
+    excludes = rule.startswith("^")
+    rule = rule.removeprefix("^")
+    is_exact = rule.startswith("=")
+    entries = [entry.strip() for entry in rule.removeprefix("=").split(",") if entry.strip()]
+
+    matching = []
+    for entry in entries:
+        matching += [name for name in interfaces if name == entry or (not is_exact and name.startswith(entry))]
+    allowed = matching
+    if excludes:
+        allowed = [name for name in interfaces if name not in matching]
+    return next(iter(allowed), None)
+
+
+def usable_interfaces() -> list[str]:
+    """Those that are up and have an address, with loopback last."""
+    stats = psutil.net_if_stats()
+    names = []
+    for name, addresses in psutil.net_if_addrs().items():
+        is_up = name in stats and stats[name].isup
+        if is_up and any(_can_be_reached(address.family, address.address) for address in addresses):
+            names.append(name)
+    return sorted(names, key=lambda name: name == "lo")
+
+
+def _can_be_reached(family: int, address: str) -> bool:
+    is_link_local = address.startswith("fe80")
+    return family in (socket.AF_INET, socket.AF_INET6) and not is_link_local
+
+
+@dataclass(frozen=True)
+class RollCall:
+    """Which ranks did not come, and a store for those that did. Without rank 0 there is none."""
+
+    absent: list[int]
+    store: dist.Store | None
+
+
+def open_store(placement: Placement, timeout: timedelta) -> dist.Store:
+    """`timeout` is for the other ranks to come."""
+    if placement.world_size == 1:
+        return dist.HashStore()  # it needs no port, so any number of single processes can run side by side
+    store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.world_size, timeout=timeout))
+    if not _torchrun_hosts_the_store():
+        return dist.PrefixStore("ds_train", store)
+
+    roll = _call_roll_in(store, placement, timeout)
+    if roll.absent:
+        raise RunError(f"rank {roll.absent[0]} did not join the job within {timeout}")
+    assert roll.store is not None
+    return roll.store
+
+
+def call_roll(placement: Placement, timeout: timedelta) -> RollCall:
+    """Meet the ranks that come in time. `open_store` may follow, on the same port."""
+    if placement.world_size == 1:
+        return RollCall(absent=[], store=dist.HashStore())
+    host, port = master_address()
+    is_host = placement.rank == 0 and not _torchrun_hosts_the_store()
+    # torch's own attempts to connect outlast their time-out, and fill the screen with stacks.
+    if not is_host and not _comes_true(lambda: _is_listening(host, port), timeout):
+        return RollCall(absent=[0], store=None)
+    store = dist.TCPStore(host, port, is_master=is_host, timeout=timeout, wait_for_workers=False, multi_tenant=True)
+    return _call_roll_in(store, placement, timeout)
+
+
+def _torchrun_hosts_the_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _call_roll_in(store: dist.Store, placement: Placement, timeout: timedelta) -> RollCall:
+    # torchrun's store outlives the ranks. After a restart it still holds the addresses of the dead ones, so each
+    # attempt gets keys of its own. torchrun's count of restarts cannot name them: it can differ between nodes.
+    if placement.rank == 0:
+        return _announce_attempt(store, placement.world_size, timeout)
+    return _ask_for_attempt(store, placement.rank, timeout)
+
+
+def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCall:
+    """The answer comes under a key that is new, so it cannot be left over from an earlier attempt."""
+    reply_key = f"ds_train/{uuid.uuid4().hex}"
+    store.set(f"ds_train/question/{rank}", reply_key)
+    if not _comes_true(lambda: store.check([reply_key]), timeout):
+        return RollCall(absent=[0], store=None)
+
+    attempt = dist.PrefixStore(store.get(reply_key).decode(), store)
+    attempt.set(f"joined/{rank}", "yes")
+    attempt.wait(["absent"], 2 * timeout)  # rank 0 may only just have begun to wait for the others
+    return RollCall(json.loads(attempt.get("absent")), attempt)
+
+
+def _announce_attempt(store: dist.Store, world_size: int, timeout: timedelta) -> RollCall:
+    """A question may be a dead rank's, so each is answered again until its rank has joined."""
+    name = f"ds_train/{uuid.uuid4().hex}"
+    attempt = dist.PrefixStore(name, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    absent = list(range(1, world_size))
+    while absent and time.monotonic() < deadline:
+        for rank in absent:
+            question = f"ds_train/question/{rank}"
+            if store.check([question]):
+                store.set(store.get(question).decode(), name)
+        time.sleep(_POLL_SECONDS)
+        absent = [rank for rank in absent if not attempt.check([f"joined/{rank}"])]
+    attempt.set("absent", json.dumps(absent))
+    return RollCall(absent, attempt)
+
+
+def _comes_true(condition: Callable[[], bool], timeout: timedelta) -> bool:
+    deadline = time.monotonic() + timeout.total_seconds()
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _is_listening(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Builds, checks and restores the optimizer and its learning-rate schedule."""

@@ -1,0 +1,195 @@
+"""An optimizer's parameter groups. They are the caller's own dicts, which schedulers and DeepSpeed write into.
+
+State that an optimizer keeps in its groups, beside their settings, such as a count of steps.
+
+A resume replays the schedule from its start. A caller's optimizer or scheduler may have been through it already.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ds_train.checkpoint.storable import Lost, from_storable, leaves, map_leaves, to_storable
+from ds_train.engine.optim.optimizers import optimizers_within
+from ds_train.utils.patching import Patches
+
+Group = dict[str, Any]
+
+
+# How each stood when its run began.
+_first_states: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def options_of(group: Group) -> Group:
+    """A copy of all but the parameters. Schedulers change a tensor in place, so that is copied too."""
+    options = {}
+    for key, value in group.items():
+        if isinstance(value, torch.Tensor):
+            options[key] = value.detach().clone()
+        elif key != "params":
+            options[key] = value
+    return options
+
+
+@contextmanager
+def groups_returned_afterwards(optimizer: Optimizer) -> Iterator[None]:
+    """Afterwards the dicts are as they came, fit for another run. The optimizer goes on with copies of them."""
+    given = [(group, dict(group), options_of(group)) for group in optimizer.param_groups]
+    try:
+        yield
+    finally:
+        copies = {id(group): options_of(group) | {"params": list(entries["params"])} for group, entries, _ in given}
+        for holder in optimizers_within(optimizer):
+            holder.param_groups[:] = [copies.get(id(group), group) for group in holder.param_groups]
+        for group, entries, values in given:
+            group.clear()
+            group.update(entries)
+            for key, value in values.items():
+                if isinstance(value, torch.Tensor):
+                    group[key].detach().copy_(value)
+
+
+@contextmanager
+def only_trainable_parameters(optimizer: Optimizer) -> Iterator[None]:
+    """Hides what DeepSpeed keeps no master for, and the groups that this leaves empty."""
+    groups = list(optimizer.param_groups)
+    members = [group["params"] for group in groups]
+    for group in groups:
+        group["params"] = [tensor for tensor in group["params"] if tensor.requires_grad and tensor.numel() > 0]
+    try:
+        with empty_groups_hidden(optimizer):
+            yield
+    finally:
+        for group, parameters in zip(groups, members, strict=True):
+            group["params"] = parameters
+
+
+@contextmanager
+def empty_groups_hidden(optimizer: Optimizer) -> Iterator[None]:
+    with _showing(optimizer, [group for group in optimizer.param_groups if group["params"]]):
+        yield
+
+
+def show_all_groups_to(scheduler: Any, optimizer: Optimizer, groups: list[Group], patches: Patches) -> None:
+    """A scheduler knows the groups by their position, also those that are hidden from DeepSpeed."""
+    if scheduler is not None and len(groups) != len(optimizer.param_groups):
+        patches.wrap(scheduler, "step", partial(_call_showing, optimizer, groups))
+
+
+def _call_showing(
+    optimizer: Optimizer, groups: list[Group], method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    with _showing(optimizer, groups):
+        return method(*args, **kwargs)
+
+
+@contextmanager
+def _showing(optimizer: Optimizer, groups: list[Group]) -> Iterator[None]:
+    # In place, because a wrapper shares the list with the optimizer inside it.
+    before = list(optimizer.param_groups)
+    optimizer.param_groups[:] = groups
+    try:
+        yield
+    finally:
+        optimizer.param_groups[:] = before
+
+
+class GroupState:
+    """Finds, saves and restores it. What `step` changes is state; the rest are settings, which a resume takes anew."""
+
+    def __init__(self, optimizer: Optimizer, names: dict[nn.Parameter, str]) -> None:
+        # A group goes by the name of its first parameter.
+        self._groups = {names[group["params"][0]]: group for group in optimizer.param_groups}
+        self._keys: dict[str, set[str]] = {name: set() for name in self._groups}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """To be entered around the optimizer's step."""
+        before = {name: _frozen(self._settings(name)) for name in self._groups}
+        yield
+        for name, old in before.items():
+            for key, value in self._settings(name).items():
+                if key not in old or not _is_same(old[key], value):
+                    self._keys[name].add(key)
+
+    def state_dict(self) -> dict[str, Group]:
+        saved = {}
+        for name, keys in self._keys.items():
+            if keys:
+                saved[name] = {key: value for key, value in options_of(self._groups[name]).items() if key in keys}
+        return to_storable(saved)
+
+    def load_state_dict(self, saved: dict[str, Group], device: torch.device) -> None:
+        for name, values in from_storable(saved).items():
+            if name not in self._groups:
+                continue
+            for key, value in values.items():
+                if not any(isinstance(leaf, Lost) for leaf in leaves(value)):
+                    self._groups[name][key] = map_leaves(value, lambda leaf: _copy(leaf, device))
+                    self._keys[name].add(key)
+
+    def _settings(self, name: str) -> Group:
+        not_settings = {"params", *self._keys[name]}
+        return {key: value for key, value in self._groups[name].items() if key not in not_settings}
+
+
+def _frozen(settings: Group) -> Group:
+    return map_leaves(settings, lambda leaf: _copy(leaf, device=None))
+
+
+def _copy(leaf: Any, device: torch.device | None) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().to(device=device, copy=True)
+    return leaf
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    old_leaves = list(leaves(old))
+    new_leaves = list(leaves(new))
+    if len(old_leaves) != len(new_leaves):
+        return False
+    for one, other in zip(old_leaves, new_leaves, strict=True):
+        if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+            if not torch.equal(one, other.to(one.device)):
+                return False
+        elif one is not other and not (isinstance(one, int | float) and type(one) is type(other) and one == other):
+            return False
+    return True
+
+
+def rewind_optimizer(optimizer: Optimizer, *, is_resuming: bool) -> None:
+    if not (is_resuming and optimizer in _first_states):
+        _first_states[optimizer] = [options_of(group) for group in optimizer.param_groups]
+        return
+    for group, options in zip(optimizer.param_groups, _first_states[optimizer], strict=False):
+        parameters = group["params"]
+        group.clear()
+        group.update(options_of(options), params=parameters)
+
+
+def rewind_scheduler(scheduler: Any, *, is_resuming: bool) -> None:
+    # There may be no scheduler, and one of the caller's own need not have a state that can be copied.
+    with suppress(AttributeError, TypeError, NotImplementedError):
+        if is_resuming and scheduler in _first_states:
+            scheduler.load_state_dict(_copied(_first_states[scheduler]))
+        else:
+            _first_states[scheduler] = _copied(scheduler.state_dict())
+
+
+def _copied(state: Any) -> Any:
+    """Of the containers only: a scheduler replaces its values, and some of them are large objects of the caller's."""
+    if isinstance(state, dict):
+        copied = copy.copy(state)
+        for key, value in state.items():
+            copied[key] = _copied(value)
+        return copied
+    if isinstance(state, list):
+        return [_copied(value) for value in state]
+    return state

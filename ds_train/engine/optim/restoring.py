@@ -1,0 +1,159 @@
+"""Puts an optimizer's state into a live one, at any ZeRO stage and world size."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ds_train.checkpoint.storable import leaves, map_leaves
+from ds_train.engine.internals.partitions import Partition
+from ds_train.engine.optim.optimizers import optimizers_within
+from ds_train.engine.saved_state import OptimizerState, SplitTensor
+
+Shapes = dict[str, torch.Size]  # of the parameters that the optimizer steps, in its order
+
+
+def restore_unsharded(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState) -> None:
+    """At stage 0 each parameter gets back just what it had."""
+    groups = _groups_by_master(optimizer)
+    for partition in partitions:
+        master = partition.master
+        state = {}
+        for key, value in saved.by_name.get(partition.name, {}).items():
+            if isinstance(value, SplitTensor):
+                value = value.read_whole(master.shape)
+            state[key] = _placed(optimizer, groups[master], master, key, value)
+        if state:
+            optimizer.state[master] = state
+    _restore_shared(optimizer, partitions, saved)
+
+
+def restore_sharded(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState, shapes: Shapes) -> None:
+    """Each rank reads only its own partitions."""
+    moment_keys = _moment_keys(saved, shapes)
+    by_master = defaultdict(list)
+    for partition in partitions:
+        if saved.by_name.get(partition.name):  # a plain optimizer has none for a parameter that never had a gradient
+            by_master[partition.master].append(partition)
+
+    for master, members in by_master.items():
+        # A master has one count of steps, and a parameter that sometimes had no gradient has counted fewer.
+        fullest = max((saved.by_name[member.name] for member in members), key=_steps_counted)
+        state = {}
+        for key, value in fullest.items():
+            if key in moment_keys:
+                state[key] = _joined_moment(key, members, saved)
+            else:
+                state[key] = _placed(optimizer, optimizer.defaults, master, key, value)
+        optimizer.state[master] = state
+    _restore_shared(optimizer, partitions, saved)
+
+
+def unshardable_key(saved: OptimizerState, shapes: Shapes) -> str | None:
+    """One whose values are neither one for each element, nor one for each tensor."""
+    moment_keys = _moment_keys(saved, shapes)
+    for name in shapes:
+        for key, value in saved.by_name.get(name, {}).items():
+            if key not in moment_keys and any(_is_array(leaf) for leaf in leaves(value)):
+                return key
+    return None
+
+
+def has_own_format(optimizer: Optimizer) -> bool:
+    """Whether it saves or loads more than torch's base class does."""
+    kind = type(optimizer)
+    return kind.state_dict is not Optimizer.state_dict or kind.load_state_dict is not Optimizer.load_state_dict
+
+
+def state_holder(optimizer: Optimizer) -> Optimizer:
+    """The optimizer whose state `state_dict` gives. A wrapper may hand that call on to the one inside it."""
+    for candidate in optimizers_within(optimizer):
+        if not has_own_format(candidate):
+            return candidate
+    return optimizer
+
+
+def load_own_format(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    with _groups_kept(optimizer):
+        optimizer.load_state_dict(map_leaves(state_dict, partial(_copied_to, None)))
+
+
+@contextmanager
+def _groups_kept(optimizer: Optimizer) -> Iterator[None]:
+    """Loading puts the saved groups in the place of the live ones, and a resume takes its settings anew."""
+    owners = [each for each in optimizers_within(optimizer) if "param_groups" in vars(each)]
+    live_groups = [owner.param_groups for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, groups in zip(owners, live_groups, strict=True):
+            owner.param_groups = groups
+
+
+def _groups_by_master(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
+    return {master: group for group in optimizer.param_groups for master in group["params"]}
+
+
+def _restore_shared(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState) -> None:
+    device = next((partition.master.device for partition in partitions), None)
+    optimizer.state.update(map_leaves(saved.shared, partial(_copied_to, device)))
+
+
+def _moment_keys(saved: OptimizerState, shapes: Shapes) -> set[str]:
+    """Those that have a value for each element."""
+    fitting = set()
+    others = set()
+    for name, shape in shapes.items():
+        for key, value in saved.by_name.get(name, {}).items():
+            if isinstance(value, SplitTensor):
+                fitting.add(key)
+            elif not isinstance(value, torch.Tensor) or value.shape != shape:
+                others.add(key)
+            elif value.dim() > 0:  # for a parameter that is itself a scalar, a count looks the same
+                fitting.add(key)
+    return fitting - others
+
+
+def _joined_moment(key: str, members: list[Partition], saved: OptimizerState) -> torch.Tensor:
+    joined = None
+    for member in members:
+        values = saved.by_name[member.name].get(key)
+        if values is None:
+            continue
+        if isinstance(values, torch.Tensor):
+            values = SplitTensor([values.flatten()])
+        if joined is None:
+            joined = torch.zeros_like(member.master, dtype=values.parts[0].dtype)
+        member.write(joined, values.read(member.start, member.count))
+    assert joined is not None
+    return joined
+
+
+def _steps_counted(state: dict[str, Any]) -> float:
+    return float(state.get("step", 0))
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 1
+
+
+def _placed(optimizer: Optimizer, options: dict[str, Any], master: torch.Tensor, key: str, value: Any) -> Any:
+    """A copy, on the device where torch's own loading would put it."""
+    if key != "step":
+        return map_leaves(value, partial(_copied_to, master.device))
+    if type(optimizer).__module__.startswith("torch."):
+        value = torch.as_tensor(value, dtype=torch.float32)  # DeepSpeed's Adam, and old torch, count in an int
+    if options.get("fused") or options.get("capturable"):
+        return _copied_to(master.device, value)
+    return _copied_to(torch.device("cpu"), value)
+
+
+def _copied_to(device: torch.device | None, value: Any) -> Any:
+    """A saved tensor is mapped from a file, which will be pruned."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device=device, copy=True)
+    return value

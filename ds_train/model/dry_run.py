@@ -1,0 +1,101 @@
+"""One forward and backward without an engine, which leaves no trace in the model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ds_train.model.passes import applied
+from ds_train.model.precision import Precision, emulate_if_needed, precision_passes
+from ds_train.model.snapshot import on_device_and_back
+from ds_train.task import ModelOutput, map_tensors
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How the engine will hold the model."""
+
+    precision: Precision
+    device: torch.device
+    state_bytes: float  # all that will be on the device beside activations; the trial reserves what it lacks of this
+    keeps_gradients: bool
+    shards_weights: bool  # then the large ones are stand-ins, since the real ones may not fit or be on this rank
+
+
+def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Conditions) -> list[str]:
+    """Returns the parameters' names, in the order that their gradients arrived."""
+    precision = conditions.precision
+    device = conditions.device
+    own_values = [parameter.data for parameter in model.parameters()]
+    with (
+        on_device_and_back(model, precision, device, stand_ins=conditions.shards_weights),
+        applied(model, precision_passes(precision, device), device),
+        emulate_if_needed(precision.dtype, device),
+        _noting_gradients(model, keep=conditions.keeps_gradients) as arrivals,
+    ):
+        reserved = reserve(conditions.state_bytes, device, held=[*own_values, *model.parameters()])
+        model.train()
+        output = ModelOutput.parse(model(**_copied_to(inputs, device)))
+        output.loss.backward()
+        del reserved
+    return _with_absent_ones(model, arrivals)
+
+
+def reserve(total_bytes: float, device: torch.device, held: Iterable[torch.Tensor]) -> torch.Tensor:
+    """As much memory as the tensors that are held on the device lack of the total."""
+    if device.type == "cpu":
+        return torch.empty(0)  # the host grants memory that is never touched, so reserving it would show nothing
+    storages = [tensor.untyped_storage() for tensor in held if tensor.device == device]
+    held_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return torch.empty(max(0, int(total_bytes) - held_bytes), dtype=torch.uint8, device=device)
+
+
+def activations_limited(model: nn.Module, limit: float) -> AbstractContextManager:
+    """Within the block, a forward that keeps more bytes for its backward raises MemoryError."""
+    seen = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    total = 0
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal total
+        if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in seen:
+            seen.add(tensor.untyped_storage().data_ptr())
+            total += tensor.untyped_storage().nbytes()
+        if total > limit:
+            raise MemoryError
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
+
+
+@contextmanager
+def _noting_gradients(model: nn.Module, *, keep: bool) -> Iterator[list[str]]:
+    arrivals: list[str] = []
+
+    def note(name: str, parameter: nn.Parameter) -> None:
+        arrivals.append(name)
+        if not keep:
+            parameter.grad = None
+
+    with ExitStack() as hooks:
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(note, name)))
+        yield arrivals
+
+
+def _with_absent_ones(model: nn.Module, arrivals: list[str]) -> list[str]:
+    """A layer that was skipped, as by stochastic depth, goes after the one that the model lists behind it."""
+    positions = {name: position for position, name in enumerate(arrivals)}
+    names = [name for name, _ in model.named_parameters()][::-1]
+    position = len(arrivals)
+    for name in names:
+        position = positions.setdefault(name, position)
+    return sorted(names, key=positions.__getitem__)
+
+
+def _copied_to(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    return map_tensors(tensors, lambda tensor: tensor.to(device, copy=True))

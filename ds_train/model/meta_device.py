@@ -1,0 +1,164 @@
+"""Models whose large parameters have a shape and no values, and so take no memory."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from ds_train import distributed
+from ds_train.task import map_tensors, tensors_in
+from ds_train.utils.errors import RunError, one_line
+from ds_train.utils.log import FILE_ONLY, log
+
+T = TypeVar("T")
+
+_SMALLEST_LARGE_PARAMETER = 1024
+_OF_EVERY_MODULE = set(vars(nn.Module()))
+
+
+def is_large(parameter: torch.Tensor) -> bool:
+    return parameter.is_floating_point() and parameter.dim() > 1 and parameter.numel() >= _SMALLEST_LARGE_PARAMETER
+
+
+def hollow_tensor(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """One zero, seen everywhere. Unlike a meta tensor, it can give way to real values within the same parameter."""
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def is_hollow(model: nn.Module) -> bool:
+    return any(map(_is_hollow_tensor, model.parameters()))
+
+
+def _is_hollow_tensor(tensor: torch.Tensor) -> bool:
+    return is_large(tensor) and not any(tensor.stride())
+
+
+def in_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    if _is_hollow_tensor(tensor):
+        return hollow_tensor(tensor.shape, torch.float32)
+    return tensor.float()
+
+
+def hollow_out(model: nn.Module) -> None:
+    """Let go of the large parameters' values, and move the rest to the host."""
+    for parameter in filter(is_large, model.parameters()):
+        parameter.data = hollow_tensor(parameter.shape, parameter.dtype)
+    model.cpu()
+    for module_name, name, value in _loose_tensors(model):  # such as a table of positions, which follows its inputs
+        if not all(tensor.is_cpu or tensor.is_meta for tensor in tensors_in(value)):
+            setattr(model.get_submodule(module_name), name, map_tensors(value, torch.Tensor.cpu))
+
+
+def build_hollow(build: Callable[[], T], module_of: Callable[[T], nn.Module]) -> T:
+    """Run `build` with its large parameters on the meta device. Code that needs their values is run again with them."""
+    try:
+        with _large_parameters_on_meta():
+            built = build()
+        for parameter in module_of(built).parameters():
+            if parameter.is_meta:
+                zeros = hollow_tensor(parameter.shape, parameter.dtype)
+                # A small one that was made from a large one, as LoRA's are, is not to count as hollow.
+                _put_in_place(parameter, zeros if is_large(parameter) else zeros.clone())
+    except Exception as error:  # a mistake in the recipe comes up again below
+        log.info(f"the model cannot be built without its weights ({one_line(error)})", extra=FILE_ONLY)
+        built = build()
+    hollow_out(module_of(built))
+    return built
+
+
+def load_weights_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Those that it has names for. A hollow model takes all but its parameters, which are to come from rank 0."""
+    if is_hollow(model):
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        weights = {name: value for name, value in weights.items() if name not in parameters}
+    model.load_state_dict(weights, strict=False)
+
+
+def fill(model: nn.Module, weights: Iterable[tuple[str, Any]], device: torch.device) -> set[str]:
+    """Copy the weights straight to the device, one at a time, into a model that may be hollow. Returns their names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    others = {}
+    names = set()
+    for name, value in weights:
+        names.add(name)
+        if name in parameters and parameters[name].shape == value.shape:
+            parameters[name].data = value.detach().to(device, parameters[name].dtype, copy=True)
+        else:
+            others[name] = value
+    model.load_state_dict(others, strict=False)
+    return names
+
+
+def copy_loose_tensors(source: nn.Module, target: nn.Module) -> None:
+    """Those of a hollow model may be drawn at another point of the random sequence, or be made from meta tensors."""
+    modules = dict(target.named_modules())
+    for module_name, name, value in _loose_tensors(source):
+        setattr(modules[module_name], name, map_tensors(value, torch.Tensor.clone))
+
+
+def take_loose_tensors_from_rank_0(model: nn.Module) -> None:
+    """Collective. As `copy_loose_tensors`, from rank 0's model, one tensor at a time."""
+    layout = [(name, parameter.shape, parameter.dtype) for name, parameter in model.named_parameters()]
+    if not all(distributed.gather(layout == distributed.from_master(layout))):
+        raise RunError("the ranks have built different models. Give every node the same files, or use ZeRO stage 2.")
+
+    loose = list(_loose_tensors(model))
+    for number in range(distributed.from_master(len(loose))):
+        module_name, name, tensor = distributed.from_master(
+            loose[number] if distributed.is_master() else ("", "", None)
+        )
+        if not distributed.is_master():
+            setattr(model.get_submodule(module_name), name, tensor)
+
+
+def _loose_tensors(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """Buffers, and attributes that are tensors or tables of them or of numbers: each after its two names."""
+    for module_name, module in model.named_modules():
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, value in (*buffers, *vars(module).items()):
+            is_table = name not in _OF_EVERY_MODULE and _is_table(value) and (type(value) is list or tensors_in(value))
+            if type(value) is torch.Tensor or is_table:
+                yield module_name, name, map_tensors(value, torch.Tensor.detach)
+
+
+def _is_table(value: Any) -> bool:
+    if type(value) not in (list, tuple, dict) or not value:
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return all(type(item) in (torch.Tensor, int, float, bool) or _is_table(item) for item in items)
+
+
+@contextmanager
+def _large_parameters_on_meta() -> Iterator[None]:
+    with register_module_parameter_registration_hook(_move_to_meta), _MetaStaysMeta(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*to a meta parameter")  # where a component loads weights as it is built
+        yield
+
+
+def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    # A recurrent layer holds weak references to its parameters, which forbid an exchange.
+    if type(parameter) is nn.Parameter and is_large(parameter) and not isinstance(module, nn.RNNBase):
+        _put_in_place(parameter, parameter.detach().to("meta"))
+
+
+def _put_in_place(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """The parameter stays the same object, so that its ties hold."""
+    replacement = nn.Parameter(values, parameter.requires_grad)
+    vars(replacement).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, replacement)
+
+
+class _MetaStaysMeta(TorchFunctionMode):
+    """Builders end by moving the model to a device, which a meta tensor refuses."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.Tensor.to and args[0].is_meta:
+            moved = function(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
+            return args[0].to(moved.dtype)
+        return function(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""The README.md of an export: what the model is, how it scored, and how to load it. It names no path."""
+
+import textwrap
+from pathlib import Path
+
+from ds_train.checkpoint.folder import BLEND
+from ds_train.checkpoint.ledger import Ledger, Provenance, Scores
+from ds_train.monitoring import summary
+from ds_train.utils import terminal
+from ds_train.utils.text import printable
+
+_ABOUT_SCORES = "On the validation data, by which the run ranks its checkpoints. New data may score worse."
+
+
+def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
+    """Names come from users, so they stand in indented blocks, where Markdown reads no markup."""
+    facts = [*_provenance(ledger.provenance), f"weights:        {Path(checkpoint).name}"]
+    if checkpoint == BLEND and ledger.blend:
+        facts.append(f"tuned share:    {ledger.blend.share:.0%}, and the rest is of the base model")
+    sections = ["# A model trained with ds-train", _block(facts)]
+
+    rows = {"start": summary.start_scores(ledger), "this model": summary.scores_of(ledger, checkpoint)}
+    if rows["this model"]:
+        rows = _without_paths(rows)
+        cells = [list(map(_one_line, row)) for row in summary.table(rows, ledger.ranked_by)]
+        table = terminal.table(cells).splitlines()
+        sections += ["## Scores", _ABOUT_SCORES, _block(table)]
+
+    sections += ["## Loading it", "In this folder:", f"```python\n{how_to_load}\n```"]
+    return "\n\n".join(sections) + "\n"
+
+
+def _without_paths(rows: dict[str, Scores]) -> dict[str, Scores]:
+    """Validation sets whose files have the same stem are named by their paths. Here they are numbered instead."""
+    names = dict.fromkeys(name for scores in rows.values() for name in scores)
+    public = {name: f"{Path(name).stem} {number}" if "/" in name else name for number, name in enumerate(names, 1)}
+    return {label: {public[name]: stats for name, stats in scores.items()} for label, scores in rows.items()}
+
+
+def _provenance(provenance: Provenance | None) -> list[str]:
+    if provenance is None:
+        return ["base model and training data: not recorded"]
+    hours = f"{provenance.hours:,.2f}" if provenance.hours >= 0.01 else "under 0.01"
+    return [
+        f"base model:     {provenance.base or 'none; it was trained from random weights'}",
+        f"training data:  {hours} hours, in {provenance.utterances:,} utterances",
+    ]
+
+
+def _block(lines: list[str]) -> str:
+    return textwrap.indent("\n".join(map(_one_line, lines)), "    ")
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.splitlines()))

@@ -1,0 +1,98 @@
+"""What an output folder says about its run."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ds_train.checkpoint.folder import METRICS, RunFolder
+from ds_train.checkpoint.ledger import Ledger
+from ds_train.data import bad_data
+from ds_train.monitoring import liveness
+from ds_train.monitoring.report.examples import Examples, read_examples
+from ds_train.utils.log import warn_once
+from ds_train.utils.redaction import masked, redacted
+from ds_train.utils.text import read_json_objects
+
+INTERVAL_MEAN = "{}_avg_interval"  # in metrics.jsonl: a stat's mean over the steps since the last record
+
+_MAX_EXAMPLES = 20
+_MAX_SETTING_LENGTH = 200  # a setting can be a whole token list
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """All that the report shows about one run, read from its output folder."""
+
+    label: str
+    ledger: Ledger
+    metrics: list[dict[str, Any]]  # the records of metrics.jsonl
+    settings: dict[str, str]  # by dotted name
+    left_out: Counter[str]  # by kind of reason
+    left_out_examples: list[dict[str, Any]]
+    examples: Examples
+    is_unfinished: bool
+
+    @classmethod
+    def read(cls, folder: Path, label: str) -> "RunRecord":
+        run = RunFolder.existing(folder)
+
+        # Each run names its own copies of the assets, which is no difference in settings.
+        own_folder = f"{folder.resolve()}/"
+        settings = {name: value.replace(own_folder, "") for name, value in _flattened(redacted(run.recipe()))}
+
+        left_out: Counter[str] = Counter()
+        examples: list[dict[str, Any]] = []
+        for row in _json_lines(folder / bad_data.FILE_NAME):
+            left_out[_kind_of_reason(str(row.get("reason")))] += 1
+            if len(examples) < _MAX_EXAMPLES:
+                examples.append(masked(row))  # an earlier release may have written secrets
+
+        metrics = [masked(row) if "set" in row else row for row in _json_lines(folder / METRICS)]
+        last_step = max((row.get("step", 0) for row in metrics), default=0)
+        if any(entry.step > last_step and entry.scores for entry in run.ledger.checkpoints):
+            warn_once(f"{folder / METRICS} is missing or cut short, so the curves end early")
+
+        is_unfinished = liveness.last_known(run).state != "finished"
+        return cls(label, run.ledger, metrics, settings, left_out, examples, read_examples(folder), is_unfinished)
+
+    def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
+        """The steps and the values of one stat. `kind` is "train", or "val" with the name of a validation set."""
+        points = []
+        for row in self.metrics:
+            is_wanted = row.get("kind") == kind and row.get("set") == set_name
+            value = row.get(INTERVAL_MEAN.format(stat), row.get(stat))  # earlier releases recorded only the one step's
+            if is_wanted and value is not None:
+                points.append((row["step"], value))
+        return points
+
+    @property
+    def last_step(self) -> int:
+        return max((row.get("step", 0) for row in self.metrics), default=0)
+
+    @property
+    def validation_sets(self) -> list[str]:
+        """Their names, in the order first validated."""
+        names = [row["set"] for row in self.metrics if "set" in row]
+        return list(dict.fromkeys(names))
+
+
+def _kind_of_reason(reason: str) -> str:
+    """A reason without its details, which follow a colon or a bracket: "audio is too short (0.050 s, ...): a.wav"."""
+    before_colon = reason.split(":")[0]
+    return redacted(before_colon.split(" (")[0])
+
+
+def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    if path.is_file():
+        yield from read_json_objects(path)
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each setting of a nested recipe: its dotted name, and its value as text."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", str(value)[:_MAX_SETTING_LENGTH]

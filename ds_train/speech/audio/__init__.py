@@ -1,0 +1,1 @@
+"""Finds and decodes audio, and computes its features."""

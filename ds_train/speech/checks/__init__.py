@@ -1,0 +1,1 @@
+"""Finds faults in a corpus, at start-up and for `ds-train check`."""

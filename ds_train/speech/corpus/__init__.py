@@ -1,0 +1,1 @@
+"""Reads a corpus of any format into an index of utterances."""

@@ -1,0 +1,191 @@
+"""Compares the channels that a manifest names with the audio behind it."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from ds_train.speech.audio.clips import BadUtterance, Clip, is_url
+from ds_train.speech.audio.reading import describe
+from ds_train.speech.corpus.base_folder import Folders
+from ds_train.speech.corpus.notes import Notes, field_of
+from ds_train.speech.corpus.rows.channels import columns_that_label_a_channel, may_count_channels
+from ds_train.speech.corpus.rows.utterances import mistake
+from ds_train.speech.corpus.source import Manifest, ReadOptions, Utterance
+
+_FILES_OPENED = 200  # for each channel that is named
+_URLS_OPENED = 10
+
+
+class ChannelSurvey:
+    """Opens files until it has found one with several channels for each channel that the manifest names."""
+
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        self._opened: dict[int, set[tuple[str, int]]] = defaultdict(set)
+        self._found: dict[int, tuple[int, int]] = {}  # for a named channel: a line, and the channels of its file
+
+    @property
+    def channels_matter(self) -> bool:
+        """Whether any file has several. A corpus of mono files may still say which side of a call each was."""
+        return bool(self._found)
+
+    @property
+    def names_no_channel(self) -> bool:
+        """Whether a number is too high for its file however channels are counted, as a broadcaster's id is."""
+        return any(channel > channels for channel, (_, channels) in self._found.items())
+
+    def add(self, line: int, clip: Clip) -> None:
+        if clip.channel is None or clip.channel in self._found:
+            return
+        opened = self._opened[clip.channel]
+        file = (clip.path, clip.offset)
+        if file in opened or len(opened) >= (_URLS_OPENED if is_url(clip.path) else _FILES_OPENED):
+            return
+        opened.add(file)
+        channels = _count_channels(clip, self._folders)
+        if channels > 1:
+            self._found[clip.channel] = (line, channels)
+
+    def require_counted_from_zero(self, listing: Path) -> None:
+        """Refuse channels 1 and 2 of a stereo file, since the texts of the first would get the second's audio."""
+        lacking = {channel: found for channel, found in self._found.items() if channel >= found[1]}
+        for channel, (line, channels) in lacking.items():
+            if 0 not in self._opened or len(lacking) > 1:  # one may be a slip, and several are broadcasters' numbers
+                raise mistake(
+                    listing,
+                    line,
+                    f"the channel is {channel}, and the audio has the channels 0 to {channels - 1}.\n"
+                    "  Count channels from 0, or write A and B. To mix them, set dataset_conf.columns.channel=null.",
+                )
+
+
+def is_channel_in_doubt(notes: Notes, utterances: Sequence[Utterance], options: ReadOptions) -> bool:
+    """Tell from a manifest's first rows whether it takes `with_channel_settled` to find its channel column."""
+    if "channel" in options.columns:
+        return False
+    if any(utterance.clip.channel == 0 for utterance in utterances):
+        return not _are_channels_clear(notes)
+    return any(role == "channel" or may_count_channels(name) for name, role in notes.columns.items())
+
+
+def with_channel_settled(
+    manifest: Manifest, notes: Notes, rows: Iterable[tuple[int, Utterance]], folders: Folders
+) -> Manifest:
+    """Choose the channel column by all its values, and return a manifest that is read accordingly.
+
+    `channel_num` is no count if it holds a 0, and `channel_id` is no channel if it holds a 12 for a stereo file.
+    """
+
+    def with_channel(column: str | None) -> Manifest:
+        options = manifest.source.options
+        options = replace(options, columns={**options.columns, "channel": column})
+        return replace(manifest, source=manifest.source.with_options(options))
+
+    doubtful = list(filter(may_count_channels, notes.columns))
+    survey = ChannelSurvey(folders)
+    has_zero = False
+    for line, utterance in rows:
+        if utterance.clip.channel == 0:
+            has_zero = True
+            if _are_channels_clear(notes):
+                return manifest
+        if has_zero:
+            continue
+        survey.add(line, utterance.clip)
+        for name in doubtful:
+            if field_of(utterance.fields, name) in ("0", "0.0"):
+                return with_channel(name)
+    has_other_values = any(values.others for values in notes.channel_values.values() if values.channels)
+    return with_channel(None) if survey.names_no_channel and not (has_zero or has_other_values) else manifest
+
+
+def _are_channels_clear(notes: Notes) -> bool:
+    return all(values.are_clear for name, values in notes.channel_values.items() if notes.verdicts[name])
+
+
+def refuse_unclear_channels(listing: Path, notes: Notes, survey: ChannelSurvey) -> None:
+    """Refuse a column whose values, taken together, are neither clearly channels nor clearly something else."""
+    advice = "To mix all channels, set dataset_conf.columns.channel=null."
+    for name, values in notes.channel_values.items():
+        is_used = notes.verdicts[name]
+        if not values.channels or (values.are_names and not is_used):
+            continue
+        channel, channel_line = next(iter(values.channels.items()))
+        for other, line in values.others.items():
+            raise mistake(
+                listing,
+                line,
+                f"the column {name} holds channels in some rows only: {channel!r} is one, and {other!r} is not.\n"
+                f"  Write 0 and 1, or A and B, in all rows. {advice}",
+            )
+        if values.is_one_code and survey.channels_matter:
+            raise mistake(
+                listing,
+                channel_line,
+                f"{name} is {channel!r} in every row, which may be an audio channel, or a place or a language.\n"
+                f"  To read only that channel, set dataset_conf.columns.channel={name}. {advice}",
+            )
+
+
+class UnreadChannels:
+    """Finds a file whose rows name different channels in words that choose none, such as "agent" and "customer"."""
+
+    def __init__(self, folders: Folders, notes: Notes, options: ReadOptions) -> None:
+        self._folders = folders
+        self._notes = notes
+        self._is_wanted = not options.ignores("channel")
+        self._names: list[str] = []
+        self._columns_seen = 0
+        self._cells = array("q")  # for each such row: the hash of its file, the hash of its labels, and its number
+
+    def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
+        if self._is_wanted and self._columns_seen != len(self._notes.columns):
+            self._columns_seen = len(self._notes.columns)
+            self._names = columns_that_label_a_channel(list(self._notes.columns))
+        if not self._names:
+            return
+        for row, utterance in enumerate(utterances, first_row):
+            clip = utterance.clip
+            if clip.channel is None and any(labels := self._labels(utterance)):
+                self._cells.extend((hash((clip.path, clip.offset)), hash(labels), row))
+
+    def refuse_mixing(self, listing: Path, read_row: Callable[[int], tuple[int, Utterance]]) -> None:
+        """Refuse such a file if it has several channels. `read_row` returns a row's line and utterance."""
+        cells = np.array(self._cells, np.int64).reshape(-1, 3)
+        files, labels, rows = cells[np.argsort(cells[:, 0], kind="stable")].T
+        opened = set()
+        for position in np.flatnonzero((files[1:] == files[:-1]) & (labels[1:] != labels[:-1])):
+            if files[position] in opened:
+                continue
+            (first_line, first), (line, second) = (read_row(int(row)) for row in rows[position : position + 2])
+            if first.text == second.text:
+                continue
+            if _count_channels(first.clip, self._folders) > 1:
+                values = zip(self._names, self._labels(first), self._labels(second), strict=True)
+                name, one, other = next(each for each in values if each[1] != each[2])
+                raise mistake(
+                    listing,
+                    line,
+                    f"{name} is {other!r} here and {one!r} on line {first_line}, but that does not tell which channel "
+                    f"of {first.clip.name} each is.\n"
+                    "  Write 0 and 1, or A and B, in a column named channel. "
+                    "To mix the channels, set dataset_conf.columns.channel=null.",
+                )
+            opened.add(files[position])
+            if len(opened) >= (_URLS_OPENED if is_url(first.clip.path) else _FILES_OPENED):
+                return
+
+    def _labels(self, utterance: Utterance) -> tuple[str | None, ...]:
+        return tuple(field_of(utterance.fields, name) for name in self._names)
+
+
+def _count_channels(clip: Clip, folders: Folders) -> int:
+    try:
+        return describe(structs.replace(clip, path=folders.locate(clip.path))).channels
+    except BadUtterance:  # it is listed as unreadable when it is loaded
+        return 0

@@ -1,0 +1,91 @@
+"""The corpus formats. Each is a module here with one `Source`, listed in `SOURCES`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from ds_train.speech.audio.clips import exists
+from ds_train.speech.corpus import shards
+from ds_train.speech.corpus.base_folder import Folders, sample_of_relative
+from ds_train.speech.corpus.formats.chats import ChatSource
+from ds_train.speech.corpus.formats.json_lines import JsonSource, JsonTableSource, NemoSource
+from ds_train.speech.corpus.formats.kaldi import KaldiSource
+from ds_train.speech.corpus.formats.lhotse import LhotseSource
+from ds_train.speech.corpus.formats.other_files import refuse_by_kind
+from ds_train.speech.corpus.formats.parquet import ParquetSource
+from ds_train.speech.corpus.formats.recordings import RecordingsSource
+from ds_train.speech.corpus.formats.tables import TableSource
+from ds_train.speech.corpus.formats.tars import TarSource
+from ds_train.speech.corpus.source import USUAL_OPTIONS, Manifest, ReadOptions, Source
+from ds_train.utils.errors import UserError
+from ds_train.utils.text import read_lines, refuse_stream
+
+# The first source that recognises a path reads it, so a narrower format goes before a wider one.
+SOURCES: tuple[Source, ...] = (
+    KaldiSource(),
+    RecordingsSource(),
+    TarSource(),
+    ParquetSource(),
+    ChatSource(),
+    LhotseSource(),
+    NemoSource(),
+    JsonTableSource(),
+    JsonSource(),
+    TableSource(),
+)
+
+_LINES_THAT_CHOOSE_THE_FOLDER = 256
+
+
+def find_manifests(path: Path, options: ReadOptions = USUAL_OPTIONS) -> list[Manifest]:
+    """The manifests that a path in a recipe stands for: itself, or those that it matches, holds or lists."""
+    sources = [source.with_options(options) for source in SOURCES]
+    manifests = []
+    for each in find_paths(path):
+        manifests += _manifests_at(each, sources) or _listed_in(each, sources)
+    return manifests
+
+
+def find_paths(path: Path) -> list[Path]:
+    """The path, or what it matches as a glob, whatever the format."""
+    path = path.expanduser()
+    if exists(str(path)):
+        refuse_stream(path)
+        return [path]
+    if shards.is_glob(path):
+        return shards.matching(path)
+    raise UserError(f"manifest not found: {path}")
+
+
+def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    """None for a file in no format."""
+    refuse_stream(path)
+    refuse_by_kind(path, needs_text=sources[0].options.needs_text)
+    for source in sources:
+        if source.recognises(path):
+            return [Manifest(path, source)]
+    if path.is_dir():
+        found = [manifest for shard in shards.in_folder(path) for manifest in _required_at(shard, sources)]
+        return [replace(manifest, merged_from=path) for manifest in found] if len(found) > 1 else found
+    return []
+
+
+def _required_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    """Lists do not nest, so the reader of FunASR's format says what is wrong with a file in no format."""
+    return _manifests_at(path, sources) or [Manifest(path, JsonSource())]
+
+
+def _listed_in(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    folders = Folders(path, [Path(), path.parent])
+    folders.choose(sample_of_relative(line for _, line in islice(read_lines(path), _LINES_THAT_CHOOSE_THE_FOLDER)))
+    manifests = []
+    for number, line in read_lines(path):
+        listed = folders.locate(line)
+        if not exists(listed):
+            raise UserError(
+                f"{path}, line {number}: manifest not found: {line[:200]}\n"
+                "  A file that holds neither JSON nor a table with a known header is read as a list of manifests."
+            )
+        manifests += _required_at(Path(listed), sources)
+    return manifests

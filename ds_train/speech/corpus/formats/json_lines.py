@@ -1,0 +1,200 @@
+"""Reads the rows of any JSON format: an object on each line, or one array of them.
+
+FunASR's manifest: JSON objects with `source` and `target`.
+
+JSON objects under other names than FunASR's: WeNet's data.list, and a Hugging Face audio folder's metadata.jsonl.
+
+NeMo's manifest: JSON objects with `audio_filepath`, `text`, `duration`, and perhaps `offset`.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ds_train.speech.audio.reading import count_frames
+from ds_train.speech.corpus.notes import plain_name
+from ds_train.speech.corpus.rows.clip_columns import CLIP_ROLES, ClipColumns, with_nested_columns
+from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
+from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, mistake, number_in
+from ds_train.speech.corpus.source import Source, Utterance
+from ds_train.utils import unpacking
+from ds_train.utils.errors import UserError
+from ds_train.utils.text import MAX_LINE_CHARACTERS, head, read_lines, read_text
+
+_SPACE = re.compile(r"\s*")
+_USUAL_ROW_CHARACTERS = 8192
+
+
+def is_json(path: Path) -> bool:
+    """By its suffix, or else by its first character."""
+    if path.is_dir():
+        return False
+    return unpacking.plain_suffix(path) in (".jsonl", ".json") or head(path).startswith(("{", "["))
+
+
+def first_row(path: Path) -> dict[str, Any]:
+    """To tell the JSON formats apart. Empty if there is none; reading the file then says why."""
+    if not is_json(path):
+        return {}
+    for characters in (_USUAL_ROW_CHARACTERS, MAX_LINE_CHARACTERS):
+        try:
+            row, _ = json.JSONDecoder().raw_decode(head(path, characters).removeprefix("[").lstrip())
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(row, dict):
+            return row
+    return {}
+
+
+def read_rows(path: Path, fraction: type[str] | type[float] = str) -> Iterator[tuple[int, Any]]:
+    """With their lines. Fractions stay as they were written, so that a transcript of 1.50 is not read as 1.5."""
+    decoder = json.JSONDecoder(parse_float=fraction)
+    if head(path).startswith("["):
+        return _read_array(path, decoder)
+    return _read_lines(path, decoder, msgspec.json.Decoder(float_hook=fraction))
+
+
+def _read_lines(path: Path, decoder: json.JSONDecoder, quick: msgspec.json.Decoder) -> Iterator[tuple[int, Any]]:
+    for number, line in read_lines(path):
+        try:
+            row = quick.decode(line)
+        except (msgspec.DecodeError, RecursionError):
+            # Python's own writer gives NaN and half surrogate pairs, which only its own reader takes.
+            row = _decode_line(decoder, line, f"{path}, line {number}")
+        yield number, row
+
+
+def _decode_line(decoder: json.JSONDecoder, line: str, where: str) -> Any:
+    try:
+        return decoder.decode(line)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{where}: not valid JSON at column {error.colno}: {error.msg}\n  Each line must hold one whole object."
+        ) from None
+    except ValueError:
+        raise UserError(f"{where}: a number is too long") from None
+    except RecursionError:
+        raise UserError(f"{where}: nested too deeply") from None
+
+
+def _read_array(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+    try:
+        yield from _elements(read_text(path), decoder)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except ValueError:
+        raise UserError(f"{path}: a number is too long") from None
+    except RecursionError:
+        raise UserError(f"{path}: nested too deeply") from None
+
+
+def _elements(array: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+    """One at a time, since the parser gives no positions, and all together would fill memory."""
+    line = 1
+    counted_to = 0
+    position = _skip_space(array, array.index("[") + 1)
+    while not array.startswith("]", position):
+        line += array.count("\n", counted_to, position)
+        counted_to = position
+        element, position = decoder.raw_decode(array, position)
+        yield line, element
+        position = _skip_space(array, position)
+        if array.startswith(",", position):
+            position = _skip_space(array, position + 1)
+        elif not array.startswith("]", position):
+            raise json.JSONDecodeError("Expecting ',' delimiter", array, position)
+    if position + 1 < len(array):
+        raise json.JSONDecodeError("Extra data", array, position + 1)
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    assert match is not None  # the pattern matches the empty string
+    return match.end()
+
+
+class JsonSource(Source):
+    """Takes any JSON file that no narrower format has claimed, and says what is wrong with it."""
+
+    def recognises(self, path: Path) -> bool:
+        return is_json(path)
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        needs_text = self.options.needs_text
+        ignored = ["key"] if self.options.ignores("key") else []
+        if self.options.ignores("language"):
+            ignored += ["text_language", "language", "lang", "locale"]
+        find_columns = lru_cache(self._find_columns)  # rows need not have the same keys
+        for number, row in read_rows(path):
+            if not isinstance(row, dict):
+                raise mistake(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
+            row = with_nested_columns(row)
+            if ignored:
+                row = {f"other_{key}" if key in ignored else key: value for key, value in row.items()}
+            if not needs_text:
+                row["target"] = ""
+            yield number, find_columns(tuple(row)).utterance(row, path, number)
+
+    def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
+        self.notes.add_columns(keys)
+        self.notes.columns |= {key: key for key in keys if key in KEYS_WITH_A_MEANING}
+        others = {key: key for key in keys if key not in KEYS_WITH_A_MEANING}
+        return ClipColumns(others, self.options, self.notes, is_funasrs=True)
+
+
+class JsonTableSource(Source):
+    """Its keys are found as a table's columns are."""
+
+    def recognises(self, path: Path) -> bool:
+        row = first_row(path)
+        named = with_audio_column(self.options, row).columns
+        names = {plain_name(name) for role, name in named.items() if name and role not in CLIP_ROLES}
+        is_renamed = not names.isdisjoint(map(plain_name, row))
+        return bool(row) and (is_renamed or not {"source", "target"} <= row.keys())
+
+    def usual_folders(self, path: Path) -> list[Path]:
+        if self.defines_folder(path):
+            return [path.parent]
+        return super().usual_folders(path)
+
+    def defines_folder(self, path: Path) -> bool:
+        return "file_name" in first_row(path)
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        options = with_audio_column(self.options, first_row(path))
+        find_columns = lru_cache(lambda keys: Columns(keys, options, self.notes))  # rows need not have the same keys
+        audio_names = audio_column_names(options)
+        for number, values in read_rows(path):
+            if not isinstance(values, dict):
+                raise mistake(path, number, "expected an object")
+            values = with_nested_columns(values, audio_names)
+            try:
+                columns = find_columns(tuple(values))
+                row = self._complete(columns.row(list(values.values())))
+            except ValueError as error:
+                raise mistake(path, number, error) from None
+            yield number, columns.utterance(row, path, number)
+
+    def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Hugging Face writes the audio as an object with a path."""
+        source = row.get("source")
+        if isinstance(source, dict) and "path" in source:
+            return row | {"source": source["path"]}
+        return row
+
+
+class NemoSource(JsonTableSource):
+    """Here `duration` is known to be in seconds, so it spares measuring the audio."""
+
+    def recognises(self, path: Path) -> bool:
+        return "audio_filepath" in first_row(path) and super().recognises(path)
+
+    def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
+        if "duration" in row and not self.notes.columns.get("duration"):
+            self.notes.columns["duration"] = "source_len"
+        return {"source_len": count_frames(number_in(row, "duration") or 0)} | row

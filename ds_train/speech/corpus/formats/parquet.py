@@ -1,0 +1,188 @@
+"""Hugging Face's parquet files, whose audio is `bytes` and a `path`, or an `array` and a `sampling_rate`.
+
+Copies of parquet files' audio in the user's cache folder, from which one clip can be read alone.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from msgspec import structs
+
+from ds_train.speech.audio.clips import Clip
+from ds_train.speech.corpus.formats.parquet_file import ParquetTable
+from ds_train.speech.corpus.notes import Notes, plain_name
+from ds_train.speech.corpus.rows.clip_columns import DEEPEST, keys_of_a_clip, prefix_of
+from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
+from ds_train.speech.corpus.rows.utterances import mistake
+from ds_train.speech.corpus.source import Source, Utterance
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
+from ds_train.utils.text import MAX_LINE_CHARACTERS, head
+from ds_train.utils.user_cache import cache_folder, remove_unused
+
+_SIZE_BYTES = 8
+_SPARE_BYTES = 2**26
+_HOW_TO_MOVE = "Set DS_TRAIN_CACHE to a folder on a larger disk."
+
+
+class ParquetSource(Source):
+    """A row cannot be read without its row group, so clips point into a copy of the audio, which `prepare` makes."""
+
+    version = 2
+
+    def recognises(self, path: Path) -> bool:
+        return path.is_file() and (path.suffix.lower() == ".parquet" or head(path).startswith("PAR1\x15"))
+
+    def usual_folders(self, path: Path) -> list[Path]:
+        return [path.parent]
+
+    def defines_folder(self, path: Path) -> bool:
+        return True
+
+    def prepare(self, paths: list[Path]) -> None:
+        copies = []
+        for path in paths:
+            with ParquetTable(path) as table:
+                _, audio = self._find_columns(table, Notes())
+                if table.holds_audio(audio):
+                    copies.append(AudioCopy(path, audio, table.unpacked_bytes(audio)))
+        make_missing(copies)
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        with ParquetTable(path) as table:
+            columns, audio = self._find_columns(table, self.notes)
+            copied: Iterator[Any] = repeat(None)
+            if table.holds_audio(audio):
+                copied = AudioCopy(path, audio, table.unpacked_bytes(audio)).clips()
+
+            rows = table.rows_without_audio(list(self._nested_columns(table).values()))
+            for number, (cells, clip) in enumerate(zip(rows, copied, strict=False), start=1):
+                row = columns.row(cells)
+                if len(str(row.get("target"))) > MAX_LINE_CHARACTERS:
+                    raise mistake(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+                if clip is None:
+                    yield number, columns.utterance(row, path, number)
+                    continue
+                row["source"] = row.get("source") or f"{path.stem}-{number}.audio"
+                utterance = columns.utterance(row, path, number, is_cut=True)
+                yield number, structs.replace(utterance, clip=structs.replace(clip, channel=utterance.clip.channel))
+
+    def _nested_columns(self, table: ParquetTable) -> dict[str, tuple[str, ...]]:
+        """Name the fields of structs that may hold times or a channel."""
+        audio_names = audio_column_names(self.options)
+        return {
+            prefix_of(name, audio_names) + ".".join([*inner, field]): (name, *inner, field)
+            for (name, *inner), fields in table.struct_fields(DEEPEST).items()
+            for field in keys_of_a_clip(fields)
+        }
+
+    def _find_columns(self, table: ParquetTable, notes: Notes) -> tuple[Columns, str]:
+        """With the name of the audio's. A column that holds audio wins over one that only names a file."""
+        options = self.options
+        is_named = plain_name(options.columns.get("source") or "?") in map(plain_name, table.names)
+        embedded = [name for name in table.names if table.holds_audio(name)]
+        if len(embedded) == 1 and not is_named:
+            options = replace(options, columns={**options.columns, "source": embedded[0]})
+        elif "source" in table.names and not embedded:
+            options = with_audio_column(
+                options, dict(zip(table.names, next(table.rows_without_audio(), []), strict=False))
+            )
+        try:
+            columns = Columns([*table.names, *self._nested_columns(table)], options, notes)
+        except ValueError as error:
+            raise mistake(table.path, 0, error) from None
+        return columns, table.names[columns.keys.index("source")]
+
+
+class AudioCopy:
+    """One column of one file. The copy holds each row's size and bytes, and then the size of all that."""
+
+    def __init__(self, parquet: Path, column: str, expected_bytes: int) -> None:
+        self.expected_bytes = expected_bytes
+        self._parquet = parquet
+        self._column = column
+        stat = parquet.stat()
+        self._prefix = _digest(parquet.resolve(), column)
+        self._path = cache_folder().resolve() / f"{self._prefix}-{_digest(stat.st_size, stat.st_ctime_ns)}.audio"
+
+    def is_whole(self) -> bool:
+        if not self._path.is_file():
+            return False
+        size = self._path.stat().st_size - _SIZE_BYTES
+        with self._path.open("rb") as file:
+            file.seek(max(0, size))
+            return file.read() == _as_bytes(max(0, size))
+
+    def mark_as_used(self) -> None:
+        self._path.touch()
+
+    def remove_older(self) -> None:
+        for older in self._path.parent.glob(f"{self._prefix}-*"):
+            older.unlink()
+
+    def write(self) -> None:
+        temporary = self._path.with_suffix(".tmp")
+        try:
+            with ParquetTable(self._parquet) as table, temporary.open("wb") as file:
+                for audio in table.audio_bytes(self._column):
+                    file.write(_as_bytes(len(audio or b"")))
+                    file.write(audio or b"")
+                file.write(_as_bytes(file.tell()))
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(self._path)
+        except OSError as error:
+            raise UserError(f"cannot copy the audio of {self._parquet}: {error}. {_HOW_TO_MOVE}") from error
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def clips(self) -> Iterator[Clip | None]:
+        """For each row. None where it holds no bytes."""
+        end = self._path.stat().st_size - _SIZE_BYTES
+        with self._path.open("rb") as file:
+            while file.tell() < end:
+                size = int.from_bytes(file.read(_SIZE_BYTES), "little")
+                yield Clip(str(self._path), offset=file.tell(), size=size) if size else None
+                file.seek(size, os.SEEK_CUR)
+
+
+def make_missing(copies: list[AudioCopy]) -> None:
+    """Of the processes that share a cache folder, one writes, and the others wait."""
+    folder = cache_folder()
+    with FileLock(folder / "audio.lock"):
+        missing = []
+        for copy in copies:
+            if copy.is_whole():
+                copy.mark_as_used()
+            else:
+                copy.remove_older()
+                missing.append(copy)
+        if not missing:
+            return
+
+        remove_unused("*.audio")
+        needed = sum(copy.expected_bytes for copy in missing)
+        free = shutil.disk_usage(folder).free
+        if needed + _SPARE_BYTES > free:
+            raise UserError(
+                f"the audio of parquet files is copied once to {folder}. That needs {needed / 1e9:.2f} GB, "
+                f"and {free / 1e9:.2f} GB are free. {_HOW_TO_MOVE}"
+            )
+        log.info(f"copying {needed / 1e9:.2f} GB of audio from parquet to {folder}, once")
+        for copy in missing:
+            copy.write()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def _as_bytes(size: int) -> bytes:
+    return size.to_bytes(_SIZE_BYTES, "little")

@@ -1,0 +1,23 @@
+"""Audio without text, for noise and rooms: one file, or a folder of them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ds_train.speech.audio.clips import Clip, has_audio_suffix
+from ds_train.speech.corpus.shards import visible_files
+from ds_train.speech.corpus.source import Source, Utterance
+
+
+class RecordingsSource(Source):
+    """It recognises nothing where a text is needed."""
+
+    def recognises(self, path: Path) -> bool:
+        return not self.options.needs_text and bool(self.files(path))
+
+    def files(self, path: Path) -> list[Path]:
+        files = visible_files(path, "**/*") if path.is_dir() else [path]
+        return [file for file in files if has_audio_suffix(file.name)]
+
+    def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        for file in self.files(path):
+            yield 0, Utterance(file.stem, Clip(str(file.resolve())), "", None, 0, {})

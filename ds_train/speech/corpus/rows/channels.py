@@ -1,0 +1,119 @@
+"""How corpora name a channel: the names of the column, and its values."""
+
+import re
+from typing import Any
+
+from ds_train.speech.corpus.notes import words_in
+
+_USUAL_NAME = re.compile("(?:audio)?(?:channel|chan|ch|声道)(?:id|index|idx|no|nr|number|selector)?")
+_WORDS_OF_A_COUNT = frozenset("n num nb count total layout".split())
+# As in `tv_channel`, `channel_country` and `is_dual_channel`.
+_WORDS_OF_ANOTHER_MEANING = frozenset(
+    "tv television youtube yt twitch telegram broadcast broadcaster news sales marketing country region language lang "
+    "title url owner category subscribers followers views rank is has single dual multi snr quality score".split()
+)
+_COUNT_OR_CHANNEL = re.compile("(?:audio)?(?:channel|chan|ch)(?:num|nb)")
+_LAST_WORDS_OF_A_LABEL = frozenset("channel side name label role type speaker id".split())
+_LETTERS = {letter: number for number, letter in enumerate("abcdefgh")}
+_LETTERS |= dict.fromkeys(["l", "left", "fl", "frontleft", "左", "左声道"], 0)
+_LETTERS |= dict.fromkeys(["r", "right", "fr", "frontright", "右", "右声道"], 1)
+_PREFIX = re.compile(r"^(?:channel|chan|ch)[ _-]?")
+_WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
+_WORDS_FOR_ALL = frozenset("mono stereo mix mixed both all average mean none null nan na n/a".split())
+_MOST_CHANNELS = 64
+_MOST_VALUES = 200
+_CODES = frozenset(["fl", "fr"])  # also Florida and France
+_OTHER_SPEAKERS = frozenset("fc bl br bc sl sr rl rr lf rf ls rs".split())  # of surround sound
+_CLEAR_VALUES = frozenset("0 left right frontleft frontright 左 右 左声道 右声道".split())
+_CLEAR_PAIRS = ({"a", "b"}, {"l", "r"}, _CODES)
+
+
+class ChannelValues:
+    """The different values of a column that is named like a channel, each with its first line.
+
+    Only together do they tell whether `FR` is the front right speaker or France.
+    """
+
+    def __init__(self) -> None:
+        self.channels: dict[str, int] = {}
+        self.others: dict[str, int] = {}
+
+    def add(self, value: Any, line: int, *, is_channel: bool) -> None:
+        values = self.channels if is_channel else self.others
+        if len(values) < _MOST_VALUES:
+            values.setdefault(str(value[0] if isinstance(value, list) else value)[:80], line)
+
+    @property
+    def are_clear(self) -> bool:
+        """Whether some values can only mean audio channels."""
+        spellings = self._spellings()
+        return bool(spellings & _CLEAR_VALUES) or any(pair <= spellings for pair in _CLEAR_PAIRS)
+
+    @property
+    def is_one_code(self) -> bool:
+        """Whether `FR` or `FL` is all that looks like a channel."""
+        spellings = self._spellings()
+        return len(spellings) == 1 and spellings <= _CODES
+
+    @property
+    def are_names(self) -> bool:
+        """Whether they name countries, broadcasters or the like, of which a few look like channels by chance."""
+        codes = {value.lower() for value in self.others if re.fullmatch("[A-Za-z]{2}", value)}
+        if self.is_one_code and codes - _OTHER_SPEAKERS:
+            return True
+        names = {value.lower() for value in self.others} - _OTHER_SPEAKERS
+        return not self.are_clear and len(names) > len(self.channels)
+
+    def _spellings(self) -> set[str]:
+        texts = (_PREFIX.sub("", value.strip().lower()) for value in self.channels)
+        return {re.sub(r"[ _-]|channel|\.0*$", "", text) for text in texts}
+
+
+def channel_columns(columns: list[str]) -> list[str]:
+    """Find the columns that are named like a channel, with the usual names first."""
+    usual = []
+    others = []
+    for column in columns:
+        words = words_in(column)
+        if not _WORDS_OF_ANOTHER_MEANING.isdisjoint(words):
+            continue
+        if _USUAL_NAME.fullmatch("".join(words)):
+            usual.append(column)
+        elif words == ["side"] or ("channel" in words and _WORDS_OF_A_COUNT.isdisjoint(words)):
+            others.append(column)
+    return usual + others
+
+
+def may_count_channels(column: str) -> bool:
+    """Tell whether a name is like `channel_num`, which may hold either a channel or how many there are."""
+    return bool(_COUNT_OR_CHANNEL.fullmatch("".join(words_in(column))))
+
+
+def columns_that_label_a_channel(columns: list[str]) -> list[str]:
+    """Find the columns that say which channel is meant, unlike `channel_snr`."""
+    labels = [column for column in columns if may_count_channels(column)]
+    for column in channel_columns(columns):
+        words = words_in(column)
+        if _USUAL_NAME.fullmatch("".join(words)) or words[-1] in _LAST_WORDS_OF_A_LABEL:
+            labels.append(column)
+    return labels
+
+
+def parse_channel(value: Any) -> int | None:
+    """Return a channel counted from 0, or None where the value chooses none. Raise `ValueError` for other values."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list):
+        if value == list(range(len(value))):
+            return None
+        raise ValueError(f"{str(value)[:80]} is not one channel")
+    text = _PREFIX.sub("", str(value).strip().lower())
+    if (name := re.sub("[ _-]|channel", "", text)) in _LETTERS:
+        return _LETTERS[name]
+    if text in _WORDS_FOR_ALL:
+        return None
+    number = _WHOLE_NUMBER.fullmatch(text)
+    if number is None:
+        raise ValueError(f"{str(value)[:80]!r} is not a channel. Count channels from 0, or write A and B")
+    # A larger number is the id of a broadcaster or the like.
+    return int(number[1]) if 0 <= int(number[1]) < _MOST_CHANNELS else None

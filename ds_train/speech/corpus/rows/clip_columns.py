@@ -1,0 +1,341 @@
+"""Reads the columns that choose a part of a recording: the times of a span, and a channel.
+
+A column whose name and values look like one of these is used or refused, unless `dataset_conf.columns` sets its
+role to null.
+
+Makes columns of the times and channels that lie inside a row's objects, with names such as `meta.start`.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from ds_train.speech.corpus.notes import Notes, plain_name
+from ds_train.speech.corpus.rows import times
+from ds_train.speech.corpus.rows.channels import ChannelValues, channel_columns, parse_channel
+from ds_train.speech.corpus.rows.utterances import MAX_NUMBER, SPAN_KEYS, mistake, utterance_from
+from ds_train.speech.corpus.source import ReadOptions, Utterance
+
+CLIP_ROLES = ("start", "end", "duration", "channel")
+
+_IGNORE_TIMES = "If the audio is already cut, set dataset_conf.columns.start=null."
+_IGNORE_CHANNEL = "To mix all channels, set dataset_conf.columns.channel=null."
+# Where a file has several names for one role, these win, in this order.
+_FIRST_NAMES = {
+    "start": "start start_time begin begin_time start_s start_sec start_seconds offset".split(),
+    "end": "end end_time end_s end_sec end_seconds stop".split(),
+    "duration": ["duration"],
+}
+_EMPTY: tuple[Any, ...] = (None, "")
+_NOT_STATED = (*_EMPTY, -1, "-1", "-1.0")  # Kaldi writes -1 for the end of the file
+_RANK_OF_NESTED = 100  # the row's own times win
+_LONGEST_PLAUSIBLE_SECONDS = 1e6  # `from` and `to` may hold telephone numbers
+
+DEEPEST = 3
+
+
+class _TimeColumn(NamedTuple):
+    name: str
+    unit: str
+    is_certain: bool
+
+
+class ClipColumns:
+    """The time and channel columns among those of one header.
+
+    `keys` maps each column's name to its key in a row. In FunASR's own format, `start` and `end` win over `offset`
+    and `duration`, and in all others they lose. A table `needs_both_ends` of a span.
+    """
+
+    def __init__(
+        self,
+        keys: Mapping[str, str],
+        options: ReadOptions,
+        notes: Notes,
+        *,
+        is_funasrs: bool = False,
+        needs_both_ends: bool = False,
+    ) -> None:
+        self._keys = keys
+        self._options = options
+        self._notes = notes
+        self._is_funasrs = is_funasrs
+        self._needs_both_ends = needs_both_ends or options.ignores("end")
+
+        self._is_channel_named = bool(self._named("channel"))
+        self._channels = []
+        if not options.ignores("channel"):
+            self._channels = self._named("channel") or channel_columns(list(keys))
+        self._times: dict[str, list[_TimeColumn]] = {"start": [], "end": [], "duration": []}
+        self._counts_samples: dict[tuple[_TimeColumn, ...], bool] = {}  # for each set of columns that gave a span
+        self._unusual: list[str] = []
+        self._whole_spans: list[str] = []
+        if not options.ignores("start"):
+            self._find_times()
+
+        self.time_keys = [keys[column.name] for columns in self._times.values() for column in columns]
+        self._span_keys = SPAN_KEYS.intersection(keys.values())
+        self.is_idle = not (self._channels or self.time_keys or self._unusual or self._whole_spans or self._span_keys)
+
+    def utterance(self, row: dict[str, Any], path: Path, line: int, *, is_cut: bool = False) -> Utterance:
+        """Make an utterance of a row. Times beside audio that `is_cut` only tell where it was cut from."""
+        if self.is_idle:
+            return utterance_from(row, path, line, self._options)
+        try:
+            channel = self._channel(row, line)
+            span, counts_samples = ({}, False) if is_cut else self._span(row)
+        except ValueError as error:
+            raise mistake(path, line, error) from None
+
+        row = dict(row)
+        for key in self._span_keys.intersection(row):
+            value = row.pop(key)
+            if not span:
+                row[f"other_{key}"] = value
+        utterance = utterance_from(row | span, path, line, self._options)
+        if channel is None and not counts_samples:
+            return utterance
+        clip = structs.replace(utterance.clip, channel=channel)
+        return structs.replace(utterance, clip=clip, counts_samples=counts_samples)
+
+    def _named(self, role: str) -> list[str]:
+        wanted = self._options.columns.get(role)
+        return [name for name in self._keys if wanted and plain_name(name) == plain_name(wanted)][:1]
+
+    def _find_times(self) -> None:
+        named = {role: self._named(role) for role in self._times}
+        taken = [*self._channels, *(name for names in named.values() for name in names)]
+        free = [name for name in self._keys if name not in taken]
+        usual = {name: meaning for name in free if (meaning := times.usual_time_name(name))}
+        by_role = self._sort_by_role(usual, has_named_span=bool(named["start"] or named["end"]))
+
+        for role, names in by_role.items():
+            if named[role]:
+                self._times[role] = [_TimeColumn(name, times.unit_in(name), True) for name in named[role]]
+            elif not self._options.ignores(role):
+                self._times[role] = [_TimeColumn(name, usual[name].unit, usual[name].is_certain) for name in names]
+        if named["duration"] and not named["end"]:
+            self._times["end"] = []
+
+        # `from` is a time only beside an end, and `to` only beside a start.
+        has_start = bool(self._times["start"])
+        has_end = bool(self._times["end"] or self._times["duration"])
+        if not (has_start and has_end):
+            for role, columns in self._times.items():
+                self._times[role] = [column for column in columns if column.is_certain]
+        others = [name for name in free if name not in usual]
+        self._unusual = times.unusual_time_names(others)
+        self._whole_spans = list(filter(times.may_hold_a_whole_span, others))
+
+    def _sort_by_role(self, usual: Mapping[str, times.TimeName], *, has_named_span: bool) -> dict[str, list[str]]:
+        """List the columns that could hold each role, with the best first."""
+        plain = {plain_name(name): name for name in usual}
+        has_onset = any("onset" in name for name in plain)
+        has_own_span = has_named_span or has_onset or (self._is_funasrs and not {"start", "end"}.isdisjoint(usual))
+        if {"offset", "duration"} <= plain.keys() and not has_own_span:
+            return {"start": [plain["offset"]], "end": [], "duration": [plain["duration"]]}
+
+        by_role: dict[str, list[str]] = {role: [] for role in self._times}
+        for name, meaning in usual.items():
+            role = meaning.role
+            if role == "offset":
+                role = "end" if has_onset else "start"
+            by_role[role].append(name)
+        for role, names in by_role.items():
+            first = ["start", "offset"] if self._is_funasrs and role == "start" else _FIRST_NAMES[role]
+            names.sort(key=lambda name, first=first: _rank(name, usual[name], first))  # type: ignore[misc]
+        return by_role
+
+    def _span(self, row: Mapping[str, Any]) -> tuple[dict[str, float], bool]:
+        """Return the row's span under the keys that `utterance_from` takes, and whether it counts samples."""
+        span: dict[str, float] = {}
+        used: tuple[_TimeColumn, ...] = ()
+        for role, columns in self._times.items():
+            is_needed = role != "duration" or ("start" in span and "end" not in span)
+            if columns and is_needed and (found := self._first_time(row, role)):
+                used += (found[0],)
+                span[role] = found[1]
+        if not span:
+            self._refuse_unusual_times(row)
+            return span, False
+        self._refuse_empty_end(row, span)
+        if used not in self._counts_samples:
+            self._counts_samples[used] = self._accept(dict(zip(span, used, strict=True)))
+        return span, self._counts_samples[used]
+
+    def _accept(self, used: Mapping[str, _TimeColumn]) -> bool:
+        """Check and note the columns that gave a span, by role. Return whether they count samples."""
+        if self._needs_both_ends:
+            self._require_both_ends()
+        units = {column.unit for column in used.values()}
+        if times.FRAMES in units or (times.SAMPLES in units and len(units) > 1):
+            names = " and ".join(column.name for column in used.values())
+            advice = f"Give seconds, milliseconds or samples. {_IGNORE_TIMES}"
+            raise ValueError(f"the unit of {names} is not clear. {advice}")
+        self._notes.columns |= {column.name: role for role, column in used.items()}
+        if "start" in used and self._is_fingerprinted(used["start"].name):
+            self._notes.fingerprints_starts = True
+        return times.SAMPLES in units
+
+    def _first_time(self, row: Mapping[str, Any], role: str) -> tuple[_TimeColumn, float] | None:
+        found = None
+        for column in self._times[role]:
+            time = self._time(row, column)
+            if time is None:
+                continue
+            if not found and plain_name(column.name) in _FIRST_NAMES[role]:
+                return column, time
+            found = found or (column, time)
+            best, its_time = found
+            is_as_good = (best.unit, best.is_certain) == (column.unit, column.is_certain)
+            if is_as_good and not math.isclose(its_time, time, abs_tol=0.01):
+                raise ValueError(
+                    f"the columns {best.name} and {column.name} could each hold the {role} of a span. "
+                    f"Choose with dataset_conf.columns.{role}."
+                )
+        return found
+
+    def _time(self, row: Mapping[str, Any], column: _TimeColumn) -> float | None:
+        value = row.get(self._keys[column.name])
+        if value in _NOT_STATED:
+            return None
+        time = times.parse_time(value, column.unit)
+        if not column.is_certain:
+            is_time = 0 <= time < _LONGEST_PLAUSIBLE_SECONDS
+        elif time < _LONGEST_PLAUSIBLE_SECONDS:
+            is_time = True
+        else:  # a list holds the times of words
+            is_time = not (isinstance(value, list | dict | bool) or times.is_date(value, column.unit))
+        if self._notes.verdicts.setdefault(column.name, is_time) != is_time:
+            raise ValueError(
+                f"the column {column.name} holds times in some rows only, and here {str(value)[:80]!r}. {_IGNORE_TIMES}"
+            )
+        if not is_time:
+            return None
+        if not 0 <= time <= MAX_NUMBER:
+            raise ValueError(
+                f"{column.name} must be a number from 0 to {MAX_NUMBER:,} or a time such as 00:01:02.500, "
+                f"not {str(value)[:80]!r}. {_IGNORE_TIMES}"
+            )
+        return time
+
+    def _refuse_empty_end(self, row: Mapping[str, Any], span: Mapping[str, float]) -> None:
+        """Refuse a span with an empty start or end. It may be a lost value as well as the edge of the file."""
+        if "start" not in span and "end" in span:
+            role, other, edge, empty = "start", "end", "0 for the start", _NOT_STATED
+        elif span.get("start") and len(span) == 1:
+            role, other, edge, empty = "end", "start", "-1 for the end", _EMPTY
+        else:
+            return
+        columns = self._times[role]
+        if columns and all(row.get(self._keys[column.name]) in empty for column in columns):
+            raise ValueError(
+                f"{columns[0].name} is empty, and the row has the {other} of a span. "
+                f"Fill it in, or write {edge} of the file. {_IGNORE_TIMES}"
+            )
+
+    def _require_both_ends(self) -> None:
+        """With one end of a span under a name that is not known, the wrong audio would be read."""
+        missing = "start"
+        if self._times["start"]:
+            missing = "" if self._times["end"] or self._times["duration"] else "end"
+        if missing:
+            raise ValueError(
+                f"found no column for the {missing} of a span. Name it with dataset_conf.columns.{missing}. "
+                f"{_IGNORE_TIMES}"
+            )
+
+    def _refuse_unusual_times(self, row: Mapping[str, Any]) -> None:
+        values = [row.get(self._keys[name]) for name in self._unusual]
+        if values and all(times.is_number_or_time(value) and not times.is_date(value) for value in values):
+            raise ValueError(
+                f"{' and '.join(self._unusual)} may be the times of a span. If so, name the columns with "
+                f"++dataset_conf.columns='{{start: START, end: END}}'. {_IGNORE_TIMES}"
+            )
+        for name in self._whole_spans:
+            if times.is_whole_span(row.get(self._keys[name])):
+                raise ValueError(
+                    f"{name} seems to hold both ends of a span. Write them as two columns, start and end. "
+                    f"{_IGNORE_TIMES}"
+                )
+
+    def _is_fingerprinted(self, start_column: str) -> bool:
+        """Stored runs read spans from these columns without fingerprinting their starts, and read no others."""
+        if self._named("start"):
+            return False
+        if self._is_funasrs:
+            return start_column not in ("start", "offset")
+        return plain_name(start_column) not in _FIRST_NAMES["start"]
+
+    def _channel(self, row: Mapping[str, Any], line: int) -> int | None:
+        """Return the row's channel. A column's first value decides for now, and the index judges them all."""
+        for name in self._channels:
+            value = row.get(self._keys[name])
+            if value is None or value == "":
+                continue
+            try:
+                channel = parse_channel(value)
+            except ValueError as error:
+                if isinstance(value, list) or self._is_channel_named:
+                    raise ValueError(f"{name}: {error}. {_IGNORE_CHANNEL}") from None
+                self._note_channel(name, value, line, is_channel=False)  # it may name a YouTube channel
+                continue
+            if channel is not None and self._note_channel(name, value, line, is_channel=True):
+                self._notes.columns[name] = "channel"
+                return channel
+        return None
+
+    def _note_channel(self, name: str, value: Any, line: int, *, is_channel: bool) -> bool:
+        """Record a value, and return whether its column is read as channels."""
+        if self._is_channel_named:
+            return True
+        if name not in self._notes.channel_values:
+            self._notes.channel_values[name] = ChannelValues()
+        self._notes.channel_values[name].add(value, line, is_channel=is_channel)
+        return self._notes.verdicts.setdefault(name, is_channel)
+
+
+def _rank(name: str, meaning: times.TimeName, first_names: list[str]) -> int:
+    if plain_name(name) in first_names:
+        return first_names.index(plain_name(name)) - len(first_names)
+    return meaning.rank + _RANK_OF_NESTED * times.is_nested(name)
+
+
+def with_nested_columns(row: dict[str, Any], audio_names: Collection[str] = ()) -> dict[str, Any]:
+    """Return the row with those columns added. `audio_names` are the plain names that the audio's key may have."""
+    if dict not in map(type, row.values()):
+        return row
+    added: dict[str, Any] = {}
+    for name, value in row.items():
+        if isinstance(value, dict):
+            added.update(_columns_in(value, prefix_of(name, audio_names), 1))
+    return row | {name: value for name, value in added.items() if name not in row}
+
+
+def prefix_of(name: str, audio_names: Collection[str]) -> str:
+    """Return how the names of an object's columns start. Those beside the audio's path get a usual name."""
+    return "audio." if plain_name(name) in audio_names else f"{name}."
+
+
+@lru_cache(maxsize=1024)
+def keys_of_a_clip(keys: tuple[str, ...]) -> list[str]:
+    """Find the keys of one object that are named like a time or a channel."""
+    names = list(keys)
+    found = {*channel_columns(names), *times.unusual_time_names(names), *filter(times.usual_time_name, names)}
+    found.update(name for span in times.possible_spans(names) for name in (span.start, span.other))
+    return [key for key in keys if key in found]
+
+
+def _columns_in(values: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    wanted = keys_of_a_clip(tuple(values))
+    for key, value in values.items():
+        if isinstance(value, dict) and depth < DEEPEST:
+            yield from _columns_in(value, f"{prefix}{key}.", depth + 1)
+        elif key in wanted and not isinstance(value, dict | list):
+            yield prefix + key, value
+        elif key in wanted and isinstance(value, list) and len(value) == 1 and channel_columns([key]):
+            yield prefix + key, value[0]

@@ -1,0 +1,248 @@
+"""The files that a glob or a folder stands for, in an order that is the same on every machine."""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+
+from ds_train.utils import unpacking
+from ds_train.utils.errors import UserError
+
+_ARCHIVES = (".tar", ".tgz", ".parquet", ".arrow")
+_TEXTS = (".jsonl", ".tsv", ".csv")
+# Archives come first, since they often have lists beside them. A `.json` is seldom a manifest.
+_SEARCHES = (
+    ("metadata.*", _TEXTS),
+    ("*", _ARCHIVES),
+    ("*", _TEXTS),
+    ("**/metadata.*", _TEXTS),
+    ("**/*", _ARCHIVES),
+    ("**/*", _TEXTS),
+    ("*", (".json",)),
+)
+_SPLITS = frozenset("train training dev val valid validation test eval validated invalidated other".split())
+# A number that tells editions of a corpus apart: a version, a copy, a fold, a run or a size.
+_EDITION = (
+    r"(?:(?<!de|wa|cs|ts|no|mo)(?<!con)(?<![ct])v|(?<=set|est)v|(?<![a-z])v(?:er)?[-_. ]?"
+    r"|(?:version|revision|release|edition|snapshot|copy|backup|draft|fold|seed|epoch|iteration|attempt|experiment"
+    r"|(?<![a-z])(?:rev|run|round|pass|iter|try|trial|exp|update|old|new|final|fixed|annotator))[-_.= ]?)"
+    r"\d+(?:\.\d\d?(?!\d))*"
+    r"| \(\d+\)|\d+[-_]?fold"
+    r"|\d+(?:\.\d+)?(?:h|k|%|[-_ ]?(?:hrs?|hours?|mins?|minutes|pct|percent|k?hz|[mg]b))(?![a-z0-9])"
+)
+# The words by which folders of audio are copies or splits, and not parts such as speakers.
+_EDITION_OF_A_FOLDER = re.compile(
+    rf"{_EDITION}|(?<![a-z])(?:old|new|orig|original|backup|bak|copy|raw|cleaned|fixed|final|draft|tmp|rejected"
+    r"|h[eo]ld[-_]?out|(?:train|test|dev|val|valid|eval)(?:set|data|split))(?![a-z])"
+)
+_ONE_OF_SEVERAL = re.compile(r"(.*?)(?<!\d)(\d{1,6})[-_]?of[-_]?(\d{1,6})(?!\d)")
+_MOST_LISTED = 10
+# What tells shards apart: a UUID, a hash, or a number that is not an edition.
+_SHARD_MARK = re.compile(
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?<![a-z0-9])(?:[0-9a-f]{6,}|(?=[a-f]*\d)[0-9a-f]{4,5})(?![a-z0-9])"
+    rf"|(?P<edition>{_EDITION})|\d+"
+)
+_HASH = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![a-z0-9])(?=\d*[a-f])[0-9a-f]{8,}(?![a-z0-9])")
+_COUNTER = re.compile(r"(?:part|shard|chunk)[-_.]?\d+|\d+[-_]?of[-_]?\d+")
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_DATE = (
+    rf"(?:{_YEAR}[-_.]\d\d?[-_.]{_DAY}|{_YEAR}-\d\d?-\d|(?:{_YEAR}|[12]\d){_MONTH}{_DAY}"
+    rf"|\d\d?[-_.]\d\d?[-_.]{_YEAR}|{_DAY}{_DAY}{_YEAR}|{_DAY}-{_DAY}-\d\d)"
+)
+# Some of many shards' numbers look like these too, so each counts only if all names have it. `date=` is a partition.
+_STAMPS = [
+    re.compile(rf"(?<![\d=]){stamp}(?!\d)")
+    for stamp in (
+        rf"{_DATE}(?:[-_ t]\d\d[-_:.h]\d\d(?:[-_:.m]\d\d)?|[-_ t]?(?!00)[0-2]\d(?:[0-5]\d){{1,2}})",
+        _DATE,
+        rf"{_YEAR}(?:[-_./]?{_MONTH}|[-_]?[qw]\d\d?)",
+        _YEAR,
+        r"1\d{9}(?:\d{3})?",  # Unix time
+        r"(?<=[-_ ])\d\d?(?:\.\d\d?)+",  # a version without a word, as in corpus-1.1
+    )
+]
+
+
+def is_glob(path: Path) -> bool:
+    return any(character in str(path) for character in "*?[")
+
+
+def matching(pattern: Path) -> list[Path]:
+    paths = _in_natural_order(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207  (it may be absolute)
+    if not paths:
+        raise UserError(f"manifest not found: nothing matches {pattern}")
+    _refuse_missing_shards(paths, pattern.name)
+    return paths
+
+
+def in_folder(folder: Path) -> list[Path]:
+    """An audio folder's metadata, or else its shards. They may lie deeper, if it has none of its own."""
+    for pattern, suffixes in _SEARCHES:
+        shards = [file for file in visible_files(folder, pattern) if unpacking.plain_suffix(file) in suffixes]
+        if shards:
+            _require_alike(folder, shards, "splits", _split_of)
+            _require_alike(folder, shards, "kinds of file", unpacking.plain_suffix)
+            if pattern == "**/metadata.*":
+                _require_alike(folder, shards, "sets of files", _edition_of_metadata)
+            else:
+                trait = _editions_in if _are_counted_in_letters(shards) else _name_without_numbers
+                _require_alike(folder, shards, "sets of files", trait)
+            _refuse_dated_files(folder, shards)
+            _refuse_stale_shards(folder, shards)
+            _refuse_unpacked_copies(folder, shards)
+            _refuse_missing_shards(shards)
+            return shards
+    raise UserError(f"{folder} is a folder without wav.scp, metadata.csv or shards. Give a manifest.")
+
+
+def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
+    """Yield a line for each series such as `train-00000-of-00003` that is not complete."""
+    for start, members in _series(shards).items():
+        for total in sorted({total for _, total, _ in members}):
+            present = {number for number, its_total, _ in members if its_total == total}
+            if len(present) >= total:
+                continue
+            line = f"{start}*: {total - len(present):,} of {total:,} shards not found"
+            if 0 in present or total in present:  # otherwise they may be counted from 0 or from 1
+                first = 0 if 0 in present else 1
+                missing = [str(number) for number in range(first, first + total) if number not in present]
+                line += f" (number {', '.join(missing[:_MOST_LISTED])}{', ...' * (len(missing) > _MOST_LISTED)})"
+            yield line
+
+
+def how_to_choose(folder: Path, shards: list[Path]) -> str:
+    """Say what to type in place of a folder whose files are not merged."""
+    name = shards[0].relative_to(folder)
+    suffix = "".join(name.suffixes[-2:]) if name.suffix == ".gz" else name.suffix
+    pattern = f"*{suffix}" if len(name.parts) == 1 else f"**/*{suffix}"
+    if all(shard.name.startswith("metadata.") for shard in shards):
+        pattern = pattern.replace(f"*{suffix}", f"metadata*{suffix}")
+    return f"Give one file, or a glob in quotes. '{folder / pattern}' merges them all."
+
+
+def visible_files(folder: Path, pattern: str) -> list[Path]:
+    files = (folder / name for name in glob.iglob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207
+    return _in_natural_order(file for file in files if file.is_file())
+
+
+def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Shard 2 comes before shard 10."""
+    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
+
+
+def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[[Path], object]) -> None:
+    """Training on a download's test set, or on a stray file, would go unnoticed."""
+    names: dict[object, Path] = {}
+    for shard in shards:
+        name = shard.relative_to(folder)
+        names.setdefault(trait(name), name)
+    if len(names) > 1:
+        examples = ", ".join(map(str, islice(names.values(), _MOST_LISTED)))
+        advice = "Give one file, or a glob such as 'train-*'."
+        if what not in ("splits", "kinds of file"):
+            advice = how_to_choose(folder, shards)
+        raise UserError(f"{folder} holds several {what}: {examples}. {advice}")
+
+
+def _refuse_dated_files(folder: Path, shards: list[Path]) -> None:
+    """Refuse files that only a date tells apart, since a later one may replace an earlier one."""
+    names = {name: _HASH.sub("#", str(name).lower()) for name in (shard.relative_to(folder) for shard in shards)}
+    counters = {tuple(_COUNTER.findall(text)) for text in names.values()}
+    if len(counters) == len(names):
+        return
+    for stamp in _STAMPS:
+        found = {name: tuple(stamp.findall(_COUNTER.sub("#", text))) for name, text in names.items()}
+        if all(found.values()):
+            _require_alike(folder, shards, "dates or versions", found.get)
+
+
+def _refuse_missing_shards(shards: list[Path], pattern: str = "*") -> None:
+    """Refuse a series that lacks a shard which the pattern would match, as after a download that broke off."""
+    for members in _series(shards).values():
+        _, total, example = members[0]
+        present = {number for number, _, _ in members}
+        if len(present) >= total:
+            continue
+        absent = (number for number in range(1, total) if number not in present)
+        lacks_inner = any(fnmatchcase(_renumbered(example.name, number), pattern) for number in absent)
+        # A series counts from 0 or from 1.
+        lacks_outer = present.isdisjoint((0, total)) and all(
+            fnmatchcase(_renumbered(example.name, number), pattern) for number in (0, total)
+        )
+        if lacks_inner or lacks_outer:
+            raise UserError(
+                f"{next(describe_missing(shard for _, _, shard in members))}.\n"
+                "  Fetch the rest. To use only those that are there, list them in a text file, and give that."
+            )
+
+
+def _renumbered(name: str, number: int) -> str:
+    match = _ONE_OF_SEVERAL.match(name)
+    assert match is not None
+    return name[: match.start(2)] + str(number).zfill(len(match[2])) + name[match.end(2) :]
+
+
+def _editions_in(name: Path) -> tuple[str, ...]:
+    return tuple(filter(None, _SHARD_MARK.findall(str(name).lower())))
+
+
+def _name_without_numbers(name: Path) -> str:
+    """`train-00001-of-00004-9f3c2a1b.parquet` becomes `train-#.parquet`."""
+    marked = _SHARD_MARK.sub(lambda mark: mark["edition"] or "#", str(name).lower().removesuffix(".gz"))
+    return re.sub(r"#(?:(?:[-_.]|of)*#)+", "#", marked)
+
+
+def _edition_of_metadata(name: Path) -> tuple[str, frozenset[str]]:
+    return _name_without_numbers(Path(name.name)), frozenset(_EDITION_OF_A_FOLDER.findall(str(name.parent).lower()))
+
+
+def _are_counted_in_letters(shards: list[Path]) -> bool:
+    """Tell whether the names differ only in an ending as `split` writes it (aa, ab), or in a hexadecimal one."""
+    stems = [re.sub(r"\.\w+(?:\.gz)?$", "", str(shard).lower()) for shard in shards]
+    for width in (2, 3):
+        if len({stem[:-width] for stem in stems}) > 1:
+            continue
+        endings = {stem[-width:] for stem in stems}
+        joined = "".join(endings)
+        if joined.isalpha() and {"a" * width, "b".rjust(width, "a")} <= endings:
+            return True
+        if re.fullmatch("[0-9a-f]+", joined) and not joined.isalpha() and not joined.isdigit():
+            return True
+    return False
+
+
+def _series(shards: Iterable[Path]) -> dict[str, list[tuple[int, int, Path]]]:
+    """Group the files named `N-of-TOTAL` by the path before that, each with its two numbers."""
+    series = defaultdict(list)
+    for shard in shards:
+        if match := _ONE_OF_SEVERAL.match(shard.name):
+            series[f"{shard.parent}/{match[1]}"].append((int(match[2]), int(match[3]), shard))
+    return series
+
+
+def _refuse_stale_shards(folder: Path, shards: list[Path]) -> None:
+    """Refuse what an earlier export has left: a shard of another total, or one number with two hashes."""
+    for members in _series(shards).values():
+        _, first_total, first = members[0]
+        seen: dict[tuple[int, str], Path] = {}
+        for number, total, shard in members:
+            other = seen.setdefault((number, re.sub(r"-[0-9a-f]{16}\b", "", shard.name)), shard)
+            if total != first_total or other != shard:
+                names = ", ".join(str(each.relative_to(folder)) for each in (first if other == shard else other, shard))
+                raise UserError(f"{folder} holds several exports: {names}. Delete the stale files, or give a glob.")
+
+
+def _refuse_unpacked_copies(folder: Path, shards: list[Path]) -> None:
+    names = set(shards)
+    for shard in shards:
+        if shard.suffix == ".gz" and shard.with_suffix("") in names:
+            raise UserError(f"{folder} holds {shard.stem} both packed and unpacked. Give a glob such as '*.gz'.")
+
+
+def _split_of(name: Path) -> frozenset[str]:
+    words = _SPLITS.intersection(re.findall("[a-z]+", str(name).lower()))
+    return words - {"other"} or words  # Common Voice has a split of that name, and LibriSpeech has train-other

@@ -1,0 +1,1 @@
+"""Transcribes audio with a model, and scores the transcripts."""

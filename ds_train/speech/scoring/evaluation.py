@@ -1,0 +1,143 @@
+"""A model's transcripts of a corpus, scored: the rates, the worst utterances, and the commonest confusions.
+
+Whether one model is better than another on the same utterances, or only luckier.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import Location
+from ds_train.hooks.events import Transcript
+from ds_train.metrics.alignment import Pair, line_up
+from ds_train.speech.audio.clips import Clip
+from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.scoring.error_rates import Errors, character_errors, word_errors
+
+RATES = ("cer", "wer")
+
+_RESAMPLES = 10_000
+_SEED = 0
+_TAILS_PERCENT = (2.5, 97.5)
+# A coin falls the same way five times running in one try of 16, so no fewer can show anything at 95%.
+FEWEST_UTTERANCES = 6
+
+BETTER = "better"
+WORSE = "worse"
+TOO_CLOSE = "too close to call"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an utterance is listed, and where its audio is. Its key may not say, since spans of a file share one."""
+
+    location: Location
+    clip: Clip | None  # None where the user's own dataset class finds the audio
+
+    @classmethod
+    def of(cls, corpus: Corpus[SpeechDataset], item_id: int) -> "Origin":
+        dataset, row = corpus.find(item_id)
+        return cls(dataset.location(row), dataset.clip(row))
+
+    def values(self) -> dict[str, object]:
+        """Return its fields for JSON. Audio within an archive also has a range of bytes."""
+        clip = self.clip
+        values = {
+            "source": clip and str(clip.path),
+            **{name: getattr(clip, name, None) for name in ("start", "end", "channel")},
+        }
+        if clip and clip.size is not None:
+            values |= {"byte_offset": clip.offset, "byte_count": clip.size}
+        return values | {"manifest": self.location.manifest, "line": self.location.line}
+
+    def __str__(self) -> str:
+        clip = self.clip
+        if clip is None:
+            return str(self.location)
+        parts = [clip.name]
+        if clip.end is not None:
+            parts.append(f"{clip.start:.2f} to {clip.end:.2f} s")
+        elif clip.start:
+            parts.append(f"from {clip.start:.2f} s")
+        if clip.channel is not None:
+            parts.append(f"channel {clip.channel}")
+        return f"{', '.join(parts)} ({self.location})"
+
+
+class Evaluation:
+    """Utterances go by their ids in the corpus."""
+
+    def __init__(self, transcripts: Mapping[int, Transcript]) -> None:
+        self.transcripts = transcripts
+        self.errors = {
+            "cer": {item_id: character_errors([each]) for item_id, each in transcripts.items()},
+            "wer": {item_id: word_errors([each]) for item_id, each in transcripts.items()},
+        }
+
+    def total(self, rate: str, ids: Iterable[int] | None = None) -> Errors:
+        if ids is None:
+            ids = self.transcripts
+        return sum((self.errors[rate][item_id] for item_id in ids), Errors())
+
+    def worst(self, count: int) -> list[int]:
+        return _largest({item_id: errors.total for item_id, errors in self.errors["cer"].items()}, count)
+
+    def better_than(self, other: "Evaluation", rate: str, count: int) -> list[int]:
+        """The utterances on which it saves the most errors."""
+        ours = self.errors[rate]
+        theirs = other.errors[rate]
+        return _largest({item_id: theirs[item_id].total - ours[item_id].total for item_id in ours}, count)
+
+    def confusions(self, count: int) -> list[tuple[Pair, int]]:
+        pairs: Counter[Pair] = Counter()
+        for transcript in self.transcripts.values():
+            pairs.update(line_up(transcript.reference, transcript.hypothesis))
+        return [(pair, times) for pair, times in pairs.most_common() if pair.said != pair.heard][:count]
+
+
+def _largest(values: Mapping[int, int], count: int) -> list[int]:
+    """Of those over zero."""
+    above_zero = [item_id for item_id, value in values.items() if value > 0]
+    return heapq.nlargest(count, above_zero, key=values.__getitem__)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One error rate minus another, in points, with the ends of its 95% interval.
+
+    Empty references have no rate. The difference is then in the number of errors, which are all insertions.
+    """
+
+    points: float
+    low: float
+    high: float
+    utterances: int
+
+    @property
+    def verdict(self) -> str:
+        if self.utterances < FEWEST_UTTERANCES or self.low <= 0 <= self.high:
+            return TOO_CLOSE
+        return BETTER if self.high < 0 else WORSE
+
+
+def difference(ours: Sequence[Errors], theirs: Sequence[Errors]) -> Difference:
+    """A paired percentile bootstrap: each resample draws utterances, with both models' errors on them."""
+    extra_errors = np.array([one.total - other.total for one, other in zip(ours, theirs, strict=True)])
+    lengths = np.array([errors.length for errors in ours])
+    count = len(lengths)
+    whole_length = lengths.sum()
+
+    def points(drawn: np.ndarray) -> float:
+        if not whole_length:
+            return float(extra_errors[drawn].sum())
+        # A resample may hold only empty references.
+        return float(100 * extra_errors[drawn].sum() / (lengths[drawn].sum() or whole_length))
+
+    random = np.random.default_rng(_SEED)
+    resampled = [points(random.integers(count, size=count)) for _ in range(_RESAMPLES)]
+    low, high = np.percentile(resampled, _TAILS_PERCENT).tolist()
+    return Difference(points(np.arange(count)), low, high, count)

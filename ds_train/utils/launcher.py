@@ -1,0 +1,94 @@
+"""Reads from a launcher's environment variables where this process is, and where it meets the others."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ds_train.utils.errors import UserError
+
+_DEFAULT_PORT = 29500  # torch's own
+# SLURM jobs can share a node, so each takes a port from this range by its job number.
+_FIRST_SLURM_PORT = 15000
+_SLURM_PORT_COUNT = 10000
+
+# Rank, world size and local rank, under each launcher. SLURM's step variables exist only under srun, so a
+# single process inside a job of many tasks is not mistaken for one of them.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """This process's place in the job, as its launcher gave it. The defaults are a process on its own."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+
+
+def discover(environ: Mapping[str, str] = os.environ) -> Placement:
+    """Where the launcher put this process: deepspeed, torchrun, Open MPI, SLURM, or none."""
+    for rank_name, size_name, local_name in _LAUNCHERS:
+        if size_name == "SLURM_NTASKS" and _is_slurm_batch_script(environ):
+            continue
+        if rank_name in environ and size_name in environ:
+            return Placement(
+                rank=int(environ[rank_name]),
+                world_size=int(environ[size_name]),
+                local_rank=int(environ.get(local_name, 0)),
+            )
+    return Placement()
+
+
+def rank() -> int:
+    """In the process group. Before there is one it is the launcher's, so that only rank 0 speaks from the start."""
+    dist = sys.modules.get("torch.distributed")  # there is no group before torch has been imported
+    if dist is not None and hasattr(dist, "get_rank") and dist.is_initialized():
+        return dist.get_rank()
+    return discover().rank
+
+
+def was_started_by_srun(environ: Mapping[str, str] = os.environ) -> bool:
+    """Itself, and not through another launcher that srun has started."""
+    by_another = "TORCHELASTIC_RUN_ID" in environ or "LOCAL_SIZE" in environ  # torchrun's, and DeepSpeed's
+    return "SLURM_LOCALID" in environ and not by_another and not _is_slurm_batch_script(environ)
+
+
+def _is_slurm_batch_script(environ: Mapping[str, str]) -> bool:
+    """Whether this process runs in a SLURM job, but was not started by srun."""
+    is_in_a_step = "SLURM_STEP_ID" in environ or "SLURM_STEPID" in environ
+    return "SLURM_JOB_NAME" in environ and not is_in_a_step
+
+
+def master_address(environ: Mapping[str, str] = os.environ) -> tuple[str, int]:
+    """MASTER_ADDR and MASTER_PORT, or defaults that every rank of the job works out alike."""
+    return _master_host(environ), _master_port(environ)
+
+
+def _master_host(environ: Mapping[str, str]) -> str:
+    if "MASTER_ADDR" in environ:
+        return environ["MASTER_ADDR"]
+    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
+    if nodes:
+        # gpu[07-09,12],big1 -> gpu07,big1 -> gpu07
+        first_of_each_range = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes)
+        return first_of_each_range.split(",")[0]
+    mpi_spans_nodes = environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.get("OMPI_COMM_WORLD_SIZE")
+    if mpi_spans_nodes:
+        raise UserError("mpirun on several nodes needs rank 0's host: add -x MASTER_ADDR=<host>")
+    return "127.0.0.1"
+
+
+def _master_port(environ: Mapping[str, str]) -> int:
+    if environ.get("MASTER_PORT"):
+        return int(environ["MASTER_PORT"])
+    job_id = environ.get("SLURM_JOB_ID", "")
+    if job_id.isdigit():
+        return _FIRST_SLURM_PORT + int(job_id) % _SLURM_PORT_COUNT
+    return _DEFAULT_PORT

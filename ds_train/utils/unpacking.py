@@ -1,0 +1,64 @@
+"""Opens gzipped files, and limits what any compressed file may unpack to."""
+
+import gzip
+import zlib
+from io import BufferedIOBase
+from pathlib import Path
+
+from ds_train.utils.errors import UserError, one_line
+
+ALWAYS_UNPACKED_BYTES = 32 * 2**20
+ERRORS_OF_A_DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
+
+_LARGEST_RATIO = 200  # manifests shrink 5 to 50 times
+_GZIP_MAGIC = b"\x1f\x8b"
+_BLOCK_BYTES = 2**20
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+
+
+def open_unpacked(path: Path) -> BufferedIOBase:
+    if is_gzipped(path):
+        return gzip.open(path)
+    return path.open("rb")
+
+
+def plain_suffix(path: Path) -> str:
+    """In lower case, and without a last `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def damaged_gzip(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is a gzip file that is damaged or cut short: {one_line(error)}")
+
+
+class UnpackingLimit:
+    """Counts the bytes that come out of one compressed file, so that a small one cannot fill memory or a disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._limit = max(ALWAYS_UNPACKED_BYTES, _LARGEST_RATIO * path.stat().st_size)
+        self.count = 0
+
+    def add(self, size: int) -> None:
+        self.count += size
+        if self.count > self._limit:
+            raise UserError(
+                f"{self._path} unpacks to more than the limit of {_LARGEST_RATIO} times its size. "
+                "If it is sound, save it without compression."
+            )
+
+
+def unpacked_size(gzipped: Path) -> int:
+    """Unpacking alone is quick, so a file that is damaged or past the limit is refused before it is parsed."""
+    limit = UnpackingLimit(gzipped)
+    try:
+        with gzip.open(gzipped) as file:
+            while block := file.read(_BLOCK_BYTES):
+                limit.add(len(block))
+    except ERRORS_OF_A_DAMAGED_GZIP as error:
+        raise damaged_gzip(gzipped, error) from error
+    return limit.count
