@@ -85,7 +85,7 @@ def _open(clip: Clip, raw_rate: int) -> Iterator[Recording]:
             return
 
         # FFmpeg's libraries are large, and most corpora never need them.
-        from ds_train.speech.audio.decoders import open_container
+        from ds_train.speech.audio.containers import open_container
 
         with open_container(clip, file) as recording:
             yield recording
