@@ -62,7 +62,7 @@ class SpeechModel(ABC):
     def vocabulary_fingerprint(self) -> str:
         """A hash of the token list. Resuming is refused if it has changed."""
 
-    def label_settings(self, recipe: Recipe) -> dict[str, object]:
+    def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
         """Return, by dotted name, a recipe's values that decide labels and features, in one spelling each.
 
         A resumed run must have the same. For most models `language` only steers decoding, and so counts as unset.
@@ -111,10 +111,10 @@ class SpeechModel(ABC):
 class Backend(ABC):
     """A library of models, such as FunASR."""
 
-    telling_rate = "cer"  # the error rate that its models are usually judged by
+    primary_metric = "cer"  # the error rate that its models are usually judged by
     own_keys: Sequence[str] = ()  # at the top of a recipe, beside `Settings` and FunASR's
 
-    def in_usual_places(self, recipe: Recipe) -> Recipe:
+    def normalize_recipe(self, recipe: Recipe) -> Recipe:
         """Where the library's own scripts put a setting elsewhere than `Settings` does."""
         return recipe
 

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ds_train.checkpoint.ledger import Scores, Trial, first_set
+from ds_train.checkpoint.ledger import BlendCandidate, Scores, first_set
 from ds_train.metrics.stats import INSERTED_WORDS
 
 _ROUNDING = 1e-9  # of a difference of two error rates
 
 
-def choose(trials: Sequence[Trial], metric: str, limit: float) -> Trial:
+def choose(trials: Sequence[BlendCandidate], metric: str, limit: float) -> BlendCandidate:
     """The best on the first set of those within the limit. The first trial is the start, which always is."""
     start = trials[0]
     allowed = [trial for trial in trials[1:] if is_within_limit(trial.scores, start.scores, metric, limit)]
 
-    def badness(trial: Trial) -> tuple[float, float]:
+    def badness(trial: BlendCandidate) -> tuple[float, float]:
         stats = first_set(trial.scores)
         return _errors(stats, metric), _or_worst(stats.get("loss"))
 

@@ -87,7 +87,7 @@ class Average(Record):
     skipped: tuple[str, ...] = ()  # chosen too, but missing or damaged
 
 
-class Trial(Record):
+class BlendCandidate(Record):
     """A blend that was scored."""
 
     share: float  # of the tuned weights; the rest is of those that the run started from
@@ -100,7 +100,7 @@ class Blend(Record):
     name: str
     source: str  # the file of tuned weights
     share: float
-    trials: tuple[Trial, ...]  # from the start to the tuned weights
+    trials: tuple[BlendCandidate, ...]  # from the start to the tuned weights
     metric: str  # the error rate by which it was chosen
     limit: float  # `max_forgetting`
     fingerprint: str  # of the source and the validation sets

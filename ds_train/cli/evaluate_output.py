@@ -66,11 +66,11 @@ class Result:
         return self.ours.total("wer").length > 0
 
     @cached_property
-    def telling_rate(self) -> str:
+    def primary_metric(self) -> str:
         """The errors that decide: those of words if a model is usually judged by WER, and the script has words."""
         if not self.has_rates:
             return "wer"  # its errors are the inserted words
-        goes_by_words = any(side.named.backend.telling_rate == "wer" for side in self.sides)
+        goes_by_words = any(side.named.backend.primary_metric == "wer" for side in self.sides)
         references = (each.reference for each in self.ours.transcripts.values())
         return "wer" if goes_by_words and not is_written_without_spaces(references) else "cer"
 
@@ -82,17 +82,17 @@ class Result:
         }
 
     def improved(self) -> list[int]:
-        return self.ours.better_than(self.theirs, self.telling_rate, _CHANGES_SHOWN)
+        return self.ours.better_than(self.theirs, self.primary_metric, _CHANGES_SHOWN)
 
     def harmed(self) -> list[int]:
-        return self.theirs.better_than(self.ours, self.telling_rate, _CHANGES_SHOWN)
+        return self.theirs.better_than(self.ours, self.primary_metric, _CHANGES_SHOWN)
 
     def scored_groups(self) -> Groups:
         """Return the groups, the worst first unless they are durations. Those that have no rate come last."""
         scored = {label: [each for each in ids if each in self.ours.transcripts] for label, ids in self.groups.items()}
         labels = [label for label, ids in scored.items() if ids]
         if str(self.field).casefold() != DURATION:
-            labels.sort(key=lambda label: _badness(self.ours.total(self.telling_rate, scored[label])), reverse=True)
+            labels.sort(key=lambda label: _badness(self.ours.total(self.primary_metric, scored[label])), reverse=True)
         return {label: scored[label] for label in labels}
 
     def row(self, item_id: int) -> dict[str, Any]:
@@ -160,8 +160,8 @@ def _against_values(result: Result) -> dict[str, Any]:
     return {
         **_side_values(result.sides[1]),
         **{f"{name}_interval": interval for name, interval in intervals.items()},
-        "verdict": result.differences[result.telling_rate].verdict,
-        "verdict_by": result.telling_rate if result.has_rates else INSERTED_WORDS,
+        "verdict": result.differences[result.primary_metric].verdict,
+        "verdict_by": result.primary_metric if result.has_rates else INSERTED_WORDS,
         "improved": list(map(result.row, result.improved())),
         "harmed": list(map(result.row, result.harmed())),
     }
@@ -276,8 +276,8 @@ def _print_comparison(result: Result) -> None:
 
 
 def _verdict(result: Result) -> str:
-    difference = result.differences[result.telling_rate]
-    measure = result.telling_rate.upper()
+    difference = result.differences[result.primary_metric]
+    measure = result.primary_metric.upper()
     amount = f"{abs(difference.points):.2f} points of {measure}"
     if not result.has_rates:
         measure = "inserted words"

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     advised, _ = summary.recommended(folder.ledger)
     name = checkpoint or advised or BEST
-    loss = summary.loss_against_the_start(folder.ledger)
+    loss = summary.regression_from_start(folder.ledger)
     if loss and not checkpoint:
         raise UserError(
             f"{loss}.\n  Keep {summary.base_name(folder.ledger)}, or tune again with a lower optim_conf.lr. "

@@ -115,7 +115,7 @@ def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
     if has_ledger(folder):
         ledger = RunFolder(folder).ledger
         advised, _ = summary.recommended(ledger)
-        loss = summary.loss_against_the_start(ledger)
+        loss = summary.regression_from_start(ledger)
         if loss and not checkpoint:
             log.warning(f"{name}: {loss}. This uses the best tuned weights, but {summary.base_name(ledger)} is better.")
     return NamedModel(name, backend, folder, recipe, checkpoint or advised, advised)

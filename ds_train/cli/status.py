@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     status = find_out(folder)
     advised, scores = summary.recommended(folder.ledger)
     if arguments.json:
-        is_worse = summary.loss_against_the_start(folder.ledger) is not None
+        is_worse = summary.regression_from_start(folder.ledger) is not None
         about_weights = {
             "advised": None if is_worse else advised,
             "worse_than_start": is_worse,
@@ -46,7 +46,7 @@ def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
 
     advised, _ = summary.recommended(folder.ledger)
     so_far = "" if status.state == "finished" else ", so far"
-    if summary.loss_against_the_start(folder.ledger):
+    if summary.regression_from_start(folder.ledger):
         yield "keep", f"{summary.base_name(folder.ledger)}, which no checkpoint beats{so_far}"
     elif advised:
         yield "use", f"{folder.path / advised}{so_far}"

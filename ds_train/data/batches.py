@@ -24,7 +24,7 @@ class Batch:
     seed: int | None  # for the model's own randomness, such as dropout
     keys: tuple[str, ...]  # one for each item
     length: int = 0  # of all its items together, without padding
-    is_filler: bool = False  # run only so that this rank enters every collective; its weight is zero
+    is_dummy: bool = False  # run only so that this rank enters every collective; its weight is zero
     # Item ids by their place in the planned batch, which seeds them. With these, the batch can be read again.
     slots: Mapping[int, int] = field(default_factory=dict)
     share: float = 1.0  # of the planned batch's items
@@ -36,9 +36,9 @@ class Batch:
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         return replace(self, inputs=map_tensors(self.inputs, function))
 
-    def as_filler(self) -> "Batch":
+    def as_dummy(self) -> "Batch":
         # Models change their inputs in place, so a second use needs a copy.
-        return replace(self.map_tensors(torch.clone), is_filler=True)
+        return replace(self.map_tensors(torch.clone), is_dummy=True)
 
 
 @dataclass(frozen=True)

@@ -21,17 +21,17 @@ def steps_from(
     spare: Batch | None = None
     while True:
         batches = list(islice(remaining, accum_grad))
-        counts = distributed.gather(len(batches))
+        counts = distributed.all_gather_object(len(batches))
         most = max(counts)
         if most == 0:
             return
 
         if batches:
-            spare = batches[0].as_filler()
+            spare = batches[0].as_dummy()
         if min(counts) == 0:
             spare = _borrow_if_any_rank_lacks(spare)
         assert spare is not None
-        batches += [spare.as_filler() for _ in range(most - len(batches))]
+        batches += [spare.as_dummy() for _ in range(most - len(batches))]
 
         expected_batches = max(length_of(loader) or 0, batches_done + most)
         position = StepPosition(
@@ -47,9 +47,9 @@ def steps_from(
 
 def _borrow_if_any_rank_lacks(spare: Batch | None) -> Batch | None:
     """Collective. A rank whose loader was empty from the start has no batch of its own to repeat."""
-    if all(distributed.gather(spare is not None)):
+    if all(distributed.all_gather_object(spare is not None)):
         return spare
-    return next(batch for batch in distributed.gather(spare) if batch is not None)
+    return next(batch for batch in distributed.all_gather_object(spare) if batch is not None)
 
 
 def _as_batch(inputs: Mapping[str, Any]) -> Batch:

@@ -60,7 +60,7 @@ class StepReader(torch.utils.data.Dataset):
             filler = self._any_readable_item(unreadable)
         if filler is None:
             return StepBatches(step.position, (), tuple(unreadable), is_empty)
-        filled = tuple(batch or filler.as_filler() for batch in batches)
+        filled = tuple(batch or filler.as_dummy() for batch in batches)
         return StepBatches(step.position, filled, tuple(unreadable), is_empty)
 
     def read_batch(self, ids: np.ndarray, seed: int, unreadable: list[Unreadable]) -> Batch | None:

@@ -80,7 +80,7 @@ def join(backend: str) -> None:
 def shortage_of_devices(device: torch.device, variables: Iterable[str]) -> str | None:
     """Collective, over gloo: a message if ranks have had to share their device."""
     mine = device_claims.claim(device, rank=rank(), local_rank=local_rank(), variables=variables)
-    return device_claims.shortage(gather(mine))
+    return device_claims.shortage(all_gather_object(mine))
 
 
 def new_group(ranks: Sequence[int]) -> dist.ProcessGroup:
@@ -126,7 +126,7 @@ def _share_cores() -> None:
     cores = usable_cores()
     host_and_cores = (socket.gethostname(), cores)
     # Every rank must enter the collective, also one that has the variable set.
-    ranks_on_these_cores = gather(host_and_cores).count(host_and_cores)
+    ranks_on_these_cores = all_gather_object(host_and_cores).count(host_and_cores)
     if "OMP_NUM_THREADS" not in os.environ:
         fair_share = len(cores) // ranks_on_these_cores
         threads = max(1, min(torch.get_num_threads(), fair_share))
@@ -183,7 +183,7 @@ def is_master() -> bool:
     return rank() == 0
 
 
-def gather(value: T) -> list[T]:
+def all_gather_object(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     if world_size() == 1:
         return [value]
@@ -192,9 +192,9 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def gather_lists(items: Iterable[T]) -> list[T]:
+def all_gather_lists(items: Iterable[T]) -> list[T]:
     """Every rank's items in one list, in the order of the ranks, on every rank."""
-    return [item for of_one_rank in gather(list(items)) for item in of_one_rank]
+    return [item for of_one_rank in all_gather_object(list(items)) for item in of_one_rank]
 
 
 def from_master(value: T) -> T:
@@ -208,12 +208,12 @@ def from_master(value: T) -> T:
 def once_per_node(work: Callable[[], T]) -> T:
     """Collective. The first rank on each machine does the work, and the others there get its result."""
     host = socket.gethostname()
-    first_rank_of_node = gather(host).index(host)
+    first_rank_of_node = all_gather_object(host).index(host)
     results = []
     with together():
         if rank() == first_rank_of_node:
             results.append(work())
-    return gather(results)[first_rank_of_node][0]
+    return all_gather_object(results)[first_rank_of_node][0]
 
 
 def all_arrive(seconds: float) -> bool:
@@ -247,7 +247,7 @@ def together() -> Iterator[None]:
     except OSError as error:
         failure = RunError(str(error))
 
-    failures = [reported for reported in gather(failure) if reported is not None]
+    failures = [reported for reported in all_gather_object(failure) if reported is not None]
     if not failures:
         return
     # Every rank raises the first failure. One that met it itself raises its own copy, which has the traceback.

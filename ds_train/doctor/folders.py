@@ -25,7 +25,7 @@ class Scratch:
 
 def check(folder: Path) -> Finding:
     """Collective."""
-    problems = ranks_by_value(dict(enumerate(distributed.gather(_problem_with(folder)))))
+    problems = ranks_by_value(dict(enumerate(distributed.all_gather_object(_problem_with(folder)))))
     details = [f"{name_ranks(ranks)} {problem}" for problem, ranks in problems.items() if problem]
     if details:
         return Finding("folder", "failed", "; ".join(details), ADVICE)

@@ -43,13 +43,13 @@ def _check(backend: str, group: dist.ProcessGroup | None, values: torch.Tensor, 
     values.fill_(distributed.rank() + 1)
     dist.all_reduce(values, group=group)  # the first also connects, so it is not timed
     is_right = bool((values == sum(range(1, count + 1))).all())
-    wrong = [rank for rank, right in enumerate(distributed.gather(is_right)) if not right]
+    wrong = [rank for rank, right in enumerate(distributed.all_gather_object(is_right)) if not right]
     if wrong:
         return Finding(backend, "failed", f"an all-reduce gave a wrong sum on {name_ranks(wrong)}", advice)
     if count == 1:
         return Finding(backend, "ok", "it starts; one rank has no bandwidth to measure")
 
-    seconds = max(distributed.gather(_seconds_per_round(group, values)))
+    seconds = max(distributed.all_gather_object(_seconds_per_round(group, values)))
     # In a ring, each rank sends all parts but its own twice: once to be summed, and once as the sum.
     sent = values.nbytes * 2 * (count - 1) / count
     bandwidth = sent / seconds

@@ -81,7 +81,7 @@ class SelfTest:
 
     def run(self, case: Case) -> Finding:
         """Collective."""
-        lacking = [rank for rank, has in enumerate(distributed.gather(_device_has(case))) if not has]
+        lacking = [rank for rank, has in enumerate(distributed.all_gather_object(_device_has(case))) if not has]
         if lacking:
             return Finding(case.name, "skipped", f"the device of {name_ranks(lacking)} does not have it")
 
@@ -126,7 +126,7 @@ class SelfTest:
             moved = (expected - self._expected[0][name]).norm()
             error = (weights[name] - expected).norm() / moved
             worst = max(worst, error.nan_to_num(nan=math.inf, posinf=math.inf).item())
-        return distributed.gather(worst)
+        return distributed.all_gather_object(worst)
 
 
 def _device_has(case: Case) -> bool:

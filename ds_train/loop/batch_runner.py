@@ -36,7 +36,7 @@ class BatchRunner:
         if batch.seed is not None:
             seed_all(batch.seed, self.engine.device)
         output = self.engine.forward(batch.inputs)
-        if batch.is_filler:
+        if batch.is_dummy:
             return replace(output, weight=torch.zeros_like(output.weight))
         if self._equal_weights:
             output = replace(output, weight=torch.full_like(output.weight, batch.share))
@@ -49,7 +49,7 @@ class BatchRunner:
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """Around a batch's forward and backward: names it if they fail, and lets a filler leave no trace."""
-        buffers_before = self.snapshot_buffers() if batch.is_filler else None
+        buffers_before = self.snapshot_buffers() if batch.is_dummy else None
         self.watchdog.beat()
         try:
             yield

@@ -7,7 +7,7 @@ from pathlib import Path
 from ds_train import distributed
 from ds_train.checkpoint import blending, damage, forgetting
 from ds_train.checkpoint.folder import BLEND, RunFolder
-from ds_train.checkpoint.ledger import Blend, Scores, Trial
+from ds_train.checkpoint.ledger import Blend, BlendCandidate, Scores
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
@@ -76,7 +76,7 @@ class Blender:
                 folder.commit(folder.draft().updated(blend=blend))
         folder.ledger = distributed.from_master(folder.ledger)
 
-    def _try(self, share: float, score: Callable[[Weights], Scores]) -> Trial:
+    def _try(self, share: float, score: Callable[[Weights], Scores]) -> BlendCandidate:
         log.info(f"scoring the blend with {share:.0%} of the tuned weights")
         staged = self._folder.staging / f"{BLEND}{share}"
         with distributed.together():
@@ -88,10 +88,10 @@ class Blender:
 
         # A network file system keeps a deleted file in its folder for as long as any rank has it mapped.
         del weights
-        distributed.gather(None)
+        distributed.all_gather_object(None)
         if distributed.is_master():
             staged.unlink()
-        return Trial(share=share, scores=scores)
+        return BlendCandidate(share=share, scores=scores)
 
     def _write(self, share: float, path: Path) -> None:
         self._folder.require_whole_weights(self._tuned_name)

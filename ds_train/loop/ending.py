@@ -71,7 +71,7 @@ def print_summary(folder: RunFolder, advised: str) -> None:
     if ledger.blend:
         log_table(summary.blend_table(ledger.blend))
         log.info(summary.blend_verdict(ledger.blend))
-    loss = summary.loss_against_the_start(ledger)
+    loss = summary.regression_from_start(ledger)
     if loss:
         log.info(f"keep {summary.base_name(ledger)}: {loss}")
     else:

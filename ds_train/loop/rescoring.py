@@ -49,7 +49,7 @@ class Rescorer:
             start_scores = score_start(start)
             del start
         else:  # without the starting weights, the last comparison with them stands
-            ledger = ledger.updated(loss_to_start=summary.loss_against_the_start(ledger))
+            ledger = ledger.updated(loss_to_start=summary.regression_from_start(ledger))
 
         checkpoints = tuple(self._scored(entry, score) for entry in ledger.checkpoints)
         if checkpoints != ledger.checkpoints or not self._is_comparable:

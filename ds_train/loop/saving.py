@@ -211,7 +211,7 @@ class Saver:
         if hook_states is None:
             with self._failing_together():
                 hook_states = self._hooks.state_dict()
-        state.hooks = dict(distributed.gather_lists(hook_states.items()))
+        state.hooks = dict(distributed.all_gather_lists(hook_states.items()))
 
         staged = self._folder.staging / SHARDS / self._free_tag(state.progress.step)
         written = self._engine.save(staged, state.as_plain_values())
@@ -222,7 +222,7 @@ class Saver:
                 for name in written.sizes:
                     files.flush(staged / name)
 
-        sizes = dict(distributed.gather_lists(written.sizes.items()))
+        sizes = dict(distributed.all_gather_lists(written.sizes.items()))
         return ResumePoint(tag=staged.name, step=state.progress.step, files=sizes)
 
     def _free_tag(self, step: int) -> str:

@@ -40,7 +40,7 @@ class BatchSplitter:
         unreadable = list(step.unreadable)
         batches = []
         for batch in step.batches:
-            if batch.is_filler:
+            if batch.is_dummy:
                 continue
             if batch is failed:
                 batches += self.halves(batch, unreadable)
@@ -50,7 +50,7 @@ class BatchSplitter:
 
     def report(self) -> None:
         """Collective, once all the halves have run. Only a run's first split is told."""
-        sizes = distributed.gather_lists(list(map(self._size_of, self._failed)))
+        sizes = distributed.all_gather_lists(list(map(self._size_of, self._failed)))
         self._failed.clear()
         if sizes and self._state.batches_split == 0:
             log.warning(

@@ -78,7 +78,7 @@ def run_step(
         engine.abandon_step()
         buffers_before.restore()
         step = splitter.step_again(step, attempt.failed)
-        rounds = max(1, *distributed.gather(len(step.batches)))
+        rounds = max(1, *distributed.all_gather_object(len(step.batches)))
 
     was_repeated = step is not planned
     if splitter and was_repeated:
@@ -147,12 +147,12 @@ def _explain_skip(engine: Engine, step: StepBatches, losses: list[torch.Tensor])
     keys: list[str] = []
     keys_with_bad_loss: list[str] = []
     for batch, loss in zip(step.batches, losses, strict=True):
-        if not batch.is_filler:
+        if not batch.is_dummy:
             keys += batch.keys
             if not loss.isfinite():
                 keys_with_bad_loss += batch.keys
-    keys = distributed.gather_lists(keys)
-    keys_with_bad_loss = distributed.gather_lists(keys_with_bad_loss)
+    keys = distributed.all_gather_lists(keys)
+    keys_with_bad_loss = distributed.all_gather_lists(keys_with_bad_loss)
 
     if not keys:
         return Skip("none of its utterances can be read")

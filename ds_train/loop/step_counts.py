@@ -41,7 +41,7 @@ class StepCounts:
         step: StepBatches, weight: torch.Tensor, engine: Engine, flags: StepFlags, *, out_of_memory: bool
     ) -> torch.Tensor:
         """This rank's counts as a vector, in the order of the fields. The weight never leaves the device."""
-        real_batches = [batch for batch in step.batches if not batch.is_filler]
+        real_batches = [batch for batch in step.batches if not batch.is_dummy]
         items = sum(len(batch.keys) for batch in real_batches)
         length = sum(batch.length for batch in real_batches)
         checksum = engine.layer_order.take_checksum()

@@ -89,7 +89,7 @@ class StopRequest:
 
     def agreed_signal(self) -> int | None:
         """Collective: the signal that any rank has had."""
-        by_rank = distributed.gather((self.interrupted, self.terminated, self.out_of_time))
+        by_rank = distributed.all_gather_object((self.interrupted, self.terminated, self.out_of_time))
         return stop_signal(*map(any, zip(*by_rank, strict=True)))
 
     def check(self) -> None:

@@ -274,7 +274,7 @@ class Trainer:
         self.run.progress = state.progress
         self._act_on_flags(outcome.counts.flags)
         if outcome.counts.unreadable and self._loaders.training:
-            self._bad_data.report(self._loaders.training.corpus, distributed.gather_lists(outcome.unreadable))
+            self._bad_data.report(self._loaders.training.corpus, distributed.all_gather_lists(outcome.unreadable))
         self._count_skips(outcome.skip)
 
         total_seconds = data_seconds + time.perf_counter() - began

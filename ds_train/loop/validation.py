@@ -93,7 +93,7 @@ class Validator:
         with self._evaluating():
             for step in loader.steps():
                 self._run_batches([step], totals, [], self._splitters[set_name])
-                reported.update(_RENAMED_STATS.get(name, name) for name in distributed.gather_lists(totals.sums))
+                reported.update(_RENAMED_STATS.get(name, name) for name in distributed.all_gather_lists(totals.sums))
                 if stat in reported:
                     return
         raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | STANDARD_METRICS.keys())
@@ -137,7 +137,7 @@ class Validator:
         if splitter:
             splitter.report()
 
-        unreadable = distributed.gather_lists(unreadable)
+        unreadable = distributed.all_gather_lists(unreadable)
         reduced = self._runner.reducer.all_reduce(totals, counts)
         non_finite_batches, items = map(int, reduced.counts)
         if corpus is not None:
@@ -163,19 +163,19 @@ class Validator:
         splitter: BatchSplitter | None,
     ) -> torch.Tensor:
         """Adds to `totals` and `unreadable`. Returns two counts: batches whose loss is not finite, and items."""
-        needs_fillers = self._engine.config.stage == 3  # only there does a forward hold collectives
+        needs_dummies = self._engine.config.stage == 3  # only there does a forward hold collectives
         non_finite_batches = torch.zeros(1, dtype=torch.float64, device=self._engine.device)
         items = 0
         for step in steps:
             unreadable.extend(step.unreadable)
-            batches = [batch for batch in step.batches if needs_fillers or not batch.is_filler]
+            batches = [batch for batch in step.batches if needs_dummies or not batch.is_dummy]
             while batches:
                 batch = batches.pop(0)
                 output = self._forward(batch, totals, may_fail=splitter is not None)
                 if output is None and splitter:
                     free_memory()
                     batches += splitter.halves(batch, unreadable)
-                elif output is not None and not batch.is_filler:
+                elif output is not None and not batch.is_dummy:
                     non_finite_batches += ~output.loss.isfinite()
                     items += len(batch.keys)
             self._after_batch()

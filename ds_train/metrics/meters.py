@@ -42,7 +42,7 @@ class SmoothedValue:
         # What an earlier call summed must not be summed again.
         new_total = self.total - self._synchronized_total
         new_count = self.count - self._synchronized_count
-        by_rank = distributed.gather((new_total, new_count))
+        by_rank = distributed.all_gather_object((new_total, new_count))
         self.total = self._synchronized_total + sum(total for total, _ in by_rank)
         self.count = self._synchronized_count + sum(count for _, count in by_rank)
         self._synchronized_total = self.total
@@ -103,7 +103,7 @@ class MetricLogger:
         """Synchronize every meter that any rank has."""
         # Ranks may hold different meters, but all must enter the same collectives in the same order.
         names: set[str] = set()
-        for rank_names in distributed.gather(list(self.meters)):
+        for rank_names in distributed.all_gather_object(list(self.meters)):
             names.update(rank_names)
         for name in sorted(names):
             self.meters[name].synchronize_between_processes()

@@ -83,7 +83,7 @@ class TotalsReducer:
         )
 
     def _agree_on(self, new_names: list[str]) -> None:
-        for name in distributed.gather_lists(new_names):
+        for name in distributed.all_gather_lists(new_names):
             if name not in self._names:
                 self._names.append(name)
 

@@ -54,7 +54,7 @@ class CompiledBlocks:
 
     def give_up(self) -> None:
         """Collective, between steps."""
-        rank, failure = next(each for each in enumerate(distributed.gather(self.failure)) if each[1])
+        rank, failure = next(each for each in enumerate(distributed.all_gather_object(self.failure)) if each[1])
         log.warning(f"compiling failed on rank {rank}, so the run goes on uncompiled: {failure}")
         self.failure = ""
         self._compiled = None

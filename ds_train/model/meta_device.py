@@ -25,55 +25,55 @@ def is_large(parameter: torch.Tensor) -> bool:
     return parameter.is_floating_point() and parameter.dim() > 1 and parameter.numel() >= _SMALLEST_LARGE_PARAMETER
 
 
-def hollow_tensor(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+def placeholder_tensor(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     """One zero, seen everywhere. Unlike a meta tensor, it can give way to real values within the same parameter."""
     return torch.zeros((), dtype=dtype).expand(shape)
 
 
-def is_hollow(model: nn.Module) -> bool:
-    return any(map(_is_hollow_tensor, model.parameters()))
+def is_on_meta_device(model: nn.Module) -> bool:
+    return any(map(_is_placeholder, model.parameters()))
 
 
-def _is_hollow_tensor(tensor: torch.Tensor) -> bool:
+def _is_placeholder(tensor: torch.Tensor) -> bool:
     return is_large(tensor) and not any(tensor.stride())
 
 
 def in_fp32(tensor: torch.Tensor) -> torch.Tensor:
-    if _is_hollow_tensor(tensor):
-        return hollow_tensor(tensor.shape, torch.float32)
+    if _is_placeholder(tensor):
+        return placeholder_tensor(tensor.shape, torch.float32)
     return tensor.float()
 
 
-def hollow_out(model: nn.Module) -> None:
+def drop_weights(model: nn.Module) -> None:
     """Let go of the large parameters' values, and move the rest to the host."""
     for parameter in filter(is_large, model.parameters()):
-        parameter.data = hollow_tensor(parameter.shape, parameter.dtype)
+        parameter.data = placeholder_tensor(parameter.shape, parameter.dtype)
     model.cpu()
     for module_name, name, value in _loose_tensors(model):  # such as a table of positions, which follows its inputs
         if not all(tensor.is_cpu or tensor.is_meta for tensor in tensors_in(value)):
             setattr(model.get_submodule(module_name), name, map_tensors(value, torch.Tensor.cpu))
 
 
-def build_hollow(build: Callable[[], T], module_of: Callable[[T], nn.Module]) -> T:
+def build_on_meta_device(build: Callable[[], T], module_of: Callable[[T], nn.Module]) -> T:
     """Run `build` with its large parameters on the meta device. Code that needs their values is run again with them."""
     try:
         with _large_parameters_on_meta():
             built = build()
         for parameter in module_of(built).parameters():
             if parameter.is_meta:
-                zeros = hollow_tensor(parameter.shape, parameter.dtype)
+                zeros = placeholder_tensor(parameter.shape, parameter.dtype)
                 # A small one that was made from a large one, as LoRA's are, is not to count as hollow.
                 _put_in_place(parameter, zeros if is_large(parameter) else zeros.clone())
     except Exception as error:  # a mistake in the recipe comes up again below
         log.info(f"the model cannot be built without its weights ({one_line(error)})", extra=FILE_ONLY)
         built = build()
-    hollow_out(module_of(built))
+    drop_weights(module_of(built))
     return built
 
 
 def load_weights_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Those that it has names for. A hollow model takes all but its parameters, which are to come from rank 0."""
-    if is_hollow(model):
+    if is_on_meta_device(model):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         weights = {name: value for name, value in weights.items() if name not in parameters}
     model.load_state_dict(weights, strict=False)
@@ -104,7 +104,7 @@ def copy_loose_tensors(source: nn.Module, target: nn.Module) -> None:
 def take_loose_tensors_from_rank_0(model: nn.Module) -> None:
     """Collective. As `copy_loose_tensors`, from rank 0's model, one tensor at a time."""
     layout = [(name, parameter.shape, parameter.dtype) for name, parameter in model.named_parameters()]
-    if not all(distributed.gather(layout == distributed.from_master(layout))):
+    if not all(distributed.all_gather_object(layout == distributed.from_master(layout))):
         raise RunError("the ranks have built different models. Give every node the same files, or use ZeRO stage 2.")
 
     loose = list(_loose_tensors(model))

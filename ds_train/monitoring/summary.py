@@ -11,14 +11,14 @@ from ds_train.metrics.stats import SHOWN_STATS, metric, primary_metric
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
     """Return the name and the scores of the run's best weight file. Every command that chooses a file asks here.
 
-    The base model may be better still, which `loss_against_the_start` tells.
+    The base model may be better still, which `regression_from_start` tells.
     """
     if ledger.blend:
         return BLEND, ledger.blend.scores
     return best_tuned(ledger)
 
 
-def loss_against_the_start(ledger: Ledger) -> str | None:
+def regression_from_start(ledger: Ledger) -> str | None:
     """Say how the best weight file is worse than the starting weights, by the stat that ranks. None if it is not."""
     name, scores = recommended(ledger)
     stat = ledger.ranked_by

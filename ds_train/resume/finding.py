@@ -52,7 +52,7 @@ def named_checkpoint(name: str) -> Path:
 def _damage_on_any_rank(path: Path, point: ResumePoint) -> str | None:
     """Collective. Each rank checks its share of the files."""
     share = sorted(point.files.items())[distributed.rank() :: distributed.world_size()]
-    found = distributed.gather(damage.of_shards(path, share))
+    found = distributed.all_gather_object(damage.of_shards(path, share))
     return next(filter(None, found), None)
 
 

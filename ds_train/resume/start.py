@@ -16,7 +16,7 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState
 from ds_train.engine.shards import read_shards, with_frozen_weights
-from ds_train.model.meta_device import is_hollow, load_weights_into
+from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.resume import changes, contradictions, finding, migration, takeover
 from ds_train.resume.state import Fingerprints, RunState
 from ds_train.utils.errors import UserError
@@ -39,7 +39,7 @@ class Identity:
     fingerprints: Fingerprints
     former: migration.FormerFingerprints
     record: SettingsRecord | None  # None where the caller's own loop decides what is trained
-    labels_of: Callable[[Recipe], dict[str, Any]]  # `SpeechModel.label_settings`
+    labels_of: Callable[[Recipe], dict[str, Any]]  # `SpeechModel.run_defining_settings`
     utterances: int  # of training data; 0 where they are not counted
 
     def stored_record(self, folder: RunFolder) -> SettingsRecord:
@@ -134,7 +134,7 @@ def _adapt_to_changes(state: RunState, folder: RunFolder, settings: Settings, id
 
 
 def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[RunState, SavedState]:
-    hollow = is_hollow(model)
+    hollow = is_on_meta_device(model)
     if source.is_dir():
         saved = read_shards(source, hollow=hollow)
     else:

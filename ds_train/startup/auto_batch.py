@@ -77,13 +77,13 @@ def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision
         while count < len(ids) and probe.fits(ids[: 2 * count], precision):
             count = min(2 * count, len(ids))
         count = probe.count_that_fits(ids[: 2 * count], precision, fitting=count)
-    return probe.batch_size_for(min(distributed.gather(count)), longest), precision
+    return probe.batch_size_for(min(distributed.all_gather_object(count)), longest), precision
 
 
 def _activation_limit(state_bytes: float) -> float:
     """Collective. A device refuses what it cannot hold, but a host kills the process, so there it needs a limit."""
     if not runtime.is_cpu():
         return math.inf
-    ranks_here = distributed.gather(socket.gethostname()).count(socket.gethostname())
+    ranks_here = distributed.all_gather_object(socket.gethostname()).count(socket.gethostname())
     free = psutil.virtual_memory().available / ranks_here
     return (free - state_bytes) * _SHARE_OF_THE_HOST_FOR_ACTIVATIONS

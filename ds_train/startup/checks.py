@@ -29,7 +29,7 @@ def check_engine(job: Job) -> None:
 def check_data(job: Job) -> None:
     """Check that all ranks see the same data, and that it holds speech. Collective."""
     fingerprints = job.fingerprints  # the first use of the job's loaders, so the batches are planned here
-    if len(set(distributed.gather(fingerprints))) > 1:
+    if len(set(distributed.all_gather_object(fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
     if job.data is None or not isinstance(job.data.training.datasets[0], SpeechDataset):
         return
@@ -59,7 +59,7 @@ def ranks_that_do_not_see(folder: Path) -> list[int]:
         if distributed.is_master():
             marker.touch()
 
-    seen_by_rank = distributed.gather(_appears(marker))
+    seen_by_rank = distributed.all_gather_object(_appears(marker))
     if distributed.is_master():
         marker.unlink()
     return [rank for rank, seen in enumerate(seen_by_rank) if not seen]

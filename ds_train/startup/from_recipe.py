@@ -53,7 +53,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         recipe = starting_weights.with_own_copy_of_a_deleted_base(recipe, parse_settings(recipe))
 
     backend = backends.for_recipe(recipe)
-    recipe = backend.in_usual_places(recipe)
+    recipe = backend.normalize_recipe(recipe)
     warn_of_unknown_keys(recipe, backend.own_keys)
     as_given = recipe
     recipe = backend.resolve_recipe(recipe)
@@ -73,7 +73,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         announce("building the model")
         # At stage 3 rank 0 alone holds the whole model, and the engine sends the others their shards.
         if engine_config.stage == 3 and not distributed.is_master():
-            model = _build_hollow(backend, recipe)
+            model = _build_on_meta_device(backend, recipe)
         else:
             model = backend.build_model(recipe)
         origins = model.load_initial_weights(settings, resumes=bool(RunFolder(settings.output_dir).ledger.resume))
@@ -97,7 +97,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
     start = distributed.from_master(start)
     assert start is not None
     with distributed.together():
-        in_effect = values_in_effect(recipe, settings) | model.label_settings(recipe)
+        in_effect = values_in_effect(recipe, settings) | model.run_defining_settings(recipe)
         record = record_settings(as_given, in_effect, engine_config, data.training, start)
 
     decoder = None
@@ -120,7 +120,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         read_start=partial(_read_start, backend, recipe, settings) if can_read_start else None,
         blend_metric="wer" if settings.train_conf.avg_keep_nbest_models_type == "wer" and not unspaced else "cer",
         record=record,
-        label_settings=model.label_settings,
+        run_defining_settings=model.run_defining_settings,
         vocabulary=model.vocabulary_fingerprint(),
         origins=origins,
         provenance=provenance_of(as_given, settings, data.training, origins, base_window, unspaced),
@@ -244,13 +244,13 @@ def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: S
         log.warning(fault)
 
 
-def _build_hollow(backend: Backend, recipe: Recipe) -> SpeechModel:
-    return meta_device.build_hollow(lambda: backend.build_model(recipe), lambda model: model.module)
+def _build_on_meta_device(backend: Backend, recipe: Recipe) -> SpeechModel:
+    return meta_device.build_on_meta_device(lambda: backend.build_model(recipe), lambda model: model.module)
 
 
 def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings, model: SpeechModel) -> SpeechDecoder:
     """Its model has weights only while it decodes."""
-    second_model = _build_hollow(backend, recipe)
+    second_model = _build_on_meta_device(backend, recipe)
     meta_device.copy_loose_tensors(model.module, second_model.module)
     second_model.decode_as(model)
     transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)

@@ -54,7 +54,7 @@ class Job:
     read_start: Callable[[], Weights] | None = None  # the weights before any training, while they can be had
     blend_metric: str = "cer"  # the error rate by which `max_forgetting` chooses
     record: SettingsRecord | None = None  # None where the caller brings the batches
-    label_settings: Callable[[Recipe], dict[str, Any]] = lambda _: {}  # as in `SpeechModel`
+    run_defining_settings: Callable[[Recipe], dict[str, Any]] = lambda _: {}  # as in `SpeechModel`
     vocabulary: str = ""  # a fingerprint of the token list
     origins: Origins | None = None  # of its weights; None for a caller's own model
     provenance: Provenance | None = None  # for the README of an export
@@ -118,7 +118,7 @@ class Job:
             validations = (fingerprint_of(corpus.fingerprint), fingerprint_of(corpus.former_fingerprint))
             former = replace(former, validations=validations, decoding=partial(self._decoding_fingerprint, corpus, ""))
         utterances = self.provenance.utterances if self.provenance else 0
-        return Identity(self.fingerprints, former, self.record, self.label_settings, utterances)
+        return Identity(self.fingerprints, former, self.record, self.run_defining_settings, utterances)
 
     def decoding_choices(self, corpus: Corpus) -> str:
         return self.decoder.fingerprint(corpus) if self.decoder else ""

@@ -98,7 +98,7 @@ def _describe_engine(config: EngineConfig, precision: Precision) -> str:
 def _device_rows() -> list[tuple[str, str]]:
     """Collective. A row for each rank's accelerator. On CPU, the engine's row has said it all."""
     own = f"{devices.describe(runtime.device())} on {socket.gethostname()}"
-    by_rank = distributed.gather(own)
+    by_rank = distributed.all_gather_object(own)
     if runtime.is_cpu():
         return []
     return [(f"rank {rank}", text) for rank, text in enumerate(by_rank)]

@@ -43,7 +43,7 @@ def confirm_precision(precision: Precision, run_trial: Callable[[Precision], Non
             log.info(f"the model cannot run on bf16 weights here, so it uses bf16 autocast ({one_line(error)[:120]})")
             precision = BF16_AUTOCAST
             run_trial(precision)
-    if BF16_AUTOCAST in distributed.gather(precision):
+    if BF16_AUTOCAST in distributed.all_gather_object(precision):
         return BF16_AUTOCAST
     return precision
 

@@ -203,7 +203,7 @@ def _probe(job: Job, precision: Precision, optimization: Optimization) -> tuple[
     announce("trying the hardest batch")
     probe = MemoryProbe(job, optimization)
     precision = confirm_precision(precision, probe.try_all)
-    warnings = list(filter(None, distributed.gather(probe.warning)))
+    warnings = list(filter(None, distributed.all_gather_object(probe.warning)))
     if warnings:
         log.warning(warnings[0])
     return precision, distributed.from_master(probe.gradient_order)

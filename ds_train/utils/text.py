@@ -58,6 +58,11 @@ def head(path: Path, characters: int = _HEAD_CHARACTERS) -> str:
         return file.read(characters).lstrip(_PADDING)
 
 
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `errors` is as for `bytes.decode`."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def printable(text: str) -> str:
     """For the screen and the log: without secrets, and without users' control characters, which steer a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], masked(text))

@@ -3,9 +3,9 @@
 import pytest
 
 from ds_train.checkpoint.forgetting import points_lost
-from ds_train.checkpoint.ledger import Average, Blend, Checkpoint, Ledger, Provenance, Trial
+from ds_train.checkpoint.ledger import Average, Blend, BlendCandidate, Checkpoint, Ledger, Provenance
 from ds_train.monitoring import model_card
-from ds_train.monitoring.summary import changes, loss_against_the_start, recommended
+from ds_train.monitoring.summary import changes, recommended, regression_from_start
 
 
 def scores(cer, loss):
@@ -35,8 +35,8 @@ def test_the_ranking_stat_decides_and_ties_go_to_the_lower_loss(first, second, a
 
 def test_the_verdict_on_a_blend_covers_a_set_that_was_added_for_it():
     trials = [
-        Trial(share=0, scores={"valid": {"wer": 60}, "general": {"wer": 7}}),
-        Trial(share=0.25, scores={"valid": {"wer": 35}, "general": {"wer": 7.5}}),
+        BlendCandidate(share=0, scores={"valid": {"wer": 60}, "general": {"wer": 7}}),
+        BlendCandidate(share=0.25, scores={"valid": {"wer": 35}, "general": {"wer": 7.5}}),
     ]
     blend = Blend(name="model.pt.blend", source="", share=0.25, trials=trials, metric="wer", limit=1, fingerprint="")
     ledger = Ledger(ranked_by="wer", start_scores={"valid": {"wer": 60}}, blend=blend)
@@ -48,7 +48,7 @@ def test_the_verdict_on_a_blend_covers_a_set_that_was_added_for_it():
 def test_only_a_run_that_never_reached_its_start_is_worse(tuned, is_worse):
     checkpoints = [Checkpoint(name="model.pt.ep1", step=1, scores=scores(tuned, 1.0))]
     ledger = Ledger(checkpoints=checkpoints, ranked_by="cer", start_scores=scores(31, 2.0))
-    assert bool(loss_against_the_start(ledger)) is is_worse
+    assert bool(regression_from_start(ledger)) is is_worse
 
 
 def test_a_low_mean_over_the_batches_that_stayed_finite_does_not_win():

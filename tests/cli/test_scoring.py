@@ -97,11 +97,11 @@ class Bench:
 
 
 class Whisper(SimpleNamespace):
-    telling_rate = "wer"
+    primary_metric = "wer"
 
 
 class Funasr(SimpleNamespace):
-    telling_rate = "cer"
+    primary_metric = "cer"
 
 
 @pytest.fixture

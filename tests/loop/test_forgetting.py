@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_train.checkpoint import forgetting
-from ds_train.checkpoint.ledger import Blend, Trial
+from ds_train.checkpoint.ledger import Blend, BlendCandidate
 from ds_train.monitoring import summary
 from ds_train.speech.scoring.error_rates import words
 from tests.support import tiny_whisper, toy
@@ -140,7 +140,7 @@ def loss_with(folder, tensors, manifest):
 )
 def test_the_choice_and_what_is_said_of_it(rates, share, verdict):
     trials = [
-        Trial(share=each, scores={name: {"wer": rate} for name, rate in zip("abc", row, strict=True)})
+        BlendCandidate(share=each, scores={name: {"wer": rate} for name, rate in zip("abc", row, strict=True)})
         for each, row in zip(SHARES, rates, strict=True)
     ]
     assert forgetting.choose(trials, "wer", limit=1).share == share

@@ -31,8 +31,8 @@ class Built(nn.Module):
         self.to("cpu")
 
 
-def build_hollow(**options):
-    return meta_device.build_hollow(lambda: Built(**options), lambda model: model)
+def build_on_meta_device(**options):
+    return meta_device.build_on_meta_device(lambda: Built(**options), lambda model: model)
 
 
 def bytes_held(model):
@@ -46,7 +46,7 @@ def layout(model):
 @pytest.mark.parametrize("reads_weights", [False, True])
 def test_it_keeps_shapes_and_ties_and_can_be_filled(reads_weights):
     whole = Built(reads_weights=reads_weights)
-    model = build_hollow(reads_weights=reads_weights)
+    model = build_on_meta_device(reads_weights=reads_weights)
     assert layout(model) == layout(whole)
     assert bytes_held(model) < bytes_held(whole) / 20
 
@@ -57,7 +57,7 @@ def test_it_keeps_shapes_and_ties_and_can_be_filled(reads_weights):
 
 def test_tables_that_were_drawn_are_copied():
     whole = Built()
-    model = build_hollow()
+    model = build_on_meta_device()
     assert model.order != whole.order
     meta_device.copy_loose_tensors(whole, model)
     torch.testing.assert_close((model.tables, model.order), (whole.tables, whole.order), rtol=0, atol=0)
@@ -71,20 +71,20 @@ def test_large_parameters_hold_nothing_even_while_the_model_is_built():
         devices.append(model.frozen.weight.device.type)
         return model
 
-    meta_device.build_hollow(build, lambda model: model)
+    meta_device.build_on_meta_device(build, lambda model: model)
     assert devices == ["meta"]
 
 
 def loose_tensors_on_each_rank(width_on_rank_1):
     distributed.initialize()
-    model = Built() if distributed.is_master() else build_hollow(width=width_on_rank_1)
+    model = Built() if distributed.is_master() else build_on_meta_device(width=width_on_rank_1)
     meta_device.take_loose_tensors_from_rank_0(model)
     return {"saved": model.saved, "unsaved": model.unsaved, "plain": model.plain}
 
 
 def test_buffers_and_plain_tensors_come_from_rank_0():
     whole = Built()
-    assert not torch.equal(build_hollow().plain, whole.plain), "a rank that has drawn no weights draws others"
+    assert not torch.equal(build_on_meta_device().plain, whole.plain), "a rank that has drawn no weights draws others"
     received = run(loose_tensors_on_each_rank, 64, ranks=2).ok().values[1]
     assert_close(received, {"saved": whole.saved, "unsaved": whole.unsaved, "plain": whole.plain})
 

@@ -49,8 +49,8 @@ class FunasrModel(SpeechModel):
         description = ascii((tokens, options["vocab_size"]))
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
-    def label_settings(self, recipe: Recipe) -> dict[str, object]:
-        return super().label_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
+    def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
+        return super().run_defining_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         return load_initial_weights(self._parts, settings, resumes=resumes)

@@ -63,7 +63,7 @@ class FunasrTranscriber:
         model.train(False)
 
     def unload(self) -> None:
-        meta_device.hollow_out(self._model)
+        meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus[FunasrDataset]) -> str:
         ids = corpus.usable_ids()

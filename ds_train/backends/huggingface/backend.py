@@ -34,11 +34,11 @@ print(model(samples, generate_kwargs={options}))"""
 class WhisperBackend(Backend):
     """Whisper models in the format of transformers, by a hub name or a folder."""
 
-    telling_rate = "wer"
+    primary_metric = "wer"
     own_keys = ("task", "lora_conf")
 
-    def in_usual_places(self, recipe: Recipe) -> Recipe:
-        return recipes.in_usual_places(recipe)
+    def normalize_recipe(self, recipe: Recipe) -> Recipe:
+        return recipes.normalize_recipe(recipe)
 
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
         folder = model_folder.find(recipe["model"], recipe.get("model_revision"))

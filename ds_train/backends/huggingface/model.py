@@ -21,7 +21,7 @@ from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
 from ds_train.data.seeds import derive_seed, fingerprint_of, seed_host
 from ds_train.engine.shards import with_frozen_weights
-from ds_train.model.meta_device import is_hollow, load_weights_into
+from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
@@ -62,7 +62,7 @@ class WhisperModel(SpeechModel):
     def vocabulary_fingerprint(self) -> str:
         return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
 
-    def label_settings(self, recipe: Recipe) -> dict[str, object]:
+    def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
         settings = WhisperSettings.of(recipe)
         language = self._prompts.tag_of([settings.language] if settings.language else [])
         if not self._prompts.is_multilingual:
@@ -80,7 +80,9 @@ class WhisperModel(SpeechModel):
             source = settings.output_dir
             with suppress(UserError):  # a damaged file is written again
                 self._before_resuming = generation.stored_in(settings.output_dir)
-        elif not is_hollow(self.module):  # a hollow one gets its parameters from rank 0, and Whisper has no buffers
+        elif not is_on_meta_device(
+            self.module
+        ):  # a hollow one gets its parameters from rank 0, and Whisper has no buffers
             load_weights_into(self.module, self._initial_weights(settings))
         origins.note_loaded(self.module.state_dict(), str(source))
         return origins

@@ -78,7 +78,7 @@ class WhisperSettings(Section):
         return self.lora_conf
 
 
-def in_usual_places(recipe: Recipe) -> Recipe:
+def normalize_recipe(recipe: Recipe) -> Recipe:
     """Where a setting is given in both places, the usual one wins."""
     train_conf = recipe.get("train_conf") or {}
     moved = recipe | {"train_conf": without_keys(train_conf, _MOVED_OUT_OF_TRAIN_CONF)}

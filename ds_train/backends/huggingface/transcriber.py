@@ -44,7 +44,7 @@ class WhisperTranscriber:
         self._model.eval()
 
     def unload(self) -> None:
-        meta_device.hollow_out(self._model)
+        meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus) -> str:
         """List the settings that tuning changed, and the languages that the corpus does not plainly state."""

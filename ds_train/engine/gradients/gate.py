@@ -78,7 +78,7 @@ class Gate:
     def reduce_late_gradients(self) -> None:
         """Collective: one more round, for the parameters that have a late gradient on any rank."""
         mine = [number for number, parameter in enumerate(self._order) if parameter in self._late]
-        for number in sorted(set(distributed.gather_lists(mine))):
+        for number in sorted(set(distributed.all_gather_lists(mine))):
             parameter = self._order[number]
             parameter.grad = self._with_what_is_reduced(parameter)
             self._queue.append(parameter)

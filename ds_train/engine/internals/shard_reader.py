@@ -18,7 +18,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from ds_train.checkpoint.storable import from_storable
 from ds_train.checkpoint.weights import Weights, load_file
 from ds_train.engine.saved_state import OptimizerState, SavedState, SplitTensor, engine_record
-from ds_train.model.meta_device import hollow_tensor
+from ds_train.model.meta_device import placeholder_tensor
 from ds_train.utils.errors import UserError
 
 # Shards hold instances of these. They are plain data, and safe to load.
@@ -67,7 +67,7 @@ def read_shards(folder: Path, *, hollow: bool = False) -> SavedState:
 
 
 def _shape_only(tensor: SplitTensor, shape: torch.Size) -> torch.Tensor:
-    return hollow_tensor(shape, torch.float32)
+    return placeholder_tensor(shape, torch.float32)
 
 
 def _load_by_rank(folder: Path, pattern: str) -> list[Any]:

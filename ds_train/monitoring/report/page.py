@@ -95,7 +95,7 @@ def _verdict(run: RunRecord, *, is_named: bool) -> Iterator[str]:
     for change in summary.changes(run.ledger):
         yield f'<p class="change {change.direction}">{escape(str(change))}</p>'
     name, _ = summary.recommended(run.ledger)
-    loss = summary.loss_against_the_start(run.ledger)
+    loss = summary.regression_from_start(run.ledger)
     if loss:
         yield f"<p>Keep {escape(summary.base_name(run.ledger))}: {escape(loss)}.</p>"
     elif name:

@@ -118,5 +118,5 @@ class SpeechDecoder:
 
 def gather_transcripts(own_share: dict[int, Transcript]) -> dict[int, Transcript]:
     """Collective: those of all ranks, in the manifest's order."""
-    by_id = dict(distributed.gather_lists(own_share.items()))
+    by_id = dict(distributed.all_gather_lists(own_share.items()))
     return {item_id: by_id[item_id] for item_id in sorted(by_id)}

@@ -55,7 +55,7 @@ def clip_of(path: str) -> Clip:
 
 
 @contextmanager
-def heard_through(listener: Listener) -> Iterator[None]:
+def with_audio_transform(listener: Listener) -> Iterator[None]:
     """Within the block, `load` gives what the listener makes of the samples and their rate."""
     token = _listener.set(listener)
     try:

@@ -120,7 +120,7 @@ class FunasrDataset(SpeechDataset):
             self._require_planned_length(row, len(samples) / rate)
             return self.augmentation(samples, rate) if self.augmentation else samples
 
-        with audio.heard_through(listen):
+        with audio.with_audio_transform(listen):
             item = self._read_item(row)
         if item is not None:
             _require_speech(item)

@@ -45,7 +45,7 @@ class OwnSamplerPlanner:
 
         # Taking one from each rank in turn gives every rank its own batches back, as far as they are even.
         batches = []
-        for one_of_each_rank in zip_longest(*distributed.gather(own_batches)):
+        for one_of_each_rank in zip_longest(*distributed.all_gather_object(own_batches)):
             batches += [batch for batch in one_of_each_rank if batch is not None]
         if not batches:
             raise UserError(f"the sampler makes no batch of {corpus.name}")

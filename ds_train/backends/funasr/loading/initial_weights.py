@@ -17,7 +17,7 @@ from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_file, load_w
 from ds_train.config.settings import Settings, TrainSettings
 from ds_train.data.seeds import derive_seed
 from ds_train.engine.shards import read_shards, with_frozen_weights
-from ds_train.model.meta_device import is_hollow, load_weights_into
+from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.resume.origins import Origins
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import FILE_ONLY, log
@@ -78,7 +78,7 @@ def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins:
 
 
 def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origins: Origins) -> Weights:
-    hollow = is_hollow(parts.model)
+    hollow = is_on_meta_device(parts.model)
     saved = _read(path, hollow=hollow)
     whole = with_frozen_weights(path, saved, hollow=hollow)
     if whole is not None and len(whole) > len(saved):
