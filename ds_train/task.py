@@ -41,7 +41,7 @@ class ModelOutput:
 
 
 def map_tensors(value: Any, function: Any) -> Any:
-    """Apply `function` to each tensor in a nest of dicts, lists, tuples and dataclasses."""
+    """Return a copy of a nest of dicts, lists, tuples and dataclasses, with `function` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, Mapping):
@@ -59,7 +59,7 @@ def map_tensors(value: Any, function: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those that `map_tensors` would reach."""
+    """Return all the tensors in a nest of dicts, lists, tuples and dataclasses."""
     found = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _map_fields(instance: Any, function: Any) -> Any:
-    """Its constructor is not called again, since that may take other arguments, or compute."""
+    """Return a copy of a dataclass with `function` applied to its tensors.
+
+    The constructor is not called again, because it may take other arguments or do work.
+    """
     mapped = copy.copy(instance)
     for field in fields(instance):
         if hasattr(instance, field.name):
@@ -86,7 +89,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def _scalar(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:
-    """A number as a float64 tensor on the device, without dimensions or a gradient."""
+    """Return a number as a float64 tensor on the device, without dimensions or a gradient."""
     if isinstance(value, torch.Tensor):
         # A copy to the host must block, or the value could be read before it has arrived.
         non_blocking = device.type != "cpu"

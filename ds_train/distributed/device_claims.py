@@ -1,4 +1,4 @@
-"""Finds ranks that have taken the same GPU. NCCL would fail on them without a word, or hang."""
+"""Finds ranks that have taken the same GPU. NCCL would hang on them, or fail without a clear message."""
 
 import os
 import socket
@@ -20,7 +20,10 @@ class Claim:
 
 
 def claim(device: torch.device, *, rank: int, local_rank: int, variables: Iterable[str]) -> Claim:
-    """`variables` name those of the environment that choose which devices a process sees."""
+    """Describe this rank's device for comparison.
+
+    `variables` are the environment variables that choose which devices a process sees.
+    """
     count = torch.get_device_module(device).device_count()
     # The slices of one MIG card share its UUID. Under SLURM's cgroups, every rank's variable says 0.
     visible = [os.environ.get(name, "") for name in variables]
@@ -34,7 +37,7 @@ def claim(device: torch.device, *, rank: int, local_rank: int, variables: Iterab
 
 
 def shortage(claims: list[Claim]) -> str | None:
-    """What to tell the user, if a host has more ranks than devices."""
+    """Return a message if a host has more ranks than GPUs, and otherwise None."""
     for host in dict.fromkeys(claim.host for claim in claims if claim.is_beyond_count):
         identities = [claim.identity for claim in claims if claim.host == host]
         devices = len(set(identities))

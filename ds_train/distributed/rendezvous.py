@@ -1,7 +1,4 @@
-"""Which network interface the ranks talk over.
-
-The key-value store through which the ranks find each other.
-"""
+"""How the ranks find each other: the network interface, and the key-value store in which they meet."""
 
 import json
 import os
@@ -23,7 +20,10 @@ _CONNECT_SECONDS = 2
 
 
 def let_gloo_follow_nccl() -> None:
-    """Gloo otherwise takes the address of the host's name, which on many clusters is loopback, or a slow network."""
+    """Make gloo use the network interface that NCCL_SOCKET_IFNAME names.
+
+    Gloo otherwise takes the address of the host's name, which on many clusters is loopback or a slow network.
+    """
     rule = os.environ.get("NCCL_SOCKET_IFNAME")
     if not rule or os.environ.get("GLOO_SOCKET_IFNAME"):
         return
@@ -33,7 +33,10 @@ def let_gloo_follow_nccl() -> None:
 
 
 def interface_for(rule: str, interfaces: list[str]) -> str | None:
-    """The first that NCCL's rule allows. It lists prefixes, or after `=` names. After `^` it excludes them."""
+    """Return the first interface that a value of NCCL_SOCKET_IFNAME allows.
+
+    The value lists prefixes, or exact names after `=`. A leading `^` excludes them.
+    """
     excludes = rule.startswith("^")
     rule = rule.removeprefix("^")
     is_exact = rule.startswith("=")
@@ -49,7 +52,7 @@ def interface_for(rule: str, interfaces: list[str]) -> str | None:
 
 
 def usable_interfaces() -> list[str]:
-    """Those that are up and have an address, with loopback last."""
+    """Return the network interfaces that are up and have an address, with loopback last."""
     stats = psutil.net_if_stats()
     names = []
     for name, addresses in psutil.net_if_addrs().items():
@@ -60,20 +63,21 @@ def usable_interfaces() -> list[str]:
 
 
 def _can_be_reached(family: int, address: str) -> bool:
+    """Return whether an address is an IP address that another machine could connect to."""
     is_link_local = address.startswith("fe80")
     return family in (socket.AF_INET, socket.AF_INET6) and not is_link_local
 
 
 @dataclass(frozen=True)
 class RollCall:
-    """Which ranks did not come, and a store for those that did. Without rank 0 there is none."""
+    """The ranks that did not connect in time, and a store shared by those that did. Without rank 0 there is none."""
 
     absent: list[int]
     store: dist.Store | None
 
 
 def open_store(placement: Placement, timeout: timedelta) -> dist.Store:
-    """`timeout` is for the other ranks to come."""
+    """Return the key-value store from which the process group is made. Wait up to `timeout` for the other ranks."""
     if placement.world_size == 1:
         return dist.HashStore()  # it needs no port, so any number of single processes can run side by side
     store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.world_size, timeout=timeout))
@@ -88,7 +92,10 @@ def open_store(placement: Placement, timeout: timedelta) -> dist.Store:
 
 
 def call_roll(placement: Placement, timeout: timedelta) -> RollCall:
-    """Meet the ranks that come in time. `open_store` may follow, on the same port."""
+    """Connect to the other ranks, and report which did not connect in time.
+
+    `open_store` may follow on the same port.
+    """
     if placement.world_size == 1:
         return RollCall(absent=[], store=dist.HashStore())
     host, port = master_address()
@@ -105,6 +112,7 @@ def _torchrun_hosts_the_store() -> bool:
 
 
 def _call_roll_in(store: dist.Store, placement: Placement, timeout: timedelta) -> RollCall:
+    """Find out through the store which ranks have connected."""
     # torchrun's store outlives the ranks. After a restart it still holds the addresses of the dead ones, so each
     # attempt gets keys of its own. torchrun's count of restarts cannot name them: it can differ between nodes.
     if placement.rank == 0:
@@ -113,7 +121,10 @@ def _call_roll_in(store: dist.Store, placement: Placement, timeout: timedelta) -
 
 
 def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCall:
-    """The answer comes under a key that is new, so it cannot be left over from an earlier attempt."""
+    """Ask rank 0 for the keys of this start of the job, and register under them.
+
+    The answer comes under a new key, so it cannot be left over from before a restart.
+    """
     reply_key = f"ds_train/{uuid.uuid4().hex}"
     store.set(f"ds_train/question/{rank}", reply_key)
     if not _comes_true(lambda: store.check([reply_key]), timeout):
@@ -126,7 +137,10 @@ def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCa
 
 
 def _announce_attempt(store: dist.Store, world_size: int, timeout: timedelta) -> RollCall:
-    """A question may be a dead rank's, so each is answered again until its rank has joined."""
+    """On rank 0, give every rank the keys of this start of the job, and note who registers in time.
+
+    A request may come from a dead rank, so each is answered again until its rank has registered.
+    """
     name = f"ds_train/{uuid.uuid4().hex}"
     attempt = dist.PrefixStore(name, store)
     deadline = time.monotonic() + timeout.total_seconds()
@@ -143,6 +157,7 @@ def _announce_attempt(store: dist.Store, world_size: int, timeout: timedelta) ->
 
 
 def _comes_true(condition: Callable[[], bool], timeout: timedelta) -> bool:
+    """Poll a condition until it holds, and return False if the time runs out first."""
     deadline = time.monotonic() + timeout.total_seconds()
     while not condition():
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Errors that are reported as a message and an exit status, without a traceback."""
+"""Errors that are reported as a message and an exit code, without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _MAX_QUOTED_LENGTH = 400
 class RunError(Exception):
     """The run cannot go on, for a reason that the message gives in full."""
 
-    status = 1  # the command's exit status
+    status = 1  # the command's exit code
 
 
 class UserError(RunError):
@@ -23,11 +23,11 @@ class UserError(RunError):
 
 
 class RankError(RunError):
-    """Something went wrong on this rank alone, so it reports the error itself."""
+    """An error that only one rank knows of. That rank prints it, where other errors are printed by rank 0."""
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """The known name that `name` is probably a misspelling of."""
+    """Return the known name that `name` is probably a misspelling of, or None."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
     if not matches:
@@ -36,7 +36,7 @@ def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
 
 
 def unknown_name(setting: str, name: object, known: Iterable[str]) -> UserError:
-    """The error for a setting whose value is none of the known names. It suggests one, or lists them all."""
+    """Return the error for a setting whose value is not a known name. It suggests one, or lists them all."""
     names = sorted(known)
     match = closest(str(name), names, cutoff=0.7)
     problem = f"{setting}={name} is not known."
@@ -46,7 +46,7 @@ def unknown_name(setting: str, name: object, known: Iterable[str]) -> UserError:
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in ours."""
+    """Return an error's text as one short line without secrets, to quote in a message of ours."""
     text = " ".join(str(error).split())
     text = redacted(text)[:_MAX_QUOTED_LENGTH]  # in this order, since half a secret would not be recognised
     if isinstance(error, RunError):

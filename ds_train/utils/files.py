@@ -36,7 +36,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """A temporary name to write to. `path` is replaced only once that is whole and on disk."""
+    """Yield a temporary path to write to, and move it to `path` once it is complete and on disk."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield temporary
@@ -48,7 +48,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def unused_name(path: Path, suffix: str = "", taken: Container[str] = ()) -> Path:
-    """`path` with the suffix, and with a number if that is taken too."""
+    """Return `path` with the suffix added, and with a number too if that name is taken."""
     candidate = path.with_name(path.name + suffix)
     number = 1
     while candidate.exists() or candidate.name in taken:
@@ -58,6 +58,6 @@ def unused_name(path: Path, suffix: str = "", taken: Container[str] = ()) -> Pat
 
 
 def rewind(path: Path, size: int) -> None:
-    """Drop what was appended to a file after it had that size."""
+    """Cut a file back to an earlier size, dropping what has been appended since."""
     if path.exists() and path.stat().st_size > size:
         os.truncate(path, size)

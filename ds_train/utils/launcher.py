@@ -1,4 +1,7 @@
-"""Reads from a launcher's environment variables where this process is, and where it meets the others."""
+"""Reads this process's rank, and rank 0's address, from the launcher's environment variables.
+
+It lies outside `distributed/` because logging needs the rank before torch has been imported.
+"""
 
 import os
 import re
@@ -33,7 +36,7 @@ class Placement:
 
 
 def discover(environ: Mapping[str, str] = os.environ) -> Placement:
-    """Where the launcher put this process: deepspeed, torchrun, Open MPI, SLURM, or none."""
+    """Return the rank, world size and local rank that deepspeed, torchrun, Open MPI or SLURM has set, if any."""
     for rank_name, size_name, local_name in _LAUNCHERS:
         if size_name == "SLURM_NTASKS" and _is_slurm_batch_script(environ):
             continue
@@ -47,7 +50,7 @@ def discover(environ: Mapping[str, str] = os.environ) -> Placement:
 
 
 def rank() -> int:
-    """In the process group. Before there is one it is the launcher's, so that only rank 0 speaks from the start."""
+    """Return this process's rank. Before there is a process group, the launcher's variables give it."""
     dist = sys.modules.get("torch.distributed")  # there is no group before torch has been imported
     if dist is not None and hasattr(dist, "get_rank") and dist.is_initialized():
         return dist.get_rank()
@@ -55,19 +58,19 @@ def rank() -> int:
 
 
 def was_started_by_srun(environ: Mapping[str, str] = os.environ) -> bool:
-    """Itself, and not through another launcher that srun has started."""
+    """Return whether srun started this process directly, and not through another launcher."""
     by_another = "TORCHELASTIC_RUN_ID" in environ or "LOCAL_SIZE" in environ  # torchrun's, and DeepSpeed's
     return "SLURM_LOCALID" in environ and not by_another and not _is_slurm_batch_script(environ)
 
 
 def _is_slurm_batch_script(environ: Mapping[str, str]) -> bool:
-    """Whether this process runs in a SLURM job, but was not started by srun."""
+    """Return whether this process runs in a SLURM job, but was not started by srun."""
     is_in_a_step = "SLURM_STEP_ID" in environ or "SLURM_STEPID" in environ
     return "SLURM_JOB_NAME" in environ and not is_in_a_step
 
 
 def master_address(environ: Mapping[str, str] = os.environ) -> tuple[str, int]:
-    """MASTER_ADDR and MASTER_PORT, or defaults that every rank of the job works out alike."""
+    """Return rank 0's host and port: MASTER_ADDR and MASTER_PORT, or defaults that are the same on every rank."""
     return _master_host(environ), _master_port(environ)
 
 

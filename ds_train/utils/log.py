@@ -1,6 +1,6 @@
-"""Where words go: ours to rank 0's screen and train.log, other libraries' to train.log alone.
+"""Logging. Our messages go to rank 0's screen and to train.log, and other libraries' go only to train.log.
 
-It does not import torch, so a command can speak before that has loaded.
+This module does not import torch, so a command can print before torch has loaded.
 """
 
 import io
@@ -18,9 +18,9 @@ from ds_train.utils import launcher, terminal
 from ds_train.utils.text import printable
 
 log = logging.getLogger("ds_train")
-# As a record's `extra`:
-FILE_ONLY = {"file_only": True}  # keeps it off the screen
-_ASIDE = {"is_aside": True}  # keeps it out of a standard output that is piped
+# Values for the `extra` argument of a log call.
+FILE_ONLY = {"file_only": True}  # keeps the message off the screen
+_ASIDE = {"is_aside": True}  # sends the message to stderr if stdout is piped
 
 
 class _Screen(logging.Handler):
@@ -49,13 +49,14 @@ class _File(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         self.path: Path | None = None
         self.waiting: list[str] = []
-        self._said_by_libraries: set[str] = set()
+        self._library_warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if launcher.rank() == 0 and not self._is_repeated(record):
             self.write(printable(self.format(record)))
 
     def write(self, line: str) -> None:
+        """Append a line to the log file, or keep it in memory while there is no file yet."""
         self.waiting.append(line + "\n")
         if self.path is not None:
             with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
@@ -63,12 +64,12 @@ class _File(logging.Handler):
             self.waiting.clear()
 
     def _is_repeated(self, record: logging.LogRecord) -> bool:
-        """Some libraries warn of the same thing at every batch."""
+        """Return whether a library has logged this warning before. Some repeat one at every batch."""
         if record.name == log.name or record.levelno != logging.WARNING:
             return False
         message = record.getMessage()
-        is_repeated = message in self._said_by_libraries
-        self._said_by_libraries.add(message)
+        is_repeated = message in self._library_warnings
+        self._library_warnings.add(message)
         return is_repeated
 
 
@@ -77,7 +78,7 @@ _file = _File()
 
 
 def set_up(*, capture_libraries: bool = False) -> None:
-    """Send our records to the screen and the file. A command line also takes over everyone else's."""
+    """Send our log records to the screen and to train.log. `capture_libraries` sends all others to the file too."""
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(_screen)
@@ -88,7 +89,7 @@ def set_up(*, capture_libraries: bool = False) -> None:
 
 
 def show(text: str, stream: TextIO) -> None:
-    """Print on any rank, without secrets or control characters, and within a terminal's width."""
+    """Print text on this rank, without secrets or control characters, and wrapped to the terminal's width."""
     text = printable(text)
     if stream.isatty():
         text = terminal.wrapped(text, terminal.width())
@@ -98,30 +99,33 @@ def show(text: str, stream: TextIO) -> None:
 
 
 def on_terminal(text: str) -> dict[str, Any]:
-    """As a record's `extra`, gives a terminal a shorter text than a file gets. An empty one is not shown."""
+    """Return the `extra` for a log call that shows this text on a terminal in place of the full message.
+
+    An empty text shows nothing there.
+    """
     return {"on_terminal": text}
 
 
 def announce(work: str) -> None:
-    """Say what the user is about to wait for."""
+    """Tell the user what slow work is starting, as in "building the model ..."."""
     log.info(f"{work} ...", extra=_ASIDE)
 
 
 def announce_import(module: str, library: str) -> None:
-    """Before the import of a library that takes seconds."""
+    """Tell the user that a slow library is being loaded, unless it is loaded already."""
     if module not in sys.modules:
         announce(f"loading {library}")
 
 
 def log_table(rows: list[list[str]]) -> None:
-    """With a blank line above it."""
+    """Log rows of cells as an aligned table, after a blank line."""
     if rows:
         fitted = terminal.table(rows, terminal.width())
         log.info(f"\n{terminal.table(rows)}", extra=on_terminal(f"\n{fitted}"))
 
 
 def capture(name: str) -> None:
-    """Keep a library that has its own handlers off the screen."""
+    """Send the logger of that name to train.log only. This is for a library that installs its own handlers."""
     logger = logging.getLogger(name)
     logger.handlers = [_file]
     logger.propagate = False
@@ -129,12 +133,12 @@ def capture(name: str) -> None:
 
 @cache
 def warn_once(message: str) -> None:
-    """For code that runs many times, and would find the same each time."""
+    """Log a warning only the first time that this message is given."""
     log.warning(message)
 
 
 def write_to(path: Path | None) -> None:
-    """Name the log file. With None, lines are held back until one is named."""
+    """Set the path of the log file. With None, lines are kept in memory until a path is set."""
     _file.path = path
 
 
@@ -145,7 +149,7 @@ def write_from_any_rank(text: str) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Drop our records, for a dry run of something that will say the same again."""
+    """Suppress our log messages inside the block. This is for a check that will be repeated later."""
     log.disabled = True
     try:
         yield
@@ -155,7 +159,7 @@ def muted() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Send what a library prints to the file."""
+    """Send whatever is printed inside the block to train.log, and not to the screen."""
     printed = io.StringIO()
     try:
         with redirect_stdout(printed):

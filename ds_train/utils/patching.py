@@ -1,4 +1,4 @@
-"""The one way in which ds_train changes an object that belongs to another library."""
+"""Replaces attributes of other libraries' objects, and undoes that. All monkey-patching goes through here."""
 
 import inspect
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from ds_train.utils.errors import RunError
 
 
 def can_replace(owner: object, name: str) -> bool:
+    """Return whether the object has that attribute, and it is not a property."""
     is_property = inspect.isdatadescriptor(getattr(type(owner), name, None))
     return not is_property and hasattr(owner, name)
 
@@ -17,7 +18,7 @@ def can_replace(owner: object, name: str) -> bool:
 def replace(owner: object, name: str, value: object) -> Callable[[], None]:
     """Set an attribute of an instance or a module, and return the function that undoes it.
 
-    The attribute must exist already. After a library has renamed it, a plain assignment would do nothing, in silence.
+    The attribute must exist already. If a library had renamed it, a plain assignment would silently do nothing.
     """
     if not can_replace(owner, name):
         description = getattr(owner, "__name__", type(owner).__name__)
@@ -44,10 +45,11 @@ class Patches(ExitStack):
         self.count = 0
 
     def replace(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute until this stack is closed."""
         self.callback(replace(owner, name, value))
         self.count += 1
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """Route a method's calls through `wrapper(method, *args, **kwargs)`."""
+        """Route a method's calls through `wrapper(method, *args, **kwargs)` until this stack is closed."""
         method = getattr(owner, name, None)
         self.replace(owner, name, partial(wrapper, method))

@@ -1,7 +1,7 @@
-"""The one place that knows what a secret looks like.
+"""Keeps secrets, such as passwords, tokens and signed URLs, out of logs and saved files.
 
-Settings pass through `redacted`, which drops secrets by their names. Results pass through `masked`, which never does,
-since the names in them are the user's data: an intent may well be called `reset_password`.
+Settings pass through `redacted`, which drops secrets by their names. Results pass through `masked`, which drops
+nothing, because the names in them are the user's data: a label may well be called `reset_password`.
 """
 
 import re
@@ -35,29 +35,33 @@ _known_secrets: set[str] = set()
 
 
 def remember_secrets(settings: Any) -> None:
-    """From now on, the secret values in these nested settings are hidden in any text."""
+    """Note the secret values in these nested settings, so that they are masked in any text from now on."""
     for _, value in _find_secrets(settings):
         _known_secrets.update(text for text in _texts_in(value) if len(text) >= _SHORTEST_SECRET_IN_TEXT)
 
 
 def secret_settings(settings: Any) -> list[str]:
-    """The dotted names of those that `redacted` leaves out."""
+    """Return the dotted names of the settings that are secrets, which `redacted` leaves out."""
     return [name for name, _ in _find_secrets(settings)]
 
 
 def remember_secrets_in_arguments(words: Iterable[str]) -> None:
-    """For overrides such as `++train_conf.wandb_token=...`, which an error may quote before they are parsed."""
+    """Note the secrets in command-line overrides, such as `++train_conf.wandb_token=...`.
+
+    An error may quote an override before it has been parsed.
+    """
     for word in words:
         dotted_name, _, value = word.partition("=")
         remember_secrets({dotted_name: value.strip("'\"")})
 
 
 def has_secret(text: str) -> bool:
+    """Return whether the text holds a known secret, or a URL with a password or a query."""
     return _redacted_text(text) != text
 
 
 def redacted(value: Any, section: str = "") -> Any:
-    """A copy of a text, or of nested settings, without secret settings and without URLs' passwords and queries."""
+    """Return a copy of a text or of nested settings, without secret settings and URLs' passwords and queries."""
     if isinstance(value, str):
         return _redacted_text(value)
     if isinstance(value, list | tuple):
@@ -73,7 +77,7 @@ def redacted(value: Any, section: str = "") -> Any:
 
 
 def masked(value: Any) -> Any:
-    """Return a copy of nested results with all their entries, in whose texts known secrets and URLs are masked."""
+    """Return a copy of nested results in whose texts known secrets and URLs are masked. No entry is dropped."""
     if isinstance(value, str):
         return _redacted_text(value)
     if isinstance(value, list | tuple):
@@ -84,6 +88,7 @@ def masked(value: Any) -> Any:
 
 
 def _find_secrets(value: Any, section: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the value of each secret in nested settings."""
     if isinstance(value, list):
         for item in value:
             yield from _find_secrets(item, section)
@@ -106,7 +111,10 @@ def _is_secret(dotted_name: str, value: object) -> bool:
 
 
 def _texts_in(value: Any) -> list[str]:
-    """Of a section such as `auth: {user: ..., pass: ...}`, nothing: its values may be ordinary words."""
+    """Return a secret setting's values as texts.
+
+    A section such as `auth: {user: ...}` gives none, because its values may be ordinary words.
+    """
     if isinstance(value, Mapping):
         return []
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Hears the signals that ask a process to stop. It imports nothing heavy, so a command hears them from its start."""
+"""Handles the signals that ask a process to stop. It imports nothing slow, so a command can use it at once."""
 
 import os
 import select
@@ -16,11 +16,14 @@ _STOP_LISTENING = b"\0"  # no signal has the number 0
 _SECONDS_TO_UNWIND = 3
 
 
-OUT_OF_TIME = signal.SIGALRM  # never sent: it is what a run that has reached `max_hours` says it was stopped by
+OUT_OF_TIME = signal.SIGALRM  # never sent; it stands for reaching `max_hours`
 
 
 def exit_status(number: int) -> int:
-    """As a shell reports it. Every signal but Ctrl-C counts as SIGTERM, so that scripts test for one status."""
+    """Return the exit code for a run that this signal stopped, as a shell reports it.
+
+    Every signal but Ctrl-C counts as SIGTERM, so that scripts test for one code. Reaching `max_hours` gives 0.
+    """
     if number == OUT_OF_TIME:
         return 0
     if number == signal.SIGINT:
@@ -29,7 +32,10 @@ def exit_status(number: int) -> int:
 
 
 def exiting_on_a_signal() -> AbstractContextManager[None]:
-    """For work that can be dropped at any moment: all that a command does outside the training loop."""
+    """Return a context in which a stop signal ends the process at once.
+
+    It is for all that a command does outside the training loop, where nothing needs saving.
+    """
     return listening(_raise_system_exit, _exit_if_still_running)
 
 
@@ -67,16 +73,13 @@ def listening(handle: Callable[[int], None], watch: Callable[[bytes], None]) -> 
 
 
 def _signals_to_handle() -> list[int]:
-    numbers: list[int] = []
-    for number in STOP_SIGNALS:
-        # nohup ignores SIGHUP, and means it.
-        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-            continue
-        numbers.append(number)
-    return numbers
+    """Return the stop signals, without SIGHUP if nohup has set it to be ignored."""
+    ignores_hangups = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and ignores_hangups)]
 
 
 def _listen(pipe: int, watch: Callable[[bytes], None]) -> None:
+    """Pass the signal numbers that arrive in the pipe to `watch`, until told to stop. This runs in a thread."""
     while True:
         numbers = b""
         readable, _, _ = select.select([pipe], [], [], _POLL_SECONDS)
@@ -92,12 +95,16 @@ def _raise_system_exit(number: int) -> None:
 
 
 def _exit_if_still_running(numbers: bytes) -> None:
-    """The main thread may be waiting for other ranks, or inside a library that swallows the exception."""
+    """Start a timer that forces the process to exit, if a stop signal is among these numbers.
+
+    The main thread may be waiting for other ranks, or be inside a library that swallows SystemExit.
+    """
     for number in numbers:
         if number in STOP_SIGNALS:
             threading.Thread(target=_exit_soon, args=(exit_status(number),), daemon=True).start()
 
 
 def _exit_soon(status: int) -> None:
+    """Wait a few seconds, and then end the process without any clean-up."""
     time.sleep(_SECONDS_TO_UNWIND)
     os._exit(status)

@@ -5,33 +5,34 @@ import re
 import shutil
 import sys
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from tqdm import tqdm
 
-_COLUMN_GAP = "  "
+_COLUMN_GAP = 2
 _LABEL = re.compile(r"\S.{0,14}?  +")  # as in the overview's "model    Paraformer, ..."
 
 
 def width() -> int:
+    """Return the terminal's width in columns."""
     return shutil.get_terminal_size().columns
 
 
 def clock(seconds: float) -> str:
-    """A duration as H:MM:SS, or "?" if it is not known."""
+    """Format a duration as H:MM:SS, or as "?" if it is not known."""
     if not math.isfinite(seconds):
         return "?"
     return str(timedelta(seconds=round(seconds)))
 
 
 def bar(**options: Any) -> tqdm:
-    """It shows only on a terminal, and leaves no trace there. The options are tqdm's."""
+    """Return a tqdm progress bar that shows only on a terminal, and is erased when it ends."""
     size = shutil.get_terminal_size()  # tqdm's own would hide the bar on a terminal that reports no size
     return tqdm(file=sys.stdout, disable=None, leave=False, ncols=size.columns - 1, nrows=size.lines, **options)
 
 
 def wrapped(text: str, columns: int) -> str:
-    """A long line is broken at spaces, and carries on under its own text."""
+    """Break long lines at spaces to fit the width. A continuation is indented under the text that it continues."""
     return "\n".join(_wrapped_line(line, columns) for line in text.split("\n"))
 
 
@@ -56,29 +57,36 @@ def _wrapped_line(line: str, columns: int) -> str:
     return "\n".join([first.rstrip(), *(" " * indent + piece.rstrip() for piece in rest)])
 
 
-def table(rows: list[list[str]], columns: int = sys.maxsize) -> str:
-    """Labels are flush left, and numbers flush right. What is too wide goes on below, under the same labels."""
+def table(rows: list[list[str]], columns: int = sys.maxsize, *, justify: Literal["left", "right"] = "right") -> str:
+    """Format rows of cells as a table, with the first cell of each row as its label.
+
+    A table that is wider than `columns` is split into blocks, one below the other, which repeat the labels.
+    """
     from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
 
     if not rows:
         return ""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-    def line(row: list[str], numbers: list[int]) -> str:
-        label = row[0] + " " * (widths[0] - cell_len(row[0]))
-        cells = [" " * (widths[number] - cell_len(row[number])) + row[number] for number in numbers]
-        return _COLUMN_GAP.join([label, *cells]).rstrip()
-
-    blocks = ["\n".join(line(row, numbers) for row in rows) for numbers in _blocks(widths, columns)]
+    console = Console(width=sum(widths) + _COLUMN_GAP * len(widths), height=len(rows), color_system=None)
+    blocks = []
+    for numbers in _blocks(widths, columns):
+        grid = Table.grid(Column(), *(Column(justify=justify) for _ in numbers), padding=(0, _COLUMN_GAP, 0, 0))
+        for row in rows:
+            grid.add_row(*(Text(row[number]) for number in [0, *numbers]))  # as Text, a cell is never read as markup
+        lines = console.render_lines(grid, pad=False)
+        blocks.append("\n".join("".join(segment.text for segment in line).rstrip() for line in lines))
     return "\n\n".join(blocks)
 
 
 def _blocks(widths: list[int], columns: int) -> list[list[int]]:
-    """The numbers of the columns that fit beside the first, block by block."""
+    """Divide the columns after the first into groups that each fit beside it. Return their indices."""
     blocks: list[list[int]] = [[]]
     used = widths[0]
     for number, column_width in enumerate(widths[1:], start=1):
-        needed = len(_COLUMN_GAP) + column_width
+        needed = _COLUMN_GAP + column_width
         if blocks[-1] and used + needed > columns:
             blocks.append([])
             used = widths[0]

@@ -1,4 +1,4 @@
-"""Users' text: read as editors, Windows and spreadsheets save it, and written out again safely."""
+"""Reads users' text files as editors, Windows and spreadsheets save them, and makes text safe to print."""
 
 import io
 import json
@@ -26,24 +26,25 @@ _PADDING = f" \t\r\n{_BYTE_ORDER_MARK}\x1a\x00\u00a0"
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, stripped, with its number."""
+    """Yield the line number and the stripped text of each line that is not blank."""
     stripped = map(str.strip, _decoded_lines(path, MAX_LINE_CHARACTERS), repeat(_PADDING))
     return filter(itemgetter(1), enumerate(stripped, start=1))
 
 
 def read_table_lines(path: Path) -> Iterator[str]:
-    """Every line, with its white space, which may separate cells."""
+    """Yield every line of a CSV or TSV file with its white space, which may separate cells."""
     for line in _decoded_lines(path, MAX_LINE_CHARACTERS):
         yield line.lstrip(_BYTE_ORDER_MARK).rstrip("\x1a\x00")
 
 
 def read_text(path: Path) -> str:
+    """Return the whole text of a file, which may be gzipped, and in UTF-8, UTF-16 or UTF-32."""
     text = "".join(_decoded_lines(path, _NO_LIMIT))
     return text.lstrip(_BYTE_ORDER_MARK).rstrip(_PADDING)
 
 
 def read_json_objects(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole records of a file of JSON lines that a run appends to. One that was killed leaves half a line."""
+    """Yield the objects in a file of JSON lines, skipping broken lines. A killed run may leave half a line."""
     with _open(path) as file:
         for line in file:
             with suppress(ValueError):
@@ -53,7 +54,7 @@ def read_json_objects(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def head(path: Path, characters: int = _HEAD_CHARACTERS) -> str:
-    """How a file starts, without what is blank, to tell its format by. It need not be text."""
+    """Return a file's first characters without leading white space, to recognise its format. It may be binary."""
     with _open(path) as file:
         return file.read(characters).lstrip(_PADDING)
 
@@ -64,32 +65,36 @@ def decode(data: bytes, errors: str = "strict") -> str:
 
 
 def printable(text: str) -> str:
-    """For the screen and the log: without secrets, and without users' control characters, which steer a terminal."""
+    """Return the text with secrets masked and control characters escaped, so that it is safe on a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], masked(text))
 
 
 def counted(count: int, noun: str) -> str:
-    """As in "1 epoch" and "1,200 steps"."""
+    """Return a count with its noun in the singular or plural, as in "1 epoch" and "1,200 steps"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def json_line(value: object) -> str:
     """Return results as one line of JSON, with known secrets masked. Settings must be `redacted` first.
 
-    Every script stays readable, but what would steer a terminal, or is not UTF-8, is escaped.
+    Text in any script stays readable. Control characters, and characters that UTF-8 cannot hold, are escaped.
     """
     line = json.dumps(masked(value), ensure_ascii=False)
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", line)
 
 
 def refuse_stream(path: Path) -> None:
-    """Reading a pipe or a device may never end, and every rank has to read the same contents."""
+    """Raise a UserError if the path is a pipe or a device.
+
+    Reading one may never end, and every rank has to read the same contents.
+    """
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UserError(f"{path} is a pipe or a device. Write its contents to a file, and give that.")
 
 
 @contextmanager
 def _open(path: Path) -> Iterator[TextIO]:
+    """Open a text file, unpacking gzip and detecting the Unicode encoding. Failures become a UserError."""
     refuse_stream(path)
     try:
         with unpacking.open_unpacked(path) as file:
@@ -105,6 +110,7 @@ def _open(path: Path) -> Iterator[TextIO]:
 
 
 def _decoded_lines(path: Path, limit: int) -> Iterator[str]:
+    """Yield a file's lines. Raise a UserError for one that reaches `limit` characters or is not valid UTF-8."""
     with _open(path) as file:
         if unpacking.is_gzipped(path):
             _check_unpacked_size(path, is_held_whole=limit == _NO_LIMIT)
@@ -118,6 +124,7 @@ def _decoded_lines(path: Path, limit: int) -> Iterator[str]:
 
 
 def _check_unpacked_size(path: Path, *, is_held_whole: bool) -> None:
+    """Raise a UserError if a gzipped file is damaged, or too large once unpacked."""
     size = unpacking.unpacked_size(path)
     if is_held_whole and size > unpacking.ALWAYS_UNPACKED_BYTES:
         limit = unpacking.ALWAYS_UNPACKED_BYTES // 2**20

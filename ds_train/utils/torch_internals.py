@@ -33,22 +33,25 @@ def cpu_has_fp16() -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write to the tensor or to a view of it, but for those through `.data`."""
+    """Return a tensor's version counter. It grows with each write to the tensor or a view, except through `.data`."""
     return tensor._version
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that it is a view of, or else itself."""
+    """Return the tensor that this one is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def multiply_all(tensors: Sequence[torch.Tensor], factor: float) -> None:
-    """In place, with a few kernel launches however many tensors there are."""
+    """Multiply the tensors by a factor in place, with only a few kernel launches."""
     torch._foreach_mul_(list(tensors), factor)
 
 
 def compiling_for_any_shape(most_variants: int) -> ExitStack:
-    """A context in which one compilation serves all sizes, and one that fails does so in the forward."""
+    """Return a context in which torch.compile makes one graph for all input sizes.
+
+    The backward is compiled together with the forward, so that any failure shows in the forward.
+    """
     # Not at the top: they take seconds to import.
     import torch._dynamo.config
     import torch._functorch.config
@@ -68,11 +71,16 @@ def compiling_for_any_shape(most_variants: int) -> ExitStack:
 
 
 def compile_error() -> type[Exception]:
+    """Return the class of the errors that torch.compile raises."""
     return torch._dynamo.exc.TorchDynamoException
 
 
 def default_compile_cache_to(folder: Path) -> None:
-    """torch's own default is under /tmp, and importing DeepSpeed has already written it into the variable."""
+    """Keep torch.compile's cache in this folder, unless the user has chosen another.
+
+    torch's default is under /tmp, and importing DeepSpeed has already written that default into the environment
+    variable.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
@@ -80,24 +88,30 @@ def default_compile_cache_to(folder: Path) -> None:
 
 
 def is_in_this_backward(parameter: nn.Parameter) -> bool:
-    """For a hook: whether the backward that is running has this parameter in its graph."""
+    """Return whether the backward that is running has this parameter in its graph. Call it from a hook."""
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     return torch._C._will_engine_execute_node(node)
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """The module's own table of buffers, not a copy. Unlike `named_buffers`, it also lists those that are None."""
+    """Return the module's own dict of buffers, not a copy. Unlike `named_buffers`, it lists those that are None."""
     return module._buffers
 
 
 def reset_parameter_table(module: nn.Module) -> None:
-    """ZeRO stage 3 swaps the table for a subclass that gathers each parameter on access."""
+    """Make the module's dict of parameters a plain dict again.
+
+    ZeRO stage 3 replaces it with a subclass that gathers each parameter on access.
+    """
     patching.replace(module, "_parameters", dict(module._parameters.items()))
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """A wrapper may never have run torch's constructor, and then has no such tables."""
+    """Return whether hooks are registered on the optimizer's step.
+
+    A wrapper that never ran torch's constructor has none.
+    """
     return any(getattr(optimizer, table, None) for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
 
 
@@ -106,6 +120,7 @@ def set_group_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta)
 
 
 def stop_reducing_gradients(model: DistributedDataParallel) -> None:
+    """Remove the hooks with which a DistributedDataParallel wrapper averages gradients."""
     model._remove_autograd_hooks()
 
 

@@ -21,17 +21,19 @@ def is_gzipped(path: Path) -> bool:
 
 
 def open_unpacked(path: Path) -> BufferedIOBase:
+    """Open a file for reading bytes, and decompress it on the way if it is gzipped."""
     if is_gzipped(path):
         return gzip.open(path)
     return path.open("rb")
 
 
 def plain_suffix(path: Path) -> str:
-    """In lower case, and without a last `.gz`."""
+    """Return a file's suffix in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def damaged_gzip(path: Path, error: Exception) -> UserError:
+    """Return the error for a gzip file that cannot be decompressed."""
     return UserError(f"{path} is a gzip file that is damaged or cut short: {one_line(error)}")
 
 
@@ -44,16 +46,20 @@ class UnpackingLimit:
         self.count = 0
 
     def add(self, size: int) -> None:
+        """Count this many more unpacked bytes, and raise a UserError if that passes the limit."""
         self.count += size
         if self.count > self._limit:
             raise UserError(
                 f"{self._path} unpacks to more than the limit of {_LARGEST_RATIO} times its size. "
-                "If it is sound, save it without compression."
+                "If the file is correct, save it without compression."
             )
 
 
 def unpacked_size(gzipped: Path) -> int:
-    """Unpacking alone is quick, so a file that is damaged or past the limit is refused before it is parsed."""
+    """Return the size of a gzipped file after decompression.
+
+    That is quick, so a file that is damaged or past the limit is refused before it is parsed.
+    """
     limit = UnpackingLimit(gzipped)
     try:
         with gzip.open(gzipped) as file:

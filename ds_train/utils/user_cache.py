@@ -12,6 +12,7 @@ _KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path:
+    """Return the cache folder, creating it if needed: DS_TRAIN_CACHE, ~/.cache/ds_train, or else a temporary one."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     preferred = Path(os.environ.get("DS_TRAIN_CACHE") or user_cache / "ds_train")
     temporary = Path(tempfile.gettempdir()) / f"ds_train{os.getuid()}"  # a cluster's home may be read-only
@@ -24,7 +25,10 @@ def cache_folder() -> Path:
 
 
 def remove_unused(pattern: str) -> None:
-    """Whatever uses a file touches it."""
+    """Delete the cached files that match the pattern and have not been used for 30 days.
+
+    Code that uses a cached file updates its modification time.
+    """
     for cached in cache_folder().glob(pattern):
         with suppress(OSError):
             if time.time() - cached.stat().st_mtime > _KEEP_UNUSED_SECONDS:
