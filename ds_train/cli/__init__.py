@@ -20,7 +20,7 @@ _SLOW_TO_START = ("train", "check", "demo", "average", "export", "evaluate", "tr
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run the command that the arguments name, and return its exit code."""
     if argv is None:
         argv = sys.argv[1:]
     remember_secrets_in_arguments(argv)
@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    """Set up logging, import the command's module, and run it."""
     log.set_up(capture_libraries=True)
     if arguments.command in _SLOW_TO_START:
         log.announce_import("torch", "PyTorch")
@@ -39,6 +40,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _run_without_torch(arguments: argparse.Namespace) -> int:
+    """Run a command that must start at once, and turn its errors into a message and an exit code."""
     try:
         return _run(arguments)
     except (RunError, OSError) as error:
@@ -47,8 +49,9 @@ def _run_without_torch(arguments: argparse.Namespace) -> int:
 
 
 def _run_on_ranks(arguments: argparse.Namespace) -> int:
+    """Run a command that may have several ranks, and turn its errors into a message and an exit code."""
     try:
-        status = _run(arguments)
+        exit_code = _run(arguments)
     except RunError as error:
         _report(str(error), on_every_rank=isinstance(error, RankError))
         return error.status
@@ -66,10 +69,10 @@ def _run_on_ranks(arguments: argparse.Namespace) -> int:
 
     from ds_train import distributed
 
-    # Launchers kill the other ranks when one exits with an error status, so none may leave early.
+    # Launchers kill the other ranks when one exits with an error code, so none may leave early.
     distributed.all_arrive(_WAIT_AT_END_SECONDS)
     distributed.shut_down()
-    return status
+    return exit_code
 
 
 def _report(message: str, *, on_every_rank: bool) -> None:
@@ -81,7 +84,7 @@ def _report(message: str, *, on_every_rank: bool) -> None:
         log.show(line, sys.stderr)
     if on_every_rank:
         return
-    # A rank that finds itself alone with the error has to say it after all.
+    # If the other ranks do not arrive, the error was this rank's alone, and rank 0 has not printed it.
     all_ranks_have_it = distributed.all_arrive(_WAIT_AFTER_ERROR_SECONDS)
     if not all_ranks_have_it and not distributed.is_master():
         log.show(line, sys.stderr)

@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The commands' arguments, and their help texts."""
 
 import argparse
 from collections.abc import Sequence
@@ -15,13 +15,48 @@ _COMMANDS = {
     "check": "check a recipe and its data, without training",
     "doctor": "test this machine or cluster: versions, devices, network and a small training run",
     "demo": "train and decode a tiny model on generated speech",
-    "status": "say whether a run is alive, how far it is, and how it scores",
+    "status": "show whether a run is still going, its progress and its scores",
     "average": "average the checkpoints of an output folder",
-    "export": "make a small model folder that loads anywhere",
+    "export": "write a run's best weights as a folder that FunASR or transformers loads",
     "evaluate": "measure a model's CER and WER on a corpus, or compare two models",
     "transcribe": "turn audio files, or folders of them, into text",
     "report": "write an HTML page about one or more runs",
 }
+_TRAINING_HELP = """\
+examples:
+  Fine-tune Whisper with your own learning rate, and export the result:
+
+    ds-train train ++model=openai/whisper-tiny ++language=en ++output_dir=exp \\
+        ++train_data_set_list=train.jsonl ++valid_data_set_list=val.jsonl \\
+        ++optim_conf.lr=1e-5 ++train_conf.max_epoch=2
+    ds-train export exp tuned
+
+  Each line of train.jsonl is one recording and its transcript:
+
+    {"source": "wav/0001.wav", "target": "what is said"}
+
+  Train the FunASR recipe conf/my_recipe.yaml on all GPUs, at ZeRO stage 2:
+
+    deepspeed launch/train.py --deepspeed_config ds_configs/zero2.json \\
+        --config-path conf --config-name my_recipe ++output_dir=exp \\
+        ++train_data_set_list=train.jsonl ++valid_data_set_list=val.jsonl
+
+the settings that people change most (docs/settings.md lists them all):
+  ++model=NAME                   the model to start from: a hub name or a folder
+  ++train_data_set_list=PATH     the training data
+  ++valid_data_set_list=PATH     the validation data, which ranks checkpoints
+  ++output_dir=DIR               where the run is saved (default: exp)
+  ++language=CODE                the spoken language, for Whisper
+  ++optim_conf.lr=RATE           the learning rate
+  ++train_conf.max_epoch=N       the number of passes over the training data
+  ++dataset_conf.batch_size=N    the batch size per GPU, or auto to fill memory
+  ++train_conf.accum_grad=N      the batches per GPU in one optimizer step
+  ++train_conf.use_bf16=true     train in bfloat16
+
+To resume a run, give the same command again. To try other settings, choose a
+new output_dir.
+"""
+_OUTPUT_DIR_HELP = "the output folder of a training run"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,8 +65,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """The arguments, with the command's name in `command`. A line that names no command is for `train`."""
-    parser = _Parser(prog="ds-train", description="A DeepSpeed trainer for FunASR recipes and Whisper.")
+    """Parse a command line. The command's name goes into `command`, and is `train` if the line names none."""
+    parser = _Parser(
+        prog="ds-train",
+        description="Train and fine-tune speech recognition models with DeepSpeed: FunASR's models, and Whisper.",
+        epilog="`ds-train train --help` shows a whole example.",
+    )
     commands = _add_commands(parser)
 
     # The deepspeed launcher puts --local_rank before everything else. LOCAL_RANK says the same.
@@ -54,7 +93,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _reject_settings_as_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
-    """Give our way to write what other trainers take as a flag, such as `--learning_rate`."""
+    """Exit with the right spelling if a setting is written as a flag, such as `--learning_rate`."""
     _, unknown = parser.parse_known_intermixed_args(words)
     for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
         from ds_train.config.misnamed import our_name_for  # too slow to import for --help
@@ -65,6 +104,7 @@ def _reject_settings_as_flags(parser: argparse.ArgumentParser, words: list[str])
 
 
 def _reject_misspelt_command(parser: argparse.ArgumentParser, word: str) -> None:
+    """Exit with a suggestion if the word is close to a command's name."""
     if not word.isalpha():  # an option or an override
         return
     match = closest(word, _COMMANDS, cutoff=0.6)
@@ -80,8 +120,13 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         commands[name] = subparsers.add_parser(name, help=summary, description=summary)
     _add_training_arguments(commands["train"])
     _add_training_arguments(commands["check"])
+    commands["train"].epilog = _TRAINING_HELP
+    commands["train"].formatter_class = argparse.RawDescriptionHelpFormatter
+    commands["check"].epilog = "It takes the same arguments as `ds-train train`, whose --help has examples."
     _add_doctor_arguments(commands["doctor"])
-    commands["demo"].add_argument("--output-dir", type=Path, default=Path("demo_output"))
+    commands["demo"].add_argument(
+        "--output-dir", type=Path, default=Path("demo_output"), help="where to write (default: %(default)s)"
+    )
     _add_folder_arguments(commands)
     _add_evaluate_arguments(commands["evaluate"])
     _add_transcribe_arguments(commands["transcribe"])
@@ -89,15 +134,20 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
 
 
 def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="++KEY=VALUE", help="Hydra overrides of the recipe")
-    parser.add_argument("--config-path", "-cp", metavar="DIR", help="the recipe's folder")
-    parser.add_argument("--config-name", "-cn", metavar="NAME", help="the recipe's name")
     parser.add_argument(
-        "--deepspeed_config", "--deepspeed-config", metavar="FILE", help="a ZeRO JSON, or a shipped name such as zero2"
+        "overrides", nargs="*", metavar="++KEY=VALUE", help="a setting, which overrides the recipe's value"
+    )
+    parser.add_argument("--config-path", "-cp", metavar="DIR", help="the folder of a YAML recipe, if you have one")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="the recipe's file name, without .yaml")
+    parser.add_argument(
+        "--deepspeed_config",
+        "--deepspeed-config",
+        metavar="FILE",
+        help="a DeepSpeed JSON file, or the name of one in ds_configs/, such as zero2",
     )
     parser.add_argument("--hub", choices=HUBS, help="where to fetch a model by its name; the same as ++hub")
-    parser.add_argument("--deepspeed", action="store_true", help="accepted; DeepSpeed is always used")
-    parser.add_argument("--local_rank", "--local-rank", type=int, help="accepted from launchers")
+    parser.add_argument("--deepspeed", action="store_true", help="ignored, because DeepSpeed is always used")
+    parser.add_argument("--local_rank", "--local-rank", type=int, help="ignored; launchers add it")
 
 
 def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,35 +158,44 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
         type=_positive,
         default=30,
         metavar="SECONDS",
-        help="how long to wait for a rank, a back end or the folder (default: %(default)s)",
+        help="how long to wait for another rank, for NCCL or gloo, or for the folder (default: %(default)s)",
     )
 
 
 def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
-    """The arguments of the commands that work on what a run has written."""
+    """Add the arguments of the commands that work on an output folder: status, average, export and report."""
     status = commands["status"]
-    status.add_argument("output_dir", type=Path)
+    status.add_argument("output_dir", type=Path, help=_OUTPUT_DIR_HELP)
     status.add_argument("--json", action="store_true", help="print the result as JSON")
 
     average = commands["average"]
-    average.add_argument("output_dir", type=Path)
-    average.add_argument("--n", type=_positive, help="how many (default: the run's avg_nbest_model)")
-    average.add_argument("--by", choices=["best", "last"], default="best")
+    average.add_argument("output_dir", type=Path, help=_OUTPUT_DIR_HELP)
+    average.add_argument(
+        "--n", type=_positive, help="how many checkpoints to average (default: the run's avg_nbest_model)"
+    )
+    average.add_argument("--by", choices=["best", "last"], default="best", help="which ones to take (default: best)")
 
     export = commands["export"]
-    export.add_argument("output_dir", type=Path)
-    export.add_argument("dest", type=Path)
-    export.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the recommended one)")
-    export.add_argument("--format", choices=["funasr", "onnx"], help="default: that of the model's own library")
+    export.add_argument("output_dir", type=Path, help=_OUTPUT_DIR_HELP)
+    export.add_argument("dest", type=Path, help="the folder to write, which must be new or empty")
+    export.add_argument(
+        "--checkpoint", metavar="NAME", help="a weight file in the folder (default: the recommended checkpoint)"
+    )
+    export.add_argument(
+        "--format", choices=["funasr", "onnx"], help="the format to write (default: that of the model's own library)"
+    )
     export.add_argument("--merge-lora", action="store_true", help="add LoRA's tensors to the weights that they adapt")
     export.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
     report = commands["report"]
-    report.add_argument("output_dirs", type=Path, nargs="+", metavar="output_dir")
-    report.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: report.html in the first folder")
+    report.add_argument("output_dirs", type=Path, nargs="+", metavar="output_dir", help=_OUTPUT_DIR_HELP)
+    report.add_argument(
+        "--output", "-o", type=Path, metavar="FILE", help="the file to write (default: report.html in the first folder)"
+    )
 
 
 def _column(text: str) -> tuple[str, str | None]:
+    """Parse the value of `--column ROLE=NAME`."""
     role, _, name = text.partition("=")
     if not name:
         raise argparse.ArgumentTypeError("write ROLE=NAME, as in target=clean or start=null")
@@ -145,7 +204,9 @@ def _column(text: str) -> tuple[str, str | None]:
 
 def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     _add_model_arguments(parser)
-    parser.add_argument("manifest", type=Path, metavar="corpus")
+    parser.add_argument(
+        "manifest", type=Path, metavar="corpus", help="recordings with their transcripts, in any training format"
+    )
     parser.add_argument("--against", metavar="MODEL", help="another model, to say whether this one is better")
     parser.add_argument(
         "--column",
@@ -157,7 +218,12 @@ def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--hypotheses", type=Path, metavar="FILE", help="default: a file in ./evaluation/")
+    parser.add_argument(
+        "--hypotheses",
+        type=Path,
+        metavar="FILE",
+        help="where to save all transcripts (default: a file in ./evaluation/)",
+    )
 
 
 def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -171,19 +237,24 @@ def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an output folder or a file in one, an export, or a name on a hub")
-    parser.add_argument("--checkpoint", metavar="NAME", help="a file in the folder (default: the recommended one)")
+    parser.add_argument(
+        "--checkpoint", metavar="NAME", help="a weight file in the folder (default: the recommended checkpoint)"
+    )
     parser.add_argument("--hub", choices=HUBS, help="where to fetch a model by its name (default: the run's hub)")
-    parser.add_argument("--language", help="where the data names none (default: the run's)")
+    parser.add_argument("--language", help="the spoken language, where the data names none (default: the run's)")
     parser.add_argument(
         "--itn",
         action=argparse.BooleanOptionalAction,
         help="SenseVoice: write punctuation and digits, where the data has no tag for that (default: the run's)",
     )
-    parser.add_argument("--batch-size", type=_positive, help="default: the recipe's decode_batch_size")
+    parser.add_argument(
+        "--batch-size", type=_positive, help="utterances decoded at once (default: the recipe's decode_batch_size)"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
 
 def _positive(text: str) -> int:
+    """Parse a whole number of at least 1."""
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text}")
     return int(text)

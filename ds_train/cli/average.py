@@ -1,4 +1,4 @@
-"""`ds-train average`."""
+"""`ds-train average`: averages the checkpoints of an output folder."""
 
 import argparse
 from contextlib import suppress
@@ -11,6 +11,7 @@ from ds_train.utils.log import log, quietly
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the average of the best or last checkpoints, and return the exit code."""
     folder = arguments.output_dir
     count = arguments.n or _count_from_recipe(folder)
     average = average_folder(folder, count, arguments.by)
@@ -20,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _refresh_library_copy(folder: RunFolder, replaced: str) -> None:
-    """If a file such as model.safetensors was a copy of the replaced average, copy what is recommended now."""
+    """Rewrite model.safetensors from the recommended checkpoint, if it was a copy of the average just replaced."""
     made_from = folder.ledger.library_copy
     if made_from is None or made_from.name != replaced:
         return
@@ -36,7 +37,7 @@ def _refresh_library_copy(folder: RunFolder, replaced: str) -> None:
 
 
 def _count_from_recipe(folder: Path) -> int:
-    """The run's `avg_nbest_model`, or the default if it gave none or turned averaging off."""
+    """Return the run's `avg_nbest_model`, or the default if the run gave none or turned averaging off."""
     recipe = RunFolder.existing(folder).recipe()
     train_conf = recipe.get("train_conf") or {}
     count = train_conf.get("avg_nbest_model") or TrainSettings().avg_nbest_model

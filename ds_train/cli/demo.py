@@ -25,6 +25,7 @@ _VOWELS = ("ah", "eh", "ee", "oh", "oo")  # as words: FunASR would join single l
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Generate a corpus, train a tiny Paraformer on it, and print its transcripts and error rates."""
     if importlib.util.find_spec("funasr") is None:
         raise UserError(NEEDS_FUNASR)
     require_writable_place(arguments.output_dir, "Choose another place with --output-dir.")
@@ -38,19 +39,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     log.info("2. Training a small Paraformer at ZeRO stage 2\n")
     _train(corpus, output)
-    advised, _ = summary.recommended(RunFolder.existing(output).ledger)
-    assert advised is not None
+    recommended, _ = summary.recommended(RunFolder.existing(output).ledger)
+    assert recommended is not None
 
-    log.info(f"\n3. Decoding held-out files with FunASR's AutoModel and {advised}")
-    transcripts = _decode(output / advised, manifests["test"])
+    log.info(f"\n3. Decoding held-out files with FunASR's AutoModel and {recommended}")
+    transcripts = _decode(output / recommended, manifests["test"])
     for transcript in transcripts:
-        log.info(f"  {transcript.key}  said: {transcript.reference:<18} heard: {transcript.hypothesis}")
+        log.info(f"  {transcript.key}  reference: {transcript.reference:<18} hypothesis: {transcript.hypothesis}")
     log.info(f"Character error rate: {character_errors(transcripts).percent:.1f}%")
     log.info(f"Word error rate: {word_errors(transcripts).percent:.1f}%")
     return 0
 
 
 def _train(corpus: Path, output: Path) -> None:
+    """Train the demo's recipe in a child process, as a user's command would."""
     command = [
         *_launcher(),
         *("--deepspeed_config", "zero2"),
@@ -68,7 +70,11 @@ def _train(corpus: Path, output: Path) -> None:
 
 
 def _launcher() -> list[str]:
-    """One rank. Told how many GPUs to take, DeepSpeed's launcher would discard the user's choice among them."""
+    """Return the start of a command that trains on one rank.
+
+    DeepSpeed's launcher would discard the user's CUDA_VISIBLE_DEVICES when told how many GPUs to take, so it is not
+    used if that is set.
+    """
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return [sys.executable, "-m", "ds_train"]
     options = ["--quiet", f"--hostfile={os.devnull}", "--num_gpus=1", f"--master_port={distributed.free_port()}"]
@@ -76,12 +82,13 @@ def _launcher() -> list[str]:
 
 
 def _override(key: str, path: Path) -> str:
-    """Quoted for Hydra, which would read a comma or a bracket in the path as syntax."""
+    """Return `++key=path`, quoted so that Hydra does not read a comma or a bracket in the path as syntax."""
     escaped = str(path).replace("'", "\\'")
     return f"++{key}='{escaped}'"
 
 
 def _decode(weights: Path, rows: list[dict[str, Any]]) -> list[Transcript]:
+    """Transcribe the rows' audio with these weights, through FunASR's own `AutoModel`."""
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     model = load_as_users_do(weights.parent, init_param=str(weights.resolve()))

@@ -1,4 +1,4 @@
-"""`ds-train evaluate`: decodes a corpus with one model or two. `evaluate_output` says what came of it."""
+"""`ds-train evaluate`: decodes a corpus with one model or two. `evaluate_output` prints the result."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ds_train import distributed
 from ds_train.cli import hypotheses, models
-from ds_train.cli.evaluate_output import Result, Side, print_json, print_text
+from ds_train.cli.evaluate_output import ModelResult, Result, print_json, print_text
 from ds_train.cli.models import NamedModel
 from ds_train.data.corpus import Corpus
 from ds_train.hooks.events import Transcript
@@ -28,6 +28,7 @@ Transcripts = dict[int, Transcript]
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Decode the corpus, print the error rates, save the hypotheses, and return the exit code."""
     # A wrong path should not have to wait for a model.
     names = [models.split_name(arguments.model, arguments.checkpoint)]
     if arguments.against is not None:
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not distributed.is_master():
             return 0
         result = Result(
-            sides=[Side(*side) for side in zip(named, evaluations, strict=True)],
+            sides=[ModelResult(*side) for side in zip(named, evaluations, strict=True)],
             corpus=arguments.manifest,
             size=len(corpus.source_len),
             origins={item_id: Origin.of(corpus, item_id) for item_id in evaluations[0].transcripts},
@@ -82,13 +83,14 @@ def _decode(
 
 
 def _with_progress(batches: list[list[int]]) -> Iterable[list[int]]:
+    """Wrap the batches so that going through them shows a progress bar, or log lines if there is no terminal."""
     if sys.stdout.isatty() and distributed.is_master():
         return terminal.bar(iterable=batches, desc="decoding", unit="batch")
     return MetricLogger(emit=log.info).log_every(batches, 50, "decoding")
 
 
 def _on_the_same_utterances(ours: Transcripts, theirs: Transcripts | None = None) -> list[Evaluation]:
-    """Both are scored against the first model's references."""
+    """Return each model's evaluation on the utterances that both could decode, against the first's references."""
     if theirs is None:
         return [Evaluation(ours)]
     shared = [item_id for item_id in ours if item_id in theirs]

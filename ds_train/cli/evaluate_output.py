@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_train.cli.models import NamedModel
-from ds_train.metrics.stats import INSERTED_WORDS
+from ds_train.metrics.stats import CER, INSERTED_WORDS, WER
 from ds_train.speech.scoring.error_rates import Errors, is_written_without_spaces
 from ds_train.speech.scoring.evaluation import (
     FEWEST_UTTERANCES,
@@ -29,8 +29,8 @@ _LABEL_CHARACTERS = 30
 _TEXT_CHARACTERS = 250  # a model that repeats itself would fill the screen
 
 
-class Side(NamedTuple):
-    """One model, and how it did."""
+class ModelResult(NamedTuple):
+    """One model, and its scored transcripts."""
 
     named: NamedModel
     evaluation: Evaluation
@@ -38,11 +38,11 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """All that the command has found."""
+    """Everything that `ds-train evaluate` has measured."""
 
-    sides: list[Side]  # the model, and then any that it is against
+    sides: list[ModelResult]  # the model, and then the one given with `--against`, if any
     corpus: Path
-    size: int  # with the utterances that could not be scored
+    size: int  # the number of utterances, including those that could not be scored
     origins: dict[int, Origin]
     field: str | None
     groups: Groups
@@ -50,41 +50,46 @@ class Result:
 
     @property
     def ours(self) -> Evaluation:
+        """The evaluation of the first model."""
         return self.sides[0].evaluation
 
     @property
     def theirs(self) -> Evaluation:
+        """The evaluation of the model given with `--against`."""
         return self.sides[1].evaluation
 
     @property
-    def compares(self) -> bool:
+    def is_comparison(self) -> bool:
         return len(self.sides) > 1
 
     @cached_property
     def has_rates(self) -> bool:
-        """False if all references are empty."""
-        return self.ours.total("wer").length > 0
+        """Whether there are error rates. There are none if all references are empty."""
+        return self.ours.total(WER.name).length > 0
 
     @cached_property
     def primary_metric(self) -> str:
-        """The errors that decide: those of words if a model is usually judged by WER, and the script has words."""
+        """The error rate that decides: WER if a model is usually judged by it and the text has spaces, else CER."""
         if not self.has_rates:
-            return "wer"  # its errors are the inserted words
-        goes_by_words = any(side.named.backend.primary_metric == "wer" for side in self.sides)
+            return WER.name  # its errors are the inserted words
+        goes_by_words = any(side.named.backend.primary_metric == WER.name for side in self.sides)
         references = (each.reference for each in self.ours.transcripts.values())
-        return "wer" if goes_by_words and not is_written_without_spaces(references) else "cer"
+        return WER.name if goes_by_words and not is_written_without_spaces(references) else CER.name
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
+        """For each error rate, the difference between the two models with its confidence interval."""
         return {
             rate: difference(list(self.ours.errors[rate].values()), list(self.theirs.errors[rate].values()))
             for rate in RATES
         }
 
     def improved(self) -> list[int]:
+        """Return the ids of the utterances on which the first model gains most over the second."""
         return self.ours.better_than(self.theirs, self.primary_metric, _CHANGES_SHOWN)
 
     def harmed(self) -> list[int]:
+        """Return the ids of the utterances on which the first model loses most to the second."""
         return self.theirs.better_than(self.ours, self.primary_metric, _CHANGES_SHOWN)
 
     def scored_groups(self) -> Groups:
@@ -101,14 +106,15 @@ class Result:
         row = asdict(self.ours.transcripts[item_id]) | self.origins[item_id].values()
         row |= {"characters": characters.length, "character_errors": characters.total}
         row |= {"words": words.length, "word_errors": words.total}
-        if self.compares:
+        if self.is_comparison:
             row["against"] = self.theirs.transcripts[item_id].hypothesis
-            row["against_character_errors"] = self.theirs.errors["cer"][item_id].total
-            row["against_word_errors"] = self.theirs.errors["wer"][item_id].total
+            row["against_character_errors"] = self.theirs.errors[CER.name][item_id].total
+            row["against_word_errors"] = self.theirs.errors[WER.name][item_id].total
         return row
 
 
 def _badness(errors: Errors) -> tuple[bool, float]:
+    """Return a key that sorts groups by error rate, with those that have no rate lowest."""
     if errors.percent is None:
         return False, errors.total
     return True, errors.percent
@@ -118,14 +124,14 @@ def print_json(result: Result) -> None:
     ours = result.ours
     confusions = ours.confusions(_CONFUSIONS_SHOWN)
     values = {
-        **_side_values(result.sides[0]),
+        **_model_values(result.sides[0]),
         "utterances": len(ours.transcripts),
         "unreadable": result.size - len(ours.transcripts),
         "hypotheses": result.hypotheses and str(result.hypotheses),
         "worst": [result.row(item_id) for item_id in ours.worst(_WORST_SHOWN)],
-        "confusions": [{"reference": said, "hypothesis": heard, "count": count} for (said, heard), count in confusions],
+        "confusions": [{"reference": ref, "hypothesis": hyp, "count": count} for (ref, hyp), count in confusions],
     }
-    if result.compares:
+    if result.is_comparison:
         values["against"] = _against_values(result)
     if result.field is not None:
         groups = {label: _group_values(result, ids) for label, ids in result.scored_groups().items()}
@@ -136,29 +142,31 @@ def print_json(result: Result) -> None:
 def _scores(evaluation: Evaluation, ids: list[int] | None = None) -> dict[str, float | None]:
     """Return both rates. For empty references they are None, and the number of inserted words is added."""
     scores = {rate: evaluation.total(rate, ids).percent for rate in RATES}
-    if scores["wer"] is None:
-        scores[INSERTED_WORDS] = evaluation.total("wer", ids).insertions
+    if scores[WER.name] is None:
+        scores[INSERTED_WORDS] = evaluation.total(WER.name, ids).insertions
     return scores
 
 
-def _side_values(side: Side) -> dict[str, Any]:
+def _model_values(side: ModelResult) -> dict[str, Any]:
+    """Return one model's scores and checkpoint, for the JSON output."""
     return {
         **_scores(side.evaluation),
         **{f"{rate}_counts": asdict(side.evaluation.total(rate)) for rate in RATES},
         "model": side.named.name,
         "checkpoint": side.named.weight_file,
-        "advised": side.named.advised,
+        "advised": side.named.recommended,
     }
 
 
 def _against_values(result: Result) -> dict[str, Any]:
+    """Return the second model's scores and the comparison with it, for the JSON output."""
     intervals: dict[str, list[float] | None] = {
         rate: [each.low, each.high] for rate, each in result.differences.items()
     }
     if not result.has_rates:
-        intervals = dict.fromkeys(RATES) | {INSERTED_WORDS: intervals["wer"]}
+        intervals = dict.fromkeys(RATES) | {INSERTED_WORDS: intervals[WER.name]}
     return {
-        **_side_values(result.sides[1]),
+        **_model_values(result.sides[1]),
         **{f"{name}_interval": interval for name, interval in intervals.items()},
         "verdict": result.differences[result.primary_metric].verdict,
         "verdict_by": result.primary_metric if result.has_rates else INSERTED_WORDS,
@@ -168,15 +176,16 @@ def _against_values(result: Result) -> dict[str, Any]:
 
 
 def _group_values(result: Result, ids: list[int]) -> dict[str, Any]:
+    """Return the size and the scores of one group of `--by`, for the JSON output."""
     values: dict[str, Any] = {"utterances": len(ids), **_scores(result.ours, ids)}
-    if result.compares:
+    if result.is_comparison:
         values["against"] = _scores(result.theirs, ids)
     return values
 
 
 def print_text(result: Result) -> None:
-    """What matters most comes last, where a terminal leaves it in view."""
-    if result.compares:
+    """Print the result for a person to read. What matters most comes last, where a terminal leaves it in view."""
+    if result.is_comparison:
         _print_utterances("most improved", result.improved(), result)
         _print_utterances("most harmed", result.harmed(), result)
     else:
@@ -188,7 +197,7 @@ def print_text(result: Result) -> None:
     log.info(f"\n{len(result.ours.transcripts):,} utterances of {result.corpus}")
     for title, side in zip(("model", "against"), result.sides, strict=False):
         log.info(f"{title}: {side.named.label}")
-    if result.compares:
+    if result.is_comparison:
         _print_comparison(result)
     else:
         _print_rates(result.sides[0])
@@ -197,12 +206,13 @@ def print_text(result: Result) -> None:
 
 
 def _print_utterances(title: str, ids: list[int], result: Result) -> None:
+    """Print the audio, the reference, the hypotheses and the error counts of these utterances."""
     if ids:
         log.info(f"{title}:")
     for item_id in ids:
         transcript = result.ours.transcripts[item_id]
         texts = {"reference:": transcript.reference, "hypothesis:": transcript.hypothesis}
-        if result.compares:
+        if result.is_comparison:
             texts["against:"] = result.theirs.transcripts[item_id].hypothesis
         log.info(f"  {transcript.key}")
         log.info(f"    {'audio:':<11} {result.origins[item_id]}")
@@ -213,19 +223,22 @@ def _print_utterances(title: str, ids: list[int], result: Result) -> None:
 
 
 def _error_counts(evaluation: Evaluation, item_id: int) -> str:
+    """Describe an utterance's errors, as in "2 words and 5 characters"."""
     characters, words = (evaluation.errors[rate][item_id].total for rate in RATES)
     return f"{counted(words, 'word')} and {counted(characters, 'character')}"
 
 
 def _print_confusions(evaluation: Evaluation) -> None:
+    """Print a table of the commonest word errors."""
     rows = []
-    for (said, heard), count in evaluation.confusions(_CONFUSIONS_SHOWN):
-        rows.append([f"{_short(said) or '(nothing)'} -> {_short(heard) or '(nothing)'}", f"{count:,}"])
+    for (reference, hypothesis), count in evaluation.confusions(_CONFUSIONS_SHOWN):
+        rows.append([f"{_short(reference) or '(nothing)'} -> {_short(hypothesis) or '(nothing)'}", f"{count:,}"])
     if rows:
         log_table([["commonest confusions", "times"], *rows])
 
 
 def _print_groups(result: Result) -> None:
+    """Print a table of the error rates of each group of `--by`."""
     groups = list(result.scored_groups().items())
     header = [str(result.field), "utterances"]
     for prefix in ("", "against ")[: len(result.sides)]:
@@ -240,23 +253,24 @@ def _print_groups(result: Result) -> None:
 
 
 def _rate_cells(evaluation: Evaluation, ids: list[int]) -> list[str]:
+    """Return the CER and the WER of these utterances as table cells."""
     scores = _scores(evaluation, ids)
     if INSERTED_WORDS in scores:
-        return ["-", f"{counted(evaluation.total('wer', ids).insertions, 'word')} inserted"]
+        return ["-", f"{counted(evaluation.total(WER.name, ids).insertions, 'word')} inserted"]
     return [f"{scores[rate]:.2f}" for rate in RATES]
 
 
-def _print_rates(side: Side) -> None:
+def _print_rates(side: ModelResult) -> None:
     totals = {rate: side.evaluation.total(rate) for rate in RATES}
-    if not totals["wer"].length:
-        log.info(f"{counted(totals['wer'].insertions, 'word')} inserted. Empty references have no error rate.")
+    if not totals[WER.name].length:
+        log.info(f"{counted(totals[WER.name].insertions, 'word')} inserted. Empty references have no error rate.")
         return
     for rate, errors in totals.items():
         log.info(
             f"{rate.upper()} {errors.percent:.2f}% of {errors.length:,}: {errors.substitutions:,} substitutions, "
             f"{errors.deletions:,} deletions, {errors.insertions:,} insertions"
         )
-    if totals["wer"].total and not totals["cer"].total:
+    if totals[WER.name].total and not totals[CER.name].total:
         log.info("every character is right, and only the spaces differ from the references'")
 
 
@@ -268,14 +282,15 @@ def _print_comparison(result: Result) -> None:
             interval = f"{each.low:+.2f} to {each.high:+.2f}"
             rows.append([f"{rate.upper()} %", *percents, f"{each.points:+.2f}", interval])
     else:
-        each = result.differences["wer"]
-        counts = [f"{side.evaluation.total('wer').insertions:,}" for side in result.sides]
+        each = result.differences[WER.name]
+        counts = [f"{side.evaluation.total(WER.name).insertions:,}" for side in result.sides]
         rows.append(["words inserted", *counts, f"{each.points:+,.0f}", f"{each.low:+,.0f} to {each.high:+,.0f}"])
     log_table(rows)
     log.info(f"\nverdict: {_verdict(result)}")
 
 
 def _verdict(result: Result) -> str:
+    """Return the sentence that says whether the first model is better, worse, or too close to call."""
     difference = result.differences[result.primary_metric]
     measure = result.primary_metric.upper()
     amount = f"{abs(difference.points):.2f} points of {measure}"
@@ -291,6 +306,7 @@ def _verdict(result: Result) -> str:
 
 
 def _short(text: str, characters: int = _LABEL_CHARACTERS) -> str:
+    """Cut a text to that many characters, ending it with "..." if it was longer."""
     if len(text) <= characters:
         return text
     return f"{text[: characters - 3]}..."

@@ -1,4 +1,4 @@
-"""`ds-train export`."""
+"""`ds-train export`: writes a run's weights as a model folder that can be deployed."""
 
 import argparse
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ weights = torch.load("{NEWEST}")["state_dict"]  # for your own module's load_sta
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Export the recommended or the named checkpoint, and return the exit code."""
     path = arguments.output_dir
     checkpoint = arguments.checkpoint
     if path.is_file() and path.name.startswith(NEWEST) and not checkpoint:  # as the closing summary prints it
@@ -32,12 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"{arguments.dest} exists and is not an empty folder")
     require_writable_place(destination, "Choose another destination.")
 
-    advised, _ = summary.recommended(folder.ledger)
-    name = checkpoint or advised or BEST
-    loss = summary.regression_from_start(folder.ledger)
-    if loss and not checkpoint:
+    recommended, _ = summary.recommended(folder.ledger)
+    name = checkpoint or recommended or BEST
+    regression = summary.regression_from_start(folder.ledger)
+    if regression and not checkpoint:
         raise UserError(
-            f"{loss}.\n  Keep {summary.base_name(folder.ledger)}, or tune again with a lower optim_conf.lr. "
+            f"{regression}.\n  Keep {summary.base_name(folder.ledger)}, or tune again with a lower optim_conf.lr. "
             f"To export this run all the same, add --checkpoint {name}."
         )
     checks = _export(folder, name, destination, arguments)
@@ -49,15 +50,15 @@ def run(arguments: argparse.Namespace) -> int:
     log.info(f"it holds: {', '.join(contents)}")
     if name == BLEND and folder.ledger.blend:
         log.info(summary.blend_verdict(folder.ledger.blend))
-    elif loss:
-        log.warning(loss)
-    elif name == advised:
+    elif regression:
+        log.warning(regression)
+    elif name == recommended:
         log.info(f"{name} is the recommended checkpoint; --checkpoint exports another")
     return 0
 
 
 def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse.Namespace) -> Sequence[str]:
-    """The destination appears only once the export is whole. Returns what was checked."""
+    """Write the export, and return the list of what was checked. The destination appears only once it is complete."""
     with quietly():  # these import DeepSpeed, which is slow, and prints
         from ds_train import backends
         from ds_train.backends.base import Exported, ExportOptions
@@ -92,7 +93,10 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 def _compact(weights: Weights) -> Weights:
-    """A tensor read from shards may be a view of a far larger buffer, which torch would save whole."""
+    """Return copies of the weights that own their memory, keeping ties.
+
+    A tensor read from shards may be a view of a far larger buffer, which torch would save whole.
+    """
     owners = tie_owners(weights)
     copies = {owner: plain_copy(weights[owner]) for owner in set(owners.values())}
     return weights | {name: copies[owner] for name, owner in owners.items()}

@@ -1,4 +1,7 @@
-"""The file in which `ds-train evaluate` keeps every hypothesis. It has the references too, so its place matters."""
+"""The file in which `ds-train evaluate` saves every hypothesis.
+
+It holds the references too, so it must never land in a folder that the user will publish.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,6 +43,7 @@ def default_path(models: Sequence[NamedModel], corpus: Path, corpus_fingerprint:
 
 
 def write(rows: Iterable[Mapping[str, object]], path: Path) -> None:
+    """Write the rows as JSON lines, replacing the file atomically."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_write(path) as temporary, temporary.open("w", encoding="utf-8") as file:
@@ -49,6 +53,7 @@ def write(rows: Iterable[Mapping[str, object]], path: Path) -> None:
 
 
 def _label(model: NamedModel) -> str:
+    """Return the part of the file's name that stands for this model and checkpoint."""
     names = [Path(model.name).resolve().name]
     if model.checkpoint:
         names.append(Path(model.checkpoint).name)
@@ -56,7 +61,7 @@ def _label(model: NamedModel) -> str:
 
 
 def _identity(model: NamedModel) -> list[object]:
-    """List what a model's hypotheses depend on. The file's time tells weights that were since trained further."""
+    """List what a model's hypotheses depend on. The file's time changes when its weights are trained further."""
     weights = model.folder.resolve() / model.weight_file
     identity: list[object] = [weights, model.decoding_settings]
     with suppress(OSError):  # the weights may be in shards

@@ -49,7 +49,7 @@ class NamedModel:
     folder: Path
     recipe: Recipe
     checkpoint: str | None  # None: the folder's usual weights
-    advised: str | None  # None for a folder that is not a run's
+    recommended: str | None  # None for a folder that is not a run's
 
     @property
     def weight_file(self) -> str:
@@ -57,19 +57,20 @@ class NamedModel:
 
     @property
     def decoding_settings(self) -> Recipe:
-        """Its recipe's language, task and tags."""
+        """The language, task and tags that the model's recipe sets."""
         return _stated(self.recipe, ["language", *chain(*_TAG_KEYS)])
 
     @property
     def label(self) -> str:
-        if self.checkpoint or self.advised:
+        """The model's name for messages, with its weight file if it has several."""
+        if self.checkpoint or self.recommended:
             return str(Path(self.name) / self.weight_file)
         return self.name
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """It is on the device, with its weights."""
+    """A model that is on the device with its weights, ready to decode."""
 
     model: SpeechModel
     settings: Settings
@@ -77,7 +78,10 @@ class LoadedModel:
 
 
 def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | None]:
-    """The folder or the hub name, and the weight file if one is named. It is quick, and refuses a wrong path."""
+    """Split a command's MODEL argument into a folder or a hub name, and the weight file if one is named.
+
+    It is quick, and raises a UserError for a wrong path.
+    """
     path = Path(given).expanduser()
     if path.is_file():
         if not (path.name.startswith(NEWEST) or path.suffix in (".pt", ".safetensors", ".onnx")):
@@ -95,7 +99,7 @@ def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | No
 
 
 def find(names: Sequence[tuple[str, str | None]], arguments: argparse.Namespace) -> list[NamedModel]:
-    """Find the models that `split_name` has named, and give them the same decoding settings. Collective."""
+    """Locate or download the named models, and give them the same decoding settings. All ranks must call it."""
     stored_hubs = (_stored_hub(Path(name)) for name, _ in names)
     runs_hub = next(filter(None, stored_hubs), None)
     found = []
@@ -107,18 +111,21 @@ def find(names: Sequence[tuple[str, str | None]], arguments: argparse.Namespace)
 
 
 def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
+    """Locate or download one model, read its recipe, and choose its checkpoint."""
     backend = backends.for_model(name, hub)
     folder = backend.find_model(name, hub)
     recipe = backend.read_model_folder(folder)
     recipe["dataset_conf"] = (recipe.get("dataset_conf") or {}) | _NO_LENGTH_LIMITS
-    advised = None
+    recommended = None
     if has_ledger(folder):
         ledger = RunFolder(folder).ledger
-        advised, _ = summary.recommended(ledger)
-        loss = summary.regression_from_start(ledger)
-        if loss and not checkpoint:
-            log.warning(f"{name}: {loss}. This uses the best tuned weights, but {summary.base_name(ledger)} is better.")
-    return NamedModel(name, backend, folder, recipe, checkpoint or advised, advised)
+        recommended, _ = summary.recommended(ledger)
+        regression = summary.regression_from_start(ledger)
+        if regression and not checkpoint:
+            log.warning(
+                f"{name}: {regression}. This uses the best tuned weights, but {summary.base_name(ledger)} is better."
+            )
+    return NamedModel(name, backend, folder, recipe, checkpoint or recommended, recommended)
 
 
 def set_columns(models: Sequence[NamedModel], corpus: Path, given: Mapping[str, str | None]) -> None:
@@ -133,6 +140,7 @@ def set_columns(models: Sequence[NamedModel], corpus: Path, given: Mapping[str, 
 
 
 def _sets_of(folder: Path) -> list[Path]:
+    """Return the paths of the training and validation sets of the run in this folder."""
     stored = recipe_in(folder)
     settings = parse_settings({key: stored[key] for key in _DATA_KEYS if stored.get(key)})
     return [*settings.train_data_set_list, *settings.valid_data_set_list.values()]
@@ -147,7 +155,7 @@ def _stored_hub(folder: Path) -> str | None:
 def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | None) -> None:
     """Give all models the same language, tags and columns: the command line's, or else the first model's that has any.
 
-    A tuned model knows these, and its base should not lose for want of them.
+    A tuned model stores these settings, and its base model should not score worse only because it lacks them.
     """
     _share_language(models)
     if len({type(each.backend) for each in models}) == 1:  # one library's tags mean nothing to another
@@ -170,6 +178,7 @@ def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | No
 
 
 def _share_language(models: list[NamedModel]) -> None:
+    """Give every model the language of the first one that states a language, in a form that it can read."""
     leader = next((each for each in models if _stated(each.recipe, ["language"])), None)
     if leader is None:
         return
@@ -186,11 +195,12 @@ def _share_language(models: list[NamedModel]) -> None:
 
 
 def _stated(recipe: Recipe, keys: Sequence[str]) -> Recipe:
+    """Return those of these keys that the recipe sets, with their values."""
     return {key: recipe[key] for key in keys if recipe.get(key) is not None}
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
-    """Call `start_process` first."""
+    """Build the model, and load its weights onto the device for decoding. Call `start_process` first."""
     from ds_train.engine import runtime  # it imports DeepSpeed, which prints unless `start_process` was first
 
     announce(f"loading {named.label}")

@@ -1,4 +1,4 @@
-"""`ds-train report`."""
+"""`ds-train report`: writes an HTML page about one or more runs."""
 
 import argparse
 
@@ -9,6 +9,7 @@ from ds_train.utils.log import log
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the report, and return the exit code."""
     path = arguments.output
     if path is None:
         path = RunFolder.existing(arguments.output_dirs[0]).path / REPORT

@@ -1,4 +1,4 @@
-"""`ds-train status`. Nothing here may import torch."""
+"""`ds-train status`: shows a run's state, progress and scores. It must start at once, so it never imports torch."""
 
 import argparse
 import time
@@ -14,13 +14,14 @@ from ds_train.utils.text import json_line
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the run's status as text or JSON, and return the exit code."""
     folder = RunFolder(arguments.output_dir)
     status = find_out(folder)
-    advised, scores = summary.recommended(folder.ledger)
+    recommended, scores = summary.recommended(folder.ledger)
     if arguments.json:
         is_worse = summary.regression_from_start(folder.ledger) is not None
         about_weights = {
-            "advised": None if is_worse else advised,
+            "advised": None if is_worse else recommended,
             "worse_than_start": is_worse,
             "scores": scores,
             "start_scores": summary.start_scores(folder.ledger),
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
+    """Yield the lines of the status, each as a label and a text."""
     yield "state", _state(status)
     if status.error:
         yield "error", status.error
@@ -44,17 +46,18 @@ def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
     if status.state in ("stopped", "failed") and folder.ledger.resume:
         yield "next", f"the same command carries on from step {folder.ledger.resume[0].step:,}"
 
-    advised, _ = summary.recommended(folder.ledger)
+    recommended, _ = summary.recommended(folder.ledger)
     so_far = "" if status.state == "finished" else ", so far"
     if summary.regression_from_start(folder.ledger):
         yield "keep", f"{summary.base_name(folder.ledger)}, which no checkpoint beats{so_far}"
-    elif advised:
-        yield "use", f"{folder.path / advised}{so_far}"
+    elif recommended:
+        yield "use", f"{folder.path / recommended}{so_far}"
     for change in summary.changes(folder.ledger):
         yield "", str(change)
 
 
 def _state(status: Status) -> str:
+    """Describe the state, as in "finished, 0:05:00 ago"."""
     if status.activity:
         return f"{status.state} ({status.activity}), as process {status.pid} on {status.host}"
     if status.state == "running" or status.updated is None:
@@ -63,6 +66,7 @@ def _state(status: Status) -> str:
 
 
 def _progress(status: Status) -> str:
+    """Describe how far the run is: its share done, epoch, step, loss and time left."""
     parts = [f"step {status.step:,}"]
     if status.epoch is not None:
         parts.insert(0, f"epoch {status.epoch}/{status.max_epoch}")

@@ -1,4 +1,4 @@
-"""`ds-train transcribe`."""
+"""`ds-train transcribe`: turns audio files into text."""
 
 import argparse
 import sys
@@ -23,6 +23,7 @@ _PROGRESS = "transcribing: {n:,.0f} s of audio in {elapsed}{postfix}"
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Transcribe each file, print a line for it, and return the exit code."""
     # A wrong path should not have to wait for the model.
     name = models.split_name(arguments.model, arguments.checkpoint)
     sources = [source for given in arguments.audio for source in _find_audio(given)]
@@ -40,13 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
         failures = 0
         with terminal.bar(bar_format=_PROGRESS) as bar:
             transcripts = FileTranscriber(loaded.decoder, window, bar.update).transcribe(sources)
-            for done, heard in enumerate(transcripts, start=1):
+            for done, result in enumerate(transcripts, start=1):
                 bar.set_postfix_str(f"{done:,} of {len(sources):,} files", refresh=False)
-                if heard.failure:
+                if result.failure:
                     failures += 1
-                    log.warning(heard.failure)
+                    log.warning(result.failure)
                 else:
-                    line = _as_json(heard, named.weight_file) if arguments.json else _as_text(heard)
+                    line = _as_json(result, named.weight_file) if arguments.json else _as_text(result)
                     _write(line, results, wraps=not arguments.json)
     if failures:
         raise UserError(f"{failures:,} of the {len(sources):,} files could not be transcribed")
@@ -54,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _find_audio(given: str) -> list[str]:
+    """Return the audio files that an argument stands for: a file, a URL, or all those under a folder."""
     path = Path(given).expanduser()
     if path.is_dir():
         found = [str(file) for file in visible_files(path, "**/*") if has_audio_suffix(file.name)]
@@ -67,18 +69,27 @@ def _find_audio(given: str) -> list[str]:
     return [str(path)]
 
 
-def _as_text(heard: Heard) -> str:
-    source = " ".join(heard.source.replace("\t", " ").splitlines())  # a line is a file
-    return printable(f"{source}\t{heard.text}")
+def _as_text(result: Heard) -> str:
+    """Format a file's name and transcript as one line, with a tab between them."""
+    source = " ".join(result.source.replace("\t", " ").splitlines())  # a line is a file
+    return printable(f"{source}\t{result.text}")
 
 
-def _as_json(heard: Heard, checkpoint: str) -> str:
-    values = {"source": heard.source, "text": heard.text, "seconds": round(heard.seconds, 3), "checkpoint": checkpoint}
+def _as_json(result: Heard, checkpoint: str) -> str:
+    values = {
+        "source": result.source,
+        "text": result.text,
+        "seconds": round(result.seconds, 3),
+        "checkpoint": checkpoint,
+    }
     return json_line(values)
 
 
 def _write(line: str, stream: TextIO, *, wraps: bool) -> None:
-    """Unlike a message, a transcript that cannot be written is an error."""
+    """Print a line of output without breaking the progress bar.
+
+    Unlike with a log message, a failure to write it is an error.
+    """
     if wraps and stream.isatty():
         line = terminal.wrapped(line, terminal.width())
     with tqdm.external_write_mode():
