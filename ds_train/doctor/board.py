@@ -1,4 +1,4 @@
-"""Notes between ranks. They go through the store, so they arrive also when no back end works."""
+"""Passes messages between ranks through the key-value store, which works even when NCCL and gloo do not."""
 
 import json
 import math
@@ -12,7 +12,7 @@ _ALARM = "alarm"
 
 
 class Board:
-    """Where each of the ranks that have arrived can leave one note on a topic, and read the others'."""
+    """A message board on which each rank can post one note per topic, and read the other ranks' notes."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: list[int]) -> None:
         self.ranks = ranks
@@ -20,7 +20,7 @@ class Board:
         self._rank = rank
 
     def exchange(self, topic: str, note: object, seconds: float = math.inf) -> dict[int, Any]:
-        """Leave this rank's note. Return, by rank, all those that come in time."""
+        """Post this rank's note on a topic, and return by rank all the notes that are posted in time."""
         self._store.set(f"{topic}/{self._rank}", json.dumps(note))
         deadline = time.monotonic() + seconds
         keys = {rank: f"{topic}/{rank}" for rank in self.ranks}
@@ -29,7 +29,9 @@ class Board:
         return {rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
 
     def raise_alarm(self) -> None:
+        """Tell all ranks that a check has failed, so that they stop."""
         self._store.set(_ALARM, "raised")
 
     def has_alarm(self) -> bool:
+        """Return whether any rank has reported a failed check."""
         return self._store.check([_ALARM])

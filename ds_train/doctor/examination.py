@@ -1,4 +1,4 @@
-"""The doctor's checks, in the order that they run. Every rank comes to the same findings."""
+"""Runs the checks of `ds-train doctor` in order. Every rank arrives at the same findings."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,8 +13,8 @@ from ds_train.doctor.supervisor import Supervisor
 from ds_train.utils import launcher, log
 from ds_train.utils.errors import UserError
 
-_IMPORT_SECONDS = 120  # beside the time-out: on a network disk, a first import is slow
-_LOOKING_SECONDS = 10  # beside the time-out: a rank looks for some seconds for a file that it does not see
+_IMPORT_SECONDS = 120  # added to the time-out: on a network disk, a first import is slow
+_LOOKING_SECONDS = 10  # added to the time-out: a new file may take seconds to show on a network disk
 _TIMEOUTS_TO_MEET = 4  # a rank may wait in turn for the store, for rank 0, and for the others
 _TIMEOUTS_PER_CASE = 4
 
@@ -28,12 +28,18 @@ _DEVICES_ADVICE = "Start one rank for each GPU of a node: torchrun's --nproc_per
 
 
 def examine(folder: Path | None, timeout: float, show: Callable[[Report], None]) -> Report:
-    """Collective. One rank calls `show`, once. If the checks cannot be finished, the process exits with status 1."""
+    """Run all checks, and return the report. All ranks must call it.
+
+    One rank passes the report to `show`. If the checks cannot be finished, the process exits with code 1.
+    """
     return _Examination(timeout, show).run(folder)
 
 
 class _Examination:
-    """Modules that import DeepSpeed wait for their step, so that a broken installation is a finding too."""
+    """One run of all the checks.
+
+    Each check imports its own modules, so that a broken installation of DeepSpeed is reported as a finding too.
+    """
 
     def __init__(self, timeout: float, show: Callable[[Report], None]) -> None:
         self._timeout = timeout
@@ -42,6 +48,7 @@ class _Examination:
         self._supervisor = Supervisor(self._report, show)
 
     def run(self, folder: Path | None) -> Report:
+        """Run the checks one after another, show the report, and return it."""
         with log.quietly(), log.muted(), self._supervisor.cleanup:
             board = self._meet()
             self._describe_machines(board)
@@ -53,6 +60,7 @@ class _Examination:
         return self._report
 
     def _meet(self) -> Board:
+        """Check that all ranks can reach each other, and return their shared message board."""
         with self._supervisor.checking("ranks", _TIMEOUTS_TO_MEET * self._timeout, _MEETING_ADVICE):
             place = launcher.discover()
             roll = call_roll(place, timedelta(seconds=self._timeout))
@@ -69,11 +77,13 @@ class _Examination:
         return board
 
     def _absence(self, ranks: list[int]) -> Finding:
+        """Return the failure for ranks that did not connect in time."""
         host, port = launcher.master_address()
         detail = f"{name_ranks(ranks)} did not arrive at {host}:{port} within {self._timeout:g} s"
         return Finding("ranks", "failed", detail, _ABSENCE_ADVICE)
 
     def _describe_machines(self, board: Board) -> None:
+        """Collect every rank's hardware and package versions, and add the findings about them."""
         with self._supervisor.checking("installation", self._timeout + _IMPORT_SECONDS, _IMPORT_ADVICE):
             from ds_train.doctor import machines, versions
 
@@ -89,6 +99,7 @@ class _Examination:
             self._supervisor.give_up(Finding("devices", "failed", detail, "Give every rank a GPU that torch can use."))
 
     def _join(self) -> None:
+        """Make the process group, and test an all-reduce over gloo."""
         from ds_train.startup.process import start_process
 
         with self._supervisor.checking("gloo", self._timeout, links.GLOO_ADVICE):
@@ -99,6 +110,7 @@ class _Examination:
             self._findings.append(links.check_gloo())
 
     def _check_device_links(self) -> None:
+        """Test an all-reduce between the GPUs, if there are any."""
         from ds_train.engine import runtime
 
         if runtime.is_cpu():
@@ -107,7 +119,7 @@ class _Examination:
             self._findings.append(links.check_device(runtime.device()))
 
     def _check_folder(self, folder: Path | None) -> Path | None:
-        """Returns the folder, if all ranks can use it."""
+        """Check that all ranks can write in the folder. Return it if so, and otherwise None."""
         from ds_train.doctor import folders
 
         if folder is None:
@@ -121,6 +133,7 @@ class _Examination:
         return folder
 
     def _train(self, shared_folder: Path | None) -> None:
+        """Run the training self-test at each ZeRO stage and precision."""
         from ds_train.doctor import folders, self_test
 
         with self._supervisor.checking("self-test", self._timeout + _LOOKING_SECONDS, folders.SCRATCH_ADVICE):

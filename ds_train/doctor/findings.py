@@ -1,4 +1,4 @@
-"""What the checks find."""
+"""The results of the doctor's checks."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class Machine:
 
 @dataclass
 class Report:
-    """All that is known so far. It is printed at the end, or when a check cannot go on."""
+    """The machines and the findings so far. It is printed at the end, or when a check cannot go on."""
 
     machines: list[Machine] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Report:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 1", or "ranks 0, 8-15"."""
+    """Format a set of ranks for a message, as in "rank 1" or "ranks 0, 8-15"."""
     ordered = sorted(ranks)
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
@@ -66,7 +66,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def ranks_by_value(value_by_rank: Mapping[int, T]) -> dict[T, list[int]]:
-    """So that what many ranks have in common is said once."""
+    """Group the ranks by their value, so that what many have in common is reported once."""
     ranks: dict[T, list[int]] = {}
     for rank, value in value_by_rank.items():
         ranks.setdefault(value, []).append(rank)

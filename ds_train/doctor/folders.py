@@ -1,4 +1,4 @@
-"""Whether all ranks can use a folder, and where the self-test writes."""
+"""Checks that all ranks can use a folder, and makes the folder in which the self-test writes."""
 
 import shutil
 import tempfile
@@ -24,7 +24,7 @@ class Scratch:
 
 
 def check(folder: Path) -> Finding:
-    """Collective."""
+    """Check that every rank can write in the folder, and sees what rank 0 writes there. All ranks must call it."""
     problems = ranks_by_value(dict(enumerate(distributed.all_gather_object(_problem_with(folder)))))
     details = [f"{name_ranks(ranks)} {problem}" for problem, ranks in problems.items() if problem]
     if details:
@@ -36,7 +36,10 @@ def check(folder: Path) -> Finding:
 
 
 def make_scratch(shared_folder: Path | None, cleanup: ExitStack) -> Scratch:
-    """Collective. Without a shared folder, the temporary one serves if all ranks have the same, as on one node."""
+    """Make the self-test's folder, inside the shared folder or else the system's temporary one.
+
+    All ranks must call it.
+    """
     parent = shared_folder or Path(tempfile.gettempdir())
     path = parent / distributed.from_master(f"ds-train-doctor-{uuid.uuid4().hex}")
     cleanup.callback(shutil.rmtree, path, ignore_errors=True)
@@ -45,6 +48,7 @@ def make_scratch(shared_folder: Path | None, cleanup: ExitStack) -> Scratch:
 
 
 def _problem_with(folder: Path) -> str | None:
+    """Try to write a file in the folder. Return what went wrong, or None."""
     try:
         if not folder.is_dir():
             return f"cannot find the folder {folder}"

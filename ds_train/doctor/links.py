@@ -1,4 +1,4 @@
-"""Whether an all-reduce over a back end gives the right sum, and how fast."""
+"""Checks that an all-reduce gives the right sum, and measures its bandwidth."""
 
 import time
 
@@ -24,21 +24,23 @@ _TIMED_ROUNDS = 3
 
 
 def check_gloo() -> Finding:
-    """Collective."""
+    """Test an all-reduce over gloo. All ranks must call it."""
     group = dist.new_group(backend="gloo")
     return _check("gloo", group, torch.empty(_HOST_BYTES // 4), GLOO_ADVICE)
 
 
 def device_backend() -> str:
+    """Return the name of the back end that carries the gradients, such as "nccl"."""
     return str(dist.get_backend())
 
 
 def check_device(device: torch.device) -> Finding:
-    """Collective, over the group that carries the gradients."""
+    """Test an all-reduce on the GPUs, over the group that carries the gradients. All ranks must call it."""
     return _check(device_backend(), None, torch.empty(_DEVICE_BYTES // 4, device=device), DEVICE_ADVICE)
 
 
 def _check(backend: str, group: dist.ProcessGroup | None, values: torch.Tensor, advice: str) -> Finding:
+    """Run an all-reduce of `values` over the group, verify the sum, and time it."""
     count = distributed.world_size()
     values.fill_(distributed.rank() + 1)
     dist.all_reduce(values, group=group)  # the first also connects, so it is not timed
@@ -58,6 +60,7 @@ def _check(backend: str, group: dist.ProcessGroup | None, values: torch.Tensor, 
 
 
 def _seconds_per_round(group: dist.ProcessGroup | None, values: torch.Tensor) -> float:
+    """Return the mean time of an all-reduce of `values`."""
     began = time.perf_counter()
     for _ in range(_TIMED_ROUNDS):
         dist.all_reduce(values, group=group)

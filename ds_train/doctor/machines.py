@@ -1,4 +1,4 @@
-"""What each rank runs on, and whether that is enough to train."""
+"""Describes each rank's hardware and limits, and warns where they are not enough to train."""
 
 import os
 import resource
@@ -24,7 +24,10 @@ _NVIDIA_SMI_SECONDS = 20
 
 
 def this_machine() -> Machine:
-    """It needs no process group, so that it can be reported when none can be made."""
+    """Describe this rank's device, memory, limits and versions.
+
+    It needs no process group, so that it works when none can be made.
+    """
     device = runtime.device()
     device_name = ""
     visible_gpus = 0
@@ -55,12 +58,13 @@ def this_machine() -> Machine:
 
 
 def judge(machines: list[Machine]) -> list[Finding]:
-    """Only what is amiss: the table of ranks shows the rest."""
+    """Return a finding for each problem with GPUs, cores, shared memory or open files."""
     findings = [check(machines) for check in (_unused_gpus, _untested_gpus, _cores, _shared_memory, _open_files)]
     return [finding for finding in findings if finding]
 
 
 def _gpus_that_the_driver_lists() -> int:
+    """Return the number of GPUs that nvidia-smi lists, or 0 if it does not run."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=_NVIDIA_SMI_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
@@ -82,6 +86,7 @@ def _open_file_limit() -> int | None:
 
 
 def _unused_gpus(machines: list[Machine]) -> Finding | None:
+    """Return a finding if a rank runs on the CPU although its machine has GPUs."""
     on_cpu = [machine for machine in machines if machine.unused_gpus]
     if not on_cpu:
         return None
@@ -97,6 +102,7 @@ def _unused_gpus(machines: list[Machine]) -> Finding | None:
 
 
 def _untested_gpus(machines: list[Machine]) -> Finding | None:
+    """Return a warning if a machine has more GPUs than ranks, so that some are not tested."""
     ranks_on = Counter(machine.host for machine in machines)
     for machine in machines:
         tested = ranks_on[machine.host]
@@ -110,6 +116,7 @@ def _untested_gpus(machines: list[Machine]) -> Finding | None:
 
 
 def _cores(machines: list[Machine]) -> Finding | None:
+    """Return a warning if a rank is bound to a single CPU core."""
     ranks = [machine.rank for machine in machines if machine.cores == 1]
     if not ranks:
         return None
@@ -118,6 +125,7 @@ def _cores(machines: list[Machine]) -> Finding | None:
 
 
 def _shared_memory(machines: list[Machine]) -> Finding | None:
+    """Return a warning if a rank has too little free shared memory."""
     free = {machine.rank: machine.shared_memory for machine in machines}
     ranks = [rank for rank, count in free.items() if count is not None and count < _ENOUGH_SHARED_MEMORY]
     if not ranks:
@@ -128,6 +136,7 @@ def _shared_memory(machines: list[Machine]) -> Finding | None:
 
 
 def _open_files(machines: list[Machine]) -> Finding | None:
+    """Return a warning if a rank's limit on open files is too low."""
     ranks = [machine.rank for machine in machines if machine.open_files and machine.open_files < _ENOUGH_OPEN_FILES]
     if not ranks:
         return None

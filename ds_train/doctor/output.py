@@ -1,17 +1,17 @@
-"""The report as a table, or as JSON."""
+"""Prints the doctor's report as tables, or as JSON."""
 
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from ds_train.doctor.findings import Finding, Machine, Report
 from ds_train.metrics.memory import size
+from ds_train.utils import terminal
 from ds_train.utils.text import json_line, printable
 
 _STANDARD_OUTPUT = 1
 _STANDARD_ERROR = 2
-_MACHINE_COLUMNS = ("rank", "host", "device", "memory", "cores", "shared memory", "open files")
+_MACHINE_COLUMNS = ["rank", "host", "device", "memory", "cores", "shared memory", "open files"]
 
 
 class Printer:
@@ -19,12 +19,13 @@ class Printer:
 
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
-        # By descriptor, and for good: NCCL prints from C++, also while the process ends.
+        # The descriptor itself is redirected, and never restored: NCCL prints from C++, also at exit.
         sys.stdout.flush()
         self._stream = os.fdopen(os.dup(_STANDARD_OUTPUT), "w", encoding="utf-8", errors="backslashreplace")
         os.dup2(_STANDARD_ERROR, _STANDARD_OUTPUT)
 
     def show(self, report: Report) -> None:
+        """Print the report on the original standard output."""
         if self._as_json:
             text = _json(report)
         else:
@@ -39,10 +40,11 @@ def _json(report: Report) -> str:
 
 
 def _table(report: Report) -> str:
+    """Format the report as text: the ranks, the checks, any advice, and the verdict."""
     parts = []
     if report.machines:
-        parts.append(_aligned([_MACHINE_COLUMNS, *map(_machine_row, report.machines)]))
-    parts.append(_aligned([("check", "result", ""), *map(_finding_row, report.findings)]))
+        parts.append(terminal.table([_MACHINE_COLUMNS, *map(_machine_row, report.machines)], justify="left"))
+    parts.append(terminal.table([["check", "result", ""], *map(_finding_row, report.findings)], justify="left"))
     parts += _advice(report.findings)
     parts.append(_verdict(report))
     return "\n\n".join(parts)
@@ -70,13 +72,8 @@ def _finding_row(finding: Finding) -> list[str]:
     return [finding.check, status, finding.detail]
 
 
-def _aligned(rows: list[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def _advice(findings: list[Finding]) -> list[str]:
-    """A paragraph for each piece of advice, under the checks that it is for."""
+    """Return a paragraph for each piece of advice, under the names of the checks that it is for."""
     paragraphs = []
     for advice in dict.fromkeys(finding.advice for finding in findings if finding.advice):
         checks = dict.fromkeys(finding.check for finding in findings if finding.advice == advice)
@@ -85,6 +82,7 @@ def _advice(findings: list[Finding]) -> list[str]:
 
 
 def _verdict(report: Report) -> str:
+    """Return the last line, which says whether the checks passed, and counts their results."""
     statuses = [finding.status for finding in report.findings]
     counts = (
         f"{statuses.count('ok')} ok, {statuses.count('failed')} failed, "

@@ -63,13 +63,14 @@ class Case:
 
 
 def cases() -> list[Case]:
+    """Return the combinations of ZeRO stage, precision and `overlap_comm` to test."""
     plain = [Case(stage, each) for each in FORMATS for stage in STAGES]
     overlapping = [Case(stage, FORMATS[0], overlap_comm=True) for stage in STAGES if stage > 0]
     return plain + overlapping
 
 
 class SelfTest:
-    """Runs a case in the scratch folder, and judges it by the plain loop's weights."""
+    """Trains a small model in the scratch folder, and compares its weights with a plain PyTorch loop's."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -80,7 +81,7 @@ class SelfTest:
         torch.set_float32_matmul_precision("highest")
 
     def run(self, case: Case) -> Finding:
-        """Collective."""
+        """Train, save and resume in one case, and return whether the weights are right. All ranks must call it."""
         lacking = [rank for rank, has in enumerate(distributed.all_gather_object(_device_has(case))) if not has]
         if lacking:
             return Finding(case.name, "skipped", f"the device of {name_ranks(lacking)} does not have it")
@@ -104,6 +105,7 @@ class SelfTest:
         return Finding(case.name, "ok", f"{detail} (limit {tolerance:.0e})", figures=figures)
 
     def _train(self, case: Case, model: SmallModel, *, save: bool) -> Weights:
+        """Train the model for a few steps in the case's folder, resuming if it has a checkpoint. Return the weights."""
         job = make_job(model, self._batches, self._write_json(case), self._scratch.path / case.name)
         with Patches() as patches:
             if not self._scratch.is_shared:
@@ -111,6 +113,7 @@ class SelfTest:
             return take_steps(job, save=save)
 
     def _write_json(self, case: Case) -> Path:
+        """Write the case's DeepSpeed JSON, and return its path."""
         zero = {"stage": case.stage, "overlap_comm": case.overlap_comm, "reduce_bucket_size": _BUCKET_SIZE}
         if case.stage == 3:
             zero["stage3_param_persistence_threshold"] = 0  # or so small a model would stay whole
@@ -119,7 +122,10 @@ class SelfTest:
         return path
 
     def _errors(self, weights: Weights, step: int) -> list[float]:
-        """Collective: each rank's error in its worst tensor."""
+        """Return each rank's largest relative distance from the plain loop's weights at that step.
+
+        All ranks must call it.
+        """
         worst = 0.0
         for name, expected in self._expected[step].items():
             # Against the weights themselves, which a few steps hardly move, any error would look small.
@@ -130,7 +136,10 @@ class SelfTest:
 
 
 def _device_has(case: Case) -> bool:
-    """On a CPU the trainer emulates what it can, so that only DeepSpeed's refusal of fp16 weights is left."""
+    """Return whether this rank's device supports the case's precision.
+
+    A CPU emulates all but fp16 weights, which DeepSpeed refuses.
+    """
     if case.format.name == "fp16":
         return runtime.supports_fp16() or (runtime.is_cpu() and case.stage == 0)
     if case.format.name.startswith("bf16"):
@@ -139,5 +148,6 @@ def _device_has(case: Case) -> bool:
 
 
 def _mismatch(errors: list[float], tolerance: float) -> str:
+    """Describe which ranks' weights are too far from the plain loop's."""
     ranks = name_ranks(rank for rank, error in enumerate(errors) if error > tolerance)
     return f"the weights of {ranks} are off a plain loop's by {max(errors):.0e} (limit {tolerance:.0e})"

@@ -34,12 +34,15 @@ class SmallModel(nn.Module):
 
 
 def make_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    """Adam would take the same step on a gradient of any scale. Momentum gives a resume some state to restore."""
+    """Return SGD with momentum.
+
+    Adam would hide a wrongly scaled gradient, and momentum gives a resume some state to restore.
+    """
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
 
 
 def make_batches(count: int) -> list[Batch]:
-    """Of uneven sizes, so that their weights matter. They are noise, so that no two gradients are alike."""
+    """Return random batches of uneven sizes, so that their weights matter and no two gradients are alike."""
     generator = torch.Generator().manual_seed(0)
     batches = []
     for number in range(count):
@@ -51,7 +54,10 @@ def make_batches(count: int) -> list[Batch]:
 
 
 def plain_loop(batches: list[Batch], batches_per_step: int) -> list[Weights]:
-    """The weights at the start, and after each step. On the host and in fp64, it shares no fault with the device."""
+    """Train without the engine, and return the weights at the start and after each step.
+
+    It runs on the CPU in fp64, so it shares no fault with the device.
+    """
     model = SmallModel().double()
     optimizer = make_optimizer(model.parameters())
     history = [_copy_of_weights(model)]

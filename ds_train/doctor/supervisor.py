@@ -1,4 +1,4 @@
-"""Puts a time limit on every check, and sees that a report is printed whatever becomes of one."""
+"""Puts a time limit on every check, and makes sure that a report is printed even if one hangs or fails."""
 
 import os
 import threading
@@ -23,9 +23,9 @@ _SILENCE_ADVICE = "Look in that rank's own output for a crash, and in its node's
 
 
 class Supervisor:
-    """Runs the checks of one rank. When one raises or runs out of time, all ranks end with status 1.
+    """Runs the checks of one rank. When one raises or runs out of time, all ranks exit with code 1.
 
-    They end by `os._exit`, because nothing can bring a thread back from a collective that never returns.
+    They exit through `os._exit`, because a thread cannot be interrupted in a collective that never returns.
     """
 
     def __init__(self, report: Report, show: Callable[[Report], None]) -> None:
@@ -38,12 +38,15 @@ class Supervisor:
         self._ending = threading.Lock()  # never released: the first thread to end the checks is the only one
 
     def listen_for_alarms(self) -> None:
-        """From now on this rank gives up as soon as another does."""
+        """Start a thread that ends this rank as soon as another rank reports a failure."""
         threading.Thread(target=self._listen, args=(self.board,), daemon=True).start()
 
     @contextmanager
     def checking(self, check: str, seconds: float, advice: str) -> Iterator[None]:
-        """The advice is for a block that raises, or that is not done in time."""
+        """Run the block as a check with a time limit.
+
+        If it raises or is late, report that with the advice, and exit.
+        """
         late_advice = f"{advice} If it is only slow, raise --timeout."
         too_late = Finding(check, "failed", f"no answer within {seconds:g} s", late_advice)
         timer = threading.Timer(seconds, self.give_up, [too_late])
@@ -57,14 +60,17 @@ class Supervisor:
             timer.cancel()
 
     def finish(self) -> None:
-        """For checks that have all come to their end."""
+        """Show the report on rank 0, after all checks have run to their end."""
         self._ending.acquire()
         self._finished.set()
         if self._rank == 0:
             self._show(self._report)
 
     def give_up(self, failure: Finding | None) -> NoReturn:
-        """From any thread. `failure` is None on a rank that has only heard of another's."""
+        """Report a failure together with the other ranks, and exit.
+
+        Any thread may call it. `failure` is None on a rank that only reacts to another's.
+        """
         self._ending.acquire()
         try:
             failures: dict[int, Finding | None] = {}
@@ -77,6 +83,7 @@ class Supervisor:
             os._exit(1)
 
     def _listen(self, board: Board) -> None:
+        """Poll the board until the checks have finished, and give up if another rank has failed."""
         with suppress(RuntimeError):  # the store has gone, which is as bad
             while not board.has_alarm():
                 if self._finished.wait(_LISTEN_SECONDS):
@@ -84,6 +91,7 @@ class Supervisor:
         self.give_up(None)
 
     def _exchange_failures(self, failure: Finding | None) -> dict[int, Finding | None]:
+        """Tell the other ranks of this rank's failure, and return the failure of each rank that answers."""
         if self.board is None:
             return {}
         self.board.raise_alarm()
@@ -91,6 +99,7 @@ class Supervisor:
         return {rank: note and Finding(**note) for rank, note in notes.items()}
 
     def _end_together(self, failures: dict[int, Finding | None]) -> None:
+        """Print one report with the failures of all ranks, clean up, and wait until the others are ready to exit."""
         board = self.board
         assert board is not None
         findings = _merged(failures)
@@ -108,7 +117,10 @@ class Supervisor:
             time.sleep(2 * _LISTEN_SECONDS)  # the store may end with this process, and the others are reading it
 
     def _end_without_a_store(self, failure: Finding | None) -> None:
-        """The ranks cannot agree on who speaks. Rank 1 stands in for rank 0, and the others say one line."""
+        """Report a failure when the ranks cannot communicate.
+
+        Ranks 0 and 1 print the whole report, in case rank 0 has died, and the others print one line.
+        """
         findings = []
         if failure:
             findings.append(failure)
@@ -124,11 +136,12 @@ class Supervisor:
             time.sleep(_GRACE_SECONDS)  # or the launcher might kill rank 1 before it has spoken
 
     def _show_with(self, findings: list[Finding]) -> None:
+        """Show the report so far, with these last findings."""
         self._show(Report(self._report.machines, [*self._report.findings, *findings, _NOT_RUN]))
 
 
 def _merged(failures: dict[int, Finding | None]) -> list[Finding]:
-    """Each failure once. One that only some ranks have met names them."""
+    """Return each distinct failure once, naming the ranks that had it unless all did."""
     merged = []
     seen = []
     for failure in failures.values():
@@ -143,11 +156,15 @@ def _merged(failures: dict[int, Finding | None]) -> list[Finding]:
 
 
 def _silence_of(ranks: list[int]) -> Finding:
+    """Return the failure for ranks that have stopped answering."""
     return Finding("ranks", "failed", f"{name_ranks(ranks)} stopped answering", _SILENCE_ADVICE)
 
 
 def _try_for(seconds: float, action: Callable[[], object]) -> None:
-    """The store or the disk may be the very thing that is broken, or that hangs."""
+    """Run an action in a thread, and give up on it after some seconds or on an error.
+
+    The store or the disk that it uses may be the very thing that is broken.
+    """
 
     def attempt() -> None:
         with suppress(RuntimeError, OSError):

@@ -1,4 +1,4 @@
-"""Which versions a rank has, whether they are the tested ones, and whether all ranks have the same."""
+"""Checks that all ranks have the same package versions, and that those are the tested ones."""
 
 import platform
 from importlib import metadata
@@ -14,6 +14,7 @@ TESTED_PYTHON = "3.11"
 
 
 def installed() -> dict[str, str | None]:
+    """Return the versions of Python, torch, CUDA and the other packages that matter, with None for a missing one."""
     return {
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -26,6 +27,7 @@ def installed() -> dict[str, str | None]:
 
 
 def judge(machines: list[Machine]) -> list[Finding]:
+    """Return two findings: whether the ranks agree on their versions, and whether those are the tested ones."""
     return [_agreement(machines), _tested(machines[0])]
 
 
@@ -43,6 +45,7 @@ def _nccl_version() -> str | None:
 
 
 def _agreement(machines: list[Machine]) -> Finding:
+    """Return a finding that lists the versions, or a failure if they differ between ranks."""
     differences = []
     for name in machines[0].versions:
         groups = ranks_by_value({machine.rank: machine.versions.get(name) for machine in machines})
@@ -62,6 +65,7 @@ def _agreement(machines: list[Machine]) -> Finding:
 
 
 def _tested(machine: Machine) -> Finding:
+    """Return a warning if the machine has versions or a device that ds-train is not tested with, and else an ok."""
     untested = []
     advice = []
     python = machine.versions["Python"] or ""
