@@ -1,4 +1,4 @@
-"""The configuration that DeepSpeed is given: only combinations that yield the right gradient."""
+"""Builds the configuration that DeepSpeed is given, using only combinations that yield the right gradient."""
 
 from collections import Counter
 from typing import Any
@@ -27,13 +27,14 @@ _LARGEST_PERSISTENT_PARAMETER = 100_000  # DeepSpeed's default
 
 
 def check_config(config: EngineConfig) -> None:
-    """Refuse what DeepSpeed would, before the slow part of start-up."""
+    """Raise a UserError for a mistake in the DeepSpeed JSON, before the slow part of start-up."""
     _check_section("zero_optimization", DeepSpeedZeroConfig, config.zero_options)
     _check_section("fp16", DeepSpeedFP16Config, config.loss_scale_options)
     check_components(config)
 
 
 def check_model(model: nn.Module, config: EngineConfig) -> None:
+    """Raise a UserError if the model has nothing to train, or cannot be trained at this ZeRO stage."""
     if not trained_parameters(model):
         raise UserError("every parameter is frozen, so there is nothing to train")
     if config.stage == 3:
@@ -41,6 +42,7 @@ def check_model(model: nn.Module, config: EngineConfig) -> None:
 
 
 def deepspeed_config(config: EngineConfig, precision: Precision, model: nn.Module) -> dict[str, Any]:
+    """Return the dict that is passed to `deepspeed.initialize`."""
     values = {
         **config.other_options,
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed only counts with it; the plan sizes the batches
@@ -57,19 +59,22 @@ def deepspeed_config(config: EngineConfig, precision: Precision, model: nn.Modul
 
 
 def sub_group_size(config: EngineConfig, model: nn.Module) -> int:
-    """Stage 3 copies the gradients of so many elements at a time, and runs the optimizer on them."""
+    """Return how many elements stage 3 passes to the optimizer at a time."""
     return int(config.zero_options.get("sub_group_size", _default_bucket_size(model)))
 
 
 def bucket_size(config: EngineConfig, model: nn.Module, option: str = "reduce_bucket_size") -> int:
-    """DeepSpeed allocates whole buckets, and its defaults are gigabytes."""
+    """Return the size in elements of one of DeepSpeed's communication buckets, fitted to the model.
+
+    DeepSpeed allocates whole buckets, and its own defaults are gigabytes.
+    """
     whole_model = count_parameters(model) + _ROOM_FOR_PADDING
     size = min(int(config.zero_options.get(option, _default_bucket_size(model))), whole_model)
     return max(size - size % _BUCKET_ALIGNMENT, _BUCKET_ALIGNMENT)
 
 
 def gathering_limits(config: EngineConfig, model: nn.Module) -> dict[str, int]:
-    """How much of the model stage 3 holds whole. With DeepSpeed's defaults that is a billion parameters."""
+    """Return the options that limit how many parameters stage 3 holds whole. DeepSpeed's default is a billion."""
     bucket = bucket_size(config, model, "stage3_prefetch_bucket_size")
     defaults = {
         "stage3_max_live_parameters": 2 * bucket,
@@ -80,7 +85,7 @@ def gathering_limits(config: EngineConfig, model: nn.Module) -> dict[str, int]:
 
 
 def _largest_size_within(model: nn.Module, budget: int) -> int:
-    """The size up to which all parameters together fit the budget."""
+    """Return the largest parameter size such that all parameters up to that size together fit the budget."""
     total = 0
     for size, count in sorted(Counter(parameter.numel() for parameter in model.parameters()).items()):
         total += size * count
@@ -95,6 +100,7 @@ def _default_bucket_size(model: nn.Module) -> int:
 
 
 def _check_section(section: str, schema: type[BaseModel], values: dict[str, Any]) -> None:
+    """Validate one section of the JSON with DeepSpeed's own schema, and raise a UserError that names the key."""
     try:
         schema(**values)
     except ValidationError as error:
@@ -108,6 +114,7 @@ def _check_section(section: str, schema: type[BaseModel], values: dict[str, Any]
 
 
 def _refuse_layer_drop(model: nn.Module) -> None:
+    """Raise a UserError if the model skips layers at random, which ZeRO stage 3 cannot train."""
     for name, module in model.named_modules():
         for option in _LAYER_DROP_RATES:
             rate = getattr(module, option, 0)
@@ -119,6 +126,7 @@ def _refuse_layer_drop(model: nn.Module) -> None:
 
 
 def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
+    """Return the `zero_optimization` section: the user's options over our defaults."""
     # Overlap needs a second stream, whose races no test here can show. `ds-train doctor` tries it on the machine.
     section = {"overlap_comm": False, **config.zero_options, "stage": config.stage, "elastic_checkpoint": False}
     for option in _BUCKET_OPTIONS:
@@ -131,7 +139,10 @@ def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
 
 
 def _precision_sections(precision: Precision, loss_scale_options: dict[str, Any]) -> dict[str, Any]:
-    """DeepSpeed needs to be told only of half weights and of loss scaling. Autocast is one of our own passes."""
+    """Return the config sections for half-precision weights and loss scaling.
+
+    Autocast needs none, because it is one of our own passes.
+    """
     if precision == BF16_WEIGHTS:
         return {"bf16": {"enabled": True, "check_grad_overflow": True}}
     if precision == FP16_WEIGHTS:

@@ -1,4 +1,4 @@
-"""Which of a node's accelerators each rank takes."""
+"""Chooses which of a machine's GPUs each rank takes."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _DEVICE_SETTING = re.compile(r"([a-z]+)(?::(\d+))?")
 
 
 def choose_index(setting: str | None) -> int:
-    """For a machine with accelerators. `setting` is the recipe's `device`."""
+    """Return the index of the GPU that this rank should take. `setting` is the recipe's `device`."""
     count = get_accelerator().device_count()
     wanted = _index_in(setting)
     if wanted is not None and wanted < count and distributed.is_alone():
@@ -23,7 +23,10 @@ def choose_index(setting: str | None) -> int:
 
 
 def check_choice(setting: str | None, index: int) -> None:
-    """Collective, over gloo."""
+    """Raise a UserError if ranks share a GPU, or if the recipe's `device` cannot be followed.
+
+    All ranks must call it.
+    """
     accelerator = get_accelerator()
     device = torch.device(accelerator.device_name(index))
     shortage = distributed.shortage_of_devices(device, accelerator.visible_devices_envs())
@@ -46,19 +49,20 @@ def check_choice(setting: str | None, index: int) -> None:
 
 
 def warn_of_other_kind(setting: str | None, kind: str) -> None:
+    """Warn if the recipe's `device` asks for another kind of device than the run has, such as cuda on a CPU."""
     if setting and setting.lower().partition(":")[0] != kind:
         log.warning(f"device={setting} is not available, so the run is on {kind}")
 
 
 def tell_deepspeed(index: int) -> None:
-    """It takes the local rank in these variables for the device's number, during training too."""
+    """Write the GPU's index into the variables for the local rank, which DeepSpeed takes as the device's number."""
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
         if name in os.environ:
             os.environ[name] = str(index)
 
 
 def describe(device: torch.device) -> str:
-    """Such as "cuda:1 (NVIDIA H100, 79 GB)"."""
+    """Return a device's name for the user, such as "cuda:1 (NVIDIA H100, 79 GB)"."""
     if device.type != "cuda":
         return str(device)
     properties = torch.cuda.get_device_properties(device)
@@ -66,6 +70,7 @@ def describe(device: torch.device) -> str:
 
 
 def _index_in(setting: str | None) -> int | None:
+    """Return the index in a setting such as "cuda:1", or None if it has none or names another kind of device."""
     match = _DEVICE_SETTING.fullmatch((setting or "").lower())
     if match and match[2] and match[1] == get_accelerator().device_name():
         return int(match[2])

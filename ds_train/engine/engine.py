@@ -37,7 +37,7 @@ from ds_train.utils.patching import Patches
 
 @dataclass(frozen=True)
 class Update:
-    """What became of an optimizer step."""
+    """The outcome of an optimizer step."""
 
     applied: bool  # false if it was skipped, because the gradient was not finite
     grad_norm: float  # before clipping
@@ -62,9 +62,11 @@ class Engine:
         saved: SavedState | None = None,
         gradient_order: Sequence[str] = (),
     ) -> None:
-        """Rank 0's model must already hold its weights: DeepSpeed would undo a later load at the first step.
+        """Start DeepSpeed on the model, and restore the optimizer from `saved` if the run resumes.
 
-        `gradient_order` names the parameters as their gradients tend to arrive. All ranks must give the same.
+        Rank 0's model must already hold its weights, because DeepSpeed would undo a later load at the first step.
+        `gradient_order` names the parameters in the order that their gradients usually arrive, and must be the same on
+        all ranks.
         """
         self.model = model
         self.config = config
@@ -95,6 +97,7 @@ class Engine:
     # A step
 
     def forward(self, inputs: Mapping[str, Any]) -> ModelOutput:
+        """Move a batch to the device, run the model on it, and return its checked loss, stats and weight."""
         self._recover()
         on_device = map_tensors(inputs, partial(input_to, self.device))
         with emulate_if_needed(self.precision.dtype, self.device):
@@ -113,7 +116,10 @@ class Engine:
             gate.close()
 
     def skip_backward(self, *, is_last: bool) -> None:
-        """At stages 0 to 2: only the collectives of a `backward`, or those that are left of one that has failed."""
+        """Take part in a backward's communication without adding a gradient, so that other ranks do not wait.
+
+        It also finishes the communication of a backward that has failed. It works at stages 0 to 2.
+        """
         self._recover()
         self._unit_for(torch.ones(()))
         gate = self._opened_gate(is_last)
@@ -122,31 +128,35 @@ class Engine:
 
     @property
     def is_in_step_with_other_ranks(self) -> bool:
-        """After an error in a forward or a backward: whether `skip_backward` can still finish the collectives."""
+        """Whether `skip_backward` can still finish the communication after an error in a forward or backward."""
         return self._gate is not None and not self._gate.is_reducing
 
     @property
     def has_late_gradients(self) -> bool:
-        """If any rank has, all must call `reduce_late_gradients` before `step`."""
+        """Whether a gradient grew after it was sent. If so on any rank, all must call `reduce_late_gradients`."""
         return self._gate is not None and self._gate.has_late_gradients
 
     def reduce_late_gradients(self) -> None:
+        """Average the gradients that grew after they were sent, before `step`. All ranks must call it."""
         assert isinstance(self._gate, Gate)
         self._gate.reduce_late_gradients()
 
     def abandon_step(self) -> None:
-        """Its gradients go at the engine's next use: that may wait for other ranks, and most errors are fatal."""
+        """Mark the current step as failed, so that its gradients are discarded at the engine's next use.
+
+        Discarding them now could wait for other ranks, and most errors end the run anyway.
+        """
         self._was_interrupted = True
 
     def measure_gradient(self) -> torch.Tensor:
-        """At stage 0: the norm of the gradient as it stands, left on the device."""
+        """Return the norm of the current gradient, as a tensor on the device. It is for stage 0."""
         gradients = self._in_fp32(self._gradients())
         return torch.nn.utils.get_total_norm(gradients, self.config.grad_clip_type).to(self.device)
 
     def step(self, total_weight: float, measured: float | None = None) -> Update:
         """Divide the gradient by the weight of all batches on all ranks, clip it, and run the optimizer.
 
-        A caller who has read `measure_gradient` along with something else gives it here, which spares a read.
+        A caller that has already read `measure_gradient` passes it as `measured`, which saves a wait for the device.
         """
         if not total_weight > 0:
             total_weight = 1.0
@@ -166,13 +176,14 @@ class Engine:
         return update
 
     def _step_sharded(self, divisor: float) -> Update:
+        """Take the optimizer step at ZeRO stages 1 to 3, where DeepSpeed clips and checks the gradient."""
         stepping.step_with_gradients_divided(self._deepspeed, divisor)
         if not self._deepspeed.was_step_applied():
             return Update(applied=False, grad_norm=math.inf)
         return Update(applied=True, grad_norm=float(self._deepspeed.get_global_grad_norm()))
 
     def _step_unsharded(self, divisor: float, measured: float | None) -> Update:
-        """At stage 0 DeepSpeed would apply a gradient that is not finite, so checking and clipping happen here."""
+        """Check, clip and apply the gradient at stage 0. DeepSpeed itself would apply one that is not finite."""
         if measured is None:
             measured = self.measure_gradient().item()
         gradients = self._gradients()
@@ -200,14 +211,21 @@ class Engine:
         return gradients
 
     def _opened_gate(self, is_last: bool) -> Gate | LoneGate | None:
-        """Stage 2 reduces in every backward. Stages 0 and 1 add up whole gradients, and reduce in the step's last."""
+        """Open and return the gate if this backward averages gradients, and otherwise return None.
+
+        Stage 2 averages in every backward. Stages 0 and 1 add up whole gradients, and average in the step's last
+        backward.
+        """
         if self._gate is None or not (is_last or self.config.stage == 2):
             return None
         self._gate.open(is_last=is_last)
         return self._gate
 
     def _unit_for(self, weight: torch.Tensor) -> float:
-        """Collective, once. About a step's weight, or token counts would use up fp16's range."""
+        """Return the power of two by which batch weights are divided, so that fp16 does not overflow.
+
+        It is about the weight of one step. All ranks must make the first call.
+        """
         if self._weight_unit is None:
             step_weight = distributed.from_master(weight.nan_to_num(1.0).item()) * self.config.accum_grad
             self._weight_unit = 2.0 ** math.ceil(math.log2(max(step_weight, 1.0)))  # a power of two is exact
@@ -215,6 +233,7 @@ class Engine:
         return self._weight_unit
 
     def _recover(self) -> None:
+        """Discard the gradients and half-done work of an abandoned step, if there is one."""
         if not self._was_interrupted:
             return
         self._was_interrupted = False
@@ -228,11 +247,17 @@ class Engine:
     # Weights and checkpoints
 
     def gather_weights(self, *, on_every_rank: bool = False) -> Weights:
-        """Collective: the exact fp32 weights, on the host. Without `on_every_rank`, only rank 0 gets any."""
+        """Return the exact fp32 weights on the CPU: on rank 0, or on all ranks with `on_every_rank`.
+
+        All ranks must call it.
+        """
         return live_weights.copy_to_host(self.each_weight(), keep=on_every_rank or distributed.is_master())
 
     def each_weight(self) -> Iterator[live_weights.LiveWeight]:
-        """Collective: the exact weights, of which only one at a time is whole. Each must be copied to be kept."""
+        """Yield the exact weights one tensor at a time, gathering each from its shards.
+
+        Copy a tensor to keep it. All ranks must call it.
+        """
         self._recover()
         local_masters: live_weights.Masters = {}
         sharded_masters = set()
@@ -243,12 +268,18 @@ class Engine:
         return live_weights.each_weight(self.model, local_masters, sharded_masters)
 
     def load_for_validation(self, weights: Weights) -> None:
-        """Collective. Put other weights in the model, to score them. Load its own again before the next step."""
+        """Put other weights into the model, to score them.
+
+        Load its own again before the next step. All ranks must call it.
+        """
         live_weights.overwrite_weights(self.model, weights)
         runtime.synchronize()  # stage 3 gathers on a stream of its own, which would not wait for these copies
 
     def save(self, folder: Path, run_state: dict[str, Any]) -> WrittenShards:
-        """Collective: a tagged DeepSpeed checkpoint, with our state under one key of `client_state`."""
+        """Write a tagged DeepSpeed checkpoint, with our state under one key of `client_state`.
+
+        All ranks must call it.
+        """
         self._recover()
         scaling = self.loss_scaler.state_dict()
         if self.precision.scales_loss:
@@ -273,6 +304,7 @@ class Engine:
     # Setting up
 
     def _set_up_optimizer(self, optimization: Optimization, saved: SavedState | None) -> None:
+        """Build the optimizer and its schedule, and note which parameters it steps."""
         for parameter in trained_parameters(self.model):  # a frozen LLM may stay in the half precision that it came in
             parameter.data = in_fp32(parameter.data)
         has_masters = self.config.stage > 0 or self.precision.half_weights
@@ -300,6 +332,7 @@ class Engine:
         stepping.clear_gradients_from_a_list(self._deepspeed)
 
     def _start_with_whole_weights(self, config: dict[str, Any]) -> None:
+        """Initialize DeepSpeed at stages 0 to 2, where each rank holds all the weights, and install the gate."""
         for parameter in self.model.parameters():
             parameter.data = parameter.data.contiguous()  # DeepSpeed cannot broadcast others, such as channels-last
         exact_weights = {}
@@ -316,6 +349,7 @@ class Engine:
         self._gate = Gate(order, reducer, self._patches) if reducer else LoneGate(order)
 
     def _start_with_sharded_weights(self, config: dict[str, Any]) -> None:
+        """Initialize DeepSpeed at stage 3, after cutting rank 0's weights into shards."""
         half = self.precision.dtype if self.precision.half_weights else None
         with quietly(), sharding.hooks_only_where_weights_are():
             exact_parts = sharding.shard_rank_0s_weights(self.model, config, self.device, half)
@@ -328,6 +362,7 @@ class Engine:
         self.layer_order.watch(self.model, self._patches)
 
     def _set_up_loss_scaling(self, checkpoint: SavedState | None) -> None:
+        """Set up fp16's loss scaler, with the checkpoint's scale if the run resumes."""
         saved = {}
         if checkpoint:
             saved = engine_record(checkpoint.extras).get("scaling", {})
@@ -338,11 +373,15 @@ class Engine:
             self.loss_scaler = ZeroLossScaler(self._deepspeed, saved)
 
     def _partitions(self) -> list[Partition]:
+        """Return the parts of the parameters that this rank's optimizer steps."""
         return find_partitions(self._deepspeed, self.optimizer, self._trained)
 
 
 def _order_of_gradients(model: nn.Module, expected: Sequence[str], saved: SavedState | None) -> list[str]:
-    """All parameters' names. A checkpoint's order stands, because on three ranks or more it decides the rounding."""
+    """Return all parameters' names in the order that their gradients are averaged.
+
+    A checkpoint's order is kept, because on three or more ranks the order decides the rounding.
+    """
     if saved:
         expected = engine_record(saved.extras).get("gradient_order", expected)
     backwards = [name for name, _ in model.named_parameters()][::-1]

@@ -1,4 +1,4 @@
-"""What an engine will hold on a device, beside activations. benchmarks/sharding.py compares it with the truth."""
+"""Estimates the device memory that an engine needs beside activations. benchmarks/sharding.py checks it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from ds_train.utils.patching import Patches
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. Each figure includes the weights."""
+    """The bytes that a device holds in each phase of a step. Each figure includes the weights."""
 
     at_rest: float  # between steps, as in validation
     in_backward: float
@@ -27,6 +27,10 @@ class Footprint:
 
 
 def footprint_of(model: nn.Module, config: EngineConfig, precision: Precision, moments: int) -> Footprint:
+    """Estimate one rank's memory for weights, gradients, optimizer state and buffers.
+
+    `moments` is how many numbers the optimizer keeps for each weight.
+    """
     ranks = distributed.world_size()
     state = estimate_state(model, precision, stage=config.stage, ranks=ranks, offloads=config.offloads, moments=moments)
     element = bytes_per_element(precision)
@@ -56,6 +60,7 @@ def footprint_of(model: nn.Module, config: EngineConfig, precision: Precision, m
 
 
 def _at_stage_3(model: nn.Module, config: EngineConfig, shards: float, element: int) -> Footprint:
+    """Estimate the memory at ZeRO stage 3, given the bytes of this rank's shards."""
     limits = gathering_limits(config, model)
     sizes = [parameter.numel() for parameter in model.parameters()]
     persistent = sum(size for size in sizes if size <= limits["stage3_param_persistence_threshold"])
@@ -70,7 +75,10 @@ def _at_stage_3(model: nn.Module, config: EngineConfig, shards: float, element: 
 
 @contextmanager
 def linear_layers_of_stage_3() -> Iterator[None]:
-    """For a trial without an engine. Unlike torch's own, they keep no half copy of their weights under autocast."""
+    """Use stage 3's linear function inside the block, for a memory probe without an engine.
+
+    Unlike torch's own, it keeps no half-precision copy of the weights under autocast.
+    """
     with Patches() as patches:
         patches.replace(nn.functional, "linear", zero3_linear_wrap)
         yield

@@ -26,8 +26,10 @@ class LiveWeight(NamedTuple):
 
 
 def each_weight(model: nn.Module, local_masters: Masters, sharded_masters: set[Any]) -> Iterator[LiveWeight]:
-    """Collective. A parameter's exact values are its entry in `local_masters`, or are spread over the ranks if it is
-    one of `sharded_masters`, or else are its own.
+    """Yield each entry of the model's `state_dict` with its exact values. All ranks must call it.
+
+    A parameter's values come from `local_masters`, or are gathered from the ranks if it is in `sharded_masters`.
+    Otherwise the parameter itself holds them.
     """
     state = model.state_dict(keep_vars=True)
     names_by_value = defaultdict(list)
@@ -46,7 +48,7 @@ def each_weight(model: nn.Module, local_masters: Masters, sharded_masters: set[A
 
 
 def copy_to_host(weights: Iterable[LiveWeight], *, keep: bool) -> Weights:
-    """In fp32, for the ranks that `keep` them. Tied names share one tensor."""
+    """Copy the weights to the CPU in fp32, or only go through them if `keep` is false. Tied names share a tensor."""
     copies: Weights = {}
     for names, value in weights:  # every rank has to go through all, since they may be gathered
         if not keep:
@@ -58,7 +60,10 @@ def copy_to_host(weights: Iterable[LiveWeight], *, keep: bool) -> Weights:
 
 
 def overwrite_weights(model: nn.Module, weights: Weights) -> None:
-    """Collective. Masters that are apart from the weights are not changed, so the next step would undo this."""
+    """Copy these weights into the model's tensors.
+
+    Separate fp32 masters are not changed, so the next optimizer step would undo this. All ranks must call it.
+    """
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in weights and isinstance(tensor, torch.Tensor):
             with _gathered(tensor, modifier_rank=0):
@@ -67,7 +72,7 @@ def overwrite_weights(model: nn.Module, weights: Weights) -> None:
 
 
 class WeightSnapshot:
-    """A copy, on the host, of what this rank holds of the model's tensors."""
+    """A copy on the CPU of this rank's part of the model's tensors, which can be put back later."""
 
     def __init__(self, model: nn.Module) -> None:
         tensors = [own_part(tensor) for tensor in (*model.parameters(), *model.buffers())]
@@ -81,9 +86,10 @@ class WeightSnapshot:
 def make_parameters_plain(
     model: nn.Module, weights: Weights, device: torch.device, own_attributes: dict[nn.Parameter, set[str]]
 ) -> None:
-    """They may be half, empty, or views of the engine's buffers. They stay the objects that the caller knows.
+    """Turn the model's parameters back into ordinary fp32 tensors that hold these weights.
 
-    A model that fits the device only in shards comes back on the host.
+    The engine may have left them in half precision, empty, or as views of its buffers. They stay the same objects. A
+    model that fits the device only in shards is left on the CPU.
     """
     for name, parameter in model.named_parameters():
         for attribute in vars(parameter).keys() - own_attributes.get(parameter, set()):
@@ -99,5 +105,5 @@ def make_parameters_plain(
 
 
 def _gathered(tensor: torch.Tensor, modifier_rank: int | None = None) -> AbstractContextManager:
-    """At stage 3 a parameter is whole only within this block."""
+    """Return a context in which a parameter that stage 3 has sharded is whole."""
     return deepspeed.zero.GatheredParameters([tensor], modifier_rank=modifier_rank, enabled=is_sharded(tensor))

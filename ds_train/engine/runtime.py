@@ -17,7 +17,7 @@ _device_index = 0
 
 
 def start(backend: str | None = None, device_setting: str | None = None) -> None:
-    """Collective: take this rank's device, and join the process group. Safe to call again."""
+    """Select this rank's device, and join the process group. It is safe to call again. All ranks must call it."""
     log.capture(deepspeed.utils.logger.name)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     set_up.skip_shared_memory_op()
@@ -30,7 +30,7 @@ def start(backend: str | None = None, device_setting: str | None = None) -> None
         _join_on_an_accelerator(backend, device_setting)
     devices.warn_of_other_kind(device_setting, device().type)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    set_up.make_groups_patient()
+    set_up.use_long_timeouts()
 
 
 def _join_on_an_accelerator(backend: str, device_setting: str | None) -> None:
@@ -60,6 +60,7 @@ def device() -> torch.device:
 
 
 def total_memory() -> int:
+    """Return the device's memory in bytes."""
     return get_accelerator().total_memory()
 
 
@@ -69,7 +70,10 @@ def synchronize() -> None:
 
 
 def is_busy() -> bool:
-    """Whether the device has work in its queue. Any thread may ask. A driver that hangs may never answer."""
+    """Return whether the GPU has work in its queue.
+
+    Any thread may call it, but it never returns if the driver hangs.
+    """
     if is_cpu():
         return False
     return not get_accelerator().current_stream(_device_index).query()
@@ -84,7 +88,7 @@ def supports_fp16() -> bool:
 
 
 def has_fast_bf16() -> bool:
-    """Without the instructions, bfloat16 is emulated and many times slower than fp32."""
+    """Return whether the device has instructions for bfloat16. Without them it is many times slower than fp32."""
     if is_cpu():
         return torch_internals.cpu_has_bf16()
     if device().type == "cuda":

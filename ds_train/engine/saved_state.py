@@ -18,6 +18,7 @@ class SplitTensor:
     parts: list[torch.Tensor] = field(default_factory=list)
 
     def read(self, start: int, count: int) -> torch.Tensor:
+        """Return `count` elements from `start` on, joined from the parts that hold them."""
         taken = []
         for part in self.parts:
             taken.append(part[max(0, start) : max(0, start + count)])
@@ -25,7 +26,7 @@ class SplitTensor:
         return torch.cat(taken)
 
     def read_whole(self, shape: torch.Size) -> torch.Tensor:
-        """Without any padding at the end."""
+        """Return the whole tensor in this shape, without any padding at its end."""
         return self.read(0, shape.numel()).view(shape)
 
 
@@ -41,7 +42,7 @@ class OptimizerState:
 
     @classmethod
     def from_unsharded(cls, states: dict[str, dict[str, Any]]) -> "OptimizerState":
-        """`states` has torch's state for each parameter name."""
+        """Wrap torch's own optimizer state, given by parameter name."""
         return cls(states)
 
 
@@ -63,5 +64,5 @@ class WrittenShards:
 
 
 def engine_record(extras: dict[str, Any]) -> dict[str, Any]:
-    """What `Engine.save` noted. It is empty for a checkpoint of another trainer."""
+    """Return the engine's own notes in a checkpoint. They are empty if another trainer wrote it."""
     return extras.get(CLIENT_KEY, {}).get("engine", {})

@@ -1,4 +1,4 @@
-"""Reads what needs DeepSpeed's shards, without a running engine."""
+"""Reads a run's weights without starting an engine, from its weight files and its DeepSpeed shards."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ __all__ = ["read_shards", "read_whole_weights", "with_frozen_weights"]
 
 
 def read_whole_weights(folder: Path, name: str) -> Weights:
-    """A weight file of a model folder, with any frozen tensors that it was saved without."""
+    """Load a weight file of a model folder, and add from the shards any frozen tensors that it was saved without."""
     run = RunFolder(folder)
     path = run.locate(name)
     if not path.exists():
@@ -36,7 +36,10 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
 
 
 def with_frozen_weights(path: Path, weights: Weights, *, hollow: bool = False) -> Weights | None:
-    """The weights of any file, and what an output folder around it left out of them. None if that is not to be had."""
+    """Return a file's weights together with the frozen tensors that its run left out of it.
+
+    Return None if those can no longer be found. `hollow` is as for `read_shards`.
+    """
     path = path.resolve()
     if not path.name.startswith(NEWEST):
         return weights
@@ -53,7 +56,10 @@ def with_frozen_weights(path: Path, weights: Weights, *, hollow: bool = False) -
 
 
 def _frozen_weights(run: RunFolder, weights: Weights, *, hollow: bool = False) -> Weights | None:
-    """What one of the run's weight files lacks, from its shards. None if those are gone, or have other values now."""
+    """Read from the run's shards the tensors that these weights lack.
+
+    Return None if the shards are gone, or if those tensors have been trained since.
+    """
     for point in run.ledger.resume:
         path = run.locate(f"{SHARDS}/{point.tag}")
         problem = damage.of_shards(path, point.files.items())

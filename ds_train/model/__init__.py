@@ -1,1 +1,1 @@
-"""Passes over a plain torch module: precision, recomputation and fast layers. Nothing here knows of DeepSpeed."""
+"""Changes to a plain torch module for training: precision, activation checkpointing, compiling and fast layers."""

@@ -8,7 +8,10 @@ from torch import nn
 def outermost_blocks(
     module: nn.Module, is_taken_whole: Callable[[nn.Module], bool] = lambda module: False
 ) -> Iterator[nn.Module]:
-    """A module that `is_taken_whole` counts as one block, wherever it is."""
+    """Yield the model's blocks, without those inside other blocks.
+
+    A module for which `is_taken_whole` is true counts as one block, wherever it is.
+    """
     if is_taken_whole(module):
         yield module
         return
@@ -21,6 +24,7 @@ def outermost_blocks(
 
 
 def _is_block(module: nn.Module) -> bool:
+    """Return whether a module can be called, and has layers with parameters."""
     if isinstance(module, nn.ModuleList):
         return False  # it has no forward
     return any(list(layer.parameters()) for layer in module.children())

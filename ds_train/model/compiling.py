@@ -27,18 +27,21 @@ _ALIGNMENT = 16  # in bytes
 
 
 class CompiledBlocks:
-    """Apply its `model_pass` with the other passes. The blocks run as they are until `start`."""
+    """Runs a model's repeated blocks through torch.compile.
+
+    Apply its `model_pass` with the other passes. The blocks run uncompiled until `start` is called.
+    """
 
     def __init__(self) -> None:
         self.model_pass = Pass("compiled blocks", self._wrap_blocks)
-        self.failure = ""  # this rank's. Once any rank has one, all must `give_up`.
+        self.failure = ""  # why compiling failed on this rank. If it did on any, all must call `give_up`.
         self._kinds: list[list[nn.Module]] = []
         self._left_out: set[int] = set()
         self._not_yet_run: set[int] = set()
         self._compiled: Callable[..., Any] | None = None
 
     def start(self) -> None:
-        """After the engine has moved the weights."""
+        """Turn compiling on. Call it after the engine has moved the weights to their final place."""
         if not self._kinds:
             log.warning(
                 "train_conf.compile found nothing to compile: it looks for repeated blocks without stochastic depth, "
@@ -53,13 +56,14 @@ class CompiledBlocks:
         self._compiled = torch.compile(_call, dynamic=True)
 
     def give_up(self) -> None:
-        """Collective, between steps."""
+        """Turn compiling off on all ranks after it failed on one. All ranks must call it, between steps."""
         rank, failure = next(each for each in enumerate(distributed.all_gather_object(self.failure)) if each[1])
         log.warning(f"compiling failed on rank {rank}, so the run goes on uncompiled: {failure}")
         self.failure = ""
         self._compiled = None
 
     def _wrap_blocks(self, model: nn.Module, patches: Patches) -> None:
+        """Find the repeated blocks, and route their forwards through `_run`."""
         self._kinds = _repeated_blocks(model)
         self._not_yet_run = set(range(len(self._kinds)))
         for kind, blocks in enumerate(self._kinds):
@@ -71,6 +75,7 @@ class CompiledBlocks:
             _drop_key_value_cache(layer, patches)
 
     def _run(self, kind: int, optional: set[int], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run one block's forward compiled if possible, and otherwise as it is. A failure to compile is recorded."""
         if self._compiled is None or kind in self._left_out:
             return forward(*args, **kwargs)
         if not torch.is_grad_enabled() or _has_a_size_of_one(args, kwargs):
@@ -89,6 +94,7 @@ class CompiledBlocks:
         return forward(*args, **kwargs)
 
     def _announce(self, kind: int, first_call: Callable[[], Any]) -> Any:
+        """Make the first compiled call for a kind of block, and log that it is compiling and how long that took."""
         self._not_yet_run.remove(kind)
         blocks = self._kinds[kind]
         count = f"{len(self._kinds) - len(self._not_yet_run)} of {len(self._kinds)}"
@@ -100,18 +106,22 @@ class CompiledBlocks:
 
 
 def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """torch takes a block's weights as inputs of this one function, so blocks that are alike share its code."""
+    """Call `forward`. This is the one function that is compiled, so that blocks which are alike share its code."""
     return forward(*args, **kwargs)
 
 
 def _make_replaced_forwards_alike(block: nn.Module, patches: Patches) -> None:
-    """torch tells methods apart by their code, but the partials that passes leave by their identity."""
+    """Turn the forwards that passes have replaced into methods, so that blocks share compiled code.
+
+    torch tells methods apart by their code, but partials by their identity.
+    """
     for layer in block.modules():
         if layer is not block and isinstance(vars(layer).get("forward"), partial):
             patches.replace(layer, "forward", MethodType(_call, layer.forward))
 
 
 def _repeated_blocks(model: nn.Module) -> list[list[nn.Module]]:
+    """Return the model's blocks in groups of the same class and shapes, leaving out those that occur only once."""
     kinds = defaultdict(list)
     for block in dict.fromkeys(outermost_blocks(model)):
         if getattr(block, "stochastic_depth_rate", 0):
@@ -122,24 +132,30 @@ def _repeated_blocks(model: nn.Module) -> list[list[nn.Module]]:
 
 
 def _defaults_to_none(block: nn.Module) -> set[int]:
-    """The positions of such arguments of its forward."""
+    """Return the positions of the arguments of a block's forward whose default is None."""
     _, *parameters = inspect.signature(type(block).forward).parameters.values()
     by_position = [each for each in parameters if each.kind != each.KEYWORD_ONLY]
     return {position for position, parameter in enumerate(by_position) if parameter.default is None}
 
 
 def _has_a_size_of_one(*inputs: Any) -> bool:
-    """For a batch of one, or a text of one token, torch would compile again."""
+    """Return whether the first input tensor has a dimension of size 1, for which torch would compile again."""
     return any(1 in first.shape for first in tensors_in(inputs)[:1])
 
 
 def _is_aligned(block: nn.Module) -> bool:
-    """A GPU kernel that was compiled for one block's aligned weights would fault on another's."""
+    """Return whether a block's weights start at aligned addresses.
+
+    A GPU kernel that was compiled for aligned weights would fault on others.
+    """
     return all(weight.is_cpu or weight.data_ptr() % _ALIGNMENT == 0 for weight in block.parameters())
 
 
 def _drop_key_value_cache(layer: nn.Module, patches: Patches) -> None:
-    """A Hugging Face block looks itself up in that cache by its number, which would make each a kind of its own."""
+    """Turn off a Hugging Face layer's key-value cache.
+
+    Each block indexes it by its own number, and so would be compiled separately.
+    """
     config = getattr(layer, "config", None)
     if getattr(config, "use_cache", False) is True:
         patches.replace(config, "use_cache", False)

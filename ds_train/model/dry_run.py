@@ -1,4 +1,4 @@
-"""One forward and backward without an engine, which leaves no trace in the model."""
+"""Runs one forward and backward without an engine, and leaves the model unchanged. The memory probe uses it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -17,17 +17,17 @@ from ds_train.task import ModelOutput, map_tensors
 
 @dataclass(frozen=True)
 class Conditions:
-    """How the engine will hold the model."""
+    """The precision, device and memory use that the engine will have, for a dry run to imitate."""
 
     precision: Precision
     device: torch.device
-    state_bytes: float  # all that will be on the device beside activations; the trial reserves what it lacks of this
+    state_bytes: float  # all that will be on the device beside activations; the dry run reserves the rest
     keeps_gradients: bool
     shards_weights: bool  # then the large ones are stand-ins, since the real ones may not fit or be on this rank
 
 
 def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Conditions) -> list[str]:
-    """Returns the parameters' names, in the order that their gradients arrived."""
+    """Run one batch forward and backward, and return the parameters' names in the order that their gradients came."""
     precision = conditions.precision
     device = conditions.device
     own_values = [parameter.data for parameter in model.parameters()]
@@ -46,7 +46,7 @@ def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Condition
 
 
 def reserve(total_bytes: float, device: torch.device, held: Iterable[torch.Tensor]) -> torch.Tensor:
-    """As much memory as the tensors that are held on the device lack of the total."""
+    """Allocate device memory so that, with the `held` tensors, `total_bytes` are in use. Return the allocation."""
     if device.type == "cpu":
         return torch.empty(0)  # the host grants memory that is never touched, so reserving it would show nothing
     storages = [tensor.untyped_storage() for tensor in held if tensor.device == device]
@@ -55,7 +55,7 @@ def reserve(total_bytes: float, device: torch.device, held: Iterable[torch.Tenso
 
 
 def activations_limited(model: nn.Module, limit: float) -> AbstractContextManager:
-    """Within the block, a forward that keeps more bytes for its backward raises MemoryError."""
+    """Return a context in which a forward raises MemoryError if it saves more than `limit` bytes for backward."""
     seen = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     total = 0
 
@@ -73,6 +73,10 @@ def activations_limited(model: nn.Module, limit: float) -> AbstractContextManage
 
 @contextmanager
 def _noting_gradients(model: nn.Module, *, keep: bool) -> Iterator[list[str]]:
+    """Yield a list that fills with parameters' names as their gradients arrive.
+
+    Without `keep`, each is freed at once.
+    """
     arrivals: list[str] = []
 
     def note(name: str, parameter: nn.Parameter) -> None:
@@ -88,7 +92,10 @@ def _noting_gradients(model: nn.Module, *, keep: bool) -> Iterator[list[str]]:
 
 
 def _with_absent_ones(model: nn.Module, arrivals: list[str]) -> list[str]:
-    """A layer that was skipped, as by stochastic depth, goes after the one that the model lists behind it."""
+    """Return all parameters' names in the order of arrival, including those that got no gradient.
+
+    A skipped layer, as with stochastic depth, follows the layer that comes after it in the model.
+    """
     positions = {name: position for position, name in enumerate(arrivals)}
     names = [name for name, _ in model.named_parameters()][::-1]
     position = len(arrivals)

@@ -19,13 +19,14 @@ _NARROWEST_FOR_ONEDNN = 256  # below this, the copies to its layout and back cos
 
 
 def _stock_layers(model: nn.Module, kind: type[Layer]) -> Iterator[Layer]:
-    """A subclass, or a layer whose forward has been replaced, may compute something else."""
+    """Yield the layers of exactly this class whose forward has not been replaced. Others may compute something else."""
     for layer in model.modules():
         if type(layer) is kind and "forward" not in vars(layer):
             yield layer
 
 
 def _use_channels_last_conv2d(model: nn.Module, patches: Patches) -> None:
+    """Make the model's 2-D convolutions run in the faster channels-last layout."""
     for layer in _stock_layers(model, nn.Conv2d):
         if layer.padding_mode == "zeros":
             patches.replace(layer, "forward", partial(_channels_last_conv2d, layer))
@@ -38,13 +39,14 @@ def _channels_last_conv2d(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tenso
 
 
 def _use_channels_last_conv1d(model: nn.Module, patches: Patches) -> None:
+    """Make the model's grouped 1-D convolutions run in the faster channels-last layout."""
     for layer in _stock_layers(model, nn.Conv1d):
         if layer.groups > 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
             patches.replace(layer, "forward", partial(channels_last_conv1d, layer, padding=layer.padding))
 
 
 def channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor, padding: tuple[int, ...]) -> torch.Tensor:
-    """Only images have a channels-last layout, so each sequence becomes an image of height one."""
+    """Compute a 1-D convolution as a channels-last 2-D one, on an image of height one. Only images have that layout."""
     if inputs.dim() != 3:
         return nn.Conv1d.forward(layer, inputs)
     images = inputs.unsqueeze(2).contiguous(memory_format=torch.channels_last)
@@ -61,6 +63,7 @@ def channels_last_conv1d(layer: nn.Conv1d, inputs: torch.Tensor, padding: tuple[
 
 
 def _use_onednn_linear(model: nn.Module, patches: Patches) -> None:
+    """Make wide linear layers run in oneDNN, on a CPU where that is faster than MKL."""
     if not is_mkl_slow():
         return
     for layer in _stock_layers(model, nn.Linear):
@@ -69,7 +72,10 @@ def _use_onednn_linear(model: nn.Module, patches: Patches) -> None:
 
 
 def is_mkl_slow() -> bool:
-    """torch multiplies fp32 matrices with MKL, which has half of oneDNN's speed on AMD's processors with AVX-512."""
+    """Return whether this is an AMD processor with AVX-512.
+
+    There MKL, with which torch multiplies fp32 matrices, has half of oneDNN's speed.
+    """
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
@@ -84,13 +90,17 @@ def _onednn_linear(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _use_pooled_dropout(model: nn.Module, patches: Patches) -> None:
+    """Make the model's dropout layers cut their masks from a pool, instead of drawing them."""
     for layer in _stock_layers(model, nn.Dropout):
         if 0 < layer.p < 1:
             patches.replace(layer, "forward", partial(_pooled_dropout, layer))
 
 
 def _pooled_dropout(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
-    """Drawing a mask costs more than applying it. So one number is drawn: where to cut it from a long one."""
+    """Apply dropout with a mask that is cut at a random offset from one long, precomputed mask.
+
+    Drawing a mask costs more than applying it.
+    """
     if not layer.training:
         return inputs
     if torch.compiler.is_compiling():  # the offset would break the graph
@@ -110,14 +120,17 @@ def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
 @cache
 @torch.inference_mode(False)
 def _mask_pool(rate: float, dtype: torch.dtype, longest_mask: int) -> torch.Tensor:
-    """It depends on its arguments alone, so it is the same on every rank and after a resume."""
+    """Return the long, scaled dropout mask from which masks are cut.
+
+    It depends only on its arguments, so it is the same on every rank and after a resume.
+    """
     draws = torch.rand(longest_mask + _MASK_OFFSETS, generator=torch.Generator().manual_seed(0))
     is_kept = draws.ge_(rate)
     return is_kept.div_(1 - rate).to(dtype)
 
 
 def _keep_attention_from_cudnn(model: nn.Module, patches: Patches) -> None:
-    """It plans its kernel again for each new shape, and nearly every batch of speech has one."""
+    """Turn off cuDNN attention. It plans again for each new shape, and most speech batches have a new shape."""
     patches.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -1,4 +1,4 @@
-"""Keeps lengths and tokens on the host too, since each read of a device makes the host wait until it is idle."""
+"""Keeps CPU copies of a batch's lengths and tokens, because reading a GPU tensor waits until the GPU is idle."""
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,14 +12,14 @@ _copies = WeakIdKeyDictionary()
 
 
 def input_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """For any tensor of a batch."""
+    """Move a tensor of a batch to the device without waiting. Of an integer tensor, a CPU copy is kept."""
     if tensor.is_cpu and tensor.dtype in _INTEGERS and tensor.layout == torch.strided:
         return upload(tensor, device)
     return tensor.to(device, non_blocking=True)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host, without waiting. `on_host` then gives it back without a read."""
+    """Copy a CPU tensor to the device without waiting, and remember its values for `on_host`."""
     if device.type == "cpu":
         return tensor
     own_copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
@@ -30,7 +30,10 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor and its views cost at most one read, until it is written to. The result must not be changed."""
+    """Return a tensor's values on the CPU, from a remembered copy if it has not been written to since.
+
+    The result must not be changed.
+    """
     if tensor.is_cpu:
         return tensor
     whole = torch_internals.base_of(tensor)

@@ -1,4 +1,4 @@
-"""How much memory a model's training state takes, and how to tell that memory ran out."""
+"""Estimates the memory of a model's training state, and recognises out-of-memory errors."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ FP32_BYTES = 4
 
 @dataclass(frozen=True)
 class StateBytes:
-    """What one rank's device holds whatever the batch is. Activations and the engine's buffers come on top."""
+    """The bytes of weights, gradients and optimizer state on one rank's device, without activations or buffers."""
 
     weights: float
     gradients: float
@@ -25,7 +25,7 @@ class StateBytes:
 
 
 def bytes_per_element(precision: Precision) -> int:
-    """Of a trained weight, and of its gradient."""
+    """Return the size of one element of a trained weight, which is also that of its gradient."""
     if precision.half_weights:
         return precision.dtype.itemsize
     return FP32_BYTES
@@ -34,7 +34,10 @@ def bytes_per_element(precision: Precision) -> int:
 def estimate_state(
     model: nn.Module, precision: Precision, *, stage: int, ranks: int, offloads: bool, moments: int = 2
 ) -> StateBytes:
-    """`moments` are the numbers that the optimizer keeps for each weight."""
+    """Estimate one rank's memory for weights, gradients and optimizer state at this ZeRO stage.
+
+    `moments` is how many numbers the optimizer keeps for each weight.
+    """
     trained = count_trained_parameters(model)
     gradients: float = bytes_per_element(precision) * trained
     weights = gradients + sum(_frozen_bytes(each, precision) for each in model.parameters() if not each.requires_grad)
@@ -55,7 +58,7 @@ def estimate_state(
 
 
 def _frozen_bytes(parameter: nn.Parameter, precision: Precision) -> int:
-    """A frozen LLM may stay in the half precision that it came in."""
+    """Return the memory of a frozen parameter. A frozen LLM may stay in the half precision that it came in."""
     if precision.half_weights:
         return parameter.numel() * precision.dtype.itemsize
     return parameter.numel() * parameter.element_size()

@@ -1,4 +1,7 @@
-"""Models whose large parameters have a shape and no values, and so take no memory."""
+"""Builds models without their weights, so that they take no memory, and fills them later.
+
+The large parameters are created on the meta device, and then get placeholders that have a shape but no values.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,15 +25,20 @@ _OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 def is_large(parameter: torch.Tensor) -> bool:
+    """Return whether a parameter is a matrix large enough to be worth leaving out."""
     return parameter.is_floating_point() and parameter.dim() > 1 and parameter.numel() >= _SMALLEST_LARGE_PARAMETER
 
 
 def placeholder_tensor(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    """One zero, seen everywhere. Unlike a meta tensor, it can give way to real values within the same parameter."""
+    """Return a placeholder tensor that takes no memory.
+
+    Unlike a meta tensor, it can be replaced by real values within the same parameter.
+    """
     return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def is_on_meta_device(model: nn.Module) -> bool:
+    """Return whether the model's large parameters are placeholders, without values."""
     return any(map(_is_placeholder, model.parameters()))
 
 
@@ -39,13 +47,14 @@ def _is_placeholder(tensor: torch.Tensor) -> bool:
 
 
 def in_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    """Convert a tensor to fp32. A placeholder stays a placeholder."""
     if _is_placeholder(tensor):
         return placeholder_tensor(tensor.shape, torch.float32)
     return tensor.float()
 
 
 def drop_weights(model: nn.Module) -> None:
-    """Let go of the large parameters' values, and move the rest to the host."""
+    """Replace the large parameters by placeholders, and move the model's other tensors to the CPU."""
     for parameter in filter(is_large, model.parameters()):
         parameter.data = placeholder_tensor(parameter.shape, parameter.dtype)
     model.cpu()
@@ -55,14 +64,17 @@ def drop_weights(model: nn.Module) -> None:
 
 
 def build_on_meta_device(build: Callable[[], T], module_of: Callable[[T], nn.Module]) -> T:
-    """Run `build` with its large parameters on the meta device. Code that needs their values is run again with them."""
+    """Call `build` without allocating the large parameters, and return its result.
+
+    If the code needs their values, it is run again with them, and they are dropped afterwards.
+    """
     try:
         with _large_parameters_on_meta():
             built = build()
         for parameter in module_of(built).parameters():
             if parameter.is_meta:
                 zeros = placeholder_tensor(parameter.shape, parameter.dtype)
-                # A small one that was made from a large one, as LoRA's are, is not to count as hollow.
+                # A small one that was made from a large one, as LoRA's are, must not be a placeholder.
                 _put_in_place(parameter, zeros if is_large(parameter) else zeros.clone())
     except Exception as error:  # a mistake in the recipe comes up again below
         log.info(f"the model cannot be built without its weights ({one_line(error)})", extra=FILE_ONLY)
@@ -72,7 +84,10 @@ def build_on_meta_device(build: Callable[[], T], module_of: Callable[[T], nn.Mod
 
 
 def load_weights_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """Those that it has names for. A hollow model takes all but its parameters, which are to come from rank 0."""
+    """Load the weights whose names the model has.
+
+    A model without weights loads only its buffers, because its parameters will come from rank 0.
+    """
     if is_on_meta_device(model):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         weights = {name: value for name, value in weights.items() if name not in parameters}
@@ -80,7 +95,7 @@ def load_weights_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 def fill(model: nn.Module, weights: Iterable[tuple[str, Any]], device: torch.device) -> set[str]:
-    """Copy the weights straight to the device, one at a time, into a model that may be hollow. Returns their names."""
+    """Copy weights into the model, straight to the device and one at a time. Return the names that were given."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     others = {}
     names = set()
@@ -95,14 +110,18 @@ def fill(model: nn.Module, weights: Iterable[tuple[str, Any]], device: torch.dev
 
 
 def copy_loose_tensors(source: nn.Module, target: nn.Module) -> None:
-    """Those of a hollow model may be drawn at another point of the random sequence, or be made from meta tensors."""
+    """Copy the buffers and tensor attributes from one model to another.
+
+    In a model built without weights they may be wrong: drawn at another point of the random sequence, or made from meta
+    tensors.
+    """
     modules = dict(target.named_modules())
     for module_name, name, value in _loose_tensors(source):
         setattr(modules[module_name], name, map_tensors(value, torch.Tensor.clone))
 
 
 def take_loose_tensors_from_rank_0(model: nn.Module) -> None:
-    """Collective. As `copy_loose_tensors`, from rank 0's model, one tensor at a time."""
+    """Copy rank 0's buffers and tensor attributes to the other ranks' models, one at a time. All ranks must call it."""
     layout = [(name, parameter.shape, parameter.dtype) for name, parameter in model.named_parameters()]
     if not all(distributed.all_gather_object(layout == distributed.from_master(layout))):
         raise RunError("the ranks have built different models. Give every node the same files, or use ZeRO stage 2.")
@@ -117,7 +136,7 @@ def take_loose_tensors_from_rank_0(model: nn.Module) -> None:
 
 
 def _loose_tensors(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
-    """Buffers, and attributes that are tensors or tables of them or of numbers: each after its two names."""
+    """Yield the module name, the attribute name and the value of each buffer, tensor attribute or table of numbers."""
     for module_name, module in model.named_modules():
         buffers = module.named_buffers(recurse=False, remove_duplicate=False)
         for name, value in (*buffers, *vars(module).items()):
@@ -127,6 +146,7 @@ def _loose_tensors(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
 
 
 def _is_table(value: Any) -> bool:
+    """Return whether a value is a non-empty list, tuple or dict of only tensors, numbers or further tables."""
     if type(value) not in (list, tuple, dict) or not value:
         return False
     items = value.values() if isinstance(value, dict) else value
@@ -135,6 +155,7 @@ def _is_table(value: Any) -> bool:
 
 @contextmanager
 def _large_parameters_on_meta() -> Iterator[None]:
+    """Move each large parameter that is created inside the block to the meta device."""
     with register_module_parameter_registration_hook(_move_to_meta), _MetaStaysMeta(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*to a meta parameter")  # where a component loads weights as it is built
         yield
@@ -147,14 +168,14 @@ def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None
 
 
 def _put_in_place(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """The parameter stays the same object, so that its ties hold."""
+    """Replace a parameter's tensor while it stays the same object, so that tied weights stay tied."""
     replacement = nn.Parameter(values, parameter.requires_grad)
     vars(replacement).update(vars(parameter))
     torch.utils.swap_tensors(parameter, replacement)
 
 
 class _MetaStaysMeta(TorchFunctionMode):
-    """Builders end by moving the model to a device, which a meta tensor refuses."""
+    """A mode in which `.to(device)` leaves a meta tensor where it is. Model builders end with that call."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

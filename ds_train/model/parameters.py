@@ -23,20 +23,24 @@ def count_trained_parameters(model: nn.Module) -> int:
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """Each further name of a parameter, with its first."""
+    """Map each additional name of a tied parameter to its first name."""
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     all_names = model.named_parameters(remove_duplicate=False)
     return {name: first_names[parameter] for name, parameter in all_names if first_names[parameter] != name}
 
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
+    """Turn off `requires_grad` for the parameters that match any pattern of `freeze_param`."""
     for pattern in patterns:
         for parameter in matching_parameters(model, pattern, "freeze_param"):
             parameter.requires_grad = False
 
 
 def matching_parameters(model: nn.Module, pattern: str, setting: str) -> set[nn.Parameter]:
-    """A pattern is the whole name of a module or a parameter, or a glob: `encoder` does not match `encoder_out`."""
+    """Return the parameters that a pattern matches, or raise a UserError if there are none.
+
+    A pattern is the whole name of a module or a parameter, or a glob: `encoder` does not match `encoder_out`.
+    """
     named = list(model.named_parameters(remove_duplicate=False))
     for outer_module in ("", _WRAPPED_MODEL):
         glob = outer_module + pattern.rstrip(".") + ".*"

@@ -1,7 +1,4 @@
-"""The one mechanism by which a model is changed for training, and changed back afterwards.
-
-DeepSpeed's reduction, ZeRO and the gradient's norm all need dense gradients.
-"""
+"""Passes: the one mechanism by which a model is changed for training, and changed back afterwards."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,7 +24,7 @@ class Pass:
 
 @contextmanager
 def applied(model: nn.Module, passes: Iterable[Pass], device: torch.device) -> Iterator[list[str]]:
-    """Apply the passes in order, for the length of the block. Yields the names of those that replaced something."""
+    """Apply the passes in order, and undo them when the block ends. Yield the names of those that changed something."""
     names = []
     with Patches() as patches:
         for model_pass in passes:
@@ -41,6 +38,7 @@ def applied(model: nn.Module, passes: Iterable[Pass], device: torch.device) -> I
 
 
 def _use_dense_gradients(model: nn.Module, patches: Patches) -> None:
+    """Make sparse embeddings give dense gradients, which DeepSpeed's averaging, ZeRO and clipping all need."""
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
             patches.replace(layer, "sparse", False)

@@ -1,6 +1,6 @@
-"""Runs a model's forward in a given precision. Which one is decided in startup/precision.py.
+"""Runs a model in fp32, bf16 or fp16, also on a CPU without half-precision instructions.
 
-Half-precision products on a CPU that has no instructions for them.
+startup/precision.py decides which precision a run gets.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Precision:
 
     @property
     def scales_loss(self) -> bool:
-        """fp16 has so small a range that gradients underflow unless the loss is scaled up."""
+        """Whether the loss must be scaled up. fp16's range is so small that gradients would underflow."""
         return self.dtype == torch.float16
 
 
@@ -47,6 +47,7 @@ FP16_WEIGHTS = Precision("fp16", torch.float16, half_weights=True)
 
 
 def precision_passes(precision: Precision, device: torch.device) -> list[Pass]:
+    """Return the passes that make a model compute in this precision."""
     if precision == FP32:
         return []
     passes = [
@@ -61,6 +62,7 @@ def precision_passes(precision: Precision, device: torch.device) -> list[Pass]:
 
 
 def _autocast_forward(dtype: torch.dtype, device: torch.device, model: nn.Module, patches: Patches) -> None:
+    """Make the model's forward run under autocast."""
     # Autocast is entered inside forward, because the engine turns off one that is entered around it.
     # Its cache would hand weights that were cast under no_grad to a later pass that needs gradients.
     autocast = torch.autocast(device.type, dtype, cache_enabled=False)
@@ -68,7 +70,10 @@ def _autocast_forward(dtype: torch.dtype, device: torch.device, model: nn.Module
 
 
 def _exempt_recurrent_layers(model: nn.Module, patches: Patches) -> None:
-    """Autocast hands a recurrent layer to oneDNN, which fails on a CPU without half-precision instructions."""
+    """Make recurrent layers run outside autocast on CPU.
+
+    Autocast hands them to oneDNN, which fails without half-precision instructions.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             patches.wrap(layer, "forward", partial(_in_the_dtype_of_its_weights, layer))
@@ -77,13 +82,17 @@ def _exempt_recurrent_layers(model: nn.Module, patches: Patches) -> None:
 def _in_the_dtype_of_its_weights(
     layer: nn.Module, forward: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Call a layer's forward outside autocast, with its input cast to the type of its weights."""
     dtype = next(layer.parameters()).dtype
     with torch.autocast("cpu", enabled=False):
         return forward(inputs.to(dtype), *args, **kwargs)
 
 
 def _cast_layer_inputs(dtype: torch.dtype, model: nn.Module, patches: Patches) -> None:
-    """Where a model leaves autocast, or autocast does not cover a layer, fp32 values would meet half weights."""
+    """Make layers cast their inputs to the half-precision type of their weights.
+
+    Otherwise fp32 values would reach them wherever autocast does not apply.
+    """
 
     def cast(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -102,20 +111,27 @@ def _cast_layer_inputs(dtype: torch.dtype, model: nn.Module, patches: Patches) -
 
 
 def _raise_layer_norm_epsilon(model: nn.Module, patches: Patches) -> None:
-    """On CPU, torch keeps 1 / sqrt(variance + eps) in fp16. For a padded row of zeros it would overflow, to NaN."""
+    """Raise LayerNorm's epsilon so that it works in fp16 on CPU.
+
+    There torch keeps 1 / sqrt(variance + eps) in fp16, which overflows for a padded row of zeros.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.LayerNorm) and layer.eps < _SMALLEST_FP16_EPSILON:
             patches.replace(layer, "eps", _SMALLEST_FP16_EPSILON)
 
 
 def _cast_statistics(layer: nn.Module, dtype: torch.dtype) -> None:
+    """Cast a normalisation layer's running statistics to this type."""
     for buffer in layer.buffers(recurse=False):
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(dtype)
 
 
 class ProductsThroughFp32(torch_internals.DispatchMode):
-    """Half inputs, fp32 sums and a half result, as the hardware does it. torch's own fall-back is far slower."""
+    """Computes half-precision matrix products in fp32 and rounds the result, as hardware does.
+
+    torch's own fall-back for a CPU without the instructions is far slower.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -130,6 +146,7 @@ class ProductsThroughFp32(torch_internals.DispatchMode):
 
 
 def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
+    """Return whether this is a half-precision type on a CPU that has no instructions for it."""
     if dtype == torch.float32 or device.type != "cpu":
         return False
     if dtype == torch.bfloat16:
@@ -138,7 +155,7 @@ def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def emulate_if_needed(dtype: torch.dtype, device: torch.device) -> AbstractContextManager:
-    """To be entered around a forward or a backward."""
+    """Return a context for a forward or backward, which emulates half precision if the CPU lacks it."""
     if is_emulated(dtype, device):
         return ProductsThroughFp32(dtype)
     return nullcontext()

@@ -18,6 +18,7 @@ from ds_train.utils.patching import Patches
 
 
 def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
+    """Turn on activation checkpointing for each of the model's blocks."""
     blocks = list(outermost_blocks(model, is_taken_whole=_has_own_checkpointing))
     if not blocks:
         raise UserError("train_conf.activation_checkpointing found no blocks: it looks in ModuleList and Sequential")
@@ -30,7 +31,7 @@ def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
 
 
 def _has_own_checkpointing(module: nn.Module) -> bool:
-    """A Hugging Face model does it itself, because it also has to turn its key-value cache off."""
+    """Return whether this is a Hugging Face model that checkpoints itself, and turns off its key-value cache for that.."""
     return bool(getattr(module, "supports_gradient_checkpointing", False))
 
 
@@ -43,6 +44,7 @@ def _enable_own_checkpointing(model: Any, patches: Patches) -> None:
 
 
 def _run_checkpointed(buffers: list[BufferSlot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a block's forward under activation checkpointing, without updating its buffers twice."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
@@ -57,7 +59,10 @@ def _run_checkpointed(buffers: list[BufferSlot], forward: Callable[..., Any], *a
 
 
 class _KeepBuffers:
-    """The second run must not move BatchNorm's statistics again. A class, because torch may enter it twice."""
+    """A context that restores buffers on exit, so that recomputing does not move BatchNorm's statistics again.
+
+    It is a class because torch may enter it twice.
+    """
 
     def __init__(self, buffers: list[BufferSlot]) -> None:
         self._buffers = buffers

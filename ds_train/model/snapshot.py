@@ -1,7 +1,4 @@
-"""Lets a model run, and then puts back all that its forward and backward have changed.
-
-Copies of a model's buffers, to undo what a forward did to them, such as moving BatchNorm's statistics.
-"""
+"""Lets a model run, and then undoes all that its forward and backward have changed, such as its buffers."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -26,7 +23,7 @@ BufferSlot = tuple[nn.Module, str]  # a module, and the name of one of its own b
 def on_device_and_back(
     model: nn.Module, precision: Precision, device: torch.device, *, stand_ins: bool
 ) -> Iterator[None]:
-    """Within the block the model is as the engine will hold it, and computes on copies of its tensors.
+    """Put the model on the device as the engine will hold it, and restore it exactly when the block ends.
 
     With `stand_ins`, all its large parameters share one tensor of noise.
     """
@@ -55,7 +52,7 @@ def on_device_and_back(
 
 @contextmanager
 def _attributes_kept(module: nn.Module) -> Iterator[None]:
-    """Such as `training`, a count of calls, or the length of a cache."""
+    """Restore a module's plain attributes when the block ends, such as `training` or a count of calls."""
     attributes = vars(module)
     own = dict(attributes)
     contents = [(value, value.copy()) for value in own.values() if type(value) in _CONTAINERS]
@@ -78,6 +75,7 @@ def _attributes_kept(module: nn.Module) -> Iterator[None]:
 
 
 def _refill(container: Any, items: Any) -> None:
+    """Replace the contents of a list, a deque, a set or a dict, in place."""
     container.clear()
     if isinstance(container, list | deque):
         container.extend(items)
@@ -87,6 +85,7 @@ def _refill(container: Any, items: Any) -> None:
 
 @contextmanager
 def _on_copies_of_buffers(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Give a module copies of its buffers on the device inside the block, and its own back afterwards."""
     table = torch_internals.buffer_table(module)
     own = dict(table)
     try:
@@ -100,12 +99,15 @@ def _on_copies_of_buffers(module: nn.Module, device: torch.device) -> Iterator[N
 
 @contextmanager
 def _values_and_gradient_kept(parameter: nn.Parameter, moved: torch.Tensor) -> Iterator[None]:
-    """A forward may write to a parameter, as an embedding with `max_norm` does."""
+    """Give a parameter the `moved` values inside the block, and restore its values and gradient afterwards.
+
+    A forward may write to a parameter, as an embedding with `max_norm` does.
+    """
     values = parameter.data
     gradient = parameter.grad
     backup = None
     if moved.device == values.device and moved.data_ptr() == values.data_ptr():
-        backup = values.to("cpu", copy=True)  # on the device it would take the room that the trial measures
+        backup = values.to("cpu", copy=True)  # on the device it would take the room that the probe measures
     try:
         parameter.grad = None
         parameter.data = moved
@@ -119,7 +121,7 @@ def _values_and_gradient_kept(parameter: nn.Parameter, moved: torch.Tensor) -> I
 
 
 def saved_buffers(model: nn.Module) -> list[BufferSlot]:
-    """The buffers that go into a checkpoint."""
+    """Return the module and the name of each buffer that goes into a checkpoint."""
     saved_names = model.state_dict().keys()
     slots = []
     for full_name, _buffer in model.named_buffers():
@@ -130,7 +132,7 @@ def saved_buffers(model: nn.Module) -> list[BufferSlot]:
 
 
 class BufferSnapshot:
-    """The values that some buffers have now."""
+    """Copies of some buffers, with which they can be restored later."""
 
     def __init__(self, slots: list[BufferSlot]) -> None:
         self._copies = [(module, name, getattr(module, name).clone()) for module, name in slots]

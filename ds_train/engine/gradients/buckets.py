@@ -1,4 +1,4 @@
-"""The reduction of stage 0. DeepSpeed's own waits for the end of backward, and copies all the gradients."""
+"""Averages gradients at stage 0, during backward. DeepSpeed's own way waits for its end, and copies them all."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from torch import nn
 
 @dataclass(frozen=True)
 class _Sent:
+    """A bucket whose all-reduce has been started."""
+
     parameters: list[nn.Parameter]
     values: torch.Tensor  # their gradients, end to end
     work: dist.Work
@@ -18,7 +20,7 @@ class BucketReducer:
     """A `Reducer` that moves gradients into flat buckets, and averages each in the background as soon as it is full."""
 
     def __init__(self, group: dist.ProcessGroup, bucket_size: int, dtype: torch.dtype) -> None:
-        """`dtype` is what travels."""
+        """`bucket_size` counts elements, and `dtype` is the type in which gradients are sent."""
         self._group = group
         self._bucket_size = bucket_size
         self._dtype = dtype
@@ -36,6 +38,7 @@ class BucketReducer:
         return elements * self._dtype.itemsize
 
     def add(self, parameter: nn.Parameter) -> None:
+        """Move a parameter's gradient into the current bucket, and send the bucket if it is full."""
         assert parameter.grad is not None
         self._filling[parameter] = parameter.grad
         parameter.grad = None
@@ -44,6 +47,7 @@ class BucketReducer:
             self._send()
 
     def finish(self) -> None:
+        """Send the last bucket, wait for all of them, and give each parameter its averaged gradient."""
         if self._filling:
             self._send()
         while self._sent:
@@ -59,6 +63,7 @@ class BucketReducer:
         self._sent.clear()
 
     def _send(self) -> None:
+        """Flatten the current bucket, and start its all-reduce in the background."""
         values = torch.cat([gradient.detach().flatten() for gradient in self._filling.values()])
         values = values.div_(self._group.size()).to(self._dtype)
         work = dist.all_reduce(values, group=self._group, async_op=True)

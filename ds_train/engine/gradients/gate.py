@@ -14,29 +14,29 @@ from ds_train.utils.patching import Patches
 
 
 class Reducer(Protocol):
-    """Averages gradients over the ranks. It pairs them by the order in which it is given them."""
+    """Averages gradients over the ranks. It matches them across ranks by the order in which they are added."""
 
     def begin(self, *, is_last: bool) -> None:
-        """A round. Rounds add up, until the optimizer steps after the last."""
+        """Start a round of averaging. Rounds add up until the last, after which the optimizer steps."""
 
     def bytes_to_add(self, parameter: nn.Parameter) -> int:
-        """How much of the device `add` would allocate."""
+        """Return how much device memory `add` would allocate for this parameter."""
 
     def add(self, parameter: nn.Parameter) -> None:
-        """Collective."""
+        """Hand over a parameter's gradient to be averaged. All ranks must add the same parameters in the same order."""
 
     def finish(self) -> None:
-        """Collective: the end of a round."""
+        """End the round, and wait until all its gradients are averaged. All ranks must call it."""
 
     def discard(self) -> None:
         """Forget the step's gradients, also in the middle of a round."""
 
 
 class Gate:
-    """Stands between backward and a `Reducer`, for `Engine`, at stages 0 to 2.
+    """Passes gradients from backward to a `Reducer` in one fixed order, at stages 0 to 2.
 
-    Ranks may use different parameters, or the same in another order. So in each round the gate passes on every
-    parameter, in one fixed order. A gradient that comes early waits, and a parameter without one goes as zeros.
+    Ranks may use different parameters, or the same ones in another order. So in each round the gate passes on every
+    parameter. A gradient that comes early waits for its turn, and a parameter without one is sent as zeros.
     """
 
     def __init__(self, order: Sequence[nn.Parameter], reducer: Reducer, patches: Patches) -> None:
@@ -57,7 +57,7 @@ class Gate:
         return bool(self._late)
 
     def open(self, *, is_last: bool) -> None:
-        """Begin a round, unless one has begun."""
+        """Begin a round of averaging, unless one has begun."""
         if self._queue or self._passed:
             return
         self._reducer.begin(is_last=is_last)
@@ -68,7 +68,7 @@ class Gate:
                 self._hook(parameter)
 
     def close(self) -> None:
-        """Collective: pass on what is left, and end the round."""
+        """Pass on the gradients that are left, and end the round. All ranks must call it."""
         while self._queue:
             self._pass_on_next()
         self._passed.clear()
@@ -76,16 +76,20 @@ class Gate:
             self._reducer.finish()
 
     def reduce_late_gradients(self) -> None:
-        """Collective: one more round, for the parameters that have a late gradient on any rank."""
+        """Run one more round for the parameters whose gradient grew, on any rank, after it was sent.
+
+        All ranks must call it.
+        """
         mine = [number for number, parameter in enumerate(self._order) if parameter in self._late]
         for number in sorted(set(distributed.all_gather_lists(mine))):
             parameter = self._order[number]
-            parameter.grad = self._with_what_is_reduced(parameter)
+            parameter.grad = self._late_plus_averaged(parameter)
             self._queue.append(parameter)
         self._reducer.begin(is_last=True)
         self.close()
 
     def discard(self) -> None:
+        """Forget all gradients of the current step, also in the middle of a round."""
         self._queue.clear()
         self._waiting.clear()
         self._passed.clear()
@@ -94,8 +98,11 @@ class Gate:
         self.is_reducing = False
         self._reducer.discard()
 
-    def _with_what_is_reduced(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        """At stage 0 the parameter holds the earlier average. Being the same on all ranks, it survives another."""
+    def _late_plus_averaged(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """Return a parameter's late gradient plus the average that it already holds.
+
+        That average is the same on all ranks, so averaging it again does not change it.
+        """
         late = self._late.pop(parameter, None)
         if late is None:
             return parameter.grad
@@ -109,11 +116,13 @@ class Gate:
         self._hooked.add(parameter)
 
     def _before_accumulating(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
+        """If this parameter's gradient was already sent, set it aside, so that the new one accumulates apart."""
         if parameter in self._passed:  # its `grad` is the reducer's now, and may be on the wire
             self._set_aside = parameter.grad
             parameter.grad = self._late.get(parameter)
 
     def _after_accumulating(self, parameter: nn.Parameter) -> None:
+        """Note that a parameter's gradient is complete, and pass on all those whose turn has come."""
         if parameter in self._passed:
             if parameter.grad is not None:
                 self._late[parameter] = parameter.grad
@@ -125,13 +134,15 @@ class Gate:
                 self._pass_on_next()
 
     def _can_pass_on(self, parameter: nn.Parameter) -> bool:
+        """Return whether a parameter's gradient has arrived, or will never arrive in this backward."""
         return parameter in self._waiting or not torch_internals.is_in_this_backward(parameter)
 
     def _pass_on_next(self) -> None:
+        """Give the next parameter in the fixed order to the reducer, with zeros if it has no gradient."""
         parameter = self._queue[-1]
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        # If memory is to run out, it had better be now: the round can still be finished, once activations are freed.
+        # Allocate first: if memory runs out here, the round can still be finished once activations are freed.
         room = self._reducer.bytes_to_add(parameter)
         if room and not parameter.is_cpu:
             torch.empty(room, dtype=torch.uint8, device=parameter.device)
@@ -144,13 +155,14 @@ class Gate:
 
     @contextmanager
     def _reducing(self) -> Iterator[None]:
+        """Set `is_reducing` inside the block. It stays set if the block raises."""
         self.is_reducing = True
         yield
         self.is_reducing = False
 
 
 class LoneGate:
-    """For one rank at stage 0, which reduces nothing, and so spares each gradient the hooks of a `Gate`."""
+    """Stands in for a `Gate` on a single rank at stage 0, where nothing is averaged and no hooks are needed."""
 
     is_reducing = False
     has_late_gradients = False
@@ -159,13 +171,13 @@ class LoneGate:
         self._parameters = parameters
 
     def open(self, *, is_last: bool) -> None:
-        """Gradients stay where backward leaves them."""
+        """Do nothing: gradients stay where backward leaves them."""
 
     def close(self) -> None:
-        """As on several ranks, a parameter without a gradient gets zeros."""
+        """Give zeros to each trained parameter that has no gradient, as a `Gate` does."""
         for parameter in self._parameters:
             if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
 
     def discard(self) -> None:
-        """It keeps nothing."""
+        """Do nothing, because this gate keeps no gradients."""

@@ -1,4 +1,4 @@
-"""Where each parameter's fp32 master lies in a live engine."""
+"""Finds where each parameter's fp32 master copy lies in a running engine."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,19 +32,19 @@ class Partition:
 
 
 def is_sharded(value: torch.Tensor | nn.Module) -> bool:
-    """Whether stage 3 has taken over this parameter or module."""
+    """Return whether ZeRO stage 3 has taken over this parameter or module."""
     return "ds_id" in vars(value)
 
 
 def own_part(tensor: Any) -> torch.Tensor:
-    """What this rank holds of a parameter or a buffer."""
+    """Return this rank's shard of a parameter, or the whole tensor if it is not sharded."""
     if is_sharded(tensor):
         return tensor.ds_tensor
     return tensor
 
 
 def find_partitions(engine: Any, optimizer: torch.optim.Optimizer, trained: dict[str, nn.Parameter]) -> list[Partition]:
-    """This rank's. `trained` is in the optimizer's order."""
+    """Return the parts of the parameters that this rank's optimizer steps. `trained` is in the optimizer's order."""
     stage = engine.zero_optimization_stage()
     if stage == 0:
         return list(_unsharded(optimizer, trained))
@@ -54,13 +54,17 @@ def find_partitions(engine: Any, optimizer: torch.optim.Optimizer, trained: dict
 
 
 def _unsharded(optimizer: torch.optim.Optimizer, trained: dict[str, nn.Parameter]) -> Iterator[Partition]:
+    """Yield a partition for each whole parameter, as stage 0 holds them."""
     masters = [master for group in optimizer.param_groups for master in group["params"]]
     for name, master in zip(trained, masters, strict=True):
         yield Partition(name, start=0, count=master.numel(), master=master)
 
 
 def _at_stages_1_and_2(zero: Any, trained: dict[str, nn.Parameter]) -> Iterator[Partition]:
-    """A group's parameters lie end to end, and each rank has one stretch of them."""
+    """Yield this rank's partitions at stages 1 and 2.
+
+    A group's parameters lie end to end, and each rank has one stretch of them.
+    """
     names = {parameter: name for name, parameter in trained.items()}
     for group, master in zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True):
         for parameter in group:
@@ -73,7 +77,7 @@ def _at_stages_1_and_2(zero: Any, trained: dict[str, nn.Parameter]) -> Iterator[
 
 
 def _at_stage_3(zero: Any, trained: dict[str, Any]) -> Iterator[Partition]:
-    """Each rank has an equal part of every parameter. The last parts may be padding."""
+    """Yield this rank's partitions at stage 3, where each rank has an equal, padded part of every parameter."""
     for name, parameter in trained.items():
         group, offset, padded_count = zero.grad_position[zero.get_param_id(parameter)]
         start = padded_count * distributed.rank()

@@ -1,4 +1,4 @@
-"""Takes the timing of the gradients' reduction out of DeepSpeed's hands, at stages 0 to 2."""
+"""Lets our gate decide when gradients are averaged, in place of DeepSpeed's hooks, at stages 0 to 2."""
 
 from typing import Any
 
@@ -17,9 +17,9 @@ _SETS_OF_OFFLOADED_GRADIENTS = (
 
 
 def take_over(engine: Any, bucket_size: int) -> Reducer | None:
-    """From now on, nothing is reduced but what the result is given. `bucket_size` is for stage 0.
+    """Turn off DeepSpeed's own averaging of gradients, and return the `Reducer` that does it instead.
 
-    One rank at stage 0 has nothing to reduce.
+    Return None for a single rank at stage 0, which has nothing to average. `bucket_size` is for stage 0.
     """
     patching.replace(engine, "enable_backward_allreduce", False)
     if engine.zero_optimization_stage() > 0:
@@ -43,6 +43,7 @@ class ZeroReducer:
         self._zero.set_gradient_accumulation_boundary(is_last)
 
     def bytes_to_add(self, parameter: nn.Parameter) -> int:
+        """Return how much device memory DeepSpeed will allocate when this parameter's gradient is added."""
         zero = self._zero
         elements = 0
         if not zero.ready_for_gradients:
@@ -62,6 +63,7 @@ class ZeroReducer:
         self._zero.overlapping_partition_gradients_reduce_epilogue()
 
     def discard(self) -> None:
+        """Clear DeepSpeed's buckets and every gradient that it holds for the current step."""
         zero = self._zero
         for bucket in zero.ipg_buckets.values():
             bucket.clear()

@@ -1,4 +1,4 @@
-"""One face on the two loss scalers that DeepSpeed uses for fp16, so that both can be read, saved and resumed."""
+"""One interface to the two loss scalers that DeepSpeed uses for fp16, so that both can be read, saved and resumed."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class LossScaler:
 
 
 class UnshardedLossScaler(LossScaler):
-    """At stage 0. DeepSpeed makes a torch GradScaler that ignores the JSON and is not saved, so it gets this one."""
+    """The fp16 loss scaler at stage 0. It replaces DeepSpeed's own, which ignores the JSON and is not saved."""
 
     def __init__(self, engine: Any, options: dict[str, Any], saved: dict[str, Any]) -> None:
         state = {
@@ -49,7 +49,7 @@ class UnshardedLossScaler(LossScaler):
 
 
 class ZeroLossScaler(LossScaler):
-    """At stages 1 to 3, where the ZeRO optimizer has a scaler of its own."""
+    """The fp16 loss scaler at stages 1 to 3. It wraps the one that the ZeRO optimizer has."""
 
     def __init__(self, engine: Any, saved: dict[str, Any]) -> None:
         self._scaler = engine.optimizer.loss_scaler

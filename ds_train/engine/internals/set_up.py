@@ -18,19 +18,22 @@ _STAGE_3_ATTRIBUTE = re.compile(r"_?ds_.*|applied_pre_backward.*|.*_(bwd_fn|para
 
 
 def skip_shared_memory_op() -> None:
-    """On CPU DeepSpeed would compile an op that training does not use."""
+    """Stop DeepSpeed from compiling its shared-memory operator on CPU, which training does not use."""
     # Not `patching.replace`: DeepSpeed fills this table when it is first read, by probing every op with the compiler.
     compatible_ops = vars(deepspeed.ops).setdefault("__compatible_ops__", {})
     compatible_ops["deepspeed_shm_comm"] = False
 
 
-def make_groups_patient() -> None:
-    """DeepSpeed's own would keep torch's limit, which for NCCL is ten minutes."""
+def use_long_timeouts() -> None:
+    """Give the process groups that DeepSpeed makes our long time-out. NCCL's default is ten minutes."""
     patching.replace(deepspeed.comm.comm.cdb, "new_group", distributed.new_group)
 
 
 def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
-    """DeepSpeed's engine, around this very optimizer, which has taken no step."""
+    """Call `deepspeed.initialize`, and return its engine.
+
+    DeepSpeed is kept from replacing the optimizer or stepping it.
+    """
     with patching.Patches() as patches:
         # With half weights at stage 0, DeepSpeed would take a step on zero gradients, to allocate the state.
         patches.replace(optimizer, "step", lambda: None)
@@ -48,7 +51,10 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
 
 
 def share_masters_with_weights(engine: Any) -> None:
-    """In fp32, ZeRO holds each rank's partition twice: in the weights, and as their master. Make the two one."""
+    """Make ZeRO's fp32 masters share memory with the weights, where both are fp32.
+
+    Otherwise each rank would hold its partition twice.
+    """
     zero = engine.optimizer
     stage = engine.zero_optimization_stage()
     if stage == 3:
@@ -60,6 +66,7 @@ def share_masters_with_weights(engine: Any) -> None:
 
 
 def _share(masters: list[torch.Tensor], partitions: list[torch.Tensor]) -> None:
+    """Point each master at the memory of its partition of the weights, if their type, device and shape agree."""
     for master, weights in zip(masters, partitions, strict=True):
         if (master.dtype, master.device, master.shape) == (weights.dtype, weights.device, weights.shape):
             master.data = weights.data
@@ -67,7 +74,10 @@ def _share(masters: list[torch.Tensor], partitions: list[torch.Tensor]) -> None:
 
 @contextmanager
 def stage_3_attributes_removed_afterwards(model: nn.Module) -> Iterator[None]:
-    """Stage 3 leaves attributes on each module, which a later engine would pick up."""
+    """When the block ends, remove the attributes that stage 3 has put on the modules.
+
+    A later engine would pick them up.
+    """
     own_attributes = [(module, set(vars(module))) for module in model.modules()]
     try:
         yield

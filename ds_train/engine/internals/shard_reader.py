@@ -36,9 +36,9 @@ class _Fragment(NamedTuple):
 
 
 def read_shards(folder: Path, *, hollow: bool = False) -> SavedState:
-    """Unlike DeepSpeed's own loader, this runs no pickled code.
+    """Read a checkpoint's folder into whole weights and optimizer state, without running pickled code.
 
-    `hollow` is for a rank that needs only the shapes of the parameters, and spares it a whole copy of them.
+    With `hollow`, sharded parameters become placeholders of the right shape, which saves a rank their memory.
     """
     join = _shape_only if hollow else SplitTensor.read_whole
     with torch.serialization.safe_globals(_PLAIN_CLASSES):
@@ -67,10 +67,13 @@ def read_shards(folder: Path, *, hollow: bool = False) -> SavedState:
 
 
 def _shape_only(tensor: SplitTensor, shape: torch.Size) -> torch.Tensor:
+    """Return a placeholder of this shape, without reading the tensor."""
     return placeholder_tensor(shape, torch.float32)
 
 
 def _load_by_rank(folder: Path, pattern: str) -> list[Any]:
+    """Load the files that match the pattern, in the order of their ranks."""
+
     def ranks_in_name(path: Path) -> list[int]:
         return [int(digits) for digits in re.findall(r"rank_(\d+)", path.name)]
 
@@ -78,7 +81,10 @@ def _load_by_rank(folder: Path, pattern: str) -> list[Any]:
 
 
 def _read_unsharded_optimizer(model: dict[str, Any]) -> tuple[Weights, OptimizerState | None]:
-    """At stage 0 its state is in the model's file, by number. Only our own record says which parameter that is."""
+    """Read the fp32 masters and the optimizer's state from a stage 0 checkpoint.
+
+    The state is stored by number, and only our own record says which parameter each number is.
+    """
     names = engine_record(model).get("trained")
     if names is None:
         return {}, None
@@ -97,12 +103,14 @@ def _read_unsharded_optimizer(model: dict[str, Any]) -> tuple[Weights, Optimizer
 
 
 def _shared_state(states: dict[Any, Any]) -> dict[str, Any]:
+    """Return the entries of an optimizer's state that belong to no single parameter."""
     return {key: value for key, value in states.items() if isinstance(key, str)}
 
 
 def _read_sharded_optimizer(
     model: dict[str, Any], shards: list[dict[str, Any]], join: _Join
 ) -> tuple[Weights, OptimizerState]:
+    """Join all ranks' shards into whole fp32 weights and optimizer state, by parameter name."""
     shapes = {name: shape for group in model["param_shapes"] for name, shape in group.items()}
     masters: dict[str, SplitTensor] = defaultdict(SplitTensor)
     by_name: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -136,6 +144,7 @@ def _has_a_value_for_each_element(value: object, master: torch.Tensor) -> bool:
 
 
 def _fragments_at_stages_1_and_2(shard: dict[str, Any]) -> Iterator[_Fragment]:
+    """Yield where each parameter's part lies in one rank's flat masters, as the shard lists it."""
     for group, addresses in enumerate(shard["param_slice_mappings"]):
         for name, address in addresses.items():
             yield _Fragment(name, group, slice(address.start, address.start + address.numel))
@@ -144,7 +153,10 @@ def _fragments_at_stages_1_and_2(shard: dict[str, Any]) -> Iterator[_Fragment]:
 def _fragments_at_stage_3(
     shapes: dict[str, torch.Size], flat_masters: list[torch.Tensor], ranks: int
 ) -> Iterator[_Fragment]:
-    """Every rank holds an equal, padded part of each parameter, one after another."""
+    """Yield where each parameter's part lies in one rank's flat masters.
+
+    Every rank holds an equal, padded part of each parameter, one after another.
+    """
     group = 0
     offset = 0
     for name, shape in shapes.items():
@@ -157,7 +169,10 @@ def _fragments_at_stage_3(
 
 
 def _read_frozen_parameters(model_files: list[dict[str, Any]], join: _Join) -> Weights:
-    """Stage 3 shards these too. They have no master, so each rank's part is in its model file."""
+    """Join the frozen parameters of a stage 3 checkpoint.
+
+    They have no master, so each rank's part is in its model file.
+    """
     shapes = model_files[0]["frozen_param_shapes"] or {}
     weights = {}
     for name, shape in shapes.items():

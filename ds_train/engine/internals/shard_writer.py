@@ -20,7 +20,10 @@ _MASTERS = "single_partition_of_fp32_groups"  # at stages 1 and 2
 def write_shards(
     engine: Any, optimizer: Optimizer, not_stepped: list[nn.Parameter], folder: Path, client_state: dict[str, Any]
 ) -> WrittenShards:
-    """Collective. The folder's name is the checkpoint's tag."""
+    """Save a DeepSpeed checkpoint into the folder, whose name is its tag.
+
+    Return this rank's file sizes and errors. All ranks must call it.
+    """
     writer = _ErrorHoldingWriter()
     patching.replace(engine, "checkpoint_engine", writer)
     # DeepSpeed would copy zero_to_fp32.py into every checkpoint. It also installs that script as a command.
@@ -35,14 +38,17 @@ def write_shards(
     return writer.written
 
 
-def _cut_masters_loose(optimizer_state: dict[str, Any]) -> None:
-    """They may be views of the whole weights, and torch saves all that a view is cut from."""
+def _copy_masters(optimizer_state: dict[str, Any]) -> None:
+    """Replace the fp32 masters in an optimizer's state by copies.
+
+    They may be views of all the weights, and torch saves the whole tensor behind a view.
+    """
     if _MASTERS in optimizer_state:
         optimizer_state[_MASTERS] = [master.detach().to("cpu", copy=True) for master in optimizer_state[_MASTERS]]
 
 
 class _ErrorHoldingWriter(TorchCheckpointEngine):
-    """Holds an error back until DeepSpeed's save has passed all its barriers."""
+    """A checkpoint writer that records errors instead of raising them, so that the save passes all its barriers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +61,7 @@ class _ErrorHoldingWriter(TorchCheckpointEngine):
     def save(self, state_dict: Any, path: str) -> None:
         file = Path(path)
         with self._holding_errors():
-            _cut_masters_loose(state_dict.get("optimizer_state_dict", {}))
+            _copy_masters(state_dict.get("optimizer_state_dict", {}))
             save_tensors(state_dict, file)
             self.written.sizes[file.name] = file.stat().st_size
 

@@ -1,4 +1,4 @@
-"""Stage 3 without the whole model on a device, and without a collective for every tensor."""
+"""Sets up ZeRO stage 3 without putting the whole model on a device, and without a collective for every tensor."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,9 +24,9 @@ _MOST_GATHERED = "_PartitionedParameterCoordinator__max_n_available_params"
 def shard_rank_0s_weights(
     model: nn.Module, config: dict[str, Any], device: torch.device, half: torch.dtype | None
 ) -> dict[nn.Parameter, torch.Tensor]:
-    """Collective. One parameter at a time goes to the device, is sent to the other ranks, and is cut into shards.
+    """Distribute rank 0's weights as stage 3 shards, one parameter at a time. All ranks must call it.
 
-    With `half` weights, returns this rank's exact part of each trained parameter, on the host.
+    With `half` weights, return this rank's exact fp32 part of each trained parameter, on the CPU.
     """
     kept_in_fp32 = _kept_in_fp32(model, config, half)
     exact_parts = {}
@@ -53,19 +53,24 @@ def shard_rank_0s_weights(
 
 
 def _on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return rank 0's values on its device. Other ranks get an empty tensor there, to receive them."""
     if distributed.is_master():
         return values.to(device).contiguous()
     return torch.empty(values.shape, dtype=values.dtype, device=device)
 
 
 def _own_part(values: torch.Tensor) -> torch.Tensor:
+    """Return this rank's slice of the flattened values."""
     count = -(-values.numel() // distributed.world_size())
     start = count * distributed.rank()
     return values.flatten()[start : start + count]
 
 
 def _kept_in_fp32(model: nn.Module, config: dict[str, Any], half: torch.dtype | None) -> set[torch.Tensor]:
-    """A Hugging Face model may name such parameters. DeepSpeed can keep them so unless it offloads the weights."""
+    """Return the parameters that a Hugging Face model asks to keep in fp32.
+
+    DeepSpeed cannot do that for offloaded weights.
+    """
     pattern = keep_in_fp32.keep_in_fp32_pattern(model, None, half)
     offload = config["zero_optimization"].get("offload_param") or {}
     if pattern is None or offload.get("device", "none") != "none":
@@ -74,6 +79,8 @@ def _kept_in_fp32(model: nn.Module, config: dict[str, Any], half: torch.dtype | 
 
 
 class _HooksWhereWeightsAre(DeepSpeedZeRoOffload):
+    """DeepSpeed's stage 3 hooks, left off the modules that have no parameters."""
+
     def _register_deepspeed_module(self, module: Any, *args: Any, **kwargs: Any) -> None:
         if any(each.ds_external_parameters() or list(each.parameters(recurse=False)) for each in module.modules()):
             super()._register_deepspeed_module(module, *args, **kwargs)
@@ -81,10 +88,10 @@ class _HooksWhereWeightsAre(DeepSpeedZeRoOffload):
 
 @contextmanager
 def hooks_only_where_weights_are() -> Iterator[None]:
-    """For an engine that starts in this block.
+    """Make an engine that starts in this block hook only the modules that have parameters.
 
-    DeepSpeed traces the modules that run, and hangs once two ranks' traces differ. A module without weights may well
-    run on one rank alone: FunASR's models all share one ReLU, so even decoding with a copy would enter the trace.
+    DeepSpeed traces the modules that run, and hangs once two ranks' traces differ. A module without parameters may run
+    on one rank alone: FunASR's models all share one ReLU, so even decoding with a copy would enter the trace.
     """
     with patching.Patches() as patches:
         patches.replace(stage3, "DeepSpeedZeRoOffload", _HooksWhereWeightsAre)
@@ -92,6 +99,7 @@ def hooks_only_where_weights_are() -> Iterator[None]:
 
 
 def gather_in_buckets(engine: Any, patches: patching.Patches) -> None:
+    """Make stage 3 gather many parameters in each collective, where DeepSpeed would gather them one by one."""
     zero = engine.optimizer
     if zero.persistent_parameters:  # the small ones, which stay whole, and are gathered after each step
         patches.wrap(zero.persistent_parameters[0], "all_gather", _gather_together)
@@ -100,6 +108,7 @@ def gather_in_buckets(engine: Any, patches: patching.Patches) -> None:
     bucket_size = min(getattr(coordinator, _PREFETCHED), getattr(coordinator, _MOST_GATHERED))
 
     def fetch(fetch_sub_module: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Fetch a module's parameters, and prefetch only if there is room for a whole bucket."""
         # DeepSpeed prefetches whenever there is any room, and so one tensor for each that it lets go of.
         room = getattr(coordinator, _MOST_GATHERED) - getattr(coordinator, _GATHERED)
         setattr(coordinator, _PREFETCHED, bucket_size if room >= bucket_size else 0)
@@ -109,6 +118,7 @@ def gather_in_buckets(engine: Any, patches: patching.Patches) -> None:
 
 
 def _gather_together(all_gather: Callable[..., Any], param_list: list[Any] | None = None, **options: Any) -> Any:
+    """Gather those of the listed parameters that are not whole yet, in one collective."""
     if not param_list or options:
         return all_gather(param_list, **options)
     absent = [parameter for parameter in param_list if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]

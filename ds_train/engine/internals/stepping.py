@@ -1,4 +1,4 @@
-"""What a step needs, and DeepSpeed has no setting for."""
+"""Changes to DeepSpeed's optimizer step for which it has no setting."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ds_train.utils import patching
 
 
 def discard_unfinished_step(engine: Any) -> None:
-    """Forget the gradients so far, and all that a forward or a backward which failed has left half done."""
+    """Forget the gradients so far, and all that a failed forward or backward has left half done."""
     for timer in engine.timers.get_timers().values():
         timer.reset()  # one that is running cannot be started
     engine.zero_grad()
@@ -23,6 +23,7 @@ def discard_unfinished_step(engine: Any) -> None:
 
 
 def _release_what_stage_3_holds(zero: Any, model: Any) -> None:
+    """Free the gathered parameters and the buckets that a failed step has left at stage 3."""
     for bucket in zero.ipg_buckets.values():
         bucket.clear_params()
     zero.parameter_offload.release_backward_leftovers()
@@ -34,10 +35,10 @@ def _release_what_stage_3_holds(zero: Any, model: Any) -> None:
 
 
 def step_with_gradients_divided(engine: Any, divisor: float) -> None:
-    """At stages 1 to 3.
+    """Take an optimizer step at stages 1 to 3, with the gradients divided by `divisor`.
 
-    With offload, the norm for clipping is cached during backward, so the gradients themselves must not be changed.
-    The divisor poses as part of the loss scale, which DeepSpeed takes out of both the gradients and their norm.
+    With offload, the norm for clipping is cached during backward, so the gradients themselves must not be changed. The
+    divisor is made part of the loss scale, which DeepSpeed takes out of both the gradients and their norm.
     """
     zero = engine.optimizer
     zero.override_loss_scale(divisor * zero.loss_scale)
@@ -46,7 +47,7 @@ def step_with_gradients_divided(engine: Any, divisor: float) -> None:
 
 
 def clear_gradients_from_a_list(engine: Any) -> None:
-    """DeepSpeed walks all the model's modules, and spells out each parameter's name, in every step."""
+    """Replace the engine's `zero_grad` by a faster one. DeepSpeed's own walks all modules in every step."""
     parameters = list(engine.module.parameters())
 
     def zero_grad() -> None:

@@ -1,6 +1,7 @@
-"""Refuses an optimizer that the engine could not run as a plain loop does.
+"""Refuses an optimizer that the engine could not run as a plain PyTorch loop does.
 
-Steps a copy of an optimizer on small scratch tensors, to learn how it behaves. The original stays as it is.
+ZeRO shows an optimizer flat pieces of the parameters. To learn whether an unknown one minds, a copy of it is stepped on
+small scratch tensors, once whole and once in pieces. The original is not changed.
 """
 
 import copy
@@ -39,11 +40,15 @@ _ROUNDING = 2e-6  # of a tensor's norm
 
 
 def is_known(optimizer: Optimizer) -> bool:
-    """Whether it surely treats each element on its own, draws no random numbers, and keeps no state in its groups."""
+    """Return whether this is a stock optimizer that treats each element on its own.
+
+    Those also draw no random numbers, and keep no state in their groups.
+    """
     return type(optimizer) in _ELEMENTWISE  # a subclass may do anything
 
 
 def check_optimizer(optimizer: Optimizer, model: nn.Module, config: EngineConfig) -> None:
+    """Raise a UserError if the optimizer's parameters are wrong, or if it cannot run at this ZeRO stage."""
     _check_parameters(optimizer, model)
     _check_step(optimizer)
     if config.stage > 0 and not (is_known(optimizer) or _is_compiled_for_zero(optimizer)):
@@ -56,6 +61,7 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module, config: EngineConfig
 
 
 def _check_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+    """Raise a UserError if the optimizer has nothing to train, a parameter twice, or tensors from outside the model."""
     trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
     if not trained:
         raise UserError("the optimizer holds no parameter that requires a gradient, so there is nothing to train")
@@ -70,6 +76,7 @@ def _check_parameters(optimizer: Optimizer, model: nn.Module) -> None:
 
 
 def _check_step(optimizer: Optimizer) -> None:
+    """Raise a UserError if the optimizer's step needs a closure or sparse gradients."""
     name = type(optimizer).__name__
     _, *arguments = inspect.signature(type(optimizer).step).parameters.values()
     needs_argument = any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments)
@@ -81,11 +88,15 @@ def _check_step(optimizer: Optimizer) -> None:
 
 
 def _is_compiled_for_zero(optimizer: Optimizer) -> bool:
-    """DeepSpeed's and apex's own. They keep state outside Python, which a copy would share."""
+    """Return whether this is one of DeepSpeed's or apex's own optimizers.
+
+    They cannot be tested on a copy, because they keep state outside Python.
+    """
     return type(optimizer) in ZERO_SUPPORTED_OPTIMIZERS
 
 
 def _try_flattened(optimizer: Optimizer, model: nn.Module, config: EngineConfig) -> None:
+    """Test whether the optimizer takes the same steps on ZeRO's flat tensors, and raise a UserError if not."""
     name = type(optimizer).__name__
     layout = ZeroLayout(config.stage, distributed.world_size(), config.offloads, sub_group_size(config, model))
     device = runtime.device()
@@ -121,7 +132,10 @@ class FlatteningChanges(Exception):
 
 
 def compare_whole_with_flat(optimizer: Optimizer, layout: ZeroLayout, device: torch.device) -> None:
-    """Raises `FlatteningChanges` if they differ. Any other error means that the optimizer cannot be tried."""
+    """Step copies of the optimizer on whole and on flat tensors, and raise `FlatteningChanges` if they differ.
+
+    Any other error means that the optimizer cannot be tested.
+    """
     piece_counts = [_piece_count(group["params"], layout) for group in optimizer.param_groups]
     with _on_scratch_values(optimizer, device):
         starts = [_joined(group["params"]) for group in optimizer.param_groups]
@@ -136,30 +150,33 @@ def compare_whole_with_flat(optimizer: Optimizer, layout: ZeroLayout, device: to
             for start, count in zip(starts, piece_counts, strict=True):
                 of_this_rank = torch.arange(len(start), device=device).tensor_split(ranks)[rank]
                 places.append(list(of_this_rank.tensor_split(count)))
-            twin = _copy_of(optimizer)
+            clone = _copy_of(optimizer)
             seed_all(0, device)
             try:
-                _step_flat(twin, layout, starts, gradients, places)
+                _step_flat(clone, layout, starts, gradients, places)
             except Exception as error:  # such as a rule that needs matrices
                 raise FlatteningChanges from error
-            _require_close(twin, expected, places)
+            _require_close(clone, expected, places)
 
 
 def state_keys(optimizer: Optimizer, device: torch.device) -> set[str]:
-    """What it keeps for a parameter after one step."""
+    """Return the names of the state that the optimizer keeps for a parameter after one step."""
     with _on_scratch_values(optimizer, device):
-        twin = _copy_of(optimizer)
-        twin.state.clear()
-        for parameter in parameters_of(twin):
+        clone = _copy_of(optimizer)
+        clone.state.clear()
+        for parameter in parameters_of(clone):
             parameter.grad = torch.ones_like(parameter)
-        twin.step()
-        states = [twin.state[parameter] for parameter in parameters_of(twin)]
+        clone.step()
+        states = [clone.state[parameter] for parameter in parameters_of(clone)]
     return {key for state in states for key, value in state.items() if value is not None}
 
 
 @contextmanager
 def _on_scratch_values(optimizer: Optimizer, device: torch.device) -> Iterator[None]:
-    """The parameters stay the same objects, because a rule may know some of them by identity or by an attribute."""
+    """Give the optimizer's parameters small random values inside the block.
+
+    They stay the same objects, because an optimizer may recognise some by identity or by an attribute.
+    """
     own = [(parameter, parameter.data, parameter.grad) for parameter in parameters_of(optimizer)]
     seen_shapes = set()
     with random_state_kept(device):
@@ -181,6 +198,7 @@ def _on_scratch_values(optimizer: Optimizer, device: torch.device) -> Iterator[N
 
 
 def _shrunk(shape: torch.Size, limit: int) -> list[int]:
+    """Return the shape with its largest dimensions halved until it has at most `limit` elements."""
     sizes = list(shape)
     while math.prod(sizes) > limit:
         sizes[sizes.index(max(sizes))] //= 2
@@ -188,13 +206,13 @@ def _shrunk(shape: torch.Size, limit: int) -> list[int]:
 
 
 def _draw(shape: Any, device: torch.device, powers_of_ten: tuple[int, int]) -> torch.Tensor:
-    """Each tensor has a magnitude of its own, so that a rule which looks at norms gives itself away."""
+    """Return a random tensor with a random magnitude, which exposes an optimizer that looks at norms."""
     magnitude = 10 ** torch.empty(()).uniform_(*powers_of_ten)
     return (magnitude * torch.randn(shape)).to(device)
 
 
 def _draw_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A group's, joined, for each step."""
+    """Return one flat random gradient for these parameters for each step of the test."""
     steps = []
     for _ in range(_STEPS):
         steps.append(_joined([_draw(tensor.shape, tensor.device, powers_of_ten=(-3, 1)) for tensor in parameters]))
@@ -202,11 +220,12 @@ def _draw_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Flatten the tensors, and concatenate them."""
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
 def _copy_of(optimizer: Optimizer) -> Optimizer:
-    """Over the same parameters. No constructor is called, since only the caller knows its arguments."""
+    """Return a copy of the optimizer over the same parameters, without calling its constructor."""
     originals = optimizers_within(optimizer)
     # What deepcopy finds in its memo, it takes as the copy. Left to itself it would drop a subclass's attributes.
     memo: dict[int, Any] = {id(parameter): parameter for parameter in parameters_of(optimizer)}
@@ -226,19 +245,23 @@ def _copy_of(optimizer: Optimizer) -> Optimizer:
                 with suppress(TypeError):  # such as a lock, which is shared instead
                     attributes[name] = copy.deepcopy(value, memo)
 
-    twin = memo[id(optimizer)]
-    for group in twin.param_groups:
+    clone = memo[id(optimizer)]
+    for group in clone.param_groups:
         if group.get("lr") is not None and group["lr"] < _SMALLEST_RATE:
             group["lr"] = group["lr"] * 0 + _SMALLEST_RATE  # a tensor stays a tensor
-    return twin
+    return clone
 
 
 def _is_the_model(value: object, optimizer: Optimizer) -> bool:
+    """Return whether a value is a module that holds some of the optimizer's parameters."""
     return isinstance(value, nn.Module) and not set(value.parameters()).isdisjoint(parameters_of(optimizer))
 
 
 def _state_at_scratch_size(optimizer: Optimizer) -> dict[int, torch.Tensor]:
-    """For state that exists before the first step, as Adagrad's does: a corner of each tensor, by the tensor's id."""
+    """Return the state that exists before the first step, as Adagrad's does, cut to the scratch tensors' size.
+
+    The keys are the ids of the original tensors.
+    """
     corners = {}
     for parameter in parameters_of(optimizer):
         corner = tuple(slice(size) for size in parameter.shape)
@@ -249,36 +272,41 @@ def _state_at_scratch_size(optimizer: Optimizer) -> dict[int, torch.Tensor]:
 
 
 def _piece_count(parameters: list[torch.Tensor], layout: ZeroLayout) -> int:
+    """Return into how many flat pieces the test cuts one rank's part of a parameter group."""
     before_the_last = sum(math.ceil(parameter.numel() / layout.ranks) for parameter in parameters[:-1])
     if layout.stage == 3 and before_the_last >= layout.sub_group_size:
         return 2  # which shows as much as more would
     return 1
 
 
-def _step_whole(twin: Optimizer, gradients: list[list[torch.Tensor]]) -> None:
+def _step_whole(clone: Optimizer, gradients: list[list[torch.Tensor]]) -> None:
+    """Step the optimizer's copy through these gradients, on whole parameters."""
     for step in range(_STEPS):
-        for group, by_step in zip(twin.param_groups, gradients, strict=True):
+        for group, by_step in zip(clone.param_groups, gradients, strict=True):
             parts = by_step[step].split([parameter.numel() for parameter in group["params"]])
             for parameter, part in zip(group["params"], parts, strict=True):
                 parameter.grad = part.view_as(parameter).clone()
-        twin.step()
-    for parameter in parameters_of(twin):
+        clone.step()
+    for parameter in parameters_of(clone):
         parameter.grad = None
 
 
 def _step_flat(
-    twin: Optimizer,
+    clone: Optimizer,
     layout: ZeroLayout,
     starts: list[torch.Tensor],
     gradients: list[list[torch.Tensor]],
     places: list[list[torch.Tensor]],
 ) -> None:
-    """As one rank does. `places` has, for each group and each of its pieces, the indices of the piece's elements."""
+    """Step the optimizer's copy through these gradients on flat pieces, as one ZeRO rank does.
+
+    `places` holds the element indices of each piece of each group.
+    """
     pieces = []
-    for group, start, by_step, indices in zip(twin.param_groups, starts, gradients, places, strict=True):
+    for group, start, by_step, indices in zip(clone.param_groups, starts, gradients, places, strict=True):
         masters = [start[index].requires_grad_() for index in indices]
         for master, index in zip(masters, indices, strict=True):
-            _flatten_state(twin, group["params"], master, index)
+            _flatten_state(clone, group["params"], master, index)
             pieces.append((group, master, [gradient[index] for gradient in by_step]))
         group["params"] = masters
 
@@ -288,14 +316,15 @@ def _step_flat(
                 master.grad = by_step[step]
         for group, master, by_step in pieces:
             master.grad = by_step[step]
-            with _showing_only(twin, group, master, layout.stage):
-                twin.step()
+            with _showing_only(clone, group, master, layout.stage):
+                clone.step()
             if not layout.offloads:
                 master.grad = None
 
 
-def _flatten_state(twin: Optimizer, parameters: list[torch.Tensor], master: torch.Tensor, index: torch.Tensor) -> None:
-    for holder in optimizers_within(twin):
+def _flatten_state(clone: Optimizer, parameters: list[torch.Tensor], master: torch.Tensor, index: torch.Tensor) -> None:
+    """Give a flat master the optimizer's existing state for the elements at `index`."""
+    for holder in optimizers_within(clone):
         states = [holder.state.get(parameter) or {} for parameter in parameters]
         for key, first in states[0].items():
             values: list[Any] = [state.get(key) for state in states]
@@ -307,25 +336,26 @@ def _flatten_state(twin: Optimizer, parameters: list[torch.Tensor], master: torc
 
 
 @contextmanager
-def _showing_only(twin: Optimizer, group: dict[str, Any], master: torch.Tensor, stage: int) -> Iterator[None]:
-    """ZeRO calls `step` once for each piece, and hides the others."""
-    groups = twin.param_groups
+def _showing_only(clone: Optimizer, group: dict[str, Any], master: torch.Tensor, stage: int) -> Iterator[None]:
+    """Hide all but one flat piece from the optimizer inside the block, as ZeRO does for each call of `step`."""
+    groups = clone.param_groups
     members = [each["params"] for each in groups]
     if stage == 3:
         for each in groups:
             each["params"] = []
         group["params"] = [master]
     else:
-        twin.param_groups = [group]
+        clone.param_groups = [group]
     yield
     if stage != 3:
-        twin.param_groups = groups
+        clone.param_groups = groups
     for each, parameters in zip(groups, members, strict=True):
         each["params"] = parameters
 
 
-def _require_close(twin: Optimizer, expected: list[torch.Tensor], places: list[list[torch.Tensor]]) -> None:
-    for group, whole, indices in zip(twin.param_groups, expected, places, strict=True):
+def _require_close(clone: Optimizer, expected: list[torch.Tensor], places: list[list[torch.Tensor]]) -> None:
+    """Raise `FlatteningChanges` if the flat pieces differ from the expected values by more than rounding."""
+    for group, whole, indices in zip(clone.param_groups, expected, places, strict=True):
         wanted = whole[torch.cat(indices)].nan_to_num(0, 0, 0)
         actual = _joined(group["params"]).nan_to_num(0, 0, 0)
         # In short stretches, or a large matrix that agrees would hide a bias that does not.

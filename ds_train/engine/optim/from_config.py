@@ -1,6 +1,6 @@
-"""The optimizer and the scheduler that a recipe names.
+"""Chooses the optimizer and the scheduler that a recipe or a DeepSpeed JSON names.
 
-Reads the JSON's optimizer and scheduler as DeepSpeed would. torch's classes stand in, as they need no compiler.
+The JSON is read as DeepSpeed would read it, but torch's classes are used, because they need no compiler.
 """
 
 import inspect
@@ -53,7 +53,10 @@ _WARM_UP_TYPES = (lr_schedules.WARMUP_LOG_RATE, lr_schedules.WARMUP_LINEAR_RATE)
 def named_optimization(
     settings: Settings, optimizers: Classes = _OPTIMIZERS, schedulers: Classes = _SCHEDULERS
 ) -> Optimization:
-    """A back end may bring its library's classes. `linear` and `cosine` are always there."""
+    """Return how to build the optimizer and the scheduler that the recipe names.
+
+    A back end may pass its library's classes. `linear` and `cosine` are always available.
+    """
     if settings.optim not in optimizers:
         raise unknown_name("optim", settings.optim, optimizers)
     optimizer = fused_if_possible(optimizers[settings.optim], settings.optim_conf)
@@ -68,7 +71,10 @@ def named_optimization(
 
 
 def overridden_by_json(optimization: Optimization, config: EngineConfig, total_steps: int | None) -> Optimization:
-    """With the JSON's optimizer and scheduler, where it names them. `total_steps` is None where it is not known."""
+    """Replace the optimizer and the scheduler by those of the DeepSpeed JSON, where it names them.
+
+    `total_steps` is None if the run's length is not known.
+    """
     json = config.json
     if config.optimizer:
         optimization = replace(
@@ -87,7 +93,7 @@ def overridden_by_json(optimization: Optimization, config: EngineConfig, total_s
 
 
 def check_components(config: EngineConfig) -> None:
-    """Their names and their keys, which need no model."""
+    """Raise a UserError for a wrong name or option in the JSON's optimizer or scheduler. It needs no model."""
     if config.optimizer:
         _optimizer(config.json, config.optimizer)
     if config.scheduler:
@@ -95,6 +101,7 @@ def check_components(config: EngineConfig) -> None:
 
 
 def _optimizer(json: ZeroJson, optimizer: Component) -> MakeOptimizer:
+    """Return a factory for the JSON's optimizer, with DeepSpeed's options translated to torch's."""
     name = _optimizer_name(json, optimizer.name)
     needless = _NEEDLESS_OPTIONS.get(name, ())
     options = {key: value for key, value in optimizer.options.items() if key not in needless}
@@ -117,6 +124,7 @@ def _optimizer(json: ZeroJson, optimizer: Component) -> MakeOptimizer:
 
 
 def _optimizer_name(json: ZeroJson, given: str) -> str:
+    """Return the name of the torch class for the JSON's `optimizer.type`, or raise a UserError."""
     for name in _JSON_OPTIMIZERS:
         if name.lower() == given.lower() and hasattr(torch.optim, name):
             return name
@@ -128,11 +136,12 @@ def _optimizer_name(json: ZeroJson, given: str) -> str:
 
 
 def _pop_switch(json: ZeroJson, options: dict[str, Any], key: str) -> bool:
-    """One that is on by default."""
+    """Remove a boolean option and return its value, which is True by default."""
     return json.as_type(f"optimizer.params.{key}", options.pop(key, True), bool)
 
 
 def _scheduler(json: ZeroJson, scheduler: Component, total_steps: int | None) -> MakeScheduler:
+    """Return a factory for the JSON's scheduler, with the run's length filled in if it needs that."""
     kind = _scheduler_class(json, scheduler.name)
     options = _checked(json, "scheduler", kind, scheduler.options)
     if options.get("warmup_type", _WARM_UP_TYPES[0]) not in _WARM_UP_TYPES:
@@ -158,7 +167,10 @@ def _scheduler_class(json: ZeroJson, name: str) -> type:
 
 
 def _checked(json: ZeroJson, section: str, kind: type, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, in the types of the class's defaults. Its own errors would not name the key, or come mid-run."""
+    """Check options against a class's signature, and return them in the types of its defaults.
+
+    The class's own errors would not name the key, or would come in the middle of the run.
+    """
     _, *accepted = inspect.signature(kind).parameters.values()  # the first takes the parameters, or the optimizer
     defaults = {parameter.name: parameter.default for parameter in accepted}
     checked = {}

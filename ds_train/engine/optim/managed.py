@@ -1,4 +1,4 @@
-"""A job's optimizer, from the moment that it is made until it goes back to the caller."""
+"""Manages a job's optimizer, from the moment that it is built until it goes back to the caller."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,7 +37,11 @@ class ManagedOptimizer:
         *,
         has_masters: bool,
     ) -> None:
-        """`has_masters` says that DeepSpeed will have it step copies of the parameters. `patches` gives it back."""
+        """Build and check the optimizer and its schedule, and replay the schedule to the checkpoint's step.
+
+        `has_masters` says that DeepSpeed will step fp32 copies of the parameters. Closing `patches` gives the optimizer
+        back as the caller knew it.
+        """
         self._config = config
         self._saved_record: dict[str, Any] = {}
         if saved:
@@ -66,7 +70,7 @@ class ManagedOptimizer:
         self._own_states = [(holder, self._take_state(holder, names)) for holder in optimizers_within(self.optimizer)]
 
     def attach(self, partitions: list[Partition]) -> None:
-        """Once DeepSpeed has made the masters: give them the state that the optimizer came with, or the saved one."""
+        """Give DeepSpeed's new fp32 masters the state that the optimizer came with, or the checkpoint's."""
         self._patches.callback(self._detach, partitions)
         for holder, state in self._own_states:
             self._restore(holder, partitions, state)
@@ -77,7 +81,10 @@ class ManagedOptimizer:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """To be entered around DeepSpeed's step."""
+        """Wrap DeepSpeed's step.
+
+        For an unknown optimizer, this tracks state in its groups and seeds its random draws.
+        """
         with ExitStack() as stack:
             if not is_known(self.optimizer):
                 stack.enter_context(self._group_state.watching())
@@ -88,7 +95,7 @@ class ManagedOptimizer:
             yield
 
     def record(self) -> dict[str, Any]:
-        """What a resume needs beside the state that DeepSpeed saves."""
+        """Return what a resume needs to know of the optimizer, beside the state that DeepSpeed saves."""
         return {
             "updates": self.schedule.updates,
             "optimizer": type(self.optimizer).__name__,
@@ -107,6 +114,7 @@ class ManagedOptimizer:
         ]
 
     def _options(self) -> dict[str, str]:
+        """Return the first options of the optimizer and the scheduler as texts, to compare them on a resume."""
         if self.schedule.rate_sum:
             return self._first_options | {"the sum of the scheduled rates": f"{self.schedule.rate_sum:.6g}"}
         return self._first_options
@@ -114,6 +122,7 @@ class ManagedOptimizer:
     # Setting up
 
     def _warn_of_detached_scheduler(self) -> None:
+        """Warn if the scheduler was built for another optimizer, and so cannot change this one's rate."""
         scheduled = getattr(self.schedule.scheduler, "optimizer", None)
         if isinstance(scheduled, Optimizer):
             live_groups = {id(group) for each in optimizers_within(self.optimizer) for group in each.param_groups}
@@ -121,7 +130,10 @@ class ManagedOptimizer:
                 log.warning("the scheduler belongs to another optimizer, so the learning rate stays constant")
 
     def _hide_groups(self, hides_frozen: bool) -> None:
-        """Frozen parameters stay where they can, since a caller may unfreeze them during the run."""
+        """Hide empty groups from DeepSpeed, and frozen parameters too if asked.
+
+        Those stay where they can, because a caller may unfreeze them during the run.
+        """
         all_groups = list(self.optimizer.param_groups)
         if hides_frozen:
             self._patches.enter_context(param_groups.only_trainable_parameters(self.optimizer))
@@ -130,7 +142,10 @@ class ManagedOptimizer:
         param_groups.show_all_groups_to(self.schedule.scheduler, self.optimizer, all_groups, self._patches)
 
     def _take_state(self, holder: Optimizer, names: dict[Any, str]) -> OptimizerState:
-        """What it holds before the first step, as Adagrad does. That may be on the host, and is not the masters'."""
+        """Remove and return the state that an optimizer has before its first step, as Adagrad does.
+
+        It has to move to the masters, which may be on another device.
+        """
         by_name = {}
         for key in list(holder.state):
             if isinstance(key, torch.Tensor):
@@ -140,7 +155,10 @@ class ManagedOptimizer:
         return OptimizerState(by_name)
 
     def _detach(self, partitions: list[Partition]) -> None:
-        """State goes back to the model's parameters. A shard of it would be of no use to the caller."""
+        """Move the optimizer's state from the masters back to the model's parameters.
+
+        Under ZeRO it is dropped, because one rank's shard is of no use to the caller.
+        """
         for holder in optimizers_within(self.optimizer):
             for partition in partitions:
                 state = holder.state.pop(partition.master, None)
@@ -152,6 +170,7 @@ class ManagedOptimizer:
     # Resuming
 
     def _state_if_it_fits(self, saved: SavedState) -> OptimizerState | None:
+        """Return the checkpoint's optimizer state, or warn and return None if it cannot be used."""
         reason = self._reason_to_restart(saved.optimizer)
         if reason:
             log.warning(f"the optimizer restarts: {reason}")
@@ -159,6 +178,7 @@ class ManagedOptimizer:
         return saved.optimizer
 
     def _reason_to_restart(self, saved: OptimizerState | None) -> str | None:
+        """Return why the saved state cannot be loaded into this optimizer, or None if it can."""
         if saved is None:
             return "the checkpoint holds no state for it"
         kind = type(self.optimizer).__name__
@@ -185,6 +205,7 @@ class ManagedOptimizer:
         return self._difference_in_keys(saved, names_its_kind=saved_kind is not None)
 
     def _difference_in_keys(self, saved: OptimizerState, *, names_its_kind: bool) -> str | None:
+        """Describe how the saved state's keys differ from those that this optimizer needs, or return None."""
         kind = type(self.optimizer).__name__
         saved_keys = {key for state in saved.by_name.values() for key, value in state.items() if value is not None}
         if names_its_kind and not (saved_keys and is_known(self.optimizer)):
@@ -201,10 +222,12 @@ class ManagedOptimizer:
         return None
 
     def _loads_own_format(self, saved: OptimizerState) -> bool:
+        """Return whether the state must go through the optimizer's own `load_state_dict`, and can."""
         is_unchanged = self._config.stage == 0 and self._saved_record.get("trained") == list(self.parameters)
         return is_unchanged and saved.state_dict is not None and restoring.has_own_format(self.optimizer)
 
     def _resume(self, partitions: list[Partition], saved: OptimizerState) -> None:
+        """Load the checkpoint's state into the optimizer and its groups."""
         if self._loads_own_format(saved):
             assert saved.state_dict is not None
             try:
@@ -221,6 +244,7 @@ class ManagedOptimizer:
             log.warning(f"saved at ZeRO stage {saved_stage}; the optimizer's state is resharded and carries on")
 
     def _restore(self, holder: Optimizer, partitions: list[Partition], state: OptimizerState) -> None:
+        """Load state into an optimizer, whole at stage 0 and in shards otherwise."""
         if self._config.stage == 0:
             restoring.restore_unsharded(holder, partitions, state)
         else:

@@ -1,9 +1,4 @@
-"""`optim_groups`: options of the optimizer that differ by module.
-
-DeepSpeed's Adam with `"bias_correction": false`, for which torch has no option.
-
-Makes a job's optimizer and its schedule.
-"""
+"""Builds a job's optimizer, with its parameter groups, and the schedule of its learning rate."""
 
 import inspect
 import warnings
@@ -32,7 +27,10 @@ _SETTING_ERRORS = (TypeError, ValueError, KeyError, ArithmeticError)
 
 
 def parameter_groups(model: nn.Module, groups: Sequence[GroupSettings]) -> list[dict[str, Any]]:
-    """The parameters that no pattern matches come first, because the first group's rate is the one that is logged."""
+    """Sort the trained parameters into the groups of `optim_groups`.
+
+    Those that match no pattern come first, because the first group's rate is the one that is logged.
+    """
     remaining = trained_parameters(model)
     matched_groups = []
     for group in groups:
@@ -51,7 +49,10 @@ def parameter_groups(model: nn.Module, groups: Sequence[GroupSettings]) -> list[
 
 
 def check_options(optimizer: Optimizer, groups: Sequence[GroupSettings]) -> None:
-    """torch takes any key and any value in a group. It checks only the options that an optimizer is made with."""
+    """Raise a UserError for an unknown option or a bad value in `optim_groups`.
+
+    torch checks only the options that an optimizer is constructed with.
+    """
     if not groups:
         return
     known = optimizer.defaults.keys() - _NOT_FOR_ONE_GROUP
@@ -69,7 +70,7 @@ def check_options(optimizer: Optimizer, groups: Sequence[GroupSettings]) -> None
 
 
 class UncorrectedAdam(torch.optim.Optimizer):
-    """Adam that takes its two moving averages as they are, without making up for their start at zero."""
+    """Adam without bias correction, as DeepSpeed's `"bias_correction": false` gives. torch has no such option."""
 
     def __init__(
         self,
@@ -122,19 +123,19 @@ class Optimization:
 
     @classmethod
     def from_instances(cls, optimizer: Optimizer, scheduler: Any) -> "Optimization":
-        """For objects that the caller has made already."""
+        """Wrap an optimizer and a scheduler that the caller has already built."""
         return cls(lambda _: optimizer, lambda _: scheduler, instance=optimizer)
 
     @property
     def can_be_rehearsed(self) -> bool:
-        """Whether a spare optimizer and scheduler can be made and played with, and touch nothing of the caller's."""
+        """Whether a spare optimizer and scheduler can be built and stepped without touching the caller's objects."""
         if self.scheduler is not None and not _is_self_contained(self.scheduler):
             return False
         return _is_self_contained(self.optimizer)
 
     @property
     def moments(self) -> int:
-        """The numbers that it keeps for each weight, at the least: none are counted for a kind that is not known."""
+        """How many numbers the optimizer keeps for each weight, such as 2 for Adam. An unknown kind counts as 0."""
         kind: Any = getattr(self.optimizer, "func", self.optimizer)
         options = getattr(self.optimizer, "keywords", {})
         if self.instance is not None:
@@ -146,6 +147,7 @@ class Optimization:
         return 2 if _is_known_adam(kind) else 0
 
     def make_optimizer(self, model: nn.Module) -> Optimizer:
+        """Build the optimizer over the model's trained parameters. Bad settings raise a UserError."""
         parameters: list[Any] = trained_parameters(model)
         if self.groups:
             parameters = parameter_groups(model, self.groups)
@@ -161,6 +163,7 @@ class Optimization:
         return optimizer
 
     def make_schedule(self, optimizer: Optimizer) -> "Schedule":
+        """Build the scheduler for this optimizer. One that cannot be used raises a UserError."""
         if self.scheduler is None:
             return Schedule(None, optimizer)
         has_several_rates = bool(self.groups) and len(_rates(optimizer)) > 1
@@ -181,6 +184,7 @@ class Optimization:
         return Schedule(scheduler, optimizer)
 
     def scheduler_error(self, error: Exception) -> UserError:
+        """Return a UserError that quotes the scheduler's error, and names where its settings came from."""
         return UserError(f"the scheduler refuses its settings ({self.scheduler_source}): {one_line(error)}")
 
 
@@ -198,6 +202,7 @@ class Schedule:
         return float(self._optimizer.param_groups[0].get("lr") or 0.0)  # some optimizers choose their own
 
     def advance(self, updates: int = 1) -> None:
+        """Move the schedule on by this many optimizer updates."""
         self.updates += updates
         if self.scheduler is None:
             return
@@ -210,7 +215,10 @@ class Schedule:
 
 
 def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -> MakeOptimizer:
-    """torch's fused kernels need no compiler, and run on CPU and CUDA."""
+    """Return a factory for the optimizer that uses torch's fused kernel if it has one.
+
+    Those need no compiler, and run on CPU and CUDA.
+    """
     user_has_chosen = "fused" in options or "foreach" in options
     if kind in _WITH_FUSED_KERNELS and not user_has_chosen:
         options = {**options, "fused": True}
@@ -218,17 +226,21 @@ def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -
 
 
 def _rates(optimizer: Optimizer) -> set[float]:
+    """Return the distinct learning rates of the optimizer's groups."""
     return {float(group.get("lr") or 0.0) for group in optimizer.param_groups}
 
 
 def _has_one_rate_for_all(scheduler: Any, optimizer: Optimizer) -> bool:
-    """DeepSpeed's warm-ups start at zero and hold the rates that they rise to. Others set their own at once."""
+    """Return whether the scheduler gives every group the same peak rate.
+
+    DeepSpeed's warm-ups start at zero and store their peaks, while other schedulers set the rates at once.
+    """
     peaks = set(getattr(scheduler, "max_lrs", ())) or _rates(optimizer)
     return len(peaks) == 1 and peaks != {0}
 
 
 def _is_known_adam(kind: Any) -> bool:
-    """Another package's may keep its moments in 8 bits."""
+    """Return whether this is an Adam class with two fp32 moments. Another package's may keep them in 8 bits."""
     package = getattr(kind, "__module__", "").partition(".")[0]
     return package in _KNOWN_PACKAGES and "Adam" in getattr(kind, "__name__", "")
 
@@ -238,7 +250,7 @@ def parameters_of(optimizer: Optimizer) -> list[Any]:
 
 
 def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
-    """This one, and those that it wraps, outermost first."""
+    """Return this optimizer and all those that it wraps, outermost first."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
@@ -250,13 +262,17 @@ def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _is_self_contained(factory: Callable[..., Any]) -> bool:
-    """A library's class with plain values. A function, or a tensor among the values, may carry state between calls."""
+    """Return whether a factory is a library's class with plain arguments, so that calling it twice is harmless.
+
+    A function, or a tensor among the arguments, may carry state between calls.
+    """
     if isinstance(factory, partial):
         return _is_plain([*factory.args, *factory.keywords.values()]) and _is_self_contained(factory.func)
     return inspect.isclass(factory) and factory.__module__.partition(".")[0] in _KNOWN_PACKAGES
 
 
 def _is_plain(value: object) -> bool:
+    """Return whether a value is a number, a string, None, or a list of those."""
     if isinstance(value, list | tuple):
         return all(_is_plain(item) for item in value)
     return isinstance(value, int | float | str | None)

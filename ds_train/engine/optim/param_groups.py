@@ -1,8 +1,7 @@
-"""An optimizer's parameter groups. They are the caller's own dicts, which schedulers and DeepSpeed write into.
+"""Looks after an optimizer's parameter groups, which are the caller's own dicts.
 
-State that an optimizer keeps in its groups, beside their settings, such as a count of steps.
-
-A resume replays the schedule from its start. A caller's optimizer or scheduler may have been through it already.
+Schedulers and DeepSpeed write into them, and some optimizers keep state there. This module hides groups from DeepSpeed,
+saves that state, and puts the groups back as they were for a resume or a second run.
 """
 
 import copy
@@ -28,7 +27,7 @@ _first_states: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def options_of(group: Group) -> Group:
-    """A copy of all but the parameters. Schedulers change a tensor in place, so that is copied too."""
+    """Return a copy of a group without its parameters. Tensors are cloned, because schedulers change them in place."""
     options = {}
     for key, value in group.items():
         if isinstance(value, torch.Tensor):
@@ -40,7 +39,10 @@ def options_of(group: Group) -> Group:
 
 @contextmanager
 def groups_returned_afterwards(optimizer: Optimizer) -> Iterator[None]:
-    """Afterwards the dicts are as they came, fit for another run. The optimizer goes on with copies of them."""
+    """Restore the groups' dicts when the block ends, so that they can be used for another run.
+
+    The optimizer goes on with copies that hold the last values.
+    """
     given = [(group, dict(group), options_of(group)) for group in optimizer.param_groups]
     try:
         yield
@@ -58,7 +60,7 @@ def groups_returned_afterwards(optimizer: Optimizer) -> Iterator[None]:
 
 @contextmanager
 def only_trainable_parameters(optimizer: Optimizer) -> Iterator[None]:
-    """Hides what DeepSpeed keeps no master for, and the groups that this leaves empty."""
+    """Hide frozen and empty parameters from the optimizer inside the block, and any groups left empty."""
     groups = list(optimizer.param_groups)
     members = [group["params"] for group in groups]
     for group in groups:
@@ -73,12 +75,13 @@ def only_trainable_parameters(optimizer: Optimizer) -> Iterator[None]:
 
 @contextmanager
 def empty_groups_hidden(optimizer: Optimizer) -> Iterator[None]:
+    """Hide the groups that have no parameters from the optimizer inside the block."""
     with _showing(optimizer, [group for group in optimizer.param_groups if group["params"]]):
         yield
 
 
 def show_all_groups_to(scheduler: Any, optimizer: Optimizer, groups: list[Group], patches: Patches) -> None:
-    """A scheduler knows the groups by their position, also those that are hidden from DeepSpeed."""
+    """Let the scheduler see all groups when it steps, also the hidden ones. It knows them by their position."""
     if scheduler is not None and len(groups) != len(optimizer.param_groups):
         patches.wrap(scheduler, "step", partial(_call_showing, optimizer, groups))
 
@@ -86,12 +89,14 @@ def show_all_groups_to(scheduler: Any, optimizer: Optimizer, groups: list[Group]
 def _call_showing(
     optimizer: Optimizer, groups: list[Group], method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    """Call a method while the optimizer has exactly these parameter groups."""
     with _showing(optimizer, groups):
         return method(*args, **kwargs)
 
 
 @contextmanager
 def _showing(optimizer: Optimizer, groups: list[Group]) -> Iterator[None]:
+    """Give the optimizer exactly these parameter groups inside the block."""
     # In place, because a wrapper shares the list with the optimizer inside it.
     before = list(optimizer.param_groups)
     optimizer.param_groups[:] = groups
@@ -102,7 +107,10 @@ def _showing(optimizer: Optimizer, groups: list[Group]) -> Iterator[None]:
 
 
 class GroupState:
-    """Finds, saves and restores it. What `step` changes is state; the rest are settings, which a resume takes anew."""
+    """Finds, saves and restores state that an optimizer keeps in its groups, such as a count of steps.
+
+    An entry that `step` changes is state. The others are settings, which a resumed run takes from its command.
+    """
 
     def __init__(self, optimizer: Optimizer, names: dict[nn.Parameter, str]) -> None:
         # A group goes by the name of its first parameter.
@@ -111,7 +119,7 @@ class GroupState:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """To be entered around the optimizer's step."""
+        """Note which entries of the groups change inside the block. Enter it around the optimizer's step."""
         before = {name: _frozen(self._settings(name)) for name in self._groups}
         yield
         for name, old in before.items():
@@ -136,11 +144,13 @@ class GroupState:
                     self._keys[name].add(key)
 
     def _settings(self, name: str) -> Group:
+        """Return a group's entries that are not known to be state."""
         not_settings = {"params", *self._keys[name]}
         return {key: value for key, value in self._groups[name].items() if key not in not_settings}
 
 
 def _frozen(settings: Group) -> Group:
+    """Return a copy of a group's entries in which tensors are cloned."""
     return map_leaves(settings, lambda leaf: _copy(leaf, device=None))
 
 
@@ -151,6 +161,7 @@ def _copy(leaf: Any, device: torch.device | None) -> Any:
 
 
 def _is_same(old: Any, new: Any) -> bool:
+    """Return whether two nested values are equal, comparing tensors by their contents."""
     old_leaves = list(leaves(old))
     new_leaves = list(leaves(new))
     if len(old_leaves) != len(new_leaves):
@@ -165,6 +176,10 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def rewind_optimizer(optimizer: Optimizer, *, is_resuming: bool) -> None:
+    """Remember the optimizer's group options at a run's start, or restore them when the same object resumes.
+
+    A resume replays the schedule from its start, and the caller's optimizer may have been through it already.
+    """
     if not (is_resuming and optimizer in _first_states):
         _first_states[optimizer] = [options_of(group) for group in optimizer.param_groups]
         return
@@ -175,6 +190,7 @@ def rewind_optimizer(optimizer: Optimizer, *, is_resuming: bool) -> None:
 
 
 def rewind_scheduler(scheduler: Any, *, is_resuming: bool) -> None:
+    """Remember the scheduler's state at a run's start, or restore it when the same object resumes."""
     # There may be no scheduler, and one of the caller's own need not have a state that can be copied.
     with suppress(AttributeError, TypeError, NotImplementedError):
         if is_resuming and scheduler in _first_states:
@@ -184,7 +200,7 @@ def rewind_scheduler(scheduler: Any, *, is_resuming: bool) -> None:
 
 
 def _copied(state: Any) -> Any:
-    """Of the containers only: a scheduler replaces its values, and some of them are large objects of the caller's."""
+    """Copy nested dicts and lists, but not the values in them, which may be large objects of the caller's."""
     if isinstance(state, dict):
         copied = copy.copy(state)
         for key, value in state.items():

@@ -1,4 +1,4 @@
-"""Puts an optimizer's state into a live one, at any ZeRO stage and world size."""
+"""Loads saved state into a running optimizer, at any ZeRO stage and number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ Shapes = dict[str, torch.Size]  # of the parameters that the optimizer steps, in
 
 
 def restore_unsharded(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState) -> None:
-    """At stage 0 each parameter gets back just what it had."""
+    """Load saved state into the optimizer at stage 0, where each parameter gets back exactly what it had."""
     groups = _groups_by_master(optimizer)
     for partition in partitions:
         master = partition.master
@@ -33,7 +33,7 @@ def restore_unsharded(optimizer: Optimizer, partitions: list[Partition], saved: 
 
 
 def restore_sharded(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState, shapes: Shapes) -> None:
-    """Each rank reads only its own partitions."""
+    """Load saved state into the optimizer at stages 1 to 3. Each rank reads only its own partitions."""
     moment_keys = _moment_keys(saved, shapes)
     by_master = defaultdict(list)
     for partition in partitions:
@@ -54,7 +54,10 @@ def restore_sharded(optimizer: Optimizer, partitions: list[Partition], saved: Op
 
 
 def unshardable_key(saved: OptimizerState, shapes: Shapes) -> str | None:
-    """One whose values are neither one for each element, nor one for each tensor."""
+    """Return a key of the saved state that ZeRO cannot shard, or None.
+
+    It can shard state with one value for each element, or one for each tensor.
+    """
     moment_keys = _moment_keys(saved, shapes)
     for name in shapes:
         for key, value in saved.by_name.get(name, {}).items():
@@ -64,13 +67,13 @@ def unshardable_key(saved: OptimizerState, shapes: Shapes) -> str | None:
 
 
 def has_own_format(optimizer: Optimizer) -> bool:
-    """Whether it saves or loads more than torch's base class does."""
+    """Return whether the optimizer overrides torch's `state_dict` or `load_state_dict`."""
     kind = type(optimizer)
     return kind.state_dict is not Optimizer.state_dict or kind.load_state_dict is not Optimizer.load_state_dict
 
 
 def state_holder(optimizer: Optimizer) -> Optimizer:
-    """The optimizer whose state `state_dict` gives. A wrapper may hand that call on to the one inside it."""
+    """Return the optimizer that holds the state: this one, or the one inside it if it is a wrapper."""
     for candidate in optimizers_within(optimizer):
         if not has_own_format(candidate):
             return candidate
@@ -78,13 +81,17 @@ def state_holder(optimizer: Optimizer) -> Optimizer:
 
 
 def load_own_format(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Load a `state_dict` through the optimizer's own method, but keep its current parameter groups."""
     with _groups_kept(optimizer):
         optimizer.load_state_dict(map_leaves(state_dict, partial(_copied_to, None)))
 
 
 @contextmanager
 def _groups_kept(optimizer: Optimizer) -> Iterator[None]:
-    """Loading puts the saved groups in the place of the live ones, and a resume takes its settings anew."""
+    """Put the optimizer's parameter groups back after the block.
+
+    Loading would replace them with the saved ones, and a resumed run uses the settings that it is given now.
+    """
     owners = [each for each in optimizers_within(optimizer) if "param_groups" in vars(each)]
     live_groups = [owner.param_groups for owner in owners]
     try:
@@ -95,16 +102,18 @@ def _groups_kept(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _groups_by_master(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
+    """Return the parameter group of each tensor that the optimizer steps."""
     return {master: group for group in optimizer.param_groups for master in group["params"]}
 
 
 def _restore_shared(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState) -> None:
+    """Load the saved state that belongs to no single parameter."""
     device = next((partition.master.device for partition in partitions), None)
     optimizer.state.update(map_leaves(saved.shared, partial(_copied_to, device)))
 
 
 def _moment_keys(saved: OptimizerState, shapes: Shapes) -> set[str]:
-    """Those that have a value for each element."""
+    """Return the keys of the state that has a value for each element of a parameter, such as Adam's `exp_avg`."""
     fitting = set()
     others = set()
     for name, shape in shapes.items():
@@ -119,6 +128,7 @@ def _moment_keys(saved: OptimizerState, shapes: Shapes) -> set[str]:
 
 
 def _joined_moment(key: str, members: list[Partition], saved: OptimizerState) -> torch.Tensor:
+    """Assemble one kind of per-element state for a flat master, from the saved state of the parameters in it."""
     joined = None
     for member in members:
         values = saved.by_name[member.name].get(key)
@@ -142,7 +152,7 @@ def _is_array(value: object) -> bool:
 
 
 def _placed(optimizer: Optimizer, options: dict[str, Any], master: torch.Tensor, key: str, value: Any) -> Any:
-    """A copy, on the device where torch's own loading would put it."""
+    """Return a copy of a saved value, on the device where torch's own loading would put it."""
     if key != "step":
         return map_leaves(value, partial(_copied_to, master.device))
     if type(optimizer).__module__.startswith("torch."):
@@ -153,7 +163,10 @@ def _placed(optimizer: Optimizer, options: dict[str, Any], master: torch.Tensor,
 
 
 def _copied_to(device: torch.device | None, value: Any) -> Any:
-    """A saved tensor is mapped from a file, which will be pruned."""
+    """Copy a tensor to the device, and return other values as they are.
+
+    A saved tensor is mapped from a file that will be deleted.
+    """
     if isinstance(value, torch.Tensor):
         return value.detach().to(device=device, copy=True)
     return value

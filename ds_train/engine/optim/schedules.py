@@ -16,18 +16,18 @@ from ds_train.utils.log import log
 
 
 class _Scaled(LRScheduler, ABC):
-    """Multiplies each group's own rate by one factor."""
+    """A scheduler that multiplies each group's own rate by one factor."""
 
     @abstractmethod
     def factor(self, updates: int) -> float:
-        """For the update that follows so many."""
+        """Return the factor for the learning rate after this many updates."""
 
     def get_lr(self) -> list[Any]:
         return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
 
 
 class _Decay(_Scaled):
-    """Rises from zero to the full rate, and is at zero again when the run ends."""
+    """A scheduler that warms up from zero to the full rate, and is at zero again when the run ends."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, warmup_steps: int = 0) -> None:
         if warmup_steps < 0:
@@ -38,7 +38,7 @@ class _Decay(_Scaled):
 
     @abstractmethod
     def remaining(self, progress: float) -> float:
-        """Falls from 1 to 0, as `progress` goes from 0 to 1."""
+        """Return the share of the rate that is left, which falls from 1 to 0 as `progress` goes from 0 to 1."""
 
     def factor(self, updates: int) -> float:
         if updates < self._warmup_steps:
@@ -48,21 +48,21 @@ class _Decay(_Scaled):
 
 
 class LinearDecay(_Decay):
-    """`scheduler=linear`."""
+    """`scheduler=linear`: a warm-up, and then a straight line down to zero."""
 
     def remaining(self, progress: float) -> float:
         return 1 - progress
 
 
 class CosineDecay(_Decay):
-    """`scheduler=cosine`."""
+    """`scheduler=cosine`: a warm-up, and then half a cosine down to zero."""
 
     def remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
 
 
 class InverseSquareRoot(_Scaled):
-    """`scheduler=warmuplr`, for a model that is trained without FunASR."""
+    """`scheduler=warmuplr` without FunASR: a warm-up, and then a decay with the inverse square root of the step."""
 
     def __init__(self, optimizer: Optimizer, warmup_steps: float = 25000) -> None:
         if warmup_steps <= 0:
@@ -79,7 +79,7 @@ DECAYS = {"linear": LinearDecay, "cosine": CosineDecay}
 
 
 def fitted_to_run(optimization: Optimization, total_steps: int) -> Optimization:
-    """Tells a decay where the run ends, and turns `warmup_ratio` into steps for any scheduler that takes those."""
+    """Give the scheduler the run's length if it decays, and turn its `warmup_ratio` into a number of steps."""
     scheduler = optimization.scheduler
     if not (isinstance(scheduler, partial) and inspect.isclass(scheduler.func)):
         return optimization
@@ -101,6 +101,7 @@ def fitted_to_run(optimization: Optimization, total_steps: int) -> Optimization:
 
 
 def _warmup_steps(ratio: object, total_steps: int, stated_steps: object) -> int:
+    """Convert `warmup_ratio` to steps, and warn if that overrides `warmup_steps`."""
     if not (isinstance(ratio, int | float) and 0 <= ratio <= 1):
         raise UserError(f"scheduler_conf.warmup_ratio={ratio!r}: give a share of the run, from 0 to 1")
     steps = math.ceil(ratio * total_steps)
