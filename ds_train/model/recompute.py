@@ -31,7 +31,7 @@ def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
 
 
 def _has_own_checkpointing(module: nn.Module) -> bool:
-    """Return whether this is a Hugging Face model that checkpoints itself, and turns off its key-value cache for that.."""
+    """Return whether this is a Hugging Face model, which does its own activation checkpointing.."""
     return bool(getattr(module, "supports_gradient_checkpointing", False))
 
 
