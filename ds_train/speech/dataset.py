@@ -1,7 +1,4 @@
-"""A dataset of utterances: the part that all back ends share, and the part that each provides.
-
-Hashes a little of a corpus's audio, to tell apart copies with the same texts, such as a clean and a noisy one.
-"""
+"""The base class of every back end's speech dataset, and the fingerprint of a dataset's audio."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -25,7 +22,7 @@ _RATE = 16000
 
 
 class Index(Protocol):
-    """Each utterance's lengths, and where it is listed. Usually this is a `ManifestIndex`."""
+    """The lengths of a set's utterances, and where each is listed. Usually this is a `ManifestIndex`."""
 
     path: Path
     fingerprint: str
@@ -35,17 +32,21 @@ class Index(Protocol):
     audio_len: np.ndarray  # in frames of 10 ms; a chat's `source_len` counts its text too
     boundaries: list[int]
 
-    def location(self, row: int) -> Location: ...
+    def location(self, row: int) -> Location:
+        """Return the utterance's key, and the manifest and line that list it."""
 
     def fields(self, row: int) -> Mapping[str, str]:
-        """What else the corpus says of the utterance, such as its speaker."""
+        """Return the utterance's other fields in the corpus, such as its speaker."""
 
 
 class SpeechDataset(ABC):
-    """A `data.dataset.Dataset` over an index. A back end adds how its model wants utterances loaded and batched."""
+    """A `data.dataset.Dataset` of the utterances in an index.
 
-    augmentation: Augmentation | None = None  # start-up gives training sets one, and `load` applies it to the samples
-    is_read_as_listed = True  # False for a user's class, which may make anything of a row's audio and text
+    Each back end has a subclass that loads and batches utterances as its model needs them.
+    """
+
+    augmentation: Augmentation | None = None  # set at start-up for training sets; `load` must apply it
+    is_read_as_listed = True  # False for a user's class, which may read other audio or text than the row lists
 
     def __init__(self, index: Index, filters: list[Filter]) -> None:
         self.index = index
@@ -63,6 +64,7 @@ class SpeechDataset(ABC):
         return len(self.source_len)
 
     def location(self, row: int) -> Location:
+        """Return the utterance's key, and the manifest and line that list it."""
         return self.index.location(row)
 
     def dropped(self) -> Iterator[LeftOut]:
@@ -73,32 +75,39 @@ class SpeechDataset(ABC):
 
     @abstractmethod
     def text(self, row: int) -> str:
-        """The transcript that the model is trained on, and scored against. It need not be the index's."""
+        """Return the transcript that the model is trained on and scored against. It may differ from the index's."""
 
     def targets(self, row: int) -> list[str]:
-        """Each text that the tokenizer is given for this utterance."""
+        """Return every text that the tokenizer encodes for this utterance."""
         return [self.text(row)]
 
     @abstractmethod
     def clip(self, row: int) -> Clip | None:
-        """The audio that `load` reads, if that is known."""
+        """Return the clip that `load` reads, or None if that is not known."""
 
     @abstractmethod
     def load(self, row: int) -> Any:
-        """One utterance's features and labels. Raises `BadUtterance` for one that cannot be used."""
+        """Return one utterance's features and labels. Raise `BadUtterance` if the utterance cannot be used."""
 
     @abstractmethod
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
-        """Loaded utterances as the model's keyword arguments."""
+        """Join loaded utterances into a batch, and return it as the model's keyword arguments."""
 
     @abstractmethod
     def verify(self, row: int) -> None:
-        """Raise what `load` would for the text or the audio, without computing features. For `ds-train check`."""
+        """Check the text and the audio as `load` does, and raise the same errors, but compute no features.
+
+        `ds-train check` uses this.
+        """
 
 
 def fingerprint_of_audio(dataset: SpeechDataset) -> str:
-    """Hash the samples of up to three utterances. They are chosen by length and key, and so in any order alike."""
-    if not dataset.is_read_as_listed:  # a user's own class may take anything for its audio
+    """Return a hash of the audio samples of up to three utterances.
+
+    It tells apart copies of a corpus with the same texts, such as a clean and a noisy one. The utterances are chosen by
+    length and key, so the order of the manifest does not matter.
+    """
+    if not dataset.is_read_as_listed:  # the audio that a user's own class reads is not known
         return ""
     digest = hashlib.sha256()
     for length in np.unique(np.quantile(dataset.source_len, _QUANTILES, method="lower")):
@@ -106,14 +115,15 @@ def fingerprint_of_audio(dataset: SpeechDataset) -> str:
         if len(rows) > _MOST_KEYS_COMPARED:
             continue
         with suppress(BadUtterance):
-            clips = {row: dataset.clip(row) for row in _with_first_key(dataset, rows)}
-            # A download may fail on one rank alone, and utterances with one key have no order among them.
+            clips = {row: dataset.clip(row) for row in _rows_with_first_key(dataset, rows)}
+            # A download may fail on one rank alone, and utterances that share a key cannot be put in a fixed order.
             if len(clips) == 1 and (clip := clips.popitem()[1]) and not is_url(clip.path):
                 digest.update(read_audio(clip, _RATE).tobytes())
     return digest.hexdigest()
 
 
-def _with_first_key(dataset: SpeechDataset, rows: list[int]) -> list[int]:
+def _rows_with_first_key(dataset: SpeechDataset, rows: list[int]) -> list[int]:
+    """Return those of the rows whose key sorts first."""
     keys = {row: dataset.location(row).key for row in rows}
     first = min(keys.values())
     return [row for row, key in keys.items() if key == first]

@@ -10,47 +10,52 @@ from ds_train.utils.text import read_lines, read_text
 _SETTING = "dataset_conf.new_tokens"
 _SEPARATORS = str.maketrans(";\t，、", ",,,,")
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".list")
-_NOT_CONTENT = ("sep=", "```")  # a spreadsheet's hint, and what stays around text that was pasted from a page
+_IGNORED_LINE_STARTS = ("sep=", "```")  # Excel's separator hint, and a Markdown fence pasted along with the words
 _HEADERS = ("word", "words", "token", "tokens", "new_tokens")
-_MOST_WORDS = 10_000
+_MAX_WORDS = 10_000
 
 
 def read_words(setting: list[str] | str) -> list[str]:
-    """Each once, in the order given."""
+    """Return the words of the setting, without duplicates and in the order given.
+
+    The setting is a list, a string of comma-separated words, or the path of a file.
+    """
     if isinstance(setting, list):
-        words = [_one_word(word, _SETTING) for word in setting]
+        words = [_require_one_word(word, _SETTING) for word in setting]
     elif "/" in setting or setting.lower().endswith(_FILE_SUFFIXES) or Path(setting).is_file():
-        words = _words_in(Path(setting).expanduser())
+        words = _read_word_file(Path(setting).expanduser())
     else:
-        words = [_one_word(word, _SETTING) for word in _cells(setting)]
+        words = [_require_one_word(word, _SETTING) for word in _split_cells(setting)]
     if not words:
         raise UserError(f"{_SETTING}={setting} holds no word")
-    if len(words) > _MOST_WORDS:
-        raise UserError(f"{_SETTING} has {len(words):,} words, and the limit is {_MOST_WORDS:,}")
+    if len(words) > _MAX_WORDS:
+        raise UserError(f"{_SETTING} has {len(words):,} words, and the limit is {_MAX_WORDS:,}")
     return list(dict.fromkeys(words))
 
 
-def _words_in(path: Path) -> list[str]:
+def _read_word_file(path: Path) -> list[str]:
+    """Read the words of a file: a JSON array, one word on each line, or one line of words."""
     if not path.is_file():
         raise UserError(f"{_SETTING}: file not found: {path}")
     if path.suffix.lower() == ".json":
-        return [_one_word(word, str(path)) for word in _json_list(path)]
+        return [_require_one_word(word, str(path)) for word in _read_json_words(path)]
 
-    lines = [(number, line) for number, line in read_lines(path) if not line.startswith(_NOT_CONTENT)]
-    rows = [(number, cells) for number, line in lines if (cells := _cells(line))]
+    lines = [(number, line) for number, line in read_lines(path) if not line.startswith(_IGNORED_LINE_STARTS)]
+    rows = [(number, cells) for number, line in lines if (cells := _split_cells(line))]
     is_table = path.suffix.lower() in (".csv", ".tsv")
     if is_table and rows and " ".join(rows[0][1]).lower() in _HEADERS:
         del rows[0]
     words = []
     for number, cells in rows:
         where = f"{path}, line {number}"
-        if len(cells) > 1 and len(rows) > 1:  # the others may be counts, or spellings
+        if len(cells) > 1 and len(rows) > 1:  # the other columns may be counts or spellings
             raise UserError(f"{where} has {len(cells)} columns. Give one word a line, and nothing beside it.")
-        words += [_one_word(cell, where) for cell in cells]
+        words += [_require_one_word(cell, where) for cell in cells]
     return words
 
 
-def _json_list(path: Path) -> list[str]:
+def _read_json_words(path: Path) -> list[str]:
+    """Read a JSON array of strings. Raise a UserError if the file holds anything else."""
     try:
         words = json.loads(read_text(path))
     except ValueError as error:
@@ -60,7 +65,8 @@ def _json_list(path: Path) -> list[str]:
     return words
 
 
-def _cells(line: str) -> list[str]:
+def _split_cells(line: str) -> list[str]:
+    """Split a line at commas, semicolons and tabs, and return the cells that are not blank."""
     try:
         cells = next(csv.reader([line.translate(_SEPARATORS)], skipinitialspace=True))
     except csv.Error as error:
@@ -68,7 +74,8 @@ def _cells(line: str) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def _one_word(text: str, where: str) -> str:
+def _require_one_word(text: str, where: str) -> str:
+    """Return the text stripped. Raise a UserError that names `where` if it is not exactly one word."""
     if len(text.split()) != 1:
         raise UserError(f"{where}: {text[:60]!r} is not one word. Add a phrase word by word, and leave out any title.")
     return text.strip()

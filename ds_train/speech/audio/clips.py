@@ -1,7 +1,4 @@
-"""Where an utterance's audio is, and how to get at its bytes.
-
-Downloads audio, and tries again after a failure that may pass.
-"""
+"""`Clip` says where an utterance's audio is, and `open_bytes` opens it: in a file, in an archive, or at a URL."""
 
 import io
 import os
@@ -18,7 +15,7 @@ import requests
 from ds_train.utils.errors import RunError, one_line
 from ds_train.utils.redaction import redacted
 
-# For telling audio among other files. What a manifest names is read whatever its suffix.
+# These suffixes identify audio among other files. A file that a manifest names is read whatever its suffix.
 AUDIO_SUFFIXES = frozenset(
     ".3gp .aac .aif .aiff .amr .ape .au .caf .flac .m4a .mka .mp3 .mp4 .oga .ogg .opus .pcm .sph .wav "
     ".wave .webm .wma .wv".split()
@@ -27,13 +24,13 @@ AUDIO_SUFFIXES = frozenset(
 _IN_KALDI_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
 _KALDI_HEADER_BYTES = 16
 
-_MAX_BYTES = 2**30
+_MAX_DOWNLOAD_BYTES = 2**30
 _TIMEOUT_SECONDS = 60
 _PAUSES_SECONDS = (0.5, 1, 2)
 _LONGEST_PAUSE_SECONDS = 30
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-_PASSING_ERRORS = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
-# A host that is down would cost seconds for each of its files, so after this many it gets one try until it answers.
+_TRANSIENT_HTTP_CODES = (408, 425, 429, 500, 502, 503, 504)
+_TRANSIENT_ERRORS = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
+# A host that is down would cost seconds for each of its files, so retries stop after this many failed files.
 _FAILURES_OF_A_DEAD_HOST = 3
 
 _failures_in_a_row: Counter[str] = Counter()
@@ -43,20 +40,20 @@ class BadUtterance(RunError):
     """One utterance cannot be used. The run goes on without it."""
 
 
-# An index makes millions of these, and a struct is made several times as fast as a named tuple.
+# An index creates millions of clips, and a struct is several times faster to create than a named tuple.
 class Clip(msgspec.Struct, frozen=True, array_like=True):
-    """An audio file, or a range of bytes that holds one, with a span of it in seconds."""
+    """A span, in seconds, of an audio file. The file may be a range of bytes inside an archive."""
 
     path: str  # or a URL, or `file.ark:OFFSET`
     start: float = 0.0
     end: float | None = None
-    channel: int | None = None  # counted from 0; None is the mean of all, and a mono file is read whatever this says
-    offset: int = 0
-    size: int | None = None  # None: the whole file
+    channel: int | None = None  # counted from 0; None mixes all channels; ignored for a mono file
+    offset: int = 0  # in bytes
+    size: int | None = None  # in bytes; None means the whole file
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The path for messages, with the byte offset if the audio is inside an archive."""
         if self.size is None:
             return self.path
         return f"{self.path}, at byte {self.offset}"
@@ -71,27 +68,30 @@ def has_audio_suffix(path: str) -> bool:
 
 
 def default_key(path: str) -> str:
-    """The file's stem. Nothing of a URL's password or query may get into it."""
+    """Return the key for an utterance that has none: its file's stem, without a URL's password or query."""
     if is_url(path):
         path = redacted(path).partition("?")[0]
     return Path(path).stem
 
 
 def exists(path: str) -> bool:
-    """False too for a name that is too long, or has a NUL in it."""
+    """Return whether the path, or the Kaldi archive that it points into, exists. An invalid name gives False."""
     return os.path.exists(path) or os.path.exists(file_of(path))  # noqa: PTH110
 
 
 def file_of(path: str) -> str:
-    """Return the path without the offset that an entry of a Kaldi archive has."""
+    """Return the path without the `:OFFSET` that an entry of a Kaldi archive has."""
     entry = _IN_KALDI_ARCHIVE.fullmatch(path)
     return entry[1] if entry and not os.path.exists(path) else path  # noqa: PTH110
 
 
 def open_bytes(clip: Clip) -> BinaryIO:
-    """The audio file, as if it stood alone."""
+    """Open the clip's encoded audio as a binary file, whether it is on disk, in an archive or at a URL.
+
+    Raise `BadUtterance` if it cannot be opened.
+    """
     if clip.path.startswith(("http://", "https://")):
-        return _download(clip.path)
+        return _open_url(clip.path)
     try:
         entry = _IN_KALDI_ARCHIVE.fullmatch(clip.path)
         if entry and not Path(clip.path).exists():
@@ -105,6 +105,7 @@ def open_bytes(clip: Clip) -> BinaryIO:
 
 
 def _require_file(name: str) -> Path:
+    """Return the name as a path. Raise `BadUtterance` if the file is missing or empty."""
     path = Path(name)
     if not path.is_file():
         message = f"audio file not found: {name}"
@@ -116,7 +117,8 @@ def _require_file(name: str) -> Path:
     return path
 
 
-def _download(url: str) -> BinaryIO:
+def _open_url(url: str) -> BinaryIO:
+    """Download a URL, and turn a failure into `BadUtterance`."""
     try:
         return download(url)
     except (requests.RequestException, ValueError) as error:
@@ -124,7 +126,10 @@ def _download(url: str) -> BinaryIO:
 
 
 def _open_kaldi_entry(clip: Clip, archive: Path, offset: int) -> BinaryIO:
-    """Kaldi stores a WAV as it is. kaldiio stores other audio after `AUDIO`, the width of a size, and that size."""
+    """Open the audio at an offset of a Kaldi archive as a file. Raise `BadUtterance` if no audio is there.
+
+    Kaldi stores a WAV unchanged. kaldiio stores other audio after `AUDIO`, the width of a size field, and that size.
+    """
     with archive.open("rb") as file:
         file.seek(offset)
         header = file.read(_KALDI_HEADER_BYTES)
@@ -142,7 +147,10 @@ def _open_kaldi_entry(clip: Clip, archive: Path, offset: int) -> BinaryIO:
 
 
 class _ByteRange(io.RawIOBase):
-    """A part of a file, as a file. Only what is asked for is read, so a span of a long recording stays cheap."""
+    """A read-only file over a byte range of another file.
+
+    It reads only what is asked for, so a span of a long recording is cheap.
+    """
 
     def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
         self._file = file
@@ -173,43 +181,51 @@ class _ByteRange(io.RawIOBase):
 
 
 def download(url: str) -> BinaryIO:
-    """Return the file at a URL. Raise `requests.RequestException` or `ValueError` if it cannot be had."""
+    """Download a URL into memory, and retry after a transient error.
+
+    Raise `requests.RequestException` if that fails, and `ValueError` if the file is too large.
+    """
     host = urlsplit(url).netloc
     pauses = list(_PAUSES_SECONDS) if _failures_in_a_row[host] < _FAILURES_OF_A_DEAD_HOST else []
     while True:
         try:
-            content = _get(url)
+            content = _download_once(url)
         except requests.RequestException as error:
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
             if not pauses:
                 _failures_in_a_row[host] += 1
                 raise
-            time.sleep(max(pauses.pop(0), _pause_asked_for(error)))
+            time.sleep(max(pauses.pop(0), _retry_after_seconds(error)))
         else:
             _failures_in_a_row[host] = 0
             return content
 
 
-def _get(url: str) -> BinaryIO:
-    """urllib3's own retries do not cover a connection that breaks within the body."""
+def _download_once(url: str) -> BinaryIO:
+    """Download a URL into memory in one attempt.
+
+    The caller retries, because urllib3's own retries do not cover a connection that breaks within the body.
+    """
     content = io.BytesIO()
     with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         response.raise_for_status()
         for block in response.iter_content(2**20):
             content.write(block)
-            if content.tell() > _MAX_BYTES:
+            if content.tell() > _MAX_DOWNLOAD_BYTES:
                 raise ValueError("the audio is larger than the limit of 1 GB for a URL")
     content.seek(0)
     return content
 
 
-def _may_pass(error: requests.RequestException) -> bool:
+def _is_transient(error: requests.RequestException) -> bool:
+    """Return whether a retry may succeed, as after a time-out, a lost connection or HTTP 503."""
     if error.response is not None:
-        return error.response.status_code in _PASSING_STATUSES
-    return isinstance(error, _PASSING_ERRORS) and not isinstance(error, requests.exceptions.SSLError)
+        return error.response.status_code in _TRANSIENT_HTTP_CODES
+    return isinstance(error, _TRANSIENT_ERRORS) and not isinstance(error, requests.exceptions.SSLError)
 
 
-def _pause_asked_for(error: requests.RequestException) -> float:
+def _retry_after_seconds(error: requests.RequestException) -> float:
+    """Return the seconds in the response's Retry-After header, at most 30, or 0 if there are none."""
     seconds = "" if error.response is None else error.response.headers.get("Retry-After", "")
     return min(float(seconds), _LONGEST_PAUSE_SECONDS) if seconds.isdecimal() else 0

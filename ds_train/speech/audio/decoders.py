@@ -1,6 +1,7 @@
-"""What the two decoders of audio share: their interface, and the rules for a span.
+"""The interface and the checks that both audio decoders share, and the decoder that uses libsndfile.
 
-Decodes with libsndfile, which is quick, takes the length from the header, and seeks exactly.
+libsndfile is tried first: it is fast, takes the length from the header, and seeks exactly. `containers.py` has the PyAV
+decoder for all other audio.
 """
 
 import re
@@ -18,7 +19,6 @@ MAX_SECONDS = 3600
 # Segment files often round their last end up.
 _TOLERATED_OVERRUN_SECONDS = 0.5
 
-
 # A writer that streams cannot go back to fill in a WAV's size, and leaves a huge one.
 _UNKNOWN_SIZE = 0x7FFF0000
 _UNKNOWN_FRAMES = 2**62
@@ -35,22 +35,23 @@ class SpanOutside(BadUtterance):
 
 
 class Recording(Protocol):
-    """One open clip. Its methods raise `BadUtterance`."""
+    """A clip that a decoder has opened. Its methods raise `BadUtterance` for audio that cannot be used."""
 
     rate: int
     channels: int
 
     def count(self) -> int:
-        """The samples in the clip's span."""
+        """Return the number of samples in the clip's span."""
 
     def read(self) -> np.ndarray:
-        """Those samples, as mono float32."""
+        """Return the clip's span as mono float32 samples."""
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """The same, a block at a time, and without the limit on length."""
+        """Yield the clip's span as blocks of mono float32 samples, with no limit on length."""
 
 
 def require_span_inside(clip: Clip, seconds_in_file: float) -> None:
+    """Raise `SpanOutside` if the clip starts after the end of its file, or ends over 0.5 s after it."""
     starts_outside = clip.start > seconds_in_file
     ends_outside = clip.end is not None and clip.end > seconds_in_file + _TOLERATED_OVERRUN_SECONDS
     if starts_outside or ends_outside:
@@ -59,12 +60,13 @@ def require_span_inside(clip: Clip, seconds_in_file: float) -> None:
 
 
 def require_within_limit(clip: Clip, seconds: float) -> None:
+    """Raise `BadUtterance` if `seconds` is more than `MAX_SECONDS`."""
     if seconds > MAX_SECONDS:
         raise BadUtterance(f"audio is longer than the limit of {MAX_SECONDS} s: {clip.name}")
 
 
 def to_mono(clip: Clip, samples: np.ndarray) -> np.ndarray:
-    """Take the clip's channel from an array of (samples, channels), or else the mean of all."""
+    """Return the clip's channel of a (samples, channels) array, or the mean of all if the clip names none."""
     channels = samples.shape[1]
     if channels == 1:
         return np.ascontiguousarray(samples[:, 0])
@@ -76,7 +78,7 @@ def to_mono(clip: Clip, samples: np.ndarray) -> np.ndarray:
 
 
 def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.SoundFile | None:
-    """None where libsndfile cannot read the file, or does not know its length."""
+    """Open audio with libsndfile. Return None if libsndfile cannot read it, or does not know its length."""
     if clip.path.lower().endswith(".pcm"):
         return soundfile.SoundFile(file, samplerate=raw_rate, channels=1, subtype="PCM_16", format="RAW")
     counted_seconds = None
@@ -86,11 +88,12 @@ def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.Soun
         counted_seconds = count_mp3_seconds(file)
     is_whole_file = getattr(file, "name", None) == clip.path
     try:
-        sound = soundfile.SoundFile(clip.path if is_whole_file else file)  # by its path, it needs no calls to Python
+        sound = soundfile.SoundFile(clip.path if is_whole_file else file)  # a path avoids callbacks into Python
     except (soundfile.SoundFileError, TypeError, ValueError):
         return None
 
-    # For such an MP3 it guesses from the file's size and the first frame's bit rate, and reads no further than that.
+    # If an MP3 states no length, libsndfile guesses one from the file's size and the first frame's bit rate, and
+    # stops reading there.
     seconds = sound.frames / sound.samplerate
     guesses_wrongly = counted_seconds is not None and abs(seconds - counted_seconds) > _TOLERATED_MISSING_SECONDS
     if guesses_wrongly or sound.frames >= _UNKNOWN_FRAMES:
@@ -100,7 +103,7 @@ def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.Soun
 
 
 def _is_mp3_without_length(file: BinaryIO) -> bool:
-    """An MP3 states its length in its first frame, if at all. That frame follows the tags."""
+    """Return whether the file is an MP3 whose first frame, after any ID3 tag, does not state its length."""
     start = file.read(_XING_SEARCH_BYTES)
     if start.startswith(b"ID3") and len(start) >= _ID3_HEADER_BYTES:
         tag_bytes = sum(byte << shift for byte, shift in zip(start[6:10], (21, 14, 7, 0), strict=True))
@@ -123,26 +126,33 @@ class SoundFileRecording:
         self._first = round(clip.start * self.rate)
 
     def count(self) -> int:
+        """Return the number of samples in the clip's span, according to the header."""
         last = self._sound.frames
         if self._clip.end is not None:
             last = min(last, round(self._clip.end * self.rate))
         return last - self._first
 
     def read(self) -> np.ndarray:
+        """Return the clip's span as mono float32 samples."""
         require_within_limit(self._clip, self.count() / self.rate)
-        (samples,) = self._blocks_of([self.count()])
+        (samples,) = self._read_blocks([self.count()])
         return samples
 
     def blocks(self) -> Iterator[np.ndarray]:
+        """Yield the clip's span as blocks of mono float32 samples, with no limit on length."""
         size = _BLOCK_SECONDS * self.rate
         whole_blocks, rest = divmod(self.count(), size)
-        return self._blocks_of(chain(repeat(size, whole_blocks), [rest]))
+        return self._read_blocks(chain(repeat(size, whole_blocks), [rest]))
 
-    def _blocks_of(self, sizes: Iterable[int]) -> Iterator[np.ndarray]:
+    def _read_blocks(self, sizes: Iterable[int]) -> Iterator[np.ndarray]:
+        """Yield consecutive mono blocks of these sizes from the span's start.
+
+        Raise `BadUtterance` if the audio is damaged or truncated.
+        """
         clip = self._clip
         missing = 0
         try:
-            self._go_to_the_span()
+            self._seek_to_span_start()
             for size in sizes:
                 samples = self._read_float32(size)
                 missing += size - len(samples)
@@ -153,24 +163,27 @@ class SoundFileRecording:
             raise BadUtterance(f"audio is damaged or cut short: {clip.name}") from error
 
         runs_to_the_end = clip.end is None
-        if runs_to_the_end and self._is_cut_short():
+        if runs_to_the_end and self._is_truncated():
             raise BadUtterance(f"audio is cut short: {clip.name}")
 
-    def _go_to_the_span(self) -> None:
+    def _seek_to_span_start(self) -> None:
         if self._sound.seekable():
             self._sound.seek(self._first)
-        else:  # as with GSM
+        else:  # some codecs, such as GSM, cannot seek
             self._sound.read(self._first, dtype="int16")
 
     def _read_float32(self, count: int) -> np.ndarray:
+        """Read up to `count` samples as a float32 array of (samples, channels)."""
         # For PCM_16 the numbers are the same, but numpy converts them several times as fast as libsndfile.
         if self._sound.subtype == "PCM_16":
             integers = self._sound.read(count, dtype="int16", always_2d=True)
             return np.multiply(integers, _INT16_TO_FLOAT, dtype=np.float32)
         return self._sound.read(count, dtype="float32", always_2d=True)
 
-    def _is_cut_short(self) -> bool:
-        """libsndfile reads what is left of a truncated WAV or Ogg without an error, but notes it in its log."""
+    def _is_truncated(self) -> bool:
+        """Return whether the file is a truncated WAV or Ogg. libsndfile reads such a file without an error, and only
+        notes the truncation in its log.
+        """
         notes = self._sound.extra_info
         is_truncated_ogg = "lacks an end-of-stream bit" in notes and "Junk after the last page" in notes
         if is_truncated_ogg:

@@ -34,7 +34,7 @@ class Filterbank:
         self._mel_weights = _mel_weights(mels, self._fft_size, rate)
 
     def __call__(self, samples: torch.Tensor) -> torch.Tensor:
-        """(samples,) on the 16-bit scale -> (frames, mels)."""
+        """Return the (frames, mels) log-mel features of a waveform whose values are on the 16-bit scale."""
         if not self._snip_edges:
             samples = self._mirrored(samples)
         if len(samples) < self.frame_size:
@@ -58,14 +58,17 @@ class Filterbank:
         return mel_energies.log_()
 
     def _frames(self, samples: torch.Tensor) -> torch.Tensor:
-        """(frames, frame_size), dithered. They share no memory, so they can be changed in place."""
+        """Cut the samples into dithered frames of (frames, frame_size).
+
+        The frames share no memory, so they can be changed in place.
+        """
         overlapping = samples.unfold(0, self.frame_size, self._shift)
         if self._dither:
             return _dithered(overlapping, self._dither)
         return overlapping.clone()
 
     def _mirrored(self, samples: torch.Tensor) -> torch.Tensor:
-        """The samples extended at both ends, so that there is one frame centred on each shift."""
+        """Return the samples padded by reflection at both ends, so that one frame is centred on each shift."""
         frame_count = (len(samples) + self._shift // 2) // self._shift
         start = self._shift // 2 - self.frame_size // 2
         end = start + (frame_count - 1) * self._shift + self.frame_size
@@ -77,10 +80,10 @@ class Filterbank:
 
 
 def _dithered(frames: torch.Tensor, deviation: float) -> torch.Tensor:
-    """A copy of the frames with noise added. As in Kaldi, overlapping frames get independent noise.
+    """Return a copy of the frames with white noise added. As in Kaldi, overlapping frames get independent noise.
 
-    Kaldi's is Gaussian, which would take nearly half the filterbank's time to draw. A random byte for each sample is
-    white noise too, and Gaussian in the spectrum, where each bin sums hundreds of them.
+    Kaldi's noise is Gaussian, which would take nearly half the filterbank's time to draw. A random byte for each sample
+    is white noise too, and is Gaussian in the spectrum, where each bin sums hundreds of them.
     """
     # One draw over the whole range of an int64 gives eight random bytes.
     draws = torch.empty(math.ceil(frames.numel() / _BYTES_PER_INT64), dtype=torch.int64)
@@ -91,7 +94,10 @@ def _dithered(frames: torch.Tensor, deviation: float) -> torch.Tensor:
 
 
 def stack_frames(features: torch.Tensor, count: int, stride: int) -> torch.Tensor:
-    """Low frame rate: join `count` frames around every `stride`-th, repeating the frames at the edges."""
+    """Lower the frame rate (LFR): concatenate `count` frames around every `stride`-th frame.
+
+    The first and the last frame are repeated at the edges.
+    """
     if count == stride == 1:
         return features
     starts = torch.arange(0, len(features), stride) - (count - 1) // 2
@@ -108,6 +114,7 @@ def normalize(features: torch.Tensor, cmvn: torch.Tensor) -> torch.Tensor:
 
 
 def _window(name: str, size: int) -> torch.Tensor:
+    """Return Kaldi's window function of this name. Raise a UserError for an unknown name."""
     phase = torch.arange(size, dtype=torch.float64) * 2 * math.pi / (size - 1)
     hanning = 0.5 - 0.5 * phase.cos()
     windows = {
@@ -123,7 +130,7 @@ def _window(name: str, size: int) -> torch.Tensor:
 
 
 def _mel_weights(mels: int, fft_size: int, rate: int) -> torch.Tensor:
-    """(fft bins, mels): triangles that are evenly spaced on the mel scale."""
+    """Return the (fft bins, mels) matrix of triangular filters, evenly spaced on the mel scale."""
     low, high = _mel(torch.tensor([_LOWEST_HZ, rate / 2]))
     spacing = (high - low) / (mels + 1)
     centres = low + spacing * torch.arange(1, mels + 1)
@@ -135,5 +142,5 @@ def _mel_weights(mels: int, fft_size: int, rate: int) -> torch.Tensor:
 
 
 def _mel(hertz: torch.Tensor) -> torch.Tensor:
-    """Kaldi's mel scale."""
+    """Convert frequencies to Kaldi's mel scale."""
     return 1127 * torch.log1p(hertz.double() / 700)

@@ -12,35 +12,40 @@ from ds_train.speech.audio.clips import BadUtterance, Clip, open_bytes
 from ds_train.speech.audio.decoders import Recording, SoundFileRecording, open_sound_file
 
 FRAMES_PER_SECOND = LENGTH_PER_SECOND  # an utterance's length counts 10 ms frames
-MIN_SECONDS = 0.1  # a shorter clip does not survive a model's subsampling
+MIN_SECONDS = 0.1  # a model's subsampling leaves no frames of a shorter clip
 USUAL_RATE = 16000
 
 
 class AudioFormat(NamedTuple):
-    """How a file stores its audio."""
+    """The sample rate and the number of channels of an audio file."""
 
     rate: int
     channels: int
 
 
 def describe(clip: Clip, raw_rate: int = USUAL_RATE) -> AudioFormat:
-    """Return the format of the clip's file, whatever its span."""
+    """Return the sample rate and the number of channels of the clip's file. The clip's span is ignored."""
     with _open(Clip(clip.path, offset=clip.offset, size=clip.size), raw_rate) as recording:
         return AudioFormat(recording.rate, recording.channels)
 
 
 def count_frames(seconds: float) -> int:
-    return int(seconds * FRAMES_PER_SECOND + 1e-6)  # without the nudge, 0.29 s would be 28 frames
+    """Return the number of whole 10 ms frames in a duration."""
+    return int(seconds * FRAMES_PER_SECOND + 1e-6)  # without the epsilon, 0.29 s would be 28 frames
 
 
 def duration(clip: Clip, raw_rate: int = USUAL_RATE) -> float:
-    """In seconds. A `.pcm` file has no header, and is taken to be at `raw_rate`."""
+    """Return the clip's duration in seconds. A `.pcm` file has no header, so its rate is taken to be `raw_rate`."""
     with _open(clip, raw_rate) as recording:
         return recording.count() / recording.rate
 
 
 def read_audio(clip: Clip, rate: int, min_seconds: float = MIN_SECONDS) -> np.ndarray:
-    """The clip as mono float32 samples at `rate`. Only its span of the file is read."""
+    """Return the clip as mono float32 samples at `rate`. Only its span of the file is read.
+
+    Raises:
+        BadUtterance: The audio is missing, damaged, too long, shorter than `min_seconds`, or not finite.
+    """
     with _open(clip, rate) as recording:
         file_rate = recording.rate
         samples = recording.read()
@@ -54,7 +59,7 @@ def read_audio(clip: Clip, rate: int, min_seconds: float = MIN_SECONDS) -> np.nd
 
 
 def stream_audio(clip: Clip, rate: int) -> Iterator[np.ndarray]:
-    """As `read_audio`, but in blocks, so that a recording may be of any length."""
+    """Yield the clip as blocks of mono float32 samples at `rate`. The recording may be of any length."""
     with _open(clip, rate) as recording:
         resampler = soxr.ResampleStream(recording.rate, rate, num_channels=1)
         for block in recording.blocks():
@@ -64,7 +69,7 @@ def stream_audio(clip: Clip, rate: int) -> Iterator[np.ndarray]:
 
 
 def change_speed(samples: np.ndarray, rate: int, factor: float) -> np.ndarray:
-    """Faster and higher, or slower and lower, as sox's `speed` does it."""
+    """Return the samples played `factor` times as fast. The pitch changes too, as with sox's `speed`."""
     if factor == 1:
         return samples
     return soxr.resample(samples, rate * factor, rate)
@@ -77,6 +82,7 @@ def _require_finite(samples: np.ndarray, clip: Clip) -> None:
 
 @contextmanager
 def _open(clip: Clip, raw_rate: int) -> Iterator[Recording]:
+    """Open the clip for a `with` block, with libsndfile if it can read the audio, and otherwise with PyAV."""
     with open_bytes(clip) as file:
         sound = open_sound_file(clip, file, raw_rate)
         if sound is not None:

@@ -14,7 +14,7 @@ RATE = 16000
 _FORMANTS_HZ = ((750, 1200), (480, 1950), (280, 2400), (500, 850), (300, 700))  # of a, e, i, o and u
 _FORMANT_HALF_WIDTH_HZ = 90
 _HIGHEST_HARMONIC_HZ = 3500
-_PITCH_FALL = 0.15  # the pitch drops by twice this share of itself in a second
+_PITCH_FALL = 0.15  # the pitch drops by twice this fraction in a second
 _PEAK_AMPLITUDE = 0.4
 _NOISE_DEVIATION = 0.002
 
@@ -29,9 +29,10 @@ _PAUSE_SAMPLES = (1000, 2000)
 def write_corpus(
     folder: Path, sizes: Mapping[str, int], names: Sequence[str] = "aeiou"
 ) -> dict[str, list[dict[str, Any]]]:
-    """Writes audio, a manifest for each split, and tokens.txt. The same sizes give the same files.
+    """Write audio, a manifest for each split, and tokens.txt. Return each split's manifest rows.
 
-    `names` is how transcripts spell the five vowels.
+    `sizes` gives the number of utterances in each split, and the same sizes give the same files. `names` is how
+    transcripts spell the five vowels.
     """
     formants_by_name = dict(zip(names, _FORMANTS_HZ, strict=True))
     manifests = {}
@@ -82,7 +83,7 @@ def _write_utterance(
 
 
 def _vowel(formants: np.ndarray, pitch: float, seconds: float) -> np.ndarray:
-    """The harmonics of a falling pitch, each as loud as the formants near it make it."""
+    """Synthesize the samples of one vowel: harmonics of a falling pitch, loudest near the formants."""
     times = np.arange(int(seconds * RATE)) / RATE
     harmonics = np.arange(1, int(_HIGHEST_HARMONIC_HZ / pitch)) * pitch
 

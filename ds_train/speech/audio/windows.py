@@ -1,15 +1,18 @@
-"""Cuts a long recording into pieces that a model can take, where it is quietest."""
+"""Cuts a long recording at its quietest points, into windows that are short enough for a model."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-_PAUSE_SECONDS = 0.2  # loudness is averaged over this, so that the gap before a plosive is no pause
+_PAUSE_SECONDS = 0.2  # loudness is averaged over this, so that the gap before a plosive does not count as a pause
 _STEP_SECONDS = 0.01
 
 
 def cut_into_windows(blocks: Iterable[np.ndarray], rate: int, seconds: float) -> Iterator[np.ndarray]:
-    """Pieces that add up to the blocks. None is longer than `seconds`, and none that was cut is under a quarter."""
+    """Join the blocks of a recording, and yield it again in windows of at most `seconds`, cut at quiet points.
+
+    No sample is lost, and no cut leaves a window shorter than a quarter of `seconds`.
+    """
     longest = round(seconds * rate)
     waiting = [np.empty(0, np.float32)]
     count = 0
@@ -30,6 +33,7 @@ def cut_into_windows(blocks: Iterable[np.ndarray], rate: int, seconds: float) ->
 
 
 def _cut(samples: np.ndarray, rate: int, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split the samples in two at a quiet point, with at most `longest` samples in the first part."""
     shortest = longest // 4
     latest = min(longest, len(samples) - shortest)
     place = shortest + _quietest(samples[shortest:latest], rate)
@@ -37,7 +41,7 @@ def _cut(samples: np.ndarray, rate: int, longest: int) -> tuple[np.ndarray, np.n
 
 
 def _quietest(samples: np.ndarray, rate: int) -> int:
-    """The middle of the quietest stretch. Of several that are silent, the last."""
+    """Return the index of the sample in the middle of the quietest 0.2 s. On a tie the last one wins."""
     step = round(_STEP_SECONDS * rate)
     steps = samples[: len(samples) // step * step].reshape(-1, step)
     power = np.square(steps, dtype=np.float64).mean(axis=1)

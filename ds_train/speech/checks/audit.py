@@ -1,4 +1,4 @@
-"""For `ds-train check`: reads every utterance of a run, and says what would stop or spoil it."""
+"""The data checks of `ds-train check`: they read every utterance, and report what would stop or harm a run."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ from ds_train.utils.log import log
 
 SpeechCorpus = Corpus[SpeechDataset]
 
-_SPOILING_TEXT_LOSS = 0.1
+_MAX_TEXT_LOSS = 0.1
 _UNREADABLE_LISTED = 10
 _UTTERANCES_LOADED = 20
 _FILES_PER_TASK = 256
@@ -36,6 +36,8 @@ _HISTOGRAM_WIDTH = 40
 
 
 class _Failure(NamedTuple):
+    """An utterance that cannot be used. `line` is the message for the user."""
+
     line: str
     is_wrong_length: bool
 
@@ -46,11 +48,11 @@ def check_data(
     settings: Settings,
     vocabularies: Sequence[Vocabulary],
 ) -> Iterator[str]:
-    """Prints what it finds, and yields each problem."""
+    """Check the audio, the texts and the overlap of all sets. Log the statistics, and yield each problem found."""
     for corpus in (training, *validation.values()):
         log.info(f"\n{corpus.name}: {corpus.size:,} utterances, {corpus.hours():.2f} hours")
-        _print_use(corpus)
-        _print_histogram(corpus)
+        _print_files_and_columns(corpus)
+        _print_duration_histogram(corpus)
         yield from _check_loading(corpus, settings.seed)
         yield from _check_audio(corpus, settings.dataset_conf.max_bad_fraction)
         for vocabulary in vocabularies:
@@ -59,13 +61,15 @@ def check_data(
     yield from _check_overlap(training, validation)
 
 
-def _print_use(corpus: SpeechCorpus) -> None:
+def _print_files_and_columns(corpus: SpeechCorpus) -> None:
+    """Log which files and columns of the corpus are used, and which are not."""
     for dataset in corpus.datasets:
         if dataset.manifests is not None:
             log.info("\n".join(f"  {line}" for line in describe_use(dataset.manifests)))
 
 
-def _print_histogram(corpus: SpeechCorpus) -> None:
+def _print_duration_histogram(corpus: SpeechCorpus) -> None:
+    """Log a text histogram of the utterances' durations."""
     seconds = corpus.source_len[corpus.usable_ids()] / FRAMES_PER_SECOND
     counts, edges = np.histogram(seconds[seconds >= 0], bins=_HISTOGRAM_BINS)
     for count, low, high in zip(counts, edges, edges[1:], strict=False):
@@ -74,7 +78,10 @@ def _print_histogram(corpus: SpeechCorpus) -> None:
 
 
 def _check_loading(corpus: SpeechCorpus, seed: int) -> Iterator[str]:
-    """Audio that can be read may still be turned down by the dataset class."""
+    """Load a small sample as a batch, and yield a problem if no utterance loads.
+
+    A dataset class may reject audio that is readable.
+    """
     sample = corpus.usable_ids()[evenly_spaced(corpus.size, _UTTERANCES_LOADED)]
     failures: list[Unreadable] = []
     batch = StepReader(corpus, seed, training=False).read_batch(sample, 0, failures)
@@ -84,6 +91,7 @@ def _check_loading(corpus: SpeechCorpus, seed: int) -> Iterator[str]:
 
 
 def _check_audio(corpus: SpeechCorpus, max_bad_fraction: float) -> Iterator[str]:
+    """Read all the audio and log the failures. Yield a problem for wrong lengths or too many unreadable files."""
     failures = _find_failures(corpus)
     too_long = [failure.line for failure in failures if failure.is_wrong_length]
     if too_long:
@@ -97,6 +105,7 @@ def _check_audio(corpus: SpeechCorpus, max_bad_fraction: float) -> Iterator[str]
 
 
 def _find_failures(corpus: SpeechCorpus) -> list[_Failure]:
+    """Verify every usable utterance in a thread pool, and return the failures."""
     ids = corpus.usable_ids()
     threads = min(16, 2 * (os.cpu_count() or 1))
     failures = []
@@ -108,11 +117,12 @@ def _find_failures(corpus: SpeechCorpus) -> list[_Failure]:
             for task in _with_progress(tasks):
                 failures += task.result()
         finally:
-            pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for the whole corpus
+            pool.shutdown(cancel_futures=True)  # otherwise Ctrl-C would wait for the whole corpus
     return failures
 
 
 def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[_Failure]:
+    """Verify the text and the audio of these utterances, and return the failures."""
     failures = []
     for item_id in ids:
         dataset, row = corpus.find(item_id)
@@ -124,19 +134,21 @@ def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[_Failure]:
 
 
 def _with_progress(tasks: list[Future]) -> Iterable[Future]:
+    """Iterate over the tasks while showing progress: a bar on a terminal, and otherwise log lines."""
     if sys.stdout.isatty():
         return terminal.bar(iterable=tasks, desc="  reading audio", unit_scale=_FILES_PER_TASK, unit=" files")
     return MetricLogger(emit=log.info).log_every(tasks, 20, f"  reading audio, {_FILES_PER_TASK} files at a time")
 
 
 def _check_text(corpus: SpeechCorpus, vocabulary: Vocabulary) -> Iterator[str]:
+    """Log what the tokenizer loses of all transcripts, and yield a problem if it loses too much."""
     loss = TextLoss(vocabulary)
     for dataset in corpus.datasets:
         loss.add(dataset, range(len(dataset)))
     log.info(f"  {loss}")
     for fault in loss.other_faults():
         log.warning(fault)
-    if loss.exceeds(_SPOILING_TEXT_LOSS):
+    if loss.exceeds(_MAX_TEXT_LOSS):
         yield f"{corpus.name}: {loss}"
 
 
@@ -150,12 +162,13 @@ def _print_duplicate_keys(corpus: SpeechCorpus) -> None:
 
 
 def _check_overlap(training: SpeechCorpus, validation: Mapping[str, SpeechCorpus]) -> Iterator[str]:
+    """Yield a problem for each validation set that shares audio with the training set."""
     if not validation:
         return
-    held_out = {name: set(_recordings(corpus)) for name, corpus in validation.items()}
+    held_out = {name: set(_audio_identities(corpus)) for name, corpus in validation.items()}
     all_held_out = set().union(*held_out.values())
-    # The training set may have millions, so it is walked once, and not kept.
-    also_trained_on = all_held_out.intersection(_recordings(training))
+    # The training set may have millions of utterances, so it is read once and not stored.
+    also_trained_on = all_held_out.intersection(_audio_identities(training))
     for name, recordings in held_out.items():
         shared = recordings & also_trained_on
         log.info(f"\noverlap of training and {name}: {len(shared):,} utterances")
@@ -164,11 +177,11 @@ def _check_overlap(training: SpeechCorpus, validation: Mapping[str, SpeechCorpus
             yield f"{len(shared):,} utterances of {name} are also in the training set, such as {example_path}"
 
 
-def _recordings(corpus: SpeechCorpus) -> Iterator[tuple[str, int, int, float]]:
-    """Each utterance's absolute path, place in that file, channel and start."""
+def _audio_identities(corpus: SpeechCorpus) -> Iterator[tuple[str, int, int, float]]:
+    """Yield what identifies each utterance's audio: its absolute path, byte offset, channel and start time."""
     for dataset in corpus.datasets:
         for row in range(len(dataset)):
             clip = dataset.clip(row)
             if clip is not None:
-                path = os.path.abspath(clip.path)  # noqa: PTH100  (`resolve` would ask the disk each time)
+                path = os.path.abspath(clip.path)  # noqa: PTH100  (`resolve` would access the disk each time)
                 yield path, clip.offset, clip.channel or 0, clip.start

@@ -15,7 +15,7 @@ _FILES_IN_A_CHECK = 200
 
 
 def describe_files(datasets: Iterable[SpeechDataset]) -> str:
-    """List the files that are read, for the overview at start-up."""
+    """Return one line that lists the files that these datasets read, for the overview at start-up."""
     described = []
     for dataset in datasets:
         if dataset.manifests is None:
@@ -26,7 +26,7 @@ def describe_files(datasets: Iterable[SpeechDataset]) -> str:
 
 
 def describe_use(index: ManifestIndex) -> Iterator[str]:
-    """Yield the lines of `ds-train check` on what was used and what was not."""
+    """Yield lines for `ds-train check` on the files and columns used and not used, and on the rows dropped."""
     used = index.files()
     yield f"files used: {_listed(used, _FILES_IN_A_CHECK)}"
     if unused := _unused_files(index, used):
@@ -43,7 +43,10 @@ def describe_use(index: ManifestIndex) -> Iterator[str]:
 
 
 def require_named_columns(datasets: Iterable[SpeechDataset], named: Mapping[str, str | None]) -> None:
-    """Refuse a name in `dataset_conf.columns` that no set of the run has, since another column would take its place."""
+    """Raise a UserError if `dataset_conf.columns` names a column that no set of the run has.
+
+    Otherwise another column would silently be used in its place.
+    """
     indexes = [dataset.manifests for dataset in datasets if dataset.manifests]
     present = list(dict.fromkeys(name for index in indexes for columns in index.columns for name in columns))
     for role, name in named.items():
@@ -55,7 +58,7 @@ def require_named_columns(datasets: Iterable[SpeechDataset], named: Mapping[str,
 
 
 def _unused_files(index: ManifestIndex, used: Sequence[Path]) -> list[Path]:
-    """Find what else lies in the folders that were given."""
+    """Return the files in the corpus's folders that were not read, apart from audio and Kaldi archives."""
     folders = dict.fromkeys(path for path in [index.path.expanduser(), *index.manifest_paths] if path.is_dir())
     files = dict.fromkeys(file for folder in folders for file in visible_files(folder, "**/*"))
     were_read = set(used)
@@ -65,7 +68,7 @@ def _unused_files(index: ManifestIndex, used: Sequence[Path]) -> list[Path]:
 
 
 def _listed(files: Sequence[Path], most: int) -> str:
-    """Name a folder once, if it holds all the files."""
+    """Format at most `most` of the files as a comma-separated list. A folder that holds them all is named once."""
     shown = files[:most]
     more = f" and {len(files) - most:,} more" if len(files) > most else ""
     if len(files) > 1 and len({file.parent for file in files}) == 1:

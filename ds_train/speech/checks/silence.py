@@ -1,4 +1,4 @@
-"""Counts the utterances that teach no speech: empty targets, digital silence, and channels that cancel."""
+"""Counts the utterances without speech to learn from: empty targets, digital silence, and channels that cancel."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _TEXTS_SAMPLED = 5000
 _CLIPS_SAMPLED = 200
 _CLIPS_SAMPLED_IN_VALIDATION = 50
 _URLS_SAMPLED = 20
-_SILENT_RANGE = 2.5 / 2**15  # the last bit of 16 may flicker
+_SILENT_RANGE = 2.5 / 2**15  # silence may still vary in the lowest of 16 bits
 _POWER_LEFT_BY_CANCELLING = 1e-3
 
 _EMPTY = "have an empty target"
@@ -32,6 +32,8 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class _Finding:
+    """How many of the sampled utterances have one fault. `str()` gives the message for the user."""
+
     fault: str
     count: int
     sampled: int
@@ -44,9 +46,12 @@ class _Finding:
 
 
 def check_training_data(corpus: Corpus[SpeechDataset], seed: int) -> None:
-    """Count such utterances, and raise `UserError` if they are most of what an epoch shows."""
-    shown = np.concatenate([corpus.slice_ids(seed, 0, data_slice) for data_slice in range(corpus.slices)])
-    findings = _survey(corpus, shown, _CLIPS_SAMPLED)
+    """Warn of utterances with an empty target or silent audio in a sample of the first epoch.
+
+    Raise a UserError if they are more than half of the sample.
+    """
+    epoch_ids = np.concatenate([corpus.slice_ids(seed, 0, data_slice) for data_slice in range(corpus.slices)])
+    findings = _count_faults(corpus, epoch_ids, _CLIPS_SAMPLED)
     if sum(finding.count / finding.sampled for finding in findings) > 0.5:
         lines = [f"{finding}. {_ADVICE[finding.fault]}" for finding in findings]
         raise UserError("\n  ".join([f"{corpus.name}: most of the training data would teach no speech.", *lines]))
@@ -55,22 +60,28 @@ def check_training_data(corpus: Corpus[SpeechDataset], seed: int) -> None:
 
 
 def count_in_validation_set(corpus: Corpus[SpeechDataset]) -> None:
-    """Only count them: a set of silence measures what a model makes up."""
-    for finding in _survey(corpus, corpus.usable_ids(), _CLIPS_SAMPLED_IN_VALIDATION):
+    """Log how many sampled utterances have an empty target or silent audio.
+
+    This is never an error, because a set of silence measures how much a model hallucinates.
+    """
+    for finding in _count_faults(corpus, corpus.usable_ids(), _CLIPS_SAMPLED_IN_VALIDATION):
         log.info(f"{corpus.name}: {finding}")
 
 
-def _survey(corpus: Corpus[SpeechDataset], ids: np.ndarray, most_clips: int) -> list[_Finding]:
-    """An utterance is counted under its first fault only."""
-    texts = _sample(ids, _TEXTS_SAMPLED)
-    faults = [(_EMPTY, item_id) for item_id in texts if _is_empty(*corpus.find(item_id))]
+def _count_faults(corpus: Corpus[SpeechDataset], ids: np.ndarray, max_clips: int) -> list[_Finding]:
+    """Sample the utterances, and count those with an empty target, silent audio or channels that cancel.
 
-    clips = {item_id: _clip_with_text(*corpus.find(item_id)) for item_id in _sample(ids, most_clips)}
+    An utterance is counted under its first fault only.
+    """
+    texts = _sample(ids, _TEXTS_SAMPLED)
+    faults = [(_EMPTY, item_id) for item_id in texts if _has_empty_text(*corpus.find(item_id))]
+
+    clips = {item_id: _clip_with_text(*corpus.find(item_id)) for item_id in _sample(ids, max_clips)}
     has_urls = any(clip and is_url(clip.path) for clip in clips.values())
-    heard = _sample(ids, most_clips)
+    audio_ids = _sample(ids, max_clips)
     if has_urls:
-        heard = _sample(np.array(heard), _URLS_SAMPLED)
-    for item_id in heard:
+        audio_ids = _sample(np.array(audio_ids), _URLS_SAMPLED)
+    for item_id in audio_ids:
         clip = clips[item_id]
         if clip and (fault := _fault_of_audio(clip)):
             faults.append((fault, item_id))
@@ -78,30 +89,36 @@ def _survey(corpus: Corpus[SpeechDataset], ids: np.ndarray, most_clips: int) -> 
     first_ids = dict(reversed(faults))
     return [
         _Finding(
-            fault, count, len(texts if fault == _EMPTY else heard), len(ids), str(corpus.location(first_ids[fault]))
+            fault, count, len(texts if fault == _EMPTY else audio_ids), len(ids), str(corpus.location(first_ids[fault]))
         )
         for fault, count in Counter(fault for fault, _ in faults).items()
     ]
 
 
 def _sample(ids: np.ndarray, count: int) -> list[int]:
-    """Draw at random, since every second row may be the silent side of a call. The draw is always the same."""
+    """Return up to `count` of the ids, drawn at random with a fixed seed.
+
+    Evenly spaced ids could mislead, because every second row may be the silent side of a call.
+    """
     if len(ids) <= count:
         return ids.tolist()
     return np.sort(np.random.default_rng(0).choice(ids, count, replace=False)).tolist()
 
 
-def _is_empty(dataset: SpeechDataset, row: int) -> bool:
+def _has_empty_text(dataset: SpeechDataset, row: int) -> bool:
+    """Return whether the row's transcript is blank. For a user's dataset class this is always False."""
     return dataset.is_read_as_listed and not dataset.text(row).strip()
 
 
 def _clip_with_text(dataset: SpeechDataset, row: int) -> Clip | None:
-    if not dataset.is_read_as_listed or _is_empty(dataset, row):
+    """Return the row's clip, or None if its transcript is blank or a user's dataset class reads it."""
+    if not dataset.is_read_as_listed or _has_empty_text(dataset, row):
         return None
     return dataset.clip(row)
 
 
 def _fault_of_audio(clip: Clip) -> str | None:
+    """Return the fault if the audio is silent or its channels cancel. Return None if it is fine or unreadable."""
     try:
         rate, channels = describe(clip)
         samples = read_audio(clip, rate)

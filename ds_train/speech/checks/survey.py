@@ -1,6 +1,6 @@
-"""Compares an index with the audio behind it: is that there, and do the lengths fit it?
+"""Checks an index against its audio: the files must be readable, and the stated lengths and times must fit them.
 
-Finds times under a doubtful name, such as `t1` and `t2`, by comparing their values with the audio.
+It also finds times under ambiguous column names, such as `t1` and `t2`, by comparing their values with the audio.
 """
 
 import math
@@ -27,20 +27,20 @@ _SAMPLE_SIZE = 200
 _SAMPLE_SIZE_FOR_URLS = 20
 _MARGIN_FOR_AN_UNLUCKY_SAMPLE = 0.1
 
-# A stated length over the true one. Outside this range it is wrong, and its size may tell the unit that was meant.
+# The stated length divided by the true one. Outside this range the length is wrong, and the ratio may show its unit.
 _LOWEST_RIGHT_RATIO = 0.4
 _HIGHEST_RIGHT_RATIO = 2.5
 _RATIO_BY_UNIT = {"seconds": 0.01, "milliseconds": 10, "samples": 160}
 _UNIT_TOLERANCE = 3.5  # 160 is for 16 kHz, and other rates should count as samples too
 _ROUNDING_FRAMES = 2
-_REMEDY = "Correct the lengths, or set dataset_conf.remeasure=true to measure the audio."
+_HOW_TO_FIX_LENGTHS = "Correct the lengths, or set dataset_conf.remeasure=true to measure the audio."
 _HOW_TIMES_ARE_READ = (
     "Times count seconds, unless the column's name has a unit, as start_ms and start_sample do. "
     "If the audio is already cut, set dataset_conf.columns.start=null."
 )
 
 _SHORTEST_SECONDS = 0.25
-_TOLERANCE = 0.1  # as a share of the file's length
+_TOLERANCE = 0.1  # as a fraction of the file's length
 
 
 class WrongLength(BadUtterance):
@@ -48,7 +48,11 @@ class WrongLength(BadUtterance):
 
 
 def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> None:
-    """For audio that has been read. Training on it would break the batch's budget."""
+    """Raise `WrongLength` if audio of `seconds` is too long for the length that its batch was planned with.
+
+    Training on it would exceed the batch's budget. If the planned length was measured, the cached index is deleted too,
+    so that the next start measures again.
+    """
     frames = seconds * FRAMES_PER_SECOND
     planned = int(index.source_len[row])
     if frames <= planned + _ROUNDING_FRAMES:
@@ -57,13 +61,15 @@ def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> No
         index.forget()
         raise WrongLength(f"the audio has grown to {seconds:.2f} s since it was measured; the next start measures it")
     if planned <= _LOWEST_RIGHT_RATIO * frames:
-        raise WrongLength(f"source_len is {planned} frames of 10 ms, for {seconds:.2f} s of audio. {_REMEDY}")
+        raise WrongLength(
+            f"source_len is {planned} frames of 10 ms, for {seconds:.2f} s of audio. {_HOW_TO_FIX_LENGTHS}"
+        )
 
 
 def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
-    """Stops a run that is bound to fail, or to batch by wrong lengths.
+    """Open a sample of the audio, and raise a UserError if the run would fail or would use wrong lengths or times.
 
-    It is not for a user's dataset class, which may cut the audio itself.
+    Do not call it for a user's dataset class, which may cut the audio itself.
     """
     if index.ignored_spans:
         raise UserError(index.ignored_spans)
@@ -75,7 +81,7 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
     seconds = {}
     for row in rows:
         chat = index[row].chat
-        if chat and len(audio_paths(chat)) != 1:  # its length is not one clip's
+        if chat and len(audio_paths(chat)) != 1:  # the chat's length is not the length of one clip
             continue
         try:
             seconds[row] = duration(index.clip(row), index.options.raw_rate)
@@ -97,6 +103,7 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
 def _refuse_too_many_unreadable(
     index: ManifestIndex, unreadable: list[LeftOut], sample_size: int, max_bad_fraction: float
 ) -> None:
+    """Raise an error if more than `max_bad_fraction` of the sample is unreadable, allowing for sampling error."""
     limit = max_bad_fraction
     count = f"{len(unreadable)} of {sample_size}"
     if sample_size < len(index):
@@ -107,6 +114,10 @@ def _refuse_too_many_unreadable(
 
 
 def _check_stated_lengths(index: ManifestIndex, seconds: dict[int, float]) -> None:
+    """Compare the manifest's lengths with the measured `seconds` of each sampled row.
+
+    Warn if a few are far off, and raise a UserError if more than a quarter are.
+    """
     wrong = {}
     for row, length in seconds.items():
         ratio = int(index.source_len[row]) / (length * FRAMES_PER_SECOND)
@@ -119,16 +130,21 @@ def _check_stated_lengths(index: ManifestIndex, seconds: dict[int, float]) -> No
     is_chat = bool(index[row].chat)
     name = "speech_length" if is_chat else "source_len"
     example = f"{index.location(row)}: {name} is {index.source_len[row]} for {seconds[row]:.2f} s of audio"
-    # A quarter is enough: in seconds, a length under one rounds to none, and is then measured rightly.
-    # Some chat manifests count the model's subsampled frames, with a budget to match.
+    # A quarter is enough for an error: if lengths are in seconds, those under 1 round to 0, and are then measured.
+    # Chats only get a warning, because some count the model's subsampled frames and have a budget to match.
     if len(wrong) <= len(seconds) / 4 or is_chat:
-        log.warning(f"{example}, and {len(wrong)} of {len(seconds)} sampled lengths are as wrong. {_REMEDY}")
+        log.warning(
+            f"{example}, and {len(wrong)} of {len(seconds)} sampled lengths are as wrong. {_HOW_TO_FIX_LENGTHS}"
+        )
         return
     unit = _guess_unit(statistics.median(wrong.values()))
-    raise UserError(f"{example}, so lengths seem to be {unit}.\n  source_len counts 10 ms frames. {_REMEDY}")
+    raise UserError(
+        f"{example}, so lengths seem to be {unit}.\n  source_len counts 10 ms frames. {_HOW_TO_FIX_LENGTHS}"
+    )
 
 
 def _guess_unit(ratio: float) -> str:
+    """Return a phrase such as "in seconds" for the unit that explains this ratio of stated to true length."""
     for unit, expected in _RATIO_BY_UNIT.items():
         if expected / _UNIT_TOLERANCE < ratio < expected * _UNIT_TOLERANCE:
             return f"in {unit}"
@@ -136,7 +152,10 @@ def _guess_unit(ratio: float) -> str:
 
 
 def refuse_unused_times(index: ManifestIndex, seconds: Mapping[int, float]) -> None:
-    """Refuse two unused columns that mark a part of the file in most rows. `seconds` has the sampled rows' lengths."""
+    """Raise a UserError if two unused columns look like the times of a span inside the audio in most rows.
+
+    `seconds` maps each sampled row to its duration.
+    """
     if index.options.ignores("start"):
         return
     stated: Counter[times.PossibleSpan] = Counter()
@@ -149,9 +168,9 @@ def refuse_unused_times(index: ManifestIndex, seconds: Mapping[int, float]) -> N
         fields = index.fields(row)
         unused = [name for name, role in index.columns_of(row).items() if role not in ("start", "end")]
         values = {name: value for name in unused if (value := field_of(fields, name))}
-        for span in _candidates(values):
+        for span in _candidate_spans(values):
             stated[span] += 1
-            if _marks_a_part(span, values, length, describe(clip, index.options.raw_rate).rate):
+            if _selects_part_of_file(span, values, length, describe(clip, index.options.raw_rate).rate):
                 parts[span] += 1
                 first_rows.setdefault(span, row)
 
@@ -167,29 +186,35 @@ def refuse_unused_times(index: ManifestIndex, seconds: Mapping[int, float]) -> N
             )
 
 
-def _candidates(values: Mapping[str, str]) -> list[times.PossibleSpan]:
-    """List the pairs with telling names, and those that hold times such as 00:00:01.000 under any name."""
+def _candidate_spans(values: Mapping[str, str]) -> list[times.PossibleSpan]:
+    """Return the pairs of columns that may hold a span, judging by their names or by values like 00:00:01.000."""
     timed = [name for name, value in values.items() if times.is_number_or_time(value)]
     clocks = [times.PossibleSpan(*pair) for pair in pairwise(name for name in timed if times.is_clock(values[name]))]
-    return list(dict.fromkeys(_by_name(tuple(timed)) + clocks))
+    return list(dict.fromkeys(_spans_by_name(tuple(timed)) + clocks))
 
 
 @lru_cache(maxsize=64)
-def _by_name(columns: tuple[str, ...]) -> list[times.PossibleSpan]:
+def _spans_by_name(columns: tuple[str, ...]) -> list[times.PossibleSpan]:
+    """Return `times.possible_spans` of the columns, cached."""
     return times.possible_spans(list(columns))
 
 
-def _marks_a_part(span: times.PossibleSpan, values: Mapping[str, str], seconds: float, rate: int) -> bool:
-    """Times that are as far apart as the file is long only tell where it was cut from."""
-    readings = list(_readings(span, values, rate))
-    if any(math.isclose(length, seconds, rel_tol=_TOLERANCE) for _, length in readings):
+def _selects_part_of_file(span: times.PossibleSpan, values: Mapping[str, str], seconds: float, rate: int) -> bool:
+    """Return whether the two values, in some unit, select a part of a file that is `seconds` long.
+
+    Times that are as far apart as the file is long do not count: they only say where it was cut from.
+    """
+    interpretations = list(_interpretations(span, values, rate))
+    if any(math.isclose(length, seconds, rel_tol=_TOLERANCE) for _, length in interpretations):
         return False
     limit = seconds * (1 + _TOLERANCE)
-    return any(start >= 0 and length >= _SHORTEST_SECONDS and start + length <= limit for start, length in readings)
+    return any(
+        start >= 0 and length >= _SHORTEST_SECONDS and start + length <= limit for start, length in interpretations
+    )
 
 
-def _readings(span: times.PossibleSpan, values: Mapping[str, str], rate: int) -> Iterator[tuple[float, float]]:
-    """Yield the start and the length in seconds, for each unit that the numbers may have."""
+def _interpretations(span: times.PossibleSpan, values: Mapping[str, str], rate: int) -> Iterator[tuple[float, float]]:
+    """Yield the span's start and length in seconds, for each unit that its numbers may have."""
     start, other = (times.parse_time(values[name].replace(",", ".")) for name in (span.start, span.other))
     length = other if span.has_duration else other - start
     per_second = [1, 1000, rate]

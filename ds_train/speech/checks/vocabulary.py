@@ -17,26 +17,28 @@ _SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z]+\]|⁇|\ufffd")
 
 
 class Vocabulary(Protocol):
-    """One of a model's tokenizers, as a back end presents it for measuring."""
+    """The interface through which a back end lets `TextLoss` measure one of its tokenizers."""
 
     name: str  # for messages, such as "the tokenizer"
     unknown: str  # how its unknown token is decoded
-    is_partial: bool  # it is meant to know only some words, such as keywords
+    is_partial: bool  # True if it is meant to cover only some words, such as keywords
     advice_on_loss: str
     advice_on_splits: str
 
     def wanted_text(self, text: str) -> str:
-        """The text without what the recipe tells the tokenizer to remove."""
+        """Return the text without the parts that the recipe tells the tokenizer to remove."""
 
     def round_trip(self, text: str) -> str | None:
-        """The text, encoded and then decoded. None if the tokenizer cannot do that."""
+        """Encode and then decode the text. Return None if the tokenizer cannot do that."""
 
     def split_words(self, text: str) -> set[str]:
-        """The text's words that have a token of their own, which the tokenizer never uses."""
+        """Return the text's words that the tokenizer splits, although each has a token of its own."""
 
 
 @dataclass(frozen=True)
 class _Example:
+    """A transcript and what it decodes to, for quoting in a message."""
+
     where: str
     text: str
     decoded: str
@@ -46,9 +48,9 @@ class _Example:
 
 
 class TextLoss:
-    """What one tokenizer does to the targets that it is shown, for start-up and for `ds-train check`.
+    """Counts the characters of transcripts that a tokenizer loses, for start-up and for `ds-train check`.
 
-    Its text is a line for the user. Case, width, spaces and subword marks are not counted as loss.
+    `str()` gives a summary for the user. Changes of case, character width, spaces and subword marks are not a loss.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -61,20 +63,23 @@ class TextLoss:
 
     @property
     def rate(self) -> float:
+        """The fraction of the target characters that are lost."""
         return self.lost.total() / max(1, self.characters)
 
     def exceeds(self, rate: float) -> bool:
+        """Return whether more than this fraction is lost. A partial vocabulary counts only if it loses everything."""
         if self._vocabulary.is_partial:
             return self.rate == 1
         return self.rate > rate
 
     def add(self, dataset: SpeechDataset, rows: Iterable[int]) -> None:
+        """Encode and decode the targets of these rows, and add what is lost to the counts."""
         for row in rows:
             for text in dataset.targets(row):
                 self._add_target(self._vocabulary.wanted_text(text), dataset, row)
 
     def other_faults(self) -> list[str]:
-        """Warnings of what spoils a target without losing a character."""
+        """Return warnings for faults that lose no character: split words, and unknown tokens for white space."""
         faults = []
         name = self._vocabulary.name
         if self._first_place_of_split:
@@ -89,7 +94,7 @@ class TextLoss:
         if self._first_stray_unknown:
             faults.append(
                 f"{self._first_stray_unknown}\n"
-                f"  Part words by one plain space: {name} makes an unknown token of any other white space."
+                f"  Separate words with one plain space: {name} makes an unknown token of any other white space."
             )
         return faults
 
@@ -106,6 +111,7 @@ class TextLoss:
         return f"{summary}; commonest: {commonest}\n    {self._first_loss}\n    {self._vocabulary.advice_on_loss}"
 
     def _add_target(self, text: str, dataset: SpeechDataset, row: int) -> None:
+        """Encode and decode one target, update the counts, and keep the first example of each fault."""
         decoded = self._vocabulary.round_trip(text)
         if decoded is None or not text.strip():
             return
@@ -125,11 +131,12 @@ class TextLoss:
             self._first_stray_unknown = _Example(str(dataset.location(row)), text, decoded)
 
     def _lost_in_target(self, text: str, decoded: str) -> list[str]:
+        """Return the characters of `text` that are missing from `decoded`."""
         kept = self._without_special_tokens(decoded, text)
         if not _is_respelt(text, kept):
             return _lost_characters(text, kept)
 
-        # A lexicon of phones, say. What it spells anew cannot be compared, so only its unknown tokens count.
+        # A respelt word, as from a lexicon of phones, cannot be compared by character, so only unknown tokens count.
         lost: list[str] = []
         for word in text.split():
             decoded_word = self._vocabulary.round_trip(word) or ""
@@ -141,7 +148,10 @@ class TextLoss:
         return lost
 
     def _without_special_tokens(self, decoded: str, text: str) -> str:
-        """Or the letters of <unk> would stand in for lost ones. A tag that the text itself has is kept."""
+        """Return `decoded` without special tokens, apart from those that `text` has too.
+
+        Otherwise the letters of <unk> would hide lost letters.
+        """
         for token in [*_SPECIAL_TOKEN.findall(decoded), self._vocabulary.unknown]:
             if token.casefold() not in "".join(text.casefold().split()):
                 decoded = decoded.replace(token, "")
@@ -149,7 +159,10 @@ class TextLoss:
 
 
 def _lost_characters(text: str, kept: str) -> list[str]:
-    """As the text spells them, since it may be just the capital that the tokenizer lacks."""
+    """Return the characters of `text` that `kept` lacks.
+
+    They keep their spelling in `text`, because the tokenizer may lack only the capital letter.
+    """
     missing = Counter(_folded(text)) - Counter(_folded(kept))
     changed = Counter(_without_spacing(text)) - Counter(kept)
     lost = []
@@ -162,19 +175,23 @@ def _lost_characters(text: str, kept: str) -> list[str]:
 
 
 def _is_respelt(text: str, kept: str) -> bool:
+    """Return whether `kept` has letters that `text` lacks, as when a tokenizer turns words into phones."""
     new_characters = set(_folded(kept)) - set(_folded(text))
     return any(character.isalpha() for character in new_characters)
 
 
 def _folded(text: str) -> str:
+    """Normalize text for comparison: NFKD, folded case, and no white space or subword marks."""
     return _without_spacing(unicodedata.normalize("NFKD", text).casefold())
 
 
 def _without_spacing(text: str) -> str:
+    """Return the text without white space and subword marks."""
     return "".join(_SUBWORD_MARKS.sub("", text).split())
 
 
 def _quoted(text: str) -> str:
+    """Return the text in quotes for a message, shortened if it is long."""
     if len(text) > _QUOTED_CHARACTERS:
         return f"{text[:_QUOTED_CHARACTERS]!r}..."
     return repr(text)

@@ -1,4 +1,7 @@
-"""Transcribes a corpus on all ranks, the same way at any world size. Validation and `ds-train evaluate` share it."""
+"""Transcribes a corpus on all ranks, with the same result on any number of GPUs.
+
+Validation and `ds-train evaluate` both use it.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,54 +21,68 @@ from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import stats_of
 
 _EXAMPLES = 5
-_NEW_SCORING = "scoring 2"  # runs store it, within the fingerprint of their validation set
+_NEW_SCORING = "scoring 2"  # do not change: runs store it in the fingerprint of their validation set
 
 IdBatches = list[list[int]]
 
 
 class Transcriber(Protocol):
-    """A back end's inference. It holds a plain model of its own: decoding alters a live model, and hangs at stage 3."""
+    """The interface to a back end's inference.
+
+    It holds its own plain copy of the model, because decoding would alter the model being trained, and would hang at
+    ZeRO stage 3.
+    """
 
     device: torch.device
     batch_size: int  # 1 for a model that cannot decode batches
-    rate: int  # of the samples that it takes
+    rate: int  # the sample rate that `transcribe_samples` expects
 
     def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
-        """Copy them to the device as they come. A run's initial weights are decoded as the base model is."""
+        """Copy the named weights to the device, one at a time.
+
+        Set `are_initial` for a run's initial weights, which are decoded with the base model's settings.
+        """
 
     def unload(self) -> None:
-        """Give their memory back."""
+        """Free the memory of the loaded weights."""
 
     def decoding_choices(self, corpus: Corpus) -> str:
-        """Describe where this corpus is decoded otherwise than the base model's defaults would. Usually empty.
+        """Describe how the decoding of this corpus differs from the base model's defaults, or return "".
 
         Scores are comparable only while this stays the same.
         """
 
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
-        """The text heard in each utterance. Unreadable ones are left out."""
+        """Return the hypothesis for each of these utterances, by id. Unreadable ones are left out."""
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        """For audio that is in no corpus."""
+        """Return the hypothesis for each array of samples. This is for audio that is not in a corpus."""
 
 
 @dataclass(frozen=True)
 class SpeechDecoder:
-    """The loop's `Decoder` for speech: character and word error rates."""
+    """The training loop's `Decoder` for speech. It transcribes a set, and computes CER and WER."""
 
     transcriber: Transcriber
     seed: int
     max_utterances: int = 0  # 0 or less: all
 
     def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        """Load the named weights into the transcriber's model."""
         self.transcriber.load(weights, are_initial=are_initial)
 
     def unload(self) -> None:
+        """Free the memory of the transcriber's weights."""
         self.transcriber.unload()
 
     def score(
         self, corpus: Corpus[SpeechDataset], after_batch: Callable[[], None]
     ) -> tuple[dict[str, float], list[Transcript]]:
+        """Transcribe the corpus, and return its error rates and a few example transcripts.
+
+        `after_batch` is called after each batch. All ranks must call it.
+        """
+
         def each_batch(batches: IdBatches) -> Iterator[list[int]]:
             for ids in batches:
                 yield ids
@@ -82,9 +99,10 @@ class SpeechDecoder:
         return ids.tolist()
 
     def fingerprint(self, corpus: Corpus[SpeechDataset]) -> str:
-        """Describe how the corpus is decoded and scored, apart from which of its utterances are.
+        """Return a string that describes how the corpus is decoded and scored, but not which utterances are.
 
-        Scores are comparable only while this stays the same. It is empty where those of earlier releases still stand.
+        Scores are comparable only while this stays the same. It is empty if the scores of earlier releases are still
+        comparable.
         """
         references = [dataset.text(row) for dataset, row in map(corpus.find, self.decoded_ids(corpus))]
         parts = [self.transcriber.decoding_choices(corpus)]
@@ -95,9 +113,13 @@ class SpeechDecoder:
     def transcribe_own_share(
         self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]]
     ) -> dict[int, Transcript]:
+        """Transcribe this rank's batches of the corpus, and return the transcripts by utterance id.
+
+        `each_batch` wraps the iteration over the batches, for example to show progress.
+        """
         batches = self._batches(corpus)
         while len(batches) % distributed.world_size():
-            batches.append([])  # every rank takes as many turns, so that each turn can end in a collective
+            batches.append([])  # all ranks need as many batches, because each may end in a collective
         own_batches = batches[distributed.rank() :: distributed.world_size()]
 
         transcripts = {}
@@ -111,12 +133,13 @@ class SpeechDecoder:
         return transcripts
 
     def _batches(self, corpus: Corpus) -> IdBatches:
+        """Split the ids of the utterances to decode into batches of the transcriber's size."""
         ids = self.decoded_ids(corpus)
         size = self.transcriber.batch_size
         return [ids[first : first + size] for first in range(0, len(ids), size)]
 
 
 def gather_transcripts(own_share: dict[int, Transcript]) -> dict[int, Transcript]:
-    """Collective: those of all ranks, in the manifest's order."""
+    """Return the transcripts of all ranks by id, in the manifest's order. All ranks must call it."""
     by_id = dict(distributed.all_gather_lists(own_share.items()))
     return {item_id: by_id[item_id] for item_id in sorted(by_id)}

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein
 from ds_train.hooks.events import Transcript
 from ds_train.metrics.normalization import CHINESE_AND_JAPANESE, SOUTHEAST_ASIAN, TAGS, paired_words
 from ds_train.metrics.normalization import words as words
-from ds_train.metrics.stats import INSERTED_WORDS
+from ds_train.metrics.stats import CER, INSERTED_WORDS, WER
 
 _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _SYLLABLE_CHARACTER = regex.compile(rf"(?=\p{{L}})[{CHINESE_AND_JAPANESE}]")
@@ -41,7 +41,7 @@ class Errors:
 
     @property
     def percent(self) -> float | None:
-        """The error rate. Empty references have none."""
+        """The error rate in percent, or None if the references are empty."""
         if not self.length:
             return None
         return 100 * self.total / self.length
@@ -70,27 +70,28 @@ def stats_of(transcripts: Sequence[Transcript]) -> dict[str, float]:
     cer, wer = character_errors(transcripts).percent, by_word.percent
     if cer is None or wer is None:
         return {INSERTED_WORDS: float(by_word.insertions)}
-    return {"cer": cer, "wer": wer}
+    return {CER.name: cer, WER.name: wer}
 
 
 def character_errors(transcripts: Iterable[Transcript]) -> Errors:
-    """The errors behind CER. Spaces do not count as characters."""
+    """Count the character edits of all the transcripts, for CER. Spaces do not count as characters."""
     errors = Errors()
     for transcript in transcripts:
         reference, hypothesis = paired_words(transcript.reference, transcript.hypothesis)
-        errors += _align("".join(reference), "".join(hypothesis))
+        errors += _count_edits("".join(reference), "".join(hypothesis))
     return errors
 
 
 def word_errors(transcripts: Iterable[Transcript]) -> Errors:
-    """The errors behind WER."""
+    """Count the word edits of all the transcripts, for WER."""
     errors = Errors()
     for transcript in transcripts:
-        errors += _align(*paired_words(transcript.reference, transcript.hypothesis))
+        errors += _count_edits(*paired_words(transcript.reference, transcript.hypothesis))
     return errors
 
 
-def _align(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
+def _count_edits(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
+    """Count the substitutions, deletions and insertions that turn the reference into the hypothesis."""
     edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
     return Errors(
         substitutions=edits["replace"],

@@ -1,7 +1,4 @@
-"""A model's transcripts of a corpus, scored: the rates, the worst utterances, and the commonest confusions.
-
-Whether one model is better than another on the same utterances, or only luckier.
-"""
+"""Scores a model's transcripts of a corpus, and tests whether it is significantly better than another model."""
 
 import heapq
 from collections import Counter
@@ -14,16 +11,17 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import Location
 from ds_train.hooks.events import Transcript
 from ds_train.metrics.alignment import Pair, line_up
+from ds_train.metrics.stats import CER, ERROR_RATES, WER
 from ds_train.speech.audio.clips import Clip
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import Errors, character_errors, word_errors
 
-RATES = ("cer", "wer")
+RATES = ERROR_RATES
 
 _RESAMPLES = 10_000
 _SEED = 0
 _TAILS_PERCENT = (2.5, 97.5)
-# A coin falls the same way five times running in one try of 16, so no fewer can show anything at 95%.
+# Five utterances all favour the same model by chance in 1 case of 16, so 95% confidence needs at least six.
 FEWEST_UTTERANCES = 6
 
 BETTER = "better"
@@ -33,18 +31,25 @@ TOO_CLOSE = "too close to call"
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an utterance is listed, and where its audio is. Its key may not say, since spans of a file share one."""
+    """Where an utterance is listed, and where its audio is.
+
+    The key alone is not enough, because the spans of one file may share a key.
+    """
 
     location: Location
     clip: Clip | None  # None where the user's own dataset class finds the audio
 
     @classmethod
     def of(cls, corpus: Corpus[SpeechDataset], item_id: int) -> "Origin":
+        """Return the origin of the utterance with this id."""
         dataset, row = corpus.find(item_id)
         return cls(dataset.location(row), dataset.clip(row))
 
     def values(self) -> dict[str, object]:
-        """Return its fields for JSON. Audio within an archive also has a range of bytes."""
+        """Return the audio's path, span and channel, and the manifest and line, as a dict for JSON.
+
+        Audio inside an archive also gets its range of bytes.
+        """
         clip = self.clip
         values = {
             "source": clip and str(clip.path),
@@ -69,30 +74,36 @@ class Origin:
 
 
 class Evaluation:
-    """Utterances go by their ids in the corpus."""
+    """One model's transcripts of a corpus, with the character and word errors of each, by utterance id."""
 
     def __init__(self, transcripts: Mapping[int, Transcript]) -> None:
         self.transcripts = transcripts
         self.errors = {
-            "cer": {item_id: character_errors([each]) for item_id, each in transcripts.items()},
-            "wer": {item_id: word_errors([each]) for item_id, each in transcripts.items()},
+            CER.name: {item_id: character_errors([each]) for item_id, each in transcripts.items()},
+            WER.name: {item_id: word_errors([each]) for item_id, each in transcripts.items()},
         }
 
     def total(self, rate: str, ids: Iterable[int] | None = None) -> Errors:
+        """Add up the errors of these utterances, or of all. `rate` is one of `ERROR_RATES`."""
         if ids is None:
             ids = self.transcripts
         return sum((self.errors[rate][item_id] for item_id in ids), Errors())
 
     def worst(self, count: int) -> list[int]:
-        return _largest({item_id: errors.total for item_id, errors in self.errors["cer"].items()}, count)
+        """Return the ids of up to `count` utterances with the most character errors, worst first."""
+        return _largest({item_id: errors.total for item_id, errors in self.errors[CER.name].items()}, count)
 
     def better_than(self, other: "Evaluation", rate: str, count: int) -> list[int]:
-        """The utterances on which it saves the most errors."""
+        """Return the ids of up to `count` utterances on which this model has fewer errors than `other`.
+
+        The largest gain comes first.
+        """
         ours = self.errors[rate]
         theirs = other.errors[rate]
         return _largest({item_id: theirs[item_id].total - ours[item_id].total for item_id in ours}, count)
 
     def confusions(self, count: int) -> list[tuple[Pair, int]]:
+        """Return the `count` commonest pairs of differing reference and hypothesis words, with their counts."""
         pairs: Counter[Pair] = Counter()
         for transcript in self.transcripts.values():
             pairs.update(line_up(transcript.reference, transcript.hypothesis))
@@ -100,14 +111,14 @@ class Evaluation:
 
 
 def _largest(values: Mapping[int, int], count: int) -> list[int]:
-    """Of those over zero."""
+    """Return the ids of the `count` largest values above zero, largest first."""
     above_zero = [item_id for item_id, value in values.items() if value > 0]
     return heapq.nlargest(count, above_zero, key=values.__getitem__)
 
 
 @dataclass(frozen=True)
 class Difference:
-    """One error rate minus another, in points, with the ends of its 95% interval.
+    """One error rate minus another, in percentage points, with the ends of its 95% confidence interval.
 
     Empty references have no rate. The difference is then in the number of errors, which are all insertions.
     """
@@ -119,19 +130,24 @@ class Difference:
 
     @property
     def verdict(self) -> str:
+        """`BETTER` or `WORSE` if the first model differs significantly from the second, and otherwise `TOO_CLOSE`."""
         if self.utterances < FEWEST_UTTERANCES or self.low <= 0 <= self.high:
             return TOO_CLOSE
         return BETTER if self.high < 0 else WORSE
 
 
 def difference(ours: Sequence[Errors], theirs: Sequence[Errors]) -> Difference:
-    """A paired percentile bootstrap: each resample draws utterances, with both models' errors on them."""
+    """Return our error rate minus theirs, with a 95% interval from a paired percentile bootstrap.
+
+    Both sequences hold the errors of the same utterances, in the same order.
+    """
     extra_errors = np.array([one.total - other.total for one, other in zip(ours, theirs, strict=True)])
     lengths = np.array([errors.length for errors in ours])
     count = len(lengths)
     whole_length = lengths.sum()
 
     def points(drawn: np.ndarray) -> float:
+        """Return the difference in error rate on the utterances at these positions."""
         if not whole_length:
             return float(extra_errors[drawn].sum())
         # A resample may hold only empty references.

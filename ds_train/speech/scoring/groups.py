@@ -21,8 +21,11 @@ Groups = dict[str, list[int]]  # the ids under each label
 
 
 def group(corpus: Corpus[SpeechDataset], field: str) -> Groups:
-    """Durations come in their order. Letter case matters neither in a field's name nor in its values."""
-    if _plain(field) == DURATION:
+    """Group the usable utterances by the value of a field, or by duration. Return the ids under each label.
+
+    Case is ignored in the field's name and in its values. Raise a UserError if no utterance has the field.
+    """
+    if _normalize_name(field) == DURATION:
         return _by_duration(corpus)
 
     groups: Groups = defaultdict(list)
@@ -32,7 +35,7 @@ def group(corpus: Corpus[SpeechDataset], field: str) -> Groups:
         dataset, row = corpus.find(item_id)
         fields = dataset.index.fields(row)
         known.update(fields)
-        value = " ".join(_value_of(_plain(field), fields).split()) or _NOT_STATED
+        value = " ".join(_value_of(_normalize_name(field), fields).split()) or _NOT_STATED
         groups[first_spelling.setdefault(value.casefold(), value)].append(item_id)
     if groups.keys() == {_NOT_STATED}:
         raise unknown_name("--by", field, known - {field})
@@ -40,6 +43,7 @@ def group(corpus: Corpus[SpeechDataset], field: str) -> Groups:
 
 
 def _by_duration(corpus: Corpus[SpeechDataset]) -> Groups:
+    """Group the usable utterances into bins of duration, shortest first."""
     by_bin: dict[int, list[int]] = defaultdict(list)
     for item_id in corpus.usable_ids().tolist():
         dataset, row = corpus.find(item_id)
@@ -49,7 +53,8 @@ def _by_duration(corpus: Corpus[SpeechDataset]) -> Groups:
 
 
 def _label_of_bin(number: int) -> str:
-    if number == 0:  # a negative length is one that is not known
+    """Return the label of a duration bin, such as "3 to 5 s"."""
+    if number == 0:  # an unknown length is negative
         return _NOT_STATED
     if number == len(_EDGES_SECONDS):
         return f"{_EDGES_SECONDS[-1]} s or more"
@@ -57,7 +62,8 @@ def _label_of_bin(number: int) -> str:
 
 
 def _value_of(field: str, fields: Mapping[str, str]) -> str:
-    fields = {_plain(name): value for name, value in fields.items()}
+    """Return a field's value, or "". The speaker and the language are found under any of their usual names."""
+    fields = {_normalize_name(name): value for name, value in fields.items()}
     if field == "language":
         return languages.code_of(languages.stated_in(fields))
     if field == "speaker":
@@ -65,5 +71,6 @@ def _value_of(field: str, fields: Mapping[str, str]) -> str:
     return fields.get(field, "")
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
+    """Normalize a field's name: fold its case, and replace spaces and hyphens with underscores."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())

@@ -1,4 +1,4 @@
-"""Transcribes whole files, however long they are, in batches that hold little memory."""
+"""Transcribes whole files of any length, in batches of limited size."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,20 +17,24 @@ _SECONDS_IN_A_BATCH = 600
 
 @dataclass
 class Heard:
-    """What one file has come to."""
+    """The transcript of one file, filled in window by window."""
 
     source: str
     seconds: float = 0.0
     pieces: list[str] = field(default_factory=list)
-    failure: str = ""  # why it could not be read to its end
+    failure: str = ""  # why the file could not be read to its end
 
     @property
     def text(self) -> str:
+        """The hypotheses of all windows, joined."""
         return as_prose(self.pieces)
 
 
 class FileTranscriber:
-    """Windows of several files share a batch. `on_progress` is told the seconds of each batch."""
+    """Cuts files into windows, and transcribes the windows of several files in one batch.
+
+    `on_progress` is called with the seconds of audio in each finished batch.
+    """
 
     def __init__(self, decoder: SpeechDecoder, window_seconds: float, on_progress: Callable[[float], object]) -> None:
         self._transcriber = decoder.transcriber
@@ -40,33 +44,34 @@ class FileTranscriber:
         self._batch: list[tuple[Heard, np.ndarray]] = []
 
     def transcribe(self, sources: Iterable[str]) -> Iterator[Heard]:
-        """In their order, each as soon as it is whole."""
-        read: list[Heard] = []  # to their ends, but with windows still in the batch
+        """Yield the transcript of each file in order, as soon as all its windows are decoded."""
+        pending: list[Heard] = []  # files that are fully read, but still have windows in the batch
         for source in sources:
-            heard = Heard(source)
-            for samples in self._windows(heard):
-                self._batch.append((heard, samples))
+            transcript = Heard(source)
+            for samples in self._windows(transcript):
+                self._batch.append((transcript, samples))
                 if self._batch_is_full():
                     self._decode_batch()
-                    yield from read
-                    read.clear()
-            read.append(heard)
+                    yield from pending
+                    pending.clear()
+            pending.append(transcript)
             if not self._batch:
-                yield from read
-                read.clear()
+                yield from pending
+                pending.clear()
         self._decode_batch()
-        yield from read
+        yield from pending
 
-    def _windows(self, heard: Heard) -> Iterator[np.ndarray]:
+    def _windows(self, transcript: Heard) -> Iterator[np.ndarray]:
+        """Yield the windows of a file. Record its duration, and any failure to read it, in `transcript`."""
         rate = self._transcriber.rate
         try:
-            for samples in cut_into_windows(stream_audio(Clip(heard.source), rate), rate, self._window_seconds):
-                heard.seconds += len(samples) / rate
+            for samples in cut_into_windows(stream_audio(Clip(transcript.source), rate), rate, self._window_seconds):
+                transcript.seconds += len(samples) / rate
                 if len(samples) < MIN_SECONDS * rate:
-                    raise BadUtterance(f"audio is too short (under {MIN_SECONDS} s): {heard.source}")
+                    raise BadUtterance(f"audio is too short (under {MIN_SECONDS} s): {transcript.source}")
                 yield samples
         except BadUtterance as error:
-            heard.failure = str(error)
+            transcript.failure = str(error)
 
     def _seconds_in_batch(self) -> float:
         return sum(len(samples) for _, samples in self._batch) / self._transcriber.rate
@@ -75,11 +80,12 @@ class FileTranscriber:
         return len(self._batch) >= self._transcriber.batch_size or self._seconds_in_batch() >= _SECONDS_IN_A_BATCH
 
     def _decode_batch(self) -> None:
+        """Transcribe the waiting windows, append each text to its file's transcript, and empty the batch."""
         if not self._batch:
             return
         seed_all(derive_seed(self._seed, "transcribe"), self._transcriber.device)  # a frontend may dither
         texts = self._transcriber.transcribe_samples([samples for _, samples in self._batch])
-        for (heard, _), text in zip(self._batch, texts, strict=True):
-            heard.pieces.append(text)
+        for (transcript, _), text in zip(self._batch, texts, strict=True):
+            transcript.pieces.append(text)
         self._on_progress(self._seconds_in_batch())
         self._batch.clear()
