@@ -13,26 +13,35 @@ _SAMPLE_SIZE = 16
 
 
 class Folders:
-    """The places where one file's relative paths may start: the usual ones, and then those that are further off.
+    """Resolves the relative audio paths of one manifest, by choosing among the folders where they may start.
 
-    One is chosen for the whole file, so that a missing clip is not replaced by its namesake in another corpus.
+    The candidates are the format's usual folders, the current folder, and the folders above the manifest. One is chosen
+    for the whole manifest, so that a missing clip is not replaced by a file of the same name in another corpus.
     """
 
     def __init__(self, listing: Path, usual: Sequence[Path], *, is_defined: bool = False) -> None:
-        """`is_defined` says that the format fixes the folder, so a namesake in the current one is no rival."""
+        """Start with no folder chosen.
+
+        Set `is_defined` if the format fixes the folder: a file of the same name in the current folder is then not
+        ambiguous.
+        """
         self._is_defined = is_defined
         self._usual = list(usual)
         self._listing = listing
-        self.choice: int | None = None
+        self.choice: int | None = None  # the chosen folder's position among the candidates
 
     @property
     def chosen(self) -> Path | None:
+        """The folder that `choose` picked, or None if it found none of the paths."""
         if self.choice is None:
             return None
         return self._candidates()[self.choice]
 
     def choose(self, sample: Sequence[str]) -> None:
-        """The first of the folders that hold the most of these paths."""
+        """Pick the first candidate folder that holds the most of these relative paths.
+
+        Raise a UserError if a path could mean two different files.
+        """
         self.choice = None
         most = 0
         for number, folder in enumerate(self._candidates()):
@@ -44,13 +53,16 @@ class Folders:
                 self.choice = number
         if not self._is_defined:
             for path in sample:
-                self._refuse_namesakes(path)
+                self._refuse_ambiguous_path(path)
 
     def locate(self, path: str) -> str:
-        """A path that is not found is given as it would be in the folder, for the error to quote."""
+        """Resolve a path from the manifest to the file that it means.
+
+        If there is no such file, return the path where it was expected, for the error message.
+        """
         if is_url(path) or (path.startswith("/") and "\\" not in path):
             return path
-        searched = self._searched()
+        searched = self._search_order()
         for folder in searched:
             found = _find(path, folder)
             if found is not None:
@@ -59,15 +71,15 @@ class Folders:
             return path
         return str(searched[0] / path)
 
-    def _refuse_namesakes(self, path: str) -> None:
-        """Refuse a path that leads to one file from the current folder, and to another from the manifest's side."""
+    def _refuse_ambiguous_path(self, path: str) -> None:
+        """Raise a UserError if the path means one file in the current folder, and another near the manifest."""
         here = _find(path, Path())
         if here is None:
             return
         own_folder = self._listing.absolute().parent
         folders = [*(folder for folder in self._usual if folder != Path()), own_folder, *own_folder.parents]
         there = next(filter(None, (_find(path, folder) for folder in folders)), None)
-        if there is not None and not _are_alike(file_of(here), file_of(there)):
+        if there is not None and not _have_same_contents(file_of(here), file_of(there)):
             raise UserError(
                 f"{self._listing}: {path} could be either of two different files:\n"
                 f"  {Path(here).absolute()}\n  {Path(there).absolute()}\n"
@@ -75,11 +87,15 @@ class Folders:
             )
 
     def _candidates(self) -> list[Path]:
-        own_folder = Path(os.path.abspath(self._listing.parent))  # noqa: PTH100  (`resolve` would follow a link away)
+        """Return all folders where relative paths may start, in order of preference."""
+        own_folder = Path(os.path.abspath(self._listing.parent))  # noqa: PTH100  (`resolve` would follow symbolic links)
         return [*self._usual, Path(), *own_folder.parents]
 
-    def _searched(self) -> list[Path]:
-        """A manifest may mix paths from the usual folders."""
+    def _search_order(self) -> list[Path]:
+        """Return the folders in which `locate` looks, with the chosen one first.
+
+        If that is a usual folder the other usual ones follow, because a manifest may mix paths from them.
+        """
         if self.choice is None:
             return self._usual
         if self.choice < len(self._usual):
@@ -88,11 +104,13 @@ class Folders:
 
 
 def sample_of_relative(paths: Iterable[str]) -> list[str]:
+    """Return an evenly spaced sample of the relative paths among `paths`."""
     relative = [path for path in paths if path and path[0] not in "/~" and not is_url(path)]
     return [relative[number] for number in evenly_spaced(len(relative), _SAMPLE_SIZE)]
 
 
-def _are_alike(one: str, other: str) -> bool:
+def _have_same_contents(one: str, other: str) -> bool:
+    """Return whether two paths are the same file, or files with the same contents."""
     try:
         return Path(one).samefile(other) or filecmp.cmp(one, other, shallow=False)
     except OSError:
@@ -100,9 +118,10 @@ def _are_alike(one: str, other: str) -> bool:
 
 
 def _find(path: str, folder: Path) -> str | None:
+    """Return `path` joined to `folder` if that exists, or else None. Backslashes are also tried as slashes."""
     # The manifest may have been written on Windows.
     for spelling in dict.fromkeys([path, path.replace("\\", "/")]):
-        located = str(folder / os.path.expanduser(spelling))  # noqa: PTH111  (`Path`'s fails for an unknown user)
+        located = str(folder / os.path.expanduser(spelling))  # noqa: PTH111  (pathlib fails for an unknown user)
         if exists(located):
             return located
     return None

@@ -1,6 +1,6 @@
 """Random access to the utterances of any corpus format, without holding them in memory.
 
-Keeps index files in the user's cache folder, and builds one again when what it was built from has changed.
+The index is a file in the user's cache folder. It is built again when the files that it was built from change.
 """
 
 import hashlib
@@ -21,6 +21,7 @@ from ds_train.speech.corpus.measuring import UNREADABLE, Measurement, first_chan
 from ds_train.speech.corpus.notes import DroppedRow, plain_name
 from ds_train.speech.corpus.source import USUAL_OPTIONS, Manifest, ReadOptions, Utterance
 from ds_train.utils.errors import UserError
+from ds_train.utils.files import atomic_write
 from ds_train.utils.log import log, warn_once
 from ds_train.utils.text import counted
 from ds_train.utils.user_cache import cache_folder, remove_unused
@@ -29,12 +30,16 @@ _FOLDERS_LOGGED = 3
 
 
 class ManifestIndex:
-    """The utterances that one path in a recipe stands for, by row.
+    """The utterances of one data path in a recipe, by row number.
 
-    They lie in a cached file, which ranks, loader workers and later runs share through the page cache.
+    They are stored in a cached file, which ranks, loader workers and later runs share through the page cache.
     """
 
     def __init__(self, path: Path, options: ReadOptions = USUAL_OPTIONS) -> None:
+        """Open the cached index of a manifest, a folder or a glob, and build it first if needed.
+
+        Raise a UserError if the corpus is malformed or empty.
+        """
         self.path = path
         self.options = options
         manifests = find_manifests(path, options)
@@ -42,7 +47,7 @@ class ManifestIndex:
         self.manifest_paths = [manifest.path for manifest in manifests]
         self._listings = [manifest.listing for manifest in manifests]
         self._cached = cached_path(path, options)
-        # The file stays open, so that another run may replace it in the cache.
+        # The file is kept open, so it stays readable even if another run replaces it in the cache.
         self._file = open_index_file(self._cached, manifests, options)
 
         footer = index_file.read_footer(self._file)
@@ -80,10 +85,12 @@ class ManifestIndex:
         return index_file.decode_utterance(os.pread(self._file.fileno(), end - start, start))
 
     def location(self, row: int) -> Location:
+        """Return the utterance's key, and the manifest and line that list it."""
         listing = self._listings[self._manifest_of(row)]
         return Location(self[row].key, str(listing), self._read_cell("lines", row) or None)
 
     def fields(self, row: int) -> dict[str, str]:
+        """Return the utterance's other fields in the corpus, such as its speaker."""
         return self[row].fields
 
     def columns_of(self, row: int) -> dict[str, str]:
@@ -91,7 +98,7 @@ class ManifestIndex:
         return self.columns[self._manifest_of(row)]
 
     def missing_shards(self) -> list[str]:
-        """Describe the shards that a glob leaves out, going by names such as `train-00000-of-00003`."""
+        """Return a warning for each series of shards, such as `train-00000-of-00003`, that is read only in part."""
         if self.path.expanduser().is_file():
             return []
         return [
@@ -99,29 +106,36 @@ class ManifestIndex:
         ]
 
     def clip(self, row: int) -> Clip:
+        """Return the row's clip, with a relative path resolved."""
         clip = self[row].clip
         return structs.replace(clip, path=self.locate(row, clip.path))
 
     def locate(self, row: int, path: str) -> str:
-        """Where a path that this row names leads."""
+        """Resolve a path that this row names, using the base folder of the row's manifest."""
         return self._folders[self._manifest_of(row)].locate(path)
 
     def files(self) -> list[Path]:
-        """List the files that the utterances were read from, without the audio that those name."""
+        """Return the files that the utterances were read from, but not the audio files that those name."""
         return [file for manifest in self._manifests for file in manifest.files() if file.exists()]
 
     def dropped(self) -> list[DroppedRow]:
-        """List the rows of those files that give no utterance."""
+        """Return the rows of the corpus's files that give no utterance, each with its reason."""
         return index_file.read_dropped(self._file, self._dropped_place)
 
     def forget(self) -> None:
-        """Have the next start measure the audio again."""
-        forget(self._cached)
+        """Delete the cached index, so that the next start measures the audio again.
+
+        Processes that have it open can still read it.
+        """
+        with FileLock(self._cached.with_suffix(".lock")):
+            self._cached.unlink(missing_ok=True)
 
     def _manifest_of(self, row: int) -> int:
+        """Return the position of the manifest that lists this row."""
         return bisect_right(self.boundaries, row) - 1
 
     def _log_folders(self) -> None:
+        """Log the folders from which the relative audio paths start."""
         chosen = list(dict.fromkeys(folders.chosen.resolve() for folders in self._folders if folders.chosen))
         if not chosen:
             return
@@ -131,7 +145,10 @@ class ManifestIndex:
         log.info(f"paths   in {self.path} start from {names}")
 
     def _warn_of_columns_not_found(self) -> None:
-        """One setting serves all the sets of a run, and some of those may have the usual names."""
+        """Warn if a manifest lacks a column that `dataset_conf.columns` names, and a usual one is used instead.
+
+        This is not an error, because the setting applies to all sets of a run, and some may have the usual names.
+        """
         for role, name in self.options.columns.items():
             for listing, columns in zip(self._listings, self.columns, strict=True):
                 used = [column for column, its_role in columns.items() if its_role == role]
@@ -140,6 +157,7 @@ class ManifestIndex:
                     break
 
     def _warn_of_dropped_rows(self) -> None:
+        """Log one warning for each reason why rows were dropped, with a count and an example."""
         if not self.dropped_counts:
             return
         first_rows = {row.reason: row for row in reversed(self.dropped())}
@@ -149,23 +167,29 @@ class ManifestIndex:
             log.warning(f"{self.path}: {counted(count, 'row')} left out, because {reason}; the first is {example}")
 
     def _map_column(self, column: str) -> np.ndarray:
+        """Return an int32 column of the index file as a read-only, memory-mapped array."""
         mapped = np.memmap(self._file, np.int32, "r", self._column_offsets[column], len(self))
         return mapped.view(np.ndarray)  # a memmap is slow to index
 
     def _read_cell(self, column: str, row: int) -> int:
+        """Read one row's number from a column of the index file."""
         # Reading, unlike mapping, does not make each worker's resident memory grow through the epoch.
         return index_file.read_cell(self._file, column, self._column_offsets[column], row)
 
 
 def cached_path(path: Path, options: ReadOptions) -> Path:
+    """Return where the index of this data path, read with these options, is cached."""
     name = hashlib.sha256(os.fsencode(path.resolve()) + ascii(options).encode()).hexdigest()[:32]
     return cache_folder() / f"{name}.index"
 
 
 def open_index_file(cached: Path, manifests: list[Manifest], options: ReadOptions) -> BinaryIO:
-    """Of the ranks that ask at once, one builds the file and the others wait for it."""
+    """Open the cached index, and build it first if it is missing or out of date.
+
+    If several ranks call this at once, one builds the file and the others wait.
+    """
     with FileLock(cached.with_suffix(".lock")):
-        _prepare(manifests)
+        _prepare_sources(manifests)
         stamp = _stamp(manifests)
         if not _is_current(cached, stamp, manifests, options):
             remove_unused("*.index")
@@ -173,23 +197,18 @@ def open_index_file(cached: Path, manifests: list[Manifest], options: ReadOption
         cached.touch()
         file = cached.open("rb")
         if index_file.read_footer(file)["has_secrets"]:
-            cached.unlink()  # it lasts as long as it is open, and so leaves no copy of them on the disk
+            cached.unlink()  # the open file stays readable, and no secret is left on the disk
         return file
 
 
-def forget(cached: Path) -> None:
-    """The next start builds it again. Those that have it open keep theirs."""
-    with FileLock(cached.with_suffix(".lock")):
-        cached.unlink(missing_ok=True)
-
-
-def _prepare(manifests: list[Manifest]) -> None:
+def _prepare_sources(manifests: list[Manifest]) -> None:
+    """Call `Source.prepare` once for each source, with the paths of all its manifests."""
     for source in dict.fromkeys(manifest.source for manifest in manifests):
         source.prepare([manifest.path for manifest in manifests if manifest.source is source])
 
 
 def _stamp(manifests: list[Manifest]) -> str:
-    """Changes when any file behind the index does, or the code that reads it."""
+    """Return a hash that changes when any of the manifests' files changes, or the version of their reader."""
     stamp = hashlib.sha256(ascii((index_file.VERSION, cache_folder())).encode())
     for manifest in manifests:
         stamp.update(f"{type(manifest.source).__name__} {manifest.source.version}".encode())
@@ -201,6 +220,7 @@ def _stamp(manifests: list[Manifest]) -> str:
 
 
 def _is_current(cached: Path, stamp: str, manifests: list[Manifest], options: ReadOptions) -> bool:
+    """Return whether the cached index can be reused: the manifests, base folders and sampled audio are unchanged."""
     try:
         with cached.open("rb") as file:
             footer = index_file.read_footer(file)
@@ -209,7 +229,7 @@ def _is_current(cached: Path, stamp: str, manifests: list[Manifest], options: Re
     if footer["stamp"] != stamp:
         return False
 
-    # Measured lengths hold only while relative paths mean the same, and the audio stays as it was.
+    # Measured lengths are valid only while relative paths lead to the same files, and the audio is unchanged.
     all_folders = [manifest.folders() for manifest in manifests]
     for folders, (sample, choice) in zip(all_folders, footer["folders"], strict=True):
         folders.choose(sample)
@@ -224,15 +244,11 @@ def _is_current(cached: Path, stamp: str, manifests: list[Manifest], options: Re
 
 
 def _build(cached: Path, manifests: list[Manifest], stamp: str, options: ReadOptions) -> None:
-    # One fixed name, which the lock guards: the next build overwrites what a killed one left.
-    temporary = cached.with_suffix(".tmp")
+    """Read the manifests and write their index to `cached`, atomically. The caller must hold the lock."""
     try:
-        with temporary.open("w+b") as file:
+        for leftover in cached.parent.glob(f"*{cached.name}.*"):  # the temporary file of a build that was killed
+            leftover.unlink()
+        with atomic_write(cached) as temporary, temporary.open("w+b") as file:
             index_file.write_index(file, manifests, stamp, options)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(cached)
     except OSError as error:
         raise UserError(f"cannot index {manifests[0].path}: {error}. DS_TRAIN_CACHE names the cache folder.") from error
-    finally:
-        temporary.unlink(missing_ok=True)

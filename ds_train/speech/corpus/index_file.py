@@ -1,4 +1,8 @@
-"""The index's file: each utterance as JSON, then `COLUMNS`, the dropped rows, a JSON footer, and its size."""
+"""Writes and reads the index file.
+
+The file holds, in this order: each utterance as JSON, the `COLUMNS`, the dropped rows, a JSON footer, and the footer's
+size.
+"""
 
 import hashlib
 import json
@@ -23,10 +27,10 @@ from ds_train.speech.audio.reading import count_frames, describe
 from ds_train.speech.corpus.base_folder import Folders, sample_of_relative
 from ds_train.speech.corpus.channel_survey import (
     ChannelSurvey,
-    UnreadChannels,
-    is_channel_in_doubt,
+    UnusedChannelLabels,
+    is_channel_ambiguous,
     refuse_unclear_channels,
-    with_channel_settled,
+    resolve_channel_column,
 )
 from ds_train.speech.corpus.formats.chats import without_paths
 from ds_train.speech.corpus.measuring import Measurer
@@ -45,32 +49,33 @@ VERSION = 8
 # For each row: where its record ends, its line in the manifest, and its lengths. The values are `array`'s type codes.
 COLUMNS = {"ends": "q", "lines": "i", "source_len": "i", "target_len": "i"}
 
-_CHUNK_ROWS = 128  # work that is done for many rows at once costs less Python for each
+_CHUNK_ROWS = 128  # rows are processed in chunks, to lower Python's overhead for each row
 _ALIGNMENT = 8
 _SIZE_BYTES = 8
 _LARGEST_SEEK = 2**40  # a damaged file's last bytes may be any number
 
 
 class Footer(TypedDict):
-    """How to read the file, and what it was built from."""
+    """The end of the index file: where its parts are, and what it was built from."""
 
-    columns: dict[str, int]  # where each starts in the file
+    columns: dict[str, int]  # the byte offset of each column
     boundaries: list[int]  # the row at which each manifest starts, and then the number of rows
     fingerprint: str  # without paths: a corpus that has moved is the same corpus
     contents_fingerprint: str  # the same for the same utterances in any order
-    stamp: str  # of the manifests' files
+    stamp: str  # a hash of the sizes and times of the manifests' files
     folders: list[tuple[list[str], int | None]]  # for each manifest, some relative paths and `Folders.choice`
     measurements: Sequence[tuple[int, Any, int]]  # each a `Measurement`, whose clip is read back as a list
     has_secrets: bool  # a URL holds a password or a query
     roles: list[dict[str, str]]  # for each manifest, its `Notes.columns`
     dropped: tuple[int, int]  # where the JSON array of dropped rows starts, and its size
     dropped_counts: dict[str, int]  # by reason
-    ignored_spans: str  # the error, unless a user's class cuts the audio, for times that `columns.start=null` ignores
+    ignored_spans: str  # the error message if `columns.start=null` ignores needed times, or ""
 
 
 def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str, options: ReadOptions) -> None:
+    """Read and check all the manifests, and write their index to `file`."""
     with ExitStack() as cleanup:
-        # The columns wait on disk, so that memory does not grow with the corpus.
+        # The columns go to temporary files first, so that memory does not grow with the corpus.
         columns = {name: cleanup.enter_context(tempfile.TemporaryFile(dir=cache_folder())) for name in COLUMNS}
         writer = _Writer(file, columns, stamp, options)
         # The bar shows only on a terminal, and only if reading takes a while.
@@ -81,6 +86,7 @@ def write_index(file: BinaryIO, manifests: list[Manifest], stamp: str, options: 
 
 
 def read_footer(file: BinaryIO) -> Footer:
+    """Read the footer at the end of an index file. A damaged file raises `OSError` or `ValueError`."""
     file.seek(-_SIZE_BYTES, os.SEEK_END)
     size = int.from_bytes(file.read(_SIZE_BYTES), "little") % _LARGEST_SEEK
     file.seek(-_SIZE_BYTES - size, os.SEEK_END)
@@ -88,23 +94,27 @@ def read_footer(file: BinaryIO) -> Footer:
 
 
 def read_cell(file: IO[bytes], column: str, offset: int, row: int) -> int:
-    """Read one number of the column that starts at `offset`."""
+    """Read one row's number from the column that starts at byte `offset`."""
     cell = array(COLUMNS[column])
     cell.frombytes(os.pread(file.fileno(), cell.itemsize, offset + int(row) * cell.itemsize))
     return cell[0]
 
 
 def read_dropped(file: BinaryIO, place: tuple[int, int]) -> list[DroppedRow]:
+    """Read the dropped rows from an index file. `place` is their byte offset and size."""
     offset, size = place
     return [DroppedRow(*row) for row in json.loads(os.pread(file.fileno(), size, offset))]
 
 
 def decode_utterance(data: bytes) -> Utterance:
+    """Parse one JSON record of the index file."""
     key, clip, *rest = json.loads(data)
     return Utterance(key, Clip(*clip), *rest)
 
 
 class _Writer:
+    """Writes an index file. Call `add` for each manifest, and then `finish`."""
+
     def __init__(self, file: BinaryIO, columns: Mapping[str, IO[bytes]], stamp: str, options: ReadOptions) -> None:
         self._file = file
         self._columns = columns
@@ -131,12 +141,16 @@ class _Writer:
         )
 
     def add(self, manifest: Manifest, progress: tqdm) -> None:
+        """Append a manifest's utterances to the index, and update the fingerprints.
+
+        Raise a UserError if its columns, channels or repeated clips show that it would be misread.
+        """
         folders = manifest.folders()
         sample: list[str] = []
         rows = self._footer["boundaries"][-1]
         notes, listed = self._read(manifest)
         channels = ChannelSurvey(folders)
-        unread_channels = UnreadChannels(folders, notes, self._options)
+        channel_labels = UnusedChannelLabels(folders, notes, self._options)
         repeated = RepeatedClips(self._options)
         channels_hash = hashlib.sha256()
         share_of_nested_channels = 0
@@ -155,7 +169,7 @@ class _Writer:
             if not manifest.source.fingerprints_nested_channels_of_mono and _has_only_nested_channels(notes):
                 share_of_nested_channels += sum(map(_share_of_channel, utterances, frames))
 
-            # Starts and channels count only where they change what is read, so that stored runs keep their value.
+            # Starts and channels are hashed only where they change what is read, so stored fingerprints stay valid.
             if notes.fingerprints_starts:
                 starts = [utterance.clip.start for utterance in utterances]
                 self._fingerprint.update(array("d", starts) if any(starts) else b"")
@@ -165,19 +179,19 @@ class _Writer:
                     channels_hash.update(f"{row} {utterance.clip.channel},".encode())
             repeated.add(rows, utterances)
             self._shared.add(manifest, folders.chosen, utterances)
-            unread_channels.add(rows, utterances)
+            channel_labels.add(rows, utterances)
             rows += len(lines)
             progress.update(len(lines))
 
         _require_named_columns_in_all_rows(manifest.listing, notes, self._options)
         refuse_unclear_channels(manifest.listing, notes, channels)
         channels.require_counted_from_zero(manifest.listing)
-        unread_channels.refuse_mixing(manifest.listing, self._read_back)
+        channel_labels.refuse_mixing(manifest.listing, self._read_back)
         repeated.refuse_several_texts(manifest.listing, notes, self._options, self._read_back)
         if not self._footer["ignored_spans"]:
             ignored = repeated.describe_ignored_spans(manifest.listing, notes, self._options, self._read_back)
             self._footer["ignored_spans"] = ignored
-        if channels.channels_matter:
+        if channels.found_multichannel_file:
             self._fingerprint.update(channels_hash.digest())
         else:
             self._sum_of_hashes -= share_of_nested_channels
@@ -187,6 +201,7 @@ class _Writer:
         self._footer["folders"].append((sample, folders.choice))
 
     def finish(self) -> None:
+        """Check the manifests against each other, then write the columns, the dropped rows and the footer."""
         self._shared.refuse_editions()
         file = self._file
         file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -206,27 +221,30 @@ class _Writer:
         file.write(len(footer).to_bytes(_SIZE_BYTES, "little"))
 
     def _read(self, manifest: Manifest) -> tuple[Notes, Iterator[tuple[int, Utterance]]]:
-        """Start to read a manifest. One whose channel column is in doubt is read twice."""
+        """Return a manifest's notes and an iterator of its (line, utterance) pairs, which fills the notes.
+
+        A manifest whose channel column is ambiguous is read twice.
+        """
         notes = Notes()
         rows = iter(manifest.read(notes))
         first = list(islice(rows, _CHUNK_ROWS))
         utterances = [utterance for _, utterance in first]
-        if not is_channel_in_doubt(notes, utterances, self._options):
+        if not is_channel_ambiguous(notes, utterances, self._options):
             return notes, chain(first, rows)
         folders = manifest.folders()
         folders.choose(sample_of_relative([utterance.clip.path for utterance in utterances]))
-        manifest = with_channel_settled(manifest, notes, chain(first, rows), folders)
+        manifest = resolve_channel_column(manifest, notes, chain(first, rows), folders)
         notes = Notes(verdicts={name: False for name, values in notes.channel_values.items() if values.are_names})
         return notes, manifest.read(notes)
 
     def _in_seconds(self, utterance: Utterance, folders: Folders) -> Utterance:
-        """Convert a span that counts samples."""
+        """Return the utterance with its span converted from samples to seconds, if it counts samples."""
         if not utterance.counts_samples:
             return utterance
         clip = utterance.clip
         try:
             rate = self._describe(Clip(folders.locate(clip.path))).rate
-        except BadUtterance:  # measuring finds it unreadable too, and has the index built again once it is there
+        except BadUtterance:  # measuring fails too, so the index is rebuilt once the file is readable
             return structs.replace(utterance, frames=None, counts_samples=False)
         clip = structs.replace(clip, start=clip.start / rate, end=clip.end and clip.end / rate)
         frames = count_frames(clip.end - clip.start) if clip.end else None
@@ -241,9 +259,11 @@ class _Writer:
         return self._read_cell("lines", row), decode_utterance(record)
 
     def _read_cell(self, column: str, row: int) -> int:
+        """Read one row's number from a column that is still being written."""
         return read_cell(self._columns[column], column, 0, row)
 
     def _frames(self, utterances: Sequence[Utterance], folders: Folders) -> list[int]:
+        """Return each utterance's length in 10 ms frames, measuring the audio where the manifest states none."""
         manifest = len(self._footer["folders"])
         lengths = []
         for utterance in utterances:
@@ -254,6 +274,7 @@ class _Writer:
         return lengths
 
     def _write(self, lines: Sequence[int], utterances: Sequence[Utterance], frames: list[int]) -> None:
+        """Write a chunk of utterances and their column values, and add them to both fingerprints."""
         records = _encoded(utterances)
         ends = list(accumulate(map(len, records), initial=self._file.tell()))[1:]
         content = b"".join(records)
@@ -268,7 +289,10 @@ class _Writer:
             self._columns[name].write(array(COLUMNS[name], values))
 
     def _add_to_fingerprint(self, utterances: Sequence[Utterance], frames: list[int]) -> None:
-        """Stored runs hold it, so it must stay the same for the same manifest."""
+        """Add the keys, texts, lengths and chats to the fingerprint that depends on their order.
+
+        Runs store this fingerprint, so it must never change for the same manifest.
+        """
         described = [
             f"{utterance.key}\0{utterance.text}\0{length}\0{utterance.chat and without_paths(utterance.chat)}"
             for utterance, length in zip(utterances, frames, strict=True)
@@ -277,7 +301,10 @@ class _Writer:
 
 
 def _require_named_columns_in_all_rows(listing: Path, notes: Notes, options: ReadOptions) -> None:
-    """JSON lines may have the named key in some rows only, and the others would silently use a usual one."""
+    """Raise a UserError if only some rows have the audio or text key that `dataset_conf.columns` names.
+
+    The other rows would silently use a key with a usual name.
+    """
     for role in ("source", "target"):
         named = options.columns.get(role)
         used = [name for name, its_role in notes.columns.items() if its_role == role]
@@ -290,7 +317,10 @@ def _require_named_columns_in_all_rows(listing: Path, notes: Notes, options: Rea
 
 
 def _hash_contents(utterance: Utterance, frames: int) -> int:
-    """Hash what training takes from an utterance, apart from where its audio lies. Stored runs hold the sum."""
+    """Return a hash of all that training uses of an utterance, apart from its audio's path.
+
+    Runs store the sum of these hashes, so it must never change.
+    """
     described = f"{utterance.key}\0{utterance.text}\0{frames}\0{utterance.text_length}"
     clip = utterance.clip
     if clip.start or clip.end is not None or clip.channel is not None:
@@ -306,17 +336,19 @@ def _hash_contents(utterance: Utterance, frames: int) -> int:
 
 
 def _has_only_nested_channels(notes: Notes) -> bool:
+    """Return whether channels are read, and only from nested keys such as `audio.channel`."""
     names = [name for name, role in notes.columns.items() if role == "channel"]
     return bool(names) and all(map(is_nested, names))
 
 
 def _share_of_channel(utterance: Utterance, frames: int) -> int:
-    """Return what an utterance's channel adds to the sum of hashes."""
+    """Return the utterance's hash minus the hash that it would have without a channel."""
     mixed = structs.replace(utterance, clip=structs.replace(utterance.clip, channel=None))
     return _hash_contents(utterance, frames) - _hash_contents(mixed, frames)
 
 
 def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:
+    """Yield the rows in chunks, each as a pair of line numbers and utterances."""
     rows = iter(rows)
     while chunk := list(islice(rows, _CHUNK_ROWS)):
         lines, utterances = zip(*chunk, strict=True)
@@ -324,11 +356,13 @@ def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence
 
 
 def _encoded(utterances: Sequence[Utterance]) -> list[bytes]:
+    """Encode each utterance as a JSON record."""
     try:
         return list(map(msgspec.json.encode, utterances))
-    except UnicodeEncodeError:  # half a surrogate pair, which only Python's slower writer takes
+    except UnicodeEncodeError:  # only Python's slower encoder accepts half a surrogate pair
         return [json.dumps(utterance, default=structs.astuple).encode() for utterance in utterances]
 
 
 def _has_secret(utterance: Utterance) -> bool:
+    """Return whether the utterance's path, chat or fields hold a secret, such as a URL's password or query."""
     return any(map(has_secret, [utterance.clip.path, utterance.chat, *utterance.fields.values()]))

@@ -1,4 +1,4 @@
-"""Reads the language that a corpus states for an utterance, however it spells that."""
+"""Reads the language that a corpus states for an utterance, in any spelling."""
 
 import re
 from collections.abc import Mapping
@@ -27,9 +27,9 @@ def stated_in(fields: Mapping[str, str]) -> str:
 
 @lru_cache(maxsize=4096)
 def code_of(language: str) -> str:
-    """Return the code in a speech model's tag: `de` for de, de-AT, deu, German and <|de|>.
+    """Return the code that a speech model's language tag uses: `de` for de, de-AT, deu, German and <|de|>.
 
-    For a label that is no language, this is its first word.
+    For a label that is not a language, return its first word.
     """
     label = language.strip("<|> ").lower().replace("_", "-")
     if label in _CANTONESE_IN_COMMON_VOICE:
@@ -41,14 +41,14 @@ def code_of(language: str) -> str:
 
 
 def wider_code_of(language: str) -> str | None:
-    """Return the code of the language of which this one is a variety, such as `ar` for Egyptian Arabic."""
+    """Return the code of the language's macrolanguage, such as `ar` for Egyptian Arabic, or None."""
     if language.lower() == "nan":  # this is how pandas writes a missing value, more often than it is Min Nan
         return None
     return MACROLANGUAGES.get(code_of(language))
 
 
 def _parse(label: str) -> langcodes.Language | None:
-    """Read a language tag or a language's name."""
+    """Parse a language tag or a language's name. Return None if the label is neither."""
     if " " not in label and len(label.partition("-")[0]) <= _LONGEST_CODE:
         with suppress(ValueError):
             return langcodes.Language.get(label)

@@ -1,4 +1,4 @@
-"""Measures the clips whose length a corpus does not state, and tells later whether those lengths still hold."""
+"""Measures the clips whose length a corpus does not state, and checks later that the lengths are still right."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from ds_train.speech.corpus.base_folder import Folders
 
 UNREADABLE = -1  # the length of a clip that has none in the manifest, and cannot be measured
 
-_MOST_SAMPLED = 200
-_MOST_UNREADABLE_KEPT = 10_000
+_MAX_SAMPLED = 200
+_MAX_UNREADABLE_KEPT = 10_000
 
 
 class Measurement(NamedTuple):
-    """A length that depends on more than the manifest."""
+    """A clip's length as measured from its audio."""
 
     manifest: int  # by its number in the index
     clip: Clip  # as the manifest spells it
@@ -24,7 +24,7 @@ class Measurement(NamedTuple):
 
 
 class Measurer:
-    """Keeps what could not be read, and an even sample of the rest, so that a later start can measure those again."""
+    """Measures clips, and keeps the unreadable ones and an even sample of the rest for a later start to check."""
 
     def __init__(self, raw_rate: int) -> None:
         self._raw_rate = raw_rate
@@ -35,34 +35,39 @@ class Measurer:
 
     @property
     def kept(self) -> list[Measurement]:
+        """The measurements to store in the index: the unreadable clips, and the sample of the rest."""
         return self._unreadable + self._sample
 
     def measure(self, manifest: int, clip: Clip, folders: Folders) -> int:
-        frames = _frames(clip, folders, self._raw_rate)
-        is_loose_file = clip.size is None and "://" not in clip.path  # an archive is watched as a manifest is
-        if frames == UNREADABLE and len(self._unreadable) < _MOST_UNREADABLE_KEPT:
+        """Return the clip's length in 10 ms frames, or `UNREADABLE`. The result may be added to `kept`."""
+        frames = _measure_frames(clip, folders, self._raw_rate)
+        is_loose_file = clip.size is None and "://" not in clip.path  # the index's stamp detects changed archives
+        if frames == UNREADABLE and len(self._unreadable) < _MAX_UNREADABLE_KEPT:
             self._unreadable.append(Measurement(manifest, clip, frames))
         elif is_loose_file:
             self._add_to_sample(Measurement(manifest, clip, frames))
         return frames
 
     def _add_to_sample(self, measurement: Measurement) -> None:
+        """Keep every n-th measurement. When the sample is full, halve it and double n."""
         if self._count % self._stride == 0:
             self._sample.append(measurement)
         self._count += 1
-        if len(self._sample) > _MOST_SAMPLED:
+        if len(self._sample) > _MAX_SAMPLED:
             self._sample = self._sample[::2]
             self._stride *= 2
 
 
 def first_changed(kept: Sequence[Measurement], folders: Sequence[Folders], raw_rate: int) -> Measurement | None:
+    """Measure the clips again, and return the first old measurement that no longer matches, or None."""
     for measurement in kept:
-        if _frames(measurement.clip, folders[measurement.manifest], raw_rate) != measurement.frames:
+        if _measure_frames(measurement.clip, folders[measurement.manifest], raw_rate) != measurement.frames:
             return measurement
     return None
 
 
-def _frames(clip: Clip, folders: Folders, raw_rate: int) -> int:
+def _measure_frames(clip: Clip, folders: Folders, raw_rate: int) -> int:
+    """Measure a clip's audio, and return its length in 10 ms frames, or `UNREADABLE`."""
     try:
         return count_frames(duration(structs.replace(clip, path=folders.locate(clip.path)), raw_rate))
     except BadUtterance:

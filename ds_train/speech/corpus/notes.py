@@ -1,4 +1,4 @@
-"""What a source finds in a manifest beside its utterances: the columns that it used, and the rows that it dropped."""
+"""What a source records about a manifest besides its utterances: the columns used, and the rows dropped."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from ds_train.speech.corpus.rows.channels import ChannelValues
 
-_MOST_COLUMNS = 200  # JSON lines may have new keys in every row
+_MAX_COLUMNS = 200  # JSON lines may have new keys in every row
 
 
 class DroppedRow(NamedTuple):
@@ -24,18 +24,19 @@ class DroppedRow(NamedTuple):
 
 @dataclass
 class Notes:
-    """Filled while one manifest is read. The index keeps it for start-up and for `ds-train check`."""
+    """What a source records while it reads one manifest. The index keeps it for start-up and `ds-train check`."""
 
     columns: dict[str, str] = field(default_factory=dict)  # each column's role, such as "target"; empty if unused
     dropped: list[DroppedRow] = field(default_factory=list)
-    # For each column that is named like a time or a channel, whether its values are such.
+    # For each column that is named like a time or a channel, whether its values really are times or channels.
     verdicts: dict[str, bool] = field(default_factory=dict)
     channel_values: dict[str, "ChannelValues"] = field(default_factory=dict)  # of columns that the user did not name
-    fingerprints_starts: bool = False  # see `ClipColumns`
+    fingerprints_starts: bool = False  # whether the start times of spans go into the fingerprint
 
     def add_columns(self, names: Iterable[str]) -> None:
+        """Record column names that are new, with no role yet."""
         for name in names:
-            if name and len(self.columns) < _MOST_COLUMNS:
+            if name and len(self.columns) < _MAX_COLUMNS:
                 self.columns.setdefault(name, "")
 
     def drop(self, key: str, file: Path, line: int, reason: str) -> None:
@@ -45,12 +46,15 @@ class Notes:
 
 @lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
-    """Return the form in which names are compared: `Start (s)` becomes `start_s`."""
+    """Normalize a column's name for comparison: `Start (s)` becomes `start_s`."""
     return re.sub(r"[\s()-]+", "_", column.lower()).strip("_")
 
 
 def field_of(fields: Mapping[str, str], column: str) -> str | None:
-    """Return an utterance's value in a column that has no role, under whichever key its source gave that."""
+    """Return an utterance's value in a column that has no role, or None.
+
+    The source may have stored it under the column's name, its normalized name, or that with `other_` in front.
+    """
     plain = plain_name(column)
     return fields.get(column) or fields.get(plain) or fields.get(f"other_{plain}")
 

@@ -1,4 +1,8 @@
-"""Finds clips that are listed again: the sign of times that are not read, or of files that are no shards of one set."""
+"""Finds clips that are listed more than once.
+
+Within a manifest, that suggests time columns that are not read. Across files, it suggests that the files are versions
+of one corpus and not its shards.
+"""
 
 from array import array
 from collections import defaultdict
@@ -7,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ds_train.speech.corpus.formats.chats import questions_of
+from ds_train.speech.corpus.formats.chats import prompts_of
 from ds_train.speech.corpus.notes import Notes, field_of, plain_name
 from ds_train.speech.corpus.rows.channels import channel_columns, may_count_channels
 from ds_train.speech.corpus.rows.times import is_date, is_number_or_time, is_whole_span, names_of_ends
-from ds_train.speech.corpus.rows.utterances import LABEL_FIELDS, mistake
+from ds_train.speech.corpus.rows.utterances import LABEL_FIELDS, error_at
 from ds_train.speech.corpus.shards import how_to_choose
 from ds_train.speech.corpus.source import Manifest, ReadOptions, Utterance
 from ds_train.utils.errors import UserError
@@ -20,34 +24,43 @@ _ROW_NUMBERS = ("", "unnamed:_0", "__index_level_0__", "index_level_0")  # as pa
 
 
 class RepeatedClips:
-    """Keeps 16 bytes for each row of one manifest that has further columns, and rereads only the repeated clips."""
+    """Finds clips that one manifest lists several times with different texts.
+
+    It keeps 16 bytes for each row that has extra columns, and rereads only the repeated rows.
+    """
 
     def __init__(self, options: ReadOptions) -> None:
-        self._has_chats = options.ignores("start")  # otherwise a question may well have several answers
+        self._includes_chats = options.ignores(
+            "start"
+        )  # otherwise chats are skipped: a prompt may have several answers
         self._hashes = array("q")
         self._rows = array("q")
 
     def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
+        """Record a hash of the clip of each row that has extra columns. `first_row` is the first one's row number."""
         for row, utterance in enumerate(utterances, first_row):
-            if utterance.fields and (self._has_chats or not utterance.chat):
+            if utterance.fields and (self._includes_chats or not utterance.chat):
                 # Chats may ask several things of one clip.
-                self._hashes.append(hash((utterance.clip, questions_of(utterance.chat))))
+                self._hashes.append(hash((utterance.clip, prompts_of(utterance.chat))))
                 self._rows.append(row)
 
     def refuse_several_texts(
         self, listing: Path, notes: Notes, options: ReadOptions, read_row: Callable[[int], tuple[int, Utterance]]
     ) -> None:
-        """`read_row` returns a row's line and utterance."""
+        """Raise a UserError if one clip has two texts, in rows that also differ in an unused numeric column.
+
+        That column is probably a time or a channel. `read_row` returns a row's line and utterance.
+        """
         if options.ignores("start"):
             return
         unused = [name for name, role in notes.columns.items() if not role]
         if options.ignores("channel"):
             unused = [name for name in unused if name not in channel_columns([name]) and not may_count_channels(name)]
-        names = {_bare(name): name for name in unused if plain_name(name) not in _ROW_NUMBERS}
+        names = {_unprefixed_name(name): name for name in unused if plain_name(name) not in _ROW_NUMBERS}
         if not names:
             return
 
-        for rows in self._repeated():
+        for rows in self._repeated_rows():
             # A transcript and its translation, for example, have other labels and are not compared.
             first_rows: dict[object, tuple[int, Utterance]] = {}
             for line, utterance in map(read_row, rows):
@@ -55,7 +68,7 @@ class RepeatedClips:
                 first_line, first = first_rows.setdefault(identity, (line, utterance))
                 differing = [names[key] for key in _differing_numbers(first, utterance) if key in names]
                 if differing and first.text != utterance.text:
-                    raise mistake(
+                    raise error_at(
                         listing,
                         line,
                         f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
@@ -68,14 +81,17 @@ class RepeatedClips:
     def describe_ignored_spans(
         self, listing: Path, notes: Notes, options: ReadOptions, read_row: Callable[[int], tuple[int, Utterance]]
     ) -> str:
-        """Return the error for a file that is not cut though `columns.start` is null, or "" if there is none."""
+        """Return an error message if `columns.start=null` ignores times that the manifest needs, or else "".
+
+        The times are needed if one file has different texts at different times.
+        """
         names = names_of_ends([name for name, role in notes.columns.items() if not role])
         if not (names and options.ignores("start")):
             return ""
-        for rows in self._repeated():
+        for rows in self._repeated_rows():
             first_line, first = read_row(rows[0])
             for line, utterance in map(read_row, rows[1:]):
-                differing = [name for name in names if _has_other_time(first, utterance, name)]
+                differing = [name for name in names if _times_differ(first, utterance, name)]
                 if differing and first.text != utterance.text and first.clip == utterance.clip:
                     problem = (
                         f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
@@ -84,10 +100,11 @@ class RepeatedClips:
                         "  That setting applies to all the sets of a run. Remove it, and delete the time columns from "
                         "the sets whose audio is already cut."
                     )
-                    return str(mistake(listing, line, problem))
+                    return str(error_at(listing, line, problem))
         return ""
 
-    def _repeated(self) -> Iterator[list[int]]:
+    def _repeated_rows(self) -> Iterator[list[int]]:
+        """Yield the row numbers of each group of rows that list the same clip."""
         hashes = np.array(self._hashes, np.int64)
         values, counts = np.unique(hashes, return_counts=True)
         groups = defaultdict(list)
@@ -97,24 +114,26 @@ class RepeatedClips:
 
 
 class SharedClips:
-    """Finds two files of a folder that list mostly the same clips, as two editions of a corpus do."""
+    """Finds two files of a folder that list mostly the same clips, as two versions of a corpus do."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self._is_wanted = not options.ignores("start")  # a user's class may cut other spans from the same files
+        self._is_enabled = not options.ignores("start")  # a user's class may cut other spans from the same files
         self._hashes: dict[Path, dict[Path, array[int]]] = defaultdict(dict)  # by folder, and then by file
 
     def add(self, manifest: Manifest, audio_folder: Path | None, utterances: Sequence[Utterance]) -> None:
-        if manifest.merged_from is None or not self._is_wanted:
+        """Record hashes of a manifest's clips, if the manifest is one of several that a folder was merged from."""
+        if manifest.merged_from is None or not self._is_enabled:
             return
         hashes = self._hashes[manifest.merged_from].setdefault(manifest.path, array("q"))
         start = str(audio_folder)
         hashes.extend(
-            hash((start, each.clip, questions_of(each.chat), *map(each.fields.get, LABEL_FIELDS)))
+            hash((start, each.clip, prompts_of(each.chat), *map(each.fields.get, LABEL_FIELDS)))
             for each in utterances
-            if each.clip.size is None  # audio in an archive is that archive's alone
+            if each.clip.size is None  # audio inside an archive cannot be shared with another file
         )
 
     def refuse_editions(self) -> None:
+        """Raise a UserError if two files of a folder share more than half of the smaller one's clips."""
         for folder, by_file in self._hashes.items():
             files = list(by_file)
             clips = [np.unique(np.array(hashes, np.int64)) for hashes in by_file.values()]
@@ -133,17 +152,20 @@ class SharedClips:
 
 
 def _differing_numbers(one: Utterance, other: Utterance) -> Iterator[str]:
+    """Yield the names of the fields in which two utterances hold different numbers or times."""
     for key, value in one.fields.items():
         other_value = other.fields.get(key)
         if value != other_value and is_number_or_time(value) and is_number_or_time(other_value):
-            yield _bare(key)
+            yield _unprefixed_name(key)
 
 
-def _has_other_time(one: Utterance, other: Utterance, column: str) -> bool:
+def _times_differ(one: Utterance, other: Utterance, column: str) -> bool:
+    """Return whether two utterances hold different times in this column. Dates do not count."""
     values = {field_of(utterance.fields, column) for utterance in (one, other)}
     are_times = all((is_number_or_time(value) or is_whole_span(value)) and not is_date(value) for value in values)
     return len(values) == 2 and are_times
 
 
-def _bare(name: str) -> str:
+def _unprefixed_name(name: str) -> str:
+    """Return a field's normalized name without the prefix `other_`."""
     return plain_name(name).removeprefix("other_")

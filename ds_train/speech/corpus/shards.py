@@ -1,4 +1,7 @@
-"""The files that a glob or a folder stands for, in an order that is the same on every machine."""
+"""Lists the manifests or shards of a glob or a folder, in the same order on every machine.
+
+A folder's files are merged only if their names show that they are shards of one set.
+"""
 
 import glob
 import re
@@ -33,14 +36,14 @@ _EDITION = (
     r"| \(\d+\)|\d+[-_]?fold"
     r"|\d+(?:\.\d+)?(?:h|k|%|[-_ ]?(?:hrs?|hours?|mins?|minutes|pct|percent|k?hz|[mg]b))(?![a-z0-9])"
 )
-# The words by which folders of audio are copies or splits, and not parts such as speakers.
+# These words mark folders of audio as copies or splits of a corpus, and not as parts of it such as speakers.
 _EDITION_OF_A_FOLDER = re.compile(
     rf"{_EDITION}|(?<![a-z])(?:old|new|orig|original|backup|bak|copy|raw|cleaned|fixed|final|draft|tmp|rejected"
     r"|h[eo]ld[-_]?out|(?:train|test|dev|val|valid|eval)(?:set|data|split))(?![a-z])"
 )
 _ONE_OF_SEVERAL = re.compile(r"(.*?)(?<!\d)(\d{1,6})[-_]?of[-_]?(\d{1,6})(?!\d)")
-_MOST_LISTED = 10
-# What tells shards apart: a UUID, a hash, or a number that is not an edition.
+_MAX_LISTED = 10
+# The parts of a name that tell shards apart: a UUID, a hash, or a number that is not an edition.
 _SHARD_MARK = re.compile(
     r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     r"|(?<![a-z0-9])(?:[0-9a-f]{6,}|(?=[a-f]*\d)[0-9a-f]{4,5})(?![a-z0-9])"
@@ -53,8 +56,9 @@ _DATE = (
     rf"(?:{_YEAR}[-_.]\d\d?[-_.]{_DAY}|{_YEAR}-\d\d?-\d|(?:{_YEAR}|[12]\d){_MONTH}{_DAY}"
     rf"|\d\d?[-_.]\d\d?[-_.]{_YEAR}|{_DAY}{_DAY}{_YEAR}|{_DAY}-{_DAY}-\d\d)"
 )
-# Some of many shards' numbers look like these too, so each counts only if all names have it. `date=` is a partition.
-_STAMPS = [
+# Dates and versions in file names. A shard number may look like one by chance, so a pattern counts only if all the
+# names match it. `date=...` is a partition of one set, and is not matched.
+_DATES_AND_VERSIONS = [
     re.compile(rf"(?<![\d=]){stamp}(?!\d)")
     for stamp in (
         rf"{_DATE}(?:[-_ t]\d\d[-_:.h]\d\d(?:[-_:.m]\d\d)?|[-_ t]?(?!00)[0-2]\d(?:[0-5]\d){{1,2}})",
@@ -72,6 +76,7 @@ def is_glob(path: Path) -> bool:
 
 
 def matching(pattern: Path) -> list[Path]:
+    """Return the paths that match a glob, in natural order. Raise a UserError if none does, or a shard is missing."""
     paths = _in_natural_order(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207  (it may be absolute)
     if not paths:
         raise UserError(f"manifest not found: nothing matches {pattern}")
@@ -80,7 +85,10 @@ def matching(pattern: Path) -> list[Path]:
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """An audio folder's metadata, or else its shards. They may lie deeper, if it has none of its own."""
+    """Return a folder's metadata files, or else its shards. Subfolders are searched if it has none of its own.
+
+    Raise a UserError if there are none, or if they are not one complete set, as with a mix of splits or versions.
+    """
     for pattern, suffixes in _SEARCHES:
         shards = [file for file in visible_files(folder, pattern) if unpacking.plain_suffix(file) in suffixes]
         if shards:
@@ -100,7 +108,7 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
-    """Yield a line for each series such as `train-00000-of-00003` that is not complete."""
+    """Yield a message for each series of shards, such as `train-00000-of-00003`, that is not complete."""
     for start, members in _series(shards).items():
         for total in sorted({total for _, total, _ in members}):
             present = {number for number, its_total, _ in members if its_total == total}
@@ -110,12 +118,12 @@ def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
             if 0 in present or total in present:  # otherwise they may be counted from 0 or from 1
                 first = 0 if 0 in present else 1
                 missing = [str(number) for number in range(first, first + total) if number not in present]
-                line += f" (number {', '.join(missing[:_MOST_LISTED])}{', ...' * (len(missing) > _MOST_LISTED)})"
+                line += f" (number {', '.join(missing[:_MAX_LISTED])}{', ...' * (len(missing) > _MAX_LISTED)})"
             yield line
 
 
 def how_to_choose(folder: Path, shards: list[Path]) -> str:
-    """Say what to type in place of a folder whose files are not merged."""
+    """Return advice for an error message: give one file, or a glob that merges all the folder's shards."""
     name = shards[0].relative_to(folder)
     suffix = "".join(name.suffixes[-2:]) if name.suffix == ".gz" else name.suffix
     pattern = f"*{suffix}" if len(name.parts) == 1 else f"**/*{suffix}"
@@ -125,23 +133,28 @@ def how_to_choose(folder: Path, shards: list[Path]) -> str:
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:
+    """Return the files under the folder that match the glob and are not hidden, in natural order."""
     files = (folder / name for name in glob.iglob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207
     return _in_natural_order(file for file in files if file.is_file())
 
 
 def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """Shard 2 comes before shard 10."""
+    """Sort paths with their numbers compared by value, so that shard 2 comes before shard 10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
 
 
 def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[[Path], object]) -> None:
-    """Training on a download's test set, or on a stray file, would go unnoticed."""
+    """Raise a UserError unless `trait` gives the same value for every shard's name.
+
+    `what` names the difference in the message. Without this check, a test set or a stray file would be trained on
+    unnoticed.
+    """
     names: dict[object, Path] = {}
     for shard in shards:
         name = shard.relative_to(folder)
         names.setdefault(trait(name), name)
     if len(names) > 1:
-        examples = ", ".join(map(str, islice(names.values(), _MOST_LISTED)))
+        examples = ", ".join(map(str, islice(names.values(), _MAX_LISTED)))
         advice = "Give one file, or a glob such as 'train-*'."
         if what not in ("splits", "kinds of file"):
             advice = how_to_choose(folder, shards)
@@ -149,19 +162,22 @@ def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[
 
 
 def _refuse_dated_files(folder: Path, shards: list[Path]) -> None:
-    """Refuse files that only a date tells apart, since a later one may replace an earlier one."""
+    """Raise a UserError if only a date or a version tells the files apart, since one may replace another."""
     names = {name: _HASH.sub("#", str(name).lower()) for name in (shard.relative_to(folder) for shard in shards)}
     counters = {tuple(_COUNTER.findall(text)) for text in names.values()}
     if len(counters) == len(names):
         return
-    for stamp in _STAMPS:
+    for stamp in _DATES_AND_VERSIONS:
         found = {name: tuple(stamp.findall(_COUNTER.sub("#", text))) for name, text in names.items()}
         if all(found.values()):
             _require_alike(folder, shards, "dates or versions", found.get)
 
 
 def _refuse_missing_shards(shards: list[Path], pattern: str = "*") -> None:
-    """Refuse a series that lacks a shard which the pattern would match, as after a download that broke off."""
+    """Raise a UserError if an `N-of-TOTAL` series lacks a shard that the pattern would match.
+
+    That happens after an interrupted download.
+    """
     for members in _series(shards).values():
         _, total, example = members[0]
         present = {number for number, _, _ in members}
@@ -181,27 +197,34 @@ def _refuse_missing_shards(shards: list[Path], pattern: str = "*") -> None:
 
 
 def _renumbered(name: str, number: int) -> str:
+    """Return a name such as `train-00001-of-00004` with its shard number replaced."""
     match = _ONE_OF_SEVERAL.match(name)
     assert match is not None
     return name[: match.start(2)] + str(number).zfill(len(match[2])) + name[match.end(2) :]
 
 
 def _editions_in(name: Path) -> tuple[str, ...]:
+    """Return the parts of a name that mark an edition of a corpus, such as `v2`, `fold1` or `100h`."""
     return tuple(filter(None, _SHARD_MARK.findall(str(name).lower())))
 
 
 def _name_without_numbers(name: Path) -> str:
-    """`train-00001-of-00004-9f3c2a1b.parquet` becomes `train-#.parquet`."""
+    """Return the name with shard numbers and hashes replaced by `#`.
+
+    Marks of an edition, such as `v2`, are kept. For example, `train-00001-of-00004-9f3c2a1b.parquet` becomes
+    `train-#.parquet`.
+    """
     marked = _SHARD_MARK.sub(lambda mark: mark["edition"] or "#", str(name).lower().removesuffix(".gz"))
     return re.sub(r"#(?:(?:[-_.]|of)*#)+", "#", marked)
 
 
 def _edition_of_metadata(name: Path) -> tuple[str, frozenset[str]]:
+    """Return what must match for metadata files to be merged: the name without numbers, and the folder's edition."""
     return _name_without_numbers(Path(name.name)), frozenset(_EDITION_OF_A_FOLDER.findall(str(name.parent).lower()))
 
 
 def _are_counted_in_letters(shards: list[Path]) -> bool:
-    """Tell whether the names differ only in an ending as `split` writes it (aa, ab), or in a hexadecimal one."""
+    """Return whether the names differ only in an ending as `split` writes it (aa, ab), or in a hexadecimal one."""
     stems = [re.sub(r"\.\w+(?:\.gz)?$", "", str(shard).lower()) for shard in shards]
     for width in (2, 3):
         if len({stem[:-width] for stem in stems}) > 1:
@@ -216,7 +239,7 @@ def _are_counted_in_letters(shards: list[Path]) -> bool:
 
 
 def _series(shards: Iterable[Path]) -> dict[str, list[tuple[int, int, Path]]]:
-    """Group the files named `N-of-TOTAL` by the path before that, each with its two numbers."""
+    """Group the files named `N-of-TOTAL` by the path before that. Each member is (N, TOTAL, path)."""
     series = defaultdict(list)
     for shard in shards:
         if match := _ONE_OF_SEVERAL.match(shard.name):
@@ -225,7 +248,7 @@ def _series(shards: Iterable[Path]) -> dict[str, list[tuple[int, int, Path]]]:
 
 
 def _refuse_stale_shards(folder: Path, shards: list[Path]) -> None:
-    """Refuse what an earlier export has left: a shard of another total, or one number with two hashes."""
+    """Raise a UserError if shards of an earlier export remain: another total, or one number with two hashes."""
     for members in _series(shards).values():
         _, first_total, first = members[0]
         seen: dict[tuple[int, str], Path] = {}
@@ -237,6 +260,7 @@ def _refuse_stale_shards(folder: Path, shards: list[Path]) -> None:
 
 
 def _refuse_unpacked_copies(folder: Path, shards: list[Path]) -> None:
+    """Raise a UserError if a shard is there both gzipped and unpacked."""
     names = set(shards)
     for shard in shards:
         if shard.suffix == ".gz" and shard.with_suffix("") in names:
@@ -244,5 +268,6 @@ def _refuse_unpacked_copies(folder: Path, shards: list[Path]) -> None:
 
 
 def _split_of(name: Path) -> frozenset[str]:
+    """Return the split names in a path, such as "train" or "test"."""
     words = _SPLITS.intersection(re.findall("[a-z]+", str(name).lower()))
     return words - {"other"} or words  # Common Voice has a split of that name, and LibriSpeech has train-other

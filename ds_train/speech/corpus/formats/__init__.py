@@ -12,7 +12,7 @@ from ds_train.speech.corpus.formats.chats import ChatSource
 from ds_train.speech.corpus.formats.json_lines import JsonSource, JsonTableSource, NemoSource
 from ds_train.speech.corpus.formats.kaldi import KaldiSource
 from ds_train.speech.corpus.formats.lhotse import LhotseSource
-from ds_train.speech.corpus.formats.other_files import refuse_by_kind
+from ds_train.speech.corpus.formats.other_files import refuse_non_manifest
 from ds_train.speech.corpus.formats.parquet import ParquetSource
 from ds_train.speech.corpus.formats.recordings import RecordingsSource
 from ds_train.speech.corpus.formats.tables import TableSource
@@ -39,16 +39,19 @@ _LINES_THAT_CHOOSE_THE_FOLDER = 256
 
 
 def find_manifests(path: Path, options: ReadOptions = USUAL_OPTIONS) -> list[Manifest]:
-    """The manifests that a path in a recipe stands for: itself, or those that it matches, holds or lists."""
+    """Return the manifests of a data path, each with the source that reads it.
+
+    The path may be a manifest, a glob, a folder of shards, or a text file that lists manifests.
+    """
     sources = [source.with_options(options) for source in SOURCES]
     manifests = []
     for each in find_paths(path):
-        manifests += _manifests_at(each, sources) or _listed_in(each, sources)
+        manifests += _manifests_at(each, sources) or _manifests_listed_in(each, sources)
     return manifests
 
 
 def find_paths(path: Path) -> list[Path]:
-    """The path, or what it matches as a glob, whatever the format."""
+    """Return the path if it exists, or else its matches as a glob. Raise a UserError if there are none."""
     path = path.expanduser()
     if exists(str(path)):
         refuse_stream(path)
@@ -59,24 +62,31 @@ def find_paths(path: Path) -> list[Path]:
 
 
 def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
-    """None for a file in no format."""
+    """Return the path as a manifest, or the manifests in it if it is a folder of shards.
+
+    The list is empty for a file in no known format.
+    """
     refuse_stream(path)
-    refuse_by_kind(path, needs_text=sources[0].options.needs_text)
+    refuse_non_manifest(path, needs_text=sources[0].options.needs_text)
     for source in sources:
         if source.recognises(path):
             return [Manifest(path, source)]
     if path.is_dir():
-        found = [manifest for shard in shards.in_folder(path) for manifest in _required_at(shard, sources)]
+        found = [manifest for shard in shards.in_folder(path) for manifest in _manifests_or_json(shard, sources)]
         return [replace(manifest, merged_from=path) for manifest in found] if len(found) > 1 else found
     return []
 
 
-def _required_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
-    """Lists do not nest, so the reader of FunASR's format says what is wrong with a file in no format."""
+def _manifests_or_json(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    """Return the manifests at a path that cannot be a list of manifests, because lists do not nest.
+
+    A file in no known format gets the reader of FunASR's format, which then reports what is wrong with it.
+    """
     return _manifests_at(path, sources) or [Manifest(path, JsonSource())]
 
 
-def _listed_in(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+def _manifests_listed_in(path: Path, sources: Sequence[Source]) -> list[Manifest]:
+    """Read a text file with a path on each line, and return the manifests at those paths."""
     folders = Folders(path, [Path(), path.parent])
     folders.choose(sample_of_relative(line for _, line in islice(read_lines(path), _LINES_THAT_CHOOSE_THE_FOLDER)))
     manifests = []
@@ -87,5 +97,5 @@ def _listed_in(path: Path, sources: Sequence[Source]) -> list[Manifest]:
                 f"{path}, line {number}: manifest not found: {line[:200]}\n"
                 "  A file that holds neither JSON nor a table with a known header is read as a list of manifests."
             )
-        manifests += _required_at(Path(listed), sources)
+        manifests += _manifests_or_json(Path(listed), sources)
     return manifests

@@ -1,4 +1,4 @@
-"""Chat manifests, as Fun-ASR-Nano and LLM-ASR train on: JSON objects with `messages`, whose text names the audio."""
+"""Reads the chat manifests of Fun-ASR-Nano and LLM-ASR: JSON objects with `messages`, whose text names the audio."""
 
 import json
 import re
@@ -11,14 +11,14 @@ from msgspec import structs
 
 from ds_train.speech.audio.clips import Clip, default_key
 from ds_train.speech.corpus.formats.json_lines import first_row, read_rows
-from ds_train.speech.corpus.rows.clip_columns import ClipColumns, keys_of_a_clip, with_nested_columns
+from ds_train.speech.corpus.rows.clip_columns import ClipColumns, time_and_channel_keys, with_nested_columns
 from ds_train.speech.corpus.rows.columns import audio_column_names
 from ds_train.speech.corpus.rows.utterances import (
     KEYS_WITH_A_MEANING,
     LABEL_FIELDS,
     count_words,
     fields_of,
-    mistake,
+    error_at,
     number_in,
     without_secrets,
 )
@@ -40,24 +40,29 @@ _NEEDS_ONE_AUDIO = (
 
 
 class ChatSource(Source):
-    """Whether a chat's audio reaches the model depends on the dataset, so the back end checks that."""
+    """Reads chat manifests.
+
+    The back end checks that a chat's audio reaches the model, as that depends on the dataset.
+    """
 
     version = 2
     fingerprints_nested_channels_of_mono = False
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the first JSON row has `messages`, and is not in FunASR's `source` and `target` format."""
         row = first_row(path)
         return "messages" in row and not {"source", "target"} <= row.keys()
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield one utterance for each chat, with its line number. The clip is the chat's first audio."""
         find_columns = lru_cache(self._find_columns)
         for number, record in read_rows(path, fraction=float):
             try:
                 utterance = _parse(record)
             except ValueError as error:
-                raise mistake(path, number, error) from None
+                raise error_at(path, number, error) from None
             except RecursionError:
-                raise mistake(path, number, "nested too deeply") from None
+                raise error_at(path, number, "nested too deeply") from None
             self.notes.add_columns(record)
             self.notes.columns |= {key: key for key in record if key in _OWN_KEYS}
             if others := self._other_columns(record):
@@ -66,7 +71,7 @@ class ChatSource(Source):
                 utterance = structs.replace(utterance, fields=part.fields | utterance.fields)
                 if part.clip != Clip(part.clip.path):
                     if len(audio_paths(utterance.chat)) != 1:
-                        raise mistake(path, number, _NEEDS_ONE_AUDIO)
+                        raise error_at(path, number, _NEEDS_ONE_AUDIO)
                     self.notes.fingerprints_starts = True
                     has_span = part.clip.start > 0 or part.clip.end is not None
                     frames = part.frames if has_span else utterance.frames
@@ -76,7 +81,7 @@ class ChatSource(Source):
             yield number, utterance
 
     def _other_columns(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Return what may choose a part of the chat's audio, also from inside its objects and its messages."""
+        """Return a chat's extra keys, with the times and channels from inside its objects and its messages."""
         others = {
             key: value for key, value in record.items() if key not in _OWN_KEYS and key not in KEYS_WITH_A_MEANING
         }
@@ -85,7 +90,7 @@ class ChatSource(Source):
             return {}
 
         counts = [len(AUDIO.findall(str(message["content"]))) for message in messages]
-        for key in keys_of_a_clip(tuple(others)):
+        for key in time_and_channel_keys(tuple(others)):
             if isinstance(others[key], list) and len(others[key]) == sum(counts):  # a value for each audio
                 others[key] = _first(others[key])
         others = with_nested_columns(others, audio_column_names(self.options))
@@ -97,28 +102,32 @@ class ChatSource(Source):
         return others
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
+        """Record these keys in the notes, and find the time and channel columns among them."""
         self.notes.add_columns(keys)
         return ClipColumns({key: key for key in keys}, self.options, self.notes)
 
 
-def questions_of(chat: str) -> tuple[str, ...]:
-    """Return all of a chat's messages but the answers. An utterance that is no chat has none."""
+def prompts_of(chat: str) -> tuple[str, ...]:
+    """Return the contents of a chat's messages, apart from the assistant's. An empty `chat` has none."""
     messages = json.loads(chat)["messages"] if chat else []
     return tuple(message["content"] for message in messages if message["role"] != "assistant")
 
 
 def audio_paths(chat: str) -> list[str]:
+    """Return the audio paths that the messages of a chat name. `chat` is the record as JSON."""
     return [path for message in json.loads(chat)["messages"] for path in AUDIO.findall(message["content"])]
 
 
 def without_paths(chat: str) -> str:
+    """Return a chat's JSON with the audio paths removed."""
     return AUDIO.sub("", chat)
 
 
 def _parse(record: Any) -> Utterance:
+    """Check a chat's record, and turn it into an utterance. Raise `ValueError` if it is malformed."""
     if not isinstance(record, dict) or not isinstance(record.get("messages"), list):
         raise ValueError('expected an object with a list of "messages"')
-    messages = [_checked(message) for message in record["messages"]]
+    messages = [_checked_message(message) for message in record["messages"]]
     paths = [path for message in messages for path in AUDIO.findall(message["content"])] or [""]
 
     # Some manifests give a list, with a value for each turn.
@@ -138,7 +147,8 @@ def _parse(record: Any) -> Utterance:
     return Utterance(key, Clip(paths[0]), _answer_to_first_audio(messages), frames, text_length, fields, chat)
 
 
-def _checked(message: Any) -> dict[str, Any]:
+def _checked_message(message: Any) -> dict[str, Any]:
+    """Return a message with its content as a string. Raise `ValueError` if it lacks a role or a text content."""
     if not isinstance(message, dict) or "role" not in message or "content" not in message:
         raise ValueError('each message needs a "role" and a "content"')
     if type(message["content"]) not in (str, int):
@@ -147,15 +157,17 @@ def _checked(message: Any) -> dict[str, Any]:
 
 
 def _first(value: Any) -> Any:
+    """Return the first item of a list, or None if the list is empty. Any other value is returned unchanged."""
     if isinstance(value, list):
         return next(iter(value), None)
     return value
 
 
 def _answer_to_first_audio(messages: list[dict[str, Any]]) -> str:
-    has_heard = False
+    """Return the assistant's first message after the first audio, or "" if there is none."""
+    has_seen_audio = False
     for message in messages:
-        if has_heard and message["role"] == "assistant":
+        if has_seen_audio and message["role"] == "assistant":
             return message["content"]
-        has_heard = has_heard or bool(AUDIO.search(message["content"]))
+        has_seen_audio = has_seen_audio or bool(AUDIO.search(message["content"]))
     return ""

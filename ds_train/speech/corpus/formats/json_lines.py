@@ -1,10 +1,6 @@
-"""Reads the rows of any JSON format: an object on each line, or one array of them.
+"""Reads manifests in JSON: an object on each line, or one array of objects.
 
-FunASR's manifest: JSON objects with `source` and `target`.
-
-JSON objects under other names than FunASR's: WeNet's data.list, and a Hugging Face audio folder's metadata.jsonl.
-
-NeMo's manifest: JSON objects with `audio_filepath`, `text`, `duration`, and perhaps `offset`.
+`JsonSource` reads FunASR's format, `NemoSource` reads NeMo's, and `JsonTableSource` reads objects with other keys.
 """
 
 import json
@@ -20,7 +16,7 @@ from ds_train.speech.audio.reading import count_frames
 from ds_train.speech.corpus.notes import plain_name
 from ds_train.speech.corpus.rows.clip_columns import CLIP_ROLES, ClipColumns, with_nested_columns
 from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
-from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, mistake, number_in
+from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, error_at, number_in
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError
@@ -31,14 +27,17 @@ _USUAL_ROW_CHARACTERS = 8192
 
 
 def is_json(path: Path) -> bool:
-    """By its suffix, or else by its first character."""
+    """Return whether a file looks like JSON, by its suffix or else by its first character."""
     if path.is_dir():
         return False
     return unpacking.plain_suffix(path) in (".jsonl", ".json") or head(path).startswith(("{", "["))
 
 
 def first_row(path: Path) -> dict[str, Any]:
-    """To tell the JSON formats apart. Empty if there is none; reading the file then says why."""
+    """Return the first object of a JSON file, by which its format is recognised.
+
+    Return {} if there is none. Reading the file then reports why.
+    """
     if not is_json(path):
         return {}
     for characters in (_USUAL_ROW_CHARACTERS, MAX_LINE_CHARACTERS):
@@ -119,7 +118,10 @@ def _skip_space(text: str, position: int) -> int:
 
 
 class JsonSource(Source):
-    """Takes any JSON file that no narrower format has claimed, and says what is wrong with it."""
+    """Reads FunASR's manifests, whose objects have `source` and `target`.
+
+    It also accepts any JSON file that no other format recognises, in order to report what is wrong with it.
+    """
 
     def recognises(self, path: Path) -> bool:
         return is_json(path)
@@ -132,7 +134,7 @@ class JsonSource(Source):
         find_columns = lru_cache(self._find_columns)  # rows need not have the same keys
         for number, row in read_rows(path):
             if not isinstance(row, dict):
-                raise mistake(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
+                raise error_at(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
             row = with_nested_columns(row)
             if ignored:
                 row = {f"other_{key}" if key in ignored else key: value for key, value in row.items()}
@@ -141,16 +143,21 @@ class JsonSource(Source):
             yield number, find_columns(tuple(row)).utterance(row, path, number)
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
+        """Record these keys in the notes, and find the time and channel columns among them."""
         self.notes.add_columns(keys)
         self.notes.columns |= {key: key for key in keys if key in KEYS_WITH_A_MEANING}
         others = {key: key for key in keys if key not in KEYS_WITH_A_MEANING}
-        return ClipColumns(others, self.options, self.notes, is_funasrs=True)
+        return ClipColumns(others, self.options, self.notes, is_funasr_format=True)
 
 
 class JsonTableSource(Source):
-    """Its keys are found as a table's columns are."""
+    """Reads JSON objects whose keys are matched like the columns of a table.
+
+    Examples are WeNet's data.list, and the metadata.jsonl of a Hugging Face audio folder.
+    """
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the first JSON row lacks FunASR's keys, or has other keys that must be read instead."""
         row = first_row(path)
         named = with_audio_column(self.options, row).columns
         names = {plain_name(name) for role, name in named.items() if name and role not in CLIP_ROLES}
@@ -158,11 +165,13 @@ class JsonTableSource(Source):
         return bool(row) and (is_renamed or not {"source", "target"} <= row.keys())
 
     def usual_folders(self, path: Path) -> list[Path]:
+        """Return where relative paths start. For a Hugging Face audio folder, that is only the file's own folder."""
         if self.defines_folder(path):
             return [path.parent]
         return super().usual_folders(path)
 
     def defines_folder(self, path: Path) -> bool:
+        """Return whether this is the metadata of a Hugging Face audio folder, whose paths start beside it."""
         return "file_name" in first_row(path)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
@@ -171,17 +180,17 @@ class JsonTableSource(Source):
         audio_names = audio_column_names(options)
         for number, values in read_rows(path):
             if not isinstance(values, dict):
-                raise mistake(path, number, "expected an object")
+                raise error_at(path, number, "expected an object")
             values = with_nested_columns(values, audio_names)
             try:
                 columns = find_columns(tuple(values))
-                row = self._complete(columns.row(list(values.values())))
+                row = self._normalize_row(columns.row(list(values.values())))
             except ValueError as error:
-                raise mistake(path, number, error) from None
+                raise error_at(path, number, error) from None
             yield number, columns.utterance(row, path, number)
 
-    def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Hugging Face writes the audio as an object with a path."""
+    def _normalize_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row with `source` as a path, if it is an object with a path, as Hugging Face writes it."""
         source = row.get("source")
         if isinstance(source, dict) and "path" in source:
             return row | {"source": source["path"]}
@@ -189,12 +198,13 @@ class JsonTableSource(Source):
 
 
 class NemoSource(JsonTableSource):
-    """Here `duration` is known to be in seconds, so it spares measuring the audio."""
+    """Reads NeMo's manifests, whose objects have `audio_filepath`, `text`, `duration`, and perhaps `offset`."""
 
     def recognises(self, path: Path) -> bool:
         return "audio_filepath" in first_row(path) and super().recognises(path)
 
-    def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _normalize_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row with a `source_len` computed from `duration`, so that the audio need not be measured."""
         if "duration" in row and not self.notes.columns.get("duration"):
             self.notes.columns["duration"] = "source_len"
         return {"source_len": count_frames(number_in(row, "duration") or 0)} | row

@@ -1,4 +1,4 @@
-"""A Kaldi data folder: wav.scp, text, and optionally segments, utt2spk and reco2file_and_channel."""
+"""Reads a Kaldi data folder: wav.scp, text, and optionally segments, utt2spk and reco2file_and_channel."""
 
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ds_train.speech.corpus.rows.channels import parse_channel
-from ds_train.speech.corpus.rows.utterances import mistake, utterance_from
+from ds_train.speech.corpus.rows.utterances import error_at, utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils.errors import UserError
 from ds_train.utils.text import read_lines
@@ -21,12 +21,14 @@ _TO_THE_END = ("-1", "-1.0")  # as a segment's end
 
 
 class _Entry(NamedTuple):
+    """The value of one key in a Kaldi file, with its line number."""
+
     line: int
     value: str
 
 
 class KaldiSource(Source):
-    """Given as the folder, or as its wav.scp."""
+    """Reads a Kaldi data folder. The path is the folder, or its wav.scp."""
 
     version = 3
 
@@ -34,6 +36,7 @@ class KaldiSource(Source):
         return path.name.removesuffix(".gz") == _RECORDINGS or _file(path, _RECORDINGS).exists()
 
     def listing(self, path: Path) -> Path:
+        """Return the file with a line for each utterance: segments if it exists, and otherwise wav.scp."""
         segments = _file(_folder(path), _SEGMENTS)
         if segments.exists():
             return segments
@@ -46,6 +49,7 @@ class KaldiSource(Source):
         return [_file(_folder(path), name) for name in names]
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Join the folder's files by key, and yield each utterance with its line number in the listing."""
         folder = _folder(path)
         recordings = _read_table(_file(folder, _RECORDINGS))
         _refuse_commands(recordings, _file(folder, _RECORDINGS))
@@ -82,22 +86,25 @@ class KaldiSource(Source):
                 utterance = structs.replace(utterance, clip=structs.replace(utterance.clip, channel=channel))
             yield line, utterance
 
-        self._drop_others(texts, utterances, _file(folder, _TEXTS), f"the text has no line in {listing.name}")
-        self._drop_others(recordings, used_recordings, _file(folder, _RECORDINGS), "the recording has no segment")
+        self._drop_unused(texts, utterances, _file(folder, _TEXTS), f"the text has no line in {listing.name}")
+        self._drop_unused(recordings, used_recordings, _file(folder, _RECORDINGS), "the recording has no segment")
 
-    def _drop_others(self, table: dict[str, _Entry], used: Container[str], file: Path, reason: str) -> None:
+    def _drop_unused(self, table: dict[str, _Entry], used: Container[str], file: Path, reason: str) -> None:
+        """Record each entry of the table whose key is not in `used` as a dropped row."""
         for key, entry in table.items():
             if key not in used:
                 self.notes.drop(key, file, entry.line, reason)
 
 
 def _folder(path: Path) -> Path:
+    """Return the path if it is a folder, and otherwise its parent."""
     if path.is_dir():
         return path
     return path.parent
 
 
 def _file(folder: Path, name: str) -> Path:
+    """Return the path of a file in the folder, or of its `.gz` version if only that exists."""
     gzipped = folder / f"{name}.gz"
     if gzipped.exists() and not (folder / name).exists():
         return gzipped
@@ -105,13 +112,14 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def _read_texts(folder: Path) -> dict[str, _Entry]:
+    """Read the folder's `text` file by utterance key. Raise a UserError if it is missing."""
     if not _file(folder, _TEXTS).is_file():
         raise UserError(f"{folder} is a folder without {_TEXTS}. Give a manifest, or a Kaldi data folder.")
     return _read_table(_file(folder, _TEXTS))
 
 
 def _read_speakers(path: Path) -> dict[str, str]:
-    """Training does not need them, so no line is a mistake."""
+    """Read utt2spk, if it exists, as each utterance's speaker. Training does not need it, so it is not checked."""
     if not path.is_file():
         return {}
     lines = (line.split() for _, line in read_lines(path))
@@ -119,26 +127,27 @@ def _read_speakers(path: Path) -> dict[str, str]:
 
 
 def _read_channels(path: Path) -> dict[str, int | None]:
-    """Each line is a recording, the name of its file, and its channel there."""
+    """Read reco2file_and_channel, if it exists, as each recording's channel."""
     if not path.is_file():
         return {}
     channels = {}
     for recording, (line, value) in _read_table(path).items():
         if len(value.split()) < 2:
-            raise mistake(path, line, "expected: recording file channel")
+            raise error_at(path, line, "expected: recording file channel")
         channels[recording] = _channel_in(value.split()[-1], path, line)
     return channels
 
 
 def _channel_in(value: str, path: Path, line: int) -> int | None:
+    """Parse a channel as `parse_channel` does, but raise a UserError that names the line if it is invalid."""
     try:
         return parse_channel(value)
     except ValueError as error:
-        raise mistake(path, line, f"{error}. To mix all channels, set dataset_conf.columns.channel=null.") from None
+        raise error_at(path, line, f"{error}. To mix all channels, set dataset_conf.columns.channel=null.") from None
 
 
 def _read_table(path: Path) -> dict[str, _Entry]:
-    """Each line is a key, white space, and a value that may be empty."""
+    """Read a Kaldi file with a key and an optional value on each line. Raise a UserError if a key repeats."""
     table: dict[str, _Entry] = {}
     for number, line in read_lines(path):
         key, *value = line.split(maxsplit=1)
@@ -149,6 +158,7 @@ def _read_table(path: Path) -> dict[str, _Entry]:
 
 
 def _refuse_commands(recordings: dict[str, _Entry], path: Path) -> None:
+    """Raise a UserError if an entry of wav.scp is a piped shell command."""
     for key, entry in recordings.items():
         if entry.value.endswith("|"):
             raise UserError(

@@ -1,4 +1,4 @@
-"""lhotse's cuts. Each supervision of a cut is one utterance."""
+"""Reads lhotse's cuts. Each supervision of a cut is one utterance."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from ds_train.speech.corpus.formats.json_lines import first_row, read_rows
-from ds_train.speech.corpus.rows.utterances import mistake, utterance_from
+from ds_train.speech.corpus.rows.utterances import error_at, utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
 
 _CUTS_OF_ONE_RECORDING = ("MonoCut", "MultiCut", "Cut")
@@ -15,9 +15,9 @@ _FIELDS = ("language", "speaker", "gender")
 
 
 class LhotseSource(Source):
-    """It also claims lhotse's other manifests, to say that cuts are needed."""
+    """Reads lhotse's cuts. It also recognises lhotse's other manifests, in order to report that cuts are needed."""
 
-    fingerprints_channels = False  # stored runs read them, and did not fingerprint them
+    fingerprints_channels = False  # stored runs have a fingerprint without the channels
 
     def recognises(self, path: Path) -> bool:
         row = first_row(path)
@@ -28,11 +28,11 @@ class LhotseSource(Source):
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         for number, cut in read_rows(path):
             try:
-                parts = list(self._parts_of(cut))
+                parts = list(self._supervision_rows(cut))
             except ValueError as error:
-                raise mistake(path, number, error) from None
+                raise error_at(path, number, error) from None
             except (LookupError, TypeError, AttributeError) as error:
-                raise mistake(path, number, f"not a cut as lhotse writes one ({error!r})") from None
+                raise error_at(path, number, f"not a cut as lhotse writes one ({error!r})") from None
             if not parts:
                 self.notes.drop(str(cut["id"]), path, number, "the cut has no supervision")
             for row, channel in parts:
@@ -40,9 +40,9 @@ class LhotseSource(Source):
                 clip = structs.replace(utterance.clip, channel=channel)
                 yield number, structs.replace(utterance, clip=clip)
 
-    def _parts_of(self, cut: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int | None]]:
-        """A row for each supervision, with its channel in the file."""
-        if not self.options.needs_text and "sources" in cut:  # a recording, as corpora of noise have them
+    def _supervision_rows(self, cut: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int | None]]:
+        """Yield a row for each supervision of the cut, with its channel in the audio file."""
+        if not self.options.needs_text and "sources" in cut:  # noise corpora list recordings and not cuts
             cut = cut | {"start": 0, "channel": cut["sources"][0]["channels"][0], "supervisions": [], "recording": cut}
         _require_plain_audio(cut)
         supervisions = cut.get("supervisions") or []
@@ -68,6 +68,7 @@ class LhotseSource(Source):
 
 
 def _require_plain_audio(cut: dict[str, Any]) -> None:
+    """Raise `ValueError` unless this is a cut of one recording that is not mixed, padded or augmented."""
     name = f"cut {cut['id']}"
     kind = cut.get("type", "MonoCut")
     if kind not in _CUTS_OF_ONE_RECORDING:
@@ -82,7 +83,10 @@ def _require_plain_audio(cut: dict[str, Any]) -> None:
 
 
 def _require_channel_of_cut(cut: dict[str, Any], supervision: dict[str, Any]) -> None:
-    """A supervision of the other side of a call would be paired with this side's audio."""
+    """Raise `ValueError` if a supervision is on another channel than its cut.
+
+    Its text would be paired with the audio of the other side of a call.
+    """
     stated = supervision.get("channel", cut["channel"])
     if isinstance(cut["channel"], list) or cut["channel"] in (stated if isinstance(stated, list) else [stated]):
         return
@@ -94,7 +98,10 @@ def _require_channel_of_cut(cut: dict[str, Any], supervision: dict[str, Any]) ->
 
 
 def _find_source(cut: dict[str, Any], supervision: dict[str, Any]) -> tuple[str, int | None]:
-    """A recording may have a file for each channel. A channel of None is the mean of all in the file."""
+    """Return the audio file of a supervision, and the channel in that file, or None to mix all.
+
+    A recording may have a separate file for each channel.
+    """
     wanted = cut["channel"]
     if isinstance(wanted, list):
         wanted = supervision.get("channel", wanted)

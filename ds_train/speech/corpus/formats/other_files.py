@@ -1,4 +1,4 @@
-"""Names the files that people give in place of a manifest, and says what to do with each."""
+"""Recognises files that users give by mistake in place of a manifest, and says what to do with each."""
 
 from pathlib import Path
 
@@ -20,7 +20,11 @@ _BY_FIRST_BYTES = {
 _HEAD_BYTES = 4096
 
 
-def refuse_by_kind(path: Path, *, needs_text: bool) -> None:
+def refuse_non_manifest(path: Path, *, needs_text: bool) -> None:
+    """Raise a UserError with advice if the file cannot be a manifest, such as audio, a workbook or a zip.
+
+    Audio is accepted if `needs_text` is False.
+    """
     if not path.is_file():
         return
     if needs_text and has_audio_suffix(path.name):

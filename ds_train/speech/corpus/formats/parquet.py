@@ -1,6 +1,7 @@
-"""Hugging Face's parquet files, whose audio is `bytes` and a `path`, or an `array` and a `sampling_rate`.
+"""Reads Hugging Face's parquet files, whose audio is `bytes` and a `path`, or an `array` and a `sampling_rate`.
 
-Copies of parquet files' audio in the user's cache folder, from which one clip can be read alone.
+A parquet row cannot be read without its whole row group. So embedded audio is copied once to the user's cache folder,
+where each clip can be read alone.
 """
 
 import hashlib
@@ -18,11 +19,12 @@ from msgspec import structs
 from ds_train.speech.audio.clips import Clip
 from ds_train.speech.corpus.formats.parquet_file import ParquetTable
 from ds_train.speech.corpus.notes import Notes, plain_name
-from ds_train.speech.corpus.rows.clip_columns import DEEPEST, keys_of_a_clip, prefix_of
+from ds_train.speech.corpus.rows.clip_columns import MAX_NESTING_DEPTH, time_and_channel_keys, prefix_of
 from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
-from ds_train.speech.corpus.rows.utterances import mistake
+from ds_train.speech.corpus.rows.utterances import error_at
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils.errors import UserError
+from ds_train.utils.files import atomic_write
 from ds_train.utils.log import log
 from ds_train.utils.text import MAX_LINE_CHARACTERS, head
 from ds_train.utils.user_cache import cache_folder, remove_unused
@@ -33,7 +35,7 @@ _HOW_TO_MOVE = "Set DS_TRAIN_CACHE to a folder on a larger disk."
 
 
 class ParquetSource(Source):
-    """A row cannot be read without its row group, so clips point into a copy of the audio, which `prepare` makes."""
+    """Reads parquet files. The clips of embedded audio point into the `AudioCopy` that `prepare` makes."""
 
     version = 2
 
@@ -47,13 +49,14 @@ class ParquetSource(Source):
         return True
 
     def prepare(self, paths: list[Path]) -> None:
+        """Copy the embedded audio of these files to the cache folder, unless it is already there."""
         copies = []
         for path in paths:
             with ParquetTable(path) as table:
                 _, audio = self._find_columns(table, Notes())
                 if table.holds_audio(audio):
                     copies.append(AudioCopy(path, audio, table.unpacked_bytes(audio)))
-        make_missing(copies)
+        _write_missing_copies(copies)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         with ParquetTable(path) as table:
@@ -66,7 +69,7 @@ class ParquetSource(Source):
             for number, (cells, clip) in enumerate(zip(rows, copied, strict=False), start=1):
                 row = columns.row(cells)
                 if len(str(row.get("target"))) > MAX_LINE_CHARACTERS:
-                    raise mistake(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+                    raise error_at(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
                 if clip is None:
                     yield number, columns.utterance(row, path, number)
                     continue
@@ -75,16 +78,19 @@ class ParquetSource(Source):
                 yield number, structs.replace(utterance, clip=structs.replace(clip, channel=utterance.clip.channel))
 
     def _nested_columns(self, table: ParquetTable) -> dict[str, tuple[str, ...]]:
-        """Name the fields of structs that may hold times or a channel."""
+        """Return the struct fields that may hold times or a channel, as a map from column name to field path."""
         audio_names = audio_column_names(self.options)
         return {
             prefix_of(name, audio_names) + ".".join([*inner, field]): (name, *inner, field)
-            for (name, *inner), fields in table.struct_fields(DEEPEST).items()
-            for field in keys_of_a_clip(fields)
+            for (name, *inner), fields in table.struct_fields(MAX_NESTING_DEPTH).items()
+            for field in time_and_channel_keys(fields)
         }
 
     def _find_columns(self, table: ParquetTable, notes: Notes) -> tuple[Columns, str]:
-        """With the name of the audio's. A column that holds audio wins over one that only names a file."""
+        """Return the table's `Columns`, and the name of its audio column.
+
+        A column with embedded audio takes precedence over one that only names a file.
+        """
         options = self.options
         is_named = plain_name(options.columns.get("source") or "?") in map(plain_name, table.names)
         embedded = [name for name in table.names if table.holds_audio(name)]
@@ -97,12 +103,15 @@ class ParquetSource(Source):
         try:
             columns = Columns([*table.names, *self._nested_columns(table)], options, notes)
         except ValueError as error:
-            raise mistake(table.path, 0, error) from None
+            raise error_at(table.path, 0, error) from None
         return columns, table.names[columns.keys.index("source")]
 
 
 class AudioCopy:
-    """One column of one file. The copy holds each row's size and bytes, and then the size of all that."""
+    """A cached copy of the audio column of one parquet file.
+
+    It holds each row's size and bytes, and ends with the total size of those.
+    """
 
     def __init__(self, parquet: Path, column: str, expected_bytes: int) -> None:
         self.expected_bytes = expected_bytes
@@ -112,7 +121,8 @@ class AudioCopy:
         self._prefix = _digest(parquet.resolve(), column)
         self._path = cache_folder().resolve() / f"{self._prefix}-{_digest(stat.st_size, stat.st_ctime_ns)}.audio"
 
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
+        """Return whether the copy exists and was written to its end."""
         if not self._path.is_file():
             return False
         size = self._path.stat().st_size - _SIZE_BYTES
@@ -121,30 +131,31 @@ class AudioCopy:
             return file.read() == _as_bytes(max(0, size))
 
     def mark_as_used(self) -> None:
+        """Update the copy's modification time, so that it is not deleted from the cache as unused."""
         self._path.touch()
 
-    def remove_older(self) -> None:
-        for older in self._path.parent.glob(f"{self._prefix}-*"):
+    def remove_stale(self) -> None:
+        """Delete all copies of this file's column from the cache, including partly written ones."""
+        for older in self._path.parent.glob(f"*{self._prefix}-*"):
             older.unlink()
 
     def write(self) -> None:
-        temporary = self._path.with_suffix(".tmp")
+        """Write the copy atomically. Raise a UserError if that fails, as on a full disk."""
         try:
-            with ParquetTable(self._parquet) as table, temporary.open("wb") as file:
+            with (
+                ParquetTable(self._parquet) as table,
+                atomic_write(self._path) as temporary,
+                temporary.open("wb") as file,
+            ):
                 for audio in table.audio_bytes(self._column):
                     file.write(_as_bytes(len(audio or b"")))
                     file.write(audio or b"")
                 file.write(_as_bytes(file.tell()))
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self._path)
         except OSError as error:
             raise UserError(f"cannot copy the audio of {self._parquet}: {error}. {_HOW_TO_MOVE}") from error
-        finally:
-            temporary.unlink(missing_ok=True)
 
     def clips(self) -> Iterator[Clip | None]:
-        """For each row. None where it holds no bytes."""
+        """Yield a clip inside the copy for each row, or None for a row without embedded audio."""
         end = self._path.stat().st_size - _SIZE_BYTES
         with self._path.open("rb") as file:
             while file.tell() < end:
@@ -153,16 +164,20 @@ class AudioCopy:
                 file.seek(size, os.SEEK_CUR)
 
 
-def make_missing(copies: list[AudioCopy]) -> None:
-    """Of the processes that share a cache folder, one writes, and the others wait."""
+def _write_missing_copies(copies: list[AudioCopy]) -> None:
+    """Write the copies that are missing or incomplete.
+
+    Raise a UserError if the disk has no room for them. Of the processes that share a cache folder, one writes and the
+    others wait.
+    """
     folder = cache_folder()
     with FileLock(folder / "audio.lock"):
         missing = []
         for copy in copies:
-            if copy.is_whole():
+            if copy.is_complete():
                 copy.mark_as_used()
             else:
-                copy.remove_older()
+                copy.remove_stale()
                 missing.append(copy)
         if not missing:
             return
@@ -181,8 +196,10 @@ def make_missing(copies: list[AudioCopy]) -> None:
 
 
 def _digest(*parts: object) -> str:
+    """Return a short hexadecimal hash of the values, for a file name."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def _as_bytes(size: int) -> bytes:
+    """Encode a size as 8 little-endian bytes."""
     return size.to_bytes(_SIZE_BYTES, "little")

@@ -1,4 +1,4 @@
-"""Reads a parquet file a row at a time, within the limits on unpacking. The only user of pyarrow."""
+"""Reads a parquet file one row at a time, within the limits on unpacked size. No other module uses pyarrow."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ import soundfile
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.unpacking import UnpackingLimit
 
-_LEAST_BYTES_OF_A_ROW = 100  # in the index; parquet can say in a few bytes that a billion rows are the same
+_MIN_BYTES_PER_ROW = 100  # in the index; parquet can say in a few bytes that a billion rows are the same
 _BUFFER_BYTES = 2**20
 _RATE_NAMES = ("sampling_rate", "sample_rate", "sr")
 _NAMES_OF_SAMPLES = ("audio", "array", "audio_array", "speech", "wav", "waveform", "samples")
@@ -21,7 +21,7 @@ _HIGHEST_RATE = 768_000
 
 
 class ParquetTable:
-    """One open file. A damaged one raises `UserError`."""
+    """An open parquet file. Opening or reading a damaged one raises a UserError."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -36,9 +36,9 @@ class ParquetTable:
             self._file = pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             self._schema = self._file.schema_arrow
             self.names: list[str] = self._schema.names
-            # What the file admits to is checked before anything is unpacked.
+            # The size that the file states is checked before anything is unpacked.
             stated = sum(chunk.total_uncompressed_size for chunk in self._column_chunks())
-            UnpackingLimit(path).add(stated + _LEAST_BYTES_OF_A_ROW * self._file.metadata.num_rows)
+            UnpackingLimit(path).add(stated + _MIN_BYTES_PER_ROW * self._file.metadata.num_rows)
 
     def __enter__(self) -> "ParquetTable":
         return self
@@ -47,10 +47,11 @@ class ParquetTable:
         self._file.close()
 
     def holds_audio(self, name: str) -> bool:
+        """Return whether a column has embedded audio, as encoded bytes or as an array of samples."""
         return bool(self._bytes_column(name) or self._sample_columns(name))
 
     def unpacked_bytes(self, name: str) -> int:
-        """Estimate the size of a column's audio as files."""
+        """Estimate how many bytes a column's audio takes when it is written out as files."""
         column = self._bytes_column(name)
         samples = [f"{each}." for each in self._sample_columns(name)[:1]]
         size = 0
@@ -62,7 +63,7 @@ class ParquetTable:
         return size
 
     def audio_bytes(self, name: str) -> Iterator[bytes | None]:
-        """Yield each row's audio as a file, or None where it has none. Samples become a WAV file."""
+        """Yield each row's audio as the bytes of a file, or None if it has none. An array of samples becomes a WAV."""
         files = self._bytes_column(name)
         samples = self._sample_columns(name)
         for number, batch in enumerate(self._batches([*filter(None, [files]), *samples]), start=1):
@@ -73,7 +74,7 @@ class ParquetTable:
             yield content
 
     def struct_fields(self, depth: int) -> dict[tuple[str, ...], tuple[str, ...]]:
-        """Return the names of the plain fields of each struct down to that depth, by the names that lead to it."""
+        """Return the names of the non-nested fields of each struct down to `depth`, by the struct's path of names."""
         types = self._arrow.types
         found = {}
         parents: list[tuple[tuple[str, ...], Any]] = [((), self._schema)]
@@ -89,9 +90,9 @@ class ParquetTable:
         return found
 
     def rows_without_audio(self, nested: Sequence[tuple[str, ...]] = ()) -> Iterator[list[Any]]:
-        """Yield a cell for each of `names`, and then for each field in `nested`, given by the names that lead to it.
+        """Yield each row as a list: a cell for each of `names`, and then one for each field path in `nested`.
 
-        A struct gives its path; lists and bytes give None.
+        The cell of a struct is its `path` field. The cells of lists and bytes are None.
         """
         types = self._arrow.types
         wanted = [".".join(names) for names in nested]
@@ -108,7 +109,7 @@ class ParquetTable:
                 yield cells + [reduce(lambda struct, name: (struct or {}).get(name), names, row) for names in nested]
 
     def _sample_columns(self, name: str) -> list[str]:
-        """Return the columns of the samples and of their rate, where audio is stored as an array."""
+        """Return the names of the columns of samples and of their rate, or [] if this column is not an audio array."""
         kind = self._schema.types[self.names.index(name)]
         if self._arrow.types.is_struct(kind):
             fields = [field.name for field in kind]
@@ -123,10 +124,15 @@ class ParquetTable:
         return [array, rates[0]] if is_audio and rates else []
 
     def _is_list(self, kind: Any) -> bool:
+        """Return whether an Arrow type is any kind of list."""
         types = self._arrow.types
         return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
     def _as_wav(self, array: Any, rate: Any, number: int) -> bytes | None:
+        """Encode one row's array of samples as a WAV file, or return None for a null.
+
+        `number` is the row, for errors.
+        """
         if not array.is_valid:
             return None
         where = f"{self.path}, row {number}"
@@ -146,6 +152,7 @@ class ParquetTable:
         return file.getvalue()
 
     def _bytes_column(self, name: str) -> str | None:
+        """Return the name of the column, or of its `bytes` field, if that is binary. Otherwise return None."""
         types = self._arrow.types
         kind = self._schema.types[self.names.index(name)]
         if types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
@@ -156,12 +163,16 @@ class ParquetTable:
         return None
 
     def _column_chunks(self) -> Iterator[Any]:
+        """Yield the metadata of every column in every row group."""
         metadata = self._file.metadata
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             yield from map(group.column, range(group.num_columns))
 
     def _batches(self, columns: list[str]) -> Iterator[Any]:
-        """Yield one row at a time, since a large value that is stored once may stand in every row."""
+        """Yield these columns in batches of one row, and enforce the limit on unpacked size.
+
+        Larger batches could fill memory, because a large value that is stored once may appear in every row.
+        """
         limit = UnpackingLimit(self.path)
         with self._as_user_errors():
             for batch in self._file.iter_batches(batch_size=1, columns=columns, use_threads=False):
@@ -170,6 +181,7 @@ class ParquetTable:
 
     @contextmanager
     def _as_user_errors(self) -> Iterator[None]:
+        """Turn pyarrow's errors inside the `with` block into a UserError that names the file."""
         try:
             yield
         except (self._arrow.ArrowException, OSError, ValueError) as error:

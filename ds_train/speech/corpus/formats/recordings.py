@@ -1,4 +1,4 @@
-"""Audio without text, for noise and rooms: one file, or a folder of them."""
+"""Reads audio without text, for noise and impulse responses: one file, or a folder of them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +9,13 @@ from ds_train.speech.corpus.source import Source, Utterance
 
 
 class RecordingsSource(Source):
-    """It recognises nothing where a text is needed."""
+    """Reads each audio file as an utterance with an empty text. It applies only if `needs_text` is False."""
 
     def recognises(self, path: Path) -> bool:
         return not self.options.needs_text and bool(self.files(path))
 
     def files(self, path: Path) -> list[Path]:
+        """Return the audio files under a folder, or the path itself if it is an audio file."""
         files = visible_files(path, "**/*") if path.is_dir() else [path]
         return [file for file in files if has_audio_suffix(file.name)]
 

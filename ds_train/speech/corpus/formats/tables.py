@@ -1,4 +1,4 @@
-"""CSV and TSV files with a header, as spreadsheets, Common Voice and Hugging Face audio folders have them."""
+"""Reads CSV and TSV files with a header, as in spreadsheets, Common Voice and Hugging Face audio folders."""
 
 import csv
 import re
@@ -12,7 +12,7 @@ from ds_train.speech.audio.clips import has_audio_suffix
 from ds_train.speech.corpus.notes import Notes, plain_name
 from ds_train.speech.corpus.rows.columns import AmbiguousColumns, Columns, audio_column_names, with_audio_column
 from ds_train.speech.corpus.rows.times import is_number_or_time
-from ds_train.speech.corpus.rows.utterances import mistake
+from ds_train.speech.corpus.rows.utterances import error_at
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError
@@ -27,7 +27,7 @@ _DECIMAL_COMMA = re.compile(r"\d+,\d+")
 
 
 class _Header(NamedTuple):
-    line: int  # its last, if a name has a line break
+    line: int  # the header's last line, if a name has a line break
     separator: str
     names: list[str]
 
@@ -35,56 +35,64 @@ class _Header(NamedTuple):
 class _Row(NamedTuple):
     line: int
     cells: list[str]
-    text: str = ""  # its last line as it was written, where a separator may also be part of a text
+    text: str = ""  # the row's last line as written; empty for TSV, where a text cannot hold the separator
 
 
 class TableSource(Source):
-    """Known by its suffix, or else by its header: Excel saves Unicode text as `.txt`."""
+    """Reads CSV and TSV files."""
 
     def recognises(self, path: Path) -> bool:
+        """Return whether a file is a table, by its suffix or else by its header. Excel saves some as `.txt`."""
         if path.is_dir():
             return False
         if unpacking.plain_suffix(path) in (".csv", ".tsv"):
             return True
-        return any(map(self._names_the_columns, _possible_headers(head(path).splitlines(keepends=True))))
+        return any(map(self._has_required_columns, _possible_headers(head(path).splitlines(keepends=True))))
 
     def usual_folders(self, path: Path) -> list[Path]:
         return [path.parent, path.parent / "clips"]  # the second is Common Voice's
 
     def defines_folder(self, path: Path) -> bool:
-        """An audio folder's metadata and Common Voice's tables belong to the folder that they lie in."""
+        """Return whether this is an audio folder's metadata or a Common Voice table, whose paths start beside it."""
         return path.name.startswith("metadata.") or "client_id" in head(path).partition("\n")[0]
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield the utterance of each row under the header, with its line number.
+
+        Raise a UserError for a malformed row.
+        """
         header = self._find_header(path)
         first_cells = next((row.cells for row in _read_cells(path, header) if any(row.cells)), [])
         options = with_audio_column(self.options, dict(zip(header.names, first_cells, strict=False)))
         try:
             columns = Columns(header.names, options, self.notes, needs_both_ends=True)
         except ValueError as error:
-            raise mistake(path, header.line, error) from None
+            raise error_at(path, header.line, error) from None
         _refuse_rows_above(path, header)
 
         text_position = columns.keys.index("target") if "target" in columns.keys else len(columns.keys)
         rows = self._rows_of_data(path, header, columns.keys.index("source"))
-        rows = _rows_that_fit(rows, path, header, text_position)
-        for number, cells, _ in _rows_with_whole_texts(rows, path, header, text_position):
+        rows = _check_cell_counts(rows, path, header, text_position)
+        for number, cells, _ in _check_text_overflow(rows, path, header, text_position):
             row = columns.row(cells)
             _undo_spreadsheet(row, columns.time_keys, header.separator, path, number)
             yield number, columns.utterance(row, path, number)
 
     def _rows_of_data(self, path: Path, header: _Header, source_position: int) -> Iterator[_Row]:
-        """Skip empty rows, and the header where joined files repeat it. Refuse a header with other columns."""
+        """Yield the rows under the header, without empty rows and repeats of the header, as in joined files.
+
+        Raise a UserError for a second header with other columns.
+        """
         audio_names = audio_column_names(self.options)
         for row in _read_cells(path, header):
             if not any(row.cells):
                 continue
             has_path = source_position < len(row.cells) and "." in row.cells[source_position]
             may_be_header = not has_path and any(plain_name(cell) in audio_names for cell in row.cells)
-            if not (may_be_header and self._names_the_columns(header._replace(names=row.cells))):
+            if not (may_be_header and self._has_required_columns(header._replace(names=row.cells))):
                 yield row
             elif _plain_names(row.cells) != _plain_names(header.names):
-                raise mistake(
+                raise error_at(
                     path,
                     row.line,
                     f"a second header has other columns than line {header.line}, or another order: "
@@ -92,16 +100,20 @@ class TableSource(Source):
                 )
 
     def _find_header(self, path: Path) -> _Header:
-        """Where no line names the columns, the first of the widest is the one to complain about."""
+        """Return the first line that names the audio and text columns.
+
+        If there is none, return the first of the widest lines, for the error message to quote.
+        """
         headers = list(_possible_headers(read_table_lines(path)))
         if not headers:
             raise UserError(f"{path} holds no utterance")
         for header in headers:
-            if self._names_the_columns(header):
+            if self._has_required_columns(header):
                 return header
         return max(headers, key=lambda header: sum(map(bool, header.names)))
 
-    def _names_the_columns(self, header: _Header) -> bool:
+    def _has_required_columns(self, header: _Header) -> bool:
+        """Return whether a possible header has the audio and text columns, even if they are ambiguous."""
         try:
             Columns(header.names, self.options, Notes())
         except ValueError as error:
@@ -110,6 +122,7 @@ class TableSource(Source):
 
 
 def _possible_headers(lines: Iterable[str]) -> Iterator[_Header]:
+    """Yield each of the first lines as a possible header, split once by each separator."""
     first_lines = list(islice(lines, _LINES_ABOVE_THE_HEADER))
     for above, separator in product(range(len(first_lines)), _SEPARATORS):
         reader = csv.reader(first_lines[above:], delimiter=separator, skipinitialspace=True)
@@ -120,32 +133,34 @@ def _possible_headers(lines: Iterable[str]) -> Iterator[_Header]:
 
 
 def _plain_names(cells: list[str]) -> str:
+    """Join the normalized names of the cells into one string, for comparing headers."""
     return "\t".join(map(plain_name, cells)).rstrip()
 
 
 def _refuse_rows_above(path: Path, header: _Header) -> None:
-    """A title may stand above the header, but utterances there would be lost."""
+    """Raise a UserError if a row of data is above the header, where it would be lost. A title there is allowed."""
     for number, line in enumerate(islice(read_table_lines(path), header.line - 1), start=1):
         cells = [cell for cell in (part.strip(' "\r\n') for part in line.split(header.separator)) if cell]
         position = next((position for position, cell in enumerate(cells) if has_audio_suffix(cell)), None)
         if position is not None and len(cells) >= max(2, sum(map(bool, header.names))):
-            raise mistake(
+            raise error_at(
                 path, number, f"this row stands above the header on line {header.line}. Put the header first."
             )
 
 
-def _rows_that_fit(rows: Iterable[_Row], path: Path, header: _Header, text_position: int) -> Iterator[_Row]:
-    """Refuse a row in which a separator inside the text has moved the cells after it.
+def _check_cell_counts(rows: Iterable[_Row], path: Path, header: _Header, text_position: int) -> Iterator[_Row]:
+    """Yield the rows, and raise a UserError for one with too many cells or an unclosed quote.
 
-    Some programs end every row with a separator. That is harmless, but one row alone looks the same as a text that
-    has pushed an empty last cell out.
+    An unquoted separator inside a text shifts the cells after it. Some programs end every row with a separator, which
+    is harmless. But a single such row is refused, because it looks the same as a shifted row with an empty last cell.
     """
     named = max(position for position, name in enumerate(header.names, start=1) if name)
     has_columns_after_text = text_position < named - 1
 
     def too_many_cells(row: _Row) -> UserError:
+        """Return the error for a row with more cells than the header."""
         problem = f"{len(row.cells)} cells under {named} columns"
-        return mistake(path, row.line, f"{problem}. A text that holds {header.separator!r} needs quotes.")
+        return error_at(path, row.line, f"{problem}. A text that holds {header.separator!r} needs quotes.")
 
     first = None
     is_in_doubt = False
@@ -160,36 +175,41 @@ def _rows_that_fit(rows: Iterable[_Row], path: Path, header: _Header, text_posit
             is_in_doubt = False
         if any(cells[named:]) or len(cells) > max(len(header.names), len(first.cells)):
             raise too_many_cells(row)
-        if len(cells) > len(header.names) and has_columns_after_text and _has_punctuation(row.text, header.separator):
+        if (
+            len(cells) > len(header.names)
+            and has_columns_after_text
+            and _has_uneven_spacing(row.text, header.separator)
+        ):
             raise too_many_cells(row)
         if len(cells) < named and cells[-1].startswith('"') and cells[-1].count('"') % 2:
-            raise mistake(path, row.line, "a quote is not closed. With tabs, a cell cannot hold a line break.")
+            raise error_at(path, row.line, "a quote is not closed. With tabs, a cell cannot hold a line break.")
         yield row
     if first and is_in_doubt:
         raise too_many_cells(first)
 
 
-def _rows_with_whole_texts(rows: Iterable[_Row], path: Path, header: _Header, text_position: int) -> Iterator[_Row]:
-    """Refuse a text that runs on into the next column, in a row that is short enough to hide it.
+def _check_text_overflow(rows: Iterable[_Row], path: Path, header: _Header, text_position: int) -> Iterator[_Row]:
+    """Yield the rows, and raise a UserError if an unquoted text seems to continue into the next column.
 
-    A space before that column is only the file's style if the header has it too, or if all rows have a number there.
+    This catches rows that are too short to have extra cells. The sign is a space at the start of the next cell. That
+    space is accepted if the header has it too, or if all rows have a number there.
     """
     header_line = next(islice(read_table_lines(path), header.line - 1, None))
-    may_run_on = header.separator in ",;" and text_position < len(header.names) - 1
-    if not may_run_on or _runs_on(_Row(0, header.names, header_line), header.separator, text_position):
+    may_overflow = header.separator in ",;" and text_position < len(header.names) - 1
+    if not may_overflow or _text_overflows(_Row(0, header.names, header_line), header.separator, text_position):
         yield from rows
         return
 
     suspect = None
     is_style = True
     for row in rows:
-        if _runs_on(row, header.separator, text_position):
+        if _text_overflows(row, header.separator, text_position):
             suspect = suspect or row
             is_style = is_style and is_number_or_time(row.cells[text_position + 1])
         elif f"{header.separator} " not in row.text:
             is_style = False
         if suspect and not is_style:
-            raise mistake(
+            raise error_at(
                 path,
                 suspect.line,
                 f"the text seems to run on into the column {header.names[text_position + 1]}, which holds "
@@ -199,8 +219,8 @@ def _rows_with_whole_texts(rows: Iterable[_Row], path: Path, header: _Header, te
         yield row
 
 
-def _runs_on(row: _Row, separator: str, text_position: int) -> bool:
-    """Tell whether the cells right after an unquoted text start with a space, and the row's other cells do not."""
+def _text_overflows(row: _Row, separator: str, text_position: int) -> bool:
+    """Return whether an unquoted text seems to continue into the next cells: only those start with a space."""
     if f"{separator} " not in row.text or len(row.cells) <= text_position + 1:
         return False
     # Splitting gives the cells with their spaces, once each quoted cell is a lone quote.
@@ -213,13 +233,14 @@ def _runs_on(row: _Row, separator: str, text_position: int) -> bool:
     return follow_the_text and 0 < len(spaced) < len(filled)
 
 
-def _has_punctuation(line: str, separator: str) -> bool:
-    """Tell whether a space follows some separators outside quotes and not others, as in `a.wav,hello, world,`."""
+def _has_uneven_spacing(line: str, separator: str) -> bool:
+    """Return whether a space follows some separators outside quotes but not others, as in `a.wav,hello, world,`."""
     cells = [cell for cell in _QUOTED.sub("quoted", line).split(separator)[1:] if cell.strip()]
     return len({cell.startswith(" ") for cell in cells}) > 1
 
 
 def _read_cells(path: Path, header: _Header) -> Iterator[_Row]:
+    """Yield each row under the header, split into cells."""
     lines = islice(read_table_lines(path), header.line, None)
     if header.separator == "\t":
         return _split_at_tabs(lines, header)
@@ -227,7 +248,7 @@ def _read_cells(path: Path, header: _Header) -> Iterator[_Row]:
 
 
 def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[_Row]:
-    """A row is a line, so a quote that is never closed swallows nothing."""
+    """Yield each line as a row of tab-separated cells. An unclosed quote cannot extend into the next line."""
     is_common_voice = "client_id" in header.names
     for number, line in enumerate(lines, start=header.line + 1):
         all_are_quoted = line.startswith('"')
@@ -240,6 +261,7 @@ def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[_Row]:
 
 
 def _unquoted(cell: str) -> str:
+    """Return a quoted cell without its outer quotes, and with `""` as `"`. Any other cell is unchanged."""
     quoted = _QUOTED.fullmatch(cell)
     if quoted is None:
         return cell
@@ -247,9 +269,11 @@ def _unquoted(cell: str) -> str:
 
 
 def _parse_csv(lines: Iterable[str], header: _Header, path: Path) -> Iterator[_Row]:
+    """Yield the lines as CSV rows. Raise a UserError for an unclosed quote or a cell that is too long."""
     last_line = ""
 
     def trimmed() -> Iterator[str]:
+        """Yield the lines without trailing spaces, and keep the latest in `last_line`."""
         nonlocal last_line
         for line in lines:
             last_line = line.rstrip()
@@ -259,26 +283,32 @@ def _parse_csv(lines: Iterable[str], header: _Header, path: Path) -> Iterator[_R
     number = header.line + 1
     try:
         for cells in reader:
-            if any(_swallows_a_row(cell, header.separator) for cell in cells):
+            if any(_contains_other_rows(cell, header.separator) for cell in cells):
                 raise csv.Error("the next rows are inside it")
             yield _Row(number, [cell.replace("\n", " ").strip() for cell in cells], last_line)
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         advice = 'Put the whole cell in quotes, and write each quote in it as "".'
-        raise mistake(path, number, f"a quote is not closed, or a cell is too long ({error}). {advice}") from None
+        raise error_at(path, number, f"a quote is not closed, or a cell is too long ({error}). {advice}") from None
 
 
-def _swallows_a_row(cell: str, separator: str) -> bool:
-    """A text may have several lines, but does not name audio files."""
+def _contains_other_rows(cell: str, separator: str) -> bool:
+    """Return whether a cell has several lines and names an audio file, which shows that a quote is not closed."""
     if "\n" not in cell:
         return False
     return any(has_audio_suffix(part.strip(' "')) for part in re.split(f"[\n{separator}]", cell))
 
 
 def _undo_spreadsheet(row: dict[str, Any], time_keys: list[str], separator: str, path: Path, line: int) -> None:
+    """Undo a spreadsheet's formatting of a row, in place: `="007"` in the text, and decimal commas in times.
+
+    Raise a UserError if the text was rounded to a number such as 1.2E+15.
+    """
     text = row.get("target", "")
     if _ROUNDED_BY_EXCEL.fullmatch(text):
-        raise mistake(path, line, f"a spreadsheet has rounded the text's digits to {text}. Format that column as text.")
+        raise error_at(
+            path, line, f"a spreadsheet has rounded the text's digits to {text}. Format that column as text."
+        )
     if protected := _EXCEL_TEXT.fullmatch(text):
         row["target"] = protected[1]
     for key in row.keys() & time_keys:

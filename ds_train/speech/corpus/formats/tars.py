@@ -1,4 +1,4 @@
-"""Tar shards of WeNet and WebDataset. The audio is read where it lies, and nothing is unpacked."""
+"""Reads the tar shards of WeNet and WebDataset. The audio is read in place, and nothing is unpacked."""
 
 import json
 import tarfile
@@ -19,7 +19,7 @@ from ds_train.speech.corpus.rows.columns import Columns, audio_column_names
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError, one_line
-from ds_train.utils.text import MAX_LINE_CHARACTERS, head
+from ds_train.utils.text import MAX_LINE_CHARACTERS, decode, head
 
 _MAGIC_AT = 257
 _HEAD_BYTES = 512
@@ -29,21 +29,24 @@ _TEXT = "*.txt"
 
 
 class _Member(NamedTuple):
+    """A file inside a tar, with the byte offset and the size of its contents."""
+
     name: str
     offset: int
     size: int
 
 
 class TarSource(Source):
-    """Each audio file has its text in a `.txt` or a `.json` of the same key, anywhere in the same shard."""
+    """Reads tar shards. Each audio file has its text in a `.txt` or a `.json` of the same key in the same shard."""
 
     version = 2
     fingerprints_nested_channels_of_mono = False
 
     def recognises(self, path: Path) -> bool:
+        """Return whether a file is a tar, by its contents or its suffix. Raise a UserError for a gzipped one."""
         if path.is_dir():
             return False
-        head(path)  # for its error, if the file cannot be read
+        head(path)  # raises a UserError if the file cannot be read
         with unpacking.open_unpacked(path) as file:
             is_tar = file.read(_HEAD_BYTES).startswith(b"ustar", _MAGIC_AT)
         if is_tar and unpacking.is_gzipped(path):
@@ -51,10 +54,11 @@ class TarSource(Source):
         return is_tar or path.suffix.lower() == ".tar"
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield an utterance for each audio member, with line number 0. Record texts without audio as dropped."""
         archive = str(path.resolve())
         with path.open("rb") as file:
             members = _list_members(path, file)
-            companions = _Companions(members)
+            companions = _MembersByKey(members)
             texts = {member.name for member in members if member.name.lower().endswith((".txt", ".json"))}
             find_columns = lru_cache(self._find_columns)
             for audio in members:
@@ -75,11 +79,13 @@ class TarSource(Source):
             self.notes.drop(name, path, 0, "the text has no audio file of its key")
 
     def _values(self, file: BinaryIO, key: str, companions: list[_Member]) -> dict[str, Any]:
-        """Read what the `.json` and the `.txt` of one key hold."""
-        values = with_nested_columns(_read_json(file, _only(companions, ".json")), audio_column_names(self.options))
+        """Read the `.json` and the `.txt` of one key, and return their values as the columns of a row."""
+        values = with_nested_columns(
+            _read_json(file, _member_with_suffix(companions, ".json")), audio_column_names(self.options)
+        )
         if not self.options.needs_text:
             return {name: values[name] for name in channel_columns(list(values))}
-        text = _only(companions, ".txt")
+        text = _member_with_suffix(companions, ".txt")
         if text is None and not values:
             raise ValueError(f"the shard has no {key}.txt or {key}.json with its text")
         named = self.options.columns.get("target")
@@ -89,14 +95,18 @@ class TarSource(Source):
         return values
 
     def _find_columns(self, names: tuple[str, ...]) -> Columns:
+        """Return the `Columns` for these names, with the audio member as the source and any `.txt` as the target."""
         named = {**self.options.columns, "source": _AUDIO}
         if _TEXT in names:
             named["target"] = _TEXT
         return Columns(names, replace(self.options, columns=named), self.notes)
 
 
-class _Companions:
-    """WeNet's key ends at the last dot of a name, and WebDataset's at the first dot after the folder."""
+class _MembersByKey:
+    """Groups the members of a tar by key.
+
+    WeNet's key ends at the last dot of a name, and WebDataset's at the first dot after the folder.
+    """
 
     def __init__(self, members: list[_Member]) -> None:
         self._by_last_dot = defaultdict(list)
@@ -106,7 +116,7 @@ class _Companions:
             self._by_first_dot[_to_first_dot(member.name)].append(member)
 
     def of(self, audio: _Member) -> tuple[str, list[_Member]]:
-        """Its key, and all the members that have that key."""
+        """Return an audio member's key, and all the members with that key."""
         key = _to_last_dot(audio.name)
         members = self._by_last_dot[key]
         shorter_key = _to_first_dot(audio.name)
@@ -118,26 +128,29 @@ class _Companions:
 
 
 def _to_last_dot(name: str) -> str:
+    """Return the name up to its last dot, which is WeNet's key."""
     return name.rpartition(".")[0]
 
 
 def _to_first_dot(name: str) -> str:
+    """Return the name up to the first dot after its folder, which is WebDataset's key."""
     folder, slash, file_name = name.rpartition("/")
     return folder + slash + file_name.partition(".")[0]
 
 
 def _list_members(path: Path, file: BinaryIO) -> list[_Member]:
+    """Return the files in a tar. Raise a UserError if it is damaged or compressed, or if a name repeats."""
     members: dict[str, _Member] = {}
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for entry in archive:
                 name = entry.name.removeprefix("./")
-                if entry.isdir() or name.rpartition("/")[2].startswith("._"):  # macOS adds those
+                if entry.isdir() or name.rpartition("/")[2].startswith("._"):  # macOS adds `._` files
                     continue
                 if name in members:
                     raise UserError(f"{path}: two members are named {name}")
-                members[name] = _Member(name, *_place_of(entry, members, path))
-            # tarfile takes a damaged header for the end.
+                members[name] = _Member(name, *_byte_range_of(entry, members, path))
+            # tarfile treats a damaged header as the end of the archive.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it has no end mark")
@@ -146,7 +159,8 @@ def _list_members(path: Path, file: BinaryIO) -> list[_Member]:
     return list(members.values())
 
 
-def _place_of(entry: tarfile.TarInfo, earlier: dict[str, _Member], path: Path) -> tuple[int, int]:
+def _byte_range_of(entry: tarfile.TarInfo, earlier: dict[str, _Member], path: Path) -> tuple[int, int]:
+    """Return the byte offset and the size of a member, following a hard link. Raise a UserError for a special file."""
     original = earlier.get(entry.linkname.removeprefix("./"))
     if entry.islnk() and original:
         return original.offset, original.size
@@ -155,7 +169,8 @@ def _place_of(entry: tarfile.TarInfo, earlier: dict[str, _Member], path: Path) -
     raise UserError(f"{path}, member {entry.name}: not a plain file. Write the shard with `tar --dereference`.")
 
 
-def _only(members: list[_Member], suffix: str) -> _Member | None:
+def _member_with_suffix(members: list[_Member], suffix: str) -> _Member | None:
+    """Return the one member with this suffix, or None. Raise `ValueError` if there are several."""
     found = [member for member in members if member.name.lower().endswith(suffix)]
     if len(found) > 1:
         raise ValueError(f"both {found[0].name} and {found[1].name} could hold its text")
@@ -163,6 +178,7 @@ def _only(members: list[_Member], suffix: str) -> _Member | None:
 
 
 def _read_json(file: BinaryIO, member: _Member | None) -> dict[str, Any]:
+    """Read a member as a JSON object, or return {} for None. Raise `ValueError` if it is not an object."""
     if member is None:
         return {}
     try:
@@ -175,11 +191,12 @@ def _read_json(file: BinaryIO, member: _Member | None) -> dict[str, Any]:
 
 
 def _read_text(file: BinaryIO, member: _Member) -> str:
+    """Read a member as text. Raise `ValueError` if it is too large, or is not Unicode."""
     if member.size > MAX_LINE_CHARACTERS:
         raise ValueError(f"{member.name} is larger than the limit of {MAX_LINE_CHARACTERS:,} bytes")
     file.seek(member.offset)
     content = file.read(member.size)
     try:
-        return content.decode(json.detect_encoding(content))
+        return decode(content)
     except UnicodeDecodeError:
         raise ValueError(f"the encoding of {member.name} is not UTF-8") from None

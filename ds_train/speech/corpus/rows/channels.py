@@ -1,4 +1,4 @@
-"""How corpora name a channel: the names of the column, and its values."""
+"""Recognises the columns that hold an audio channel, by their names and by their values."""
 
 import re
 from typing import Any
@@ -20,18 +20,18 @@ _LETTERS |= dict.fromkeys(["r", "right", "fr", "frontright", "右", "右声道"]
 _PREFIX = re.compile(r"^(?:channel|chan|ch)[ _-]?")
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
 _WORDS_FOR_ALL = frozenset("mono stereo mix mixed both all average mean none null nan na n/a".split())
-_MOST_CHANNELS = 64
-_MOST_VALUES = 200
-_CODES = frozenset(["fl", "fr"])  # also Florida and France
-_OTHER_SPEAKERS = frozenset("fc bl br bc sl sr rl rr lf rf ls rs".split())  # of surround sound
+_MAX_CHANNELS = 64
+_MAX_VALUES = 200
+_AMBIGUOUS_CODES = frozenset(["fl", "fr"])  # also Florida and France
+_SURROUND_SPEAKERS = frozenset("fc bl br bc sl sr rl rr lf rf ls rs".split())  # of surround sound
 _CLEAR_VALUES = frozenset("0 left right frontleft frontright 左 右 左声道 右声道".split())
-_CLEAR_PAIRS = ({"a", "b"}, {"l", "r"}, _CODES)
+_CLEAR_PAIRS = ({"a", "b"}, {"l", "r"}, _AMBIGUOUS_CODES)
 
 
 class ChannelValues:
-    """The different values of a column that is named like a channel, each with its first line.
+    """The distinct values of a column that is named like a channel, each with the line where it first appears.
 
-    Only together do they tell whether `FR` is the front right speaker or France.
+    Only all values together show whether `FR` means the front right speaker or France.
     """
 
     def __init__(self) -> None:
@@ -39,38 +39,40 @@ class ChannelValues:
         self.others: dict[str, int] = {}
 
     def add(self, value: Any, line: int, *, is_channel: bool) -> None:
+        """Record a value and its first line, under `channels` if it looks like a channel, or else under `others`."""
         values = self.channels if is_channel else self.others
-        if len(values) < _MOST_VALUES:
+        if len(values) < _MAX_VALUES:
             values.setdefault(str(value[0] if isinstance(value, list) else value)[:80], line)
 
     @property
     def are_clear(self) -> bool:
         """Whether some values can only mean audio channels."""
-        spellings = self._spellings()
+        spellings = self._normalized_channels()
         return bool(spellings & _CLEAR_VALUES) or any(pair <= spellings for pair in _CLEAR_PAIRS)
 
     @property
-    def is_one_code(self) -> bool:
-        """Whether `FR` or `FL` is all that looks like a channel."""
-        spellings = self._spellings()
-        return len(spellings) == 1 and spellings <= _CODES
+    def is_one_ambiguous_code(self) -> bool:
+        """Whether the only value that looks like a channel is `FR` or `FL`, which may also be a place."""
+        spellings = self._normalized_channels()
+        return len(spellings) == 1 and spellings <= _AMBIGUOUS_CODES
 
     @property
     def are_names(self) -> bool:
-        """Whether they name countries, broadcasters or the like, of which a few look like channels by chance."""
+        """Whether the values are names, such as countries, of which a few look like channels by chance."""
         codes = {value.lower() for value in self.others if re.fullmatch("[A-Za-z]{2}", value)}
-        if self.is_one_code and codes - _OTHER_SPEAKERS:
+        if self.is_one_ambiguous_code and codes - _SURROUND_SPEAKERS:
             return True
-        names = {value.lower() for value in self.others} - _OTHER_SPEAKERS
+        names = {value.lower() for value in self.others} - _SURROUND_SPEAKERS
         return not self.are_clear and len(names) > len(self.channels)
 
-    def _spellings(self) -> set[str]:
+    def _normalized_channels(self) -> set[str]:
+        """Return the values that look like channels, normalized: `Channel_A` becomes `a`, and `0.0` becomes `0`."""
         texts = (_PREFIX.sub("", value.strip().lower()) for value in self.channels)
         return {re.sub(r"[ _-]|channel|\.0*$", "", text) for text in texts}
 
 
 def channel_columns(columns: list[str]) -> list[str]:
-    """Find the columns that are named like a channel, with the usual names first."""
+    """Return the columns that are named like a channel, with the usual names first."""
     usual = []
     others = []
     for column in columns:
@@ -85,12 +87,12 @@ def channel_columns(columns: list[str]) -> list[str]:
 
 
 def may_count_channels(column: str) -> bool:
-    """Tell whether a name is like `channel_num`, which may hold either a channel or how many there are."""
+    """Return whether a name is like `channel_num`, which may hold a channel or the number of channels."""
     return bool(_COUNT_OR_CHANNEL.fullmatch("".join(words_in(column))))
 
 
 def columns_that_label_a_channel(columns: list[str]) -> list[str]:
-    """Find the columns that say which channel is meant, unlike `channel_snr`."""
+    """Return the columns whose names say which channel a row is, such as `channel_name` but not `channel_snr`."""
     labels = [column for column in columns if may_count_channels(column)]
     for column in channel_columns(columns):
         words = words_in(column)
@@ -100,7 +102,10 @@ def columns_that_label_a_channel(columns: list[str]) -> list[str]:
 
 
 def parse_channel(value: Any) -> int | None:
-    """Return a channel counted from 0, or None where the value chooses none. Raise `ValueError` for other values."""
+    """Parse a value such as 1, "B" or "left" into a channel counted from 0.
+
+    Return None for a value that selects no single channel, such as "mono". Raise `ValueError` for any other value.
+    """
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, list):
@@ -116,4 +121,4 @@ def parse_channel(value: Any) -> int | None:
     if number is None:
         raise ValueError(f"{str(value)[:80]!r} is not a channel. Count channels from 0, or write A and B")
     # A larger number is the id of a broadcaster or the like.
-    return int(number[1]) if 0 <= int(number[1]) < _MOST_CHANNELS else None
+    return int(number[1]) if 0 <= int(number[1]) < _MAX_CHANNELS else None

@@ -1,9 +1,7 @@
-"""Reads the columns that choose a part of a recording: the times of a span, and a channel.
+"""Reads the columns that select a part of a recording: the times of a span, and a channel.
 
-A column whose name and values look like one of these is used or refused, unless `dataset_conf.columns` sets its
-role to null.
-
-Makes columns of the times and channels that lie inside a row's objects, with names such as `meta.start`.
+A column whose name and values look like one of these is either used or refused, unless `dataset_conf.columns` sets its
+role to null. Times and channels inside a row's nested objects become columns with names such as `meta.start`.
 """
 
 import math
@@ -17,7 +15,7 @@ from msgspec import structs
 from ds_train.speech.corpus.notes import Notes, plain_name
 from ds_train.speech.corpus.rows import times
 from ds_train.speech.corpus.rows.channels import ChannelValues, channel_columns, parse_channel
-from ds_train.speech.corpus.rows.utterances import MAX_NUMBER, SPAN_KEYS, mistake, utterance_from
+from ds_train.speech.corpus.rows.utterances import MAX_NUMBER, SPAN_KEYS, error_at, utterance_from
 from ds_train.speech.corpus.source import ReadOptions, Utterance
 
 CLIP_ROLES = ("start", "end", "duration", "channel")
@@ -35,20 +33,23 @@ _NOT_STATED = (*_EMPTY, -1, "-1", "-1.0")  # Kaldi writes -1 for the end of the 
 _RANK_OF_NESTED = 100  # the row's own times win
 _LONGEST_PLAUSIBLE_SECONDS = 1e6  # `from` and `to` may hold telephone numbers
 
-DEEPEST = 3
+MAX_NESTING_DEPTH = 3  # of the objects in which times and channels are looked for
 
 
 class _TimeColumn(NamedTuple):
+    """A column that may hold a time. `is_certain` is False if its name may also mean something else."""
+
     name: str
     unit: str
     is_certain: bool
 
 
 class ClipColumns:
-    """The time and channel columns among those of one header.
+    """Finds the time and channel columns of one header, and applies them to each row's clip.
 
-    `keys` maps each column's name to its key in a row. In FunASR's own format, `start` and `end` win over `offset`
-    and `duration`, and in all others they lose. A table `needs_both_ends` of a span.
+    `keys` maps each column's name to its key in a row. In FunASR's own format (`is_funasr_format`), `start` and `end` take
+    precedence over `offset` and `duration`; in all others it is the reverse. With `needs_both_ends`, as for a table, a
+    header with only one end of a span is an error.
     """
 
     def __init__(
@@ -57,39 +58,44 @@ class ClipColumns:
         options: ReadOptions,
         notes: Notes,
         *,
-        is_funasrs: bool = False,
+        is_funasr_format: bool = False,
         needs_both_ends: bool = False,
     ) -> None:
         self._keys = keys
         self._options = options
         self._notes = notes
-        self._is_funasrs = is_funasrs
+        self._is_funasrs = is_funasr_format
         self._needs_both_ends = needs_both_ends or options.ignores("end")
 
-        self._is_channel_named = bool(self._named("channel"))
+        self._is_channel_named = bool(self._named_column("channel"))
         self._channels = []
         if not options.ignores("channel"):
-            self._channels = self._named("channel") or channel_columns(list(keys))
+            self._channels = self._named_column("channel") or channel_columns(list(keys))
         self._times: dict[str, list[_TimeColumn]] = {"start": [], "end": [], "duration": []}
         self._counts_samples: dict[tuple[_TimeColumn, ...], bool] = {}  # for each set of columns that gave a span
-        self._unusual: list[str] = []
+        self._unusual_times: list[str] = []
         self._whole_spans: list[str] = []
         if not options.ignores("start"):
             self._find_times()
 
         self.time_keys = [keys[column.name] for columns in self._times.values() for column in columns]
         self._span_keys = SPAN_KEYS.intersection(keys.values())
-        self.is_idle = not (self._channels or self.time_keys or self._unusual or self._whole_spans or self._span_keys)
+        self._has_clip_columns = any(
+            (self._channels, self.time_keys, self._unusual_times, self._whole_spans, self._span_keys)
+        )
 
     def utterance(self, row: dict[str, Any], path: Path, line: int, *, is_cut: bool = False) -> Utterance:
-        """Make an utterance of a row. Times beside audio that `is_cut` only tell where it was cut from."""
-        if self.is_idle:
+        """Turn a row into an utterance with the row's span and channel.
+
+        With `is_cut` the times are ignored: the audio is already cut, and they only say where it came from.
+        """
+        if not self._has_clip_columns:
             return utterance_from(row, path, line, self._options)
         try:
             channel = self._channel(row, line)
             span, counts_samples = ({}, False) if is_cut else self._span(row)
         except ValueError as error:
-            raise mistake(path, line, error) from None
+            raise error_at(path, line, error) from None
 
         row = dict(row)
         for key in self._span_keys.intersection(row):
@@ -102,12 +108,14 @@ class ClipColumns:
         clip = structs.replace(utterance.clip, channel=channel)
         return structs.replace(utterance, clip=clip, counts_samples=counts_samples)
 
-    def _named(self, role: str) -> list[str]:
+    def _named_column(self, role: str) -> list[str]:
+        """Return the column that `dataset_conf.columns` names for this role, as a list of one or none."""
         wanted = self._options.columns.get(role)
         return [name for name in self._keys if wanted and plain_name(name) == plain_name(wanted)][:1]
 
     def _find_times(self) -> None:
-        named = {role: self._named(role) for role in self._times}
+        """Find and store the columns for start, end and duration, and the other columns that may hold times."""
+        named = {role: self._named_column(role) for role in self._times}
         taken = [*self._channels, *(name for names in named.values() for name in names)]
         free = [name for name in self._keys if name not in taken]
         usual = {name: meaning for name in free if (meaning := times.usual_time_name(name))}
@@ -128,11 +136,11 @@ class ClipColumns:
             for role, columns in self._times.items():
                 self._times[role] = [column for column in columns if column.is_certain]
         others = [name for name in free if name not in usual]
-        self._unusual = times.unusual_time_names(others)
+        self._unusual_times = times.unusual_time_names(others)
         self._whole_spans = list(filter(times.may_hold_a_whole_span, others))
 
     def _sort_by_role(self, usual: Mapping[str, times.TimeName], *, has_named_span: bool) -> dict[str, list[str]]:
-        """List the columns that could hold each role, with the best first."""
+        """Return the columns that could hold the start, the end and the duration, each list with the best first."""
         plain = {plain_name(name): name for name in usual}
         has_onset = any("onset" in name for name in plain)
         has_own_span = has_named_span or has_onset or (self._is_funasrs and not {"start", "end"}.isdisjoint(usual))
@@ -156,7 +164,7 @@ class ClipColumns:
         used: tuple[_TimeColumn, ...] = ()
         for role, columns in self._times.items():
             is_needed = role != "duration" or ("start" in span and "end" not in span)
-            if columns and is_needed and (found := self._first_time(row, role)):
+            if columns and is_needed and (found := self._best_time(row, role)):
                 used += (found[0],)
                 span[role] = found[1]
         if not span:
@@ -164,11 +172,14 @@ class ClipColumns:
             return span, False
         self._refuse_empty_end(row, span)
         if used not in self._counts_samples:
-            self._counts_samples[used] = self._accept(dict(zip(span, used, strict=True)))
+            self._counts_samples[used] = self._register_span_columns(dict(zip(span, used, strict=True)))
         return span, self._counts_samples[used]
 
-    def _accept(self, used: Mapping[str, _TimeColumn]) -> bool:
-        """Check and note the columns that gave a span, by role. Return whether they count samples."""
+    def _register_span_columns(self, used: Mapping[str, _TimeColumn]) -> bool:
+        """Check the units of the columns that gave a span, and record their roles in the notes.
+
+        Return whether they count samples.
+        """
         if self._needs_both_ends:
             self._require_both_ends()
         units = {column.unit for column in used.values()}
@@ -181,7 +192,11 @@ class ClipColumns:
             self._notes.fingerprints_starts = True
         return times.SAMPLES in units
 
-    def _first_time(self, row: Mapping[str, Any], role: str) -> tuple[_TimeColumn, float] | None:
+    def _best_time(self, row: Mapping[str, Any], role: str) -> tuple[_TimeColumn, float] | None:
+        """Return the best column that gives this role a time in the row, with that time, or None.
+
+        Raise `ValueError` if two equally good columns disagree.
+        """
         found = None
         for column in self._times[role]:
             time = self._time(row, column)
@@ -200,6 +215,10 @@ class ClipColumns:
         return found
 
     def _time(self, row: Mapping[str, Any], column: _TimeColumn) -> float | None:
+        """Return the row's time in this column, or None if the cell is empty or the column does not hold times.
+
+        Raise `ValueError` if the time is out of range, or if only some rows hold times.
+        """
         value = row.get(self._keys[column.name])
         if value in _NOT_STATED:
             return None
@@ -224,7 +243,10 @@ class ClipColumns:
         return time
 
     def _refuse_empty_end(self, row: Mapping[str, Any], span: Mapping[str, float]) -> None:
-        """Refuse a span with an empty start or end. It may be a lost value as well as the edge of the file."""
+        """Raise `ValueError` if the row has one end of a span, and the cell of the other end is empty.
+
+        An empty cell could mean the edge of the file, but could also be a lost value.
+        """
         if "start" not in span and "end" in span:
             role, other, edge, empty = "start", "end", "0 for the start", _NOT_STATED
         elif span.get("start") and len(span) == 1:
@@ -239,7 +261,10 @@ class ClipColumns:
             )
 
     def _require_both_ends(self) -> None:
-        """With one end of a span under a name that is not known, the wrong audio would be read."""
+        """Raise `ValueError` unless there is a start column and an end or duration column.
+
+        If the other end had a name that is not recognised, the wrong audio would be read.
+        """
         missing = "start"
         if self._times["start"]:
             missing = "" if self._times["end"] or self._times["duration"] else "end"
@@ -250,10 +275,11 @@ class ClipColumns:
             )
 
     def _refuse_unusual_times(self, row: Mapping[str, Any]) -> None:
-        values = [row.get(self._keys[name]) for name in self._unusual]
+        """Raise `ValueError` if the row seems to have a span in columns that are not read, such as `vad_start`."""
+        values = [row.get(self._keys[name]) for name in self._unusual_times]
         if values and all(times.is_number_or_time(value) and not times.is_date(value) for value in values):
             raise ValueError(
-                f"{' and '.join(self._unusual)} may be the times of a span. If so, name the columns with "
+                f"{' and '.join(self._unusual_times)} may be the times of a span. If so, name the columns with "
                 f"++dataset_conf.columns='{{start: START, end: END}}'. {_IGNORE_TIMES}"
             )
         for name in self._whole_spans:
@@ -264,15 +290,22 @@ class ClipColumns:
                 )
 
     def _is_fingerprinted(self, start_column: str) -> bool:
-        """Stored runs read spans from these columns without fingerprinting their starts, and read no others."""
-        if self._named("start"):
+        """Return whether the start times in this column go into the fingerprint.
+
+        Earlier releases read the usual and the named columns without hashing their starts, and stored fingerprints must
+        stay valid.
+        """
+        if self._named_column("start"):
             return False
         if self._is_funasrs:
             return start_column not in ("start", "offset")
         return plain_name(start_column) not in _FIRST_NAMES["start"]
 
     def _channel(self, row: Mapping[str, Any], line: int) -> int | None:
-        """Return the row's channel. A column's first value decides for now, and the index judges them all."""
+        """Return the row's channel, or None to mix all.
+
+        A column's first value decides whether it is read as channels. The index checks all its values later.
+        """
         for name in self._channels:
             value = row.get(self._keys[name])
             if value is None or value == "":
@@ -290,7 +323,7 @@ class ClipColumns:
         return None
 
     def _note_channel(self, name: str, value: Any, line: int, *, is_channel: bool) -> bool:
-        """Record a value, and return whether its column is read as channels."""
+        """Record a value of a possible channel column, and return whether that column is read as channels."""
         if self._is_channel_named:
             return True
         if name not in self._notes.channel_values:
@@ -300,13 +333,17 @@ class ClipColumns:
 
 
 def _rank(name: str, meaning: times.TimeName, first_names: list[str]) -> int:
+    """Return the sort key of a time column: lowest for `first_names`, then by unit, and highest if nested."""
     if plain_name(name) in first_names:
         return first_names.index(plain_name(name)) - len(first_names)
     return meaning.rank + _RANK_OF_NESTED * times.is_nested(name)
 
 
 def with_nested_columns(row: dict[str, Any], audio_names: Collection[str] = ()) -> dict[str, Any]:
-    """Return the row with those columns added. `audio_names` are the plain names that the audio's key may have."""
+    """Return the row with the times and channels of its nested objects added as keys such as `meta.start`.
+
+    `audio_names` are the normalized names that the audio's key may have.
+    """
     if dict not in map(type, row.values()):
         return row
     added: dict[str, Any] = {}
@@ -317,13 +354,13 @@ def with_nested_columns(row: dict[str, Any], audio_names: Collection[str] = ()) 
 
 
 def prefix_of(name: str, audio_names: Collection[str]) -> str:
-    """Return how the names of an object's columns start. Those beside the audio's path get a usual name."""
+    """Return the prefix for the columns nested under a key: `audio.` for the audio's key, and otherwise `NAME.`."""
     return "audio." if plain_name(name) in audio_names else f"{name}."
 
 
 @lru_cache(maxsize=1024)
-def keys_of_a_clip(keys: tuple[str, ...]) -> list[str]:
-    """Find the keys of one object that are named like a time or a channel."""
+def time_and_channel_keys(keys: tuple[str, ...]) -> list[str]:
+    """Return the keys that are named like a time or a channel."""
     names = list(keys)
     found = {*channel_columns(names), *times.unusual_time_names(names), *filter(times.usual_time_name, names)}
     found.update(name for span in times.possible_spans(names) for name in (span.start, span.other))
@@ -331,9 +368,10 @@ def keys_of_a_clip(keys: tuple[str, ...]) -> list[str]:
 
 
 def _columns_in(values: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    wanted = keys_of_a_clip(tuple(values))
+    """Yield the dotted name and the value of each time or channel in an object and in its nested objects."""
+    wanted = time_and_channel_keys(tuple(values))
     for key, value in values.items():
-        if isinstance(value, dict) and depth < DEEPEST:
+        if isinstance(value, dict) and depth < MAX_NESTING_DEPTH:
             yield from _columns_in(value, f"{prefix}{key}.", depth + 1)
         elif key in wanted and not isinstance(value, dict | list):
             yield prefix + key, value

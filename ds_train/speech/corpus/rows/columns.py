@@ -8,10 +8,10 @@ from typing import Any
 from ds_train.speech.audio.clips import has_audio_suffix
 from ds_train.speech.corpus.notes import Notes, plain_name
 from ds_train.speech.corpus.rows.clip_columns import CLIP_ROLES, ClipColumns
-from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, mistake
+from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, error_at
 from ds_train.speech.corpus.source import ReadOptions, Utterance
 
-# For each key of a row, the usual names of its column. A later group is used only where there is none of an earlier.
+# For each key of a row, the usual names of its column. A later group is used only if no earlier one matches.
 _USUAL_NAMES = {
     "source": (
         "audio audio_filepath audio_path audio_file audio_filename file_name filename filepath file_path "
@@ -30,7 +30,10 @@ _COLUMNS_LISTED = 30
 
 
 class Columns:
-    """Turns the rows under one header into utterances. Making it raises `ValueError` if the header will not do."""
+    """Finds the role of each column of one header, and turns the rows under it into utterances.
+
+    The constructor raises `ValueError` if the audio or the text column is missing or ambiguous.
+    """
 
     def __init__(
         self, header: Sequence[str], options: ReadOptions, notes: Notes, *, needs_both_ends: bool = False
@@ -40,16 +43,16 @@ class Columns:
         self._names = [plain_name(name) for name in header]
         self._positions: dict[str, int] = {}
         for key in options.columns:
-            self._take_named(key)
-        self._take_funasrs_pair()
+            self._assign_named(key)
+        self._assign_funasr_pair()
         for key in _USUAL_NAMES:
             if not options.ignores(key):
-                self._take_usual(key)
-        self._require("source")
+                self._assign_usual(key)
+        self._require_column("source")
         if options.needs_text:
-            self._require("target")
+            self._require_column("target")
 
-        # A column that lost its name to another travels under a longer one.
+        # A column that is named like a role, but was not chosen for it, gets the prefix `other_`.
         renamed = {*_USUAL_NAMES, *(_LANGUAGE_NAMES if options.ignores("language") else ())}
         self.keys = [f"other_{name}" if name in renamed else name for name in self._names]
         roles = {position: key for key, position in self._positions.items() if key not in CLIP_ROLES}
@@ -67,31 +70,44 @@ class Columns:
         self.time_keys = self._clip_columns.time_keys
 
     def row(self, cells: Sequence[Any]) -> dict[str, Any]:
-        """Put the cells under their keys. An empty cell is as good as none, but for the text."""
+        """Return the cells as a dict under their columns' keys. Empty cells are left out, except for the text."""
         row = {key: cell for key, cell in zip(self.keys, cells, strict=False) if cell != "" or key == "target"}
         if not self._options.needs_text:
             row["target"] = ""
         return row
 
     def utterance(self, row: dict[str, Any], path: Path, line: int, *, is_cut: bool = False) -> Utterance:
+        """Turn a dict from `row` into an utterance.
+
+        Raise a UserError if it lacks the audio or the text. With `is_cut` the row's times are ignored, because the
+        audio is already cut.
+        """
         for key, meaning in _MEANINGS.items():
             if key not in row:
-                raise mistake(path, line, f"the {meaning} is missing from column {self._header[self._positions[key]]}")
+                raise error_at(path, line, f"the {meaning} is missing from column {self._header[self._positions[key]]}")
         return self._clip_columns.utterance(row, path, line, is_cut=is_cut)
 
-    def _take_named(self, key: str) -> None:
+    def _assign_named(self, key: str) -> None:
+        """Assign a role to the column that `dataset_conf.columns` names for it, if the header has that column."""
         name = self._options.columns[key]
         if name is not None and plain_name(name) in self._names:
             self._positions[key] = self._names.index(plain_name(name))
 
-    def _take_funasrs_pair(self) -> None:
-        """`source` and `target` go together, so `target` wins over `text` only where the audio is in `source`."""
+    def _assign_funasr_pair(self) -> None:
+        """Assign the columns `source` and `target` to the audio and the text, if the header has both.
+
+        They go together, so `target` takes precedence over `text` only if the audio is in `source`.
+        """
         if "source" in self._names and "target" in self._names:
             pair = {key: self._names.index(key) for key in _MEANINGS}
             if self._positions.get("source", pair["source"]) == pair["source"]:
                 self._positions = pair | self._positions
 
-    def _take_usual(self, key: str) -> None:
+    def _assign_usual(self, key: str) -> None:
+        """Assign a role that has no column yet to a free column with one of its usual names.
+
+        Raise `AmbiguousColumns` if two columns could hold the audio or the text.
+        """
         for group in _USUAL_NAMES[key]:
             found = [position for position in self._free_positions() if self._names[position] in group.split()]
             if key in self._positions or not found:
@@ -104,9 +120,11 @@ class Columns:
             self._positions[key] = found[0]
 
     def _free_positions(self) -> list[int]:
+        """Return the positions of the columns that have no role yet."""
         return [position for position in range(len(self._names)) if position not in self._positions.values()]
 
-    def _require(self, key: str) -> None:
+    def _require_column(self, key: str) -> None:
+        """Raise `ValueError` if no column was found for this role."""
         if key in self._positions:
             return
         seen = ", ".join(name[:40] for name in self._header[:_COLUMNS_LISTED])
@@ -124,12 +142,15 @@ class AmbiguousColumns(ValueError):
 
 
 def audio_column_names(options: ReadOptions) -> frozenset[str]:
-    """Return every name that the audio's column may have, in plain form."""
+    """Return every normalized name that the audio's column may have."""
     return _AUDIO_NAMES | {plain_name(options.columns.get("source") or "source")}
 
 
 def with_audio_column(options: ReadOptions, first_row: Mapping[str, Any]) -> ReadOptions:
-    """Name the audio's column, where `source` only says where the recording is from, such as "youtube"."""
+    """Return options that name the real audio column, if `source` only holds an origin such as "youtube".
+
+    Otherwise return the options unchanged.
+    """
     values = {plain_name(name): str(value) for name, value in first_row.items()}
     if "source" not in values or plain_name(options.columns.get("source") or "?") in values:
         return options

@@ -1,4 +1,4 @@
-"""How corpora write times: the names of the columns, their units, and their values."""
+"""Recognises the columns that hold times, by their names, and parses their units and values."""
 
 import datetime
 import math
@@ -40,7 +40,7 @@ _USUAL_NAME = re.compile(
 _ENDS_OF_A_SPAN = {"start": "start", "begin": "start", "onset": "start", "end": "end", "stop": "end", "offset": "end"}
 _NOT_OF_TIME = frozenset(
     "char chars character byte bytes token tokens word words text page line row col id date year day "
-    # What is measured at each end of an utterance, as in `start_CER`.
+    # Quantities that are measured at each end of an utterance, as in `start_CER`.
     "cer wer silence sil pause gap pad padding margin fade score conf confidence prob logprob energy snr rms db noise "
     "volume pitch f0 loss error ratio rate".split()
 )
@@ -68,20 +68,20 @@ _UNIX_TIMES = ((9e8, 4e9), (9e11, 4e12))  # in seconds and in milliseconds
 
 
 class TimeName(NamedTuple):
-    """What a column's name says of the times in it."""
+    """The role and the unit that a column's name implies."""
 
     role: str  # "start", "end", "offset" or "duration"
     unit: str
-    is_certain: bool  # `from` may also hold a language or a caller
+    is_certain: bool  # False for a name such as `from`, which may also hold a language or a caller
 
     @property
     def rank(self) -> int:
-        """Where a file has the same times in several units, the lowest is used."""
+        """The order of preference among columns with the same role. The lowest is used."""
         return list(_UNITS).index(self.unit) + len(_UNITS) * (not self.is_certain)
 
 
 def usual_time_name(column: str) -> TimeName | None:
-    """Understand a name such as `start_ms`, `StartTime`, `Begin Time (s)` or `tmin`. Return None for any other."""
+    """Parse a name such as `start_ms`, `StartTime`, `Begin Time (s)` or `tmin`. Return None for any other."""
     words = words_in(column)
     match = _USUAL_NAME.fullmatch("".join(words))
     if match is None:
@@ -99,7 +99,7 @@ def unit_in(column: str) -> str:
 
 
 def unusual_time_names(columns: list[str]) -> list[str]:
-    """Find the names, such as `vad_start` and `vad_end`, that suggest a span without saying of what."""
+    """Return the names, such as `vad_start` and `vad_end`, that suggest a span but may not be the utterance's."""
     ends = {}
     for column in columns:
         words = words_in(column)
@@ -122,7 +122,7 @@ class PossibleSpan(NamedTuple):
 
 
 def possible_spans(columns: list[str]) -> list[PossibleSpan]:
-    """Find the pairs of names such as `tc_in` and `tc_out`, `t1` and `t2`, or `timestamp` and `duration`."""
+    """Return the pairs of names such as `tc_in` and `tc_out`, `t1` and `t2`, or `timestamp` and `duration`."""
     by_words = {tuple(words_in(name)): name for name in columns if _NOT_OF_TIME.isdisjoint(words_in(name))}
     durations = [name for name in by_words.values() if _is_duration(name.rpartition(".")[2])]
     spans = []
@@ -140,12 +140,13 @@ def possible_spans(columns: list[str]) -> list[PossibleSpan]:
 
 
 def _is_duration(column: str) -> bool:
+    """Return whether a column's name clearly means a duration."""
     usual = usual_time_name(column)
     return usual is not None and usual.role == "duration" and usual.is_certain
 
 
 def names_of_ends(columns: list[str]) -> list[str]:
-    """Find every column whose name suggests the start or the end of a span, or both."""
+    """Return every column whose name suggests the start or the end of a span, or both."""
     found = set(unusual_time_names(columns))
     for span in possible_spans(columns):
         found |= set() if span.has_duration else {span.start, span.other}
@@ -157,20 +158,22 @@ def names_of_ends(columns: list[str]) -> list[str]:
 
 
 def is_nested(column: str) -> bool:
-    """Tell whether a name is that of a key inside an object, as `meta.start` is."""
+    """Return whether a column's name is a key inside an object, such as `meta.start`."""
     return bool(re.search(r"\w\.\w", column))
 
 
 def is_clock(value: str) -> bool:
+    """Return whether a value is written like a clock time, such as `01:02` or `00:01:02.500`."""
     return bool(_CLOCK.fullmatch(value))
 
 
 def may_hold_a_whole_span(column: str) -> bool:
+    """Return whether a name, such as `timestamps` or `segment`, suggests both ends of a span in one value."""
     return bool(_NAMES_OF_A_WHOLE_SPAN.fullmatch("".join(words_in(column))))
 
 
 def is_whole_span(value: Any) -> bool:
-    """Tell whether one value holds both ends, as `[1.5, 3]` and `0:01-0:05` do."""
+    """Return whether one value holds both ends of a span, as `[1.5, 3]` and `0:01-0:05` do."""
     if isinstance(value, dict):
         return any(map(usual_time_name, value))
     if isinstance(value, list):
@@ -179,9 +182,9 @@ def is_whole_span(value: Any) -> bool:
 
 
 def parse_time(value: Any, unit: str = "s") -> float:
-    """Return seconds, or NaN for what is no time. A count of samples or frames stays as it is.
+    """Convert a value in `unit` to seconds, or to NaN if it is not a time.
 
-    `00:01:02.500` and `250ms` state their own unit.
+    A count of samples or frames is returned unchanged. `00:01:02.500` and `250ms` state their own unit.
     """
     if isinstance(value, bool):
         return math.nan
@@ -202,13 +205,14 @@ def parse_time(value: Any, unit: str = "s") -> float:
 
 
 def is_number_or_time(value: Any) -> bool:
+    """Return whether a value is a finite number or a time. A decimal comma is accepted."""
     if isinstance(value, str):
         value = value.replace(",", ".")
     return math.isfinite(parse_time(value))
 
 
 def is_date(value: Any, unit: str = "s") -> bool:
-    """Tell whether a value says when a recording was made, and so is no place in it."""
+    """Return whether a value is a calendar date or a Unix time, and so not a position in a recording."""
     if isinstance(value, datetime.date) or (isinstance(value, str) and _DATE.match(value)):
         return True
     number = parse_time(value)

@@ -31,7 +31,7 @@ SPAN_KEYS = frozenset(["start", "end", "offset", "duration"])
 _Length = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
 _USUAL_KEYS = frozenset(["key", "source", "target", "source_len", "target_len"])
 _OWN_KEYS = _USUAL_KEYS | SPAN_KEYS
-# FunASR's datasets read these, so anything but text in them is a mistake.
+# FunASR's datasets read these, so any value that is not text is an error.
 _FUNASR_FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_itn")
 # The fields that go into an utterance's labels, beside its text.
 LABEL_FIELDS = (*_FUNASR_FIELDS, "language", "lang", "locale")
@@ -39,22 +39,34 @@ KEYS_WITH_A_MEANING = _USUAL_KEYS.union(LABEL_FIELDS)
 
 
 def utterance_from(row: Any, file: Path, line: int, options: ReadOptions = USUAL_OPTIONS) -> Utterance:
-    """Check a row, and make an utterance of it. `file` and `line` are for errors."""
+    """Check a row, and turn it into an utterance.
+
+    Args:
+        row: A dict with the keys that this module's docstring lists.
+        file: The manifest, for error messages.
+        line: The row's line number for error messages, or 0 if there is none.
+        options: The options that the manifest is read with.
+
+    Raises:
+        UserError: A key is missing, or a value is not valid.
+    """
     try:
         return _parse(row, options)
     except ValueError as error:
-        raise mistake(file, line, error) from None
+        raise error_at(file, line, error) from None
     except RecursionError:
-        raise mistake(file, line, "nested too deeply") from None
+        raise error_at(file, line, "nested too deeply") from None
 
 
-def mistake(file: Path, line: int, problem: object) -> UserError:
+def error_at(file: Path, line: int, problem: object) -> UserError:
+    """Return a UserError whose message starts with the file and the line. Line 0 is left out."""
     if line == 0:
         return UserError(f"{file}: {problem}")
     return UserError(f"{file}, line {line}: {problem}")
 
 
 def text_in(row: dict[str, Any], name: str) -> str:
+    """Return a row's value as text. Raise `ValueError` if it is missing, or is neither a string nor an integer."""
     value = row.get(name)
     if type(value) is str:
         return value
@@ -69,6 +81,11 @@ def text_in(row: dict[str, Any], name: str) -> str:
 
 
 def number_in(row: dict[str, Any], name: str) -> float | None:
+    """Return a row's value as a number, or None if it is missing or empty.
+
+    Raise `ValueError` unless it is from 0 to `MAX_NUMBER`. The keys of a span may also hold a time such as
+    00:01:02.500.
+    """
     value = row.get(name)
     if value is None or value == "":
         return None
@@ -81,13 +98,14 @@ def number_in(row: dict[str, Any], name: str) -> float | None:
 
 
 def count_words(text: str) -> int:
-    """Or characters, in a text without spaces."""
+    """Return the number of words in a text, or the number of characters if it has no spaces."""
     if " " in text:
         return len(text.split())
     return len(text)
 
 
 def fields_of(row: dict[str, Any]) -> dict[str, str]:
+    """Return a row's extra values, such as its speaker, as strings. Empty and nested values are left out."""
     fields = {}
     for name, value in row.items():
         if name in _FUNASR_FIELDS and value is not None:
@@ -98,12 +116,15 @@ def fields_of(row: dict[str, Any]) -> dict[str, str]:
 
 
 def without_secrets(text: str) -> str:
-    """An index that holds a URL's query is not cached, and many corpora say which web page a recording is from."""
+    """Return the text with its password and query masked, if it is a URL.
+
+    Many corpora name the web page that a recording is from, and an index that holds a URL's query would not be cached.
+    """
     return redacted(text) if is_url(text) else text
 
 
 class _Basics(msgspec.Struct):
-    """What every row has. Where these have the right types already, msgspec checks them much faster than Python."""
+    """The keys that most rows have. If their types are already right, msgspec checks them much faster than Python."""
 
     source: str
     target: str
@@ -113,6 +134,7 @@ class _Basics(msgspec.Struct):
 
 
 def _basics_of(row: Any) -> _Basics:
+    """Convert a row that msgspec rejected, such as one with numbers as strings. Raise `ValueError` if it is invalid."""
     if not isinstance(row, dict):
         raise ValueError('expected an object such as {"source": "a.wav", "target": "text"}')
     key = None if row.get("key") is None else text_in(row, "key")
@@ -121,7 +143,10 @@ def _basics_of(row: Any) -> _Basics:
 
 
 def _parse(row: Any, options: ReadOptions) -> Utterance:
-    """This runs for each of millions of lines, so a usual row takes a short way."""
+    """Turn a row into an utterance, or raise `ValueError`.
+
+    This runs for millions of rows, so usual rows take a fast path.
+    """
     try:
         basics = msgspec.convert(row, _Basics)
     except msgspec.ValidationError:
@@ -149,11 +174,13 @@ def _parse(row: Any, options: ReadOptions) -> Utterance:
 
 
 def _whole_number(row: dict[str, Any], name: str) -> int | None:
+    """Return a row's value rounded down to an integer, or None if it is missing or empty."""
     number = number_in(row, name)
     return None if number is None else int(number)
 
 
 def _clip(row: dict[str, Any], path: str) -> Clip:
+    """Return the clip of `path` with the row's span. Raise `ValueError` if it does not end after it starts."""
     start = number_in(row, "start")
     end = number_in(row, "end")
     if start is None:
@@ -169,7 +196,7 @@ def _clip(row: dict[str, Any], path: str) -> Clip:
 
 
 def _as_float(value: Any) -> float:
-    """NaN for anything that is not a number."""
+    """Convert a value to a float, or to NaN if it is not a number."""
     if isinstance(value, bool):
         return math.nan
     try:
