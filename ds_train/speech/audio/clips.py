@@ -117,14 +117,6 @@ def _require_file(name: str) -> Path:
     return path
 
 
-def _open_url(url: str) -> BinaryIO:
-    """Download a URL, and turn a failure into `BadUtterance`."""
-    try:
-        return download(url)
-    except (requests.RequestException, ValueError) as error:
-        raise BadUtterance(f"cannot download {url} ({one_line(error)})") from error
-
-
 def _open_kaldi_entry(clip: Clip, archive: Path, offset: int) -> BinaryIO:
     """Open the audio at an offset of a Kaldi archive as a file. Raise `BadUtterance` if no audio is there.
 
@@ -178,6 +170,14 @@ class _ByteRange(io.RawIOBase):
     def close(self) -> None:
         self._file.close()
         super().close()
+
+
+def _open_url(url: str) -> BinaryIO:
+    """Download a URL, and turn a failure into `BadUtterance`."""
+    try:
+        return download(url)
+    except (requests.RequestException, ValueError) as error:
+        raise BadUtterance(f"cannot download {url} ({one_line(error)})") from error
 
 
 def download(url: str) -> BinaryIO:

@@ -181,8 +181,9 @@ class SoundFileRecording:
         return self._sound.read(count, dtype="float32", always_2d=True)
 
     def _is_truncated(self) -> bool:
-        """Return whether the file is a truncated WAV or Ogg. libsndfile reads such a file without an error, and only
-        notes the truncation in its log.
+        """Return whether the file is a truncated WAV or Ogg.
+
+        libsndfile reads such a file without an error, and only notes the truncation in its log.
         """
         notes = self._sound.extra_info
         is_truncated_ogg = "lacks an end-of-stream bit" in notes and "Junk after the last page" in notes

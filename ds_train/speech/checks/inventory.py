@@ -21,16 +21,16 @@ def describe_files(datasets: Iterable[SpeechDataset]) -> str:
         if dataset.manifests is None:
             described.append(dataset.name)
         else:
-            described.append(_listed(dataset.manifests.files(), _FILES_AT_START_UP))
+            described.append(_format_files(dataset.manifests.files(), _FILES_AT_START_UP))
     return "; ".join(described)
 
 
 def describe_use(index: ManifestIndex) -> Iterator[str]:
     """Yield lines for `ds-train check` on the files and columns used and not used, and on the rows dropped."""
     used = index.files()
-    yield f"files used: {_listed(used, _FILES_IN_A_CHECK)}"
+    yield f"files used: {_format_files(used, _FILES_IN_A_CHECK)}"
     if unused := _unused_files(index, used):
-        yield f"files not used: {_listed(unused, _FILES_IN_A_CHECK)}"
+        yield f"files not used: {_format_files(unused, _FILES_IN_A_CHECK)}"
     yield from index.missing_shards()
 
     roles = dict.fromkeys(pair for columns in index.columns for pair in columns.items())
@@ -67,7 +67,7 @@ def _unused_files(index: ManifestIndex, used: Sequence[Path]) -> list[Path]:
     ]
 
 
-def _listed(files: Sequence[Path], most: int) -> str:
+def _format_files(files: Sequence[Path], most: int) -> str:
     """Format at most `most` of the files as a comma-separated list. A folder that holds them all is named once."""
     shown = files[:most]
     more = f" and {len(files) - most:,} more" if len(files) > most else ""

@@ -36,11 +36,11 @@ _ROUNDING_FRAMES = 2
 _HOW_TO_FIX_LENGTHS = "Correct the lengths, or set dataset_conf.remeasure=true to measure the audio."
 _HOW_TIMES_ARE_READ = (
     "Times count seconds, unless the column's name has a unit, as start_ms and start_sample do. "
-    "If the audio is already cut, set dataset_conf.columns.start=null."
+    f"{times.HOW_TO_IGNORE_TIMES}"
 )
 
-_SHORTEST_SECONDS = 0.25
-_TOLERANCE = 0.1  # as a fraction of the file's length
+_SHORTEST_SPAN_SECONDS = 0.25
+_SPAN_TOLERANCE = 0.1  # as a fraction of the file's length
 
 
 class WrongLength(BadUtterance):
@@ -96,7 +96,7 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
             f"  {_HOW_TIMES_ARE_READ}"
         )
     _refuse_too_many_unreadable(index, unreadable, len(rows), max_bad_fraction)
-    refuse_unused_times(index, seconds)
+    _refuse_unused_times(index, seconds)
     _check_stated_lengths(index, {row: length for row, length in seconds.items() if length > 0})
 
 
@@ -151,7 +151,7 @@ def _guess_unit(ratio: float) -> str:
     return "made up, or in another unit"
 
 
-def refuse_unused_times(index: ManifestIndex, seconds: Mapping[int, float]) -> None:
+def _refuse_unused_times(index: ManifestIndex, seconds: Mapping[int, float]) -> None:
     """Raise a UserError if two unused columns look like the times of a span inside the audio in most rows.
 
     `seconds` maps each sampled row to its duration.
@@ -205,11 +205,11 @@ def _selects_part_of_file(span: times.PossibleSpan, values: Mapping[str, str], s
     Times that are as far apart as the file is long do not count: they only say where it was cut from.
     """
     interpretations = list(_interpretations(span, values, rate))
-    if any(math.isclose(length, seconds, rel_tol=_TOLERANCE) for _, length in interpretations):
+    if any(math.isclose(length, seconds, rel_tol=_SPAN_TOLERANCE) for _, length in interpretations):
         return False
-    limit = seconds * (1 + _TOLERANCE)
+    limit = seconds * (1 + _SPAN_TOLERANCE)
     return any(
-        start >= 0 and length >= _SHORTEST_SECONDS and start + length <= limit for start, length in interpretations
+        start >= 0 and length >= _SHORTEST_SPAN_SECONDS and start + length <= limit for start, length in interpretations
     )
 
 

@@ -13,7 +13,7 @@ from ds_train.speech.audio.clips import BadUtterance, Clip, is_url
 from ds_train.speech.audio.reading import describe
 from ds_train.speech.corpus.base_folder import Folders
 from ds_train.speech.corpus.notes import Notes, field_of
-from ds_train.speech.corpus.rows.channels import columns_that_label_a_channel, may_count_channels
+from ds_train.speech.corpus.rows.channels import HOW_TO_MIX, columns_that_label_a_channel, may_count_channels
 from ds_train.speech.corpus.rows.utterances import error_at
 from ds_train.speech.corpus.source import Manifest, ReadOptions, Utterance
 
@@ -124,7 +124,6 @@ def _are_channels_clear(notes: Notes) -> bool:
 
 def refuse_unclear_channels(listing: Path, notes: Notes, survey: ChannelSurvey) -> None:
     """Raise a UserError if a column's values are neither clearly channels nor clearly something else."""
-    advice = "To mix all channels, set dataset_conf.columns.channel=null."
     for name, values in notes.channel_values.items():
         is_used = notes.verdicts[name]
         if not values.channels or (values.are_names and not is_used):
@@ -135,14 +134,14 @@ def refuse_unclear_channels(listing: Path, notes: Notes, survey: ChannelSurvey) 
                 listing,
                 line,
                 f"the column {name} holds channels in some rows only: {channel!r} is one, and {other!r} is not.\n"
-                f"  Write 0 and 1, or A and B, in all rows. {advice}",
+                f"  Write 0 and 1, or A and B, in all rows. {HOW_TO_MIX}",
             )
         if values.is_one_ambiguous_code and survey.found_multichannel_file:
             raise error_at(
                 listing,
                 channel_line,
                 f"{name} is {channel!r} in every row, which may be an audio channel, or a place or a language.\n"
-                f"  To read only that channel, set dataset_conf.columns.channel={name}. {advice}",
+                f"  To read only that channel, set dataset_conf.columns.channel={name}. {HOW_TO_MIX}",
             )
 
 

@@ -153,17 +153,14 @@ class _Writer:
         channel_labels = UnusedChannelLabels(folders, notes, self._options)
         repeated = RepeatedClips(self._options)
         channels_hash = hashlib.sha256()
-        share_of_nested_channels = 0
+        share_of_nested_channels = 0  # taken out of the sum of hashes again if all the audio proves to be mono
         for lines, utterances in _in_chunks(listed):
             if folders.choice is None:
                 relative = sample_of_relative([utterance.clip.path for utterance in utterances])
                 if relative:
                     sample = relative
                     folders.choose(sample)
-            if any(utterance.counts_samples for utterance in utterances):
-                utterances = [self._in_seconds(utterance, folders) for utterance in utterances]
-            if self._options.remeasure:
-                utterances = [structs.replace(utterance, frames=None) for utterance in utterances]
+            utterances = self._normalized(utterances, folders)
             frames = self._frames(utterances, folders)
             self._write(lines, utterances, frames)
             if not manifest.source.fingerprints_nested_channels_of_mono and _has_only_nested_channels(notes):
@@ -236,6 +233,14 @@ class _Writer:
         manifest = resolve_channel_column(manifest, notes, chain(first, rows), folders)
         notes = Notes(verdicts={name: False for name, values in notes.channel_values.items() if values.are_names})
         return notes, manifest.read(notes)
+
+    def _normalized(self, utterances: Sequence[Utterance], folders: Folders) -> Sequence[Utterance]:
+        """Return the utterances with their spans in seconds, and without stated lengths if `remeasure` is set."""
+        if any(utterance.counts_samples for utterance in utterances):
+            utterances = [self._in_seconds(utterance, folders) for utterance in utterances]
+        if self._options.remeasure:
+            utterances = [structs.replace(utterance, frames=None) for utterance in utterances]
+        return utterances
 
     def _in_seconds(self, utterance: Utterance, folders: Folders) -> Utterance:
         """Return the utterance with its span converted from samples to seconds, if it counts samples."""

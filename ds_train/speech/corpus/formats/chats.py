@@ -11,14 +11,16 @@ from msgspec import structs
 
 from ds_train.speech.audio.clips import Clip, default_key
 from ds_train.speech.corpus.formats.json_lines import first_row, read_rows
+from ds_train.speech.corpus.rows.channels import HOW_TO_MIX
 from ds_train.speech.corpus.rows.clip_columns import ClipColumns, time_and_channel_keys, with_nested_columns
 from ds_train.speech.corpus.rows.columns import audio_column_names
+from ds_train.speech.corpus.rows.times import HOW_TO_IGNORE_TIMES
 from ds_train.speech.corpus.rows.utterances import (
     KEYS_WITH_A_MEANING,
     LABEL_FIELDS,
     count_words,
-    fields_of,
     error_at,
+    fields_of,
     number_in,
     without_secrets,
 )
@@ -33,9 +35,7 @@ CONTEXT_KEYS = "hist_context hotwords asr_hotwords vad_segs word_list one_pass_r
 _LENGTHS = ("speech_length", "text_length")
 _OWN_KEYS = frozenset(["messages", "key", *_LENGTHS, *LABEL_FIELDS, *CONTEXT_KEYS])
 _NEEDS_ONE_AUDIO = (
-    "a chat with times or a channel must name exactly one audio file.\n"
-    "  If the audio is already cut, set dataset_conf.columns.start=null. "
-    "To mix all channels, set dataset_conf.columns.channel=null."
+    f"a chat with times or a channel must name exactly one audio file.\n  {HOW_TO_IGNORE_TIMES} {HOW_TO_MIX}"
 )
 
 
@@ -66,19 +66,24 @@ class ChatSource(Source):
             self.notes.add_columns(record)
             self.notes.columns |= {key: key for key in record if key in _OWN_KEYS}
             if others := self._other_columns(record):
-                row = others | {"source": utterance.clip.path, "target": "", "key": utterance.key}
-                part = find_columns(tuple(others)).utterance(row, path, number)
-                utterance = structs.replace(utterance, fields=part.fields | utterance.fields)
-                if part.clip != Clip(part.clip.path):
-                    if len(audio_paths(utterance.chat)) != 1:
-                        raise error_at(path, number, _NEEDS_ONE_AUDIO)
-                    self.notes.fingerprints_starts = True
-                    has_span = part.clip.start > 0 or part.clip.end is not None
-                    frames = part.frames if has_span else utterance.frames
-                    utterance = structs.replace(
-                        utterance, clip=part.clip, frames=frames, counts_samples=part.counts_samples
-                    )
+                utterance = self._with_other_columns(utterance, find_columns(tuple(others)), others, path, number)
             yield number, utterance
+
+    def _with_other_columns(
+        self, utterance: Utterance, columns: ClipColumns, others: dict[str, Any], path: Path, line: int
+    ) -> Utterance:
+        """Return a chat's utterance with the fields, the span and the channel that its extra keys give."""
+        row = others | {"source": utterance.clip.path, "target": "", "key": utterance.key}
+        part = columns.utterance(row, path, line)
+        utterance = structs.replace(utterance, fields=part.fields | utterance.fields)
+        if part.clip == Clip(part.clip.path):
+            return utterance
+        if len(audio_paths(utterance.chat)) != 1:
+            raise error_at(path, line, _NEEDS_ONE_AUDIO)
+        self.notes.fingerprints_starts = True
+        has_span = part.clip.start > 0 or part.clip.end is not None
+        frames = part.frames if has_span else utterance.frames
+        return structs.replace(utterance, clip=part.clip, frames=frames, counts_samples=part.counts_samples)
 
     def _other_columns(self, record: dict[str, Any]) -> dict[str, Any]:
         """Return a chat's extra keys, with the times and channels from inside its objects and its messages."""

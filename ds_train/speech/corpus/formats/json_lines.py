@@ -16,13 +16,15 @@ from ds_train.speech.audio.reading import count_frames
 from ds_train.speech.corpus.notes import plain_name
 from ds_train.speech.corpus.rows.clip_columns import CLIP_ROLES, ClipColumns, with_nested_columns
 from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
-from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, error_at, number_in
+from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, LANGUAGE_FIELDS, error_at, number_in
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError
 from ds_train.utils.text import MAX_LINE_CHARACTERS, head, read_lines, read_text
 
-_SPACE = re.compile(r"\s*")
+# Python's json writes NaN, Infinity and half surrogate pairs (\ud800). Its reader accepts them, and msgspec does not.
+_ONLY_IN_PYTHONS_JSON = re.compile(rb"NaN|Infinity|(?<=\\u)[dD]")
+_TRAILING_COMMA = re.compile(rb",\s*]\Z")
 _USUAL_ROW_CHARACTERS = 8192
 
 
@@ -51,26 +53,25 @@ def first_row(path: Path) -> dict[str, Any]:
 
 
 def read_rows(path: Path, fraction: type[str] | type[float] = str) -> Iterator[tuple[int, Any]]:
-    """With their lines. Fractions stay as they were written, so that a transcript of 1.50 is not read as 1.5."""
-    decoder = json.JSONDecoder(parse_float=fraction)
-    if head(path).startswith("["):
-        return _read_array(path, decoder)
-    return _read_lines(path, decoder, msgspec.json.Decoder(float_hook=fraction))
+    """Yield the line number and the parsed value of each row of a JSON lines file or a JSON array.
 
-
-def _read_lines(path: Path, decoder: json.JSONDecoder, quick: msgspec.json.Decoder) -> Iterator[tuple[int, Any]]:
-    for number, line in read_lines(path):
+    Numbers with a fraction become `fraction`. By default they stay strings, so that a transcript of 1.50 is not read
+    as 1.5.
+    """
+    fast = msgspec.json.Decoder(float_hook=fraction)
+    lenient = json.JSONDecoder(parse_float=fraction)
+    for number, text in _split_array(path) if head(path).startswith("[") else read_lines(path):
         try:
-            row = quick.decode(line)
+            row = fast.decode(text)
         except (msgspec.DecodeError, RecursionError):
-            # Python's own writer gives NaN and half surrogate pairs, which only its own reader takes.
-            row = _decode_line(decoder, line, f"{path}, line {number}")
+            row = _decode_leniently(lenient, text, f"{path}, line {number}")
         yield number, row
 
 
-def _decode_line(decoder: json.JSONDecoder, line: str, where: str) -> Any:
+def _decode_leniently(decoder: json.JSONDecoder, text: str, where: str) -> Any:
+    """Parse a row that msgspec rejected with Python's json. Raise a UserError that names `where` if that fails too."""
     try:
-        return decoder.decode(line)
+        return decoder.decode(text)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{where}: not valid JSON at column {error.colno}: {error.msg}\n  Each line must hold one whole object."
@@ -81,40 +82,29 @@ def _decode_line(decoder: json.JSONDecoder, line: str, where: str) -> Any:
         raise UserError(f"{where}: nested too deeply") from None
 
 
-def _read_array(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+def _split_array(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the line number and the JSON text of each element of an array file.
+
+    The elements are not parsed here, because all of them together would fill memory.
+    """
+    content = _TRAILING_COMMA.sub(b"]", read_text(path).encode())
+    # msgspec only finds where each element is, so what it would reject is replaced with as many digits.
+    standard = _ONLY_IN_PYTHONS_JSON.sub(lambda match: b"1" * len(match[0]), content)
     try:
-        yield from _elements(read_text(path), decoder)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except ValueError:
-        raise UserError(f"{path}: a number is too long") from None
+        elements = msgspec.json.decode(standard, type=list[msgspec.Raw])
+    except msgspec.DecodeError as error:
+        problem, _, byte = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
+        line = 1 + content.count(b"\n", 0, int(byte.rstrip(")") or len(content)))
+        raise error_at(path, line, f"not valid JSON: {problem}") from None
     except RecursionError:
         raise UserError(f"{path}: nested too deeply") from None
 
-
-def _elements(array: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """One at a time, since the parser gives no positions, and all together would fill memory."""
-    line = 1
-    counted_to = 0
-    position = _skip_space(array, array.index("[") + 1)
-    while not array.startswith("]", position):
-        line += array.count("\n", counted_to, position)
-        counted_to = position
-        element, position = decoder.raw_decode(array, position)
-        yield line, element
-        position = _skip_space(array, position)
-        if array.startswith(",", position):
-            position = _skip_space(array, position + 1)
-        elif not array.startswith("]", position):
-            raise json.JSONDecodeError("Expecting ',' delimiter", array, position)
-    if position + 1 < len(array):
-        raise json.JSONDecodeError("Extra data", array, position + 1)
-
-
-def _skip_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    assert match is not None  # the pattern matches the empty string
-    return match.end()
+    line, start, end = 1, 0, content.index(b"[") + 1
+    for element in elements:
+        previous_start, start = start, standard.index(element, end)
+        end = start + len(element)
+        line += content.count(b"\n", previous_start, start)
+        yield line, content[start:end].decode()
 
 
 class JsonSource(Source):
@@ -130,7 +120,7 @@ class JsonSource(Source):
         needs_text = self.options.needs_text
         ignored = ["key"] if self.options.ignores("key") else []
         if self.options.ignores("language"):
-            ignored += ["text_language", "language", "lang", "locale"]
+            ignored += LANGUAGE_FIELDS
         find_columns = lru_cache(self._find_columns)  # rows need not have the same keys
         for number, row in read_rows(path):
             if not isinstance(row, dict):

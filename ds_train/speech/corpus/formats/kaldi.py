@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from ds_train.speech.corpus.rows.channels import parse_channel
+from ds_train.speech.corpus.rows.channels import HOW_TO_MIX, parse_channel
 from ds_train.speech.corpus.rows.utterances import error_at, utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils.errors import UserError
@@ -143,7 +143,7 @@ def _channel_in(value: str, path: Path, line: int) -> int | None:
     try:
         return parse_channel(value)
     except ValueError as error:
-        raise error_at(path, line, f"{error}. To mix all channels, set dataset_conf.columns.channel=null.") from None
+        raise error_at(path, line, f"{error}. {HOW_TO_MIX}") from None
 
 
 def _read_table(path: Path) -> dict[str, _Entry]:

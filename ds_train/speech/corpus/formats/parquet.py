@@ -19,7 +19,7 @@ from msgspec import structs
 from ds_train.speech.audio.clips import Clip
 from ds_train.speech.corpus.formats.parquet_file import ParquetTable
 from ds_train.speech.corpus.notes import Notes, plain_name
-from ds_train.speech.corpus.rows.clip_columns import MAX_NESTING_DEPTH, time_and_channel_keys, prefix_of
+from ds_train.speech.corpus.rows.clip_columns import MAX_NESTING_DEPTH, prefix_of, time_and_channel_keys
 from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
 from ds_train.speech.corpus.rows.utterances import error_at
 from ds_train.speech.corpus.source import Source, Utterance

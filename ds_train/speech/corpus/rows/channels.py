@@ -5,6 +5,8 @@ from typing import Any
 
 from ds_train.speech.corpus.notes import words_in
 
+HOW_TO_MIX = "To mix all channels, set dataset_conf.columns.channel=null."
+
 _USUAL_NAME = re.compile("(?:audio)?(?:channel|chan|ch|声道)(?:id|index|idx|no|nr|number|selector)?")
 _WORDS_OF_A_COUNT = frozenset("n num nb count total layout".split())
 # As in `tv_channel`, `channel_country` and `is_dual_channel`.

@@ -14,14 +14,13 @@ from msgspec import structs
 
 from ds_train.speech.corpus.notes import Notes, plain_name
 from ds_train.speech.corpus.rows import times
-from ds_train.speech.corpus.rows.channels import ChannelValues, channel_columns, parse_channel
+from ds_train.speech.corpus.rows.channels import HOW_TO_MIX, ChannelValues, channel_columns, parse_channel
+from ds_train.speech.corpus.rows.times import HOW_TO_IGNORE_TIMES
 from ds_train.speech.corpus.rows.utterances import MAX_NUMBER, SPAN_KEYS, error_at, utterance_from
 from ds_train.speech.corpus.source import ReadOptions, Utterance
 
 CLIP_ROLES = ("start", "end", "duration", "channel")
 
-_IGNORE_TIMES = "If the audio is already cut, set dataset_conf.columns.start=null."
-_IGNORE_CHANNEL = "To mix all channels, set dataset_conf.columns.channel=null."
 # Where a file has several names for one role, these win, in this order.
 _FIRST_NAMES = {
     "start": "start start_time begin begin_time start_s start_sec start_seconds offset".split(),
@@ -47,9 +46,9 @@ class _TimeColumn(NamedTuple):
 class ClipColumns:
     """Finds the time and channel columns of one header, and applies them to each row's clip.
 
-    `keys` maps each column's name to its key in a row. In FunASR's own format (`is_funasr_format`), `start` and `end` take
-    precedence over `offset` and `duration`; in all others it is the reverse. With `needs_both_ends`, as for a table, a
-    header with only one end of a span is an error.
+    `keys` maps each column's name to its key in a row. With `is_funasr_format`, `start` and `end` take precedence over
+    `offset` and `duration`; in all other formats it is the reverse. With `needs_both_ends`, as for a table, a header
+    with only one end of a span is an error.
     """
 
     def __init__(
@@ -185,7 +184,7 @@ class ClipColumns:
         units = {column.unit for column in used.values()}
         if times.FRAMES in units or (times.SAMPLES in units and len(units) > 1):
             names = " and ".join(column.name for column in used.values())
-            advice = f"Give seconds, milliseconds or samples. {_IGNORE_TIMES}"
+            advice = f"Give seconds, milliseconds or samples. {HOW_TO_IGNORE_TIMES}"
             raise ValueError(f"the unit of {names} is not clear. {advice}")
         self._notes.columns |= {column.name: role for role, column in used.items()}
         if "start" in used and self._is_fingerprinted(used["start"].name):
@@ -231,14 +230,15 @@ class ClipColumns:
             is_time = not (isinstance(value, list | dict | bool) or times.is_date(value, column.unit))
         if self._notes.verdicts.setdefault(column.name, is_time) != is_time:
             raise ValueError(
-                f"the column {column.name} holds times in some rows only, and here {str(value)[:80]!r}. {_IGNORE_TIMES}"
+                f"the column {column.name} holds times in some rows only, and here {str(value)[:80]!r}. "
+                f"{HOW_TO_IGNORE_TIMES}"
             )
         if not is_time:
             return None
         if not 0 <= time <= MAX_NUMBER:
             raise ValueError(
                 f"{column.name} must be a number from 0 to {MAX_NUMBER:,} or a time such as 00:01:02.500, "
-                f"not {str(value)[:80]!r}. {_IGNORE_TIMES}"
+                f"not {str(value)[:80]!r}. {HOW_TO_IGNORE_TIMES}"
             )
         return time
 
@@ -257,7 +257,7 @@ class ClipColumns:
         if columns and all(row.get(self._keys[column.name]) in empty for column in columns):
             raise ValueError(
                 f"{columns[0].name} is empty, and the row has the {other} of a span. "
-                f"Fill it in, or write {edge} of the file. {_IGNORE_TIMES}"
+                f"Fill it in, or write {edge} of the file. {HOW_TO_IGNORE_TIMES}"
             )
 
     def _require_both_ends(self) -> None:
@@ -271,7 +271,7 @@ class ClipColumns:
         if missing:
             raise ValueError(
                 f"found no column for the {missing} of a span. Name it with dataset_conf.columns.{missing}. "
-                f"{_IGNORE_TIMES}"
+                f"{HOW_TO_IGNORE_TIMES}"
             )
 
     def _refuse_unusual_times(self, row: Mapping[str, Any]) -> None:
@@ -280,13 +280,13 @@ class ClipColumns:
         if values and all(times.is_number_or_time(value) and not times.is_date(value) for value in values):
             raise ValueError(
                 f"{' and '.join(self._unusual_times)} may be the times of a span. If so, name the columns with "
-                f"++dataset_conf.columns='{{start: START, end: END}}'. {_IGNORE_TIMES}"
+                f"++dataset_conf.columns='{{start: START, end: END}}'. {HOW_TO_IGNORE_TIMES}"
             )
         for name in self._whole_spans:
             if times.is_whole_span(row.get(self._keys[name])):
                 raise ValueError(
                     f"{name} seems to hold both ends of a span. Write them as two columns, start and end. "
-                    f"{_IGNORE_TIMES}"
+                    f"{HOW_TO_IGNORE_TIMES}"
                 )
 
     def _is_fingerprinted(self, start_column: str) -> bool:
@@ -314,7 +314,7 @@ class ClipColumns:
                 channel = parse_channel(value)
             except ValueError as error:
                 if isinstance(value, list) or self._is_channel_named:
-                    raise ValueError(f"{name}: {error}. {_IGNORE_CHANNEL}") from None
+                    raise ValueError(f"{name}: {error}. {HOW_TO_MIX}") from None
                 self._note_channel(name, value, line, is_channel=False)  # it may name a YouTube channel
                 continue
             if channel is not None and self._note_channel(name, value, line, is_channel=True):

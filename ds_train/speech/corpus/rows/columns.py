@@ -8,7 +8,7 @@ from typing import Any
 from ds_train.speech.audio.clips import has_audio_suffix
 from ds_train.speech.corpus.notes import Notes, plain_name
 from ds_train.speech.corpus.rows.clip_columns import CLIP_ROLES, ClipColumns
-from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, error_at
+from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, LANGUAGE_FIELDS, error_at
 from ds_train.speech.corpus.source import ReadOptions, Utterance
 
 # For each key of a row, the usual names of its column. A later group is used only if no earlier one matches.
@@ -24,7 +24,6 @@ _USUAL_NAMES = {
     "language": ("language", "lang", "locale"),
 }
 _AUDIO_NAMES = frozenset(" ".join(_USUAL_NAMES["source"]).split())
-_LANGUAGE_NAMES = ("text_language", *_USUAL_NAMES["language"])
 _MEANINGS = {"source": "audio", "target": "text"}
 _COLUMNS_LISTED = 30
 
@@ -53,7 +52,7 @@ class Columns:
             self._require_column("target")
 
         # A column that is named like a role, but was not chosen for it, gets the prefix `other_`.
-        renamed = {*_USUAL_NAMES, *(_LANGUAGE_NAMES if options.ignores("language") else ())}
+        renamed = {*_USUAL_NAMES, *(LANGUAGE_FIELDS if options.ignores("language") else ())}
         self.keys = [f"other_{name}" if name in renamed else name for name in self._names]
         roles = {position: key for key, position in self._positions.items() if key not in CLIP_ROLES}
         for position, key in roles.items():

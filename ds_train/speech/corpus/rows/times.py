@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from ds_train.speech.corpus.notes import words_in
 
+HOW_TO_IGNORE_TIMES = "If the audio is already cut, set dataset_conf.columns.start=null."
+
 SAMPLES = "samples"
 FRAMES = "frames"
 # The spellings of each unit, with the best unit first.

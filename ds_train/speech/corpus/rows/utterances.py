@@ -35,6 +35,7 @@ _OWN_KEYS = _USUAL_KEYS | SPAN_KEYS
 _FUNASR_FIELDS = ("prompt", "text_language", "emo_target", "event_target", "with_or_wo_itn")
 # The fields that go into an utterance's labels, beside its text.
 LABEL_FIELDS = (*_FUNASR_FIELDS, "language", "lang", "locale")
+LANGUAGE_FIELDS = ("text_language", "language", "lang", "locale")  # by precedence; the first is FunASR's own
 KEYS_WITH_A_MEANING = _USUAL_KEYS.union(LABEL_FIELDS)
 
 
