@@ -76,6 +76,7 @@ def change_speed(samples: np.ndarray, rate: int, factor: float) -> np.ndarray:
 
 
 def _require_finite(samples: np.ndarray, clip: Clip) -> None:
+    """Raise `BadUtterance` if the samples hold NaN or infinity."""
     if not np.isfinite(samples).all():
         raise BadUtterance(f"audio holds NaN or infinity: {clip.name}")
 

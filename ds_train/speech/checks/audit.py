@@ -153,6 +153,7 @@ def _check_text(corpus: SpeechCorpus, vocabulary: Vocabulary) -> Iterator[str]:
 
 
 def _print_duplicate_keys(corpus: SpeechCorpus) -> None:
+    """Log how many keys belong to more than one utterance, with examples."""
     counts = Counter(corpus.location(item_id).key for item_id in corpus.usable_ids())
     duplicates = [key for key, count in counts.items() if count > 1]
     line = f"  duplicate keys: {len(duplicates):,}"

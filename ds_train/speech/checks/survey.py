@@ -133,9 +133,7 @@ def _check_stated_lengths(index: ManifestIndex, seconds: dict[int, float]) -> No
     # A quarter is enough for an error: if lengths are in seconds, those under 1 round to 0, and are then measured.
     # Chats only get a warning, because some count the model's subsampled frames and have a budget to match.
     if len(wrong) <= len(seconds) / 4 or is_chat:
-        log.warning(
-            f"{example}, and {len(wrong)} of {len(seconds)} sampled lengths are as wrong. {_HOW_TO_FIX_LENGTHS}"
-        )
+        log.warning(f"{example}, and {len(wrong)} of {len(seconds)} sampled lengths are wrong. {_HOW_TO_FIX_LENGTHS}")
         return
     unit = _guess_unit(statistics.median(wrong.values()))
     raise UserError(

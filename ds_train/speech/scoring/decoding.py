@@ -84,6 +84,7 @@ class SpeechDecoder:
         """
 
         def each_batch(batches: IdBatches) -> Iterator[list[int]]:
+            """Yield the batches, and call `after_batch` after each."""
             for ids in batches:
                 yield ids
                 after_batch()

@@ -114,9 +114,11 @@ class JsonSource(Source):
     """
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the file looks like JSON, whatever its keys."""
         return is_json(path)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield the utterance of each JSON object in FunASR's format, with its line number."""
         needs_text = self.options.needs_text
         ignored = ["key"] if self.options.ignores("key") else []
         if self.options.ignores("language"):
@@ -165,6 +167,7 @@ class JsonTableSource(Source):
         return "file_name" in first_row(path)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield the utterance of each JSON object with its line number, finding the audio and the text by key."""
         options = with_audio_column(self.options, first_row(path))
         find_columns = lru_cache(lambda keys: Columns(keys, options, self.notes))  # rows need not have the same keys
         audio_names = audio_column_names(options)
@@ -191,6 +194,7 @@ class NemoSource(JsonTableSource):
     """Reads NeMo's manifests, whose objects have `audio_filepath`, `text`, `duration`, and perhaps `offset`."""
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the first JSON row has `audio_filepath`, and is not read as FunASR's format."""
         return "audio_filepath" in first_row(path) and super().recognises(path)
 
     def _normalize_row(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class KaldiSource(Source):
     version = 3
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the path is a wav.scp, or a folder that holds one."""
         return path.name.removesuffix(".gz") == _RECORDINGS or _file(path, _RECORDINGS).exists()
 
     def listing(self, path: Path) -> Path:
@@ -43,6 +44,7 @@ class KaldiSource(Source):
         return _file(_folder(path), _RECORDINGS)
 
     def files(self, path: Path) -> list[Path]:
+        """Return the paths of the Kaldi files that `read` may read, whether or not they exist."""
         names = [_RECORDINGS, _TEXTS, _SEGMENTS, _SPEAKERS]
         if not self.options.ignores("channel"):
             names.append(_CHANNELS)

@@ -20,12 +20,14 @@ class LhotseSource(Source):
     fingerprints_channels = False  # stored runs have a fingerprint without the channels
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the first JSON row is a cut, a recording or a supervision of lhotse."""
         row = first_row(path)
         is_cut = "supervisions" in row or row.get("type") in ("MixedCut", "PaddingCut", *_CUTS_OF_ONE_RECORDING)
         is_other_manifest = {"sources", "sampling_rate"} <= row.keys() or {"recording_id", "channel"} <= row.keys()
         return "source" not in row and (is_cut or is_other_manifest)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield an utterance for each supervision, with its cut's line number. A cut without one is dropped."""
         for number, cut in read_rows(path):
             try:
                 parts = list(self._supervision_rows(cut))

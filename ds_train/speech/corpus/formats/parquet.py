@@ -40,12 +40,15 @@ class ParquetSource(Source):
     version = 2
 
     def recognises(self, path: Path) -> bool:
+        """Return whether a file is parquet, by its suffix or its first bytes."""
         return path.is_file() and (path.suffix.lower() == ".parquet" or head(path).startswith("PAR1\x15"))
 
     def usual_folders(self, path: Path) -> list[Path]:
+        """Return the parquet file's own folder, where its relative audio paths start."""
         return [path.parent]
 
     def defines_folder(self, path: Path) -> bool:
+        """Return True, because a parquet file's relative paths always start beside it."""
         return True
 
     def prepare(self, paths: list[Path]) -> None:
@@ -59,6 +62,7 @@ class ParquetSource(Source):
         _write_missing_copies(copies)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield the utterance of each row, with the row's number counted from 1."""
         with ParquetTable(path) as table:
             columns, audio = self._find_columns(table, self.notes)
             copied: Iterator[Any] = repeat(None)

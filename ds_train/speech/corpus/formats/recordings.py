@@ -12,6 +12,7 @@ class RecordingsSource(Source):
     """Reads each audio file as an utterance with an empty text. It applies only if `needs_text` is False."""
 
     def recognises(self, path: Path) -> bool:
+        """Return whether no text is needed, and the path is an audio file or a folder with some."""
         return not self.options.needs_text and bool(self.files(path))
 
     def files(self, path: Path) -> list[Path]:
@@ -20,5 +21,6 @@ class RecordingsSource(Source):
         return [file for file in files if has_audio_suffix(file.name)]
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield an utterance with an empty text for each audio file, with line number 0."""
         for file in self.files(path):
             yield 0, Utterance(file.stem, Clip(str(file.resolve())), "", None, 0, {})

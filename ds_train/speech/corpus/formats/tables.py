@@ -50,7 +50,8 @@ class TableSource(Source):
         return any(map(self._has_required_columns, _possible_headers(head(path).splitlines(keepends=True))))
 
     def usual_folders(self, path: Path) -> list[Path]:
-        return [path.parent, path.parent / "clips"]  # the second is Common Voice's
+        """Return where relative audio paths start: the table's folder, and Common Voice's `clips` in it."""
+        return [path.parent, path.parent / "clips"]
 
     def defines_folder(self, path: Path) -> bool:
         """Return whether this is an audio folder's metadata or a Common Voice table, whose paths start beside it."""
