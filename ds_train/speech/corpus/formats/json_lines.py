@@ -1,10 +1,6 @@
-"""Reads the rows of any JSON format: an object on each line, or one array of them.
+"""Reads manifests in JSON: an object on each line, or one array of objects.
 
-FunASR's manifest: JSON objects with `source` and `target`.
-
-JSON objects under other names than FunASR's: WeNet's data.list, and a Hugging Face audio folder's metadata.jsonl.
-
-NeMo's manifest: JSON objects with `audio_filepath`, `text`, `duration`, and perhaps `offset`.
+`JsonSource` reads FunASR's format, `NemoSource` reads NeMo's, and `JsonTableSource` reads objects with other keys.
 """
 
 import json
@@ -20,25 +16,30 @@ from ds_train.speech.audio.reading import count_frames
 from ds_train.speech.corpus.notes import plain_name
 from ds_train.speech.corpus.rows.clip_columns import CLIP_ROLES, ClipColumns, with_nested_columns
 from ds_train.speech.corpus.rows.columns import Columns, audio_column_names, with_audio_column
-from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, mistake, number_in
+from ds_train.speech.corpus.rows.utterances import KEYS_WITH_A_MEANING, LANGUAGE_FIELDS, error_at, number_in
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError
 from ds_train.utils.text import MAX_LINE_CHARACTERS, head, read_lines, read_text
 
-_SPACE = re.compile(r"\s*")
+# Python's json writes NaN, Infinity and half surrogate pairs (\ud800). Its reader accepts them, and msgspec does not.
+_ONLY_IN_PYTHONS_JSON = re.compile(rb"NaN|Infinity|(?<=\\u)[dD]")
+_TRAILING_COMMA = re.compile(rb",\s*]\Z")
 _USUAL_ROW_CHARACTERS = 8192
 
 
 def is_json(path: Path) -> bool:
-    """By its suffix, or else by its first character."""
+    """Return whether a file looks like JSON, by its suffix or else by its first character."""
     if path.is_dir():
         return False
     return unpacking.plain_suffix(path) in (".jsonl", ".json") or head(path).startswith(("{", "["))
 
 
 def first_row(path: Path) -> dict[str, Any]:
-    """To tell the JSON formats apart. Empty if there is none; reading the file then says why."""
+    """Return the first object of a JSON file, by which its format is recognised.
+
+    Return {} if there is none. Reading the file then reports why.
+    """
     if not is_json(path):
         return {}
     for characters in (_USUAL_ROW_CHARACTERS, MAX_LINE_CHARACTERS):
@@ -52,26 +53,25 @@ def first_row(path: Path) -> dict[str, Any]:
 
 
 def read_rows(path: Path, fraction: type[str] | type[float] = str) -> Iterator[tuple[int, Any]]:
-    """With their lines. Fractions stay as they were written, so that a transcript of 1.50 is not read as 1.5."""
-    decoder = json.JSONDecoder(parse_float=fraction)
-    if head(path).startswith("["):
-        return _read_array(path, decoder)
-    return _read_lines(path, decoder, msgspec.json.Decoder(float_hook=fraction))
+    """Yield the line number and the parsed value of each row of a JSON lines file or a JSON array.
 
-
-def _read_lines(path: Path, decoder: json.JSONDecoder, quick: msgspec.json.Decoder) -> Iterator[tuple[int, Any]]:
-    for number, line in read_lines(path):
+    Numbers with a fraction become `fraction`. By default they stay strings, so that a transcript of 1.50 is not read
+    as 1.5.
+    """
+    fast = msgspec.json.Decoder(float_hook=fraction)
+    lenient = json.JSONDecoder(parse_float=fraction)
+    for number, text in _split_array(path) if head(path).startswith("[") else read_lines(path):
         try:
-            row = quick.decode(line)
+            row = fast.decode(text)
         except (msgspec.DecodeError, RecursionError):
-            # Python's own writer gives NaN and half surrogate pairs, which only its own reader takes.
-            row = _decode_line(decoder, line, f"{path}, line {number}")
+            row = _decode_leniently(lenient, text, f"{path}, line {number}")
         yield number, row
 
 
-def _decode_line(decoder: json.JSONDecoder, line: str, where: str) -> Any:
+def _decode_leniently(decoder: json.JSONDecoder, text: str, where: str) -> Any:
+    """Parse a row that msgspec rejected with Python's json. Raise a UserError that names `where` if that fails too."""
     try:
-        return decoder.decode(line)
+        return decoder.decode(text)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{where}: not valid JSON at column {error.colno}: {error.msg}\n  Each line must hold one whole object."
@@ -82,57 +82,51 @@ def _decode_line(decoder: json.JSONDecoder, line: str, where: str) -> Any:
         raise UserError(f"{where}: nested too deeply") from None
 
 
-def _read_array(path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+def _split_array(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the line number and the JSON text of each element of an array file.
+
+    The elements are not parsed here, because all of them together would fill memory.
+    """
+    content = _TRAILING_COMMA.sub(b"]", read_text(path).encode())
+    # msgspec only finds where each element is, so what it would reject is replaced with as many digits.
+    standard = _ONLY_IN_PYTHONS_JSON.sub(lambda match: b"1" * len(match[0]), content)
     try:
-        yield from _elements(read_text(path), decoder)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except ValueError:
-        raise UserError(f"{path}: a number is too long") from None
+        elements = msgspec.json.decode(standard, type=list[msgspec.Raw])
+    except msgspec.DecodeError as error:
+        problem, _, byte = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
+        line = 1 + content.count(b"\n", 0, int(byte.rstrip(")") or len(content)))
+        raise error_at(path, line, f"not valid JSON: {problem}") from None
     except RecursionError:
         raise UserError(f"{path}: nested too deeply") from None
 
-
-def _elements(array: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """One at a time, since the parser gives no positions, and all together would fill memory."""
-    line = 1
-    counted_to = 0
-    position = _skip_space(array, array.index("[") + 1)
-    while not array.startswith("]", position):
-        line += array.count("\n", counted_to, position)
-        counted_to = position
-        element, position = decoder.raw_decode(array, position)
-        yield line, element
-        position = _skip_space(array, position)
-        if array.startswith(",", position):
-            position = _skip_space(array, position + 1)
-        elif not array.startswith("]", position):
-            raise json.JSONDecodeError("Expecting ',' delimiter", array, position)
-    if position + 1 < len(array):
-        raise json.JSONDecodeError("Extra data", array, position + 1)
-
-
-def _skip_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    assert match is not None  # the pattern matches the empty string
-    return match.end()
+    line, start, end = 1, 0, content.index(b"[") + 1
+    for element in elements:
+        previous_start, start = start, standard.index(element, end)
+        end = start + len(element)
+        line += content.count(b"\n", previous_start, start)
+        yield line, content[start:end].decode()
 
 
 class JsonSource(Source):
-    """Takes any JSON file that no narrower format has claimed, and says what is wrong with it."""
+    """Reads FunASR's manifests, whose objects have `source` and `target`.
+
+    It also accepts any JSON file that no other format recognises, in order to report what is wrong with it.
+    """
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the file looks like JSON, whatever its keys."""
         return is_json(path)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield the utterance of each JSON object in FunASR's format, with its line number."""
         needs_text = self.options.needs_text
         ignored = ["key"] if self.options.ignores("key") else []
         if self.options.ignores("language"):
-            ignored += ["text_language", "language", "lang", "locale"]
+            ignored += LANGUAGE_FIELDS
         find_columns = lru_cache(self._find_columns)  # rows need not have the same keys
         for number, row in read_rows(path):
             if not isinstance(row, dict):
-                raise mistake(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
+                raise error_at(path, number, 'expected an object such as {"source": "a.wav", "target": "text"}')
             row = with_nested_columns(row)
             if ignored:
                 row = {f"other_{key}" if key in ignored else key: value for key, value in row.items()}
@@ -141,16 +135,21 @@ class JsonSource(Source):
             yield number, find_columns(tuple(row)).utterance(row, path, number)
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
+        """Record these keys in the notes, and find the time and channel columns among them."""
         self.notes.add_columns(keys)
         self.notes.columns |= {key: key for key in keys if key in KEYS_WITH_A_MEANING}
         others = {key: key for key in keys if key not in KEYS_WITH_A_MEANING}
-        return ClipColumns(others, self.options, self.notes, is_funasrs=True)
+        return ClipColumns(others, self.options, self.notes, is_funasr_format=True)
 
 
 class JsonTableSource(Source):
-    """Its keys are found as a table's columns are."""
+    """Reads JSON objects whose keys are matched like the columns of a table.
+
+    Examples are WeNet's data.list, and the metadata.jsonl of a Hugging Face audio folder.
+    """
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the first JSON row lacks FunASR's keys, or has other keys that must be read instead."""
         row = first_row(path)
         named = with_audio_column(self.options, row).columns
         names = {plain_name(name) for role, name in named.items() if name and role not in CLIP_ROLES}
@@ -158,30 +157,33 @@ class JsonTableSource(Source):
         return bool(row) and (is_renamed or not {"source", "target"} <= row.keys())
 
     def usual_folders(self, path: Path) -> list[Path]:
+        """Return where relative paths start. For a Hugging Face audio folder, that is only the file's own folder."""
         if self.defines_folder(path):
             return [path.parent]
         return super().usual_folders(path)
 
     def defines_folder(self, path: Path) -> bool:
+        """Return whether this is the metadata of a Hugging Face audio folder, whose paths start beside it."""
         return "file_name" in first_row(path)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
+        """Yield the utterance of each JSON object with its line number, finding the audio and the text by key."""
         options = with_audio_column(self.options, first_row(path))
         find_columns = lru_cache(lambda keys: Columns(keys, options, self.notes))  # rows need not have the same keys
         audio_names = audio_column_names(options)
         for number, values in read_rows(path):
             if not isinstance(values, dict):
-                raise mistake(path, number, "expected an object")
+                raise error_at(path, number, "expected an object")
             values = with_nested_columns(values, audio_names)
             try:
                 columns = find_columns(tuple(values))
-                row = self._complete(columns.row(list(values.values())))
+                row = self._normalize_row(columns.row(list(values.values())))
             except ValueError as error:
-                raise mistake(path, number, error) from None
+                raise error_at(path, number, error) from None
             yield number, columns.utterance(row, path, number)
 
-    def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Hugging Face writes the audio as an object with a path."""
+    def _normalize_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row with `source` as a path, if it is an object with a path, as Hugging Face writes it."""
         source = row.get("source")
         if isinstance(source, dict) and "path" in source:
             return row | {"source": source["path"]}
@@ -189,12 +191,14 @@ class JsonTableSource(Source):
 
 
 class NemoSource(JsonTableSource):
-    """Here `duration` is known to be in seconds, so it spares measuring the audio."""
+    """Reads NeMo's manifests, whose objects have `audio_filepath`, `text`, `duration`, and perhaps `offset`."""
 
     def recognises(self, path: Path) -> bool:
+        """Return whether the first JSON row has `audio_filepath`, and is not read as FunASR's format."""
         return "audio_filepath" in first_row(path) and super().recognises(path)
 
-    def _complete(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _normalize_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row with a `source_len` computed from `duration`, so that the audio need not be measured."""
         if "duration" in row and not self.notes.columns.get("duration"):
             self.notes.columns["duration"] = "source_len"
         return {"source_len": count_frames(number_in(row, "duration") or 0)} | row
