@@ -25,11 +25,6 @@ NEEDS_NO_NEW_TOKENS = (
     "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and spells any word. "
     "Remove the setting, and train on speech that has the words."
 )
-HOW_TO_LOAD_IN_FUNASR = """\
-from funasr import AutoModel
-
-model = AutoModel(model="."{options})
-print(model.generate("speech.wav"))"""
 
 
 @dataclass(frozen=True)

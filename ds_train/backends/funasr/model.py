@@ -16,7 +16,7 @@ from ds_train.backends.funasr.data.frontend import use_our_filterbank
 from ds_train.backends.funasr.families import Family, family_of
 from ds_train.backends.funasr.loading import own_code, trust
 from ds_train.backends.funasr.tokenizer import word_breaks
-from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
+from ds_train.backends.funasr.tokenizer.files import NO_TOKEN_LIST, TokenizerFiles
 from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import quietly
@@ -125,4 +125,4 @@ def _require_a_row_for_each_token(parts: ModelParts) -> None:
 def _require_token_list(recipe: Recipe) -> None:
     conf = recipe.get("tokenizer_conf") or {}
     if recipe.get("tokenizer") == "CharTokenizer" and isinstance(conf, dict) and not conf.get("token_list"):
-        raise UserError("tokenizer_conf.token_list is not set. Add ++tokenizer_conf.token_list=<tokens.txt>.")
+        raise UserError(NO_TOKEN_LIST)

@@ -11,9 +11,8 @@ from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, FolderLanguage, WhisperSettings
 from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder, has_ledger, write_assets
 from ds_train.checkpoint.weights import LibraryWeights, Weights, require_equal
-from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
-from ds_train.config.settings import Settings
+from ds_train.config.settings import DEFAULT_OUTPUT_DIR, Settings
 from ds_train.engine.optim.from_config import named_optimization
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.utils.errors import UserError
@@ -43,8 +42,9 @@ class WhisperBackend(Backend):
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
         folder = model_folder.find(recipe["model"], recipe.get("model_revision"))
         inherited = recipes.only(recipes.stored_in(folder), PROMPT_KEYS)
+        output_dir = Path(str(recipe.get("output_dir", DEFAULT_OUTPUT_DIR)))
         # A run that is tuned in its model's own folder must not take what it found itself for a new setting.
-        is_own_folder = folder.resolve() == parse_settings(recipe).output_dir.resolve()
+        is_own_folder = folder.resolve() == output_dir.resolve()
         if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
             inherited["language"] = language
         width = model_folder.read_config(folder).d_model

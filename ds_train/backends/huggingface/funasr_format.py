@@ -8,7 +8,7 @@ import yaml
 from transformers import WhisperConfig
 
 from ds_train import distributed
-from ds_train.backends.base import HOW_TO_LOAD_IN_FUNASR, Exported
+from ds_train.backends.base import Exported
 from ds_train.backends.huggingface.generation import Generation, prompt_length
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.checkpoint.folder import NEWEST, RECIPE, write_assets
@@ -36,6 +36,11 @@ _RENAMED_PARTS = {
     ".embed_positions.weight": ".positional_embedding",
 }
 _FEED_FORWARD_FACTOR = 4
+_HOW_TO_LOAD = """\
+from funasr import AutoModel
+
+model = AutoModel(model=".")
+print(model.generate("speech.wav"))"""
 
 
 def write(weights: Weights, config: WhisperConfig, prompts: Prompts, served: Generation, folder: Path) -> Exported:
@@ -55,14 +60,13 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, served: Gen
     }
     write_assets(files, folder)
 
-    how_to_load = HOW_TO_LOAD_IN_FUNASR.format(options="")
     if not all(map(importlib.util.find_spec, ["funasr", "whisper"])):
         log.warning("to load this export, FunASR and openai-whisper must both be installed, and here they are not")
-        return Exported(how_to_load, checks=[])
+        return Exported(_HOW_TO_LOAD, checks=[])
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     require_equal(load_as_users_do(folder).model.state_dict(), renamed)
-    return Exported(how_to_load, checks=["it loads"])
+    return Exported(_HOW_TO_LOAD, checks=["it loads"])
 
 
 def _recipe(config: WhisperConfig, served: Generation) -> dict[str, object]:

@@ -80,9 +80,8 @@ class WhisperModel(SpeechModel):
             source = settings.output_dir
             with suppress(UserError):  # a damaged file is written again
                 self._before_resuming = generation.stored_in(settings.output_dir)
-        elif not is_on_meta_device(
-            self.module
-        ):  # a hollow one gets its parameters from rank 0, and Whisper has no buffers
+        elif not is_on_meta_device(self.module):
+            # A model on the meta device gets its parameters from rank 0, and Whisper has no buffers.
             load_weights_into(self.module, self._initial_weights(settings))
         origins.note_loaded(self.module.state_dict(), str(source))
         return origins

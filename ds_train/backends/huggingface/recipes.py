@@ -11,7 +11,7 @@ from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.field_types import Names
 from ds_train.config.inheriting import laid_over, without_keys
-from ds_train.config.parsing import describe_mistake, parse_settings
+from ds_train.config.parsing import describe_mistake
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Section
 from ds_train.utils.errors import UserError
@@ -124,10 +124,10 @@ def check_for_training(recipe: Recipe) -> None:
     foreign += [f"dataset_conf.{key}" for key in recipe["dataset_conf"] if str(key).startswith("preprocessor_")]
     if foreign:
         raise UserError(f"{foreign[0]} is for FunASR's models. Remove it to tune Whisper.")
-    settings = parse_settings(recipe)
-    if settings.dataset_conf.batch_type != "example":
+    batch_type = recipe["dataset_conf"].get("batch_type", "example")
+    if batch_type != "example":
         raise UserError(
-            f"dataset_conf.batch_type={settings.dataset_conf.batch_type} does not suit Whisper, which pads every clip "
+            f"dataset_conf.batch_type={batch_type} does not suit Whisper, which pads every clip "
             "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
         )
 

@@ -117,7 +117,7 @@ def _without_origins(file: Path) -> str | Path:
         loaded: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
         if registry.is_registered("model", loaded.get("model")):
             config = needed_keys.only_needed(for_publishing(loaded), _read_own_code(loaded))
-            for keys, value in list(needed_files.texts_in(config)):
+            for keys, value in needed_files.texts_in(config):
                 if _is_a_path(value):  # FunASR puts the folder's own files in their places
                     _set(config, keys, Path(value).name)
             return OmegaConf.to_yaml(redacted(config))
@@ -137,7 +137,7 @@ def _needs_weights(keys: KeyPath, family: Family) -> bool:
 
 def _forget_outside_paths(config: Recipe) -> None:
     """What a recipe merely mentions says nothing to another machine, and may say too much about this one."""
-    for keys, value in list(needed_files.texts_in(config)):
+    for keys, value in needed_files.texts_in(config):
         names_data = keys[0] == "dataset_conf" and str(keys[-1]).rpartition("_")[2] in ("path", "dir", "file")
         # A needed file that is gone stays named, so that the export fails to load, and does not do without it.
         if (names_data or _is_a_path(value)) and not needed_files.is_read_by_funasr(keys):

@@ -26,8 +26,8 @@ from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
 from ds_train.checkpoint.folder import NEWEST, Assets, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
 from ds_train.config.inheriting import without_keys
-from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
+from ds_train.config.settings import TrainSettings
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import announce, quietly
 
@@ -50,7 +50,8 @@ def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float)
     loaded = load_as_users_do(folder)
     require_equal(loaded.model.state_dict(), tensors)
 
-    batch_size = parse_settings(recipe).train_conf.decode_batch_size
+    train_conf = recipe.get("train_conf") or {}
+    batch_size = int(train_conf.get("decode_batch_size", TrainSettings().decode_batch_size))
     if batch_size > 1 and _decodes_batches_greedily(loaded):
         options["batch_size"] = batch_size
     return Exported(examples.for_funasr(options, family, has_own_code="remote_code" in recipe), checks=["it loads"])
@@ -71,6 +72,22 @@ def load_as_users_do(folder: Path, **options: Any) -> Any:
             )
     except Exception as error:
         raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
+
+
+def forget_training_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
+    """In the copy among the `assets`, which have been written to the folder."""
+    if recipe.get("tokenizer") != "SentencepiecesTokenizer":
+        return
+    original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
+    for name, source in assets.items():
+        if isinstance(source, Path) and source.resolve() == original:
+            model = sentencepiece_model_pb2.ModelProto.FromString(source.read_bytes())
+            for field in ("input", "model_prefix"):
+                model.trainer_spec.ClearField(field)
+            for rules in ("normalizer_spec", "denormalizer_spec"):
+                if model.HasField(rules):
+                    getattr(model, rules).ClearField("normalization_rule_tsv")
+            (folder / name).write_bytes(model.SerializeToString())
 
 
 def _decodes_batches_greedily(loaded: Any) -> bool:
@@ -96,19 +113,3 @@ def _in_an_empty_folder() -> Iterator[None]:
             yield
         finally:
             os.chdir(here)
-
-
-def forget_training_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
-    """In the copy among the `assets`, which have been written to the folder."""
-    if recipe.get("tokenizer") != "SentencepiecesTokenizer":
-        return
-    original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
-    for name, source in assets.items():
-        if isinstance(source, Path) and source.resolve() == original:
-            model = sentencepiece_model_pb2.ModelProto.FromString(source.read_bytes())
-            for field in ("input", "model_prefix"):
-                model.trainer_spec.ClearField(field)
-            for rules in ("normalizer_spec", "denormalizer_spec"):
-                if model.HasField(rules):
-                    getattr(model, rules).ClearField("normalization_rule_tsv")
-            (folder / name).write_bytes(model.SerializeToString())

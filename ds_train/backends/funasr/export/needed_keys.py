@@ -7,7 +7,7 @@ import fnmatch
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -49,8 +49,7 @@ _USUAL_CLASSES = {"dataset": "AudioDataset", "index_ds": "IndexDSJsonl", "batch_
 
 def only_needed(recipe: Recipe, own_code: OwnCode) -> Recipe:
     """Return the recipe without the keys that nothing reads, at the top level and in each `*_conf` section."""
-    named = [each for _, text in needed_files.texts_in([recipe, _USUAL_CLASSES], ("",)) for each in _classes(text)]
-    read = own_code.mentioned_names.union(*map(_keys_read_by, named))
+    read = own_code.mentioned_names.union(*map(_keys_read_by, _classes_named_in([recipe, _USUAL_CLASSES])))
     # The user's code may open a file from a setting whose name it never spells out.
     read |= {
         str(key)
@@ -92,8 +91,7 @@ def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) 
     component, _, suffix = key.rpartition("_")
     if suffix != "conf":
         return False
-    name = siblings.get(component)
-    classes = [each for _, text in needed_files.texts_in(name, ("",)) for each in _classes(text)]
+    classes = _classes_named_in(siblings.get(component))
     if not classes and key not in _SECTIONS_WITHOUT_A_CLASS:
         return False
     own_classes = [each for each in classes if not registry.is_stock(each)]
@@ -103,10 +101,11 @@ def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) 
     return not (is_for_own_code and own_code.passes_options_on)
 
 
-def _classes(text: str) -> Iterator[Any]:
-    """Yield whatever is registered under a name, or under several with commas between them."""
-    for table in (getattr(tables, name) for name in fnmatch.filter(dir(tables), "*_classes")):
-        yield from (table[name] for name in text.split(",") if name in table)
+def _classes_named_in(value: Any) -> list[Any]:
+    """Return the registered classes that any string in a recipe value names. A string may list several, with commas."""
+    names = [name for _, text in needed_files.texts_in(value) for name in text.split(",")]
+    class_tables = [getattr(tables, name) for name in fnmatch.filter(dir(tables), "*_classes")]
+    return [table[name] for table in class_tables for name in names if name in table]
 
 
 def _source_file(registered: Any) -> Path | None:

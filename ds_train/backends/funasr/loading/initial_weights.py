@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-import yaml
 from torch import nn
 
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.funasr.tokenizer.embedding_rows import TokenChange, read_old_tokens
-from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
+from ds_train.checkpoint.exports import recipe_in
+from ds_train.checkpoint.folder import NEWEST, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_file, load_weights
 from ds_train.config.settings import Settings, TrainSettings
@@ -21,7 +21,6 @@ from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.resume.origins import Origins
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import FILE_ONLY, log
-from ds_train.utils.text import read_text
 
 
 @dataclass
@@ -78,9 +77,9 @@ def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins:
 
 
 def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origins: Origins) -> Weights:
-    hollow = is_on_meta_device(parts.model)
-    saved = _read(path, hollow=hollow)
-    whole = with_frozen_weights(path, saved, hollow=hollow)
+    on_meta_device = is_on_meta_device(parts.model)
+    saved = _read(path, on_meta_device=on_meta_device)
+    whole = with_frozen_weights(path, saved, hollow=on_meta_device)
     if whole is not None and len(whole) > len(saved):
         log.info(f"init_param {path}: {len(whole) - len(saved)} frozen tensors that it lacks come from its ds_state/")
         saved = whole
@@ -110,10 +109,10 @@ def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origin
     return match.weights
 
 
-def _read(path: Path, *, hollow: bool) -> Weights:
+def _read(path: Path, *, on_meta_device: bool) -> Weights:
     """FunASR's trainer writes a folder in place of each file when it uses DeepSpeed."""
     if path.is_dir():
-        return read_shards(path, hollow=hollow).weights
+        return read_shards(path, hollow=on_meta_device).weights
     weights = load_weights(path)
     with suppress(DamagedLedger):
         RunFolder(path.parent).require_whole_weights(path.name)
@@ -145,9 +144,9 @@ def _left_out_of(path: Path, saved: Weights, missing: list[str], settings: Setti
 def _prefixes_that_funasr_left_out(folder: Path) -> tuple[str, ...]:
     """Its trainer notes them only in config.yaml."""
     try:
-        train_conf = yaml.safe_load(read_text(folder / RECIPE))["train_conf"]
+        train_conf = recipe_in(folder)["train_conf"]
         settings = TrainSettings(effective_save_name_excludes=train_conf["effective_save_name_excludes"])
-    except (UserError, yaml.YAMLError, LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError):
         return ()
     return tuple(settings.effective_save_name_excludes)
 

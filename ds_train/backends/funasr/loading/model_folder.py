@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from funasr.download.download_model_from_hub import download_model
 
 from ds_train import distributed
@@ -18,6 +17,7 @@ from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.loading import hubs, trust
 from ds_train.backends.funasr.loading.needed_files import needed_paths
 from ds_train.backends.funasr.loading.own_code import OwnCode
+from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.inheriting import inheritable, laid_over, without_keys, without_settings
@@ -107,6 +107,16 @@ def read_folder(folder: Path) -> Recipe:
     return recipe | _taught_decoding(folder)
 
 
+def window_seconds(folder: Path) -> float:
+    """A model that has only ever heard short utterances does badly on long ones."""
+    with suppress(DamagedLedger):  # the model does not depend on it
+        provenance = RunFolder(folder).ledger.provenance
+        if provenance and (provenance.base is None or provenance.base_window_seconds):
+            longest = max(provenance.longest_seconds, provenance.base_window_seconds or _FEWEST_SECONDS)
+            return min(longest, _USUAL_SECONDS)
+    return _read_configuration(folder).get(KEY, _USUAL_SECONDS)
+
+
 def for_publishing(recipe: Mapping[str, Any]) -> Recipe:
     """Return a deep copy of the recipe without what describes one run, its data and its account."""
     train_keys = [f"train_conf.{key}" for key in (*_TRAIN_KEYS_OF_ONE_MACHINE, *_LIMITS_OF_ONE_RUN)]
@@ -123,10 +133,13 @@ def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
     return kept
 
 
+def _read_configuration(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIGURATION
+    return json.loads(read_text(path)) if path.is_file() else {}
+
+
 def _taught_decoding(folder: Path) -> Recipe:
-    if not (folder / CONFIGURATION).is_file():
-        return {}
-    taught = json.loads(read_text(folder / CONFIGURATION)).get(TAUGHT, {})
+    taught = _read_configuration(folder).get(TAUGHT, {})
     return {key: value for key, value in taught.items() if key in _OF_ONE_CORPUS}
 
 
@@ -138,10 +151,9 @@ def _recipe_of_resumed_run(recipe: Recipe) -> Recipe:
         named = Path(resume).expanduser()
         folders.append(named if (named / RECIPE).is_file() else named.parent)
     for folder in folders:
-        with suppress(UserError, yaml.YAMLError):  # start-up reports a damaged folder later
-            stored = yaml.safe_load(read_text(folder / RECIPE))
-            if isinstance(stored, dict) and any(folder.glob(f"{NEWEST}*")):
-                return stored
+        stored = recipe_in(folder)  # start-up reports a damaged file later
+        if stored and any(folder.glob(f"{NEWEST}*")):
+            return stored
     return {}
 
 
@@ -173,15 +185,3 @@ def _find_or_download(recipe: Recipe) -> Path:
     if name.startswith((".", "/", "~")):
         raise UserError(f"model folder not found: {name}")
     return hubs.fetch(recipe)
-
-
-def window_seconds(folder: Path) -> float:
-    """A model that has only ever heard short utterances does badly on long ones."""
-    with suppress(DamagedLedger):  # the model does not depend on it
-        provenance = RunFolder(folder).ledger.provenance
-        if provenance and (provenance.base is None or provenance.base_window_seconds):
-            longest = max(provenance.longest_seconds, provenance.base_window_seconds or _FEWEST_SECONDS)
-            return min(longest, _USUAL_SECONDS)
-    if (folder / CONFIGURATION).is_file():
-        return json.loads(read_text(folder / CONFIGURATION)).get(KEY, _USUAL_SECONDS)
-    return _USUAL_SECONDS

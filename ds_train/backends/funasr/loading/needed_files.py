@@ -1,7 +1,7 @@
 """The allow-list: which of the files that a recipe names are needed to load its model. No other file is ever copied."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,17 +61,23 @@ def is_pretrained_model(path: Path, keys: KeyPath, own_code: OwnCode) -> bool:
     return name_of(keys) in _FOLDER_KEYS or any(path / name in own_code.opened for name in _MARKS_OF_A_PRETRAINED_MODEL)
 
 
-def texts_in(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
-    """Each string in the recipe that could be a path."""
-    if isinstance(value, dict):
+def walk(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield a recipe and every section, list and value in it, each with the keys that lead to it."""
+    yield keys, value
+    if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from texts_in(item, (*keys, key))
+            yield from walk(item, (*keys, key))
     elif isinstance(value, list):
-        if keys[-1] != "token_list":  # given as a list, it holds the tokens themselves
-            for position, item in enumerate(value):
-                yield from texts_in(item, (*keys, position))
-    elif isinstance(value, str):
-        yield keys, value
+        for position, item in enumerate(value):
+            yield from walk(item, (*keys, position))
+
+
+def texts_in(recipe: Any) -> list[tuple[KeyPath, str]]:
+    """Return each string value in a recipe, or in a part of one, with the keys that lead to it.
+
+    The items of a `token_list` are left out, because they are tokens and never paths or class names.
+    """
+    return [(keys, value) for keys, value in walk(recipe) if isinstance(value, str) and "token_list" not in keys[:-1]]
 
 
 def name_of(keys: KeyPath) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_train.backends.funasr import internals, registry
 from ds_train.backends.funasr.families import family_of
-from ds_train.backends.funasr.loading import hubs
+from ds_train.backends.funasr.loading import hubs, needed_files
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import warn_once
 from ds_train.utils.patching import Patches
@@ -74,14 +74,10 @@ def _read_nested_model(download_model: Callable[..., Any], **options: Any) -> An
     return recipe
 
 
-def _settings_that_run_code(value: Any, section: str = "") -> Iterator[str]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _settings_that_run_code(item, section)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            is_trusting = key == "trust_remote_code" and item
-            is_evaluated = key in _EVALUATED_KEYS and not _LIST_OF_NUMBERS.fullmatch(str(item))
-            if is_trusting or is_evaluated:
-                yield f"{section}{key}"
-            yield from _settings_that_run_code(item, f"{section}{key}.")
+def _settings_that_run_code(recipe: Mapping[str, Any]) -> Iterator[str]:
+    for keys, value in needed_files.walk(recipe):
+        key = keys[-1] if keys else None
+        is_trusting = key == "trust_remote_code" and value
+        is_evaluated = key in _EVALUATED_KEYS and not _LIST_OF_NUMBERS.fullmatch(str(value))
+        if is_trusting or is_evaluated:
+            yield ".".join(key for key in keys if isinstance(key, str))

@@ -18,8 +18,10 @@ from ds_train.checkpoint.folder import Assets
 from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
+from ds_train.utils.text import decode
 
 BYTE_ORDER_MARK = "\ufeff"
+NO_TOKEN_LIST = "tokenizer_conf.token_list is not set. Add ++tokenizer_conf.token_list=<tokens.txt>."
 
 _TOKEN_AND_ID = re.compile(r"(\S+)[ \t]+([0-9]{1,9})")
 _START_OF_A_JSON_LIST = re.compile(r'\s*\[\s*"')
@@ -113,15 +115,13 @@ def repaired_seg_dict(path: Path) -> str | None:
 
 def _decode(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        return decode(path.read_bytes())
     except FileNotFoundError as error:
         raise UserError(f"the recipe names a file that is not found: {path}") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
-    try:
-        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: the encoding is not UTF-8. Save the file as UTF-8.") from error
 
 

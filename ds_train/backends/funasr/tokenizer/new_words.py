@@ -16,7 +16,7 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from ds_train.backends.base import NEEDS_NO_NEW_TOKENS
 from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.tokenizer.embedding_rows import read_old_tokens
-from ds_train.backends.funasr.tokenizer.files import TokenList, repaired_seg_dict
+from ds_train.backends.funasr.tokenizer.files import NO_TOKEN_LIST, TokenList, repaired_seg_dict
 from ds_train.backends.funasr.tokenizer.vocabularies import is_wide
 from ds_train.backends.funasr.tokenizer.word_breaks import ADDED_WORDS
 from ds_train.config.recipe import Recipe
@@ -178,7 +178,7 @@ def _warn_of_pieces_that_are_cut(pieces: list[str], new_pieces: list[str]) -> No
 def _token_list(conf: Conf) -> list[str]:
     listed = conf.get("token_list")
     if not listed:
-        raise UserError("tokenizer_conf.token_list is not set. Add ++tokenizer_conf.token_list=<tokens.txt>.")
+        raise UserError(NO_TOKEN_LIST)
     if isinstance(listed, list):
         return [str(token) for token in listed]
     token_list = TokenList.read(Path(listed))
