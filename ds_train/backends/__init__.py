@@ -1,6 +1,6 @@
-"""The kinds of model that a recipe can name. Each is a package here with one `Backend`.
+"""The back ends: one package for each library of models that a recipe can name, each with one `Backend`.
 
-A back end is imported only when it is chosen, because its library is optional, and takes seconds to load.
+A back end is imported only when it is chosen, because its library is optional and takes seconds to load.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def for_recipe(recipe: Recipe) -> Backend:
-    """For `train` and `check`."""
+    """Import and return the back end of the recipe's `model`, for `ds-train train` and `ds-train check`."""
     if names.names_whisper(recipe):
         return _whisper()
     return _funasr()
@@ -29,7 +29,10 @@ def for_model(name: str, hub: str | None = None) -> Backend:
 
 
 def for_output_folder(folder: RunFolder) -> Backend | None:
-    """For `export`. A run of `ds_train.train` has no back end: its folder holds only weights."""
+    """Import and return the back end that wrote an output folder, for `ds-train export`.
+
+    Return None for a run of `ds_train.train`, whose folder holds only weights.
+    """
     if "configuration.json" in folder.ledger.assets:
         return _funasr()
     if "config.json" in folder.ledger.assets:
@@ -38,6 +41,7 @@ def for_output_folder(folder: RunFolder) -> Backend | None:
 
 
 def _funasr() -> Backend:
+    """Import and return the FunASR back end."""
     announce_import("funasr", "FunASR")
     from ds_train.backends.funasr.backend import FunasrBackend
 
@@ -45,6 +49,7 @@ def _funasr() -> Backend:
 
 
 def _whisper() -> Backend:
+    """Import and return the Whisper back end."""
     announce_import("transformers.models.whisper", "Whisper's code")
     from ds_train.backends.huggingface.backend import WhisperBackend
 

@@ -1,4 +1,4 @@
-"""What a back end, a library of models, must provide. The commands use nothing else of it."""
+"""The interface that a back end (a library of models) implements. The commands use back ends only through it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.decoding import Transcriber
 
 NEEDS_NO_NEW_TOKENS = (
-    "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and spells any word. "
+    "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and can encode any word. "
     "Remove the setting, and train on speech that has the words."
 )
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """The flags of `ds-train export` that say what to write."""
+    """The flags of `ds-train export` that choose what is written."""
 
     kind: str | None = None  # the `--format`; None for the library's own
     merge_lora: bool = False
@@ -38,7 +38,7 @@ class ExportOptions:
 
 @dataclass(frozen=True)
 class Exported:
-    """What a back end has to say of an export."""
+    """The result of an export: how to load the exported model, and which checks it passed."""
 
     how_to_load: str  # lines of Python, to be run in the export's folder
     checks: Sequence[str]  # each completes "checked that ..."
@@ -47,119 +47,232 @@ class Exported:
 class SpeechModel(ABC):
     """A model with its tokenizer and frontend, as a back end has built them from a recipe."""
 
-    module: nn.Module  # under `passes`, its forward returns (loss, stats, weight)
-    passes: Sequence[Pass] = ()  # what it needs in order to train rightly
-    fast_passes: Sequence[Pass] = ()  # what `train_conf.fast` adds for its own kinds of layer
-    pads_to_longest: bool = True  # of a batch's clips, and not to a fixed window
-    library_weights: LibraryWeights | None = None  # where its library cannot read model.pt
+    module: nn.Module  # with `passes` applied, its forward returns (loss, stats, weight)
+    passes: Sequence[Pass] = ()  # patches that the model needs to train correctly
+    fast_passes: Sequence[Pass] = ()  # patches that `train_conf.fast` adds for this library's layers
+    pads_to_longest: bool = True  # False if clips are padded to a fixed window, as Whisper's are
+    library_weights: LibraryWeights | None = None  # an extra weight file, if the library cannot read model.pt
 
     @abstractmethod
     def vocabulary_fingerprint(self) -> str:
-        """A hash of the token list. Resuming is refused if it has changed."""
+        """Return a hash of the token list. A run is not resumed if the hash has changed."""
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
-        """Return, by dotted name, a recipe's values that decide labels and features, in one spelling each.
+        """Return the settings that decide labels and features, which must not change when a run is resumed.
 
-        A resumed run must have the same. For most models `language` only steers decoding, and so counts as unset.
+        For most models `language` affects only decoding, and so counts as unset.
+
+        Args:
+            recipe: The recipe to read the values from. It may be the stored recipe of an earlier start.
+
+        Returns:
+            The values by dotted name. They are normalized, so that two spellings of one value compare equal.
         """
         return {"language": None, "task": None}
 
     @abstractmethod
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
-        """Returns where each tensor's values are from, also if building the model has loaded them.
+        """Load the pretrained weights, or `init_param`, into `module`.
 
-        A run that `resumes` gets all its weights from the checkpoint later.
+        Args:
+            settings: The run's settings.
+            resumes: Whether the run is resumed. It then gets all its weights from the checkpoint later.
+
+        Returns:
+            Where each tensor's values came from, including tensors that were loaded when the model was built.
+
+        Raises:
+            UserError: The weights are missing or do not fit the model.
         """
 
     @abstractmethod
     def freeze(self, settings: Settings) -> None:
-        """Turn off `requires_grad` wherever the recipe asks."""
+        """Turn off `requires_grad` for the parameters that the settings freeze."""
 
     @abstractmethod
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> SpeechDataset:
-        """`path` is one entry of the recipe's training or validation sets."""
+        """Open one training or validation set.
+
+        Args:
+            path: One entry of the recipe's training or validation sets.
+            settings: The run's settings.
+            training: True for a training set, False for a validation set.
+
+        Returns:
+            A dataset that loads and batches utterances for this model.
+
+        Raises:
+            UserError: The corpus cannot be read, or too much of it is unusable.
+        """
 
     def open_for_decoding(self, path: Path, settings: Settings) -> SpeechDataset:
-        """For `ds-train evaluate`, which computes no loss."""
+        """Open a dataset that is only transcribed, as by `ds-train evaluate`, which computes no loss."""
         return self.open_dataset(path, settings, training=False)
 
     @abstractmethod
     def planner(self, settings: Settings) -> Planner:
-        """What cuts the data into batches: `StockPlanner`, unless the user has a sampler of their own."""
+        """Return the planner that groups utterances into batches.
+
+        This is `StockPlanner`, unless the recipe names a user's own sampler.
+        """
 
     @abstractmethod
     def vocabularies(self) -> Sequence[Vocabulary]:
-        """Its tokenizers. Start-up and `ds-train check` measure what each loses of the targets."""
+        """Return the model's tokenizers, so that start-up and `ds-train check` can measure how much text they lose."""
 
     def decode_as(self, trained: "SpeechModel") -> None:  # noqa: B027
-        """Take over the decoding settings that `trained`, a model of the same recipe, chose from its training data."""
+        """Copy the decoding settings that another model derived from its training data.
+
+        Args:
+            trained: A model of the same recipe whose training sets have been opened.
+        """
 
     @abstractmethod
     def as_transcriber(self, device: torch.device, batch_size: int) -> Transcriber:
-        """The transcriber takes the module for its own, so this model cannot also be trained."""
+        """Return a transcriber that decodes with this model.
+
+        The transcriber takes over `module`, so this model cannot also be trained.
+
+        Args:
+            device: Where to decode.
+            batch_size: Utterances to decode at once, if the model can decode batches.
+
+        Raises:
+            UserError: This kind of model cannot transcribe.
+        """
 
     @abstractmethod
     def assets(self, output_dir: Path) -> Assets:
-        """For start-up: the files beside the weights that make the output folder load in the model's library."""
+        """Return the files, other than weights, that the model's library needs to load the output folder.
+
+        Args:
+            output_dir: The run's output folder. Start-up writes the files there.
+
+        Returns:
+            For each file name, the text to write or the path to copy.
+        """
 
 
 class Backend(ABC):
     """A library of models, such as FunASR."""
 
-    primary_metric = "cer"  # the error rate that its models are usually judged by
-    own_keys: Sequence[str] = ()  # at the top of a recipe, beside `Settings` and FunASR's
+    primary_metric = "cer"  # the error rate that is usually reported for this library's models
+    own_keys: Sequence[str] = ()  # top-level recipe keys that it reads, besides those of `Settings` and of FunASR
 
     def normalize_recipe(self, recipe: Recipe) -> Recipe:
-        """Where the library's own scripts put a setting elsewhere than `Settings` does."""
+        """Return the recipe with settings moved from where the library's scripts put them to where `Settings` does."""
         return recipe
 
     def read_weights(self, folder: Path, name: str) -> Weights:
-        """A model folder's weight file, with all the model's tensors."""
+        """Read all the model's tensors, frozen ones included, from the weight file `name` of a model folder."""
         return read_whole_weights(folder, name)
 
     def library_weights(self, output_dir: Path) -> LibraryWeights | None:
-        """Return `SpeechModel.library_weights` for a run's model, without building it."""
+        """Return `SpeechModel.library_weights` for the model of an output folder, without building the model."""
         return None
 
     @abstractmethod
     def find_model(self, name: str, hub: str | None = None) -> Path:
-        """Collective. The folder of a model that a command names, downloaded if need be."""
+        """Return the folder of a model, and download the model first if needed.
+
+        All ranks must call it.
+
+        Args:
+            name: A folder, or a model's name on a hub.
+            hub: The hub to download from, or None for the library's default.
+
+        Raises:
+            UserError: The model is not found and cannot be downloaded.
+        """
 
     @abstractmethod
     def window_seconds(self, folder: Path) -> float:
-        """The longest piece of a recording that the folder's model should be given at once."""
+        """Return the longest piece of a recording, in seconds, that the folder's model should decode at once."""
 
     @abstractmethod
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
-        """Collective. Where `model` is a folder or a hub name, lay the recipe over that model's own."""
+        """Return the recipe, completed from the pretrained model that its `model` names.
+
+        The user's settings override the model's own. A model on a hub is downloaded. All ranks must call it.
+
+        Raises:
+            UserError: The model is not found, or has code that the user has not trusted.
+        """
 
     @abstractmethod
     def read_model_folder(self, folder: Path) -> Recipe:
-        """A recipe that builds the folder's model. Its `init_param` is the folder's weight file."""
+        """Return a recipe that builds the folder's model, with the folder's weight file as `init_param`.
+
+        Raises:
+            UserError: The folder is not a model folder, or is damaged.
+        """
 
     @abstractmethod
     def import_remote_code(self, recipe: Recipe) -> Path | None:
-        """Import the user's own classes, and return their file. It is called only if the user trusts that code."""
+        """Import the recipe's `remote_code`, which registers a user's own classes.
+
+        Call it only if the user trusts that code.
+
+        Returns:
+            The file that was imported, or None if no such code is used.
+
+        Raises:
+            UserError: The file is missing or fails to import.
+        """
 
     def refuse_untrusted_code(self, recipe: Recipe) -> None:  # noqa: B027
-        """Raise `UserError` if a model folder's recipe needs or would run code of its own. Call it without trust."""
+        """Raise a UserError if a model folder's recipe needs or would run its own code.
+
+        Call it when the user has not said that they trust the model.
+        """
 
     @abstractmethod
     def check_for_training(self, recipe: Recipe) -> None:
-        """Refuse a kind of model that cannot train, and warn of doubtful files. The user's code is imported by now."""
+        """Check that the recipe's model can be trained, and warn about files that look wrong.
+
+        Call it after `import_remote_code`.
+
+        Raises:
+            UserError: This kind of model cannot be trained, or a setting does not apply to it.
+        """
 
     @abstractmethod
     def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
-        """A recipe whose tokenizer has these words, and whose model grows its initial weights to fit."""
+        """Return a copy of the recipe whose tokenizer has a token for each of the words.
+
+        The model's initial weights are extended to the larger vocabulary when they are loaded.
+
+        Raises:
+            UserError: Words cannot be added to this tokenizer.
+        """
 
     @abstractmethod
     def optimization(self, settings: Settings) -> Optimization:
-        """The optimizer and the scheduler that the recipe names."""
+        """Return the optimizer and the scheduler that the settings name."""
 
     @abstractmethod
     def build_model(self, recipe: Recipe) -> SpeechModel:
-        """On the host. Any weights that `load_initial_weights` will not give it follow from the recipe's seed."""
+        """Build the recipe's model on the CPU, with its tokenizer and frontend.
+
+        Weights that `load_initial_weights` will not load are initialized from the recipe's seed.
+
+        Raises:
+            UserError: The model cannot be built from this recipe.
+        """
 
     @abstractmethod
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """Write that run's model with these weights into an empty folder, which names nothing outside itself."""
+        """Write a run's model into a self-contained folder, which refers to no file outside itself.
+
+        Args:
+            output_dir: The run's output folder.
+            tensors: The weights to export.
+            folder: An empty folder to write into.
+            options: The format, and the other flags of `ds-train export`.
+
+        Returns:
+            How to load the export, and which checks it passed.
+
+        Raises:
+            UserError: This model cannot be exported in that format.
+        """

@@ -1,4 +1,4 @@
-"""Hugging Face's Whisper as a back end. The work is done in this package's other modules."""
+"""The `Backend` for Whisper in the format of transformers. It delegates to the other modules of this package."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ds_train.engine.optim.from_config import named_optimization
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.utils.errors import UserError
 
-# transformers decodes a long recording by its own windows. This only bounds the memory that its features take.
+# transformers splits a long recording into windows itself. This limit only bounds the memory for the features.
 _WINDOW_SECONDS = 1800.0
 _HOW_TO_LOAD = """\
 import soundfile
@@ -31,7 +31,7 @@ print(model(samples, generate_kwargs={options}))"""
 
 
 class WhisperBackend(Backend):
-    """Whisper models in the format of transformers, by a hub name or a folder."""
+    """Whisper models in the format of transformers, given by a hub name or a folder."""
 
     primary_metric = "wer"
     own_keys = ("task", "lora_conf")
@@ -43,7 +43,8 @@ class WhisperBackend(Backend):
         folder = model_folder.find(recipe["model"], recipe.get("model_revision"))
         inherited = recipes.only(recipes.stored_in(folder), PROMPT_KEYS)
         output_dir = Path(str(recipe.get("output_dir", DEFAULT_OUTPUT_DIR)))
-        # A run that is tuned in its model's own folder must not take what it found itself for a new setting.
+        # If the model folder is also the output folder, the stored language was detected by this same run.
+        # Inheriting it would look like a changed setting on resume.
         is_own_folder = folder.resolve() == output_dir.resolve()
         if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
             inherited["language"] = language
@@ -72,9 +73,13 @@ class WhisperBackend(Backend):
         return recipe | recipes.only(stored, LORA_KEYS)
 
     def read_weights(self, folder: Path, name: str) -> Weights:
+        """Read all tensors of a weight file.
+
+        For an output folder's model.safetensors, read the checkpoint behind it.
+        """
         if name != model_folder.WEIGHTS:
             return super().read_weights(folder, name)
-        if has_ledger(folder):  # there it is a copy, in which any LoRA has been merged
+        if has_ledger(folder):  # in an output folder this file is only a copy, with any LoRA merged
             made_from = RunFolder(folder).ledger.library_copy
             return super().read_weights(folder, made_from.name if made_from else NEWEST)
         return weights.read_pretrained(folder)
@@ -98,7 +103,7 @@ class WhisperBackend(Backend):
         return WhisperModel(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """LoRA is merged, so that the export is a plain Whisper."""
+        """Write a plain Whisper model, with any LoRA merged, in the format of transformers or of FunASR."""
         if options.kind == "onnx":
             raise UserError("--format onnx is for Paraformer and SenseVoiceSmall, and this model is Whisper")
         recipe = self.read_model_folder(output_dir)
@@ -106,23 +111,23 @@ class WhisperBackend(Backend):
         plain = weights.merged(tensors, settings.lora)
         config = model_folder.read_config(output_dir)
         prompts = Prompts(output_dir, config, settings)
-        served = prompts.served(recipe)
-        # A run of several languages forces none, but audio that states none was scored under its `language`.
-        as_scored = generation.with_prompt(served, prompts.language_in(served) or prompts.language, settings.task)
+        decoding = prompts.decoding_defaults(recipe)
+        # A multilingual run forces no language, but audio without one was scored with the run's `language`.
+        as_scored = generation.with_prompt(decoding, prompts.language_in(decoding) or prompts.language, settings.task)
         if options.kind == "funasr":
             return funasr_format.write(plain, config, prompts, as_scored, folder)
 
         prompt = {"language": prompts.language and prompts.language.strip("<|>"), "task": settings.task}
-        files = model_folder.files_beside_weights(output_dir, served)
+        files = model_folder.files_beside_weights(output_dir, decoding)
         write_assets({**files, RECIPE: yaml.safe_dump(prompt)}, folder)
         weights.write_pretrained(plain, folder / model_folder.WEIGHTS, lora=None)
         require_equal(weights.read_pretrained(folder), plain)
-        # The README repeats these to show what a user may change, and for any `pipeline` that prefers its own beams.
+        # The README lists these options so that users can change them, and because `pipeline` may override num_beams.
         shown = recipes.only(as_scored, (*PROMPT_KEYS, "num_beams"))
         return Exported(_HOW_TO_LOAD.format(options=shown), checks=["it loads"])
 
 
 def _only_language(folder: Path) -> str | None:
-    """Return the language of a run, or of its export, if all its training data had the same."""
+    """Return the language of a run or of its export, if all the training data was in one language."""
     stored = generation.stored_in(folder)
-    return stored.get("language") if generation.CHANGES in stored else None
+    return stored.get("language") if generation.CHANGES_KEY in stored else None

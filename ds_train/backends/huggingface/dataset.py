@@ -1,4 +1,4 @@
-"""Utterances as Whisper takes them: features of its whole window, and labels that start with the prompt."""
+"""Loads utterances for Whisper: features padded to its whole window, and labels that start with the prompt."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ds_train.backends.huggingface.generation import Taught
+from ds_train.backends.huggingface.generation import TrainingText
 from ds_train.backends.huggingface.prompts import ENGLISH, Prompts
 from ds_train.config.settings import DataSettings
 from ds_train.data.dataset import Filter
@@ -25,13 +25,13 @@ from ds_train.speech.dataset import SpeechDataset
 
 PADDING_LABEL = -100
 
-Labels = tuple[str, ...]  # what a line's language fields say, usually one thing or nothing
+LanguageLabels = tuple[str, ...]  # the values of a line's language fields; usually there is one, or none
 
-_LABELS_BESIDE_THE_TEXT = 5  # the prompt, the space and the end
+_LABELS_BESIDE_THE_TEXT = 5  # the prompt, the leading space and the end token
 
 
 class WhisperDataset(SpeechDataset):
-    """Any corpus, for Whisper. What does not fit the model is left out, and is never cut."""
+    """A corpus in any format, for Whisper. Utterances that are too long are left out, never truncated."""
 
     index: ManifestIndex
 
@@ -43,24 +43,24 @@ class WhisperDataset(SpeechDataset):
         default_language: str | None,
         *,
         is_only_decoded: bool = False,
-        taught: Taught | None = None,
+        training_text: TrainingText | None = None,
     ) -> None:
-        """Open a corpus. Decoding takes audio and text of any length.
+        """Open a corpus.
 
-        `default_language` is the tag for lines that state no language, or one that the model does not know.
-        A training set adds its usable lines to `taught`.
+        `default_language` is the tag for lines that state no language, or one that the model does not know. With
+        `is_only_decoded`, audio and text may have any length. A training set adds its usable lines to `training_text`.
         """
         self._prompts = prompts
         self._rate = prompts.feature_extractor.sampling_rate
         self._window_seconds = prompts.feature_extractor.chunk_length
         self._default_language = default_language
-        self._tags: dict[Labels, str | None] = {}
-        self.label_counts: Counter[Labels] = Counter()  # of its usable utterances
+        self._tags: dict[LanguageLabels, str | None] = {}
+        self.label_counts: Counter[LanguageLabels] = Counter()  # of its usable utterances
 
         index = ManifestIndex(path, ReadOptions.of(settings, self._rate))
         check_sample(index, settings.max_bad_fraction)
         super().__init__(index, length_filters(settings, index.source_len, index.target_len))
-        self.filters += self._scan(is_only_decoded, taught)
+        self.filters += self._scan(is_only_decoded, training_text)
 
     @property
     def lacks_language(self) -> int:
@@ -68,15 +68,15 @@ class WhisperDataset(SpeechDataset):
         return self.label_counts[()] if self.language_for(()) is None else 0
 
     def unknown_labels(self) -> Counter[str]:
-        """Count the usable utterances by each label for which the default language stands in."""
+        """Count the usable utterances for each language label that the model does not know."""
         counts: Counter[str] = Counter()
         for labels, count in self.label_counts.items():
             if labels and self._prompts.tag_of(labels) is None:
                 counts[labels[0]] += count
         return counts
 
-    def language_for(self, labels: Labels) -> str | None:
-        """Return the tag for a line with these labels, or None if the model has to guess."""
+    def language_for(self, labels: LanguageLabels) -> str | None:
+        """Return the language tag for a line with these labels, or None if the model must detect the language."""
         if labels not in self._tags:
             self._tags[labels] = self._prompts.tag_of(labels) or self._default_language
         tag = self._tags[labels]
@@ -93,9 +93,11 @@ class WhisperDataset(SpeechDataset):
         return self.index.clip(row)
 
     def language(self, row: int) -> str | None:
-        return self.language_for(_labels_of(self.index[row]))
+        """Return the row's language tag, or None if the model must detect the language."""
+        return self.language_for(_language_labels(self.index[row]))
 
     def samples(self, row: int) -> np.ndarray:
+        """Read the row's audio at the model's sample rate."""
         chat = self.index[row].chat
         if chat and len(audio_paths(chat)) != 1:
             raise BadUtterance("this model takes a chat only if it names exactly one audio file")
@@ -118,26 +120,33 @@ class WhisperDataset(SpeechDataset):
         self._samples_within_window(row)
 
     def _samples_within_window(self, row: int) -> np.ndarray:
-        """The manifest may have understated the length."""
+        """Read the row's audio, and raise BadUtterance if it is longer than Whisper's window.
+
+        The length in the manifest may be too small, so the real length is checked.
+        """
         samples = self.samples(row)
         seconds = len(samples) / self._rate
         if seconds > self._window_seconds:
-            raise BadUtterance(f"{self._over_the_window} ({seconds:.3f} s): {self.clip(row).name}")
+            raise BadUtterance(f"{self._too_long_reason} ({seconds:.3f} s): {self.clip(row).name}")
         return samples
 
     @property
-    def _over_the_window(self) -> str:
+    def _too_long_reason(self) -> str:
+        """The reason to report for a clip that is too long."""
         return f"over Whisper's window of {self._window_seconds:g} s"
 
-    def _scan(self, is_only_decoded: bool, taught: Taught | None) -> list[Filter]:
-        """Read each usable line once, to count its language and to find the lines that do not fit the model."""
+    def _scan(self, is_only_decoded: bool, training_text: TrainingText | None) -> list[Filter]:
+        """Return filters for the lines that are too long or whose language is unknown.
+
+        The same pass counts the language labels, and adds the usable lines to `training_text`.
+        """
         is_usable = np.ones(len(self), bool)
         for each in self.filters:
             is_usable[each.rows] = False
         rows_by_reason = defaultdict(list)
         for row in np.flatnonzero(is_usable).tolist():
             utterance = self.index[row]
-            labels = _labels_of(utterance)
+            labels = _language_labels(utterance)
             try:
                 language = self.language_for(labels)
                 if not is_only_decoded:
@@ -146,16 +155,17 @@ class WhisperDataset(SpeechDataset):
                 rows_by_reason[str(error)].append(row)
                 continue
             self.label_counts[labels] += 1
-            if taught:
-                taught.languages.add(language)
-                taught.tokens.add(utterance.text)
+            if training_text:
+                training_text.languages.add(language)
+                training_text.tokens.add(utterance.text)
         if is_only_decoded and self.label_counts:  # `evaluate` counts the lines that it could not decode
             return []
         return [Filter(reason, np.array(rows)) for reason, rows in rows_by_reason.items()]
 
     def _require_fit(self, row: int, text: str, language: str | None) -> None:
+        """Raise BadUtterance if the row's audio exceeds Whisper's window, or its text the decoder's limit."""
         if self.source_len[row] > count_frames(self._window_seconds):
-            raise BadUtterance(self._over_the_window)
+            raise BadUtterance(self._too_long_reason)
         limit = self._prompts.max_labels
         # A token is at least a byte, so few texts have to be encoded here.
         may_be_too_long = len(text.encode(errors="replace")) + _LABELS_BESIDE_THE_TEXT > limit
@@ -163,5 +173,6 @@ class WhisperDataset(SpeechDataset):
             raise BadUtterance(f"over the decoder's limit of {limit} tokens")
 
 
-def _labels_of(utterance: Utterance) -> Labels:
+def _language_labels(utterance: Utterance) -> LanguageLabels:
+    """Return the languages that an utterance's fields state, as they are written there."""
     return tuple(languages.all_stated_in(utterance.fields))

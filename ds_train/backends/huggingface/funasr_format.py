@@ -1,4 +1,4 @@
-"""`export --format funasr`: a folder from which stock FunASR builds OpenAI's own Whisper class, with no download."""
+"""Writes Whisper for `export --format funasr`: a folder that stock FunASR loads with openai-whisper, offline."""
 
 import importlib.util
 import json
@@ -16,7 +16,7 @@ from ds_train.checkpoint.weights import Weights, require_equal
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
 
-# From the parts of transformers' names to OpenAI's, in this order.
+# Replacements that turn transformers' tensor names into OpenAI's. They are applied in this order.
 _RENAMED_PARTS = {
     ".layers.": ".blocks.",
     ".self_attn_layer_norm.": ".attn_ln.",
@@ -43,25 +43,25 @@ model = AutoModel(model=".")
 print(model.generate("speech.wav"))"""
 
 
-def write(weights: Weights, config: WhisperConfig, prompts: Prompts, served: Generation, folder: Path) -> Exported:
-    """Write the folder, and load it back if FunASR is there to do so."""
-    _require_openais_shape(config)
+def write(weights: Weights, config: WhisperConfig, prompts: Prompts, decoding: Generation, folder: Path) -> Exported:
+    """Write the model into the folder in FunASR's format, and check that it loads if FunASR is installed."""
+    _require_openai_architecture(config)
     if prompts.added_ids:
         raise UserError(
             "FunASR cannot decode this model: its Whisper has a fixed vocabulary, and this one has added tokens. "
             "Export it without --format."
         )
-    renamed = {_openais_name(name): tensor for name, tensor in weights.items() if name != "proj_out.weight"}
+    renamed = {_openai_name(name): tensor for name, tensor in weights.items() if name != "proj_out.weight"}
     distributed.save_tensors({"state_dict": renamed}, folder / NEWEST)
     configuration = {"model": {"type": "funasr"}, "file_path_metas": {"init_param": NEWEST, "config": RECIPE}}
     files = {
-        RECIPE: yaml.safe_dump(_recipe(config, served), sort_keys=False),
+        RECIPE: yaml.safe_dump(_recipe(config, decoding), sort_keys=False),
         "configuration.json": json.dumps(configuration, indent=2) + "\n",
     }
     write_assets(files, folder)
 
     if not all(map(importlib.util.find_spec, ["funasr", "whisper"])):
-        log.warning("to load this export, FunASR and openai-whisper must both be installed, and here they are not")
+        log.warning("to load this export, FunASR and openai-whisper must both be installed, so it was not checked")
         return Exported(_HOW_TO_LOAD, checks=[])
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
@@ -69,7 +69,8 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, served: Gen
     return Exported(_HOW_TO_LOAD, checks=["it loads"])
 
 
-def _recipe(config: WhisperConfig, served: Generation) -> dict[str, object]:
+def _recipe(config: WhisperConfig, decoding: Generation) -> dict[str, object]:
+    """Return the config.yaml from which FunASR builds OpenAI's Whisper with this model's sizes."""
     dims = {
         "n_mels": config.num_mel_bins,
         "n_audio_ctx": config.max_source_positions,
@@ -87,35 +88,40 @@ def _recipe(config: WhisperConfig, served: Generation) -> dict[str, object]:
         "model_conf": {"dims": dims},
         "frontend": "WhisperFrontend",
         "frontend_conf": {"n_mels": config.num_mel_bins},
-        "DecodingOptions": _decoding_options(config, served),
+        "DecodingOptions": _decoding_options(config, decoding),
     }
 
 
-def _decoding_options(config: WhisperConfig, served: Generation) -> dict[str, object]:
-    """Return the same decoding settings under OpenAI's names. Its defaults suppress symbols, and halve the length."""
-    at_the_start = served.get("begin_suppress_tokens", ())
-    longest = served.get("max_new_tokens", served["max_length"])
+def _decoding_options(config: WhisperConfig, decoding: Generation) -> dict[str, object]:
+    """Return the decoding settings under OpenAI's names.
+
+    They must be stated, because OpenAI's defaults suppress symbols and halve the maximum length.
+    """
+    at_the_start = decoding.get("begin_suppress_tokens", ())
+    longest = decoding.get("max_new_tokens", decoding["max_length"])
     return {
-        "language": served.get("language") if served["is_multilingual"] else "en",
-        "task": served.get("task", "transcribe"),
+        "language": decoding.get("language") if decoding["is_multilingual"] else "en",
+        "task": decoding.get("task", "transcribe"),
         "without_timestamps": True,
         "fp16": False,
-        "beam_size": served["num_beams"] if served["num_beams"] > 1 else None,
+        "beam_size": decoding["num_beams"] if decoding["num_beams"] > 1 else None,
         "length_penalty": 1.0,  # without one, OpenAI's decoder divides by the length of an empty text
-        "sample_len": min(longest, config.max_target_positions - prompt_length(served)),
-        "suppress_tokens": ",".join(map(str, served.get("suppress_tokens", ()))),
-        # This bars both a space and the end as the first token, so it is off if the model was taught either.
+        "sample_len": min(longest, config.max_target_positions - prompt_length(decoding)),
+        "suppress_tokens": ",".join(map(str, decoding.get("suppress_tokens", ()))),
+        # This forbids both a space and the end token at the start, so it is off if the model was trained on either.
         "suppress_blank": config.eos_token_id in at_the_start and len(at_the_start) > 1,
     }
 
 
-def _openais_name(name: str) -> str:
+def _openai_name(name: str) -> str:
+    """Convert a tensor's name from transformers' scheme to OpenAI's."""
     for ours, theirs in _RENAMED_PARTS.items():
         name = name.replace(ours, theirs)
     return name
 
 
-def _require_openais_shape(config: WhisperConfig) -> None:
+def _require_openai_architecture(config: WhisperConfig) -> None:
+    """Raise a UserError if OpenAI's Whisper class cannot represent this architecture."""
     is_as_wide = {config.encoder_ffn_dim, config.decoder_ffn_dim} == {_FEED_FORWARD_FACTOR * config.d_model}
     if not (is_as_wide and config.activation_function == "gelu" and config.tie_word_embeddings):
         raise UserError(

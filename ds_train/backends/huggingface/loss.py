@@ -1,4 +1,4 @@
-"""Has Whisper return `(loss, stats, weight)`. Its class and its tensors' names stay those of transformers."""
+"""Patches Whisper's forward to return `(loss, stats, weight)`. Its class and tensor names stay the same."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,44 +14,52 @@ from ds_train.model.passes import Pass
 from ds_train.utils.patching import Patches
 
 
-def training_contract(prompts: Prompts, guesses_languages: Callable[[], bool]) -> Pass:
-    """Guessing runs the decoder once more. That is for all batches or none, since stage 3 needs the same layers run."""
+def loss_pass(prompts: Prompts, detects_languages: Callable[[], bool]) -> Pass:
+    """Return the pass that makes Whisper's forward return `(loss, stats, weight)`.
+
+    If `detects_languages()` is true, the decoder runs once more to detect languages. It does so for all batches or for
+    none, because ZeRO stage 3 needs every rank to run the same layers.
+    """
 
     def apply(model: nn.Module, patches: Patches) -> None:
-        guess = partial(_with_languages_guessed, model, prompts) if guesses_languages() else None
-        patches.wrap(model, "forward", partial(_forward, guess))
+        detect = partial(_with_detected_languages, model, prompts) if detects_languages() else None
+        patches.wrap(model, "forward", partial(_forward, detect))
 
     return Pass("Whisper's loss", apply)
 
 
 def _forward(
-    guess: Callable[..., dict[str, Any]] | None,
+    detect: Callable[..., dict[str, Any]] | None,
     forward: Callable[..., Any],
     /,
     input_features: torch.Tensor,
     labels: torch.Tensor,
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor], torch.Tensor]:
+    """Run Whisper's forward, and return its loss, its token accuracy and the number of label tokens."""
     inputs = {"input_features": input_features, "labels": labels}
-    if guess:
-        inputs = guess(forward, input_features, labels)
+    if detect:
+        inputs = detect(forward, input_features, labels)
     output = forward(**inputs, use_cache=False)
 
     tokens = (labels != PADDING_LABEL).sum()
-    right = (output.logits.argmax(-1) == inputs["labels"]).sum()
-    return output.loss, {"acc": right / tokens}, tokens
+    correct = (output.logits.argmax(-1) == inputs["labels"]).sum()
+    return output.loss, {"acc": correct / tokens}, tokens
 
 
-def _with_languages_guessed(
+def _with_detected_languages(
     model: Any, prompts: Prompts, forward: Callable[..., Any], features: torch.Tensor, labels: torch.Tensor
 ) -> dict[str, Any]:
-    """A line without a language is taught under the one that the model hears in it, as it will be decoded."""
+    """Return the forward's inputs, with the detected language in the labels of lines that state none.
+
+    Such a line is then trained with the same language that it will be decoded with.
+    """
     encoded = model.get_encoder()(features)
     start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)
     with torch.no_grad():
         logits = forward(encoder_outputs=encoded, decoder_input_ids=start, use_cache=False).logits[:, 0]
     language_ids = upload(torch.tensor(list(prompts.language_ids.values())), labels.device)
-    heard = language_ids[logits[:, language_ids].argmax(-1)]
+    detected = language_ids[logits[:, language_ids].argmax(-1)]
 
     labels = labels.clone()
-    labels[:, 0] = torch.where(labels[:, 0] == prompts.unknown_language_id, heard, labels[:, 0])
+    labels[:, 0] = torch.where(labels[:, 0] == prompts.unknown_language_id, detected, labels[:, 0])
     return {"encoder_outputs": encoded, "labels": labels}

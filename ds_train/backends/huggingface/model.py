@@ -10,7 +10,7 @@ from transformers.initialization import no_init_weights
 from ds_train.backends.base import SpeechModel
 from ds_train.backends.huggingface import generation, loss, model_folder, recipes, weights
 from ds_train.backends.huggingface.dataset import WhisperDataset
-from ds_train.backends.huggingface.generation import Generation, Taught, TaughtTokens
+from ds_train.backends.huggingface.generation import Generation, TrainingText, TrainingTokens
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import WhisperSettings
 from ds_train.backends.huggingface.transcriber import WhisperTranscriber
@@ -33,7 +33,7 @@ _LABELS_SHOWN = 5
 
 
 class WhisperModel(SpeechModel):
-    """The recipe's `model_path` is the folder that it is built from."""
+    """A Whisper model, built from the folder that the recipe's `model_path` names."""
 
     module: WhisperForConditionalGeneration
     pads_to_longest = False
@@ -45,18 +45,18 @@ class WhisperModel(SpeechModel):
         settings = WhisperSettings.of(recipe)
         config = model_folder.read_config(self._folder)
         self._prompts = Prompts(self._folder, config, settings)
-        self._taught = Taught(TaughtTokens(self._prompts.spell))
-        self._before_resuming: Generation = {}
-        self._served = self._prompts.served(recipe)
+        self._training_text = TrainingText(TrainingTokens(self._prompts.encode_plain))
+        self._resumed_generation: Generation = {}
+        self._decoding = self._prompts.decoding_defaults(recipe)
 
-        with no_init_weights():  # every tensor will be loaded, and drawing a large model's takes long
+        with no_init_weights():  # every tensor will be loaded, and random initialization is slow
             self.module = WhisperForConditionalGeneration(config).float()
         self.module.tie_weights()
         if settings.lora:
             seed_host(derive_seed(settings.seed, "lora"))
             weights.add_lora(self.module, settings)
 
-        self.passes = [loss.training_contract(self._prompts, self._guesses_languages)]
+        self.passes = [loss.loss_pass(self._prompts, self._detects_languages)]
         self.library_weights = weights.as_library_weights(settings.lora)
 
     def vocabulary_fingerprint(self) -> str:
@@ -66,9 +66,9 @@ class WhisperModel(SpeechModel):
         settings = WhisperSettings.of(recipe)
         language = self._prompts.tag_of([settings.language] if settings.language else [])
         if not self._prompts.is_multilingual:
-            language = None  # its labels name none
+            language = None  # an English-only model's labels have no language token
         elif not (language or self._prompts.language):
-            language = self._taught.only_language
+            language = self._training_text.only_language
         lora = settings.lora.model_dump() if settings.lora else {}
         labels = {"language": language and language.strip("<|>"), "task": settings.task}
         return labels | {f"lora_conf.{name}": value for name, value in lora.items()}
@@ -79,7 +79,7 @@ class WhisperModel(SpeechModel):
         if resumes:
             source = settings.output_dir
             with suppress(UserError):  # a damaged file is written again
-                self._before_resuming = generation.stored_in(settings.output_dir)
+                self._resumed_generation = generation.stored_in(settings.output_dir)
         elif not is_on_meta_device(self.module):
             # A model on the meta device gets its parameters from rank 0, and Whisper has no buffers.
             load_weights_into(self.module, self._initial_weights(settings))
@@ -90,13 +90,16 @@ class WhisperModel(SpeechModel):
         freeze(self.module, settings.freeze_param)
 
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
-        """Open a corpus. Start-up opens the training sets first, so validation knows a run's only language."""
+        """Open a training or validation set.
+
+        Start-up opens the training sets first, so if they have only one language, validation uses it as its default.
+        """
         language = self._prompts.language
         if not training and self._prompts.is_multilingual:
-            language = self._taught.only_language or language
-        taught = self._taught if training else None
-        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, taught=taught)
-        _report_stand_in(dataset, language)
+            language = self._training_text.only_language or language
+        training_text = self._training_text if training else None
+        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, training_text=training_text)
+        _warn_of_unknown_languages(dataset, language)
         if dataset.lacks_language:
             log.warning(
                 f"{dataset.name}: {dataset.lacks_language:,} utterances name no language, so the model guesses it for "
@@ -106,9 +109,9 @@ class WhisperModel(SpeechModel):
         return dataset
 
     def open_for_decoding(self, path: Path, settings: Settings) -> WhisperDataset:
-        language = self._prompts.language_in(self._served) or self._prompts.language
+        language = self._prompts.language_in(self._decoding) or self._prompts.language
         dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, is_only_decoded=True)
-        _report_stand_in(dataset, language)
+        _warn_of_unknown_languages(dataset, language)
         return dataset
 
     def planner(self, settings: Settings) -> Planner:
@@ -118,32 +121,36 @@ class WhisperModel(SpeechModel):
         return StockPlanner(settings.dataset_conf, settings.seed)
 
     def vocabularies(self) -> list[Vocabulary]:
-        return []  # its tokenizer spells any text by its bytes, and so loses none
+        return []  # Whisper's byte-level tokenizer never loses text
 
     def decode_as(self, trained: SpeechModel) -> None:
         assert isinstance(trained, WhisperModel)
-        self._served = trained.tuned_generation()
+        self._decoding = trained.tuned_generation()
 
     def as_transcriber(self, device: torch.device, batch_size: int) -> WhisperTranscriber:
-        return WhisperTranscriber(self.module, self._prompts, self._served, device, batch_size)
+        return WhisperTranscriber(self.module, self._prompts, self._decoding, device, batch_size)
 
     def assets(self, output_dir: Path) -> Assets:
         files = model_folder.files_beside_weights(self._folder, self.tuned_generation())
-        return {**files, RECIPE: recipes.as_text(self._recipe)}
+        return {**files, RECIPE: recipes.as_yaml(self._recipe)}
 
     def tuned_generation(self) -> Generation:
-        """Return the decoding settings that suit the training sets that have been opened."""
+        """Return the tuned model's decoding settings, derived from the training sets that have been opened."""
         prompts = self._prompts
         values = generation.for_tuned_model(
-            prompts.generation, self.module.config, self._taught, prompts.added_ids, self._before_resuming
+            prompts.generation, self.module.config, self._training_text, prompts.added_ids, self._resumed_generation
         )
-        return generation.with_prompt(values, self._taught.only_language, prompts.task)
+        return generation.with_prompt(values, self._training_text.only_language, prompts.task)
 
-    def _guesses_languages(self) -> bool:
+    def _detects_languages(self) -> bool:
+        """Return whether any open dataset has utterances whose language the model must detect."""
         return any(dataset.lacks_language for dataset in self._datasets)
 
     def _initial_weights(self, settings: Settings) -> Weights:
-        """Under the model's own names. LoRA's tensors are new, unless `init_param` has them."""
+        """Read `init_param` or the pretrained weights, and return them under this model's tensor names.
+
+        LoRA tensors that the file lacks are left out, and so keep their initial values.
+        """
         if settings.init_param:
             source = Path(settings.init_param).expanduser()
             saved = load_weights(source)
@@ -159,13 +166,14 @@ class WhisperModel(SpeechModel):
             if tensor is not None and tensor.shape == wanted.shape:
                 found[name] = tensor
             elif tensor is not None or not weights.is_lora(name):
-                raise UserError(f"{source} has no {name} of shape {tuple(wanted.shape)}, so it is not of this model")
+                raise UserError(f"{source} has no {name} of shape {tuple(wanted.shape)}, so it does not fit this model")
         if any(map(weights.is_lora, unused)):
             raise UserError(f"{source} has LoRA tensors that this model lacks. Give its folder as `model` instead.")
         return found
 
 
-def _report_stand_in(dataset: WhisperDataset, language: str | None) -> None:
+def _warn_of_unknown_languages(dataset: WhisperDataset, language: str | None) -> None:
+    """Warn if the dataset names languages that the model does not know, for which `language` is used instead."""
     unknown = dataset.unknown_labels()
     if not (unknown and language):
         return

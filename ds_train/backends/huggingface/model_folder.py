@@ -1,4 +1,4 @@
-"""A Whisper model's folder: finding or downloading it, and the files that go beside its weights."""
+"""Finds or downloads a Whisper model's folder, and reads the files other than its weights."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -29,7 +29,7 @@ _FEATURE_KEYS = """
     processor_class feature_extractor feature_extractor_type feature_size sampling_rate chunk_length hop_length n_fft
     n_samples nb_max_frames dither padding_side padding_value return_attention_mask
 """.split()
-# Other keys hold paths, notes, code to import, or the base model's language.
+# Only these keys are copied. Others may hold paths, notes, code to import, or the base model's language.
 _ALLOWED_KEYS = {
     "tokenizer_config.json": _TOKENIZER_KEYS,
     "special_tokens_map.json": _TOKENIZER_KEYS,
@@ -40,7 +40,7 @@ _ALLOWED_KEYS = {
 _SHARED_CONFIG_KEYS = """
     model_type is_encoder_decoder tie_word_embeddings bos_token_id eos_token_id pad_token_id decoder_start_token_id
 """.split()
-# A repository may hold the same weights in several formats, of which the first that it has is fetched.
+# A repository may hold the same weights in several formats, and only the first that it has is downloaded.
 _WEIGHT_PATTERNS = (
     [WEIGHTS, "model-*.safetensors", "model.safetensors.index.json"],
     ["pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"],
@@ -48,11 +48,15 @@ _WEIGHT_PATTERNS = (
 
 
 def find(name: str, revision: str | None = None) -> Path:
-    """Collective. Return the model's folder. A hub's model is downloaded once on each node, into its usual cache."""
+    """Return the folder of a model that is given by a path or a hub name.
+
+    A hub's model is downloaded once on each node, into Hugging Face's usual cache. All ranks must call it.
+    """
     return distributed.once_per_node(lambda: _find_or_download(name, revision))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object, and raise a UserError if it is damaged."""
     with suppress(ValueError):
         values = json.loads(read_text(path))
         if isinstance(values, dict):
@@ -65,7 +69,10 @@ def read_config(folder: Path) -> WhisperConfig:
 
 
 def require_processor_files(folder: Path) -> None:
-    """Refuse a folder without a tokenizer or feature settings, as a checkpoint of transformers' Trainer may be."""
+    """Raise a UserError if the folder has no tokenizer or no feature extractor.
+
+    Checkpoints of transformers' Trainer often lack them.
+    """
     has = {path.name for path in folder.iterdir() if path.is_file()}
     if "tokenizer.json" not in has and not {"vocab.json", "merges.txt"} <= has:
         lacking = "tokenizer (tokenizer.json)"
@@ -80,10 +87,13 @@ def require_processor_files(folder: Path) -> None:
 
 
 def files_beside_weights(folder: Path, generation: Mapping[str, Any]) -> Assets:
-    """Return what an output folder or an export needs of this folder, with only the keys that loading uses."""
+    """Return the config, tokenizer and feature files to write into an output folder or an export.
+
+    They are taken from `folder`, with only the keys that loading uses. `generation` becomes generation_config.json.
+    """
     # Our weights are in fp32, and transformers would round them to the dtype that config.json names.
     config = _config_values(folder) | {"architectures": ["WhisperForConditionalGeneration"], "dtype": "float32"}
-    # generation_config.json has these. The base model's lists would contradict it.
+    # generation_config.json has these lists too, and the base model's values here would contradict it.
     config |= {"suppress_tokens": None, "begin_suppress_tokens": None}
     files: dict[str, str | Path] = {CONFIG: _as_json(config), GENERATION_CONFIG: _as_json(generation)}
     for name, keys in _ALLOWED_KEYS.items():
@@ -97,6 +107,7 @@ def _as_json(values: Mapping[str, Any]) -> str:
 
 
 def _only(values: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Return the entries with these keys, and filter a nested `feature_extractor` section in the same way."""
     kept = {key: value for key, value in values.items() if key in keys}
     if isinstance(kept.get("feature_extractor"), dict):  # processor_config.json nests its settings
         kept["feature_extractor"] = _only(kept["feature_extractor"], keys)
@@ -104,7 +115,7 @@ def _only(values: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
 
 
 def _config_values(folder: Path) -> dict[str, Any]:
-    """Return the keys of config.json that describe the network."""
+    """Return the entries of the folder's config.json that describe the network."""
     values = read_json(folder / CONFIG)
     if values.get("model_type") != "whisper":
         raise UserError(f"{folder / CONFIG} describes a model of type {values.get('model_type')}, and not Whisper")
@@ -113,10 +124,11 @@ def _config_values(folder: Path) -> dict[str, Any]:
 
 
 def _find_or_download(name: str, revision: str | None) -> Path:
+    """Return the model's local folder, downloading it if needed. Refuse a folder with only a LoRA adapter."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _download(name, revision)
-    if (folder / ADAPTER_CONFIG).is_file() and not (_is_whole_model(folder) or has_ledger(folder)):
+    if (folder / ADAPTER_CONFIG).is_file() and not (_has_config_and_weights(folder) or has_ledger(folder)):
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
         raise UserError(
             f"{name} holds only a LoRA adapter, and not a whole model. Merge it into {base} with peft's "
@@ -126,33 +138,36 @@ def _find_or_download(name: str, revision: str | None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
+    """Download a model from Hugging Face, and return its folder. Use the cached copy if the download fails."""
     repository = hub_name_of_whisper(name)
     announce(f"fetching {repository}")
     for patterns in (*_WEIGHT_PATTERNS, [ADAPTER_CONFIG]):
         wanted = [CONFIG, GENERATION_CONFIG, *_ALLOWED_KEYS, *_VOCABULARY_FILES, *patterns]
         try:
             folder = Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=wanted))
-        except Exception as error:  # of the name, the network, the hub or the disk
-            # The library gives up behind a proxy, and where the cache lacks a file that the model can do without.
-            if cached := _in_cache(repository, revision):
+        except Exception as error:  # a wrong name, or a network, hub or disk failure
+            # huggingface_hub does not fall back to its cache behind a proxy, or if an optional file is not cached.
+            if cached := _find_in_cache(repository, revision):
                 log.info(f"{repository} cannot be fetched from Hugging Face, so the copy in its cache is used")
                 return cached
             raise UserError(
                 f"model={name} is not a folder, and {repository} cannot be fetched from Hugging Face: {one_line(error)}"
             ) from error
-        if _is_whole_model(folder) or (folder / ADAPTER_CONFIG).is_file():
+        if _has_config_and_weights(folder) or (folder / ADAPTER_CONFIG).is_file():
             return folder
     raise UserError(f"{repository} has no {CONFIG} and weights in the format of transformers")
 
 
-def _in_cache(repository: str, revision: str | None) -> Path | None:
-    with suppress(ValueError, OSError):  # of a name that no repository can have, or of the cache
+def _find_in_cache(repository: str, revision: str | None) -> Path | None:
+    """Return the model's folder in Hugging Face's cache, or None if its config or weights are not there."""
+    with suppress(ValueError, OSError):  # an invalid repository name, or an unreadable cache
         config = huggingface_hub.try_to_load_from_cache(repository, CONFIG, revision=revision)
-        if isinstance(config, str) and _is_whole_model(Path(config).parent):
+        if isinstance(config, str) and _has_config_and_weights(Path(config).parent):
             return Path(config).parent
     return None
 
 
-def _is_whole_model(folder: Path) -> bool:
+def _has_config_and_weights(folder: Path) -> bool:
+    """Return whether the folder has both config.json and weights."""
     patterns = [pattern for patterns in _WEIGHT_PATTERNS for pattern in patterns]
     return (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in patterns)

@@ -20,13 +20,14 @@ ENGLISH = "<|en|>"
 _NO_TIMESTAMPS = "<|notimestamps|>"
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 _FRAMES_PER_POSITION = 2
-_WHERE_TO_GET_THEM = "from the model that this one was tuned from"
+_FROM_BASE_MODEL = "from the model that this one was tuned from"
 
 
 class Prompts:
-    """Turns a line's text and language into the labels that Whisper is taught. The dataset and decoding share it."""
+    """Turns a line's text and language into Whisper's training labels. The dataset and decoding share it."""
 
     def __init__(self, folder: Path, config: WhisperConfig, settings: WhisperSettings) -> None:
+        """Load the folder's tokenizer and feature extractor, and check that they fit the model and the settings."""
         model_folder.require_processor_files(folder)
         try:
             processor: Any = WhisperProcessor.from_pretrained(folder)
@@ -43,9 +44,9 @@ class Prompts:
         self.is_multilingual = bool(self.generation["is_multilingual"])
         self.language_ids: dict[str, int] = self.generation.get("lang_to_id", {})  # by tag
         self.max_labels = config.max_target_positions
-        self.unknown_language_id = config.decoder_start_token_id  # holds the place of the model's own guess
+        self.unknown_language_id = config.decoder_start_token_id  # a placeholder for the detected language
         self._end_id = config.eos_token_id
-        # Words that someone added to the tokenizer come after the timestamps, and transformers takes them for such.
+        # Tokens that were added to the tokenizer come after the timestamps, so transformers treats them as timestamps.
         self.added_ids = {
             number
             for token, number in vocabulary.items()
@@ -63,7 +64,7 @@ class Prompts:
         known = self.language_ids if self.is_multilingual else [ENGLISH]
         for label in labels:
             name = label.strip("<|> ").lower()
-            # The last is how Cantonese becomes Chinese for a model before large-v3.
+            # The wider code maps Cantonese to Chinese, for models before large-v3.
             for code in (TO_LANGUAGE_CODE.get(name, name), languages.code_of(label), languages.wider_code_of(label)):
                 if f"<|{code}|>" in known:
                     return f"<|{code}|>"
@@ -73,36 +74,41 @@ class Prompts:
         """Return the tag of the language that these decoding settings force, if any."""
         return self.tag_of([str(settings["language"])]) if "language" in settings else None
 
-    def served(self, recipe: Recipe) -> Generation:
-        """Return the folder's decoding settings, with the language and the task for audio that states neither.
+    def decoding_defaults(self, recipe: Recipe) -> Generation:
+        """Return the decoding settings that the model's users get: the folder's, with a default language and task.
 
-        `recipe` is from `read_model_folder`. Older runs kept the base model's file, so their recipe decides.
+        `recipe` comes from `read_model_folder`. Older runs kept the base model's generation_config.json, so for them
+        the recipe decides.
         """
         own = self.generation
         language, task = self.language, self.task
-        if generation.CHANGES in own and isinstance(recipe.get("language"), FolderLanguage):
+        if generation.CHANGES_KEY in own and isinstance(recipe.get("language"), FolderLanguage):
             language = self.language_in(own)
-        elif not recipe.keys() & {"language", "task"}:  # someone else's model, as stock `generate` would prompt it
+        elif not recipe.keys() & {"language", "task"}:  # not tuned here, so prompt it as `generate` would
             language, task = self.language_in(own), own.get("task", task)
         return generation.with_prompt(own, language, task)
 
     def labels(self, text: str, language: str | None) -> list[int]:
-        """Return the prompt, the text and the end. The model adds the start token itself."""
+        """Return the token ids of the prompt, the text and the end token. The model adds the start token itself."""
         prompt = [self.generation["no_timestamps_token_id"]]
         if self.is_multilingual:
             language_id = self.language_ids[language] if language else self.unknown_language_id
             prompt = [language_id, self.generation["task_to_id"][self.task], *prompt]
-        # Whisper learnt each word with a space before it, the first too.
-        spelt = self.spell(f" {text.strip()}") if text.strip() else []
-        return [*prompt, *spelt, self._end_id]
+        # Whisper was trained with a space before every word, including the first.
+        text_ids = self.encode_plain(f" {text.strip()}") if text.strip() else []
+        return [*prompt, *text_ids, self._end_id]
 
-    def spell(self, text: str) -> list[int]:
-        """Encode text with the tokenizer's ordinary pieces alone. Tags and added tokens would be lost in decoding."""
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode text with ordinary BPE pieces only.
+
+        Special and added tokens are avoided, because decoding drops them.
+        """
         backend = self.tokenizer.backend_tokenizer
         words = backend.pre_tokenizer.pre_tokenize_str(text)
         return [piece.id for word, _ in words for piece in backend.model.tokenize(word)]
 
     def _require_known(self, language: str) -> str:
+        """Return the model's tag for a language, or raise a UserError if the model does not know it."""
         tag = self.tag_of([language])
         if tag:
             return tag
@@ -112,35 +118,39 @@ class Prompts:
             advice = "It knows only English."
         elif match and self.tag_of([match]):
             advice = f"Did you mean {match}?"
-        raise UserError(f"language={language} is not one of this model's. {advice}")
+        raise UserError(f"language={language} is not known to this model. {advice}")
 
 
 def _require_fitting_features(folder: Path, config: WhisperConfig, extractor: Any) -> None:
-    cure = f"Copy preprocessor_config.json or processor_config.json {_WHERE_TO_GET_THEM}, in place of this folder's."
+    """Raise a UserError if the feature extractor's mel bins or window length do not match the model."""
+    advice = f"Copy preprocessor_config.json or processor_config.json {_FROM_BASE_MODEL}, in place of this folder's."
     if extractor.feature_size != config.num_mel_bins:
         raise UserError(
             f"the model in {folder} takes {config.num_mel_bins} mel bins, but its feature extractor has "
-            f"feature_size={extractor.feature_size}. {cure}"
+            f"feature_size={extractor.feature_size}. {advice}"
         )
     frames = config.max_source_positions * _FRAMES_PER_POSITION
     if extractor.nb_max_frames != frames:
         raise UserError(
             f"the model in {folder} takes a window of {frames} frames, but its feature extractor makes "
-            f"{extractor.nb_max_frames}, with chunk_length={extractor.chunk_length}. {cure}"
+            f"{extractor.nb_max_frames}, with chunk_length={extractor.chunk_length}. {advice}"
         )
 
 
 def _require_fitting_tokenizer(folder: Path, config: WhisperConfig, vocabulary: dict[str, int]) -> None:
-    """Refuse the tokenizer of another Whisper. English, multilingual and large-v3 models number their tags apart."""
+    """Raise a UserError if the tokenizer belongs to another Whisper model.
+
+    English-only, multilingual and large-v3 models give their special tokens different ids.
+    """
     actual = vocabulary.get(_NO_TIMESTAMPS)
     if actual is None or actual >= config.vocab_size:
         raise UserError(
             f"the tokenizer in {folder} is incomplete or of another model: it has no {_NO_TIMESTAMPS} among the "
-            f"model's {config.vocab_size:,} tokens. Copy the tokenizer's files {_WHERE_TO_GET_THEM}."
+            f"model's {config.vocab_size:,} tokens. Copy the tokenizer's files {_FROM_BASE_MODEL}."
         )
     expected = generation.stored_in(folder).get("no_timestamps_token_id", actual)
     if actual != expected:
         raise UserError(
             f"the tokenizer in {folder} and its {model_folder.GENERATION_CONFIG} are of different models: "
-            f"{_NO_TIMESTAMPS} is token {actual} in one and {expected} in the other. Copy both {_WHERE_TO_GET_THEM}."
+            f"{_NO_TIMESTAMPS} is token {actual} in one and {expected} in the other. Copy both {_FROM_BASE_MODEL}."
         )

@@ -1,4 +1,4 @@
-"""Whisper's recipe: its defaults, the settings that only it has, and the copy that a folder keeps."""
+"""Whisper's recipe: its defaults, its own settings, and the copy that is stored in a model folder."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,11 +19,11 @@ from ds_train.utils.log import log
 from ds_train.utils.redaction import redacted
 from ds_train.utils.text import read_text
 
-# What a model keeps when it is tuned again. All else starts from the defaults.
+# A run inherits these from the model that it tunes. Every other setting starts from its default.
 PROMPT_KEYS = ("language", "task")
 LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 
-# A wider model takes a lower rate. These are for tiny, base, small, medium and large.
+# The default learning rate is lower for a wider model. These are for tiny, base, small, medium and large.
 _RATE_UP_TO_WIDTH = {384: 3e-5, 512: 2e-5, 768: 1e-5, 1024: 6e-6}
 _RATE_OF_THE_WIDEST = 5e-6
 _LORA_RATE = 1e-3
@@ -38,7 +38,7 @@ _ONLY_FOR_FUNASRS_MODELS = """
 
 
 class FolderLanguage(str):
-    """A `language` that was read from a model's folder, unlike one that a command's `--language` gave."""
+    """A `language` that was read from a model's folder, and not given with `--language`."""
 
 
 class LoraSettings(Section):
@@ -53,7 +53,7 @@ class LoraSettings(Section):
 
 
 class WhisperSettings(Section):
-    """What this back end reads of a recipe, beside `Settings`."""
+    """The recipe settings that this back end reads, in addition to `Settings`."""
 
     language: str | None = None
     task: Literal["transcribe", "translate"] = "transcribe"
@@ -64,7 +64,8 @@ class WhisperSettings(Section):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "WhisperSettings":
-        if recipe.get("language") is False:  # YAML reads Norwegian's code so
+        """Parse these settings from a recipe, and raise a UserError if one is invalid."""
+        if recipe.get("language") is False:  # YAML reads `no`, the code of Norwegian, as false
             recipe = recipe | {"language": "no"}
         try:
             return cls(**recipe)
@@ -73,13 +74,17 @@ class WhisperSettings(Section):
 
     @property
     def lora(self) -> LoraSettings | None:
+        """The LoRA settings, or None if the run does not use LoRA."""
         if self.lora_only:
             return self.lora_conf or LoraSettings()
         return self.lora_conf
 
 
 def normalize_recipe(recipe: Recipe) -> Recipe:
-    """Where a setting is given in both places, the usual one wins."""
+    """Return the recipe with `output_dir`, `lr` and `warmup_steps` moved from `train_conf` to their usual places.
+
+    If a setting is given in both places, the usual place wins.
+    """
     train_conf = recipe.get("train_conf") or {}
     moved = recipe | {"train_conf": without_keys(train_conf, _MOVED_OUT_OF_TRAIN_CONF)}
     for key, section in _MOVED_OUT_OF_TRAIN_CONF.items():
@@ -96,6 +101,7 @@ def normalize_recipe(recipe: Recipe) -> Recipe:
 
 
 def with_defaults(recipe: Recipe, width: int) -> Recipe:
+    """Return the recipe with Whisper's defaults filled in. The default learning rate depends on the model's `width`."""
     rate = next((rate for limit, rate in _RATE_UP_TO_WIDTH.items() if width <= limit), _RATE_OF_THE_WIDEST)
     if WhisperSettings.of(recipe).lora:
         rate = _LORA_RATE
@@ -119,11 +125,12 @@ def with_defaults(recipe: Recipe, width: int) -> Recipe:
 
 
 def check_for_training(recipe: Recipe) -> None:
-    foreign = [key for key in _ONLY_FOR_FUNASRS_MODELS if recipe.get(key)]
-    foreign += [f"model_conf.{key}" for key in recipe.get("model_conf") or {} if key != "hub"]
-    foreign += [f"dataset_conf.{key}" for key in recipe["dataset_conf"] if str(key).startswith("preprocessor_")]
-    if foreign:
-        raise UserError(f"{foreign[0]} is for FunASR's models. Remove it to tune Whisper.")
+    """Raise a UserError if the recipe has a setting that applies only to FunASR's models."""
+    unsupported = [key for key in _ONLY_FOR_FUNASRS_MODELS if recipe.get(key)]
+    unsupported += [f"model_conf.{key}" for key in recipe.get("model_conf") or {} if key != "hub"]
+    unsupported += [f"dataset_conf.{key}" for key in recipe["dataset_conf"] if str(key).startswith("preprocessor_")]
+    if unsupported:
+        raise UserError(f"{unsupported[0]} is for FunASR's models. Remove it to tune Whisper.")
     batch_type = recipe["dataset_conf"].get("batch_type", "example")
     if batch_type != "example":
         raise UserError(
@@ -133,8 +140,11 @@ def check_for_training(recipe: Recipe) -> None:
 
 
 def stored_in(folder: Path) -> Recipe:
-    """Of an output folder or an export. Any other folder has none."""
-    with suppress(DamagedLedger):  # the model does not depend on it
+    """Return the config.yaml of an output folder or an export, or an empty recipe if the folder has none.
+
+    Raise a UserError if the file is damaged.
+    """
+    with suppress(DamagedLedger):  # the model loads without the ledger
         RunFolder(folder).require_whole_assets()
     if not (folder / RECIPE).is_file():
         return {}
@@ -142,14 +152,18 @@ def stored_in(folder: Path) -> Recipe:
         recipe = yaml.safe_load(read_text(folder / RECIPE))
         if isinstance(recipe, dict):
             return recipe
-    raise UserError(f"{folder / RECIPE} is damaged")
+    raise UserError(f"{folder / RECIPE} is damaged: it does not hold a YAML mapping")
 
 
 def only(recipe: Recipe, keys: tuple[str, ...]) -> Recipe:
+    """Return the recipe's entries with these keys."""
     return {key: recipe[key] for key in keys if key in recipe}
 
 
-def as_text(recipe: Recipe) -> str:
-    """For an output folder. A file that ends with `init_param` is known to be whole."""
+def as_yaml(recipe: Recipe) -> str:
+    """Return the recipe as YAML for an output folder, without secrets or this run's own paths.
+
+    `init_param` comes last, so a file that ends with it is known to be complete.
+    """
     stored = without_keys(recipe, ["model_path", "output_dir", "init_param"]) | {"init_param": NEWEST}
     return yaml.safe_dump(redacted(stored), sort_keys=False, allow_unicode=True)

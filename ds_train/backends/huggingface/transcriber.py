@@ -12,32 +12,41 @@ from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from ds_train.backends.huggingface.dataset import WhisperDataset
-from ds_train.backends.huggingface.generation import CHANGES, Generation
+from ds_train.backends.huggingface.generation import CHANGES_KEY, Generation
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
 from ds_train.speech.audio.clips import BadUtterance
 
-# Spellings that have always been understood, beside Whisper's own codes and names.
-_OTHER_PLAIN_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
+# Language labels that count as standard, besides Whisper's own codes and names. Runs store `decoding_choices`,
+# which leaves standard labels out, so this list must not change.
+_OTHER_STANDARD_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
 
 
 class WhisperTranscriber:
     """A `Transcriber`. A clip that is longer than the window is decoded whole, window after window."""
 
-    def __init__(self, model: Any, prompts: Prompts, served: Generation, device: torch.device, batch_size: int) -> None:
-        """`served` holds the settings that the model's users get, with the language for audio that states none."""
+    def __init__(
+        self, model: Any, prompts: Prompts, decoding: Generation, device: torch.device, batch_size: int
+    ) -> None:
+        """Wrap a model for decoding.
+
+        `decoding` holds the settings that the model's users get, including the default language.
+        """
         self.device = device
         self.batch_size = batch_size
         self.rate: int = prompts.feature_extractor.sampling_rate
         self._model = model
         self._prompts = prompts
-        self._served = served
+        self._decoding = decoding
 
     def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
-        """Take these weights. A run's initial ones are decoded with the base model's settings, for a fair score."""
-        settings = self._prompts.generation if are_initial else self._served
+        """Copy the weights into the model, and prepare it for decoding.
+
+        A run's initial weights are decoded with the base model's settings, so that their score is fair.
+        """
+        settings = self._prompts.generation if are_initial else self._decoding
         self._model.generation_config = GenerationConfig(**without_keys(settings, ["language", "task"]))
         meta_device.fill(self._model, weights, self.device)
         self._model.to(self.device)
@@ -47,9 +56,9 @@ class WhisperTranscriber:
         meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus) -> str:
-        """List the settings that tuning changed, and the languages that the corpus does not plainly state."""
+        """Describe the decoding settings that tuning changed, and the languages that had to be inferred."""
         languages = {choice for dataset in corpus.datasets for choice in self._language_choices(dataset)}
-        return "; ".join([*self._served[CHANGES], *sorted(languages)])
+        return "; ".join([*self._decoding[CHANGES_KEY], *sorted(languages)])
 
     def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
         by_language: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
@@ -63,20 +72,25 @@ class WhisperTranscriber:
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        texts = self._transcribe(dict(enumerate(clips)), self._served.get("language") or self._prompts.language)
+        texts = self._transcribe(dict(enumerate(clips)), self._decoding.get("language") or self._prompts.language)
         return [texts[number] for number in range(len(clips))]
 
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
+        """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""
         prompts = self._prompts
-        leaves_it_open = prompts.is_multilingual and prompts.language is None
+        has_no_default = prompts.is_multilingual and prompts.language is None
         for labels in dataset.label_counts:
             tag = dataset.language_for(labels)
-            if labels and not (prompts.tag_of(labels[:1]) and _is_plain(labels[0], tag)):
+            if labels and not (prompts.tag_of(labels[:1]) and _is_standard_label(labels[0], tag)):
                 yield f"{labels[0]} is {tag}"
-            elif not labels and leaves_it_open and (tag or "language" in prompts.generation):
+            elif not labels and has_no_default and (tag or "language" in prompts.generation):
                 yield f"lines without a language are {tag or 'detected'}"
 
     def _transcribe(self, clips: dict[int, np.ndarray], language: str | None) -> dict[int, str]:
+        """Transcribe clips of one language, and return the texts by clip id.
+
+        Short clips are decoded as one batch, and clips longer than the window one at a time.
+        """
         texts = {}
         short = {}
         for number, samples in clips.items():
@@ -89,6 +103,7 @@ class WhisperTranscriber:
         return texts
 
     def _generate(self, clips: list[np.ndarray], language: str | None, *, is_long: bool) -> list[str]:
+        """Compute the clips' features, run `generate`, and return one text for each clip."""
         extractor = self._prompts.feature_extractor
         inputs = extractor(
             clips,
@@ -100,19 +115,19 @@ class WhisperTranscriber:
         )
         options: dict[str, Any] = {"return_timestamps": is_long}
         if self._prompts.is_multilingual:
-            options |= {"language": language, "task": self._served["task"]}
+            options |= {"language": language, "task": self._decoding["task"]}
         if not is_long and self._prompts.added_ids - set(self._model.generation_config.suppress_tokens or ()):
-            # Two added tokens in a row would pass for the timestamps that end a segment, and cut off the rest.
+            # Two added tokens in a row would be read as the timestamps that end a segment, and cut the text.
             options["force_unique_generate_call"] = True
         tokens = self._model.generate(**inputs.to(self.device), **options)
         texts = self._prompts.tokenizer.batch_decode(tokens.cpu(), skip_special_tokens=True)
         return [text.strip() for text in texts]
 
 
-def _is_plain(label: str, tag: str | None) -> bool:
+def _is_standard_label(label: str, tag: str | None) -> bool:
     """Return whether the label is Whisper's own code or name for the tag, perhaps with a region after it."""
     name = label.strip("<|> ").lower().replace("_", "-")
-    return name in _OTHER_PLAIN_LABELS or tag in (
+    return name in _OTHER_STANDARD_LABELS or tag in (
         f"<|{TO_LANGUAGE_CODE.get(name)}|>",
         f"<|{re.split('[- ]', name)[0]}|>",
     )

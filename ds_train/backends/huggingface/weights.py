@@ -1,4 +1,4 @@
-"""Whisper's weights as transformers reads and writes them, and LoRA, which is merged into those."""
+"""Reads and writes Whisper's weights in the format of transformers, and adds and merges LoRA."""
 
 import importlib.util
 from functools import partial
@@ -24,7 +24,7 @@ _LORA_B = ".lora_B.default.weight"
 
 
 def read_pretrained(folder: Path) -> Weights:
-    """As a user's `from_pretrained` finds them."""
+    """Load a model folder with `from_pretrained`, and return its weights in fp32."""
     try:
         loaded: Any = WhisperForConditionalGeneration.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True
@@ -39,13 +39,14 @@ def read_pretrained(folder: Path) -> Weights:
 
 
 def with_output_layer(weights: Weights) -> Weights:
-    """A file that transformers saved has it only under the name of the embedding, to which it is tied."""
+    """Return the weights with the output layer added, if it is missing. transformers ties that layer to the token embedding, and saves only the embedding."""
     if _EMBEDDING not in weights:
         return weights
     return {_OUTPUT_LAYER: weights[_EMBEDDING]} | weights
 
 
 def write_pretrained(weights: Weights, path: Path, lora: LoraSettings | None) -> None:
+    """Write the weights, with any LoRA merged, as a safetensors file that transformers can load."""
     plain = merged(weights, lora)
     if _is_tied(plain):
         del plain[_OUTPUT_LAYER]  # transformers ties it again
@@ -60,11 +61,14 @@ def write_pretrained(weights: Weights, path: Path, lora: LoraSettings | None) ->
 
 def as_library_weights(lora: LoraSettings | None) -> LibraryWeights:
     """Describe the model.safetensors that an output folder holds, so that transformers can load the folder."""
-    return LibraryWeights(WEIGHTS, partial(write_pretrained, lora=lora), is_whole)
+    return LibraryWeights(WEIGHTS, partial(write_pretrained, lora=lora), _is_intact)
 
 
-def is_whole(path: Path) -> bool:
-    """The format has no checksums, so this finds only a file that is missing, or has the wrong size."""
+def _is_intact(path: Path) -> bool:
+    """Return whether a safetensors file exists and has the right size.
+
+    The format has no checksums, so other damage is not detected.
+    """
     try:
         with safetensors.safe_open(path, "pt"):
             return True
@@ -73,23 +77,28 @@ def is_whole(path: Path) -> bool:
 
 
 def add_lora(model: nn.Module, settings: WhisperSettings) -> None:
-    """This freezes all else."""
+    """Add peft's LoRA layers to the model in place, and freeze its other parameters."""
     assert settings.lora is not None
     if importlib.util.find_spec("peft") is None:
         raise UserError("LoRA for Whisper needs the extra `whisper`: pip install peft")
-    import peft  # it takes seconds
+    import peft  # imported late, because the import takes seconds
 
     layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and name != "proj_out"]
     for target in settings.lora.target_modules:
         if not any(name.endswith(f".{target}") for name in layers):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            raise UserError(f"lora_conf.target_modules has {target}, which is no linear layer of a block. Use: {known}")
+            raise UserError(
+                f"lora_conf.target_modules has {target}, which is not a linear layer of a block. Use: {known}"
+            )
     options = settings.lora.model_dump()
     peft.inject_adapter_in_model(peft.LoraConfig(**options, bias=settings.lora_bias), model)
 
 
 def merged(weights: Weights, lora: LoraSettings | None) -> Weights:
-    """Those of a plain Whisper that gives the same outputs."""
+    """Return the weights of a plain Whisper, with each LoRA pair added into the weight that it adapts. peft merges only the layers of a live model, in place.
+
+    This function works on a state dict, and copies only the adapted weights.
+    """
     plain = {plain_name(name): tensor for name, tensor in weights.items() if not is_lora(name)}
     for name in weights:
         if lora and name.endswith(_LORA_A):
@@ -100,6 +109,7 @@ def merged(weights: Weights, lora: LoraSettings | None) -> Weights:
 
 
 def plain_name(name: str) -> str:
+    """Return the name that a tensor has in a model without LoRA."""
     return name.replace(_BASE_LAYER, "")
 
 
@@ -108,4 +118,5 @@ def is_lora(name: str) -> bool:
 
 
 def _is_tied(weights: Weights) -> bool:
+    """Return whether the output layer and the token embedding share their memory."""
     return weights[_OUTPUT_LAYER].data_ptr() == weights[_EMBEDDING].data_ptr()
