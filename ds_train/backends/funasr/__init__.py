@@ -9,7 +9,7 @@ if importlib.util.find_spec("funasr") is None:
     raise UserError(NEEDS_FUNASR)
 
 with quietly():
-    from funasr import AutoModel  # noqa: F401  (it prints as it loads)
+    from funasr import AutoModel  # noqa: F401  (imported here, because the import prints)
 
     from ds_train.backends.funasr import internals
 

@@ -1,4 +1,4 @@
-"""FunASR as a back end. The work is done in this package's other modules."""
+"""The `Backend` for FunASR. It delegates to the other modules of this package."""
 
 import hashlib
 from dataclasses import replace
@@ -31,13 +31,13 @@ from ds_train.utils.errors import UserError
 
 
 class FunasrModel(SpeechModel):
-    """Any model in FunASR's registry, a user's own too."""
+    """Any model in FunASR's registry, including one that a user's code has registered."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._parts = build_parts(recipe)
         self.module = self._parts.model
-        self.passes = (*passes.PASSES, fit.explaining_misfits(recipe))
+        self.passes = (*passes.PASSES, fit.batch_mismatch_pass(recipe))
         self.fast_passes = passes.FAST_PASSES
         self.training_sets: dict[FunasrDataset, float] = {}  # with their repeat factors
 
@@ -86,15 +86,18 @@ class FunasrModel(SpeechModel):
         self.training_sets = trained.training_sets
 
     def as_transcriber(self, device: torch.device, batch_size: int) -> FunasrTranscriber:
-        return FunasrTranscriber(self._parts, device, batch_size, self._taught())
+        return FunasrTranscriber(self._parts, device, batch_size, self._decoding_from_training())
 
     def assets(self, output_dir: Path) -> Assets:
         frontend.require_the_same_cmvn(self._recipe, output_dir)
-        files = assets.for_output_folder(self._recipe, self._parts.family, output_dir.resolve(), self._taught())
+        files = assets.for_output_folder(
+            self._recipe, self._parts.family, output_dir.resolve(), self._decoding_from_training()
+        )
         return self._parts.tokenizer_files.repair_assets(files)
 
-    def _taught(self) -> decoding_options.Options:
-        return decoding_options.taught(self._parts, self.training_sets)
+    def _decoding_from_training(self) -> decoding_options.Options:
+        """Return the decoding settings that follow from the training sets opened so far."""
+        return decoding_options.from_training_data(self._parts, self.training_sets)
 
 
 class FunasrBackend(Backend):
@@ -105,7 +108,7 @@ class FunasrBackend(Backend):
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
         recipe = model_folder.resolve_recipe(recipe)
         if not recipe.get("trust_remote_code"):  # a user's code may register another class under the same name
-            fit.require_trainable(recipe)  # before any complaint about such a model's other settings
+            fit.require_trainable(recipe)  # first, so that errors about its other settings do not hide this one
         return recipe
 
     def find_model(self, name: str, hub: str | None = None) -> Path:
@@ -140,6 +143,7 @@ class FunasrBackend(Backend):
         return FunasrModel(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
+        """Write the model as a FunASR folder or as ONNX. LoRA is merged on request, and always for ONNX."""
         recipe = model_folder.read_folder(output_dir)
         if options.trusts_code:
             trust.grant()
@@ -149,7 +153,7 @@ class FunasrBackend(Backend):
             if not options.trusts_code:
                 raise UserError(f"{output_dir} names remote_code, which export imports only with {trust.FLAG}")
             registry.import_remote_code(recipe)
-            build_parts(recipe)  # to see which files it opens
+            build_parts(recipe)  # to record which files the user's code opens
         is_onnx = options.kind == "onnx"
         if is_onnx:
             onnx_folder.require_exportable(recipe)

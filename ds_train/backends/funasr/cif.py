@@ -1,4 +1,4 @@
-"""Mends FunASR's integrate-and-fire, which fails when the last utterance of a batch fires no token."""
+"""Fixes FunASR's CIF (continuous integrate-and-fire), which fails if a batch's last utterance fires no token."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,18 +13,25 @@ Fired = tuple[torch.Tensor, torch.Tensor]  # each token's embedding, and each fr
 
 @cache
 def allow_utterances_that_never_fire() -> None:
-    """For the life of the process, since decoding needs it too: there, silence fires nothing."""
-    internals.wrap_cif(_with_a_last_row_that_fires)
+    """Patch FunASR's CIF so that it accepts utterances that fire no token.
+
+    The patch lasts for the whole process, because decoding needs it too: silence fires no token.
+    """
+    internals.wrap_cif(_retry_with_firing_row)
 
 
-def _with_a_last_row_that_fires(
+def _retry_with_firing_row(
     cif: Callable[..., Fired], hidden: torch.Tensor, alphas: torch.Tensor, threshold: float
 ) -> Fired:
-    """In training, the weights of a target of one token sum to 1, and rounding may leave them just short of it."""
+    """Run FunASR's CIF. If it fails, run it again with an extra row that fires, and drop that row from the result.
+
+    This also happens in training: the weights of a one-token target sum to 1, and rounding may leave them just below
+    it.
+    """
     try:
         return cif(hidden, alphas, threshold)
     except IndexError:
-        # Only now, so that every other batch costs and rounds as it does in FunASR.
+        # The row is added only after a failure, so that other batches keep FunASR's speed and rounding.
         hidden = pad(hidden, (0, 0, 0, 0, 0, 1))
         alphas = pad(alphas, (0, 0, 0, 1))
         alphas[-1, 0] = 1

@@ -1,6 +1,6 @@
-"""Chooses the tags and the prompt with which a model decodes: a line's own, or else those that it was taught.
+"""Chooses the tags and the prompt for decoding: a line's own, or else those that the model was trained with.
 
-A run notes what it was taught in configuration.json, and reading the folder lays that over its recipe.
+A run stores the options of its training data in configuration.json. When the folder is read, they override its recipe.
 """
 
 from collections import defaultdict
@@ -33,7 +33,7 @@ _ROWS_SAMPLED = 1000
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """What a chat says to the model around its audio."""
+    """The system message of a chat, and the user's text before and after the audio."""
 
     system: str
     before: str
@@ -41,14 +41,20 @@ class ChatPrompt:
 
     @classmethod
     def around_audio(cls, system: str, user: str) -> "ChatPrompt | None":
-        """Return None unless the user's message names exactly one audio file."""
+        """Split a user's message into the text before and after its audio.
+
+        Return None unless the message names exactly one audio file.
+        """
         parts = AUDIO.split(user)
         if len(parts) != 2:
             return None
         return cls(system, parts[0].removesuffix(f"{START}!"), parts[1].removeprefix(END))
 
     def messages(self, audio: Any) -> list[dict[str, Any]]:
-        """Return a chat for decoding. `audio` is a path, or for Fun-ASR-Nano also a tensor of samples."""
+        """Return the chat messages that decode `audio` with this prompt.
+
+        `audio` is a path, or for Fun-ASR-Nano also a tensor of samples.
+        """
         user: dict[str, Any] = {"role": "user"}
         if not isinstance(audio, str):
             user["audio"] = audio
@@ -58,7 +64,7 @@ class ChatPrompt:
 
 
 def defaults(recipe: Mapping[str, Any], family: Family) -> Options:
-    """Return the options for audio that has no tags and no prompt of its own."""
+    """Return the decoding options for audio that has no tags and no prompt of its own."""
     options = dict(family.decode_options)
     if family.has_tags:
         language = str(recipe.get("language") or AUTO)
@@ -70,55 +76,56 @@ def defaults(recipe: Mapping[str, Any], family: Family) -> Options:
             options["prompt"] = prompt
     if family.wraps_audio_in_chat and "use_itn" in recipe:
         options["itn"] = bool(recipe["use_itn"])
-    # Fun-ASR-Nano writes its own prompt from these, so they take the place of the one that was taught.
+    # Fun-ASR-Nano writes its own prompt from these, so they replace the prompt of the training data.
     asks_for_prompt = family.wraps_audio_in_chat and (recipe.get("language") or "use_itn" in recipe)
     if recipe.get(CHAT_PROMPT) and not asks_for_prompt:
         options[CHAT_PROMPT] = recipe[CHAT_PROMPT]
     return options
 
 
-def for_line(dataset: FunasrDataset, row: int, family: Family, usual: Options) -> Options:
-    """Return the options for one line of a corpus. `usual` has those that apply where the line says nothing."""
+def for_line(dataset: FunasrDataset, row: int, family: Family, default_options: Options) -> Options:
+    """Return the decoding options for one line of a corpus: `default_options`, overridden by the line's tags or prompt."""
     if family.has_tags:
-        return usual | _tags_of(dataset.entry(row))
+        return default_options | _tags_of(dataset.entry(row))
     if not _takes_chats(family):
-        return usual
+        return default_options
     prompt = prompt_of(dataset, row)
     if prompt is None:
-        return usual
-    options = {key: value for key, value in usual.items() if key != CHAT_PROMPT}
+        return default_options
+    options = {key: value for key, value in default_options.items() if key != CHAT_PROMPT}
     if prompt != stock_prompt(family):
         options[CHAT_PROMPT] = asdict(prompt)
     return options
 
 
-def taught(parts: ModelParts, repeats: Mapping[FunasrDataset, float]) -> Options:
-    """Return the settings that the training sets imply, where those are not the model's defaults.
+def from_training_data(parts: ModelParts, repeats: Mapping[FunasrDataset, float]) -> Options:
+    """Return the decoding options that follow from the training sets, where they differ from the model's defaults.
 
-    A language counts if every line has it, and a text normalisation or a prompt if most do.
+    A language is used if every line has it. Text normalization or a prompt is used if most lines have it. `repeats`
+    maps each training set to its repeat factor.
     """
     recipe, family = parts.options, parts.family
     found: Options = {}
     if family.has_tags:
-        spoken = set()
+        languages_seen = set()
         with_itn = {True: 0.0, False: 0.0}
-        for dataset, row, weight in _sample(repeats):
+        for dataset, row, weight in _sample_rows(repeats):
             with suppress(BadUtterance):
                 tags = _tags_of(dataset.entry(row))
-                spoken.add(tags.get("language", AUTO))
+                languages_seen.add(tags.get("language", AUTO))
                 with_itn[tags.get("use_itn", False)] += weight
-        spoken.discard(_NO_SPEECH)
+        languages_seen.discard(_NO_SPEECH)
         known = set(getattr(parts.model, "lid_dict", ())) - {AUTO}
-        if len(spoken) == 1 and spoken <= known and not recipe.get("language"):
-            (found["language"],) = spoken
+        if len(languages_seen) == 1 and languages_seen <= known and not recipe.get("language"):
+            (found["language"],) = languages_seen
         if with_itn[True] > with_itn[False] and not {"use_itn", "text_norm"} & recipe.keys():
             found["use_itn"] = True
     elif _takes_chats(family):
         prompts: dict[ChatPrompt | None, float] = defaultdict(float)
-        for dataset, row, weight in _sample(repeats):
+        for dataset, row, weight in _sample_rows(repeats):
             with suppress(BadUtterance):
                 prompts[prompt_of(dataset, row)] += weight
-        # A prompt that only some lines have may hold their context, which must not reach an export.
+        # A prompt that only some lines have may hold private context, which must not reach an export.
         half = sum(prompts.values()) / 2
         for prompt, count in prompts.items():
             if prompt and prompt != stock_prompt(family) and count > half:
@@ -127,18 +134,22 @@ def taught(parts: ModelParts, repeats: Mapping[FunasrDataset, float]) -> Options
 
 
 def stock_prompt(family: Family) -> ChatPrompt:
-    """Return the prompt that an utterance is trained with if it is no chat."""
+    """Return FunASR's default prompt, with which an utterance that is not a chat is trained."""
     rules = _NANO_RULES if family.wraps_audio_in_chat else LLM_ASR_RULES
     system, *_ = rules.one_turn("", answer="")
     return ChatPrompt(system["content"], rules.prompt, after="")
 
 
 def _takes_chats(family: Family) -> bool:
+    """Return whether the family's models are given their audio inside a chat."""
     return family.wraps_audio_in_chat or family.decodes_chats
 
 
-def _sample(repeats: Mapping[FunasrDataset, float]) -> Iterator[tuple[FunasrDataset, int, float]]:
-    """Yield some rows of each dataset, each with the number of an epoch's utterances that it stands for."""
+def _sample_rows(repeats: Mapping[FunasrDataset, float]) -> Iterator[tuple[FunasrDataset, int, float]]:
+    """Yield (dataset, row, weight) for evenly spaced rows of each dataset.
+
+    The weight is the number of utterances in an epoch that the row represents.
+    """
     for dataset, repeat in repeats.items():
         rows = evenly_spaced(len(dataset), _ROWS_SAMPLED)
         for row in rows:
@@ -146,6 +157,7 @@ def _sample(repeats: Mapping[FunasrDataset, float]) -> Iterator[tuple[FunasrData
 
 
 def _tags_of(entry: Mapping[str, Any]) -> Options:
+    """Return the `language` and `use_itn` options that an entry's SenseVoice tags state."""
     tags: Options = {}
     if entry.get("text_language"):
         tags["language"] = entry["text_language"].strip("<|>")
@@ -155,7 +167,7 @@ def _tags_of(entry: Mapping[str, Any]) -> Options:
 
 
 def prompt_of(dataset: FunasrDataset, row: int) -> ChatPrompt | None:
-    """Return the prompt of the turn that is scored. It is None for a line that is no chat in its manifest."""
+    """Return the prompt of the chat turn that is scored, or None if the manifest's line is not a chat."""
     if isinstance(dataset.index, ChatIndex) and not _holds_chats(dataset.location(row).manifest):
         return None
     entry = dataset.entry(row)
@@ -167,4 +179,5 @@ def prompt_of(dataset: FunasrDataset, row: int) -> ChatPrompt | None:
 
 @cache
 def _holds_chats(manifest: str) -> bool:
+    """Return whether a manifest is in the chat format."""
     return ChatSource().recognises(Path(manifest))

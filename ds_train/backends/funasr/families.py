@@ -1,4 +1,4 @@
-"""What differs between FunASR's model families. The loop knows none of it."""
+"""A table of what differs between FunASR's model families, so that the training loop needs no special cases."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,29 +10,31 @@ class Family:
 
     dataset: str = "AudioDataset"  # the stock class that makes its batches
     dataset_settings: str = ""  # what else that class needs for this model
-    batch_keys: tuple[str, ...] = ()  # what its forward needs, although its signature does not say so
+    batch_keys: tuple[str, ...] = ()  # keys that its forward needs, although its signature does not list them
     accepts_empty_targets: bool = False
     has_tags: bool = False  # each line starts with language, emotion, event and text-norm tags
-    has_keyword_tokenizer: bool = False  # a second one, which knows only the keywords
-    reads_llm_weights: bool = True  # to build the model; if not, the LLM's config and tokenizer are enough
+    has_keyword_tokenizer: bool = False  # a second tokenizer, which knows only the keywords
+    reads_llm_weights: bool = True  # False if the LLM's config and tokenizer are enough to build the model
     decodes_batches: bool = True
     decodes_chats: bool = False  # takes a whole conversation in place of audio
     wraps_audio_in_chat: bool = False  # takes audio, and makes a conversation of it with `generate_chatml`
     takes_prompt: bool = False  # its dataset reads `dataset_conf.prompt`, and its inference `prompt`
     runs_folders_code: bool = False  # FunASR loads it with transformers' `trust_remote_code`, whatever the recipe says
-    rate_option: str = "fs"  # how `inference` is told the rate of the samples that it is given
+    rate_option: str = "fs"  # the argument of `inference` that gives the sample rate
     decode_options: dict[str, Any] = field(default_factory=dict)
     cannot_transcribe: str = ""  # the reason, if FunASR's own inference cannot
-    loss_package: str = ""  # which FunASR imports at the first batch, and exits without
+    loss_package: str = ""  # FunASR imports this package at the first batch, and exits if it is missing
     cannot_train: str = ""  # the reason, if FunASR's own forward cannot
     trains_on_own_dataset: bool = False  # `cannot_train` holds only for FunASR's datasets
 
 
 def _without_loss(kind: str) -> Family:
+    """Return the family of a model that cannot be trained, because FunASR gives it no loss."""
     return Family(cannot_train=f"it is {kind}, and FunASR gives it no training loss")
 
 
 def _without_dataset(kind: str, labels: str) -> Family:
+    """Return the family of a model that can be trained only with a user's own dataset class."""
     return Family(
         dataset="",
         cannot_train=f"it is {kind}, and none of FunASR's datasets gives it {labels}",
@@ -57,7 +59,7 @@ _LLM_ON_CHATS = Family(
 _FAMILIES = {
     "Transformer": Family(accepts_empty_targets=True),  # Conformer and both Branchformers descend from it
     "funasr.models.ctc.model.Transformer": Family(accepts_empty_targets=True, decodes_batches=False),  # model: CTC
-    "Paraformer": Family(accepts_empty_targets=True),  # where predictor_bias gives it an end token to predict
+    "Paraformer": Family(accepts_empty_targets=True),  # only if predictor_bias gives it an end token to predict
     "ContextualParaformer": Family(dataset="AudioDatasetHotword", batch_keys=_HOTWORD_KEYS, accepts_empty_targets=True),
     "SeacoParaformer": Family(
         dataset="AudioDatasetHotword",
@@ -110,7 +112,10 @@ _FAMILIES = {
 
 
 def family_of(model_class: type) -> Family:
-    """A user's subclass belongs to its parent's family. Where FunASR uses a name twice, the module decides."""
+    """Return the family of a model class, or the default family if none is listed.
+
+    A subclass belongs to its parent's family. Where FunASR uses a class name twice, the module decides.
+    """
     for ancestor in model_class.__mro__:
         for name in (f"{ancestor.__module__}.{ancestor.__name__}", ancestor.__name__):
             if name in _FAMILIES:

@@ -1,4 +1,4 @@
-"""Says so when a model cannot train here, or cannot on the batches of the recipe's dataset."""
+"""Clear errors for a model that cannot be trained, or that does not accept the batches of the recipe's dataset."""
 
 import importlib.util
 import inspect
@@ -16,17 +16,20 @@ from ds_train.model.passes import Pass
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.patching import Patches
 
-# How a forward, or a dataset, fails on an input that was meant for another.
-ERRORS_OF_A_MISFIT = (TypeError, AttributeError, LookupError, AssertionError)
+# What a model or a dataset raises on input that was meant for another class.
+MISMATCH_ERRORS = (TypeError, AttributeError, LookupError, AssertionError)
 
 _DEFAULT_DATASET = "AudioDataset"
 _SENSEVOICE_TAG_COUNT = 4
 
 
 def require_trainable(recipe: Recipe) -> None:
-    """Before anything is built, since such a model's recipe has no data settings to build with."""
+    """Raise a UserError if the recipe's model class cannot be trained.
+
+    Call it before building the model, because the recipe of such a model has no data settings to build with.
+    """
     if not registry.is_registered("model", recipe["model"]):
-        return  # building it gives the error for that
+        return  # building the model reports the unknown name
     model_class = registry.look_up("model", recipe["model"])
     if not inspect.isclass(model_class) or not _has_stock_forward(model_class):
         return
@@ -48,6 +51,7 @@ def require_trainable(recipe: Recipe) -> None:
 
 
 def dataset_advice(model: nn.Module) -> str:
+    """Return a sentence for error messages that says which `dataset` class this model needs."""
     family = family_of(type(model))
     name = type(model).__name__
     if not family.dataset or not any(map(registry.is_stock, type(model).__mro__)):
@@ -57,8 +61,11 @@ def dataset_advice(model: nn.Module) -> str:
     return f"{name} needs dataset={family.dataset}."
 
 
-def explaining_misfits(recipe: Recipe) -> Pass:
-    """The keys are looked at only once the forward has failed, because a user's subclass may do without some."""
+def batch_mismatch_pass(recipe: Recipe) -> Pass:
+    """Return a pass that turns a forward's failure on the wrong kind of batch into a clear UserError.
+
+    The batch is inspected only after the forward has failed, because a user's subclass may not need every key.
+    """
     dataset = recipe.get("dataset", _DEFAULT_DATASET)
 
     def apply(model: nn.Module, patches: Patches) -> None:
@@ -70,24 +77,25 @@ def explaining_misfits(recipe: Recipe) -> Pass:
 def _forward_or_explain(
     model: nn.Module, dataset: str, forward: Callable[..., Any], /, *args: Any, **batch: Any
 ) -> Any:
+    """Run the forward. If it fails because the batch does not fit the model, raise a UserError that says why."""
     try:
         return forward(*args, **batch)
-    except ERRORS_OF_A_MISFIT as error:
-        misfit = _find_misfit(model, batch, error)
-        if args or not misfit:
+    except MISMATCH_ERRORS as error:
+        mismatch = _describe_mismatch(model, batch, error)
+        if args or not mismatch:
             raise
         raise UserError(
-            f"the batches of dataset={dataset} do not fit {type(model).__name__}: {misfit}.\n  {dataset_advice(model)}"
+            f"the batches of dataset={dataset} do not fit {type(model).__name__}: {mismatch}.\n  {dataset_advice(model)}"
         ) from error
 
 
-def _find_misfit(model: nn.Module, batch: Mapping[str, Any], error: Exception) -> str:
-    """Empty if the batch does not explain the error."""
+def _describe_mismatch(model: nn.Module, batch: Mapping[str, Any], error: Exception) -> str:
+    """Describe how the batch does not fit the model's forward. Return "" if the batch does not explain the error."""
     forward = type(model).forward
     try:
         inspect.signature(forward).bind(model, **batch)
-    except TypeError as mismatch:
-        return f"they have {', '.join(batch)}, and its forward says: {mismatch}"
+    except TypeError as bind_error:
+        return f"they have {', '.join(batch)}, and its forward says: {bind_error}"
 
     family = family_of(type(model))
     missing = [key for key in family.batch_keys if batch.get(key) is None]
@@ -101,6 +109,7 @@ def _find_misfit(model: nn.Module, batch: Mapping[str, Any], error: Exception) -
 
 
 def _starts_with_tags(model: Any, batch: Mapping[str, Any]) -> bool:
+    """Return whether every target in the batch starts with SenseVoice's four tags."""
     if "text" not in batch or batch["text"].shape[1] < _SENSEVOICE_TAG_COUNT:
         return False
     last_tags = batch["text"][:, _SENSEVOICE_TAG_COUNT - 1].tolist()
@@ -108,15 +117,20 @@ def _starts_with_tags(model: Any, batch: Mapping[str, Any]) -> bool:
 
 
 def _has_stock_forward(model_class: Any) -> bool:
+    """Return whether the class has FunASR's own forward or none at all, and not one that a user wrote."""
     forward = getattr(model_class, "forward", nn.Module.forward)
     return forward is nn.Module.forward or registry.is_stock(forward)
 
 
 def _lacks_package(name: str, model_class: type) -> bool:
-    """A user's subclass may compute the loss in another way."""
+    """Return whether the model is FunASR's own and the named package is not installed.
+
+    A user's subclass may compute the loss in another way.
+    """
     return registry.is_stock(model_class) and importlib.util.find_spec(name) is None
 
 
 def _has_own_dataset(recipe: Recipe) -> bool:
+    """Return whether the recipe's `dataset` is a class that a user registered."""
     name = recipe.get("dataset", _DEFAULT_DATASET)
     return registry.is_registered("dataset", name) and not registry.is_stock(registry.look_up("dataset", name))

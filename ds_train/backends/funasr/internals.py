@@ -1,4 +1,4 @@
-"""Where ds_train reaches into FunASR's own modules and objects. tests/test_private_names.py checks each name."""
+"""Every patch to FunASR's modules and objects that relies on their names. tests/test_private_names.py checks each."""
 
 import sys
 from collections.abc import Callable
@@ -25,12 +25,18 @@ _DATASET_OVERRIDES = {"retry": 1, "batch_size": _NO_LIMIT, "batch_size_token_max
 
 
 def disable_update_check() -> None:
-    """Models that nest an AutoModel would ask PyPI for updates, whatever the recipe says."""
+    """Turn off FunASR's check for updates.
+
+    Models that nest an AutoModel would ask PyPI for updates, whatever the recipe says.
+    """
     patching.replace(version_checker, "check_for_update", lambda disable=False: None)
 
 
 def replace_audio_loader(dataset_class: type, loader: Callable[..., Any]) -> None:
-    """Each dataset's module imports FunASR's loader by name, so it is replaced in each."""
+    """Make a dataset class and its base classes read audio with `loader`.
+
+    Each dataset's module imports FunASR's loader by name, so it is replaced in each module.
+    """
     for ancestor in dataset_class.__mro__:
         module = sys.modules.get(ancestor.__module__)
         if getattr(module, "load_audio_text_image_video", None) is load_audio_text_image_video:
@@ -38,6 +44,7 @@ def replace_audio_loader(dataset_class: type, loader: Callable[..., Any]) -> Non
 
 
 def wrap_fbank(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    """Route calls of FunASR's `fbank` function through `wrapper`, until the patches are undone."""
     patches.wrap(fbank, "fbank", wrapper)
 
 
@@ -47,22 +54,29 @@ def wrap_download(patches: Patches, wrapper: Callable[..., Any]) -> None:
 
 
 def wrap_cif(wrapper: Callable[..., Any]) -> None:
+    """Route calls of FunASR's CIF function through `wrapper`, for the rest of the process."""
     patching.replace(cif_predictor, "cif_v1", partial(wrapper, cif_predictor.cif_v1))
 
 
-def unmended_cif() -> Any:
-    """What `wrap_cif` has wrapped."""
+def original_cif() -> Any:
+    """Return FunASR's CIF function as it was before `wrap_cif`."""
     cif = cif_predictor.cif_v1
     return cif.args[0] if isinstance(cif, partial) and cif.args else cif
 
 
 def keep_batches_as_planned(dataset: Any) -> None:
-    """Some stock datasets would swap a failed item for a random one, and cut batches that the plan has sized."""
+    """Turn off a stock dataset's retries and batch size limits.
+
+    Otherwise it would replace a failed item with a random one, and truncate batches that the plan has sized.
+    """
     for name, value in _DATASET_OVERRIDES.items():
         if patching.can_replace(dataset, name):
             patching.replace(dataset, name, value)
 
 
 def bypass_ctc_loss_module(ctc: Any, patches: Patches) -> None:
-    """FunASR calls the loss's grad_fn to find bad samples, and stage 3 wraps a submodule's output in its own."""
+    """Make FunASR's CTC layer call its loss function directly, without module hooks.
+
+    FunASR calls the loss's `grad_fn` to find bad samples, and the hooks of ZeRO stage 3 would replace that `grad_fn`.
+    """
     patches.replace(ctc, "ctc_loss", ctc.ctc_loss.forward)

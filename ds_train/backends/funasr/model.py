@@ -22,7 +22,7 @@ from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import quietly
 
 # FunASR's classes do not check their options, so a mistake in a recipe can come out as any of these.
-_ERRORS_OF_A_BAD_RECIPE = (
+_BAD_RECIPE_ERRORS = (
     TypeError,
     ValueError,
     LookupError,
@@ -56,7 +56,10 @@ class ModelParts:
 
     @property
     def tokens(self) -> list[str]:
-        """Empty for a tokenizer that has no plain list, such as SentencePiece, unless words were added to it."""
+        """The tokenizer's token list.
+
+        It is empty for a tokenizer without one, such as SentencePiece, unless words were added to it.
+        """
         listed = getattr(self.tokenizer, "token_list", None)
         if listed or not self.dataset_conf.get("new_tokens"):
             return listed or []
@@ -68,7 +71,10 @@ class ModelParts:
 
 
 def build_parts(recipe: Recipe) -> ModelParts:
-    """On the host, with the recipe's seed for the initial weights. `init_param` is not loaded."""
+    """Build the recipe's model, tokenizer and frontend on the CPU.
+
+    The weights are initialized from the recipe's seed, and `init_param` is not loaded.
+    """
     registry.check_names(recipe)
     _require_token_list(recipe)
     cif.allow_utterances_that_never_fire()
@@ -78,14 +84,14 @@ def build_parts(recipe: Recipe) -> ModelParts:
     try:
         with quietly(), tempfile.TemporaryDirectory() as scratch:
             tokenizer_files.repair_arguments(arguments, Path(scratch))
-            with own_code.noting(), trust.guarding_nested_models():
+            with own_code.recording_opened_files(), trust.guarding_nested_models():
                 model, options = AutoModel.build_model(**arguments)
     except FileNotFoundError as error:
         raise UserError(f"the recipe names a file that is not found: {error.filename or error}") from error
-    except _ERRORS_OF_A_BAD_RECIPE as error:
+    except _BAD_RECIPE_ERRORS as error:
         raise UserError(f"FunASR cannot build {recipe['model']} from this recipe: {one_line(error)}") from error
     finally:
-        torch.set_num_threads(threads)  # an AutoModel nested in a model sets its own
+        torch.set_num_threads(threads)  # an AutoModel nested in a model changes the thread count
 
     parts = ModelParts(model, options, tokenizer_files)
     if parts.dataset_conf.get("new_tokens"):
@@ -98,12 +104,14 @@ def build_parts(recipe: Recipe) -> ModelParts:
 
 
 def train_only_lora(model: nn.Module, bias: str) -> None:
+    """Freeze all but the LoRA tensors and the biases that `bias` selects. Raise a UserError if there is no LoRA."""
     if not any("lora_" in name for name, _ in model.named_parameters()):
         raise UserError("lora_only=true, but the model has no LoRA tensors. Set lora_list, or llm_conf.use_lora.")
     mark_only_lora_as_trainable(model, bias=bias)
 
 
 def _builder_arguments(recipe: Recipe, threads: int) -> Recipe:
+    """Return a copy of the recipe as arguments for `AutoModel.build_model`, to build in fp32 on the CPU."""
     arguments = copy.deepcopy(recipe)
     arguments |= {"init_param": None, "device": "cpu", "ncpu": threads, "disable_log": True}
     arguments["model_conf"] = arguments.get("model_conf") or {}
@@ -114,6 +122,7 @@ def _builder_arguments(recipe: Recipe, threads: int) -> Recipe:
 
 
 def _require_a_row_for_each_token(parts: ModelParts) -> None:
+    """Raise a UserError if no parameter has one row per token, which means that the model ignored the new tokens."""
     count = len(parts.tokens)
     if not any(parameter.shape[:1] == (count,) for parameter in parts.model.parameters()):
         raise UserError(
@@ -123,6 +132,7 @@ def _require_a_row_for_each_token(parts: ModelParts) -> None:
 
 
 def _require_token_list(recipe: Recipe) -> None:
+    """Raise a UserError if the recipe has a CharTokenizer without a token list."""
     conf = recipe.get("tokenizer_conf") or {}
     if recipe.get("tokenizer") == "CharTokenizer" and isinstance(conf, dict) and not conf.get("token_list"):
         raise UserError(NO_TOKEN_LIST)

@@ -1,4 +1,4 @@
-"""The passes that FunASR's models need to train rightly in mixed precision and at ZeRO stage 3, or to train faster."""
+"""The passes that FunASR's models need to train correctly in mixed precision and at ZeRO stage 3, or faster."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,10 @@ _PREDICTOR_SUFFIXES = ("Predictor", "PredictorV2", "PredictorV3")
 
 
 def _allow_batches_of_one(model: nn.Module, patches: Patches) -> None:
-    """ContextualParaformer squeezes the lengths of a batch of one down to scalars, and then fails on them."""
+    """Patch ContextualParaformer so that it accepts a batch of one utterance.
+
+    It squeezes the lengths of such a batch to scalars, and then fails on them.
+    """
     for module in model.modules():
         if isinstance(module, ContextualParaformer):
             for method in internals.CONTEXTUAL_METHODS:
@@ -27,17 +30,22 @@ def _allow_batches_of_one(model: nn.Module, patches: Patches) -> None:
 
 
 def _with_scalars_as_vectors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the function with each scalar tensor in `args` reshaped to one dimension."""
     return function(*map_tensors(args, torch.atleast_1d), **kwargs)
 
 
 def _make_ctc_safe_at_stage_3(model: nn.Module, patches: Patches) -> None:
+    """Patch each CTC layer to call its loss without module hooks, which break FunASR's code at ZeRO stage 3."""
     for module in model.modules():
         if isinstance(module, CTC) and isinstance(module.ctc_loss, nn.CTCLoss):
             internals.bypass_ctc_loss_module(module, patches)
 
 
-def _keep_islands_in_fp32(model: nn.Module, patches: Patches) -> None:
-    """Losses, and Paraformer's predictor. FunASR's own fp32 blocks cover CUDA only, and leave their inputs half."""
+def _keep_losses_in_fp32(model: nn.Module, patches: Patches) -> None:
+    """Patch the losses and Paraformer's predictor to run in fp32 under mixed precision.
+
+    FunASR's own fp32 blocks work only on CUDA, and leave their inputs in half precision.
+    """
     for module in model.modules():
         if isinstance(module, CTC):
             patches.wrap(module, "forward", _with_fp32_inputs)  # its projection may still run under autocast
@@ -47,24 +55,30 @@ def _keep_islands_in_fp32(model: nn.Module, patches: Patches) -> None:
 
 
 def _in_fp32(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the function with autocast off, and with its floating-point tensors cast to fp32."""
     if not (args and isinstance(args[0], torch.Tensor)):
-        return _with_fp32_inputs(function, *args, **kwargs)  # nothing tells whose autocast to turn off
+        return _with_fp32_inputs(function, *args, **kwargs)  # no tensor shows the device type for autocast
     with torch.autocast(args[0].device.type, enabled=False):
         return _with_fp32_inputs(function, *args, **kwargs)
 
 
 def _with_fp32_inputs(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the function with its floating-point tensors cast to fp32. Autocast is left as it is."""
     return function(*map_tensors(args, _to_fp32), **map_tensors(kwargs, _to_fp32))
 
 
 def _to_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    """Cast a floating-point tensor to fp32, and return any other tensor unchanged."""
     if tensor.is_floating_point():
         return tensor.float()
     return tensor
 
 
 def _autocast_half_llm(model: nn.Module, patches: Patches) -> None:
-    """An LLM that the recipe calls fp32 is run with autocast off, although DeepSpeed may have made its weights half."""
+    """Patch an LLM with `llm_dtype: fp32` to run under autocast if its weights are in half precision.
+
+    FunASR turns autocast off for such an LLM, although DeepSpeed may have cast its weights.
+    """
     for module in model.modules():
         llm = getattr(module, "llm", None)
         if isinstance(llm, nn.Module) and getattr(module, "llm_dtype", None) == "fp32":
@@ -72,6 +86,7 @@ def _autocast_half_llm(model: nn.Module, patches: Patches) -> None:
 
 
 def _in_the_dtype_of(weight: torch.Tensor, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` under autocast to the dtype of `weight`, or without autocast if that is fp32."""
     if weight.dtype == torch.float32:
         return forward(*args, **kwargs)
     with torch.autocast(weight.device.type, weight.dtype, cache_enabled=False):
@@ -82,7 +97,7 @@ PASSES = (
     *replacements.EXACT,
     Pass("batches of one", _allow_batches_of_one),
     Pass("CTC for stage 3", _make_ctc_safe_at_stage_3),
-    Pass("fp32 islands", _keep_islands_in_fp32),
+    Pass("fp32 islands", _keep_losses_in_fp32),
     Pass("autocast for a half LLM", _autocast_half_llm),
 )
 FAST_PASSES = replacements.FAST

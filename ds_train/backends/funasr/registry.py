@@ -1,4 +1,4 @@
-"""Looks names up in FunASR's registry, where a user's own classes also go."""
+"""Looks up classes in FunASR's registry, and imports the `remote_code` that adds a user's own classes to it."""
 
 import importlib.util
 import sys
@@ -39,19 +39,21 @@ _TABLES = {
 
 
 def is_registered(setting: str, name: object) -> bool:
+    """Return whether FunASR's registry has a class of this name for a setting, such as `model` or `encoder`."""
     return name in getattr(tables, _TABLES[setting])
 
 
 def is_stock(registered: Any) -> bool:
-    """Whether a class or a function is FunASR's, and not a user's."""
+    """Return whether a class or a function is FunASR's own, and not a user's."""
     return registered.__module__.startswith("funasr.")
 
 
 def look_up(setting: str, name: str) -> Any:
+    """Return the class that is registered under this name for a setting, or raise a UserError."""
     table = getattr(tables, _TABLES[setting])
     if name in table:
         return table[name]
-    # FunASR registers a class by importing its module, and keeps quiet when that fails.
+    # FunASR registers a class by importing its module, and reports nothing if the import fails.
     for module, cause in funasr.get_import_errors().items():
         words_of_module = module.lower().replace("_", "").split(".")
         if name.lower() in words_of_module:
@@ -60,23 +62,31 @@ def look_up(setting: str, name: str) -> Any:
 
 
 def check_names(recipe: Mapping[str, Any]) -> None:
-    """FunASR would fail on a misspelt component with "'NoneType' object is not callable"."""
+    """Raise a UserError if the recipe names a component that is not registered.
+
+    FunASR itself would fail with "'NoneType' object is not callable".
+    """
     for setting in _TABLES:
         for name in _names_given(recipe, setting):
             look_up(setting, name)
 
 
 def optimization(settings: Settings) -> Optimization:
+    """Return the optimizer and the scheduler that the settings name, looked up in FunASR's tables."""
     optimizers = dict(optim_classes)
     if settings.optim == "sgd" and is_stock(optimizers["sgd"]):
-        # That is torch's SGD with a default rate, and it hides the fused kernel.
+        # FunASR's SGD is torch's with a default learning rate, but it does not offer the fused kernel.
         optimizers["sgd"] = torch.optim.SGD
         settings = settings.model_copy(update={"optim_conf": {"lr": 0.1, **settings.optim_conf}})
     return named_optimization(settings, optimizers, scheduler_classes)
 
 
 def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
-    """Returns the file. Stock recipes trust code without having any, so only a file that was named must exist."""
+    """Import the recipe's `remote_code` file, and return its path, or None if no such code is used.
+
+    A missing file is an error only if the recipe names it, because stock recipes set `trust_remote_code` without having
+    any code.
+    """
     path = find_remote_code(recipe)
     if path:
         return _import_unless_it_lacks_lora(path, recipe)
@@ -86,18 +96,26 @@ def import_remote_code(recipe: Mapping[str, Any]) -> Path | None:
 
 
 def find_remote_code(recipe: Mapping[str, Any]) -> Path | None:
-    """Return the recipe's file of code, from the current folder or else from the model's, without importing it."""
+    """Return the path of the recipe's `remote_code` file, or None, without importing it.
+
+    The current folder is searched first, and then the model's folder.
+    """
     name = _name_of_remote_code(recipe)
     model_folder = Path(recipe.get("model_path") or ".")
     return next((code_file(path) for path in (Path(name), model_folder / name) if path.is_file()), None)
 
 
 def _name_of_remote_code(recipe: Mapping[str, Any]) -> str:
+    """Return the file name of the recipe's `remote_code`, which is model.py by default."""
     return str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
 
 
 def _import_unless_it_lacks_lora(path: Path, recipe: Mapping[str, Any]) -> Path | None:
-    """Beside Fun-ASR-Nano's LoRA script lies a model.py that replaces FunASR's class by an older one, without LoRA."""
+    """Import the file and return its path, or return None if FunASR's own model class has to be used instead.
+
+    The model.py beside Fun-ASR-Nano's LoRA script replaces FunASR's class by an older one without LoRA. If the recipe
+    does not name that file and trains only LoRA, FunASR's class is put back.
+    """
     name = recipe.get("model")
     stock_class = tables.model_classes.get(name)
     _import_file(path)
@@ -117,7 +135,10 @@ def _import_unless_it_lacks_lora(path: Path, recipe: Mapping[str, Any]) -> Path 
 
 
 def _names_given(recipe: Mapping[str, Any], setting: str) -> list[str]:
-    """A model with two tokenizers lists them, or separates them with a comma."""
+    """Return the class names that the recipe gives for a setting.
+
+    A model with two tokenizers lists them, or separates them with a comma.
+    """
     section, _, key = setting.rpartition(".")
     if section:
         recipe = recipe.get(section) or {}
@@ -130,19 +151,20 @@ def _names_given(recipe: Mapping[str, Any], setting: str) -> list[str]:
 
 
 def _import_file(path: Path) -> None:
+    """Import a Python file as a module, unless it is already imported, and record which files it opens."""
     already_imported = getattr(sys.modules.get(path.stem), "__file__", None) == str(path)
     if already_imported:
         return
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
-    # The code may lie in an export or a hub's cache, and may import its siblings at any later time.
+    # Keep __pycache__ out of exports and hub caches. This stays set, because the code may import more later.
     sys.dont_write_bytecode = True
     sys.path.append(str(path.parent))  # for the modules beside it
     sys.modules.setdefault(path.stem, module)
-    own_code.start_watching()
+    own_code.install_open_hook()
     try:
-        with quietly(), own_code.noting():
+        with quietly(), own_code.recording_opened_files():
             spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"remote_code {path} failed to import: {one_line(error)}") from error

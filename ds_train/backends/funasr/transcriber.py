@@ -30,11 +30,14 @@ _LINES_DESCRIBED = 2000
 class FunasrTranscriber:
     """A `Transcriber` for any FunASR model that has `inference`."""
 
-    def __init__(self, parts: ModelParts, device: torch.device, batch_size: int, taught: Options) -> None:
-        """`taught` has the settings that follow from the training data, unless the recipe has them already."""
+    def __init__(self, parts: ModelParts, device: torch.device, batch_size: int, from_training: Options) -> None:
+        """Wrap a model for decoding.
+
+        `from_training` holds the options that follow from the training data and that the recipe does not have yet.
+        """
         _require_transcription(parts)
-        self._usual = decoding_options.defaults(parts.options | taught, parts.family)
-        _warn_of_unknown_language(parts, self._usual)
+        self._default_options = decoding_options.defaults(parts.options | from_training, parts.family)
+        _warn_of_unknown_language(parts, self._default_options)
         self.device = device
         self.batch_size = batch_size if _decodes_batches(parts) else 1
         self._model: Any = parts.model
@@ -49,8 +52,8 @@ class FunasrTranscriber:
             "device": str(device),
             self._family.rate_option: self.rate,
         }
-        self._options |= taught
-        self._recipes_options = parts.options
+        self._options |= from_training
+        self._recipe_options = parts.options
         if self._family.has_tags:
             self._options.pop("text_norm", None)  # it would override each line's `use_itn`
 
@@ -70,7 +73,7 @@ class FunasrTranscriber:
         choices = set()
         for item_id in ids[evenly_spaced(len(ids), _LINES_DESCRIBED)]:
             with suppress(BadUtterance):
-                choices.update(self._choices_beyond_the_recipe(*corpus.find(item_id)))
+                choices.update(self._differences_from_recipe(*corpus.find(item_id)))
         return ", ".join(sorted(choices))
 
     def transcribe(self, corpus: Corpus[FunasrDataset], ids: Sequence[int]) -> dict[int, str]:
@@ -80,7 +83,7 @@ class FunasrTranscriber:
             dataset, row = corpus.find(item_id)
             with suppress(BadUtterance):
                 dataset.require_audio(row)
-                options = decoding_options.for_line(dataset, row, self._family, self._usual)
+                options = decoding_options.for_line(dataset, row, self._family, self._default_options)
                 one_input = self._read_input(dataset.entry(row), options)
                 _, inputs = calls.setdefault(repr(options), (options, {}))
                 inputs[item_id] = one_input
@@ -91,18 +94,18 @@ class FunasrTranscriber:
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
         if not self._family.decodes_chats:
-            return list(self._transcribe(dict(enumerate(map(torch.from_numpy, clips))), self._usual).values())
-        prompt = _chat_prompt(self._usual) or decoding_options.stock_prompt(self._family)
+            return list(self._transcribe(dict(enumerate(map(torch.from_numpy, clips))), self._default_options).values())
+        prompt = _chat_prompt(self._default_options) or decoding_options.stock_prompt(self._family)
         texts: list[str] = []
         for samples in clips:
             with audio.in_memory(samples) as path:
-                texts += self._transcribe({0: prompt.messages(path)}, self._usual).values()
+                texts += self._transcribe({0: prompt.messages(path)}, self._default_options).values()
         return texts
 
-    def _choices_beyond_the_recipe(self, dataset: FunasrDataset, row: int) -> list[str]:
-        """List how a line is decoded otherwise than FunASR would, given the recipe and nothing else."""
-        options = decoding_options.for_line(dataset, row, self._family, self._usual)
-        recipe = self._recipes_options
+    def _differences_from_recipe(self, dataset: FunasrDataset, row: int) -> list[str]:
+        """List the options with which a line is decoded that differ from what FunASR would use for this recipe."""
+        options = decoding_options.for_line(dataset, row, self._family, self._default_options)
+        recipe = self._recipe_options
         choices = []
         if self._family.has_tags:
             known = getattr(self._model, "lid_dict", {})
@@ -124,17 +127,21 @@ class FunasrTranscriber:
         return choices
 
     def _transcribe(self, inputs: Mapping[int, Any], options: Options) -> dict[int, str]:
+        """Decode inputs that share their options, and return a text for each id ("" if the model gives none)."""
         if not inputs:
             return {}
         if self._has_stock_inference or self.batch_size == 1:
             texts = self._infer(inputs, options, self.batch_size)
         else:
-            texts = self._infer_together_or_alone(inputs, options)
+            texts = self._infer_with_fallback(inputs, options)
         return {item_id: texts.get(str(item_id), "") for item_id in inputs}
 
-    def _infer_together_or_alone(self, inputs: Mapping[int, Any], options: Options) -> dict[str, str]:
-        """A user's `inference` that takes one utterance fails on a batch, or answers only for the first."""
-        with suppress(Exception):  # any other fault comes up again below
+    def _infer_with_fallback(self, inputs: Mapping[int, Any], options: Options) -> dict[str, str]:
+        """Decode the inputs as one batch, and fall back to one at a time if that does not work.
+
+        A user's `inference` may fail on a batch, or return a result only for the first utterance.
+        """
+        with suppress(Exception):  # an error with another cause is raised again below
             texts = self._infer(inputs, options, self.batch_size)
             if len(texts) == len(inputs):
                 return texts
@@ -144,7 +151,7 @@ class FunasrTranscriber:
         return texts
 
     def _infer(self, inputs: Mapping[int, Any], options: Options, batch_size: int) -> dict[str, str]:
-        """Return the text for each key that the model answers for."""
+        """Call the model's `inference` once, and return the text for each key that it has a result for."""
         keys = [str(item_id) for item_id in inputs]
         prompt = _chat_prompt(options)
         arguments = without_keys(self._options | options, [CHAT_PROMPT]) | {"batch_size": batch_size}
@@ -155,21 +162,23 @@ class FunasrTranscriber:
         texts: dict[str, str] = {}
         if returned:  # Paraformer returns [] when no token fires
             for result in returned[0]:
-                texts.setdefault(result["key"], self._text_of(result))  # of an n-best list, the first is the best
+                texts.setdefault(result["key"], self._text_of(result))  # keep the first of an n-best list
         return texts
 
     def _text_of(self, result: Mapping[str, Any]) -> str:
+        """Return the text of one result of `inference`. If the result has only token ids, decode them."""
         if "text" not in result and "token_int" in result and self._tokenizer is not None:  # Paraformer v2
             return self._tokenizer.decode(result["token_int"])
         return result.get("text", "")
 
     def _read_input(self, entry: Mapping[str, Any], options: Options) -> Any:
-        samples = audio.load(audio_of(entry), self.rate)  # for a chat too, to find out whether it can be read
+        """Return the input of `inference` for one entry: its samples, or a list of messages for a chat model."""
+        samples = audio.load(audio_of(entry), self.rate)  # a chat's audio is read too, to check that it can be
         if not self._family.decodes_chats:
             return samples
         turns = len(chats.turns_until_last_audio(entry))
         prompt = _chat_prompt(options)
-        if prompt and turns == 1:  # the chat's own, or for a line that is no chat the one that was taught
+        if prompt and turns == 1:  # the chat's own prompt, or for a plain utterance that of the training data
             return prompt.messages(audio_of(entry))
         messages = []
         for turn in zip(*(entry[role] for role in _CHAT_ROLES), strict=False):
@@ -179,10 +188,12 @@ class FunasrTranscriber:
 
 
 def _chat_prompt(options: Options) -> ChatPrompt | None:
+    """Return the chat prompt that the decoding options hold, or None."""
     return ChatPrompt(**options[CHAT_PROMPT]) if CHAT_PROMPT in options else None
 
 
 def _require_transcription(parts: ModelParts) -> None:
+    """Raise a UserError if the model cannot transcribe speech."""
     reason = ""
     if not hasattr(parts.model, "inference"):
         reason = "it has no inference method"
@@ -197,7 +208,7 @@ def _require_transcription(parts: ModelParts) -> None:
 
 
 def _warn_of_unknown_language(parts: ModelParts, options: Options) -> None:
-    """SenseVoice takes any such for `auto`, without a word."""
+    """Warn if the options name a language that SenseVoice does not know. It would silently use `auto`."""
     known = getattr(parts.model, "lid_dict", None)
     language = options.get("language")
     if known and language and language not in known:
@@ -205,6 +216,7 @@ def _warn_of_unknown_language(parts: ModelParts, options: Options) -> None:
 
 
 def _decodes_batches(parts: ModelParts) -> bool:
+    """Return whether the model's `inference` accepts more than one utterance at a time."""
     # Without CTC, the Conformer family has only its beam search, which takes one utterance.
     needs_ctc = getattr(parts.model, "inference_batch_ctc", None) is not None
     if needs_ctc and getattr(parts.model, "ctc", None) is None:

@@ -164,7 +164,7 @@ class FunasrDataset(SpeechDataset):
     def _read_item(self, row: int) -> Any:
         try:
             return self._dataset[row]
-        except fit.ERRORS_OF_A_MISFIT as error:
+        except fit.MISMATCH_ERRORS as error:
             lacks_a_field = isinstance(error, KeyError)  # which points to the wrong `index_ds`
             if self._loads_as_stock and (lacks_a_field or not self._suits_model):
                 name = type(self._dataset).__name__
@@ -235,7 +235,7 @@ def _instantiate(dataset_class: type, path: Path, parts: ModelParts, options: di
     try:
         with quietly():
             dataset = dataset_class(str(path), frontend=parts.frontend, tokenizer=parts.tokenizer, **options)
-    except (ValueError, *fit.ERRORS_OF_A_MISFIT) as error:
+    except (ValueError, *fit.MISMATCH_ERRORS) as error:
         message = f"{dataset_class.__name__} cannot read {path}: {one_line(error)}"
         is_usual = dataset_class.__name__ == parts.family.dataset and not parts.family.dataset_settings
         if registry.is_stock(dataset_class) and not is_usual:

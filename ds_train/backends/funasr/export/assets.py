@@ -15,7 +15,12 @@ from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.export import needed_keys
 from ds_train.backends.funasr.families import Family
 from ds_train.backends.funasr.loading import needed_files
-from ds_train.backends.funasr.loading.model_folder import CONFIGURATION, TAUGHT, for_publishing, without_run_settings
+from ds_train.backends.funasr.loading.model_folder import (
+    CONFIGURATION,
+    DECODING_KEY,
+    for_publishing,
+    without_run_settings,
+)
 from ds_train.backends.funasr.loading.needed_files import KeyPath
 from ds_train.backends.funasr.loading.own_code import OwnCode
 from ds_train.backends.funasr.tokenizer.files import is_json_list
@@ -30,27 +35,31 @@ _PATHS_IN_TRANSFORMERS = ("name_or_path", "tokenizer_file", "special_tokens_map_
 _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg_dict"}
 
 
-def for_output_folder(recipe: Recipe, family: Family, output_dir: Path, taught: dict[str, Any]) -> Assets:
-    """Return the files of an output folder. `taught` has the decoding settings that follow from the training data.
+def for_output_folder(recipe: Recipe, family: Family, output_dir: Path, decoding: dict[str, Any]) -> Assets:
+    """Return the files, other than weights, of an output folder.
 
-    config.yaml has absolute paths, for scripts that read it with Hydra. An LLM's gigabytes stay where they are.
+    `decoding` holds the decoding settings that follow from the training data. config.yaml has absolute paths, for
+    scripts that read it with Hydra. The weights of a pretrained component, such as an LLM, are not copied.
     """
-    notes = {TAUGHT: taught} if taught else {}
+    notes = {DECODING_KEY: decoding} if decoding else {}
     return _collect(without_run_settings(recipe), family, output_dir, notes, is_export=False)
 
 
 def for_export(recipe: Recipe, family: Family, decoding: dict[str, Any], notes: dict[str, Any]) -> Assets:
-    """Return the files of an export, which name nothing outside it.
+    """Return the files, other than weights, of an export. They refer to nothing outside it.
 
     `decoding` goes into config.yaml, so that FunASR decodes with it by default. `notes` go into configuration.json,
-    where FunASR passes over them.
+    where FunASR ignores them.
     """
     config = needed_keys.only_needed(for_publishing(recipe), _read_own_code(recipe)) | decoding
     return _collect(config, family, Path(), notes, is_export=True)
 
 
 def _collect(config: Recipe, family: Family, root: Path, notes: dict[str, Any], *, is_export: bool) -> Assets:
-    """Rewrites the paths in `config`, to those of the copies under `root`."""
+    """Return config.yaml, configuration.json and every file that the model needs, by their names in the folder.
+
+    The paths in `config` are changed in place to those of the copies under `root`.
+    """
     own_code = _read_own_code(config)
     # The user's modules import each other by name, so those names are taken first.
     assets: dict[str, str | Path] = {}
@@ -66,7 +75,7 @@ def _collect(config: Recipe, family: Family, root: Path, notes: dict[str, Any], 
     for keys, path in list(needed_files.needed_paths(config, own_code)):
         needs_weights = _needs_weights(keys, family)
         if needs_weights and not is_export and needed_files.is_pretrained_model(path, keys, own_code):
-            _set(config, keys, str(path))
+            _set_nested(config, keys, str(path))
             continue
 
         if path not in name_of_copy:
@@ -77,12 +86,12 @@ def _collect(config: Recipe, family: Family, root: Path, notes: dict[str, Any], 
             assets[name] = path
         else:
             for file in needed_files.files_in(path, keys, own_code, with_weights=needs_weights):
-                assets[f"{name}/{file.relative_to(path)}"] = _without_origins(file) if is_export else file
-        _set(config, keys, str(root / name))
-        _set(metas, keys, name)
+                assets[f"{name}/{file.relative_to(path)}"] = _without_training_details(file) if is_export else file
+        _set_nested(config, keys, str(root / name))
+        _set_nested(metas, keys, name)
 
     if is_export:
-        _forget_outside_paths(config)
+        _clear_unneeded_paths(config)
     config["init_param"] = str(root / NEWEST)
     configuration = {
         "framework": "pytorch",
@@ -100,13 +109,17 @@ def _collect(config: Recipe, family: Family, root: Path, notes: dict[str, Any], 
 
 
 def _read_own_code(config: Recipe) -> OwnCode:
+    """Analyze the recipe's `remote_code`. The result is empty if the recipe has none."""
     for _, path in needed_files.needed_paths({"remote_code": config.get("remote_code")}, OwnCode()):
         return OwnCode.read(path)
     return OwnCode()
 
 
-def _without_origins(file: Path) -> str | Path:
-    """Return a pretrained component's file, or its text without what that says of the run that made it."""
+def _without_training_details(file: Path) -> str | Path:
+    """Return a pretrained component's config as text, without the paths and settings of the run that made it.
+
+    Return the path itself for a file that can be copied as it is.
+    """
     if file.name in ("config.json", "tokenizer_config.json"):
         with suppress(ValueError, TypeError):
             values = json.loads(read_text(file))
@@ -117,40 +130,44 @@ def _without_origins(file: Path) -> str | Path:
         loaded: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
         if registry.is_registered("model", loaded.get("model")):
             config = needed_keys.only_needed(for_publishing(loaded), _read_own_code(loaded))
-            for keys, value in needed_files.texts_in(config):
+            for keys, value in needed_files.strings_in(config):
                 if _is_a_path(value):  # FunASR puts the folder's own files in their places
-                    _set(config, keys, Path(value).name)
+                    _set_nested(config, keys, Path(value).name)
             return OmegaConf.to_yaml(redacted(config))
     return file
 
 
 def _is_a_path(text: str) -> bool:
+    """Return whether a string looks like an absolute path, or one in the home folder."""
     return text.startswith(("/", "~/")) and "/" in text[1:]  # a prompt may start with a slash too
 
 
 def _needs_weights(keys: KeyPath, family: Family) -> bool:
-    """Whether building the model reads the weights in this folder, and not only its config or its tokenizer."""
+    """Return whether building the model reads the weights in this setting's folder, and not only its config."""
     if any("tokenizer" in str(key) for key in keys):
         return False
     return keys[0] != "llm_conf" or family.reads_llm_weights
 
 
-def _forget_outside_paths(config: Recipe) -> None:
-    """What a recipe merely mentions says nothing to another machine, and may say too much about this one."""
-    for keys, value in needed_files.texts_in(config):
+def _clear_unneeded_paths(config: Recipe) -> None:
+    """Set to None, in place, the paths in the recipe that loading the model does not need.
+
+    They are useless on another machine, and may reveal too much about this one.
+    """
+    for keys, value in needed_files.strings_in(config):
         names_data = keys[0] == "dataset_conf" and str(keys[-1]).rpartition("_")[2] in ("path", "dir", "file")
-        # A needed file that is gone stays named, so that the export fails to load, and does not do without it.
+        # A needed file that is missing keeps its path, so that the export fails to load and the loss is noticed.
         if (names_data or _is_a_path(value)) and not needed_files.is_read_by_funasr(keys):
             log.info(f"{'.'.join(map(str, keys))} is set to null: loading the model does not read {value}")
-            _set(config, keys, None)
+            _set_nested(config, keys, None)
 
 
 def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
-    """The name that FunASR's released models use for such a file, if there is one."""
-    key = needed_files.name_of(keys)
+    """Return an unused file name for the copy of `path`, preferring the name in FunASR's released models."""
+    key = needed_files.setting_name(keys)
     if key in ("token_list", "token_lists"):
         number = keys[-1] if key == "token_lists" else ""
-        suffix = ".json" if is_json_list(path) else ".txt"  # FunASR reads a token list under no other
+        suffix = ".json" if is_json_list(path) else ".txt"  # FunASR reads a token list only with these suffixes
         name = f"tokens{number}{suffix}"
     else:
         without_braces = path.name.replace("{", "").replace("}", "")  # OmegaConf would read ${...} as a reference
@@ -160,8 +177,8 @@ def _choose_name(keys: KeyPath, path: Path, taken: list[str]) -> str:
     return name
 
 
-def _set(tree: Any, keys: KeyPath, value: str | None) -> None:
-    """Dicts that are missing on the way are made."""
+def _set_nested(tree: Any, keys: KeyPath, value: str | None) -> None:
+    """Set the value at `keys` in nested dicts and lists, and create missing dicts on the way."""
     for key in keys[:-1]:
         if isinstance(tree, dict):
             tree.setdefault(key, {})
@@ -170,9 +187,10 @@ def _set(tree: Any, keys: KeyPath, value: str | None) -> None:
 
 
 def _shaped_like(metas: Any, config: Any) -> Any:
-    """`metas` has a dict by position where the config has a list, and FunASR needs a list there.
+    """Return `metas` with a list wherever `config` has one, in place of a dict by position.
 
-    It replaces a list whole. So only one that is all paths can be overridden, and any other is left out.
+    FunASR replaces a list as a whole, so only a list that holds nothing but paths can be overridden. Any other list is
+    left out.
     """
     if not isinstance(metas, dict):
         return metas

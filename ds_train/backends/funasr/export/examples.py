@@ -1,4 +1,4 @@
-"""Writes the lines of Python in an export's README, which decode as validation did."""
+"""Generates the Python example in an export's README, which decodes with the same options as validation."""
 
 import json
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ def for_funasr(options: Options, family: Family, *, has_own_code: bool) -> str:
         lines.append(f"chat = {_chat(prompt or stock_prompt(family), _literal(_AUDIO))}")
         source = "[chat]"
     elif prompt:
-        lines.append("# The model was taught this prompt, in place of FunASR's own.")
+        lines.append("# The model was trained with this prompt, in place of FunASR's own.")
         lines.append(f"model.model.generate_chatml = lambda _, path: {_chat(prompt, 'path')}")
     lines.append(f"print(model.generate({source}{_keywords(options)}))")
     return (_NO_BYTECODE if has_own_code else "") + "\n".join(lines)
@@ -51,11 +51,15 @@ def _chat(prompt: ChatPrompt, path: str) -> str:
 
 
 def _keywords(options: Mapping[str, Any]) -> str:
+    """Return the options as source code for further keyword arguments, such as `, language="en"`."""
     return "".join(f", {name}={_literal(value)}" for name, value in options.items())
 
 
 def _literal(value: Any) -> str:
-    """Backticks are escaped, since three of them would end the README's block of code."""
+    """Return a value as a Python literal.
+
+    Backticks are escaped, since three of them would end the README's block of code.
+    """
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False).replace("`", r"\x60")
     return repr(value)

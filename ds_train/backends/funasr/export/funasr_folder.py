@@ -1,7 +1,4 @@
-"""Writes a FunASR model folder, and loads it with stock FunASR, to prove that users will be able to.
-
-A SentencePiece model remembers the files that it was trained on, and an export must not name them.
-"""
+"""Writes a FunASR model folder, and checks it by loading it with stock FunASR."""
 
 import contextlib
 import os
@@ -21,7 +18,7 @@ from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT
 from ds_train.backends.funasr.export import assets, examples
 from ds_train.backends.funasr.families import family_of
 from ds_train.backends.funasr.loading import model_folder, trust
-from ds_train.backends.funasr.loading.model_folder import TAUGHT
+from ds_train.backends.funasr.loading.model_folder import DECODING_KEY
 from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
 from ds_train.checkpoint.folder import NEWEST, Assets, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
@@ -36,15 +33,15 @@ def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float)
     """Write the model and the files that it needs into the folder, and check that stock FunASR loads it."""
     family = family_of(registry.look_up("model", recipe["model"]))
     options = decoding_options.defaults(recipe, family)
-    notes: dict[str, Any] = {model_folder.KEY: window_seconds}
+    notes: dict[str, Any] = {model_folder.WINDOW_KEY: window_seconds}
     if CHAT_PROMPT in options:
-        notes[TAUGHT] = {CHAT_PROMPT: options[CHAT_PROMPT]}
+        notes[DECODING_KEY] = {CHAT_PROMPT: options[CHAT_PROMPT]}
     in_config = without_keys(options, [CHAT_PROMPT, *family.decode_options])
     if in_config.get("language") == AUTO and not recipe.get("language"):
         del in_config["language"]
     files = assets.for_export(recipe, family, in_config, notes)
     write_assets(TokenizerFiles(recipe).repair_assets(files), folder)
-    forget_training_paths(recipe, files, folder)
+    strip_sentencepiece_paths(recipe, files, folder)
     distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
     announce("loading the export in FunASR")
     loaded = load_as_users_do(folder)
@@ -58,7 +55,10 @@ def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float)
 
 
 def load_as_users_do(folder: Path, **options: Any) -> Any:
-    """From another current folder, so that nothing is found by a relative path alone."""
+    """Load a model folder with stock FunASR's `AutoModel`, on the CPU, and return it.
+
+    It is loaded from an empty working directory, so that no file is found through a relative path by accident.
+    """
     folder = folder.resolve()
     try:
         with _in_an_empty_folder(), quietly(), trust.guarding_nested_models():
@@ -74,8 +74,12 @@ def load_as_users_do(folder: Path, **options: Any) -> Any:
         raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
 
 
-def forget_training_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
-    """In the copy among the `assets`, which have been written to the folder."""
+def strip_sentencepiece_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
+    """Remove the paths of the training files from the exported copy of a SentencePiece model.
+
+    SentencePiece stores them in its model, and an export must not reveal them. `assets` must already be written to
+    `folder`.
+    """
     if recipe.get("tokenizer") != "SentencepiecesTokenizer":
         return
     original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
@@ -91,7 +95,7 @@ def forget_training_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
 
 
 def _decodes_batches_greedily(loaded: Any) -> bool:
-    """Tell whether `batch_size` above 1 makes the model decode by greedy CTC, and not by its beam search."""
+    """Return whether a `batch_size` above 1 makes the model decode by greedy CTC, and not by its beam search."""
     model = loaded.model
     if not hasattr(model, "inference_batch_ctc") or getattr(model, "ctc", None) is None:
         return False
@@ -106,6 +110,7 @@ def _decodes_batches_greedily(loaded: Any) -> bool:
 
 @contextlib.contextmanager
 def _in_an_empty_folder() -> Iterator[None]:
+    """Change the working directory to an empty temporary folder for the length of the block."""
     here = Path.cwd()
     with tempfile.TemporaryDirectory() as empty:
         os.chdir(empty)

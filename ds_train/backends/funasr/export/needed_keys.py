@@ -1,6 +1,6 @@
-"""The allow-list of an export's config.yaml: the keys that ds_train, FunASR's classes or the user's own read.
+"""Decides which keys go into an export's config.yaml: those that ds_train, FunASR or the user's code reads.
 
-FunASR's classes take any key and ignore those that they do not know, so the known ones are found in their source.
+FunASR's classes accept any key and ignore unknown ones, so the keys that they read are found in their source.
 """
 
 import fnmatch
@@ -25,9 +25,9 @@ from ds_train.config.settings import DataSettings, Settings, TrainSettings
 
 # What `AutoModel` reads for itself, and `hub`, from which `evaluate --against` takes its default.
 _TOP_LEVEL_KEYS = "model model_conf tokenizer tokenizer_conf token_lists seg_dicts frontend frontend_conf hub".split()
-# FunASR reads these too, but they would make it decode otherwise than it was scored.
+# FunASR reads these too, but they would make it decode differently from validation.
 _NEVER_AT_TOP_LEVEL = ("fp16", "bf16", "batch_size", "fs", "data_type", "text_norm")
-# Any other section is judged only if a registered class goes with it, as `encoder` does with `encoder_conf`.
+# Any other section is pruned only if a registered class goes with it, as `encoder` does with `encoder_conf`.
 _SECTIONS_WITHOUT_A_CLASS = ("train_conf", "dataset_conf", "llm_conf", "audio_encoder_conf")
 _OUR_KEYS = {
     "": {*Settings.model_fields, *_TOP_LEVEL_KEYS},
@@ -63,6 +63,10 @@ def only_needed(recipe: Recipe, own_code: OwnCode) -> Recipe:
 
 
 def _pruned(values: Any, section: str, read: set[str], own_code: OwnCode) -> Any:
+    """Return a section of the recipe without the keys that nothing reads, recursively.
+
+    `read` holds the keys that the recipe's classes may read.
+    """
     if isinstance(values, list):  # a conf for each tokenizer
         return [_pruned(item, section, read, own_code) for item in values]
     if not isinstance(values, dict):
@@ -73,21 +77,24 @@ def _pruned(values: Any, section: str, read: set[str], own_code: OwnCode) -> Any
     for key, value in values.items():
         if key not in allowed or _is_switched_off(str(key), values):
             continue
-        if _is_ours_to_judge(str(key), values, own_code):
+        if _can_prune(str(key), values, own_code):
             value = _pruned(value, key, read, own_code)
         kept[key] = value
     return kept
 
 
 def _is_switched_off(key: str, siblings: Mapping[str, Any]) -> bool:
-    """Tell whether the key holds the options of an optional component that the recipe does not use."""
+    """Return whether the key holds the options of an optional component that the recipe does not use."""
     component, _, suffix = key.rpartition("_")
     is_optional = component in ("specaug", "normalize") or component.startswith("preprocessor_")
     return suffix == "conf" and is_optional and not siblings.get(component)
 
 
-def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) -> bool:
-    """Tell whether the key names a section whose readers are all known, and show in their source what they read."""
+def _can_prune(key: str, siblings: Mapping[str, Any], own_code: OwnCode) -> bool:
+    """Return whether the key is a `*_conf` section that is safe to prune.
+
+    It is safe if all its readers are known, and their source shows which keys they read.
+    """
     component, _, suffix = key.rpartition("_")
     if suffix != "conf":
         return False
@@ -103,12 +110,13 @@ def _is_ours_to_judge(key: str, siblings: Mapping[str, Any], own_code: OwnCode) 
 
 def _classes_named_in(value: Any) -> list[Any]:
     """Return the registered classes that any string in a recipe value names. A string may list several, with commas."""
-    names = [name for _, text in needed_files.texts_in(value) for name in text.split(",")]
+    names = [name for _, text in needed_files.strings_in(value) for name in text.split(",")]
     class_tables = [getattr(tables, name) for name in fnmatch.filter(dir(tables), "*_classes")]
     return [table[name] for table in class_tables for name in names if name in table]
 
 
 def _source_file(registered: Any) -> Path | None:
+    """Return the file that defines a class or a function, or None if that is unknown."""
     with suppress(TypeError, OSError):
         return Path(inspect.getfile(registered))
     return None
@@ -139,7 +147,10 @@ def _keys_read_in(module: ModuleType) -> set[str]:
 
 
 def _arguments_of(registered: Any) -> set[str]:
-    """For a class these are the constructor's, and those of `inference`, which is given the whole recipe too."""
+    """Return the argument names of a function, or of a class's constructor and `inference`.
+
+    `inference` counts because FunASR passes it the whole recipe too.
+    """
     functions = [registered]
     if inspect.isclass(registered):
         functions = [vars(registered).get(name) for name in ("__init__", "inference")]

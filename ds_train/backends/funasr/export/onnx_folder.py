@@ -1,4 +1,4 @@
-"""`export --format onnx`: a folder with the files that `funasr_onnx` opens, under the names that it expects."""
+"""Writes the folder for `export --format onnx`, with the files and the file names that `funasr_onnx` expects."""
 
 import importlib.util
 import json
@@ -26,7 +26,7 @@ _SENSE_VOICE_PIECES = "chn_jpn_yue_eng_ko_spectok.bpe.model"
 
 
 def require_exportable(recipe: Recipe) -> None:
-    """What can be told before the model is built."""
+    """Raise a UserError if the recipe's model cannot be exported to ONNX, as far as is known before building it."""
     name = recipe["model"]
     if name not in _MODELS:
         raise UserError(f"--format onnx is for {' and '.join(_MODELS)}, and this model is {name}")
@@ -41,14 +41,15 @@ def require_exportable(recipe: Recipe) -> None:
 
 
 def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
+    """Export the model to ONNX in the folder, and check that onnxruntime gives the same outputs as torch."""
     from ds_train.backends.funasr.export import onnx_graph  # onnxruntime is optional
 
     parts = build_parts(recipe)
-    _require_features_of_the_runtime(parts)
-    _require_a_whole_count(parts)
+    _require_supported_features(parts)
+    _require_tail_threshold(parts)
     assets = _assets(parts)
     write_assets(assets, folder)
-    funasr_folder.forget_training_paths(recipe, assets, folder)
+    funasr_folder.strip_sentencepiece_paths(recipe, assets, folder)
     require_fit(parts.model, tensors)
     parts.model.load_state_dict(tensors, strict=False)
     parts.model.train(False)
@@ -59,7 +60,7 @@ def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
     onnx_graph.require_same_outputs(parts, folder)
 
     options = decoding_options.defaults(recipe, parts.family)
-    if options.get("language") not in getattr(parts.model, "lid_dict", ()):  # torch takes it for `auto`
+    if options.get("language") not in getattr(parts.model, "lid_dict", ()):  # the torch model treats it as `auto`
         options.pop("language", None)
     return Exported(
         how_to_load=examples.for_onnx(recipe["model"], options),
@@ -67,8 +68,11 @@ def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
     )
 
 
-def _require_features_of_the_runtime(parts: ModelParts) -> None:
-    """Features are not part of the graph: funasr_onnx computes them, in one way only."""
+def _require_supported_features(parts: ModelParts) -> None:
+    """Raise a UserError if funasr_onnx cannot compute this model's features.
+
+    Features are not part of the graph: funasr_onnx computes them, in one way only.
+    """
     frontend = parts.frontend
     setting = ""
     if type(frontend) is not WavFrontend:
@@ -83,8 +87,11 @@ def _require_features_of_the_runtime(parts: ModelParts) -> None:
         raise UserError(f"funasr_onnx cannot compute this model's features, which depend on {setting}")
 
 
-def _require_a_whole_count(parts: ModelParts) -> None:
-    """Without a tail threshold, torch rounds the number of tokens, and FunASR's graph rounds it down."""
+def _require_tail_threshold(parts: ModelParts) -> None:
+    """Raise a UserError for a Paraformer whose predictor has no tail threshold.
+
+    Without one, torch rounds the number of tokens to the nearest, and FunASR's graph rounds it down.
+    """
     if not parts.family.has_tags and not parts.model.get_submodule("predictor").tail_threshold:
         raise UserError(
             "FunASR's exporter needs a predictor_conf.tail_threshold above 0, such as the released models' 0.45"
@@ -92,27 +99,28 @@ def _require_a_whole_count(parts: ModelParts) -> None:
 
 
 def _assets(parts: ModelParts) -> dict[str, str | Path]:
+    """Return the files that funasr_onnx needs beside the graph: config.yaml, the CMVN and the tokens."""
     frontend = parts.frontend
     features = {key: getattr(frontend, key) for key in _FRONTEND_KEYS}
-    # Given a predictor_bias, funasr_onnx takes a word for the end token where that is missing. Torch keeps the word.
+    # predictor_bias is left out. With it, funasr_onnx drops the last word if there is no end token; torch keeps it.
     config: dict[str, Any] = {"model_conf": {}, "frontend_conf": features}
-    assets: dict[str, str | Path] = {"am.mvn": _normalization(frontend)}
+    assets: dict[str, str | Path] = {"am.mvn": _cmvn_text(frontend)}
 
     pieces = getattr(parts.tokenizer, "bpemodel", None)
     if parts.family.has_tags and pieces:
         assets[_SENSE_VOICE_PIECES] = Path(pieces)
     elif parts.family.has_tags or not (pieces or parts.tokens):
-        raise UserError(f"funasr_onnx cannot spell with this model's tokenizer, {type(parts.tokenizer).__name__}")
+        raise UserError(f"funasr_onnx cannot decode with this model's tokenizer, {type(parts.tokenizer).__name__}")
     elif pieces:
-        config["lang"] = "en-bpe"  # which has it join pieces into words
+        config["lang"] = "en-bpe"  # this makes funasr_onnx join pieces into words
         assets["tokens.json"] = json.dumps(parts.tokenizer.sp.id_to_piece(list(range(parts.options["vocab_size"]))))
     else:
         assets["tokens.json"] = json.dumps(parts.tokens)
     return assets | {RECIPE: yaml.safe_dump(config)}
 
 
-def _normalization(frontend: Any) -> str:
-    """In Kaldi's text format. funasr_onnx needs the file, so a model without one gets one that changes nothing."""
+def _cmvn_text(frontend: Any) -> str:
+    """Return the frontend's CMVN in Kaldi's text format. funasr_onnx needs the file, so a model without CMVN gets one that changes nothing."""
     width = frontend.output_size()
     shift, scale = torch.zeros(width), torch.ones(width)
     if frontend.cmvn is not None:

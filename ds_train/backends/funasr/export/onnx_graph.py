@@ -1,4 +1,4 @@
-"""Traces a model with FunASR's exporter, and compares what onnxruntime makes of the graph with torch."""
+"""Traces a model with FunASR's ONNX exporter, and compares onnxruntime's outputs with torch's."""
 
 import copy
 import warnings
@@ -18,9 +18,9 @@ from ds_train.utils.patching import Patches
 
 GRAPH = "model.onnx"
 Inputs = tuple[torch.Tensor, ...]
-Outputs = tuple[torch.Tensor, torch.Tensor]  # scores of shape (utterances, places, tokens), and each one's places
+Outputs = tuple[torch.Tensor, torch.Tensor]  # scores of shape (batch, position, token), and each utterance's length
 
-# The frames of each utterance. The trace has two utterances of up to 30, and FunASR's masks are made for 512.
+# Test batches, as frames per utterance. The trace has two utterances of up to 30, and FunASR's masks are made for 512.
 _BATCHES = ((17,), (90, 41, 63), (600,))
 _TOLERANCE = 1e-3  # of the largest score
 _AUTO_LANGUAGE = 0  # these are rows of SenseVoice's table of queries
@@ -29,7 +29,7 @@ _WITHOUT_TEXT_NORM = 15
 
 
 def write(parts: ModelParts, folder: Path) -> None:
-    """The exporter takes its model apart, so it is given a copy."""
+    """Trace the model, and write model.onnx into the folder. The exporter modifies its model, so it gets a copy."""
     names = {key: parts.options.get(key) for key in ("encoder", "predictor", "decoder")}
     try:
         with quietly(), warnings.catch_warnings(), Patches() as patches:
@@ -45,21 +45,28 @@ def write(parts: ModelParts, folder: Path) -> None:
 def _trace(
     parts: ModelParts, export: Callable[..., Any], model: nn.Module, _: Inputs, path: str, **options: Any
 ) -> None:
-    """FunASR's own example has the released models' width, and it does not choose the tracer that it is written for."""
+    """Call `torch.onnx.export` with example inputs that fit this model, and with the TorchScript tracer.
+
+    FunASR's example inputs fit only the released models, and it does not select the tracer that its code needs.
+    """
     if not parts.family.has_tags:
         model.register_forward_hook(_blank_out_padding)
-    export(model, _inputs(parts, (6, 30)), path, **options, dynamo=False)
+    export(model, _test_inputs(parts, (6, 30)), path, **options, dynamo=False)
 
 
 def _blank_out_padding(_model: nn.Module, _inputs: Inputs, outputs: Outputs) -> Outputs:
-    """funasr_onnx drops blanks before it cuts off a batch's padding, and so would take a token from the padding."""
+    """Zero the scores at padded positions, so that they decode as blanks.
+
+    This is a forward hook. funasr_onnx drops blanks before it cuts off a batch's padding, and so would take a token
+    from the padding.
+    """
     scores, counts = outputs
     is_padding = torch.arange(scores.shape[1])[None, :] >= counts[:, None]
-    return scores.masked_fill(is_padding[:, :, None], 0), counts  # of equal scores the first wins, which is the blank's
+    return scores.masked_fill(is_padding[:, :, None], 0), counts  # argmax then picks the blank, which is token 0
 
 
-def _inputs(parts: ModelParts, frames: tuple[int, ...]) -> Inputs:
-    """The features of seeded noise whose loudness comes and goes, padded with zeros."""
+def _test_inputs(parts: ModelParts, frames: tuple[int, ...]) -> Inputs:
+    """Return test inputs for the graph, with these numbers of frames: the padded features of seeded noise."""
     frontend = parts.frontend
     generator = torch.Generator().manual_seed(sum(frames))
     step = frontend.fs * frontend.frame_shift * frontend.lfr_n // 1000
@@ -74,15 +81,16 @@ def _inputs(parts: ModelParts, frames: tuple[int, ...]) -> Inputs:
 
 
 def require_same_outputs(parts: ModelParts, folder: Path) -> None:
+    """Raise a RunError unless the exported graph and the torch model agree on a few test batches."""
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # an error is raised as well
+    options.log_severity_level = 4  # errors need no log line, because they are also raised
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(str(folder / GRAPH), options, providers=["CPUExecutionProvider"])
-    in_torch = _sense_voice if parts.family.has_tags else _paraformer
+    in_torch = _run_sense_voice if parts.family.has_tags else _run_paraformer
 
     compared = 0
     for frames in _BATCHES:
-        inputs = _inputs(parts, frames)
+        inputs = _test_inputs(parts, frames)
         with torch.no_grad():
             expected = in_torch(parts.model, *inputs)
         if expected is None:
@@ -99,10 +107,11 @@ def require_same_outputs(parts: ModelParts, folder: Path) -> None:
 
 
 def _require_close(found: Outputs, expected: Outputs) -> None:
+    """Raise a RunError if onnxruntime's lengths differ from torch's, or its scores by more than the tolerance."""
     refusal = "the ONNX graph is not the model, so nothing was exported"
     counts = expected[1].tolist()
     if found[1].tolist() != counts:
-        raise RunError(f"{refusal}: onnxruntime gives outputs of {found[1].tolist()} places, and torch of {counts}")
+        raise RunError(f"{refusal}: onnxruntime gives outputs of lengths {found[1].tolist()}, and torch of {counts}")
     for theirs, ours, count in zip(found[0], expected[0], counts, strict=True):
         if count == 0:
             continue
@@ -111,8 +120,11 @@ def _require_close(found: Outputs, expected: Outputs) -> None:
             raise RunError(f"{refusal}: the scores of onnxruntime and torch differ by up to {gap:.2g}")
 
 
-def _paraformer(model: Any, features: torch.Tensor, lengths: torch.Tensor) -> Outputs | None:
-    """By the steps of its `inference`, which decodes nothing when no token is predicted."""
+def _run_paraformer(model: Any, features: torch.Tensor, lengths: torch.Tensor) -> Outputs | None:
+    """Run Paraformer in torch as its `inference` does, and return its scores and token counts.
+
+    Return None if it predicts no token.
+    """
     encoded, encoded_lengths = model.encode(features.clone(), lengths)  # the encoder scales its input in place
     embeddings, counts, *_ = model.calc_predictor(encoded, encoded_lengths)
     counts = counts.round().long()
@@ -122,9 +134,10 @@ def _paraformer(model: Any, features: torch.Tensor, lengths: torch.Tensor) -> Ou
     return scores, counts
 
 
-def _sense_voice(
+def _run_sense_voice(
     model: Any, features: torch.Tensor, lengths: torch.Tensor, language: torch.Tensor, text_norm: torch.Tensor
 ) -> Outputs | None:
+    """Run SenseVoice in torch, and return its CTC logits and their lengths."""
     middle = torch.tensor(_EVENT_AND_EMOTION).expand(len(features), -1)
     queries = model.embed(torch.column_stack([language, middle, text_norm]))
     encoded, counts = model.encoder(torch.cat([queries, features], dim=1), lengths + queries.shape[1])

@@ -16,9 +16,10 @@ _HUGGING_FACE = ("hf", "huggingface")
 
 
 def fetch(recipe: Mapping[str, Any]) -> Path:
-    """Return the cache's folder for the recipe's `model`, `hub` and `model_revision`.
+    """Download the recipe's `model` from its `hub` at its `model_revision`, and return the folder.
 
-    FunASR's `download_model` is not used, because it also runs any code that the model's own config.yaml trusts.
+    If the download fails, the cached copy is used. FunASR's `download_model` is avoided, because it also runs any code
+    that the model's own config.yaml trusts.
     """
     name = recipe["model"]
     download, look_in_cache = _ways_to_fetch(name, recipe.get("hub") or "ms", recipe.get("model_revision", "master"))
@@ -26,12 +27,12 @@ def fetch(recipe: Mapping[str, Any]) -> Path:
     try:
         with quietly():
             return Path(download())
-    except Exception as error:  # of the name, the network, the hub or the disk
+    except Exception as error:  # a wrong name, or a network, hub or disk failure
         try:
             folder = Path(look_in_cache())
         except Exception:
             raise UserError(
-                f"model={name} is not a model class or a folder, and it is neither to be had from the hub nor in the "
+                f"model={name} is not a model class or a folder, and it cannot be downloaded and is not in the "
                 f"hub's cache: {one_line(error)}"
             ) from error
         log.info(f"{name} cannot be fetched ({type(error).__name__}), so the cached copy in {folder} is used")
@@ -39,7 +40,7 @@ def fetch(recipe: Mapping[str, Any]) -> Path:
 
 
 def _ways_to_fetch(name: str, hub: str, revision: str | None) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """Return one function that asks the hub, and one that looks only in its cache."""
+    """Return two functions that give the model's folder: one downloads it, and one looks only in the cache."""
     if hub in _MODELSCOPE:
         from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
 
@@ -51,7 +52,7 @@ def _ways_to_fetch(name: str, hub: str, revision: str | None) -> tuple[Callable[
     if hub in _HUGGING_FACE:
         from huggingface_hub import snapshot_download
 
-        # As in FunASR, `model_revision` is ModelScope's alone.
+        # As in FunASR, `model_revision` applies only to ModelScope.
         repository = name_maps_hf.get(name, name)
         return (
             partial(get_or_download_model_dir_hf, repository),

@@ -1,4 +1,4 @@
-"""Loads `init_param` into a model, and says what was and was not loaded."""
+"""Loads `init_param` into a model, and logs what was and was not loaded."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,16 +25,17 @@ from ds_train.utils.log import FILE_ONLY, log
 
 @dataclass
 class _Match:
-    """What `init_param` has for each of the model's tensors."""
+    """The result of matching the tensors of `init_param` to the model's."""
 
     weights: Weights = field(default_factory=dict)  # ready to load
-    converted: int = 0  # of those, to a new token list
+    converted: int = 0  # how many of the weights were converted to a new token list
     missing: list[str] = field(default_factory=list)
-    misshapen: list[str] = field(default_factory=list)
+    wrong_shape: list[str] = field(default_factory=list)
     excluded: int = 0
 
 
 def load_initial_weights(parts: ModelParts, settings: Settings, *, resumes: bool) -> Origins:
+    """Load `init_param`, if there is one, into the model, and return where each tensor's values came from."""
     origins = Origins()
     _note_pretrained_components(parts, origins)
     if settings.init_param:
@@ -45,7 +46,10 @@ def load_initial_weights(parts: ModelParts, settings: Settings, *, resumes: bool
 
 
 def _note_pretrained_components(parts: ModelParts, origins: Origins) -> None:
-    """Some models load a component's weights as they are built, such as `llm` from `llm_conf.init_param_path`."""
+    """Record in `origins` the components whose weights were loaded when the model was built.
+
+    For example, `llm` is loaded from `llm_conf.init_param_path`.
+    """
     for name, component in parts.model.named_children():
         conf = parts.options.get(f"{name}_conf")
         if not isinstance(conf, Mapping) or (name == "llm" and not parts.family.reads_llm_weights):
@@ -58,8 +62,9 @@ def _note_pretrained_components(parts: ModelParts, origins: Origins) -> None:
 
 
 def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins: Origins, *, resumes: bool) -> None:
+    """Load the weights at `path` into the model, and record them in `origins`. A resumed run usually skips this."""
     on_loaded = getattr(parts.model, "on_pretrained_model_loaded", None)
-    # A resumed run has its own weights. But Fun-ASR-Nano drops the parts that init_param lacks, so must always see it.
+    # A resumed run has its own weights. Fun-ASR-Nano still needs init_param: it drops the parts that the file lacks.
     if resumes and not (on_loaded and path.exists()):
         return
     if not path.exists():
@@ -77,25 +82,29 @@ def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins:
 
 
 def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origins: Origins) -> Weights:
+    """Read `init_param`, and return the tensors that fit the model, under the model's names.
+
+    Missing and mismatched tensors are logged, and those that were left out on purpose are recorded in `origins`.
+    """
     on_meta_device = is_on_meta_device(parts.model)
-    saved = _read(path, on_meta_device=on_meta_device)
+    saved = _read_weights(path, on_meta_device=on_meta_device)
     whole = with_frozen_weights(path, saved, hollow=on_meta_device)
     if whole is not None and len(whole) > len(saved):
         log.info(f"init_param {path}: {len(whole) - len(saved)} frozen tensors that it lacks come from its ds_state/")
         saved = whole
     tokens = TokenChange(read_old_tokens(path, settings.init_token_list), parts.tokens)
-    match = _match(saved, parts.model, tokens, settings)
+    match = _match_tensors(saved, parts.model, tokens, settings)
     if not match.weights:
         raise UserError(
             f"no tensor of init_param {path} fits the model: it has names like {next(iter(saved))}, and the model "
             f"like {next(iter(parts.model.state_dict()))}. Check the recipe, scope_map and excludes."
         )
-    if match.misshapen and not settings.ignore_init_mismatch:
+    if match.wrong_shape and not settings.ignore_init_mismatch:
         raise UserError(
-            f"init_param {path} has another shape for {match.misshapen[0]}, and ignore_init_mismatch is false"
+            f"init_param {path} has another shape for {match.wrong_shape[0]}, and ignore_init_mismatch is false"
         )
 
-    missed = len(match.missing) + len(match.misshapen)
+    missed = len(match.missing) + len(match.wrong_shape)
     log.info(f"init_param {path}: {len(match.weights)} tensors loaded, {missed} missed, {match.excluded} excluded")
     left_out = _left_out_of(path, saved, match.missing, settings)
     origins.left_out_of |= dict.fromkeys(left_out, str(path))
@@ -104,13 +113,13 @@ def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origin
 
     random = [name for name in match.missing if name not in origins.sources and name not in left_out]
     _warn_of_random_tensors(random, "are not in init_param")
-    _warn_of_random_tensors(match.misshapen, "have another shape in init_param")
+    _warn_of_random_tensors(match.wrong_shape, "have another shape in init_param")
     tokens.report(match.converted)
     return match.weights
 
 
-def _read(path: Path, *, on_meta_device: bool) -> Weights:
-    """FunASR's trainer writes a folder in place of each file when it uses DeepSpeed."""
+def _read_weights(path: Path, *, on_meta_device: bool) -> Weights:
+    """Read weights from a file, or from the folder of shards that FunASR's trainer writes with DeepSpeed."""
     if path.is_dir():
         return read_shards(path, hollow=on_meta_device).weights
     weights = load_weights(path)
@@ -120,13 +129,13 @@ def _read(path: Path, *, on_meta_device: bool) -> Weights:
 
 
 def _left_out_of(path: Path, saved: Weights, missing: list[str], settings: Settings) -> set[str]:
-    """Of the model's tensors that the file lacks, those that were left out when it was saved."""
+    """Return those of the `missing` tensors that were left out on purpose when the file was saved."""
     if not missing:
         return set()
     listed = set()
     if path.is_file():
         listed = set(load_file(path).get(LEFT_OUT_KEY, ()))
-    # A released model may be whole although its recipe says otherwise. Then what it lacks is new, such as LoRA.
+    # A released model may be complete although its recipe excludes a prefix. Then missing tensors are new, as LoRA is.
     prefixes = tuple(
         prefix
         for prefix in _prefixes_that_funasr_left_out(path.parent)
@@ -142,7 +151,7 @@ def _left_out_of(path: Path, saved: Weights, missing: list[str], settings: Setti
 
 
 def _prefixes_that_funasr_left_out(folder: Path) -> tuple[str, ...]:
-    """Its trainer notes them only in config.yaml."""
+    """Return the prefixes of the tensors that FunASR's trainer did not save, which only its config.yaml records."""
     try:
         train_conf = recipe_in(folder)["train_conf"]
         settings = TrainSettings(effective_save_name_excludes=train_conf["effective_save_name_excludes"])
@@ -151,7 +160,8 @@ def _prefixes_that_funasr_left_out(folder: Path) -> tuple[str, ...]:
     return tuple(settings.effective_save_name_excludes)
 
 
-def _match(saved: Weights, model: nn.Module, tokens: TokenChange, settings: Settings) -> _Match:
+def _match_tensors(saved: Weights, model: nn.Module, tokens: TokenChange, settings: Settings) -> _Match:
+    """Match each of the model's tensors to a saved one, and convert token rows if the token list has changed."""
     match = _Match()
     for name, wanted in model.state_dict().items():
         if name.startswith(tuple(settings.excludes)):
@@ -161,20 +171,25 @@ def _match(saved: Weights, model: nn.Module, tokens: TokenChange, settings: Sett
         if found is None:
             match.missing.append(name)
         # A module's extra state has no shape.
-        elif getattr(found, "shape", None) == getattr(wanted, "shape", None) and not tokens.reorders(name, found):
+        elif getattr(found, "shape", None) == getattr(wanted, "shape", None) and not tokens.needs_reordering(
+            name, found
+        ):
             match.weights[name] = found
-        elif tokens.explains(found, wanted):
+        elif tokens.can_convert(found, wanted):
             owner = model.get_submodule(name.rpartition(".")[0])
             seed = derive_seed(settings.seed, name)
             match.weights[name] = tokens.convert(found, seed, is_embedding=isinstance(owner, nn.Embedding))
             match.converted += 1
         else:
-            match.misshapen.append(f"{name} ({tuple(found.shape)} there, {tuple(wanted.shape)} here)")
+            match.wrong_shape.append(f"{name} ({tuple(found.shape)} there, {tuple(wanted.shape)} here)")
     return match
 
 
 def _names_in_file(name: str, scope_map: list[tuple[str, str]]) -> list[str]:
-    """As in FunASR, a later pair of `scope_map` wins over an earlier one, and any pair over the plain name."""
+    """Return the names that a model's tensor may have in the file, in order of priority.
+
+    As in FunASR, a later pair of `scope_map` wins over an earlier one, and any pair over the plain name.
+    """
     candidates = []
     for prefix_in_file, prefix_in_model in reversed(scope_map):
         if name.startswith(prefix_in_model):
@@ -183,6 +198,7 @@ def _names_in_file(name: str, scope_map: list[tuple[str, str]]) -> list[str]:
 
 
 def _find_saved(name: str, saved: Weights, scope_map: list[tuple[str, str]]) -> torch.Tensor | None:
+    """Return the saved tensor for one of the model's tensor names, using `scope_map`, or None."""
     for candidate in _names_in_file(name, scope_map):
         for spelling in (candidate, f"module.{candidate}"):  # as DistributedDataParallel saves it
             if spelling in saved:
@@ -191,6 +207,7 @@ def _find_saved(name: str, saved: Weights, scope_map: list[tuple[str, str]]) -> 
 
 
 def _warn_of_random_tensors(names: list[str], why: str) -> None:
+    """Warn that the named tensors, if there are any, keep their random initial values."""
     if names:
         log.warning(f"{len(names)} tensors {why} and start from random values, such as {names[0]}")
         log.info(f"they are: {', '.join(names)}", extra=FILE_ONLY)

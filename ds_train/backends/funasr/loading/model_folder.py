@@ -1,7 +1,4 @@
-"""Reads the model folder that `model` names, downloading it if need be, and lays a recipe over its own.
-
-How long a piece of a recording a FunASR model is given at once.
-"""
+"""Finds and reads a FunASR model folder, and merges a user's recipe with the folder's own."""
 
 import copy
 import json
@@ -27,11 +24,11 @@ from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.text import read_text, refuse_stream
 
 CONFIGURATION = "configuration.json"
-TAUGHT = "taught_decoding"  # in configuration.json: the decoding settings that follow from the training data
+DECODING_KEY = "taught_decoding"  # in configuration.json: the decoding settings that follow from the training data
 
 _DATA_KEYS = ("train_data_set_list", "valid_data_set_list")
 
-# These describe one run, and would mislead whatever loads or tunes its model.
+# These settings describe one run. They would be wrong for a program that later loads or tunes the model.
 _KEYS_OF_ONE_RUN = """
     output_dir model_path config init_param init_token_list scope_map excludes device backend trust_remote_code
     is_training check_latest deepspeed_config use_deepspeed
@@ -41,22 +38,25 @@ _DATA_KEYS_OF_ONE_RUN = ("noise", "reverb", "new_tokens")
 # A folder records these, but a run that starts from it does not inherit them.
 _TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "compile", "profile")
 _LIMITS_OF_ONE_RUN = ("max_steps", "max_hours", "max_forgetting")
-# These describe the corpus, the account or the machines that a model was trained with, or the model before it.
-_OF_ONE_TRAINING = """
+# These describe the corpus, the account or the machines that a model was trained with, or its own base model.
+_KEYS_OF_ONE_TRAINING = """
     model_revision dataset_conf.data_split_num dataset_conf.remeasure dataset_conf.max_bad_fraction
     train_conf.wandb_project train_conf.wandb_team train_conf.wandb_exp_name train_conf.wandb_token
     train_conf.timeout train_conf.tensorboard_all_ranks
 """.split()
-# These describe its corpus too. Decoding with the model takes them, but a run that starts from it has its own corpus.
-_OF_ONE_CORPUS = ("language", "use_itn", "itn", "text_norm", "prompt", "chat_prompt", "dataset_conf.columns")
+# These describe the training corpus. Decoding uses them, but a new run has its own corpus and does not inherit them.
+_KEYS_OF_ONE_CORPUS = ("language", "use_itn", "itn", "text_norm", "prompt", "chat_prompt", "dataset_conf.columns")
 
-KEY = "window_seconds"  # in an export's configuration.json, since an export has no ledger
-_USUAL_SECONDS = 20.0
-_FEWEST_SECONDS = 2.0
+WINDOW_KEY = "window_seconds"  # in an export's configuration.json, since an export has no ledger
+_DEFAULT_WINDOW_SECONDS = 20.0
+_MIN_WINDOW_SECONDS = 2.0
 
 
 def resolve_recipe(recipe: Recipe) -> Recipe:
-    """Collective. Lay the recipe over that of the folder or the hub's model that it names, if it names one."""
+    """Return the recipe merged over that of the pretrained model that it names, by folder or by hub name.
+
+    A recipe that names a model class inherits nothing. All ranks must call it.
+    """
     if not isinstance(recipe.get("model"), str):
         raise UserError("no model is given. Pass --config-path and --config-name, or ++model=<folder or hub name>.")
     for _, path in needed_paths(recipe, OwnCode()):
@@ -70,7 +70,7 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
         if "trust_remote_code" not in recipe and not resumed:
             trust.refuse_own_code(base, f"{trust.SETTING}. With ++trust_remote_code=false, FunASR's classes are used")
         trust.refuse_hidden_code(base, trust.SETTING)
-    base = inheritable(base, [*_OF_ONE_TRAINING, *_OF_ONE_CORPUS], resumed)
+    base = inheritable(base, [*_KEYS_OF_ONE_TRAINING, *_KEYS_OF_ONE_CORPUS], resumed)
 
     overrides = without_keys(recipe, ["model"])
     base_tokenizer = base.get("tokenizer_conf")
@@ -81,18 +81,21 @@ def resolve_recipe(recipe: Recipe) -> Recipe:
 
 
 def find(recipe: Recipe) -> Path:
-    """Collective. A hub's model is downloaded once on each node."""
+    """Return the folder of the recipe's `model`.
+
+    A hub's model is downloaded once on each node. All ranks must call it.
+    """
     return distributed.once_per_node(lambda: _find_or_download(recipe))
 
 
 def read_folder(folder: Path) -> Recipe:
-    """A folder's recipe, with the folder's own weights and assets."""
+    """Return a model folder's recipe, with paths to the folder's own weights and assets."""
     if not any((folder / name).is_file() for name in (RECIPE, CONFIGURATION)):
         raise UserError(
             f"{folder} is not a model folder: it has neither config.yaml nor configuration.json, "
             "nor a Whisper's config.json"
         )
-    with suppress(DamagedLedger):  # the model does not depend on it
+    with suppress(DamagedLedger):  # the model loads without the ledger
         RunFolder(folder).require_whole_assets()
     try:
         loaded = download_model(model=str(folder.resolve()), check_latest=False, trust_remote_code=False)
@@ -104,27 +107,31 @@ def read_folder(folder: Path) -> Recipe:
     recipe["train_conf"] = without_keys(recipe.get("train_conf") or {}, not_inherited)
     recipe["init_param"] = str(_own_weights(folder, Path(loaded.get("init_param") or "")))
     recipe["model_path"] = str(folder)
-    return recipe | _taught_decoding(folder)
+    return recipe | _stored_decoding(folder)
 
 
 def window_seconds(folder: Path) -> float:
-    """A model that has only ever heard short utterances does badly on long ones."""
-    with suppress(DamagedLedger):  # the model does not depend on it
+    """Return the longest piece of audio, in seconds, that the folder's model should decode at once.
+
+    This is the longest utterance that it was trained on, if known, and at most 20 s. A model that was trained only on
+    short utterances does badly on long ones.
+    """
+    with suppress(DamagedLedger):  # the model loads without the ledger
         provenance = RunFolder(folder).ledger.provenance
         if provenance and (provenance.base is None or provenance.base_window_seconds):
-            longest = max(provenance.longest_seconds, provenance.base_window_seconds or _FEWEST_SECONDS)
-            return min(longest, _USUAL_SECONDS)
-    return _read_configuration(folder).get(KEY, _USUAL_SECONDS)
+            longest = max(provenance.longest_seconds, provenance.base_window_seconds or _MIN_WINDOW_SECONDS)
+            return min(longest, _DEFAULT_WINDOW_SECONDS)
+    return _read_configuration(folder).get(WINDOW_KEY, _DEFAULT_WINDOW_SECONDS)
 
 
 def for_publishing(recipe: Mapping[str, Any]) -> Recipe:
-    """Return a deep copy of the recipe without what describes one run, its data and its account."""
+    """Return a deep copy of the recipe without the settings of one run, its data, its machines and its account."""
     train_keys = [f"train_conf.{key}" for key in (*_TRAIN_KEYS_OF_ONE_MACHINE, *_LIMITS_OF_ONE_RUN)]
-    return without_settings(without_run_settings(recipe), [*_DATA_KEYS, *_OF_ONE_TRAINING, *train_keys])
+    return without_settings(without_run_settings(recipe), [*_DATA_KEYS, *_KEYS_OF_ONE_TRAINING, *train_keys])
 
 
 def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
-    """A deep copy."""
+    """Return a deep copy of the recipe without the settings that apply to one run only, such as `output_dir`."""
     kept = copy.deepcopy(without_keys(recipe, _KEYS_OF_ONE_RUN))
     if isinstance(kept.get("train_conf"), dict):
         kept["train_conf"] = without_keys(kept["train_conf"], _TRAIN_KEYS_OF_ONE_RUN)
@@ -134,17 +141,19 @@ def without_run_settings(recipe: Mapping[str, Any]) -> Recipe:
 
 
 def _read_configuration(folder: Path) -> dict[str, Any]:
+    """Return the contents of the folder's configuration.json, or an empty dict if there is none."""
     path = folder / CONFIGURATION
     return json.loads(read_text(path)) if path.is_file() else {}
 
 
-def _taught_decoding(folder: Path) -> Recipe:
-    taught = _read_configuration(folder).get(TAUGHT, {})
-    return {key: value for key, value in taught.items() if key in _OF_ONE_CORPUS}
+def _stored_decoding(folder: Path) -> Recipe:
+    """Return the decoding settings that a run derived from its training data and stored in the folder."""
+    stored = _read_configuration(folder).get(DECODING_KEY, {})
+    return {key: value for key, value in stored.items() if key in _KEYS_OF_ONE_CORPUS}
 
 
 def _recipe_of_resumed_run(recipe: Recipe) -> Recipe:
-    """Return the config.yaml of the run, ours or FunASR's, that this one carries on. It is empty for a new run."""
+    """Return the config.yaml of the run (ours or FunASR's) that this recipe resumes, or {} for a new run."""
     folders = [Path(recipe.get("output_dir") or DEFAULT_OUTPUT_DIR)]
     resume = (recipe.get("train_conf") or {}).get("resume")
     if isinstance(resume, str):
@@ -158,7 +167,7 @@ def _recipe_of_resumed_run(recipe: Recipe) -> Recipe:
 
 
 def _names_a_class(recipe: Recipe) -> bool:
-    """As opposed to a folder or a hub name."""
+    """Return whether the recipe's `model` is a class name, and not a folder or a hub name."""
     name = recipe["model"]
     if "/" in name:
         return False
@@ -171,13 +180,17 @@ def _names_a_class(recipe: Recipe) -> bool:
 
 
 def _own_weights(folder: Path, listed: Path) -> Path:
-    """FunASR's own output folders list the init_param that they were tuned from, which lies elsewhere."""
+    """Return the folder's weight file: `listed` if that is inside the folder, and otherwise model.pt.
+
+    FunASR's own output folders list the `init_param` that they were tuned from, which is elsewhere.
+    """
     if listed.is_file() and listed.parent.resolve().is_relative_to(folder.resolve()):  # the file may be a link
         return listed
     return folder / NEWEST
 
 
 def _find_or_download(recipe: Recipe) -> Path:
+    """Return the local folder of the recipe's `model`, downloading it from its hub if needed."""
     name = recipe["model"]
     folder = Path(name).expanduser()
     if folder.exists():

@@ -1,4 +1,4 @@
-"""The allow-list: which of the files that a recipe names are needed to load its model. No other file is ever copied."""
+"""Decides which of the files that a recipe names are needed to load its model. No other file is ever copied."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -32,20 +32,23 @@ _MARKS_OF_A_PRETRAINED_MODEL = ("config.json", "tokenizer_config.json", "configu
 
 
 def needed_paths(recipe: Recipe, own_code: OwnCode) -> Iterator[tuple[KeyPath, Path]]:
-    """Each file or folder that exists, and that FunASR's classes or the user's own read to build the model."""
-    for keys, value in texts_in(recipe):
+    """Yield (keys, absolute path) for each existing file or folder of the recipe that the model needs to load."""
+    for keys, value in strings_in(recipe):
         path = Path(value)
-        if name_of(keys) == "remote_code":
+        if setting_name(keys) == "remote_code":
             path = Path(value.removesuffix(".py") + ".py")
         exists = os.path.exists(path)  # noqa: PTH110  (`Path.exists` raises for a text that is too long to be a name)
         if not (path.name and exists) or keys[0] in _NEVER_COPIED:
             continue
         if _is_needed_by_funasr(keys, path) or _is_needed_by_own_code(keys, path, own_code):
-            yield keys, code_file(path) if name_of(keys) == "remote_code" else _absolute(path)
+            yield keys, code_file(path) if setting_name(keys) == "remote_code" else _absolute(path)
 
 
 def files_in(folder: Path, keys: KeyPath, own_code: OwnCode, *, with_weights: bool) -> list[Path]:
-    """Those that the user's code opens, and of a pretrained model's folder those that its library reads."""
+    """Return the files to copy from a needed folder.
+
+    These are the files that the user's code opened and, for a pretrained model's folder, those that its library reads.
+    """
     files = own_code.opened_in(folder)
     if is_pretrained_model(folder, keys, own_code):
         patterns = list(_CONFIG_PATTERNS)
@@ -56,9 +59,12 @@ def files_in(folder: Path, keys: KeyPath, own_code: OwnCode, *, with_weights: bo
 
 
 def is_pretrained_model(path: Path, keys: KeyPath, own_code: OwnCode) -> bool:
+    """Return whether the path is the folder of a pretrained component, such as an LLM or an encoder."""
     if not path.is_dir():
         return False
-    return name_of(keys) in _FOLDER_KEYS or any(path / name in own_code.opened for name in _MARKS_OF_A_PRETRAINED_MODEL)
+    return setting_name(keys) in _FOLDER_KEYS or any(
+        path / name in own_code.opened for name in _MARKS_OF_A_PRETRAINED_MODEL
+    )
 
 
 def walk(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
@@ -72,7 +78,7 @@ def walk(value: Any, keys: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
             yield from walk(item, (*keys, position))
 
 
-def texts_in(recipe: Any) -> list[tuple[KeyPath, str]]:
+def strings_in(recipe: Any) -> list[tuple[KeyPath, str]]:
     """Return each string value in a recipe, or in a part of one, with the keys that lead to it.
 
     The items of a `token_list` are left out, because they are tokens and never paths or class names.
@@ -80,25 +86,30 @@ def texts_in(recipe: Any) -> list[tuple[KeyPath, str]]:
     return [(keys, value) for keys, value in walk(recipe) if isinstance(value, str) and "token_list" not in keys[:-1]]
 
 
-def name_of(keys: KeyPath) -> str:
-    """The setting's own name, also for an item of a list."""
+def setting_name(keys: KeyPath) -> str:
+    """Return a setting's name: the last of its keys that is not a list position."""
     names = [key for key in keys if isinstance(key, str)]
     return "".join(names[-1:])
 
 
 def is_read_by_funasr(keys: KeyPath) -> bool:
-    return name_of(keys) in (*_FILE_KEYS, *_FOLDER_KEYS)
+    """Return whether FunASR reads a file or a folder from this setting."""
+    return setting_name(keys) in (*_FILE_KEYS, *_FOLDER_KEYS)
 
 
 def _absolute(path: Path) -> Path:
-    """A file keeps its own name, since in a hub's cache it is a link to a blob that has none."""
+    """Return the absolute path with links resolved, except for a file's own name.
+
+    In a hub's cache a file is a link to a blob, whose name is only a hash.
+    """
     if path.is_dir():
         return path.resolve()
     return path.parent.resolve() / path.name
 
 
 def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
-    name = name_of(keys)
+    """Return whether FunASR's own classes read this path from this setting."""
+    name = setting_name(keys)
     if not path.is_dir():
         return name in _FILE_KEYS
     is_a_class_name = name != "init_param_path" and len(path.parts) == 1  # as `encoder` usually is
@@ -106,8 +117,11 @@ def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
 
 
 def _is_needed_by_own_code(keys: KeyPath, path: Path, own_code: OwnCode) -> bool:
-    """A file that only decoding opens, or a library outside Python, is known by a class that names its setting."""
-    is_named = name_of(keys) in own_code.setting_names and keys[0] != "dataset_conf"
+    """Return whether the user's code opened this path, or has a class that names its setting.
+
+    The second test finds files that are opened only in decoding, or by a library outside Python.
+    """
+    is_named = setting_name(keys) in own_code.setting_names and keys[0] != "dataset_conf"
     if path.is_dir():
         return is_named and bool(own_code.opened_in(path.resolve()))
     return own_code.has_opened(path) or (is_named and path.is_absolute())

@@ -1,6 +1,7 @@
-"""Finds the files that a user's `remote_code` needs, by reading it, and from what it has opened.
+"""Finds the files and the settings that a user's `remote_code` needs.
 
-Notes which files a user's own code opens while it is imported and builds its model. Those are the ones it needs.
+There are two sources: the code's syntax tree, and a record of the files that it opens while it is imported and builds
+its model.
 """
 
 import ast
@@ -17,23 +18,23 @@ from typing import Any
 _INSTALLED_PACKAGES = ("funasr", "ds_train")
 
 _opened: set[str] = set()
-_is_noting = False
+_is_recording = False
 
 
 @dataclass
 class OwnCode:
-    """What goes with a user's code wherever the model goes."""
+    """The files that must be copied with a user's code, and the setting names that the code may read."""
 
     files: dict[str, Path] = field(default_factory=dict)  # by their names relative to the code's folder
     setting_names: set[str] = field(default_factory=set)  # its classes' arguments, attributes and strings
     mentioned_names: set[str] = field(default_factory=set)  # the same, also outside its classes
-    passes_options_on: bool = False  # whether it uses a mapping whole, so that it may read keys that it never names
+    passes_options_on: bool = False  # it iterates over or unpacks a mapping, so may read keys that it never names
     opened: set[Path] = field(default_factory=set)
 
     @classmethod
     def read(cls, main_file: Path) -> "OwnCode":
-        """Follows imports through the modules and packages beside the file."""
-        code = cls(opened=opened())
+        """Analyze a file of code, and every local module that it imports, without running them."""
+        code = cls(opened=opened_files())
         root = main_file.parent
         waiting = [main_file]
         while waiting:
@@ -50,13 +51,15 @@ class OwnCode:
         return code
 
     def has_opened(self, file: Path) -> bool:
+        """Return whether the user's code was seen to open this file."""
         return file.parent.resolve() / file.name in self.opened or file.resolve() in self.opened
 
     def opened_in(self, folder: Path) -> set[Path]:
+        """Return the files under `folder` that the user's code opened, other than Python files."""
         return {file for file in self.opened if file.is_relative_to(folder) and file.suffix not in (".py", ".pyc")}
 
     def data_files(self, nodes: list[ast.AST], module: Path) -> list[Path]:
-        """Those that it names and has opened, as with `Path(__file__).parent / "table.json"`."""
+        """Return the files beside a module that it both names and has opened, as in `Path(__file__).parent / "a.json"`."""
         names = {Path(text).name for text in _strings_in(nodes)}
         return sorted(file for file in self.opened_in(module.parent) if file.name in names)
 
@@ -73,11 +76,14 @@ def code_file(path: Path) -> Path:
 
 
 def _nodes_run_on_import(file: Path) -> list[ast.AST]:
-    """Without the part for running the file as a script, which may well name the user's data."""
+    """Return a file's syntax nodes, without its `if __name__ == "__main__"` block.
+
+    That block often names the user's data, which must not be copied.
+    """
     try:
         module = ast.parse(file.read_bytes())
     except SyntaxError:
-        return []  # it was not imported, or that would have failed
+        return []  # the file was never imported, because the import would have failed
     nodes = []
     for statement in module.body:
         is_for_scripts = isinstance(statement, ast.If) and "__main__" in _strings_in(list(ast.walk(statement.test)))
@@ -87,22 +93,25 @@ def _nodes_run_on_import(file: Path) -> list[ast.AST]:
 
 
 def _strings_in(nodes: list[ast.AST]) -> set[str]:
+    """Return the string literals among the nodes."""
     return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
 
 
 def _names_in_classes(nodes: list[ast.AST]) -> set[str]:
+    """Return the argument names, attribute names and string literals that occur inside class definitions."""
     inside = [each for node in nodes if isinstance(node, ast.ClassDef) for each in ast.walk(node)]
     return _names_in(inside)
 
 
 def _names_in(nodes: list[ast.AST]) -> set[str]:
+    """Return the argument names, attribute names and string literals among the nodes."""
     arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     return arguments | attributes | _strings_in(nodes)
 
 
 def _uses_a_mapping_whole(node: ast.AST) -> bool:
-    """Tell whether the node walks over a mapping, or unpacks one into anything but a parent class's method."""
+    """Return whether the node iterates over a mapping, or passes `**kwargs` to anything but a parent class."""
     if not isinstance(node, ast.Call):
         return False
     callee = ast.unparse(node.func)
@@ -113,6 +122,7 @@ def _uses_a_mapping_whole(node: ast.AST) -> bool:
 
 
 def _imported_files(nodes: list[ast.AST], importer: Path, root: Path) -> Iterator[Path]:
+    """Yield the files under `root` that the nodes' import statements load."""
     package = importer.relative_to(root).parts[:-1]
     for node in nodes:
         for module in _modules_named(node, package):
@@ -121,7 +131,7 @@ def _imported_files(nodes: list[ast.AST], importer: Path, root: Path) -> Iterato
 
 
 def _modules_named(node: ast.AST, package: tuple[str, ...]) -> Iterator[list[str]]:
-    """Each as the parts of its whole dotted name."""
+    """Yield each module that a node may import, as the parts of its absolute dotted name."""
     if isinstance(node, ast.Import):
         for alias in node.names:
             yield alias.name.split(".")
@@ -139,7 +149,7 @@ def _modules_named(node: ast.AST, package: tuple[str, ...]) -> Iterator[list[str
 
 
 def _files_of_module(module: list[str], root: Path) -> Iterator[Path]:
-    """Importing a.b runs a's `__init__.py` first."""
+    """Yield the files under `root` that importing a module runs, including each parent's `__init__.py`."""
     folder = root
     for part in module:
         for file in (folder / f"{part}.py", folder / part / "__init__.py"):
@@ -149,27 +159,35 @@ def _files_of_module(module: list[str], root: Path) -> Iterator[Path]:
 
 
 @cache
-def start_watching() -> None:
-    """For the life of the process, since Python cannot remove such a hook. So only own code asks for it."""
-    sys.addaudithook(_on_event)
+def install_open_hook() -> None:
+    """Install the audit hook that sees which files are opened.
+
+    Python cannot remove such a hook, so it is installed only when a user's code is imported.
+    """
+    sys.addaudithook(_on_audit_event)
 
 
 @contextmanager
-def noting() -> Iterator[None]:
-    global _is_noting
-    _is_noting = True
+def recording_opened_files() -> Iterator[None]:
+    """Record the files that are opened within the block, if the audit hook is installed."""
+    global _is_recording
+    _is_recording = True
     try:
         yield
     finally:
-        _is_noting = False
+        _is_recording = False
 
 
-def opened() -> set[Path]:
-    """Each with its links followed but for the last, as a hub's cache has a link for every file."""
+def opened_files() -> set[Path]:
+    """Return the files that were recorded as opened.
+
+    Links are resolved in the folder but not in the file name, because every file in a hub's cache is a link.
+    """
     paths = map(Path, _opened)
     return {path.parent.resolve() / path.name for path in paths if path.is_file()}
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if _is_noting and event == "open" and not isinstance(arguments[0], int):
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    """Record the path of an `open` audit event, if recording is on."""
+    if _is_recording and event == "open" and not isinstance(arguments[0], int):
         _opened.add(str(Path(os.fsdecode(arguments[0])).absolute()))

@@ -23,24 +23,28 @@ _is_granted = False
 
 
 def grant() -> None:
-    """Let the models that this process builds from now on run the code of the models that are nested in them."""
+    """Trust remote code for the rest of the process, so that nested models may run their own code when built."""
     global _is_granted
     _is_granted = True
 
 
-def refuse_own_code(recipe: Mapping[str, Any], cure: str) -> None:
-    """Refuse a folder's recipe that comes with `remote_code`, since a stock class of the same name may stand in."""
+def refuse_own_code(recipe: Mapping[str, Any], how_to_trust: str) -> None:
+    """Raise a UserError if a folder's recipe has a `remote_code` file.
+
+    Ignoring the file would be wrong, because a stock class of the same name might silently be used instead.
+    `how_to_trust` is the flag or setting that the error suggests.
+    """
     if not recipe.get("remote_code"):
         return
     file = registry.find_remote_code(recipe)
     if file is None:
         warn_once(f"the model names {recipe['remote_code']} as its remote_code, which is not found, and is not used")
         return
-    raise UserError(f"the model has code of its own, {file}. Read it, and if you trust it, add {cure}.")
+    raise UserError(f"the model has code of its own, {file}. Read it, and if you trust it, add {how_to_trust}.")
 
 
-def refuse_hidden_code(recipe: Mapping[str, Any], cure: str) -> None:
-    """Refuse a folder's recipe with which FunASR or transformers would run code as they build the model."""
+def refuse_hidden_code(recipe: Mapping[str, Any], how_to_trust: str) -> None:
+    """Raise a UserError if building this recipe's model would make FunASR or transformers run the folder's code."""
     reason = next(_settings_that_run_code(recipe), None)
     name = recipe.get("model")
     if registry.is_registered("model", name):
@@ -50,31 +54,36 @@ def refuse_hidden_code(recipe: Mapping[str, Any], cure: str) -> None:
     if reason:
         raise UserError(
             f"the model in {recipe.get('model_path')} would run code of its own, because of {reason} in its recipe. "
-            f"Read that code, and if you trust it, add {cure}."
+            f"Read that code, and if you trust it, add {how_to_trust}."
         )
 
 
 @contextmanager
 def guarding_nested_models() -> Iterator[None]:
-    """Apply the same rules, and the hubs' caches, to a model that another loads, such as Fun-ASR-Nano's encoder."""
+    """Within the block, apply the trust checks and the cache fallback to models that another model loads.
+
+    Fun-ASR-Nano loads its encoder in that way.
+    """
     with Patches() as patches:
         internals.wrap_download(patches, _read_nested_model)
         yield
 
 
 def _read_nested_model(download_model: Callable[..., Any], **options: Any) -> Any:
+    """Fetch a nested model and return its recipe. Unless trust was granted, refuse one that would run code."""
     if options.get("hub") != "openai" and "model_path" not in options and not Path(options["model"]).exists():
         options["model"] = str(hubs.fetch(options))
     if _is_granted:
         return download_model(**options)
     recipe = download_model(**options | {"trust_remote_code": False})
-    cure = f"{FLAG} (to train: {SETTING})"
-    refuse_own_code(recipe, cure)
-    refuse_hidden_code(recipe, cure)
+    how_to_trust = f"{FLAG} (to train: {SETTING})"
+    refuse_own_code(recipe, how_to_trust)
+    refuse_hidden_code(recipe, how_to_trust)
     return recipe
 
 
 def _settings_that_run_code(recipe: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the dotted name of each setting, at any depth, that trusts remote code or has code for `eval`."""
     for keys, value in needed_files.walk(recipe):
         key = keys[-1] if keys else None
         is_trusting = key == "trust_remote_code" and value

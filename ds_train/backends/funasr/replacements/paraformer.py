@@ -21,7 +21,7 @@ from ds_train.utils.patching import Patches
 def replace_all(model: nn.Module, patches: Patches) -> None:
     for paraformer in stock_layers(model, [Paraformer], "sampler"):
         patches.replace(paraformer, "sampler", partial(_sample, paraformer))
-    if is_tested(internals.unmended_cif()) and is_tested(cif_predictor.cif_wo_hidden_v1):
+    if is_tested(internals.original_cif()) and is_tested(cif_predictor.cif_wo_hidden_v1):
         patches.wrap(cif_predictor, "cif_v1", _integrate_and_fire)
 
 
