@@ -84,7 +84,7 @@ def defaults(recipe: Mapping[str, Any], family: Family) -> Options:
 
 
 def for_line(dataset: FunasrDataset, row: int, family: Family, default_options: Options) -> Options:
-    """Return the decoding options for one line of a corpus: `default_options`, overridden by the line's tags or prompt."""
+    """Return the decoding options for one line of a corpus: the defaults, overridden by its own tags or prompt."""
     if family.has_tags:
         return default_options | _tags_of(dataset.entry(row))
     if not _takes_chats(family):

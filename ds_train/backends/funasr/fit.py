@@ -85,7 +85,8 @@ def _forward_or_explain(
         if args or not mismatch:
             raise
         raise UserError(
-            f"the batches of dataset={dataset} do not fit {type(model).__name__}: {mismatch}.\n  {dataset_advice(model)}"
+            f"the batches of dataset={dataset} do not fit {type(model).__name__}: {mismatch}.\n"
+            f"  {dataset_advice(model)}"
         ) from error
 
 

@@ -97,7 +97,7 @@ def build_parts(recipe: Recipe) -> ModelParts:
     if parts.dataset_conf.get("new_tokens"):
         _require_a_row_for_each_token(parts)
     word_breaks.keep_known_text(parts.tokenizer)
-    word_breaks.find_within_text(parts.tokenizer, recipe.get("tokenizer_conf"))
+    word_breaks.match_added_words(parts.tokenizer, recipe.get("tokenizer_conf"))
     if parts.frontend is not None:
         use_our_filterbank(parts.frontend)
     return parts

@@ -39,7 +39,10 @@ def read_pretrained(folder: Path) -> Weights:
 
 
 def with_output_layer(weights: Weights) -> Weights:
-    """Return the weights with the output layer added, if it is missing. transformers ties that layer to the token embedding, and saves only the embedding."""
+    """Return the weights with the output layer added, if it is missing.
+
+    transformers ties that layer to the token embedding, and saves only the embedding.
+    """
     if _EMBEDDING not in weights:
         return weights
     return {_OUTPUT_LAYER: weights[_EMBEDDING]} | weights
@@ -95,9 +98,10 @@ def add_lora(model: nn.Module, settings: WhisperSettings) -> None:
 
 
 def merged(weights: Weights, lora: LoraSettings | None) -> Weights:
-    """Return the weights of a plain Whisper, with each LoRA pair added into the weight that it adapts. peft merges only the layers of a live model, in place.
+    """Return the weights of a plain Whisper, with each LoRA pair added into the weight that it adapts.
 
-    This function works on a state dict, and copies only the adapted weights.
+    peft merges only the layers of a live model, in place. This function works on a state dict, and copies only the
+    adapted weights.
     """
     plain = {plain_name(name): tensor for name, tensor in weights.items() if not is_lora(name)}
     for name in weights:

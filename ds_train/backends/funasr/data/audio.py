@@ -1,4 +1,4 @@
-"""Puts our audio reader and speed perturbation behind FunASR's dataset classes."""
+"""Makes FunASR's dataset classes use our audio reader and our speed perturbation."""
 
 import json
 import random
@@ -16,57 +16,62 @@ from msgspec import structs
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import change_speed, read_audio
 
-Listener = Callable[[np.ndarray, int], np.ndarray]
+AudioTransform = Callable[[np.ndarray, int], np.ndarray]
 
-_SPELT_CLIP = "ds_train.Clip"
+_ENCODED_CLIP_PREFIX = "ds_train.Clip"
 _IN_MEMORY = "ds_train.Samples"
 
 # Some datasets swallow a loading error and return None. This keeps the last one, so that the reason can be given.
 last_failure: list[BadUtterance] = []
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_transform: ContextVar[AudioTransform | None] = ContextVar("transform", default=None)
 _samples_in_memory: ContextVar[np.ndarray] = ContextVar("samples_in_memory")
 
 
 class ClipPath(str):
-    """A path, as datasets expect, that also knows its span."""
+    """A path string, as FunASR's datasets expect, that also carries its `Clip` with the span to read."""
 
     clip: Clip
 
     @classmethod
     def of(cls, clip: Clip) -> "ClipPath":
+        """Return the clip's path, with the clip attached."""
         path = cls(clip.path)
         path.clip = clip
         return path
 
 
-def spelt_out(clip: Clip) -> str:
-    """For a chat, whose dataset cuts the path out of a longer text. `clip_of` reads it back."""
+def encode_clip(clip: Clip) -> str:
+    """Encode a clip, with its span, as a plain string that `clip_of` can decode.
+
+    Chats need this, because their dataset cuts the path out of a longer text, which would lose a `ClipPath`.
+    """
     if clip == Clip(clip.path):
         return clip.path
-    return _SPELT_CLIP + json.dumps(structs.astuple(clip))
+    return _ENCODED_CLIP_PREFIX + json.dumps(structs.astuple(clip))
 
 
 def clip_of(path: str) -> Clip:
+    """Return the clip for a plain path, a `ClipPath`, or a string from `encode_clip`."""
     if isinstance(path, ClipPath):
         return path.clip
-    if path.startswith(_SPELT_CLIP):
-        return Clip(*json.loads(path.removeprefix(_SPELT_CLIP)))
+    if path.startswith(_ENCODED_CLIP_PREFIX):
+        return Clip(*json.loads(path.removeprefix(_ENCODED_CLIP_PREFIX)))
     return Clip(path)
 
 
 @contextmanager
-def with_audio_transform(listener: Listener) -> Iterator[None]:
-    """Within the block, `load` gives what the listener makes of the samples and their rate."""
-    token = _listener.set(listener)
+def with_audio_transform(transform: AudioTransform) -> Iterator[None]:
+    """Within the block, make `load` pass the samples that it reads, and their rate, through `transform`."""
+    token = _transform.set(transform)
     try:
         yield
     finally:
-        _listener.reset(token)
+        _transform.reset(token)
 
 
 @contextmanager
 def in_memory(samples: np.ndarray) -> Iterator[str]:
-    """A path for a chat to name, which `load` answers with these samples."""
+    """Yield a placeholder path for which `load` returns these samples, so that a chat can refer to them."""
     token = _samples_in_memory.set(samples)
     try:
         yield _IN_MEMORY
@@ -75,7 +80,11 @@ def in_memory(samples: np.ndarray) -> Iterator[str]:
 
 
 def load(source: Any, fs: int = 16000, **options: Any) -> Any:
-    """Takes the place of FunASR's loader, and so its arguments."""
+    """Read audio at the rate `fs`, and return it as a tensor.
+
+    This replaces FunASR's loader, and so takes the same arguments. Anything but an audio path is passed on to FunASR's
+    loader.
+    """
     is_audio_path = isinstance(source, str) and options.get("data_type", "sound") == "sound"
     if not is_audio_path:
         return funasr_loader(source, fs=fs, **options)
@@ -84,8 +93,8 @@ def load(source: Any, fs: int = 16000, **options: Any) -> Any:
 
     try:
         samples = read_audio(clip_of(source), fs)
-        if listener := _listener.get():
-            samples = listener(samples, fs)
+        if transform := _transform.get():
+            samples = transform(samples, fs)
     except BadUtterance as error:
         last_failure[:] = [error]
         raise
@@ -93,7 +102,10 @@ def load(source: Any, fs: int = 16000, **options: Any) -> Any:
 
 
 class SpeedPerturbation:
-    """Registered in place of FunASR's own, which needs sox through torchaudio, and torchaudio no longer has it."""
+    """Changes a waveform's speed by a randomly chosen factor.
+
+    It is registered in place of FunASR's class, which needs sox through torchaudio, and torchaudio no longer has sox.
+    """
 
     def __init__(self, speed_perturb: list[float] | None = None, **_: Any) -> None:
         self._factors = list(speed_perturb or [1.0])

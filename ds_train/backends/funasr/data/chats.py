@@ -1,8 +1,8 @@
-"""The chats that FunASR's readers make of a chat manifest: their turns, and the audio that those name.
+"""Chat manifests for FunASR's LLM-based models.
 
-Finds the line of each chat, where a user's class keeps FunASR's reader, which has no line numbers.
-
-Our index in the place of FunASR's two chat readers. An utterance of any other format becomes a chat of one turn.
+This module parses a chat's turns and checks their audio. `ChatIndex` replaces FunASR's two chat readers, and turns an
+utterance of any other format into a chat of one turn. `ChatLines` finds line numbers when a user's class keeps FunASR's
+reader, which has none.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ HOW_TO_NAME_AUDIO = f"write {START}!PATH{END}"
 _FRAMES_PER_SPEECH_TOKEN = 8  # LLM-ASR's reader divides `speech_length` by this, and Fun-ASR-Nano's does not
 
 _REGISTERED_NAME = "DsTrainChats"
-_USUAL_SYSTEM = "You are a helpful assistant."
+_DEFAULT_SYSTEM_MESSAGE = "You are a helpful assistant."
 _MAX_TEXT_LENGTH = 2048
 
 
@@ -47,19 +47,22 @@ class Turn(NamedTuple):
 
     @property
     def prompt(self) -> str:
+        """The system message and the user's message together."""
         return f"{self.system}\n{self.user}"
 
     @property
     def paths(self) -> list[str]:
+        """The audio paths that the prompt names."""
         return [inside[1:] for inside in _BETWEEN_TAGS.findall(self.prompt) if inside.startswith("!")]
 
 
 def is_chat(entry: Mapping[str, Any]) -> bool:
+    """Return whether an `index_ds` entry is a chat, with lists of user and assistant messages."""
     return isinstance(entry.get("user"), list) and isinstance(entry.get("assistant"), list)
 
 
 def turns_of(entry: Mapping[str, Any]) -> list[Turn]:
-    """As in FunASR's datasets, a message without an answer is no turn."""
+    """Return the turns of a chat entry. As in FunASR's datasets, a message without an answer is dropped."""
     turns = []
     system = "".join(map(str, entry.get("system", [])[:1]))
     for user, answer in zip(entry["user"], entry["assistant"], strict=False):
@@ -69,7 +72,10 @@ def turns_of(entry: Mapping[str, Any]) -> list[Turn]:
 
 
 def turns_until_last_audio(entry: Mapping[str, Any]) -> list[Turn]:
-    """The last of these is the one that is transcribed and scored. A chat without audio keeps all."""
+    """Return a chat's turns up to the last one with audio, which is the turn that is transcribed and scored.
+
+    A chat without audio keeps all its turns.
+    """
     turns = turns_of(entry)
     for count in range(len(turns), 0, -1):
         if turns[count - 1].paths:
@@ -78,14 +84,18 @@ def turns_until_last_audio(entry: Mapping[str, Any]) -> list[Turn]:
 
 
 def answer_text(answer: Any) -> str:
-    """An answer with `prev_content` is a list, which starts with the text."""
+    """Return the text of an assistant's answer. An answer with `prev_content` is a list, which starts with the text."""
     if isinstance(answer, list | tuple) and answer:
         return str(answer[0])
     return str(answer)
 
 
 def require_audio(entry: Mapping[str, Any], max_turns: int | None, *, holds_one_clip: bool) -> None:
-    """FunASR's chat datasets would train on the text alone, without a word. A later turn may be only text."""
+    """Raise BadUtterance if the dataset would not read the chat's audio.
+
+    FunASR's chat datasets would silently train on the text alone. Some turns may be only text. `holds_one_clip` says
+    that the dataset keeps only one audio file for each chat.
+    """
     turns = turns_of(entry)
     if not turns:
         raise BadUtterance("the chat holds no audio: it needs a user's message, and an assistant's answer")
@@ -105,6 +115,7 @@ def require_audio(entry: Mapping[str, Any], max_turns: int | None, *, holds_one_
 
 
 def _require_whole_tags(turn: Turn) -> None:
+    """Raise BadUtterance if a turn's audio tags are malformed, or name more than one file."""
     insides = _BETWEEN_TAGS.findall(turn.prompt)
     if turn.prompt.count(START) > len(insides):
         raise BadUtterance(f"the audio is not read, because {END} does not follow its path; {HOW_TO_NAME_AUDIO}")
@@ -115,11 +126,11 @@ def _require_whole_tags(turn: Turn) -> None:
     if "" in turn.paths:
         raise BadUtterance(f"the audio's path is empty; {HOW_TO_NAME_AUDIO}")
     if len(turn.paths) > 1:
-        raise BadUtterance("one message names several audio files, and only the last is heard; give each a turn")
+        raise BadUtterance("one message names several audio files, and only the last is used; give each a turn")
 
 
 class ChatLines:
-    """Walks the manifests beside the chats that were read from them, which are in the same order."""
+    """Finds the manifest line of each chat that FunASR's reader has read, by comparing both in order."""
 
     def __init__(self, path: Path, count: int, entry_at: Callable[[int], Mapping[str, Any]]) -> None:
         self._files = [manifest.listing for manifest in find_manifests(path)]
@@ -129,17 +140,18 @@ class ChatLines:
         self._first_left_out = ""
         for file in self._files:
             self._first_rows.append(len(self._numbers))
-            self._walk(file, count, entry_at)
+            self._match_lines(file, count, entry_at)
         # A user's reader may reorder or rewrite chats, and then no line can be trusted.
         self._is_complete = len(self._numbers) == count
 
     def find(self, row: int) -> tuple[Path, int] | None:
-        """The chat's manifest and line."""
+        """Return the manifest and the line number of a chat, or None if the chats could not be matched to lines."""
         if not self._is_complete:
             return None
         return self._files[bisect_right(self._first_rows, row) - 1], self._numbers[row]
 
     def warn_of_lines_left_out(self) -> None:
+        """Warn if FunASR's reader skipped lines of the manifests."""
         if self._is_complete and self._left_out:
             total = self._left_out + len(self._numbers)
             log.warning(
@@ -147,38 +159,45 @@ class ChatLines:
                 "in all). It needs JSON without a byte-order mark, and speech_length and text_length within its limits."
             )
 
-    def _walk(self, file: Path, count: int, entry_at: Callable[[int], Mapping[str, Any]]) -> None:
+    def _match_lines(self, file: Path, count: int, entry_at: Callable[[int], Mapping[str, Any]]) -> None:
+        """Match one manifest's lines to the next chats, and record their line numbers and the skipped lines."""
         with file.open(encoding="utf-8", errors="replace") as lines:
             for number, line in enumerate(lines, start=1):
                 row = len(self._numbers)
-                if row < count and _gave(line, entry_at(row)):
+                if row < count and _line_matches_entry(line, entry_at(row)):
                     self._numbers.append(number)
                 elif line.strip():
                     self._left_out += 1
                     self._first_left_out = self._first_left_out or f"{file}, line {number}"
 
 
-def _gave(line: str, entry: Mapping[str, Any]) -> bool:
-    """Whether the reader made this chat of this line. Two lines may differ only in the lengths that it filters by."""
+def _line_matches_entry(line: str, entry: Mapping[str, Any]) -> bool:
+    """Return whether FunASR's reader made this chat entry from this manifest line.
+
+    The lengths are compared too, because two lines may differ only in the lengths that the reader filters by.
+    """
     try:
         record = json.loads(line.strip())
         speech_length = _length(record, "speech_length")
         speech_in_entry = max(0, entry["source_len"] - _length(record, "text_length"))
         return (
-            _said_by("user", record) == entry["user"]
-            and list(map(answer_text, _said_by("assistant", record))) == list(map(answer_text, entry["assistant"]))
+            _contents_of_role("user", record) == entry["user"]
+            and list(map(answer_text, _contents_of_role("assistant", record)))
+            == list(map(answer_text, entry["assistant"]))
             and speech_in_entry in (speech_length, speech_length // _FRAMES_PER_SPEECH_TOKEN)
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
 
 
-def _said_by(role: str, record: Mapping[str, Any]) -> list[Any]:
+def _contents_of_role(role: str, record: Mapping[str, Any]) -> list[Any]:
+    """Return the contents of a chat record's messages from one role."""
     messages = [message for message in record["messages"] if message.get("role") == role]
     return [message["content"] for message in messages if "content" in message]
 
 
 def _length(record: Mapping[str, Any], name: str) -> int:
+    """Return a length field of a chat record, such as `speech_length`, or 0 if it is missing."""
     length = record.get(name, 0)
     if isinstance(length, list):  # one for each turn, of which the reader takes the first
         length = length[0]
@@ -187,17 +206,21 @@ def _length(record: Mapping[str, Any], name: str) -> int:
 
 @dataclass(frozen=True)
 class ChatRules:
-    """What differs between the readers."""
+    """The limits and the defaults that differ between FunASR's two chat readers."""
 
-    frames_per_unit: int  # of the lengths that it filters and batches by
+    frames_per_unit: int  # the unit, in frames, of the lengths that the reader filters and batches by
     max_source_length: int  # by default
     min_source_length: int | None  # None: it has no such limit
-    prompt: str  # for an utterance that is no chat
+    prompt: str  # for an utterance that is not a chat
     has_context: bool  # it passes on hotwords and the like, and supplies a missing system message
 
     def one_turn(self, audio_path: str, answer: str) -> list[dict[str, str]]:
-        """The messages for an utterance that is no chat."""
-        contents = {"system": _USUAL_SYSTEM, "user": f"{self.prompt}{START}!{audio_path}{END}", "assistant": answer}
+        """Return the messages that turn a plain utterance into a chat of one turn."""
+        contents = {
+            "system": _DEFAULT_SYSTEM_MESSAGE,
+            "user": f"{self.prompt}{START}!{audio_path}{END}",
+            "assistant": answer,
+        }
         return [{"role": role, "content": content} for role, content in contents.items()]
 
 
@@ -209,7 +232,7 @@ RULES_BY_MODULE = {
 
 
 class ChatIndex:
-    """An `Index` with the lengths that the reader would give: the speech and the text together."""
+    """An `Index` of chats. As in FunASR's readers, `source_len` counts the speech and the text together."""
 
     def __init__(self, index: ManifestIndex, rules: ChatRules, dataset_conf: Mapping[str, Any]) -> None:
         self._index = index
@@ -227,12 +250,12 @@ class ChatIndex:
 
     @property
     def former_fingerprint(self) -> str:
-        """Runs of format version 1 knew a chat manifest by the lengths that passed the reader's limits."""
+        """The fingerprint that runs of format version 1 stored: a hash of the lengths within the reader's limits."""
         left_out = [row for each in self.filters for row in each.rows]
         return hashlib.sha256(np.delete(self.source_len, left_out).tobytes()).hexdigest()
 
     def dataset_options(self) -> dict[str, Any]:
-        """With these, a dataset takes this index in place of the recipe's reader."""
+        """Return the dataset arguments that make it use this index in place of the recipe's reader."""
         return {"index_ds": _REGISTERED_NAME, "ds_train_index": self}
 
     def location(self, row: int) -> Location:
@@ -245,21 +268,21 @@ class ChatIndex:
         return len(self._index)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        """In the shape that FunASR's chat datasets expect."""
+        """Return a row as the entry that FunASR's chat datasets expect."""
         record = self._record(row)
-        said: dict[str, list[Any]] = {"system": [], "user": [], "assistant": []}
+        contents: dict[str, list[Any]] = {"system": [], "user": [], "assistant": []}
         for message in record["messages"]:
-            if message["role"] in said:
-                said[message["role"]].append(self._content(message))
+            if message["role"] in contents:
+                contents[message["role"]].append(self._content(message))
 
-        entry: dict[str, Any] = {**said, "source_len": int(self.source_len[row])}
+        entry: dict[str, Any] = {**contents, "source_len": int(self.source_len[row])}
         if self._rules.has_context:
-            entry["system"] = said["system"] or [_USUAL_SYSTEM]
+            entry["system"] = contents["system"] or [_DEFAULT_SYSTEM_MESSAGE]
             entry["key"] = self._index[row].key
             entry |= {key: record[key] for key in CONTEXT_KEYS if key in record}
             if self._keeps_whole_record:
                 entry["meta"] = record
-        entry["system"] = entry["system"] * len(said["user"])
+        entry["system"] = entry["system"] * len(contents["user"])
         return entry
 
     def get_source_len(self, entry: Mapping[str, Any]) -> int:
@@ -269,27 +292,29 @@ class ChatIndex:
         return 0
 
     def _record(self, row: int) -> dict[str, Any]:
-        """With the paths in it resolved."""
+        """Return a row as a chat record with its audio paths resolved. A plain utterance becomes a chat of one turn."""
         utterance = self._index[row]
         if not utterance.chat:
-            return {"messages": self._rules.one_turn(audio.spelt_out(self._index.clip(row)), utterance.text)}
+            return {"messages": self._rules.one_turn(audio.encode_clip(self._index.clip(row)), utterance.text)}
 
         record = json.loads(utterance.chat)
 
-        def spell_out(path: re.Match[str]) -> str:
+        def encode_path(path: re.Match[str]) -> str:
             clip = structs.replace(utterance.clip, path=self._index.locate(row, path[0]))
-            return path[0] and audio.spelt_out(clip)
+            return path[0] and audio.encode_clip(clip)
 
         for message in record["messages"]:
-            message["content"] = AUDIO.sub(spell_out, message["content"])
+            message["content"] = AUDIO.sub(encode_path, message["content"])
         return record
 
     def _content(self, message: Mapping[str, Any]) -> Any:
+        """Return a message's content as FunASR's reader does: in a list with its `prev_content`, if it has that."""
         if self._rules.has_context and message["role"] == "assistant" and "prev_content" in message:
             return [message["content"], {"prev_content": message["prev_content"]}]
         return message["content"]
 
     def _limits(self, speech_len: np.ndarray, conf: Mapping[str, Any]) -> list[Limit]:
+        """Return the length limits that FunASR's reader would apply, with the values from `conf` where it sets them."""
         rules = self._rules
         limits = [
             Limit("over", "max_source_length", rules.max_source_length, speech_len),
@@ -301,6 +326,7 @@ class ChatIndex:
 
 
 def _given_index(path: str, ds_train_index: ChatIndex, **_: Any) -> ChatIndex:
+    """Return the index that was passed in. This is registered as an `index_ds`, so that a dataset uses our index."""
     return ds_train_index
 
 

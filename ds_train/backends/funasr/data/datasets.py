@@ -1,4 +1,4 @@
-"""FunASR's dataset classes make the items and the batches; our index and plan say which."""
+"""Wraps FunASR's dataset classes. They load and collate utterances, and our index and batch plan choose which."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from funasr.datasets.openai_datasets.datasets import OpenAIDataset
 from ds_train.backends.funasr import fit, internals, registry
 from ds_train.backends.funasr.data import audio, chats
 from ds_train.backends.funasr.data.chats import RULES_BY_MODULE, ChatIndex
-from ds_train.backends.funasr.data.indexes import FunasrsOwnIndex, OurIndexForFunasr, audio_of, entry_of, text_of
+from ds_train.backends.funasr.data.indexes import IndexAsIndexDs, IndexFromDataset, audio_of, entry_of, text_of
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.funasr.tokenizer.tags import LanguageTags, check_sensevoice_tags, language_in
 from ds_train.config.settings import Settings
@@ -36,9 +36,10 @@ _ROWS_CHECKED_AT_START = 5000
 
 
 class FunasrDataset(SpeechDataset):
-    """The recipe's `dataset` class on one path.
+    """One corpus, read with the recipe's `dataset` class.
 
-    Our index takes the place of FunASR's readers. A user's reader stays, as does the reader of a user's chat dataset.
+    Our index replaces FunASR's manifest readers. A user's own reader is kept, and so is the reader of a user's chat
+    dataset.
     """
 
     def __init__(self, path: Path, parts: ModelParts, settings: Settings, *, training: bool) -> None:
@@ -52,27 +53,27 @@ class FunasrDataset(SpeechDataset):
         self._languages = LanguageTags(parts.tokenizer) if parts.family.has_tags else None
 
         index: Index
-        readers_filters: list[Filter] | None = None
+        reader_filters: list[Filter] | None = None
         if reader_module == _MODULE_OF_PLAIN_MANIFEST_READERS:
             index = ManifestIndex(path, read_options)
             if is_stock:
                 check_sample(index, conf.max_bad_fraction)
             self._warn_of_unknown_language(index)
-            options |= OurIndexForFunasr.dataset_options(index, self._languages)
+            options |= IndexAsIndexDs.dataset_options(index, self._languages)
             self._dataset = _instantiate(dataset_class, path, parts, options)
         elif reader_module in RULES_BY_MODULE and is_stock:
             utterances = ManifestIndex(path, read_options)
             check_sample(utterances, conf.max_bad_fraction)
             index = ChatIndex(utterances, RULES_BY_MODULE[reader_module], parts.dataset_conf)
-            readers_filters = index.filters
+            reader_filters = index.filters
             self._dataset = _instantiate(dataset_class, path, parts, options | index.dataset_options())
         else:
-            find_paths(path)  # for its error, which is clearer than FunASR's
+            find_paths(path)  # raises a clearer error than FunASR's if the path is wrong
             self._dataset = _instantiate(dataset_class, path, parts, options)
-            index = FunasrsOwnIndex(path, self._dataset)
-            readers_filters = []
+            index = IndexFromDataset(path, self._dataset)
+            reader_filters = []
 
-        super().__init__(index, length_filters(conf, index.source_len, index.target_len, readers_filters))
+        super().__init__(index, length_filters(conf, index.source_len, index.target_len, reader_filters))
         if isinstance(index, ChatIndex):
             self.manifests = utterances
             self.former_fingerprint = index.former_fingerprint
@@ -86,9 +87,9 @@ class FunasrDataset(SpeechDataset):
             self._refuse_too_many_without_audio(conf.max_bad_fraction)
 
     def text(self, row: int) -> str:
-        is_unchanged = type(getattr(self._dataset, "index_ds", None)) is OurIndexForFunasr
+        is_unchanged = type(getattr(self._dataset, "index_ds", None)) is IndexAsIndexDs
         if is_unchanged and isinstance(self.index, ManifestIndex):
-            return self.index[row].text  # the whole entry would look for the audio on disk
+            return self.index[row].text  # building the whole entry would look for the audio on disk
         return text_of(self.entry(row))
 
     def targets(self, row: int) -> list[str]:
@@ -100,7 +101,7 @@ class FunasrDataset(SpeechDataset):
             return [text]
         try:
             return [str(preprocess(text))]
-        except Exception:  # loading the utterance fails likewise, and lists it as bad
+        except Exception:  # loading the utterance will fail in the same way, and report it as bad
             return []
 
     def clip(self, row: int) -> Clip | None:
@@ -113,18 +114,18 @@ class FunasrDataset(SpeechDataset):
         self._check_text(row)
         self.require_audio(row)
         audio.last_failure.clear()
-        heard = []
+        rates_read = []
 
-        def listen(samples: np.ndarray, rate: int) -> np.ndarray:
-            heard.append(rate)
+        def check_and_augment(samples: np.ndarray, rate: int) -> np.ndarray:
+            rates_read.append(rate)
             self._require_planned_length(row, len(samples) / rate)
             return self.augmentation(samples, rate) if self.augmentation else samples
 
-        with audio.with_audio_transform(listen):
+        with audio.with_audio_transform(check_and_augment):
             item = self._read_item(row)
         if item is not None:
             _require_speech(item)
-            if self.augmentation and not heard:
+            if self.augmentation and not rates_read:
                 raise BadUtterance("noise and reverb need a dataset that reads its audio with FunASR's loader")
             return item
         if audio.last_failure:
@@ -154,24 +155,27 @@ class FunasrDataset(SpeechDataset):
             chats.require_audio(entry, self._max_turns(), holds_one_clip=isinstance(self._dataset, OpenAIDataset))
 
     def entry(self, row: int) -> Mapping[str, Any]:
-        """The row as the dataset class sees it. A user's class may have changed what the manifest says."""
+        """Return the row as the dataset class sees it. A user's class may have changed what the manifest says."""
         return entry_of(self._dataset, row)
 
     def _require_planned_length(self, row: int, seconds: float) -> None:
+        """Raise BadUtterance if the audio is much longer than the length that the batch plan used."""
         if isinstance(self.index, ManifestIndex) and self._loads_as_stock:
             require_planned_length(self.index, row, seconds)
 
     def _read_item(self, row: int) -> Any:
+        """Return the dataset class's item for a row. A failure that suggests the wrong class becomes a BadUtterance."""
         try:
             return self._dataset[row]
         except fit.MISMATCH_ERRORS as error:
-            lacks_a_field = isinstance(error, KeyError)  # which points to the wrong `index_ds`
+            lacks_a_field = isinstance(error, KeyError)  # usually caused by the wrong `index_ds`
             if self._loads_as_stock and (lacks_a_field or not self._suits_model):
                 name = type(self._dataset).__name__
                 raise BadUtterance(f"{name} fails with {one_line(error)}. {self._advice}") from error
             raise
 
     def _audio_paths(self, row: int) -> list[str]:
+        """Return the paths of all the audio files that the dataset reads for this row."""
         entry = self.entry(row)
         if not chats.is_chat(entry):
             return [audio_of(entry)]
@@ -179,10 +183,14 @@ class FunasrDataset(SpeechDataset):
         return [path for turn in used_turns for path in turn.paths]
 
     def _max_turns(self) -> int | None:
+        """Return how many turns of a chat the dataset uses, or None if it has no limit."""
         return getattr(self._dataset, "multiturn_num_max", None)
 
     def _refuse_too_many_without_audio(self, max_bad_fraction: float) -> None:
-        """Now, and not only when training meets them."""
+        """Raise a UserError if too many of a sample of the chats have no usable audio.
+
+        This finds the problem at start-up, and not in the middle of training.
+        """
         rows = np.array(evenly_spaced(len(self), _ROWS_CHECKED_AT_START), int)
         for each in self.filters:
             rows = np.setdiff1d(rows, each.rows)
@@ -197,6 +205,7 @@ class FunasrDataset(SpeechDataset):
             raise too_many_error(self.name, f"{len(reasons):,} of {len(rows):,}", examples, max_bad_fraction)
 
     def _check_text(self, row: int) -> None:
+        """Raise BadUtterance if the row's target, chat or SenseVoice tags cannot be used with this model."""
         if not isinstance(self.index, ManifestIndex):
             return
         utterance = self.index[row]
@@ -208,6 +217,7 @@ class FunasrDataset(SpeechDataset):
             check_sensevoice_tags(self._tokenizer, self._languages.added_to(utterance.fields))
 
     def _warn_of_unknown_language(self, index: ManifestIndex) -> None:
+        """Warn once if a sampled line states a language that SenseVoice has no tag for."""
         if self._languages is None:
             return
         for row in evenly_spaced(len(index), _ROWS_CHECKED_AT_START):
@@ -219,18 +229,24 @@ class FunasrDataset(SpeechDataset):
 
 
 def _require_speech(item: Any) -> None:
-    """Whatever the class, a subclass of a chat dataset too. `fbank_beg` marks where a chat's audio goes."""
+    """Raise BadUtterance if a loaded chat item has no audio.
+
+    This also covers users' subclasses of chat datasets. A chat item is recognized by `fbank_beg`, which marks where its
+    audio goes.
+    """
     if isinstance(item, Mapping) and "fbank_beg" in item and len(item.get("speech", ())) == 0:
         raise BadUtterance(f"the chat holds no audio; in the user's message, {chats.HOW_TO_NAME_AUDIO}")
 
 
 def _dataset_options(parts: ModelParts, training: bool) -> dict[str, Any]:
+    """Return the keyword arguments for the dataset class: `dataset_conf`, with our defaults and overrides."""
     defaults = {"batch_size": 1, "batch_type": "example"}
     ours = {"data_split_num": 1, "is_training": training}  # our corpus does the slicing
     return defaults | parts.dataset_conf | ours
 
 
 def _instantiate(dataset_class: type, path: Path, parts: ModelParts, options: dict[str, Any]) -> Any:
+    """Build a FunASR dataset that uses our audio reader and leaves the planned batches unchanged."""
     internals.replace_audio_loader(dataset_class, audio.load)
     try:
         with quietly():

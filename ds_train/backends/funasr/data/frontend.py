@@ -1,6 +1,6 @@
-"""FunASR's frontends on our filterbank, which is faster, and whose dither can be seeded.
+"""Runs FunASR's frontends on our filterbank, and checks that a resumed run computes the same features.
 
-Describes a recipe's features, which must stay the same for all of a run's checkpoints.
+Our filterbank is faster than FunASR's, and its dither can be seeded.
 """
 
 import inspect
@@ -40,11 +40,15 @@ _cached_filterbank = lru_cache(Filterbank)
 _CMVN_COPY = "am.mvn"
 _NUMBER = re.compile(rb"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
 # Stock scripts compute the CMVN again each time that they run, and dither moves it a little.
-_TOLERANCE = 0.02
+_CMVN_TOLERANCE = 0.02
 
 
 def use_our_filterbank(frontend: Any) -> None:
-    """For the life of the frontend. Any forward but WavFrontend's own is kept, and gets ours when it calls `fbank`."""
+    """Patch a frontend, permanently, to compute its features with our filterbank.
+
+    WavFrontend's forward is replaced. Any other forward is kept, and gets our filterbank when it calls FunASR's
+    `fbank`.
+    """
     if not patching.can_replace(frontend, "forward"):
         return
     if getattr(type(frontend), "forward", None) is WavFrontend.forward:
@@ -63,7 +67,7 @@ def use_our_filterbank(frontend: Any) -> None:
 
 
 def kaldi_fbank(waveform: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Our filterbank, with the arguments of FunASR's `fbank`."""
+    """Compute filterbank features with our implementation, from the arguments of FunASR's `fbank`."""
     options = _FBANK_DEFAULTS | options
     filterbank = _cached_filterbank(
         rate=options["sample_frequency"],
@@ -80,7 +84,7 @@ def kaldi_fbank(waveform: torch.Tensor, **options: Any) -> torch.Tensor:
 def _compute_features(
     frontend: Any, filterbank: Filterbank, waveforms: torch.Tensor, lengths: Any, **_: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Padded features, and their lengths."""
+    """Return the padded features of a batch of waveforms, and their lengths, as `WavFrontend.forward` does."""
     scale = _INT16_SCALE if frontend.upsacle_samples else 1  # FunASR's spelling
     clips = []
     for waveform, length in zip(waveforms, lengths, strict=True):
@@ -97,12 +101,14 @@ def _compute_features(
 
 
 def _with_our_fbank(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a frontend's forward while FunASR's `fbank` is redirected to our filterbank."""
     with patching.Patches() as patches:
         internals.wrap_fbank(patches, _our_fbank_if_possible)
         return forward(*args, **kwargs)
 
 
 def _our_fbank_if_possible(fbank: Callable[..., Any], waveform: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Compute the features with our filterbank if it supports these options, and otherwise with FunASR's `fbank`."""
     if options.keys() <= _FBANK_DEFAULTS.keys() and waveform.is_cpu:
         return kaldi_fbank(waveform, **options)
 
@@ -126,21 +132,22 @@ def frontend_options(frontend: Any, recipe: Recipe) -> dict[str, object]:
 
 
 def require_the_same_cmvn(recipe: Recipe, output_dir: Path) -> None:
-    """Refuse to resume with other statistics than those that the output folder has a copy of."""
+    """Raise a UserError if a run would resume with CMVN statistics that differ from its stored copy."""
     path = (recipe.get("frontend_conf") or {}).get("cmvn_file")
     run = RunFolder(output_dir)
     if not (path and Path(path).is_file() and run.ledger.resume and _CMVN_COPY in run.ledger.assets):
         return
-    if run.asset_damage(_CMVN_COPY):  # the start repairs it
+    if run.asset_damage(_CMVN_COPY):  # start-up repairs a damaged copy
         return
     then, now = (_numbers_in(file) for file in (run.locate(_CMVN_COPY), Path(path)))
-    if then.shape == now.shape and not np.allclose(then, now, rtol=_TOLERANCE, atol=_TOLERANCE):
+    if then.shape == now.shape and not np.allclose(then, now, rtol=_CMVN_TOLERANCE, atol=_CMVN_TOLERANCE):
         raise UserError(
             f"{output_dir} holds another run: it was trained with other statistics than {path} has now.\n"
             "  Choose a new output_dir for this one. "
-            f"To carry on with that run, set frontend_conf.cmvn_file={output_dir / _CMVN_COPY}."
+            f"To resume that run, set frontend_conf.cmvn_file={output_dir / _CMVN_COPY}."
         )
 
 
 def _numbers_in(file: Path) -> np.ndarray:
+    """Return all the numbers in a text file, as an array."""
     return np.array([float(number) for number in _NUMBER.findall(file.read_bytes())])

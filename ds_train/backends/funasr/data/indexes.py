@@ -19,7 +19,7 @@ from ds_train.speech.corpus.index import ManifestIndex
 _REGISTERED_NAME = "DsTrainIndex"
 
 
-class OurIndexForFunasr:
+class IndexAsIndexDs:
     """Our index, in the shape that FunASR's datasets expect of their `index_ds`."""
 
     def __init__(self, path: str, ds_train_index: ManifestIndex, ds_train_tags: LanguageTags | None, **_: Any) -> None:
@@ -28,7 +28,7 @@ class OurIndexForFunasr:
 
     @staticmethod
     def dataset_options(index: ManifestIndex, tags: LanguageTags | None) -> dict[str, Any]:
-        """With these, a dataset makes this class in place of the recipe's, and hands it the index."""
+        """Return the dataset arguments that make it use this adapter, around `index`, as its `index_ds`."""
         return {"index_ds": _REGISTERED_NAME, "ds_train_index": index, "ds_train_tags": tags}
 
     def __len__(self) -> int:
@@ -55,11 +55,11 @@ class OurIndexForFunasr:
         return item["target_len"]
 
 
-tables.index_ds_classes[_REGISTERED_NAME] = OurIndexForFunasr
+tables.index_ds_classes[_REGISTERED_NAME] = IndexAsIndexDs
 
 
-class FunasrsOwnIndex:
-    """What a dataset has read with FunASR's own `index_ds`, as an `Index`. For users' own classes."""
+class IndexFromDataset:
+    """An `Index` over what a dataset has read with its own `index_ds`. It is used for users' own classes."""
 
     def __init__(self, path: Path, dataset: Any) -> None:
         rows = range(len(dataset))
@@ -92,7 +92,7 @@ class FunasrsOwnIndex:
 
 
 def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:
-    """A row of the dataset's `index_ds`. It is empty where a user's class has none that we can read."""
+    """Return a row of the dataset's `index_ds`, or {} if a user's class has none that we can read."""
     if not hasattr(dataset, "index_ds"):
         return {}
     entry = dataset.index_ds[row]
@@ -102,7 +102,7 @@ def entry_of(dataset: Any, row: int) -> Mapping[str, Any]:
 
 
 def audio_of(entry: Mapping[str, Any]) -> str:
-    """Of a chat, the last that it names."""
+    """Return an entry's audio path, or "" if it has none. For a chat, this is the last audio that it names."""
     if chats.is_chat(entry):
         paths = [path for turn in chats.turns_of(entry) for path in turn.paths]
         if paths:
@@ -111,7 +111,7 @@ def audio_of(entry: Mapping[str, Any]) -> str:
 
 
 def text_of(entry: Mapping[str, Any]) -> str:
-    """A chat's transcript is the answer to its last audio."""
+    """Return an entry's transcript. For a chat, this is the answer to its last audio."""
     if chats.is_chat(entry):
         turns = chats.turns_until_last_audio(entry)
         if turns:

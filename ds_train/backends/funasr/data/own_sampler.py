@@ -1,4 +1,4 @@
-"""Plans with a user's own sampler class."""
+"""Plans batches with a user's own sampler class."""
 
 from itertools import zip_longest
 from typing import Any
@@ -16,7 +16,10 @@ from ds_train.utils.log import log
 
 
 class OwnSamplerPlanner:
-    """A `Planner` whose methods are collective: each rank asks the sampler for its batches, and they are merged."""
+    """A `Planner` that asks a user's sampler for each rank's batches, and merges them.
+
+    All ranks must call its methods.
+    """
 
     def __init__(self, name: str, options: dict[str, Any], seed: int) -> None:
         self.fingerprint = str((name, seed, distributed.world_size(), options.get("batch_size")))
@@ -35,6 +38,7 @@ class OwnSamplerPlanner:
         return self._plan(corpus, corpus.usable_ids(), epoch=0, is_training=False)
 
     def _plan(self, corpus: Corpus, ids: np.ndarray, epoch: int, **more_options: Any) -> Plan:
+        """Run the sampler over these utterances on each rank, and interleave the batches. All ranks must call it."""
         seed_host(derive_seed(self._seed, "sampler", epoch))
         sampler = self._make_sampler(_DatasetForSampler(corpus, ids), **self._options, **more_options)
         if isinstance(sampler, dict):  # FunASR's own factories return a DataLoader's arguments
@@ -43,7 +47,7 @@ class OwnSamplerPlanner:
             sampler.set_epoch(epoch)
         own_batches = [ids[list(batch)] for batch in sampler if len(batch) > 0]
 
-        # Taking one from each rank in turn gives every rank its own batches back, as far as they are even.
+        # Taking one from each rank in turn gives every rank its own batches back, if all have equally many.
         batches = []
         for one_of_each_rank in zip_longest(*distributed.all_gather_object(own_batches)):
             batches += [batch for batch in one_of_each_rank if batch is not None]
@@ -71,6 +75,8 @@ class _DatasetForSampler:
 
 
 class _IndexForSampler:
+    """A slice's utterances, as the `index_ds` that a sampler may read."""
+
     def __init__(self, corpus: Corpus[FunasrDataset], ids: np.ndarray) -> None:
         self._corpus = corpus
         self._ids = ids

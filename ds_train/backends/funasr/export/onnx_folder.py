@@ -120,7 +120,10 @@ def _assets(parts: ModelParts) -> dict[str, str | Path]:
 
 
 def _cmvn_text(frontend: Any) -> str:
-    """Return the frontend's CMVN in Kaldi's text format. funasr_onnx needs the file, so a model without CMVN gets one that changes nothing."""
+    """Return the frontend's CMVN in Kaldi's text format.
+
+    funasr_onnx needs the file, so a model without CMVN gets one that changes nothing.
+    """
     width = frontend.output_size()
     shift, scale = torch.zeros(width), torch.ones(width)
     if frontend.cmvn is not None:

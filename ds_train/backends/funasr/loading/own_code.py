@@ -59,7 +59,10 @@ class OwnCode:
         return {file for file in self.opened if file.is_relative_to(folder) and file.suffix not in (".py", ".pyc")}
 
     def data_files(self, nodes: list[ast.AST], module: Path) -> list[Path]:
-        """Return the files beside a module that it both names and has opened, as in `Path(__file__).parent / "a.json"`."""
+        """Return the files beside a module that it both names and has opened.
+
+        An example is `Path(__file__).parent / "table.json"`.
+        """
         names = {Path(text).name for text in _strings_in(nodes)}
         return sorted(file for file in self.opened_in(module.parent) if file.name in names)
 

@@ -1,4 +1,8 @@
-"""Faster forms of FunASR's functions. `EXACT` give its bits, and `FAST` differ by rounding and random draws."""
+"""Faster versions of FunASR's functions.
+
+`EXACT` passes give the same results bit for bit. `FAST` passes differ by rounding and by random draws. In this package,
+a `stock` argument is the FunASR function that is being replaced.
+"""
 
 from ds_train.backends.funasr.replacements import attention, losses, masks, paraformer, sanm, sense_voice, spec_augment
 from ds_train.model.passes import Pass
@@ -8,7 +12,7 @@ EXACT = (
     Pass("attention masks made once", attention.share_masks),
     Pass("SpecAugment", spec_augment.replace_all),
     Pass("Paraformer's sampler and CIF", paraformer.replace_all),
-    Pass("SenseVoice's tags", sense_voice.replace_all),  # it asks whether the CTC is still FunASR's
+    Pass("SenseVoice's tags", sense_voice.replace_all),  # before "losses", because it checks for an unpatched CTC
     Pass("losses and stats", losses.replace_all),
 )
 FAST = (

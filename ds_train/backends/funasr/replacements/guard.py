@@ -1,7 +1,4 @@
-"""A function is replaced only if it is FunASR's own, with the source that its replacement was tested against.
-
-FunASR's modules in which helpers are replaced: those that take a mask or an accuracy that is on the device.
-"""
+"""Lets a function be replaced only if it is FunASR's own, with the source that its replacement was tested against."""
 
 import hashlib
 import inspect
@@ -19,6 +16,7 @@ from ds_train.utils.patching import Patches
 
 TESTED_SOURCES: dict[str, str] = json.loads(Path(__file__).with_name("tested_sources.json").read_text())
 
+# FunASR's modules in which helper functions are replaced. These accept a mask or an accuracy that is on the device.
 MODELS = tuple(
     f"funasr.models.{family}.model"
     for family in (
@@ -42,6 +40,7 @@ NORMALIZERS = ("funasr.models.normalize.global_mvn", "funasr.models.normalize.ut
 
 
 def is_tested(function: Any) -> bool:
+    """Return whether a function's source has the hash that tested_sources.json lists for it."""
     if not inspect.isfunction(function):
         return False
     expected = TESTED_SOURCES.get(f"{function.__module__}:{function.__qualname__}")
@@ -50,7 +49,10 @@ def is_tested(function: Any) -> bool:
 
 @cache
 def digest(code: CodeType) -> str:
-    """Of the code that runs: a decorator may have given a function another's name."""
+    """Return a hash of a code object's source, or "" if the source is not available.
+
+    It takes the code and not the function, because a decorator may have given a function another's name.
+    """
     try:
         source = inspect.getsource(code)
     except OSError:  # installed without its source
@@ -59,7 +61,7 @@ def digest(code: CodeType) -> str:
 
 
 def is_stock(layer: object, kind: type, *methods: str) -> bool:
-    """Whether these methods are the tested ones of `kind`, which neither a subclass nor a pass has replaced."""
+    """Return whether the layer is a `kind` whose named methods are FunASR's tested ones, not overridden or patched."""
     if not isinstance(layer, kind):
         return False
     for name in methods:
@@ -70,12 +72,13 @@ def is_stock(layer: object, kind: type, *methods: str) -> bool:
 
 
 def stock_layers(model: nn.Module, kinds: Iterable[type], *methods: str) -> Iterator[Any]:
+    """Yield the model's layers of these classes whose named methods are FunASR's tested ones."""
     for kind in kinds:
         yield from (layer for layer in model.modules() if is_stock(layer, kind, *methods))
 
 
 def wrap_helper(patches: Patches, modules: Iterable[str], name: str, wrapper: Callable[..., Any]) -> None:
-    """In each of these modules that has imported the tested function of this name."""
+    """Wrap the function `name` in each of these modules, if the module is loaded and has the tested version."""
     for module in map(sys.modules.get, modules):
         if is_tested(getattr(module, name, None)):
             patches.wrap(module, name, wrapper)

@@ -1,4 +1,4 @@
-"""Paraformer's sampler and its integrate-and-fire, for a whole batch at once, with one read of the device each."""
+"""Batched versions of Paraformer's sampler and CIF, with one device synchronization each."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +13,13 @@ from torch.nn.functional import pad
 from ds_train.backends.funasr import internals
 from ds_train.backends.funasr.cif import Fired
 from ds_train.backends.funasr.replacements.guard import is_tested, stock_layers
-from ds_train.backends.funasr.replacements.masks import within
+from ds_train.backends.funasr.replacements.masks import length_mask
 from ds_train.model.host_copies import on_host, upload
 from ds_train.utils.patching import Patches
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:
+    """Patch Paraformer's sampler and CIF with the batched versions."""
     for paraformer in stock_layers(model, [Paraformer], "sampler"):
         patches.replace(paraformer, "sampler", partial(_sample, paraformer))
     if is_tested(internals.original_cif()) and is_tested(cif_predictor.cif_wo_hidden_v1):
@@ -33,8 +34,12 @@ def _sample(
     ys_pad_lens: Tensor,
     pre_acoustic_embeds: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The more tokens a first decoding gets wrong, the more true ones the second is shown."""
-    is_token = within(ys_pad_lens)
+    """Run Paraformer's glancing sampler: replace some acoustic embeddings with those of the true tokens.
+
+    The more tokens a first decoding gets wrong, the more are replaced. Return the mixed embeddings and the first
+    decoding's logits.
+    """
+    is_token = length_mask(ys_pad_lens)
     tokens = ys_pad * is_token
     if model.share_embedding:
         truth = model.decoder.output_layer.weight[tokens]
@@ -45,14 +50,15 @@ def _sample(
         logits = model.decoder(encoder_out, encoder_out_lens, pre_acoustic_embeds, ys_pad_lens)[0]
     is_wrong = (logits.argmax(dim=-1) != ys_pad) & (ys_pad != model.ignore_id)
     counts = (is_wrong.sum(dim=1).float() * model.sampling_ratio).long()
-    is_hidden = _all_but_random_tokens(on_host(ys_pad) != model.ignore_id, counts.tolist())
+    is_hidden = _clear_random_tokens(on_host(ys_pad) != model.ignore_id, counts.tolist())
     is_hidden = upload(is_hidden, ys_pad.device)[:, :, None]
 
     mixed = pre_acoustic_embeds.masked_fill(~is_hidden, 0) + truth.masked_fill(is_hidden, 0)
     return mixed * is_token[:, :, None], logits * is_token[:, :, None]
 
 
-def _all_but_random_tokens(is_token: Tensor, counts: list[int]) -> Tensor:
+def _clear_random_tokens(is_token: Tensor, counts: list[int]) -> Tensor:
+    """Return a copy of the token mask with `counts[row]` random tokens of each row set to False."""
     remains = is_token.clone()
     for row, length, count in zip(remains, is_token.sum(dim=1).tolist(), counts, strict=True):
         if count > 0:
@@ -61,7 +67,10 @@ def _all_but_random_tokens(is_token: Tensor, counts: list[int]) -> Tensor:
 
 
 def _integrate_and_fire(stock: Callable[..., Fired], hidden: Tensor, alphas: Tensor, threshold: float) -> Fired:
-    """Each sum is taken in FunASR's order, which keeps its bits. As there, the threshold is always 1."""
+    """Run CIF for a whole batch, and return the token embeddings and each frame's integral.
+
+    Sums are taken in FunASR's order, so the results are bit-identical. As in FunASR, the threshold is always 1.
+    """
     if not hidden.dtype == alphas.dtype == torch.float32:
         return stock(hidden, alphas, threshold)
     slots = int(alphas.detach().sum(dim=-1).round().int().max())
@@ -70,7 +79,7 @@ def _integrate_and_fire(stock: Callable[..., Fired], hidden: Tensor, alphas: Ten
 
     mass = alphas.cumsum(dim=1, dtype=torch.float64).float()
     whole_tokens = mass.detach().floor()
-    fires = whole_tokens > _delayed(whole_tokens)
+    fires = whole_tokens > _shift_right(whole_tokens)
     integrals = fires.float() + mass - whole_tokens
     frames, has_fired = _frames_that_fire(fires, slots)
 
@@ -78,12 +87,12 @@ def _integrate_and_fire(stock: Callable[..., Fired], hidden: Tensor, alphas: Ten
     so_far = (alphas[:, :, None] * hidden).cumsum(dim=1).gather(1, in_each_channel)
     excess = (integrals - integrals.detach().floor()).gather(1, frames)
     passed_on = excess[:, :, None] * hidden.gather(1, in_each_channel)
-    embeddings = so_far - _delayed(so_far) + _delayed(passed_on) - passed_on
+    embeddings = so_far - _shift_right(so_far) + _shift_right(passed_on) - passed_on
     return embeddings.where(has_fired[:, :, None], 0.0), integrals
 
 
 def _frames_that_fire(fires: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-    """For each utterance and each slot for a token: the frame that fills it, and whether any does."""
+    """Return, for each utterance and token slot, the frame at which that token fires, and whether it fires at all."""
     fired_so_far = fires.cumsum(dim=1)
     numbers = torch.arange(1, slots + 1, device=fires.device).repeat(len(fires), 1)
     frames = torch.searchsorted(fired_so_far, numbers)
@@ -91,7 +100,7 @@ def _frames_that_fire(fires: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     return frames.clamp(max=length - 1), frames < length
 
 
-def _delayed(values: Tensor) -> Tensor:
-    """By one place along the second dimension, with zeros first."""
+def _shift_right(values: Tensor) -> Tensor:
+    """Shift the values one step later along dimension 1, with zeros in the first place."""
     later_dimensions = (0, 0) * (values.dim() - 2)
     return pad(values, (*later_dimensions, 1, -1))

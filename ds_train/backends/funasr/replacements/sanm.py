@@ -1,4 +1,4 @@
-"""The blocks of SANM encoders and decoders, in fewer operators."""
+"""The blocks of SANM encoders and decoders, computed with fewer operators."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +18,7 @@ _ENCODER_BLOCKS = (encoder.EncoderLayerSANM, sense_voice.EncoderLayerSANM)
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:
+    """Patch the SANM encoder blocks and FSMN memory layers with the versions here."""
     for block in stock_layers(model, _ENCODER_BLOCKS, "forward"):
         if block.normalize_before and not block.concat_after and not block.stochastic_depth_rate:
             patches.wrap(block, "forward", partial(_encoder_block, block))
@@ -30,7 +31,10 @@ def replace_all(model: nn.Module, patches: Patches) -> None:
 
 
 def _encoder_block(block: Any, stock: Callable[..., Any], x: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without stochastic depth, FunASR multiplies each branch by 1."""
+    """Run a pre-norm SANM encoder block that has no stochastic depth.
+
+    This saves FunASR's multiplication of each branch by 1.
+    """
     if has_options(args, kwargs):
         return stock(x, mask, *args, **kwargs)
     attended = block.dropout(block.self_attn(block.norm1(x), mask))
@@ -40,7 +44,10 @@ def _encoder_block(block: Any, stock: Callable[..., Any], x: Tensor, mask: Any, 
 
 
 def _let_convolution_pad(layer: Any, patches: Patches) -> bool:
-    """It stays a module's call, around which ZeRO stage 3 gathers the weight."""
+    """Patch the layer's FSMN convolution to take a padding argument, and return whether that was possible.
+
+    The convolution is still called as a module, because ZeRO stage 3 gathers the weight around that call.
+    """
     convolution = layer.fsmn_block
     left, right = layer.pad_fn.padding
     if left != right or type(convolution) is not nn.Conv1d or "forward" in vars(convolution):
@@ -50,25 +57,28 @@ def _let_convolution_pad(layer: Any, patches: Patches) -> bool:
 
 
 def _convolve(layer: nn.Conv1d, inputs: Tensor, padding: int = 0) -> Tensor:
+    """Apply a Conv1d's weights with the given padding, in channels-last layout on the CPU."""
     if inputs.is_cpu:
         return channels_last_conv1d(layer, inputs, (padding,))
     return functional.conv1d(inputs, layer.weight, layer.bias, padding=padding, groups=layer.groups)
 
 
 def _encoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    """Compute an encoder layer's FSMN memory, or call FunASR's function if there is no mask or an option is set."""
     if mask is None or has_options(args, kwargs):
         return stock(inputs, mask, *args, **kwargs)
     return _memory(layer, inputs, mask)
 
 
 def _decoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    """Compute a decoder layer's FSMN memory in training, and return it without a cache. Otherwise call FunASR's."""
     if mask is None or has_options(args, kwargs) or not layer.training:  # in evaluation it also returns a cache
         return stock(inputs, mask, *args, **kwargs)
     return _memory(layer, inputs, mask), None
 
 
 def _memory(layer: Any, inputs: Tensor, mask: Tensor) -> Tensor:
-    """Each frame, plus a filter over its neighbours."""
+    """Compute the FSMN memory: each frame plus a convolution over its neighbours, with dropout and masking."""
     is_frame = mask.reshape(len(inputs), -1, 1)
     frames = inputs * is_frame
     neighbours = layer.fsmn_block(frames.mT, layer.pad_fn.padding[0]).mT

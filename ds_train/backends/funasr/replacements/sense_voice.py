@@ -1,4 +1,4 @@
-"""SenseVoice's language and style tags, looked up on the host for a whole batch."""
+"""Looks up SenseVoice's language and style tags on the host, for a whole batch at once."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +22,7 @@ _EVENT_AND_EMOTION = (1, 2)
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:
+    """Patch SenseVoiceSmall to read its tags and text lengths from the host."""
     for layer in stock_layers(model, [SenseVoiceSmall], "encode"):
         patches.replace(layer, "encode", partial(_encode, layer))
         if is_stock(layer, SenseVoiceSmall, "forward", internals.CTC_LOSS_METHOD) and is_stock_ctc(layer.ctc):
@@ -31,18 +32,25 @@ def replace_all(model: nn.Module, patches: Patches) -> None:
 
 
 def _with_tags_known_on_host(stock: Callable[..., Any], encoder_out: Tensor, ys_pad: Tensor) -> Any:
-    """FunASR would copy them on the device, and label smoothing would then have to read that copy."""
+    """Call SenseVoice's tag loss with tags that have a host copy.
+
+    FunASR would copy them on the device, and label smoothing would then synchronize to read that copy.
+    """
     return stock(encoder_out, upload(on_host(ys_pad), ys_pad.device))
 
 
 def _with_text_lengths_on_host(
     stock: Callable[..., Any], speech: Tensor, speech_lengths: Tensor, text: Tensor, text_lengths: Tensor, **kwargs: Any
 ) -> Any:
-    """Only the CTC and the batch's weight use them, and both need them there."""
+    """Call SenseVoice's forward with the text lengths on the host.
+
+    Only the CTC and the batch's weight use them, and both need them there.
+    """
     return stock(speech, speech_lengths, text, on_host(text_lengths), **kwargs)
 
 
 def _encode(model: Any, speech: Tensor, speech_lengths: Tensor, text: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    """Run SenseVoice's `encode`: augment and normalize the features, prepend the four tag embeddings, and encode."""
     if model.specaug is not None and model.training:
         speech, speech_lengths = model.specaug(speech, speech_lengths)
     if model.normalize is not None:
@@ -62,6 +70,7 @@ def _encode(model: Any, speech: Tensor, speech_lengths: Tensor, text: Tensor, **
 
 
 def _language_or_any(model: Any, tag: int) -> int:
+    """Return the embedding row for a language tag, or at random (20% of calls) the row for any language."""
     if torch.rand(1) > _SHARE_WITHOUT_LANGUAGE:
         return model.lid_int_dict.get(tag, _ANY_LANGUAGE)
     return _ANY_LANGUAGE

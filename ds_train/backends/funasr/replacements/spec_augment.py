@@ -1,4 +1,4 @@
-"""SpecAugment with FunASR's draws in FunASR's order, and one read of the device for each kind of mask."""
+"""SpecAugment with the same random draws as FunASR, and one device synchronization for each kind of mask."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from ds_train.utils.patching import Patches
 
 
 def replace_all(model: nn.Module, patches: Patches) -> None:
+    """Patch SpecAugment's masking and time warping with the versions here."""
     for name in ("mask_along_axis", "mask_along_axis_lfr"):
         wrap_helper(patches, ["funasr.models.specaug.mask_along_axis"], name, _mask_bands)
     for layer in stock_layers(model, [TimeWarp], "forward"):
@@ -20,6 +21,7 @@ def replace_all(model: nn.Module, patches: Patches) -> None:
 
 
 def _warp_by_lengths_on_host(stock: Callable[..., Any], x: Tensor, x_lengths: Tensor | None = None) -> Any:
+    """Run FunASR's time warp with the lengths on the host, so that it does not synchronize for each utterance."""
     if x_lengths is None:
         return stock(x)
     warped, _ = stock(x, on_host(x_lengths))
@@ -27,6 +29,10 @@ def _warp_by_lengths_on_host(stock: Callable[..., Any], x: Tensor, x_lengths: Te
 
 
 def _mask_bands(stock: Callable[..., Any], spec: Tensor, spec_lengths: Any, *args: Any, **options: Any) -> Any:
+    """Zero random bands of time or frequency in place, like FunASR's `mask_along_axis`.
+
+    Unusual arguments are passed on to FunASR's function.
+    """
     is_usual = spec.dim() == 3 and not spec.requires_grad and options.get("dim") in (1, 2)
     if args or not (is_usual and options.get("replace_with_zero")):
         return stock(spec, spec_lengths, *args, **options)
@@ -38,7 +44,10 @@ def _mask_bands(stock: Callable[..., Any], spec: Tensor, spec_lengths: Any, *arg
 
 
 def _draw_bands(spec: Tensor, dim: int, width_range: Sequence[int], count: int, repeats: int) -> Tensor:
-    """(utterance, position). The axis is `repeats` stacked frames, and each of them gets the same bands."""
+    """Draw `count` random bands along `dim` for each utterance, and return them as a (batch, position) mask.
+
+    The axis consists of `repeats` stacked frames, and each of them gets the same bands.
+    """
     size = spec.shape[dim]
     period = size // repeats
     shape = (len(spec), count, 1, 1)

@@ -1,4 +1,4 @@
-"""Carries trained weights over to another token list."""
+"""Converts trained embeddings and output layers to another token list."""
 
 import re
 from functools import cached_property
@@ -9,12 +9,12 @@ import torch
 from ds_train.backends.funasr.tokenizer.files import BYTE_ORDER_MARK, TokenList
 from ds_train.utils.log import log
 
-_OUTPUT_ROW_SPREAD = 0.01  # of the old rows' deviation
+_OUTPUT_ROW_SPREAD = 0.01  # a fraction of the old rows' standard deviation
 _LAYER_OF_TOKENS = re.compile(r"embed|output_layer|ctc_lo|out_linear")  # in the names that FunASR's models use
 
 
 class TokenChange:
-    """The token list of `init_param` beside the model's. Either is empty where it is not known."""
+    """The change from the token list of `init_param` to the model's. A list that is not known is empty."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:
         self._old = [str(token) for token in old]
@@ -23,18 +23,21 @@ class TokenChange:
 
     @cached_property
     def has_moved_tokens(self) -> bool:
-        """Whether the lists have one size, and some token is in both at different places."""
+        """Whether the two lists have the same size, and some token has a different id in each."""
         old_row_of = {token: row for row, token in enumerate(self._old)}
         is_moved = (old_row_of.get(token, row) != row for row, token in enumerate(self._new))
         return len(self._old) == len(self._new) and self._old != self._new and any(is_moved)
 
-    def reorders(self, name: str, saved: torch.Tensor) -> bool:
-        """Whether a tensor needs its rows in another order. Its shape alone may match the list by chance."""
+    def needs_reordering(self, name: str, saved: torch.Tensor) -> bool:
+        """Return whether a saved tensor has one row per token, and needs its rows in another order.
+
+        The name is checked too, because the shape alone may match the list by chance.
+        """
         has_a_row_each = getattr(saved, "shape", ())[:1] == (len(self._new),)
         return self.has_moved_tokens and has_a_row_each and bool(_LAYER_OF_TOKENS.search(name))
 
-    def explains(self, saved: torch.Tensor, wanted: torch.Tensor) -> bool:
-        """Whether both tensors have a row for each token, and are otherwise alike."""
+    def can_convert(self, saved: torch.Tensor, wanted: torch.Tensor) -> bool:
+        """Return whether `saved` has a row per old token and `wanted` a row per new token, with rows of one shape."""
         row_shape = saved.shape[1:]
         # A blank last line is a token to FunASR, but an editor may have added it since the weights were trained.
         old_sizes = range(len(_without_blank_end(self._old)), len(self._old) + 1)
@@ -42,9 +45,10 @@ class TokenChange:
         return fits_old and wanted.shape == (len(self._new), *row_shape)
 
     def convert(self, saved: torch.Tensor, seed: int, *, is_embedding: bool) -> torch.Tensor:
-        """Old tokens keep their rows, and a new embedding is drawn like the old ones.
+        """Return the tensor with one row for each token of the new list. Old tokens keep their rows.
 
-        A new output row starts near their mean, where it cannot outscore the token that the model would have chosen.
+        A new embedding row is drawn from the distribution of the old rows. A new output row starts near their mean, so
+        that it cannot outscore the token that the model would have chosen.
         """
         saved = saved.float()
         generator = torch.Generator().manual_seed(seed)
@@ -60,6 +64,7 @@ class TokenChange:
         return rows
 
     def report(self, converted_tensors: int) -> None:
+        """Log how many tokens were kept and added, or warn if tokens were replaced without converting any tensor."""
         if converted_tensors:
             kept = len(set(self._old) & set(self._new))
             added = len(self._new) - kept
@@ -72,7 +77,7 @@ class TokenChange:
 
 
 def read_old_tokens(init_param: Path, init_token_list: Path | None) -> list[str]:
-    """From the list that the recipe names, or else from one beside the weights."""
+    """Return the token list of `init_param`: from `init_token_list`, or from a file beside the weights, or []."""
     if init_token_list:
         return TokenList.read(init_token_list).tokens
     for name in ("tokens.txt", "tokens.json"):
@@ -82,6 +87,7 @@ def read_old_tokens(init_param: Path, init_token_list: Path | None) -> list[str]
 
 
 def _without_blank_end(tokens: list[str]) -> list[str]:
+    """Return the tokens without any blank ones at the end."""
     kept = list(tokens)
     while kept and not kept[-1]:
         kept.pop()

@@ -1,6 +1,6 @@
-"""Reads token lists and seg_dicts as editors save them, with the ids that FunASR gives.
+"""Reads token lists and seg_dicts as editors save them, and converts those that FunASR would misread.
 
-Gives FunASR a recipe's token lists and seg_dicts in a form that it reads, to build with and to save.
+Tokens get the same ids as in FunASR. The converted files are used both to build the model and in saved folders.
 """
 
 import inspect
@@ -41,15 +41,21 @@ class TokenList:
 
     @classmethod
     def read(cls, path: Path) -> "TokenList":
-        """As in FunASR, a blank line is a token, or every later id would be another."""
-        text = _decode(path)
+        """Read a token list: JSON, one token per line, or lines of a token and its id.
+
+        As in FunASR, a blank line is a token, because skipping it would shift every later id.
+        """
+        text = _read_verbatim(path)
         if _holds_json(path, text):
             return cls(path, _from_json(text, path), is_json=True)
         lines = [line.rstrip() for line in io.StringIO(text, newline=None)]
         return cls(path, _from_pairs(lines) or lines, is_json=False)
 
-    def is_read_alike_by_funasr(self, unknown: str) -> bool:
-        """FunASR takes a byte-order mark for a part of the first token. That does no harm to an id that is not text."""
+    def is_read_correctly_by_funasr(self, unknown: str) -> bool:
+        """Return whether FunASR would read the same tokens from this file.
+
+        FunASR keeps a byte-order mark as part of the first token, which is harmless if that token is not text.
+        """
         try:
             text = self.path.read_text(encoding="utf-8")
         except UnicodeDecodeError:
@@ -60,6 +66,7 @@ class TokenList:
         return self.path.suffix == ".txt" and unknown in theirs and theirs[1:] == self.tokens[1:]
 
     def require_usable(self, unknown: str) -> None:
+        """Raise a UserError if a token is repeated, or the unknown token is missing."""
         first_id: dict[str, int] = {}
         for token_id, token in enumerate(self.tokens):
             if token in first_id:
@@ -72,6 +79,7 @@ class TokenList:
             )
 
     def warn_of_blank_line(self) -> None:
+        """Warn if the file has a blank line, which FunASR counts as a token."""
         if "" in self.tokens and not self.is_json:
             token_id = self.tokens.index("")
             log.warning(
@@ -80,12 +88,13 @@ class TokenList:
             )
 
     def as_text(self, suffix: str) -> str:
-        """For a copy with that suffix, which stock FunASR reads."""
+        """Return the list as the contents of a file with this suffix, in a form that stock FunASR reads."""
         if suffix == ".json":
             return json.dumps(self.tokens, ensure_ascii=False) + "\n"
         return "".join(f"{token}\n" for token in self.tokens)
 
     def _repeated(self, token: str, first_id: int, second_id: int) -> UserError:
+        """Return the error for a token that is listed twice."""
         unit = "line"
         if self.is_json:
             unit = "item"
@@ -97,15 +106,18 @@ class TokenList:
 
 
 def is_json_list(path: Path) -> bool:
-    """Tell whether a token list is JSON, whatever its name says."""
+    """Return whether a token list file holds JSON, whatever its name says."""
     with suppress(UserError):  # a user's own tokenizer may have any format
-        return _holds_json(path, _decode(path))
+        return _holds_json(path, _read_verbatim(path))
     return path.suffix == ".json"
 
 
 def repaired_seg_dict(path: Path) -> str | None:
-    """The text that FunASR should be given, or None if the file will do. A blank line would stop it."""
-    text = _decode(path)
+    """Return a seg_dict's text in a form that FunASR reads, or None if the file needs no repair.
+
+    FunASR needs plain UTF-8, and fails on a blank line.
+    """
+    text = _read_verbatim(path)
     lines = list(io.StringIO(text, newline=None))
     entries = [line for line in lines if line.strip()]
     if entries == lines and text.encode() == path.read_bytes():
@@ -113,7 +125,11 @@ def repaired_seg_dict(path: Path) -> str | None:
     return "".join(entries)
 
 
-def _decode(path: Path) -> str:
+def _read_verbatim(path: Path) -> str:
+    """Read a text file with `decode`, and raise a UserError if that fails.
+
+    `utils.text.read_text` is not used, because it strips blank lines at the end, and those are tokens.
+    """
     try:
         return decode(path.read_bytes())
     except FileNotFoundError as error:
@@ -126,7 +142,10 @@ def _decode(path: Path) -> str:
 
 
 def _holds_json(path: Path, text: str) -> bool:
-    """A .txt file counts only if all of it is JSON, since its first token may well start with a bracket."""
+    """Return whether a token list's text is JSON.
+
+    A .txt file counts only if all of it is JSON, since its first token may well start with a bracket.
+    """
     if path.suffix == ".json":
         return True
     if not _START_OF_A_JSON_LIST.match(text):
@@ -140,6 +159,7 @@ def _holds_json(path: Path, text: str) -> bool:
 
 
 def _from_json(text: str, path: Path) -> list[str]:
+    """Parse a JSON token list, or raise a UserError."""
     try:
         tokens = json.loads(text)
     except json.JSONDecodeError as error:
@@ -150,7 +170,10 @@ def _from_json(text: str, path: Path) -> list[str]:
 
 
 def _from_pairs(lines: list[str]) -> list[str]:
-    """Lines of a token and its id, as Kaldi, WeNet and icefall write them. Empty for any other list."""
+    """Return the tokens in id order from lines of "token id", as Kaldi, WeNet and icefall write them.
+
+    Return [] for any other kind of list.
+    """
     token_of = {}
     filled_lines = [line for line in lines if line]
     for line in filled_lines:
@@ -163,7 +186,7 @@ def _from_pairs(lines: list[str]) -> list[str]:
     return [token_of[token_id] for token_id in sorted(token_of)]
 
 
-class _Setting(NamedTuple):
+class _FileSetting(NamedTuple):
     """A place in the recipe that names a file: `holder[key]`."""
 
     holder: Any
@@ -173,36 +196,39 @@ class _Setting(NamedTuple):
 
 
 class TokenizerFiles:
-    """The files of a recipe's stock tokenizers. One that FunASR reads rightly is left to it."""
+    """The files of a recipe's stock tokenizers, with repaired versions of those that FunASR would misread."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.token_lists: dict[Path, TokenList] = {}
         self._repaired_lists: dict[Path, TokenList] = {}
         self._repaired_seg_dicts: dict[Path, str] = {}
-        for setting in _settings(recipe, "token_list"):
+        for setting in _file_settings(recipe, "token_list"):
             token_list = TokenList.read(setting.path)
             token_list.require_usable(setting.unknown)
             self.token_lists[setting.path.resolve()] = token_list
-            if not token_list.is_read_alike_by_funasr(setting.unknown):
+            if not token_list.is_read_correctly_by_funasr(setting.unknown):
                 self._repaired_lists[setting.path.resolve()] = token_list
-        for setting in _settings(recipe, "seg_dict"):
+        for setting in _file_settings(recipe, "seg_dict"):
             text = repaired_seg_dict(setting.path)
             if text is not None:
                 self._repaired_seg_dicts[setting.path.resolve()] = text
 
     def repair_arguments(self, arguments: Recipe, scratch: Path) -> None:
-        """In place. FunASR takes a seg_dict only as a file, so that is written to `scratch`."""
-        for setting in list(_settings(arguments, "token_list")):
+        """Change the builder's arguments in place to use the repaired token lists and seg_dicts.
+
+        FunASR takes a seg_dict only as a file, so that is written to `scratch`.
+        """
+        for setting in list(_file_settings(arguments, "token_list")):
             if setting.path.resolve() in self._repaired_lists:
                 setting.holder[setting.key] = list(self._repaired_lists[setting.path.resolve()].tokens)
-        for number, setting in enumerate(list(_settings(arguments, "seg_dict"))):
+        for number, setting in enumerate(list(_file_settings(arguments, "seg_dict"))):
             if setting.path.resolve() in self._repaired_seg_dicts:
                 copy = scratch / f"seg_dict{number}"
                 copy.write_text(self._repaired_seg_dicts[setting.path.resolve()], encoding="utf-8")
                 setting.holder[setting.key] = str(copy)
 
     def repair_assets(self, assets: Assets) -> Assets:
-        """So that the output folder loads in stock FunASR."""
+        """Return the assets with the tokenizer files repaired, so that stock FunASR can load them."""
         repaired = dict(assets)
         for name, source in assets.items():
             if not isinstance(source, Path):
@@ -215,8 +241,8 @@ class TokenizerFiles:
         return repaired
 
 
-def _settings(recipe: Recipe, key: str) -> Iterator[_Setting]:
-    """Where FunASR's builder would find `key` for each tokenizer, if that is a path."""
+def _file_settings(recipe: Recipe, key: str) -> Iterator[_FileSetting]:
+    """Yield each place in the recipe where a stock tokenizer gets a file for `key` (token_list or seg_dict)."""
     names = recipe.get("tokenizer") or []
     if isinstance(names, str):
         names = names.split(",")
@@ -236,11 +262,14 @@ def _settings(recipe: Recipe, key: str) -> Iterator[_Setting]:
             place = number
             value = for_all[number]
         if isinstance(value, str) and value:
-            yield _Setting(holder, place, Path(value), conf.get("unk_symbol", "<unk>"))
+            yield _FileSetting(holder, place, Path(value), conf.get("unk_symbol", "<unk>"))
 
 
 def _reads_as_stock(name: str, key: str) -> bool:
-    """A user's class with a constructor of its own may have a format of its own."""
+    """Return whether the named tokenizer reads the file for `key` with FunASR's own constructor.
+
+    A user's class with a constructor of its own may have a format of its own.
+    """
     tokenizer_class = registry.look_up("tokenizer", name)
     constructor = tokenizer_class.__init__
     if getattr(constructor, "__module__", None) not in _TOKENIZERS_WITH_A_LIST:

@@ -1,4 +1,4 @@
-"""`dataset_conf.new_tokens`: makes tokenizer files that have the new words. new_tokens.py grows the tensors."""
+"""Writes tokenizer files that include the words of `dataset_conf.new_tokens`. embedding_rows.py grows the tensors."""
 
 import copy
 import json
@@ -28,12 +28,15 @@ _BYTE_LEVEL_TOKENIZERS = ("HuggingfaceTokenizer", "WhisperTokenizer", "SenseVoic
 _WORD_START = "▁"
 _SHOWN = 5
 
-Conf = dict[str, Any]  # a tokenizer's
+Conf = dict[str, Any]  # a tokenizer_conf
 
 
 def with_new_words(recipe: Recipe, words: list[str]) -> Recipe:
-    """The files last as long as the process. The output folder gets copies."""
-    add_words = _way_to_add_words(recipe.get("tokenizer"))
+    """Return a copy of the recipe that points to new tokenizer files, which have a token for each word.
+
+    The files are temporary and last as long as the process. The output folder gets copies.
+    """
+    add_words = _word_adder_for(recipe.get("tokenizer"))
     recipe = copy.deepcopy(recipe)
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     conf = recipe.get("tokenizer_conf") or {}
@@ -48,14 +51,17 @@ def with_new_words(recipe: Recipe, words: list[str]) -> Recipe:
     return recipe
 
 
-def _way_to_add_words(name: object) -> Callable[[Conf, list[str], Path], tuple[list[str], int]]:
-    """Each changes the conf in place, and returns the tokens that there were, and how many it has added."""
+def _word_adder_for(name: object) -> Callable[[Conf, list[str], Path], tuple[list[str], int]]:
+    """Return the function that adds words to the named tokenizer, or raise a UserError if there is none.
+
+    That function changes the conf in place, and returns the old tokens and the number of tokens added.
+    """
     if name in _BYTE_LEVEL_TOKENIZERS:
         raise UserError(NEEDS_NO_NEW_TOKENS)
     if isinstance(name, str) and "," not in name:
         tokenizer_class = registry.look_up("tokenizer", name)
         if tokenizer_class is CharTokenizer:
-            return _add_to_characters
+            return _add_to_char_tokenizer
         if tokenizer_class is SentencepiecesTokenizer:
             return _add_to_sentencepiece
     raise UserError(
@@ -67,16 +73,20 @@ def _way_to_add_words(name: object) -> Callable[[Conf, list[str], Path], tuple[l
 # A character model
 
 
-def _add_to_characters(conf: Conf, words: list[str], folder: Path) -> tuple[list[str], int]:
+def _add_to_char_tokenizer(conf: Conf, words: list[str], folder: Path) -> tuple[list[str], int]:
+    """Add words to a CharTokenizer: write its new files into `folder`, and point `conf` to them.
+
+    Return the old tokens, and the number of tokens added.
+    """
     tokens = _token_list(conf)
     seg_dict = conf.get("seg_dict") or conf.pop("seg_dict_file", None)
     if seg_dict:
-        words = _as_spelt_in(tokens, words)
-        conf["seg_dict"] = _write(folder / "seg_dict", _seg_dict_with(Path(seg_dict), words))
+        words = _merge_case_variants(tokens, words)
+        conf["seg_dict"] = _write_lines(folder / "seg_dict", _seg_dict_with(Path(seg_dict), words))
         conf[ADDED_WORDS] = list(dict.fromkeys([*conf.get(ADDED_WORDS, []), *words]))
     elif any(len(word) > 1 for word in words):
         symbols = _symbols_with(conf, [word for word in words if len(word) > 1])
-        conf["non_linguistic_symbols"] = _write(folder / "whole_words.txt", symbols)
+        conf["non_linguistic_symbols"] = _write_lines(folder / "whole_words.txt", symbols)
 
     known = set(tokens)
     new_tokens = [word for word in words if word not in known]
@@ -84,8 +94,11 @@ def _add_to_characters(conf: Conf, words: list[str], folder: Path) -> tuple[list
     return tokens, len(new_tokens)
 
 
-def _as_spelt_in(tokens: list[str], words: list[str]) -> list[str]:
-    """A seg_dict is asked in lower case, so spellings that differ only in case are one word, and may be an old one."""
+def _merge_case_variants(tokens: list[str], words: list[str]) -> list[str]:
+    """Return one spelling for words that differ only in case, using an existing lower-case token if there is one.
+
+    A seg_dict is looked up in lower case, so such spellings are one word.
+    """
     known = set(tokens)
     spellings: dict[str, str] = {}
     for word in words:
@@ -95,6 +108,7 @@ def _as_spelt_in(tokens: list[str], words: list[str]) -> list[str]:
 
 
 def _seg_dict_with(path: Path, words: list[str]) -> list[str]:
+    """Return the lines of a seg_dict, with each of the words mapped to its own token."""
     entries = {word.lower(): f"{word.lower()}\t{word}" for word in words}
     text = repaired_seg_dict(path) or read_text(path)
     kept = [line for line in text.split("\n") if line.strip() and line.split()[0] not in entries]
@@ -102,7 +116,10 @@ def _seg_dict_with(path: Path, words: list[str]) -> list[str]:
 
 
 def _symbols_with(conf: Conf, words: list[str]) -> list[str]:
-    """Without a seg_dict, these are the only texts that FunASR does not cut into characters."""
+    """Return the conf's `non_linguistic_symbols` with the words added.
+
+    Without a seg_dict, these symbols are the only strings that FunASR does not split into characters.
+    """
     if conf.get("remove_non_linguistic_symbols"):
         raise UserError(
             "dataset_conf.new_tokens needs a tokenizer_conf.seg_dict here: without one it adds words as "
@@ -116,7 +133,7 @@ def _symbols_with(conf: Conf, words: list[str]) -> list[str]:
         if longer.startswith(shorter) and (shorter in words or longer in words):
             raise UserError(
                 f"dataset_conf.new_tokens: {longer!r} starts with {shorter!r}, and without a tokenizer_conf.seg_dict "
-                "FunASR takes either by chance. Leave one out."
+                "FunASR may match either one. Leave one out."
             )
     return symbols
 
@@ -125,6 +142,10 @@ def _symbols_with(conf: Conf, words: list[str]) -> list[str]:
 
 
 def _add_to_sentencepiece(conf: Conf, words: list[str], folder: Path) -> tuple[list[str], int]:
+    """Add words to a SentencePiece model: write the new model into `folder`, and point `conf` to it.
+
+    Return the old tokens, and the number of tokens added.
+    """
     try:
         processor = SentencePieceProcessor(model_file=str(conf.get("bpemodel")))
     except (OSError, RuntimeError) as error:
@@ -143,7 +164,7 @@ def _add_to_sentencepiece(conf: Conf, words: list[str], folder: Path) -> tuple[l
     conf["bpemodel"] = str(folder / "bpe.model")
     (folder / "bpe.model").write_bytes(model.SerializeToString())
 
-    if conf.get("token_list"):  # it sizes the model, while the ids are still SentencePiece's
+    if conf.get("token_list"):  # the list sets the model's size, although the ids come from SentencePiece
         tokens = _token_list(conf)
         if len(tokens) != len(pieces):
             raise UserError("dataset_conf.new_tokens needs a token_list with one token for each SentencePiece piece")
@@ -153,7 +174,10 @@ def _add_to_sentencepiece(conf: Conf, words: list[str], folder: Path) -> tuple[l
 
 
 def _piece_for(word: str, processor: SentencePieceProcessor) -> str:
-    """As the model's own normaliser spells the word. In a script without spaces, it may start anywhere."""
+    """Return the SentencePiece piece for a word, normalized by the model's own rules.
+
+    A word in a script without spaces gets no word-start mark, so that it matches anywhere.
+    """
     piece = processor.normalize(word)
     bare = piece.removeprefix(_WORD_START)
     if not bare:
@@ -162,7 +186,10 @@ def _piece_for(word: str, processor: SentencePieceProcessor) -> str:
 
 
 def _warn_of_pieces_that_are_cut(pieces: list[str], new_pieces: list[str]) -> None:
-    """SentencePiece knows no end of a word, so it also takes a new piece where it is a part of a longer one."""
+    """Warn about new pieces that occur inside existing ones.
+
+    SentencePiece has no end-of-word mark, so it will split longer words at such a piece.
+    """
     all_pieces = "\n".join(pieces)
     inside_others = [piece.removeprefix(_WORD_START) for piece in new_pieces if piece in all_pieces]
     if inside_others:
@@ -176,6 +203,7 @@ def _warn_of_pieces_that_are_cut(pieces: list[str], new_pieces: list[str]) -> No
 
 
 def _token_list(conf: Conf) -> list[str]:
+    """Return the tokens of the conf's `token_list`, which is a list or a file."""
     listed = conf.get("token_list")
     if not listed:
         raise UserError(NO_TOKEN_LIST)
@@ -187,29 +215,36 @@ def _token_list(conf: Conf) -> list[str]:
 
 
 def _extend_token_list(conf: Conf, tokens: list[str], new_tokens: list[str], folder: Path) -> None:
+    """Write a token list with the new tokens added into `folder`, and point `conf` to it."""
     place = _place_for_new_tokens(tokens, conf.get("unk_symbol", "<unk>"))
     suffix = ".txt" if str(conf["token_list"]).endswith(".txt") else ".json"
     conf["token_list"] = _write_tokens([*tokens[:place], *new_tokens, *tokens[place:]], folder / f"tokens{suffix}")
 
 
 def _place_for_new_tokens(tokens: list[str], unknown: str) -> int:
-    """At the end, so that the ids which a model has built in stay. FunASR expects a final unknown token to be last."""
+    """Return the index at which to insert new tokens: at the end, but before a final unknown token.
+
+    The ids that a model has built in then stay the same, and FunASR expects a final unknown token to stay last.
+    """
     if tokens[-1] == unknown:
         return len(tokens) - 1
     return len(tokens)
 
 
 def _write_tokens(tokens: list[str], path: Path) -> str:
+    """Write a token list as JSON or as lines, according to the path's suffix, and return the path."""
     if path.suffix == ".json":
-        return _write(path, [json.dumps(tokens, ensure_ascii=False)])
-    return _write(path, tokens)
+        return _write_lines(path, [json.dumps(tokens, ensure_ascii=False)])
+    return _write_lines(path, tokens)
 
 
-def _write(path: Path, lines: list[str]) -> str:
+def _write_lines(path: Path, lines: list[str]) -> str:
+    """Write lines to a UTF-8 file, and return its path."""
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return str(path)
 
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory:
+    """Return a temporary folder that lasts as long as the process."""
     return tempfile.TemporaryDirectory(prefix="ds_train_")

@@ -1,4 +1,4 @@
-"""SenseVoice's tags: checks them against the tokenizer, and makes one of a corpus's language column."""
+"""Checks SenseVoice's tags against its tokenizer, and turns a corpus's language column into a tag."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.corpus import languages
 
-# Each field's usual values, which an error suggests. Only for the last are there no others.
+# Each field's usual values, which an error suggests. Only the last field allows no other values.
 _SENSEVOICE_TAGS = {
     "text_language": "zh en yue ja ko nospeech",
     "emo_target": "NEUTRAL HAPPY SAD ANGRY FEARFUL DISGUSTED SURPRISED EMO_UNKNOWN",
@@ -16,23 +16,25 @@ _SENSEVOICE_TAGS = {
 
 
 class LanguageTags:
-    """Gives SenseVoice the language that a corpus states as `en`, `en-US` or `English`."""
+    """Converts a language that a corpus states as `en`, `en-US` or `English` into SenseVoice's tag."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     def added_to(self, fields: dict[str, str]) -> dict[str, str]:
+        """Return the fields with `text_language` set to the tag of their language, if the model has such a tag."""
         tag = self._tag(language_in(fields))
         if tag is None:
             return fields
         return fields | {"text_language": tag}
 
     def is_unknown(self, fields: Mapping[str, str]) -> bool:
-        """Whether the dataset's default takes the place of a stated language."""
+        """Return whether the fields state a language without a tag, so that the dataset's default is used."""
         language = language_in(fields)
         return bool(language) and "text_language" not in fields and self._tag(language) is None
 
     def _tag(self, language: str) -> str | None:
+        """Return the model's tag for a language, or None if it has none."""
         if not language:
             return None
         tag = f"<|{languages.code_of(language)}|>"
@@ -40,14 +42,17 @@ class LanguageTags:
 
 
 def language_in(fields: Mapping[str, str]) -> str:
-    """Empty where FunASR's own field has a tag already."""
+    """Return the language that the fields state, or "" if `text_language` already holds a tag."""
     if fields.get("text_language", "").startswith("<|"):
         return ""
     return languages.stated_in(fields)
 
 
 def check_sensevoice_tags(tokenizer: Any, fields: Mapping[str, str]) -> None:
-    """SenseVoice takes the first four tokens as tags. One that splits into pieces shifts all the others."""
+    """Raise BadUtterance if a tag in the fields is not one of the model's.
+
+    SenseVoice takes the first four tokens as tags, so a tag that splits into pieces would shift all the others.
+    """
     for field, names in _SENSEVOICE_TAGS.items():
         if field not in fields:
             continue
@@ -60,5 +65,6 @@ def check_sensevoice_tags(tokenizer: Any, fields: Mapping[str, str]) -> None:
 
 
 def _is_one_tag(tokenizer: Any, tag: str) -> bool:
+    """Return whether the text is a `<|...|>` tag that the tokenizer encodes as a single token."""
     ids = tokenizer.encode(tag, allowed_special="all")
     return len(ids) == 1 and tag.startswith("<|") and tokenizer.decode(ids) == tag

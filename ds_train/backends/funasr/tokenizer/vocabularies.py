@@ -26,7 +26,7 @@ class FunasrVocabulary:
     def round_trip(self, text: str) -> str | None:
         try:
             decoded = self._tokenizer.decode(self._tokenizer.encode(text))
-        except Exception:  # training needs no `decode`, and it lists a target that cannot be encoded as bad
+        except Exception:  # training does not need `decode`, and itself reports targets that cannot be encoded
             return None
         if not isinstance(decoded, str):
             return None
@@ -42,7 +42,7 @@ class FunasrVocabulary:
 
 
 class CharVocabulary(FunasrVocabulary):
-    """For `CharTokenizer`, which cuts a text without looking at its token list, and so may never use a token."""
+    """A `Vocabulary` for `CharTokenizer`, which splits text without its token list, and so may never use a token."""
 
     advice_on_loss = "Correct the targets, or add these characters to tokenizer_conf.token_list."
     advice_on_splits = (
@@ -72,6 +72,7 @@ class CharVocabulary(FunasrVocabulary):
 
 
 def vocabularies_of(parts: ModelParts) -> list[FunasrVocabulary]:
+    """Return a `Vocabulary` for each of the model's tokenizers."""
     if parts.tokenizer is None:
         return []
     if not isinstance(parts.tokenizer, list):
@@ -84,12 +85,14 @@ def vocabularies_of(parts: ModelParts) -> list[FunasrVocabulary]:
 
 
 def _vocabulary(tokenizer: Any, name: str, *, is_partial: bool) -> FunasrVocabulary:
+    """Wrap a tokenizer in the `Vocabulary` class that suits it."""
     if isinstance(tokenizer, CharTokenizer) and hasattr(tokenizer, "token2id"):
         return CharVocabulary(tokenizer, name, is_partial=is_partial)
     return FunasrVocabulary(tokenizer, name, is_partial=is_partial)
 
 
 def _unknown_token(tokenizer: Any) -> str:
+    """Return the tokenizer's unknown token, which is <unk> by default."""
     for attribute in ("unk_symbol", "unk_token"):  # FunASR's name, and Hugging Face's
         if getattr(tokenizer, attribute, None):
             return str(getattr(tokenizer, attribute))
@@ -97,7 +100,10 @@ def _unknown_token(tokenizer: Any) -> str:
 
 
 def _unused_tokens(tokenizer: Any) -> set[str]:
-    """Tokens of several characters that no text is cut into. A subword is used if it ends up in any word."""
+    """Return the tokens of several characters that the tokenizer can never produce.
+
+    A subword counts as used if the seg_dict has it in any word.
+    """
     seg_dict = getattr(tokenizer, "seg_dict", None) or {}
     spellings = [spelling for word, spelling in seg_dict.items() if word == word.lower()]  # as words are looked up
     pieces = set(" ".join(spellings).split())
@@ -107,11 +113,15 @@ def _unused_tokens(tokenizer: Any) -> set[str]:
 
 
 def _removed_symbols(tokenizer: Any) -> set[str]:
-    """Those that the recipe asks to have taken out of the targets, which is no loss. A seg_dict turns that off."""
+    """Return the symbols that the recipe tells the tokenizer to remove from targets.
+
+    These do not count as lost text. With a seg_dict, FunASR removes none.
+    """
     if getattr(tokenizer, "remove_non_linguistic_symbols", False) and getattr(tokenizer, "seg_dict", None) is None:
         return set(getattr(tokenizer, "non_linguistic_symbols", ()))
     return set()
 
 
 def is_wide(character: str) -> bool:
+    """Return whether a character is East Asian wide, as in the scripts that are written without spaces."""
     return unicodedata.east_asian_width(character) == "W"

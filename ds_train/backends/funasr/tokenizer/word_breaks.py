@@ -1,9 +1,8 @@
-"""Cuts targets into words so that FunASR's `CharTokenizer` loses no text that it has tokens for.
+"""Patches how FunASR's `CharTokenizer` splits targets, so that it loses no text that it has tokens for.
 
-On its own, it makes an unknown token of a tab or a doubled space. With a seg_dict, it also makes one unknown token of a
-whole word that starts with a quote or the like. In text without spaces, that word is the whole line.
-
-Finds new words in targets that have no spaces. FunASR looks up in a seg_dict only what stands between spaces.
+Unpatched, it turns a tab or a doubled space into an unknown token. With a seg_dict, it also turns a whole word that
+starts with a quote or a similar mark into one unknown token; in text without spaces, that is the whole line. And it
+looks up only whole space-separated words, so it would miss added words in such text.
 """
 
 import re
@@ -15,7 +14,7 @@ from funasr.tokenizer.char_tokenizer import CharTokenizer
 
 from ds_train.utils import patching
 
-_UNSPELT_START = re.compile(r"([^\u4e00-\u9fa5A-Za-z0-9]+)(.*)")  # FunASR spells only a word that starts otherwise
+_LEADING_MARKS = re.compile(r"([^\u4e00-\u9fa5A-Za-z0-9]+)(.*)")  # FunASR makes such a word one unknown token
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")  # such as <noise>, which stands for one sound
 
 ADDED_WORDS = "added_words"  # in a tokenizer_conf, so that a second stage inherits them. FunASR ignores the key.
@@ -24,24 +23,31 @@ _PART_OF_A_LATIN_WORD = "[a-z0-9']"
 
 
 def keep_known_text(tokenizer: Any) -> None:
-    """Change how a stock `CharTokenizer` cuts text. Any other tokenizer is left as it is."""
+    """Patch a stock `CharTokenizer` so that odd white space and leading punctuation do not become unknown tokens.
+
+    Any other tokenizer is left as it is.
+    """
     if type(tokenizer) is CharTokenizer:
-        patching.replace(tokenizer, "text2tokens", partial(_cut, tokenizer.text2tokens, tokenizer))
+        patching.replace(tokenizer, "text2tokens", partial(_tokenize, tokenizer.text2tokens, tokenizer))
 
 
-def _cut(text2tokens: Callable[[str], list[str]], tokenizer: Any, text: str) -> list[str]:
+def _tokenize(text2tokens: Callable[[str], list[str]], tokenizer: Any, text: str) -> list[str]:
+    """Tokenize text after normalizing its white space and, with a seg_dict, splitting leading punctuation off words."""
     seg_dict = tokenizer.seg_dict
     has_token = getattr(tokenizer, "token2id", ()) if seg_dict is None else ()
     spaced = "".join(" " if character.isspace() and character not in has_token else character for character in text)
     if seg_dict is None or not spaced.strip():
         return text2tokens(spaced)
-    return text2tokens(" ".join(part for word in spaced.split() for part in _parts(word, seg_dict)))
+    return text2tokens(" ".join(part for word in spaced.split() for part in _split_leading_marks(word, seg_dict)))
 
 
-def _parts(word: str, seg_dict: Container[str]) -> Iterator[str]:
-    """Yield the word, or its leading marks one by one and then the rest, if that saves any of its characters."""
+def _split_leading_marks(word: str, seg_dict: Container[str]) -> Iterator[str]:
+    """Yield the word, or its leading punctuation marks one by one and then the rest.
+
+    It is split only if that keeps some of it from becoming an unknown token.
+    """
     lower = word.lower()
-    match = _UNSPELT_START.fullmatch(word)
+    match = _LEADING_MARKS.fullmatch(word)
     if not match or lower in seg_dict or _TAG.fullmatch(word):
         yield word
     elif match[2].lower() in seg_dict or any(character in seg_dict for character in lower):
@@ -50,19 +56,25 @@ def _parts(word: str, seg_dict: Container[str]) -> Iterator[str]:
         yield word
 
 
-def find_within_text(tokenizer: Any, conf: object) -> None:
+def match_added_words(tokenizer: Any, conf: object) -> None:
+    """Patch a tokenizer with a seg_dict to find the conf's added words even where no spaces surround them."""
     words = conf.get(ADDED_WORDS) if isinstance(conf, dict) else None
     if not words or getattr(tokenizer, "seg_dict", None) is None:
         return
     longest_first = sorted({word.lower() for word in words}, key=lambda word: (-len(word), word))
-    pattern = re.compile(f"({'|'.join(map(_whole_word, longest_first))})")
+    pattern = re.compile(f"({'|'.join(map(_whole_word_pattern, longest_first))})")
     patching.replace(
-        tokenizer, "text2tokens", partial(_cut_around_words, tokenizer.text2tokens, tokenizer.seg_dict, pattern)
+        tokenizer,
+        "text2tokens",
+        partial(_tokenize_with_added_words, tokenizer.text2tokens, tokenizer.seg_dict, pattern),
     )
 
 
-def _whole_word(word: str) -> str:
-    """`cat` is not found in `locate`, but a Chinese word is found anywhere."""
+def _whole_word_pattern(word: str) -> str:
+    """Return a regular expression that matches the word, but not inside a longer Latin word.
+
+    `cat` is not found in `locate`, but a Chinese word is found anywhere.
+    """
     pattern = re.escape(word)
     if re.fullmatch(_PART_OF_A_LATIN_WORD, word[0]):
         pattern = f"(?<!{_PART_OF_A_LATIN_WORD}){pattern}"
@@ -71,9 +83,10 @@ def _whole_word(word: str) -> str:
     return pattern
 
 
-def _cut_around_words(
+def _tokenize_with_added_words(
     text2tokens: Callable[[str], list[str]], seg_dict: dict[str, str], pattern: re.Pattern, text: str
 ) -> list[str]:
+    """Tokenize text after putting spaces around the added words that `pattern` finds in it."""
     spaced = []
     for stretch in text.strip().lower().split(" "):
         if stretch in seg_dict or not pattern.search(stretch):
@@ -84,5 +97,5 @@ def _cut_around_words(
             if is_new_word:
                 spaced.append(part)
             else:
-                spaced.extend(part)  # by its characters, as FunASR would have spelt it
+                spaced.extend(part)  # character by character, as FunASR would split it
     return text2tokens(" ".join(spaced))
