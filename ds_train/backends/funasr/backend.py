@@ -42,6 +42,7 @@ class FunasrModel(SpeechModel):
         self.training_sets: dict[FunasrDataset, float] = {}  # with their repeat factors
 
     def vocabulary_fingerprint(self) -> str:
+        """Return a hash of the token list and the vocabulary size."""
         options = self._parts.options
         tokens = options.get("token_list") or self._parts.tokens or None
         if isinstance(tokens, dict):
@@ -50,17 +51,20 @@ class FunasrModel(SpeechModel):
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
+        """Return the settings that must not change on resume, which for FunASR are the frontend's options."""
         return super().run_defining_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         return load_initial_weights(self._parts, settings, resumes=resumes)
 
     def freeze(self, settings: Settings) -> None:
+        """Freeze the parameters that `freeze_param` names and, with `lora_only`, all but LoRA's."""
         freeze(self.module, settings.freeze_param)
         if settings.lora_only:
             train_only_lora(self.module, settings.lora_bias)
 
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> FunasrDataset:
+        """Open a corpus with the recipe's dataset class, and remember it if it is a training set."""
         loader = self._parts.dataset_conf.get("dataloader", "DataloaderMapStyle")
         if training and loader != "DataloaderMapStyle":
             raise UserError(f"dataset_conf.dataloader={loader} is not supported: batches are planned from a manifest")
@@ -70,6 +74,7 @@ class FunasrModel(SpeechModel):
         return dataset
 
     def planner(self, settings: Settings) -> Planner:
+        """Return the batch planner: ours for FunASR's stock samplers, or a wrapper around a user's own sampler."""
         name = settings.dataset_conf.batch_sampler
         sampler = registry.look_up("dataset_conf.batch_sampler", name)
         if name in STOCK_SAMPLERS and registry.is_stock(sampler):  # a user may have registered over a stock name
@@ -82,6 +87,7 @@ class FunasrModel(SpeechModel):
         return vocabularies_of(self._parts)
 
     def decode_as(self, trained: SpeechModel) -> None:
+        """Take the training sets of `trained`, so that this model decodes with their tags and prompt."""
         assert isinstance(trained, FunasrModel)
         self.training_sets = trained.training_sets
 
@@ -89,6 +95,7 @@ class FunasrModel(SpeechModel):
         return FunasrTranscriber(self._parts, device, batch_size, self._decoding_from_training())
 
     def assets(self, output_dir: Path) -> Assets:
+        """Return the output folder's config and tokenizer files. Refuse to resume with another CMVN."""
         frontend.require_the_same_cmvn(self._recipe, output_dir)
         files = assets.for_output_folder(
             self._recipe, self._parts.family, output_dir.resolve(), self._decoding_from_training()
@@ -106,6 +113,7 @@ class FunasrBackend(Backend):
     own_keys = ("use_itn",)
 
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
+        """Return the recipe merged over its pretrained model's, if it names one. All ranks must call it."""
         recipe = model_folder.resolve_recipe(recipe)
         if not recipe.get("trust_remote_code"):  # a user's code may register another class under the same name
             fit.require_trainable(recipe)  # first, so that errors about its other settings do not hide this one
@@ -115,12 +123,14 @@ class FunasrBackend(Backend):
         return model_folder.find({"model": name, "hub": hub} if hub else {"model": name})
 
     def window_seconds(self, folder: Path) -> float:
+        """Return the longest piece of audio, in seconds, that the folder's model should decode at once."""
         return model_folder.window_seconds(folder)
 
     def read_model_folder(self, folder: Path) -> Recipe:
         return model_folder.read_folder(folder)
 
     def import_remote_code(self, recipe: Recipe) -> Path | None:
+        """Trust remote code from now on, import the recipe's file, and return its path if there is one."""
         trust.grant()
         return registry.import_remote_code(recipe)
 
@@ -129,6 +139,7 @@ class FunasrBackend(Backend):
         trust.refuse_hidden_code(recipe, trust.FLAG)
 
     def check_for_training(self, recipe: Recipe) -> None:
+        """Raise a UserError if the model class cannot be trained, and warn of blank lines in its token lists."""
         fit.require_trainable(recipe)
         for token_list in TokenizerFiles(recipe).token_lists.values():
             token_list.warn_of_blank_line()
@@ -137,6 +148,7 @@ class FunasrBackend(Backend):
         return with_new_words(recipe, words)
 
     def optimization(self, settings: Settings) -> Optimization:
+        """Return the optimizer and the scheduler that the settings name."""
         return registry.optimization(settings)
 
     def build_model(self, recipe: Recipe) -> FunasrModel:

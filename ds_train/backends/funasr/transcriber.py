@@ -58,6 +58,7 @@ class FunasrTranscriber:
             self._options.pop("text_norm", None)  # it would override each line's `use_itn`
 
     def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        """Copy the weights into the model on the device, and put the model in evaluation mode."""
         model = self._model
         names = meta_device.fill(model, weights, self.device)
         if hasattr(model, "on_pretrained_model_loaded"):
@@ -66,9 +67,11 @@ class FunasrTranscriber:
         model.train(False)
 
     def unload(self) -> None:
+        """Free the memory of the model's weights."""
         meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus[FunasrDataset]) -> str:
+        """Describe, from a sample of lines, how this corpus is decoded differently from FunASR's defaults."""
         ids = corpus.usable_ids()
         choices = set()
         for item_id in ids[evenly_spaced(len(ids), _LINES_DESCRIBED)]:
@@ -77,6 +80,7 @@ class FunasrTranscriber:
         return ", ".join(sorted(choices))
 
     def transcribe(self, corpus: Corpus[FunasrDataset], ids: Sequence[int]) -> dict[int, str]:
+        """Return the hypothesis for each utterance id. Utterances that cannot be read are left out."""
         # One call of `inference` takes one set of options, so lines with other tags go into calls of their own.
         calls: dict[str, tuple[Options, dict[int, Any]]] = {}
         for item_id in ids:
@@ -93,6 +97,7 @@ class FunasrTranscriber:
         return {item_id: texts[item_id] for item_id in ids if item_id in texts}
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
+        """Return one hypothesis for each array of samples, decoded with the default options."""
         if not self._family.decodes_chats:
             return list(self._transcribe(dict(enumerate(map(torch.from_numpy, clips))), self._default_options).values())
         prompt = _chat_prompt(self._default_options) or decoding_options.stock_prompt(self._family)

@@ -37,9 +37,14 @@ class WhisperBackend(Backend):
     own_keys = ("task", "lora_conf")
 
     def normalize_recipe(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with the settings that FunASR's Whisper script has in `train_conf` moved out of it."""
         return recipes.normalize_recipe(recipe)
 
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with the model's folder, language and task, and Whisper's defaults, filled in.
+
+        The model is downloaded if needed. All ranks must call it.
+        """
         folder = model_folder.find(recipe["model"], recipe.get("model_revision"))
         inherited = recipes.only(recipes.stored_in(folder), PROMPT_KEYS)
         output_dir = Path(str(recipe.get("output_dir", DEFAULT_OUTPUT_DIR)))
@@ -55,9 +60,11 @@ class WhisperBackend(Backend):
         return model_folder.find(name)
 
     def window_seconds(self, folder: Path) -> float:
+        """Return the longest piece of audio, in seconds, to decode at once. It is the same for every Whisper."""
         return _WINDOW_SECONDS
 
     def read_model_folder(self, folder: Path) -> Recipe:
+        """Return a recipe that builds the folder's model, with its stored language, task and LoRA settings."""
         stored = recipes.stored_in(folder)
         recipe: Recipe = {"model": str(folder), "model_path": str(folder)}
         if has_ledger(folder) or stored.keys() & set(PROMPT_KEYS):
@@ -85,18 +92,22 @@ class WhisperBackend(Backend):
         return weights.read_pretrained(folder)
 
     def library_weights(self, output_dir: Path) -> LibraryWeights:
+        """Describe how to write the model.safetensors of this output folder."""
         return weights.as_library_weights(WhisperSettings.of(self.read_model_folder(output_dir)).lora)
 
     def import_remote_code(self, recipe: Recipe) -> None:
-        return None  # Whisper's classes come with transformers
+        """Do nothing, because Whisper's classes come with transformers."""
+        return None
 
     def check_for_training(self, recipe: Recipe) -> None:
         recipes.check_for_training(recipe)
 
     def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
+        """Raise a UserError, because Whisper's byte-level tokenizer needs no new tokens."""
         raise UserError(NEEDS_NO_NEW_TOKENS)
 
     def optimization(self, settings: Settings) -> Optimization:
+        """Return the optimizer and the scheduler that the settings name."""
         return named_optimization(settings)
 
     def build_model(self, recipe: Recipe) -> WhisperModel:

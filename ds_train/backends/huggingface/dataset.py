@@ -87,9 +87,11 @@ class WhisperDataset(SpeechDataset):
         return tag if self._prompts.is_multilingual else ENGLISH
 
     def text(self, row: int) -> str:
+        """Return the row's transcript."""
         return self.index[row].text
 
     def clip(self, row: int) -> Clip:
+        """Return the file and the span of the row's audio."""
         return self.index.clip(row)
 
     def language(self, row: int) -> str | None:
@@ -104,6 +106,7 @@ class WhisperDataset(SpeechDataset):
         return read_audio(self.clip(row), self._rate)
 
     def load(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the row's log-mel features, after any augmentation, and its label ids."""
         samples = self._samples_within_window(row)
         if self.augmentation:
             samples = self.augmentation(samples, self._rate)
@@ -117,6 +120,7 @@ class WhisperDataset(SpeechDataset):
         return {"input_features": torch.stack(features), "labels": padded_labels}
 
     def verify(self, row: int) -> None:
+        """Read the row's audio, and raise BadUtterance if it is unreadable or too long."""
         self._samples_within_window(row)
 
     def _samples_within_window(self, row: int) -> np.ndarray:

@@ -61,7 +61,7 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, decoding: G
     write_assets(files, folder)
 
     if not all(map(importlib.util.find_spec, ["funasr", "whisper"])):
-        log.warning("to load this export, FunASR and openai-whisper must both be installed, so it was not checked")
+        log.warning("the export was not checked: to load it, FunASR and openai-whisper must both be installed")
         return Exported(_HOW_TO_LOAD, checks=[])
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 

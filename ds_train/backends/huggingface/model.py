@@ -63,6 +63,7 @@ class WhisperModel(SpeechModel):
         return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
+        """Return the settings that must not change on resume: the language, the task and those of LoRA."""
         settings = WhisperSettings.of(recipe)
         language = self._prompts.tag_of([settings.language] if settings.language else [])
         if not self._prompts.is_multilingual:
@@ -74,6 +75,10 @@ class WhisperModel(SpeechModel):
         return labels | {f"lora_conf.{name}": value for name, value in lora.items()}
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
+        """Load `init_param` or the pretrained weights, and return each tensor's origin.
+
+        A resumed run loads no weights here, and reads its stored decoding settings instead.
+        """
         origins = Origins(starts_trained=True)
         source = settings.init_param or self._recipe["model"]
         if resumes:
@@ -87,6 +92,7 @@ class WhisperModel(SpeechModel):
         return origins
 
     def freeze(self, settings: Settings) -> None:
+        """Freeze the parameters that `freeze_param` names."""
         freeze(self.module, settings.freeze_param)
 
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
@@ -109,21 +115,25 @@ class WhisperModel(SpeechModel):
         return dataset
 
     def open_for_decoding(self, path: Path, settings: Settings) -> WhisperDataset:
+        """Open a corpus that is only transcribed, and so may have audio and text of any length."""
         language = self._prompts.language_in(self._decoding) or self._prompts.language
         dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, is_only_decoded=True)
         _warn_of_unknown_languages(dataset, language)
         return dataset
 
     def planner(self, settings: Settings) -> Planner:
+        """Return the stock batch planner. Raise a UserError if the recipe names another sampler."""
         sampler = settings.dataset_conf.batch_sampler
         if sampler not in STOCK_SAMPLERS:
             raise unknown_name("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
         return StockPlanner(settings.dataset_conf, settings.seed)
 
     def vocabularies(self) -> list[Vocabulary]:
-        return []  # Whisper's byte-level tokenizer never loses text
+        """Return no tokenizers to check, because Whisper's byte-level tokenizer never loses text."""
+        return []
 
     def decode_as(self, trained: SpeechModel) -> None:
+        """Use the decoding settings that `trained` derived from its training data."""
         assert isinstance(trained, WhisperModel)
         self._decoding = trained.tuned_generation()
 
@@ -131,6 +141,7 @@ class WhisperModel(SpeechModel):
         return WhisperTranscriber(self.module, self._prompts, self._decoding, device, batch_size)
 
     def assets(self, output_dir: Path) -> Assets:
+        """Return the config, tokenizer and recipe files that go beside the weights in the output folder."""
         files = model_folder.files_beside_weights(self._folder, self.tuned_generation())
         return {**files, RECIPE: recipes.as_yaml(self._recipe)}
 

@@ -53,6 +53,7 @@ class WhisperTranscriber:
         self._model.eval()
 
     def unload(self) -> None:
+        """Free the memory of the model's weights."""
         meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus) -> str:
@@ -61,6 +62,7 @@ class WhisperTranscriber:
         return "; ".join([*self._decoding[CHANGES_KEY], *sorted(languages)])
 
     def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
+        """Return the hypothesis for each utterance id. Utterances that cannot be read are left out."""
         by_language: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
         for item_id in ids:
             dataset, row = corpus.find(item_id)
@@ -72,6 +74,7 @@ class WhisperTranscriber:
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
+        """Return one hypothesis for each array of samples, decoded in the default language."""
         texts = self._transcribe(dict(enumerate(clips)), self._decoding.get("language") or self._prompts.language)
         return [texts[number] for number in range(len(clips))]
 

@@ -259,9 +259,11 @@ class ChatIndex:
         return {"index_ds": _REGISTERED_NAME, "ds_train_index": self}
 
     def location(self, row: int) -> Location:
+        """Return a row's key, manifest and line."""
         return self._index.location(row)
 
     def fields(self, row: int) -> dict[str, str]:
+        """Return a row's other columns, such as its speaker."""
         return self._index.fields(row)
 
     def __len__(self) -> int:

@@ -87,12 +87,14 @@ class FunasrDataset(SpeechDataset):
             self._refuse_too_many_without_audio(conf.max_bad_fraction)
 
     def text(self, row: int) -> str:
+        """Return the row's transcript as the dataset class sees it."""
         is_unchanged = type(getattr(self._dataset, "index_ds", None)) is IndexAsIndexDs
         if is_unchanged and isinstance(self.index, ManifestIndex):
             return self.index[row].text  # building the whole entry would look for the audio on disk
         return text_of(self.entry(row))
 
     def targets(self, row: int) -> list[str]:
+        """Return the texts that the tokenizer gets for this row: a chat's answers, or the preprocessed transcript."""
         if not isinstance(self.index, ManifestIndex) and chats.is_chat(self.entry(row)):
             return [turn.answer for turn in chats.turns_of(self.entry(row))]
         text = self.text(row)
@@ -105,12 +107,14 @@ class FunasrDataset(SpeechDataset):
             return []
 
     def clip(self, row: int) -> Clip | None:
+        """Return the row's audio clip, or None if its entry names none."""
         path = audio_of(self.entry(row))
         if not path:
             return None
         return audio.clip_of(path)
 
     def load(self, row: int) -> Any:
+        """Return the dataset class's item for a row, with any augmentation. Raise BadUtterance if it is unusable."""
         self._check_text(row)
         self.require_audio(row)
         audio.last_failure.clear()
@@ -137,6 +141,7 @@ class FunasrDataset(SpeechDataset):
         return self._dataset.collator(items)
 
     def verify(self, row: int) -> None:
+        """Check the row's text and read its audio, without computing features. Raise BadUtterance if it is unusable."""
         self._check_text(row)
         self.require_audio(row)
         if not registry.is_stock(type(self._dataset)):

@@ -78,6 +78,7 @@ class IndexFromDataset:
             self._lines.warn_of_lines_left_out()
 
     def location(self, row: int) -> Location:
+        """Return a row's key and manifest, and its line if that can be found."""
         entry = entry_of(self._dataset, row)
         key = entry.get("key") or default_key(audio_of(entry) or str(row))
         found = self._lines and self._lines.find(row)
@@ -87,6 +88,7 @@ class IndexFromDataset:
         return Location(str(key), str(manifest), line)
 
     def fields(self, row: int) -> dict[str, str]:
+        """Return the entry's strings and numbers, as strings."""
         entry = entry_of(self._dataset, row)
         return {name: str(value) for name, value in entry.items() if isinstance(value, str | int | float)}
 

@@ -24,6 +24,7 @@ class FunasrVocabulary:
         self._tokenizer = tokenizer
 
     def round_trip(self, text: str) -> str | None:
+        """Encode the text and decode it again. Return None if the tokenizer cannot."""
         try:
             decoded = self._tokenizer.decode(self._tokenizer.encode(text))
         except Exception:  # training does not need `decode`, and itself reports targets that cannot be encoded
@@ -33,11 +34,13 @@ class FunasrVocabulary:
         return decoded
 
     def wanted_text(self, text: str) -> str:
+        """Return the text without the symbols that the recipe tells the tokenizer to remove."""
         for symbol in _removed_symbols(self._tokenizer):
             text = text.replace(symbol, "")
         return text
 
     def split_words(self, text: str) -> set[str]:
+        """Return no words: only a `CharTokenizer` is known to split words that have their own token."""
         return set()
 
 
@@ -65,6 +68,7 @@ class CharVocabulary(FunasrVocabulary):
         self._unused_in_unspaced_scripts = [token for token in self._unused if is_wide(token[0])]
 
     def split_words(self, text: str) -> set[str]:
+        """Return the text's words that have their own token, but that the tokenizer splits anyway."""
         words = {*text.split(), *_LATIN_WORD.findall(text)}
         words |= {word.lower() for word in words}
         words |= {token for token in self._unused_in_unspaced_scripts if token in text}
