@@ -97,7 +97,6 @@ class WhisperBackend(Backend):
 
     def import_remote_code(self, recipe: Recipe) -> None:
         """Do nothing, because Whisper's classes come with transformers."""
-        return None
 
     def check_for_training(self, recipe: Recipe) -> None:
         recipes.check_for_training(recipe)
