@@ -20,7 +20,7 @@ from ds_train.utils.errors import RankError, RunError
 from ds_train.utils.text import printable
 
 # A stack that passes through one of these packages is waiting in a collective, or for a stream.
-_COLLECTIVE_PACKAGES = ("torch/distributed", "deepspeed/comm", "torch/cuda", "ds_train/engine/buckets")
+_COLLECTIVE_PACKAGES = ("torch/distributed", "deepspeed/comm", "torch/cuda", "ds_train/engine/gradients/buckets")
 
 _MAX_GRACE_SECONDS = 5.0
 _PATIENT_TIMEOUTS = 10
