@@ -1,1 +1,1 @@
-"""The standard stats, weighted totals, meters, memory use, and the normalisation of text for scoring."""
+"""The standard metrics, weighted totals, meters, memory use, and text normalisation for scoring."""

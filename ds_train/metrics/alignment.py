@@ -1,4 +1,4 @@
-"""Lines up the words of a reference and a hypothesis, and joins a model's pieces of text."""
+"""Aligns the words of a reference and a hypothesis, and joins a model's pieces of text."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -13,28 +13,31 @@ _BETWEEN_UNSPACED = regex.compile(f"(?<=[{CHINESE_AND_JAPANESE}，。、？！])
 
 
 class Pair(NamedTuple):
-    """A word that was said, and what was heard in its place. One is empty for a deletion or an insertion."""
+    """A word of the reference and the hypothesis's word for it. One is empty for a deletion or an insertion."""
 
     said: str
     heard: str
 
 
 def as_prose(pieces: Sequence[str]) -> str:
-    """What a model wrote, piece after piece, as one line for people: without tags, or spaces within Chinese."""
+    """Join a model's pieces of text into one readable line, without tags or spaces between Chinese characters."""
     spaced = " ".join(TAGS.sub(" ", " ".join(pieces)).split())
     return _BETWEEN_UNSPACED.sub("", spaced)
 
 
 def line_up(reference: str, hypothesis: str) -> list[Pair]:
-    """Word by word. A reference such as 31415 has no words to speak of, and goes character by character."""
-    said, heard = paired_words(reference, hypothesis)
-    if len(said) == 1 and regex.search(r"[^\p{L}\p{M}]", said[0]):
-        said = list(said[0])
-        heard = list("".join(heard))
+    """Align the normalised words of both texts by edit distance, and return the pairs in order.
+
+    A one-word reference that is not all letters, such as 31415, is aligned character by character.
+    """
+    reference_words, hypothesis_words = paired_words(reference, hypothesis)
+    if len(reference_words) == 1 and regex.search(r"[^\p{L}\p{M}]", reference_words[0]):
+        reference_words = list(reference_words[0])
+        hypothesis_words = list("".join(hypothesis_words))
 
     pairs = []
-    for block in Levenshtein.opcodes(said, heard):
-        said_part = said[block.src_start : block.src_end]
-        heard_part = heard[block.dest_start : block.dest_end]
-        pairs += [Pair(*pair) for pair in zip_longest(said_part, heard_part, fillvalue="")]
+    for block in Levenshtein.opcodes(reference_words, hypothesis_words):
+        reference_part = reference_words[block.src_start : block.src_end]
+        hypothesis_part = hypothesis_words[block.dest_start : block.dest_end]
+        pairs += [Pair(*pair) for pair in zip_longest(reference_part, hypothesis_part, fillvalue="")]
     return pairs

@@ -1,4 +1,4 @@
-"""How much memory this process uses."""
+"""Measures and formats this process's memory use."""
 
 import resource
 import sys
@@ -14,7 +14,7 @@ _KB = 2**10
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """This process's memory in bytes, as the log lines show it. The device's figures are None on CPU."""
+    """This process's memory use in bytes. The device's figures are None on CPU."""
 
     host: int
     host_peak: int
@@ -29,6 +29,7 @@ class MemoryUse:
 
 
 def memory_use() -> MemoryUse:
+    """Measure this process's current and peak memory use, on the host and on its GPU."""
     host = psutil.Process().memory_info().rss
     host_peak = max(host, _peak_resident_bytes())
     if not torch.cuda.is_initialized():
@@ -45,7 +46,7 @@ def _peak_resident_bytes() -> int:
 
 
 def size(count: float) -> str:
-    """A number of bytes, for people."""
+    """Format a number of bytes as text, such as "1.5 GB" or "20.0 MB"."""
     if count >= GB:
         return f"{count / GB:.1f} GB"
     return f"{count / _MB:.1f} MB"

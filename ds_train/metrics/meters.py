@@ -1,4 +1,4 @@
-"""Smoothed values, and a logger of them for any loop."""
+"""Meters for any training loop: smoothed values, and a logger that prints them."""
 
 import math
 import statistics
@@ -15,10 +15,14 @@ T = TypeVar("T")
 
 
 class SmoothedValue:
-    """A series of numbers, such as a loss, for the hooks and for users' own loops.
+    """Tracks a series of numbers, such as a loss, and gives smoothed values of it.
 
-    `median`, `avg` and `max` are of the last `window_size` values, and `global_avg` is of all. Each is NaN while the
-    series is empty.
+    `median`, `avg` and `max` cover the last `window_size` values, and `global_avg` covers all values. Each is NaN while
+    the series is empty.
+
+    Args:
+        window_size: How many of the latest values to keep.
+        fmt: The format for `str()`. It may use the fields `value`, `median`, `avg`, `max` and `global_avg`.
     """
 
     def __init__(self, window_size: int = 20, fmt: str = "{median:.4f} ({global_avg:.4f})") -> None:
@@ -31,15 +35,23 @@ class SmoothedValue:
         self._synchronized_count = 0.0
 
     def update(self, value: SupportsFloat, n: float = 1) -> None:
-        """Add a value that stands for `n` items."""
+        """Add a value to the series.
+
+        Args:
+            value: A number, or a tensor with one element.
+            n: The value's weight in `global_avg`, such as the batch size.
+        """
         number = float(value)
         self._window.append(number)
         self.total += number * n
         self.count += n
 
     def synchronize_between_processes(self) -> None:
-        """Make `total`, `count` and `global_avg` those of all ranks. The window stays this rank's."""
-        # What an earlier call summed must not be summed again.
+        """Sum `total` and `count` over all ranks, so that `global_avg` covers them all.
+
+        The window still holds only this rank's values. All ranks must call it.
+        """
+        # Sum only what was added since the last call, or earlier values would count once for each rank.
         new_total = self.total - self._synchronized_total
         new_count = self.count - self._synchronized_count
         by_rank = distributed.all_gather_object((new_total, new_count))
@@ -73,6 +85,7 @@ class SmoothedValue:
 
     @property
     def global_avg(self) -> float:
+        """The weighted mean of all values so far."""
         if not self.count:
             return math.nan
         return self.total / self.count
@@ -84,7 +97,12 @@ class SmoothedValue:
 
 
 class MetricLogger:
-    """Named `SmoothedValue`s, and progress lines about them for any loop. Lines go to `emit`, on rank 0."""
+    """Holds a `SmoothedValue` for each name, and prints progress lines about them on rank 0.
+
+    Args:
+        delimiter: The text between the fields of a line.
+        emit: The function that is given each line. The default is `print`.
+    """
 
     def __init__(self, delimiter: str = "  ", emit: Callable[[str], object] | None = None) -> None:
         self.meters: defaultdict[str, SmoothedValue] = defaultdict(SmoothedValue)
@@ -92,15 +110,26 @@ class MetricLogger:
         self._emit = emit or print
 
     def update(self, **values: SupportsFloat | None) -> None:
+        """Add each value to the meter of its name, which is created if it is new.
+
+        Args:
+            **values: Numbers, or tensors with one element. None is skipped.
+        """
         for name, value in values.items():
             if value is not None:
                 self.meters[name].update(value)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        """Register a meter, for example one with its own window size or format.
+
+        Args:
+            name: The name under which the meter is updated and printed.
+            meter: The meter. It replaces any other of that name.
+        """
         self.meters[name] = meter
 
     def synchronize_between_processes(self) -> None:
-        """Synchronize every meter that any rank has."""
+        """Sum the totals and counts of every meter over all ranks. All ranks must call it."""
         # Ranks may hold different meters, but all must enter the same collectives in the same order.
         names: set[str] = set()
         for rank_names in distributed.all_gather_object(list(self.meters)):
@@ -112,7 +141,16 @@ class MetricLogger:
         return self._delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
 
     def log_every(self, iterable: Iterable[T], interval: int, header: str = "") -> Iterator[T]:
-        """Yield the items, with a line after every `interval` of them. Without a length there is no ETA."""
+        """Iterate over `iterable`, and print the meters, the timings and the memory use at intervals.
+
+        Args:
+            iterable: The items, such as a DataLoader. If it has no length, the lines have no ETA.
+            interval: Print a line after this many items, and after the last one if the length is known.
+            header: The text that starts each line.
+
+        Yields:
+            The items of `iterable`, unchanged.
+        """
         total = length_of(iterable)
         step_time = SmoothedValue(fmt="{avg:.4f}")
         data_time = SmoothedValue(fmt="{avg:.4f}")
@@ -136,12 +174,13 @@ class MetricLogger:
         self._emit_line(header, f"total time: {clock(time.perf_counter() - loop_began)}")
 
     def _emit_line(self, *parts: str) -> None:
+        """Join the parts that are not empty, and print them on rank 0."""
         if distributed.is_master():
             self._emit(self._delimiter.join(part for part in parts if part))
 
 
 def length_of(iterable: Iterable[T]) -> int | None:
-    """The number of items, or None if the iterable cannot tell."""
+    """Return the number of items, or None if the iterable has no length."""
     if not isinstance(iterable, Sized):
         return None
     try:

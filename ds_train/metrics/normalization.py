@@ -43,8 +43,8 @@ _SAME_CHARACTERS = str.maketrans(
 # Keyboards and older encodings give one letter of Persian, Urdu or Romanian in two forms.
 _SAME_LETTERS = {"\N{ARABIC LETTER KEHEH}": "\N{ARABIC LETTER KAF}", "ș": "ş", "ţ": "ț"}
 _SAME_YEH = {"\N{ARABIC LETTER FARSI YEH}": "\N{ARABIC LETTER YEH}"}
-_PASHTO = regex.compile("[ټډړښږځڅڼېۍګ]")  # there the two forms of yeh are different letters
-GREEK_WORD_IN_CAPITALS = regex.compile(r"\b[\u0391-\u03ab]{2,}\b")  # it is written without its accent
+_PASHTO = regex.compile("[ټډړښږځڅڼېۍګ]")  # in Pashto, the two forms of yeh are different letters
+GREEK_WORD_IN_CAPITALS = regex.compile(r"\b[\u0391-\u03ab]{2,}\b")  # such a word is written without its accent
 _GREEK_ACCENTS = regex.compile(r"(?<=\p{Greek})\p{Mn}+")
 
 _OTHER_DIGIT = regex.compile(r"[^\D0-9]")
@@ -79,58 +79,69 @@ _PUNCTUATION = regex.compile(
 
 
 def words(text: str) -> list[str]:
-    """Return the scored words of a text. In a script without spaces, each character with its marks is a word."""
+    """Normalise a text and return the words that are scored.
+
+    In a script without spaces, each character with its marks is a word.
+    """
     return paired_words(text, "")[0]
 
 
 def paired_words(reference: str, hypothesis: str) -> tuple[list[str], list[str]]:
-    """Return the scored words of both texts.
+    """Normalise both texts, and return the words of each that are scored.
 
-    They are read together, because what one text holds can decide how a letter or a number in the other is read.
+    They are handled together, because one text can decide how a letter or a number in the other is read.
     """
     texts = [reference, hypothesis]
     if any(map(_BEFORE_A_FRACTION_SIGN.search, texts)):
         # A space would not keep 1½ from 11/2, since CER ignores spaces.
         texts = [_BEFORE_A_FRACTION.sub("+", text) for text in texts]
-    sides = [_split(text) for text in texts]
+    sides = [_normalize_and_split(text) for text in texts]
     both = f"{reference} {hypothesis}"
     if not both.isascii():
         same = str.maketrans(_SAME_LETTERS if _PASHTO.search(both) else _SAME_LETTERS | _SAME_YEH)
         sides = [[unicodedata.normalize("NFC", word.translate(same)) for word in side] for side in sides]
-        sides = _with_greek_accents_of_capitals(sides, texts)
-    return _with_small_i(sides, is_turkish=bool(regex.search("[ıİ]", both)))
+        sides = _strip_greek_accents(sides, texts)
+    return _lower_capital_i(sides, is_turkish=bool(regex.search("[ıİ]", both)))
 
 
-def _with_greek_accents_of_capitals(sides: list[list[str]], texts: list[str]) -> list[list[str]]:
-    """Remove the accents of each Greek word that either text has in capitals, or of all if a whole text is."""
+def _strip_greek_accents(sides: list[list[str]], texts: list[str]) -> list[list[str]]:
+    """Remove the accents from each Greek word that either text has in capitals.
+
+    Greek capitals are written without accents. If a whole text is in capitals, every word loses its accents.
+    """
     capitals = [GREEK_WORD_IN_CAPITALS.findall(text) for text in texts]
     if not any(capitals):
         return sides
 
-    def bare(word: str) -> str:
+    def without_accents(word: str) -> str:
         return unicodedata.normalize("NFC", _GREEK_ACCENTS.sub("", unicodedata.normalize("NFD", word)))
 
-    is_whole = any(found and TAGS.sub("", text).isupper() for found, text in zip(capitals, texts, strict=True))
-    unaccented = {bare(word.casefold()) for found in capitals for word in found}
-    return [[bare(word) if is_whole or bare(word) in unaccented else word for word in side] for side in sides]
+    is_all_capitals = any(found and TAGS.sub("", text).isupper() for found, text in zip(capitals, texts, strict=True))
+    unaccented = {without_accents(word.casefold()) for found in capitals for word in found}
+    return [
+        [without_accents(word) if is_all_capitals or without_accents(word) in unaccented else word for word in side]
+        for side in sides
+    ]
 
 
-def _with_small_i(sides: list[list[str]], *, is_turkish: bool) -> tuple[list[str], list[str]]:
-    """Replace the capital I, whose small letter is a dotless one in Turkish and Azerbaijani.
+def _lower_capital_i(sides: list[list[str]], *, is_turkish: bool) -> tuple[list[str], list[str]]:
+    """Convert each capital I to lower case: dotless for Turkish and Azerbaijani, and otherwise to "i".
 
-    In a pair with such letters it is read as dotless, unless the other text has the same word with a dot.
+    Even in those languages it becomes "i" if the other text has the same word with a dotted "i".
     """
     dotted = [[word.replace("I", "i") for word in side] for side in sides]
     if not is_turkish:
         return dotted[0], dotted[1]
 
-    def in_turkish(word: str, others: list[str]) -> str:
+    def lower_turkish_i(word: str, others: list[str]) -> str:
         return word.replace("I", "i" if word.replace("I", "i") in others else "ı")
 
-    return [in_turkish(word, dotted[1]) for word in sides[0]], [in_turkish(word, dotted[0]) for word in sides[1]]
+    return [lower_turkish_i(word, dotted[1]) for word in sides[0]], [
+        lower_turkish_i(word, dotted[0]) for word in sides[1]
+    ]
 
 
-def _split(text: str) -> list[str]:
+def _normalize_and_split(text: str) -> list[str]:
     """Normalise a text and split it into words. Each capital I is left as it is."""
     text = TAGS.sub(" ", text)
     text = _JOINED_LETTER.sub(lambda match: _JOINED_LETTERS[match[1]], text)
@@ -143,7 +154,7 @@ def _split(text: str) -> list[str]:
     text = _GROUPED_DIGITS.sub(lambda match: regex.sub(r"\D", "", match[0]), text)
     text = _DECIMAL_COMMA.sub(".", text)
 
-    text = _without_case_and_width(text).translate(_SAME_CHARACTERS)
+    text = _fold_case_and_width(text).translate(_SAME_CHARACTERS)
     text = _OPTIONAL_MARKS.sub("", text)
     text = text.replace("<unk>", _UNKNOWN)
     # Subword marks: "@@ " joins a piece to the next one, and SentencePiece's "▁" starts a word.
@@ -153,7 +164,8 @@ def _split(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
-def _without_case_and_width(text: str) -> str:
+def _fold_case_and_width(text: str) -> str:
+    """Apply NFKC and case folding to the text, but leave each capital I as it is."""
     parts = unicodedata.normalize("NFKC", text).split("I")
     text = unicodedata.normalize("NFKC", "I".join(part.casefold() for part in parts))
     text = text.replace("i\N{COMBINING DOT ABOVE}", "i")  # what Python makes of Turkish İ

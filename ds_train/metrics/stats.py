@@ -1,6 +1,7 @@
-"""The stats that mean the same for every model: their names, their units, and whether more of each is better.
+"""The metrics that mean the same for every model: their names, their units, and whether higher is better.
 
-The loop and the checkpoints ask here, and name no error rate themselves.
+A "stat" is any named number that a model or a decoder reports for a batch or a validation set. The loop, the
+checkpoints and the report look stats up here, and do not name any error rate themselves.
 """
 
 import math
@@ -20,6 +21,7 @@ class Metric:
     higher_is_better: bool = False
     unit: str = ""
     number_format: str = ".4f"
+    title: str = ""  # of its chart in the report
 
     def number(self, value: float | None) -> str:
         """Format a value without the unit. A missing value becomes a dash."""
@@ -33,10 +35,10 @@ class Metric:
         return number if number == "-" else number + self.unit
 
 
-LOSS = Metric("loss", "loss")
-ACCURACY = Metric("acc", "acc", higher_is_better=True)
-CER = Metric("cer", "CER", unit="%", number_format=".2f")
-WER = Metric("wer", "WER", unit="%", number_format=".2f")
+LOSS = Metric("loss", "loss", title="Loss")
+ACCURACY = Metric("acc", "accuracy", higher_is_better=True, title="Accuracy (teacher-forced)")
+CER = Metric("cer", "CER", unit="%", number_format=".2f", title="Character error rate")
+WER = Metric("wer", "WER", unit="%", number_format=".2f", title="Word error rate")
 
 ERROR_RATES = (CER.name, WER.name)
 STANDARD_METRICS = {each.name: each for each in (LOSS, ACCURACY, CER, WER)}
@@ -44,10 +46,10 @@ SHOWN_STATS = (*STANDARD_METRICS, INSERTED_WORDS)  # in the console and in table
 
 
 def metric(name: str, *, higher_is_better: bool = False) -> Metric:
-    """Return the description of any stat. `higher_is_better` counts only for a stat of the model's own."""
+    """Return the `Metric` for any stat's name. `higher_is_better` applies only to a model's custom stat."""
     if name == INSERTED_WORDS:
-        return Metric(name, "inserted words", number_format=",.0f")
-    return STANDARD_METRICS.get(name) or Metric(name, name, higher_is_better)
+        return Metric(name, "inserted words", number_format=",.0f", title="Words inserted in audio without speech")
+    return STANDARD_METRICS.get(name) or Metric(name, name, higher_is_better, title=name)
 
 
 def was_decoded(stats: Collection[str]) -> bool:
@@ -56,9 +58,9 @@ def was_decoded(stats: Collection[str]) -> bool:
 
 
 def primary_metric(ranked_by: str, stats: Collection[str], *, has_spaces: bool = True) -> str:
-    """Return the stat by which to tell a user how a model does on a set.
+    """Return the name of the stat that best tells a user how a model does on a validation set.
 
-    That is an error rate if there is one, even when the loss or the accuracy ranks the checkpoints. WER needs
+    That is an error rate if there is one, even when the checkpoints are ranked by loss or accuracy. WER needs
     references with spaces between their words.
     """
     if ranked_by == WER.name:

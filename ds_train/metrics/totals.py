@@ -10,7 +10,7 @@ from ds_train import distributed
 
 @dataclass(frozen=True)
 class Totals:
-    """Σ weight * value and Σ weight for each stat, on the host. A stat that a batch lacks takes no weight from it."""
+    """Σ weight * value and Σ weight for each stat, on the host. A batch adds weight only to the stats it reports."""
 
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -22,20 +22,22 @@ class Totals:
         return Totals(sums)
 
     def means(self) -> dict[str, float]:
+        """Return the weighted mean of each stat whose weight is above zero."""
         return {name: total / weight for name, (total, weight) in self.sums.items() if weight > 0}
 
 
 class DeviceTotals:
-    """One rank's totals while it runs batches. They stay on the device, so that adding to them does not wait for it."""
+    """One rank's running totals. They stay on the device, so that adding a batch needs no host synchronization."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.sums: dict[str, torch.Tensor] = {}  # each holds Σ weight * value, then Σ weight
 
     def add(self, stats: Mapping[str, torch.Tensor], weight: torch.Tensor) -> None:
+        """Add one batch's stats, each with the batch's weight."""
         values = torch.stack(list(stats.values()))
         pairs = torch.stack([values * weight, weight.expand_as(values)], dim=1)
-        # Values that are not finite are left out, so that one batch cannot erase a mean.
+        # Leave out NaN and infinity, so that one bad batch does not ruin the mean.
         pairs = pairs.where(pairs[:, :1].isfinite(), 0.0)
         for name, pair in zip(stats, pairs, strict=True):
             if name in self.sums:
@@ -46,7 +48,7 @@ class DeviceTotals:
 
 @dataclass(frozen=True)
 class Reduced:
-    """What an all-reduce of totals gives back."""
+    """The result of `TotalsReducer.all_reduce`."""
 
     this_rank: Totals
     all_ranks: Totals
@@ -54,16 +56,17 @@ class Reduced:
 
 
 class TotalsReducer:
-    """Sums totals and other counts over ranks in one all-reduce, and reads the result on the host once.
+    """Sums totals and other counts over ranks in one all-reduce, and copies the result to the host once.
 
-    Ranks may report different stats, so they travel in an agreed order, which grows when a rank has a new one.
+    Ranks may report different stats. So the ranks keep a shared list of names, which fixes the order of the values, and
+    extend it when any rank reports a new stat.
     """
 
     def __init__(self) -> None:
         self._names: list[str] = []
 
     def all_reduce(self, totals: DeviceTotals, counts: torch.Tensor) -> Reduced:
-        """Collective. `counts` is a float64 vector on the device."""
+        """Sum `totals` and `counts`, a float64 vector on the device, over all ranks. All ranks must call it."""
         new_names = [name for name in totals.sums if name not in self._names]
         no_value = torch.zeros(2, dtype=torch.float64, device=totals.device)
         pairs = [totals.sums.get(name, no_value) for name in self._names]
@@ -72,7 +75,7 @@ class TotalsReducer:
         packed = torch.cat([new_name_count, counts, *pairs])
         local, summed = torch.stack([packed, distributed.all_reduce_sum(packed)]).tolist()
         if summed[0] > 0:
-            self._agree_on(new_names)
+            self._share_new_names(new_names)
             return self.all_reduce(totals, counts)
 
         first_pair = 1 + len(counts)
@@ -82,11 +85,16 @@ class TotalsReducer:
             counts=summed[1:first_pair],
         )
 
-    def _agree_on(self, new_names: list[str]) -> None:
+    def _share_new_names(self, new_names: list[str]) -> None:
+        """Add every rank's new stat names to the shared list, in the same order on each rank.
+
+        All ranks must call it.
+        """
         for name in distributed.all_gather_lists(new_names):
             if name not in self._names:
                 self._names.append(name)
 
     def _unpack(self, values: list[float]) -> Totals:
+        """Convert a flat list of (sum, weight) pairs, in the order of the shared names, to `Totals`."""
         pairs = zip(values[::2], values[1::2], strict=True)
         return Totals(dict(zip(self._names, pairs, strict=True)))
