@@ -1,1 +1,1 @@
-"""The output folder: its ledger, atomic commits, weight files and averages."""
+"""The output folder: its ledger (the index of its files), atomic commits, weight files and averages."""

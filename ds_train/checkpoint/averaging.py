@@ -1,4 +1,4 @@
-"""Averages checkpoints: at the end of a run, or on request, whether or not the run is still going."""
+"""Averages checkpoints, at the end of a run or on request. A request also works while the run is training."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,19 +19,30 @@ _CHUNKS_PER_MODEL = 16
 _MIN_CHUNK_ELEMENTS = 2**20
 
 
-def _carry_on() -> None:
+def _do_nothing() -> None:
     pass
 
 
 def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool = False) -> Average:
-    """Average the `count` best or last checkpoints of an output folder into `model.pt.avg{count}`.
+    """Average the best or the last checkpoints of an output folder into `model.pt.avg{count}`.
 
-    While a run holds the folder, the file is written and the ledger is left alone. `is_in_use` is for the process
-    that holds the folder's lock, which would not stop itself.
+    While a run is using the folder, the file is written but the ledger is not changed.
+
+    Args:
+        path: The output folder.
+        count: How many checkpoints to average.
+        by: "best" or "last".
+        is_in_use: True if this process holds the folder's lock. A process cannot detect its own lock.
+
+    Returns:
+        The name of the new file, and the checkpoints that went into it.
+
+    Raises:
+        UserError: If `path` is not an output folder, or has no intact checkpoint to average.
     """
     folder = RunFolder.existing(path)
     if is_in_use:
-        return _average_beside_a_run(folder, count, by)
+        return _average_during_training(folder, count, by)
     try:
         with folder.locked():
             made = _average_into(folder, count, by, folder.staging / average_name(count))
@@ -39,11 +50,14 @@ def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool 
             folder.commit(folder.draft().updated(average=recorded))
             return made
     except FolderInUse:
-        return _average_beside_a_run(folder, count, by)
+        return _average_during_training(folder, count, by)
 
 
-def _average_beside_a_run(folder: RunFolder, count: int, by: str) -> Average:
-    """Only the run may change its ledger, so a file that the ledger describes must keep its weights."""
+def _average_during_training(folder: RunFolder, count: int, by: str) -> Average:
+    """Write the average while a run is using the folder, without changing the ledger.
+
+    If the ledger lists a file of that name with other sources, the new file gets the suffix `.best` or `.last`.
+    """
     name = average_name(count)
     recorded = folder.ledger.average
     if recorded and recorded.name == name and recorded.sources != folder.ledger.choose(count, by):
@@ -52,7 +66,10 @@ def _average_beside_a_run(folder: RunFolder, count: int, by: str) -> Average:
 
 
 def _average_to_record(earlier: Average | None, made: Average) -> Average:
-    """The run's own average keeps its scores, unless the new one has just replaced its file with something else."""
+    """Return which of two averages the ledger should list.
+
+    The earlier one stays, with its scores, unless the new one has overwritten its file with other weights.
+    """
     if earlier is None:
         return made
     if earlier.name == made.name and earlier.sources != made.sources:
@@ -61,23 +78,25 @@ def _average_to_record(earlier: Average | None, made: Average) -> Average:
 
 
 def _average_into(folder: RunFolder, count: int, by: str, path: Path) -> Average:
+    """Average the best or last `count` checkpoints into `path`. Raise a UserError if none can be used."""
     chosen = folder.ledger.choose(count, by)
     if not chosen:
         raise UserError(f"{folder.path} has no checkpoint to average yet")
     made = write_average(folder, chosen, path)
     if made is None:
-        raise UserError(f"{folder.path} has no whole checkpoint among the {by} {count}")
+        raise UserError(f"{folder.path} cannot be averaged: its {by} {count} checkpoints are missing or damaged")
     return made
 
 
 def write_average(
-    folder: RunFolder, chosen: Sequence[str], path: Path, between_reads: Callable[[], None] = _carry_on
+    folder: RunFolder, chosen: Sequence[str], path: Path, between_reads: Callable[[], None] = _do_nothing
 ) -> Average | None:
-    """The mean of those checkpoints that can be used. None, and no file, if none can.
+    """Write the mean of the usable `chosen` checkpoints to `path`, and return its ledger entry.
 
-    `between_reads` may raise, to abandon the work.
+    If none is usable, write nothing and return None. `between_reads` is called before each read of a file, and may
+    raise to cancel the work.
     """
-    sources = _usable(folder, chosen, between_reads)
+    sources = _usable_checkpoints(folder, chosen, between_reads)
     if not sources:
         return None
     paths = [folder.locate(name) for name in sources]
@@ -93,14 +112,17 @@ def write_average(
     return Average(name=path.name, sources=sources, skipped=skipped)
 
 
-def _usable(folder: RunFolder, names: Sequence[str], between_reads: Callable[[], None]) -> tuple[str, ...]:
-    """Those that are whole, and hold the same tensors as the first of them. Unfreezing a module can change that."""
+def _usable_checkpoints(folder: RunFolder, names: Sequence[str], between_reads: Callable[[], None]) -> tuple[str, ...]:
+    """Return the checkpoints that are intact and have the same tensors as the first intact one.
+
+    Warn about each other one. Unfreezing a module can change which tensors a checkpoint has.
+    """
     usable: list[str] = []
     for name in names:
         between_reads()
-        problem = damage.of_tensor_file(folder.locate(name))
-        if not problem and usable and _shapes_in(folder.locate(name)) != _shapes_in(folder.locate(usable[0])):
-            problem = f"{name} holds other tensors than {usable[0]}"
+        problem = damage.check_tensor_file(folder.locate(name))
+        if not problem and usable and _shapes_in_file(folder.locate(name)) != _shapes_in_file(folder.locate(usable[0])):
+            problem = f"{name} does not have the same tensors as {usable[0]}"
         if problem:
             log.warning(f"{problem}, and is left out of the average")
         else:
@@ -108,8 +130,11 @@ def _usable(folder: RunFolder, names: Sequence[str], between_reads: Callable[[],
     return tuple(usable)
 
 
-def average(paths: Sequence[Path], between_reads: Callable[[], None] = _carry_on) -> Weights:
-    """The mean of the files, summed in float64 a few tensors at a time. Counters are the first file's."""
+def average(paths: Sequence[Path], between_reads: Callable[[], None] = _do_nothing) -> Weights:
+    """Return the element-wise mean of the weights in the files.
+
+    The sums are in float64, a few tensors at a time. Integer tensors, such as counters, come from the first file.
+    """
     first = load_weights(paths[0])
     owners = tie_owners(first)
 
@@ -132,7 +157,7 @@ def average(paths: Sequence[Path], between_reads: Callable[[], None] = _carry_on
         sums = _zeroed_views(scratch, chunk)
         for path in paths:
             between_reads()
-            # Opening the file anew for each chunk lets go of the pages that the last chunk read.
+            # Reopening the file for each chunk frees the memory-mapped pages that the last chunk read.
             weights = load_weights(path)
             if _shapes(weights) != _shapes(first):
                 raise UserError(f"{path} and {paths[0]} hold different tensors, and cannot be averaged")
@@ -142,23 +167,24 @@ def average(paths: Sequence[Path], between_reads: Callable[[], None] = _carry_on
             mean = total.div_(len(paths))
             averaged[name].copy_(mean.view(first[name].shape))
 
-    # Tied names get one tensor, so that they are still tied in the file. What is not a tensor stays as it is.
+    # Tied names share one tensor, so that they stay tied in the file. Other kinds of value are copied as they are.
     result = dict(first)
     for name, owner in owners.items():
         result[name] = averaged[owner]
     return result
 
 
-def _shapes_in(path: Path) -> dict[str, object]:
+def _shapes_in_file(path: Path) -> dict[str, object]:
     return _shapes(load_weights(path))
 
 
 def _shapes(weights: Weights) -> dict[str, object]:
+    """Return each tensor's shape by name, with None for a value that is not a tensor."""
     return {name: getattr(value, "shape", None) for name, value in weights.items()}
 
 
 def _chunks(sizes: dict[str, int]) -> list[dict[str, int]]:
-    """Split the tensors' sizes into groups with about the same number of elements."""
+    """Split the tensors, given as name -> size, into groups with about the same number of elements."""
     limit = max(_MIN_CHUNK_ELEMENTS, sum(sizes.values()) // _CHUNKS_PER_MODEL)
     chunks: list[dict[str, int]] = [{}]
     filled = 0
@@ -172,7 +198,7 @@ def _chunks(sizes: dict[str, int]) -> list[dict[str, int]]:
 
 
 def _zeroed_views(scratch: torch.Tensor, sizes: dict[str, int]) -> dict[str, torch.Tensor]:
-    """A flat piece of `scratch` for each name, filled with zeros."""
+    """Return, for each name, a flat view of `scratch` that has the given size and is filled with zeros."""
     used = scratch[: sum(sizes.values())]
     used.zero_()
     pieces = used.split(list(sizes.values()))

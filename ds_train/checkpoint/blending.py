@@ -1,4 +1,4 @@
-"""Blends of the weights that a run started from and those that it tuned."""
+"""Writes blends: linear interpolations between a run's starting weights and its tuned weights."""
 
 from pathlib import Path
 
@@ -7,11 +7,11 @@ import torch
 from ds_train import distributed
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, Weights, load_file, load_weights, tie_owners
 
-SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # of the tuned weights
+SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # the fractions of the tuned weights that are tried
 
 
 def write_blend(start: Weights, tuned_file: Path, share: float, path: Path) -> None:
-    """It has the tuned file's tensors, with their ties."""
+    """Write `(1 - share) * start + share * tuned` to `path`, with the tuned file's tensor names and ties."""
     tuned = load_weights(tuned_file)
     blended = dict(tuned)
     for name, owner in tie_owners(tuned).items():
@@ -29,6 +29,7 @@ def write_blend(start: Weights, tuned_file: Path, share: float, path: Path) -> N
 
 
 def _blend(start: torch.Tensor, tuned: torch.Tensor, share: float) -> torch.Tensor:
+    """Interpolate between two tensors. An integer tensor keeps its tuned value, unless `share` is 0."""
     if share == 0:
         return start.to(tuned.dtype, copy=True)
     if not tuned.is_floating_point():  # a counter

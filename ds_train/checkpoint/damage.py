@@ -1,4 +1,4 @@
-"""Tells whether the files that a run wrote are still whole. Each function gives the damage in words, or None."""
+"""Checks whether the files that a run wrote are intact. Each check returns a description of the damage, or None."""
 
 import zipfile
 import zlib
@@ -10,8 +10,8 @@ from ds_train.utils.errors import one_line
 _ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError, NotImplementedError, EOFError)
 
 
-def of_tensor_file(path: Path) -> str | None:
-    """By the checksums that torch writes into it, so this reads the whole file."""
+def check_tensor_file(path: Path) -> str | None:
+    """Verify the checksums in a file that torch wrote, and return the damage or None. This reads the whole file."""
     damage = at_a_glance(path)
     if damage:
         return damage
@@ -25,7 +25,7 @@ def of_tensor_file(path: Path) -> str | None:
 
 
 def at_a_glance(path: Path) -> str | None:
-    """Of a file of tensors, from its last bytes alone."""
+    """Return the damage if a file that torch wrote is missing or truncated, or else None. This reads only its end."""
     if not path.is_file():
         return f"{path.name} is missing"
     try:
@@ -38,19 +38,25 @@ def at_a_glance(path: Path) -> str | None:
 
 
 def of_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
-    """The first damage in these files, each given with the size that it was written with."""
+    """Verify the sizes and checksums of the shard files, and return the first damage found, or None.
+
+    `sizes` gives each file's name and the size that it was written with.
+    """
     for name, size in sizes:
         path = folder / name
         if path.is_file() and path.stat().st_size != size:
             return f"{name} has the wrong size"
-        damage = of_tensor_file(path)
+        damage = check_tensor_file(path)
         if damage:
             return damage
     return None
 
 
-def of_asset(path: Path, written_size: int | None) -> str | None:
-    """Earlier releases did not record the size."""
+def check_asset(path: Path, written_size: int | None) -> str | None:
+    """Return the damage if an asset, such as the recipe, is missing, empty or truncated, or else None.
+
+    `written_size` is None for earlier releases, which did not record it.
+    """
     if not path.is_file():
         return f"{path} is missing"
     size = path.stat().st_size
@@ -62,7 +68,10 @@ def of_asset(path: Path, written_size: int | None) -> str | None:
 
 
 def _may_have_been_edited(path: Path) -> bool:
-    """People do edit the code and the recipe. Half the code fails to load, and half a recipe lacks its last key."""
+    """Return whether a file that has become shorter may have been edited by the user, and not truncated.
+
+    Users edit the code and the recipe. Truncated code fails to load anyway, and a truncated recipe lacks its last key.
+    """
     if path.suffix == ".yaml":
         return b"\ninit_param:" in path.read_bytes()
     return path.suffix == ".py"

@@ -1,4 +1,4 @@
-"""Recognises the folders that no command may write into: our exports, which users publish, and the hubs' caches."""
+"""Recognises the folders that no command may write into: exports, which users publish, and model hubs' caches."""
 
 import os
 from contextlib import suppress
@@ -17,7 +17,7 @@ _IN_THE_MODEL_CARD = "A model trained with ds-train"
 
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODELSCOPE_CACHE", "MS_CACHE_HOME")
 _NAMES_IN_A_CACHE = ("models", "datasets", "hub", "ast_indexer", "CACHEDIR.TAG", "version.txt")
-_MARKS_OF_MODELSCOPE = (".msc", ".mdl")  # its earlier versions leave these in each model that they download
+_MODELSCOPE_MARKER_FILES = (".msc", ".mdl")  # older ModelScope versions leave these in each downloaded model
 
 
 def require_writable_place(path: Path, advice: str) -> None:
@@ -28,15 +28,15 @@ def require_writable_place(path: Path, advice: str) -> None:
 
 
 def protected_place(path: Path) -> str | None:
-    """Name the export or the hub's cache that `path` is or lies within, or return None. It need not exist."""
+    """Describe the export or the hub's cache that contains `path`, or return None. `path` need not exist."""
     # Writing may replace a link, or follow it.
-    targets = [_real(path)]
+    targets = [_resolved(path)]
     if path.is_symlink() and not path.is_dir():
-        targets.append(_real(path.parent))
+        targets.append(_resolved(path.parent))
     for target in targets:
         folders = [target, *target.parents]
         for folder in folders:
-            with suppress(OSError):  # a folder that we may not read
+            with suppress(OSError):  # no permission to read the folder
                 if _is_in_hub_cache(folder):
                     return f"a hub's cache ({folder})"
         for folder in folders:
@@ -49,7 +49,10 @@ def protected_place(path: Path) -> str | None:
 
 
 def _is_export(folder: Path) -> bool:
-    """An export is known by its README. That may have been rewritten, so each format's recipe is known too."""
+    """Return whether `ds-train export` wrote this folder.
+
+    An export is recognised by its README or, since users may rewrite that, by its config.yaml.
+    """
     if not any((folder / name).is_file() for name in _WEIGHT_FILES):
         return False
     with suppress(UserError):
@@ -64,7 +67,7 @@ def _is_export(folder: Path) -> bool:
 
 
 def recipe_in(folder: Path) -> dict[str, Any]:
-    """Return a model folder's config.yaml as it is written. It is empty if there is none that can be read."""
+    """Return a model folder's config.yaml as it is written, or an empty dict if it cannot be read."""
     with suppress(UserError, yaml.YAMLError):
         recipe = yaml.safe_load(read_text(folder / RECIPE))
         if isinstance(recipe, dict):
@@ -73,26 +76,29 @@ def recipe_in(folder: Path) -> dict[str, Any]:
 
 
 def _is_in_hub_cache(folder: Path) -> bool:
-    """Return whether the folder is a cache or one of its models.
+    """Return whether the folder is a Hugging Face or ModelScope cache, or one of the models in it.
 
-    A variable may name a folder that also holds the user's own work, such as /data. Only its models count then.
+    An environment variable may name a cache that also holds the user's own work, such as /data. Then only the models in
+    it count.
     """
     if "--" in folder.name and (folder / "snapshots").is_dir():  # both hubs, in any cache
         return True
-    if folder in _usual_caches():
+    if folder in _default_caches():
         return True
-    named_caches = [_real(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+    named_caches = [_resolved(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
     if folder in named_caches:
         names = [entry.name for entry in folder.glob("[!.]*")]
         return all("--" in name or name in _NAMES_IN_A_CACHE for name in names)
     is_below_one = any(folder.is_relative_to(cache) for cache in named_caches)
-    return is_below_one and any((folder / name).is_file() for name in _MARKS_OF_MODELSCOPE)
+    return is_below_one and any((folder / name).is_file() for name in _MODELSCOPE_MARKER_FILES)
 
 
-def _usual_caches() -> list[Path]:
+def _default_caches() -> list[Path]:
+    """Return the default cache folders of Hugging Face and ModelScope."""
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    return [_real(f"{home}/hub"), _real("~/.cache/modelscope")]
+    return [_resolved(f"{home}/hub"), _resolved("~/.cache/modelscope")]
 
 
-def _real(path: str | Path) -> Path:
+def _resolved(path: str | Path) -> Path:
+    """Return the absolute path, with `~` expanded and links resolved."""
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (unlike Path's, these never raise)

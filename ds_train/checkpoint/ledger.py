@@ -1,4 +1,7 @@
-"""ledger.json: what an output folder holds, and how its checkpoints rank. Pure logic, no files."""
+"""The contents of ledger.json: which files an output folder holds, and how its checkpoints rank.
+
+This module reads and writes no files. Runs store the field names, so renaming a field needs a migration.
+"""
 
 import json
 import math
@@ -8,32 +11,31 @@ from itertools import islice
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ds_train.metrics import stats
-from ds_train.metrics.stats import NON_FINITE_BATCHES
 from ds_train.utils.errors import UserError
 
 FORMAT_VERSION = 1
 KEPT_RESUME_POINTS = 2
 SHARDS = "ds_state"
 
-Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. The first set ranks.
+Scores = dict[str, dict[str, float | None]]  # validation set -> stat -> value. Ranking uses the first set.
 
 
 class DamagedLedger(UserError):
     """A folder's ledger cannot be read."""
 
     def __init__(self, where: str, problem: str) -> None:
-        super().__init__(where, problem)  # as pickle needs them, to send the error to other ranks
+        super().__init__(where, problem)  # pickle needs the arguments to send the error to other ranks
 
     def __str__(self) -> str:
         where, problem = self.args
         return (
-            f"{where} is {problem}. To carry on, choose a new output_dir and set train_conf.resume to the newest "
+            f"{where} is {problem}. To continue, choose a new output_dir and set train_conf.resume to the newest "
             f"folder under the old one's {SHARDS}/."
         )
 
 
 def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
-    """The stats with None for NaN and infinity, which JSON cannot hold."""
+    """Return the stats with None in place of NaN and infinity, which JSON cannot hold."""
     scores: Scores = {}
     for set_name, values in stats_by_set.items():
         scores[set_name] = {}
@@ -46,12 +48,12 @@ def finite_scores(stats_by_set: Mapping[str, Mapping[str, float]]) -> Scores:
 
 
 def first_set(scores: Scores) -> dict[str, float | None]:
-    """The stats of the validation set that ranks. Empty if nothing was scored."""
+    """Return the stats of the first validation set, which ranks the checkpoints, or {} if nothing was scored."""
     return next(iter(scores.values()), {})
 
 
 def is_decoded_alike(one: str, other: str) -> bool:
-    """Compare two fingerprints of decoding. An empty one, of a run that did not decode, agrees with any."""
+    """Return whether two fingerprints of decoding settings match. An empty one (no decoding) matches any."""
     return not (one and other) or one == other
 
 
@@ -71,7 +73,7 @@ class Checkpoint(Record):
 
 
 class ResumePoint(Record):
-    """The ledger's entry for a folder of shards under `ds_state/`, from which a run can carry on."""
+    """The ledger's entry for a folder of shards under `ds_state/`, from which a run can resume."""
 
     tag: str
     step: int
@@ -88,9 +90,9 @@ class Average(Record):
 
 
 class BlendCandidate(Record):
-    """A blend that was scored."""
+    """One mix of the starting and the tuned weights, with its scores."""
 
-    share: float  # of the tuned weights; the rest is of those that the run started from
+    share: float  # the fraction of the tuned weights; the rest is the starting weights
     scores: Scores
 
 
@@ -100,29 +102,30 @@ class Blend(Record):
     name: str
     source: str  # the file of tuned weights
     share: float
-    trials: tuple[BlendCandidate, ...]  # from the start to the tuned weights
+    trials: tuple[BlendCandidate, ...]  # all candidates, from the starting weights to the tuned ones
     metric: str  # the error rate by which it was chosen
     limit: float  # `max_forgetting`
     fingerprint: str  # of the source and the validation sets
 
     @property
     def scores(self) -> Scores:
-        return next(trial.scores for trial in self.trials if trial.share == self.share)
+        """The scores of the chosen candidate."""
+        return next(candidate.scores for candidate in self.trials if candidate.share == self.share)
 
 
 class Provenance(Record):
-    """What a run started from and was trained on. An export's README says it, so it holds no path."""
+    """A run's base model and training data. It holds no path, because it goes into an export's README."""
 
     base: str | None = None  # a hub name, or the name of a folder or a file; None for random weights
-    base_window_seconds: float | None = None  # the longest piece of audio that a base in a model folder takes
+    base_window_seconds: float | None = None  # the longest audio that the base model accepts, if it is a folder
     utterances: int = 0
     hours: float = 0.0
     longest_seconds: float = 0.0
-    sets_without_spaces: tuple[str, ...] = ()  # the validation sets in such scripts, which CER has to judge
+    sets_without_spaces: tuple[str, ...] = ()  # validation sets in scripts without spaces, judged by CER
 
 
 class TensorSketch(Record):
-    """Enough of a tensor to recognise it: its number of values, their root mean square, and a few of them."""
+    """A summary by which to recognise a tensor: its size, its root mean square, and a few of its values."""
 
     size: int
     rms: float
@@ -130,19 +133,19 @@ class TensorSketch(Record):
 
 
 class StartRecord(Record):
-    """The weights that a run started from."""
+    """Identifies the weights that a run started from."""
 
     name: str = ""  # `init_param` or `model`, as the user gave it
     fingerprint: str | None = None  # empty for random weights, and None where it is not known
-    is_missing: bool = False  # they were named, and could not be read
-    paths: tuple[str, ...] = ()  # every file or folder in which they have been seen
+    is_missing: bool = False  # the weights were named, but could not be read
+    paths: tuple[str, ...] = ()  # every file or folder in which these weights have been found
     resumed_from: str = ""  # `train_conf.resume`, if that named a checkpoint outside the output folder
     sketches: dict[str, TensorSketch] = {}  # of the largest tensors of a model that was passed to `ds_train.train`
-    random_state: str = ""  # a fingerprint of torch's generator at that call
+    random_state: str = ""  # a fingerprint of torch's random state when `ds_train.train` was called
 
 
 class SettingsRecord(Record):
-    """The settings that the newest checkpoint was trained with, apart from the free ones."""
+    """The settings that the newest checkpoint was trained with, except those that may change freely on resume."""
 
     values: dict[str, str] = {}  # as JSON, by dotted name
     given: tuple[str, ...] = ()  # the names that the user set; the other values are defaults
@@ -153,7 +156,7 @@ class SettingsRecord(Record):
 
 
 class LibraryCopy(Record):
-    """Says which weight file the copy in the model library's format, such as model.safetensors, was made from."""
+    """Records which weight file the copy in the model library's format, such as model.safetensors, was made from."""
 
     name: str
     version: str  # changes when a file of that name gets other weights
@@ -166,45 +169,45 @@ class Ledger(Record):
     commit: int = 0  # how many commits the folder has had
     resume: tuple[ResumePoint, ...] = ()  # newest first
     checkpoints: tuple[Checkpoint, ...] = ()  # in the order saved
-    ranked_by: str = "loss"
-    higher_is_better: bool = False  # where a stat of the model's own ranks
-    scored_on: str = ""  # a fingerprint of the validation set that ranks
-    decoded_as: str = ""  # and of how it was decoded, if it was
-    other_sets: str = ""  # and of the other validation sets
+    ranked_by: str = stats.LOSS.name
+    higher_is_better: bool = False  # applies only if `ranked_by` is a custom stat
+    scored_on: str = ""  # a fingerprint of the first validation set
+    decoded_as: str = ""  # a fingerprint of how that set was decoded; empty if it was not
+    other_sets: str = ""  # a fingerprint of the other validation sets
     start_scores: Scores = {}  # of the weights that the run started from
-    loss_to_start: str | None = None  # how the run was worse than its start, once that can no longer be scored
+    loss_to_start: str | None = None  # the last `regression_from_start`, kept if the start cannot be rescored
     settings: SettingsRecord | None = None  # None if an earlier release wrote the ledger
     library_copy: LibraryCopy | None = None  # None while that copy, if there is one, has the newest weights
-    provenance: Provenance | None = None  # for the run of a recipe, unless an early release wrote it
+    provenance: Provenance | None = None  # None for a run without a recipe, or from an early release
     average: Average | None = None
     blend: Blend | None = None
     assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe
     asset_sizes: dict[str, int] = {}
     leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
-    auto_batch_size: dict[str, int] = {}  # these two are copies from the newest resume point's state
+    auto_batch_size: dict[str, int] = {}  # this field and the next are copied from the newest resume point
     batches_split: int = 0
-    discard: tuple[str, ...] = ()  # what this commit prunes
+    discard: tuple[str, ...] = ()  # the files that this commit deletes
 
     @classmethod
     def parse(cls, text: bytes, where: str) -> "Ledger":
-        """Read the bytes of a ledger.json. `where` names the file in errors."""
+        """Parse the bytes of a ledger.json, or raise DamagedLedger. `where` names the file in errors."""
         try:
             values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{where} has format version {values['format_version']}; upgrade ds-train to open it")
-            return cls(**values | {"commit": values["commit"], "resume": values["resume"]})  # these must be there
+            return cls(**values | {"commit": values["commit"], "resume": values["resume"]})  # both are required
         except (ValueError, ValidationError, KeyError, TypeError) as error:
             raise DamagedLedger(where, "damaged") from error
 
     def with_provenance(self, provenance: Provenance | None) -> "Ledger":
-        """A resumed run may have other data, but it keeps the base that it began with."""
+        """Return a copy with this provenance. A resumed run may have new data, but keeps its base model."""
         if provenance and self.provenance:
             about_base = self.provenance.model_dump(include={"base", "base_window_seconds"})
             provenance = provenance.model_copy(update=about_base)
         return self.updated(provenance=provenance)
 
     def with_settings(self, settings: SettingsRecord | None) -> "Ledger":
-        """Record the settings of the newest steps. A run keeps the start that it began with."""
+        """Return a copy that records these settings. The record of the starting weights only gains new paths."""
         if settings is None:
             return self
         if self.settings and self.settings.start.fingerprint is not None:
@@ -213,7 +216,10 @@ class Ledger(Record):
         return self.updated(settings=settings)
 
     def with_other_sets(self, fingerprint: str) -> "Ledger":
-        """Forget the scores on the sets after the first, if those have been changed. The files stay."""
+        """Return a copy without the scores on the validation sets after the first, if those sets have changed.
+
+        The average and the blend also leave the ledger, but their files stay.
+        """
         if not (self.other_sets and fingerprint) or fingerprint == self.other_sets:
             return self
 
@@ -231,11 +237,14 @@ class Ledger(Record):
         )
 
     def is_scored_as(self, scored_on: str, decoded_as: str) -> bool:
-        """Whether scores on that set, decoded in that way, can be compared with the ledger's."""
+        """Return whether the ledger's scores come from the validation set and decoding with these fingerprints."""
         return scored_on == self.scored_on and is_decoded_alike(decoded_as, self.decoded_as)
 
     def badness(self, scores: Scores, stat: str | None = None) -> float:
-        """Return a stat on the first set, by default the one that ranks, with a sign that makes lower better."""
+        """Return a stat on the first validation set, negated if necessary so that lower is better.
+
+        The default stat is `ranked_by`. A missing value counts as infinity.
+        """
         stat = stat or self.ranked_by
         value = first_set(scores).get(stat)
         if value is None:
@@ -243,34 +252,39 @@ class Ledger(Record):
         return -value if stats.metric(stat, higher_is_better=self.higher_is_better).higher_is_better else value
 
     def rank_key(self, scores: Scores) -> tuple[float, float]:
-        """Order scores, best first. A mean over fewer batches, because some were not finite, does not win by that."""
+        """Return a sort key that puts better scores first.
+
+        Scores with fewer non-finite batches come first, since leaving such batches out can lower the mean.
+        """
         if self.badness(scores) == math.inf:
             return math.inf, math.inf
-        return first_set(scores).get(NON_FINITE_BATCHES) or 0, self.badness(scores)
+        return first_set(scores).get(stats.NON_FINITE_BATCHES) or 0, self.badness(scores)
 
     def ranking(self) -> list[Checkpoint]:
-        """Best first, without those that are lost. Of equals, the newer wins."""
-        return [entry for entry in self._ranking_of_all() if not entry.is_lost]
+        """Return the checkpoints, best first, without the lost ones. In a tie, the newer comes first."""
+        return [entry for entry in self._ranking_with_lost() if not entry.is_lost]
 
-    def _ranking_of_all(self) -> list[Checkpoint]:
+    def _ranking_with_lost(self) -> list[Checkpoint]:
+        """Return the checkpoints, best first, including the lost ones."""
         return sorted(self.checkpoints, key=lambda entry: (*self.rank_key(entry.scores), -entry.step))
 
     @property
     def best(self) -> Checkpoint | None:
+        """The best checkpoint that is not lost, or None."""
         ranking = self.ranking()
         if not ranking:
             return None
         return ranking[0]
 
     def choose(self, count: int, by: str = "best") -> tuple[str, ...]:
-        """The names of the best or the last `count` checkpoints, to average.
+        """Return the names of the best or the last `count` checkpoints, for averaging.
 
-        A worse one does not take the place of one that is lost, unless all of them are.
+        Lost checkpoints are not replaced by worse ones, unless all of the chosen ones are lost.
         """
         if by == "best":
-            ranking = self._ranking_of_all()
+            ranking = self._ranking_with_lost()
             scored = [entry for entry in ranking if self.badness(entry.scores) < math.inf]
-            # One that could not be scored is used only if none could.
+            # Checkpoints without a score are used only if none has one.
             candidates = scored or ranking
         else:
             candidates = list(reversed(self.checkpoints))
@@ -281,8 +295,11 @@ class Ledger(Record):
     def with_checkpoint(
         self, new: Checkpoint, metric: str, keep: int, scored_on: str, decoded_as: str = ""
     ) -> "Ledger":
-        """Add a checkpoint, and prune all but it and the best `keep`. A `keep` of 0 or less prunes none."""
-        # Scores on other utterances cannot be compared with the new one, so they leave the ranking.
+        """Return a copy with a new checkpoint, ranked by `metric`.
+
+        All checkpoints but the new one and the best `keep` are discarded. A `keep` of 0 or less discards none.
+        """
+        # Scores from another validation set cannot be compared with the new one, so they leave the ranking.
         earlier = []
         if self.is_scored_as(scored_on, decoded_as):
             earlier = [entry for entry in self.checkpoints if entry.name != new.name]
@@ -290,36 +307,40 @@ class Ledger(Record):
         ledger = self.updated(checkpoints=(*earlier, new), ranked_by=metric, scored_on=scored_on, decoded_as=decoded_as)
         ledger = ledger.updated(average=None, library_copy=None, loss_to_start=None).without_blend()
 
-        # One that was saved before this metric was measured is not known to be worse. The run's end scores it.
+        # Keep checkpoints from before this metric was measured. They are scored at the end of the run.
         unmeasured = [entry for entry in earlier if entry.scores and metric not in first_set(entry.scores)]
         pruned = [entry.name for entry in ledger.below_the_best(keep) if entry is not new and entry not in unmeasured]
         kept = tuple(entry for entry in ledger.checkpoints if entry.name not in pruned)
         return ledger.updated(checkpoints=kept, discard=(*ledger.discard, *pruned))
 
     def without_blend(self) -> "Ledger":
+        """Return a copy without the blend, and with the blend's file marked for deletion."""
         if self.blend is None:
             return self
         return self.updated(blend=None, discard=(*self.discard, self.blend.name))
 
     def below_the_best(self, count: int) -> list[Checkpoint]:
-        """Those that rank below `count` whole ones. Lost ones are among them, since they may have left a file."""
-        whole = self.ranking()
-        if not 0 < count <= len(whole):
+        """Return the checkpoints that rank below the best `count` intact ones.
+
+        Lost checkpoints are included, because they may have left a damaged file to delete.
+        """
+        intact = self.ranking()
+        if not 0 < count <= len(intact):
             return []
-        ranking = self._ranking_of_all()
-        return ranking[ranking.index(whole[count - 1]) + 1 :]
+        ranking = self._ranking_with_lost()
+        return ranking[ranking.index(intact[count - 1]) + 1 :]
 
     def with_resume_point(self, new: ResumePoint) -> "Ledger":
-        """Add a resume point, and prune all but the newest `KEPT_RESUME_POINTS`."""
+        """Return a copy with a new resume point, discarding all but the newest `KEPT_RESUME_POINTS`."""
         ledger = self.updated(resume=(new, *self.resume))
         return ledger.with_resume_points(0, KEPT_RESUME_POINTS)
 
     def with_resume_points(self, first: int, last: int | None = None) -> "Ledger":
-        """Keep `resume[first:last]`, and prune the other resume points."""
+        """Return a copy that keeps `resume[first:last]`, and marks the other resume points for deletion."""
         kept = self.resume[first:last]
         pruned = [f"{SHARDS}/{point.tag}" for point in self.resume if point not in kept]
         return self.updated(resume=kept, discard=(*self.discard, *pruned))
 
     def updated(self, **changes: object) -> "Ledger":
-        """A copy with these fields replaced."""
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=changes)

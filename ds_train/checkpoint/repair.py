@@ -1,4 +1,4 @@
-"""Brings an output folder up to date at a start: its ranking, the copies of its weight files, and its assets."""
+"""Repairs an output folder when a run resumes: its ranking, model.pt and model.pt.best, and its assets."""
 
 import filecmp
 from pathlib import Path
@@ -12,16 +12,19 @@ from ds_train.utils.log import log
 
 
 def repair(folder: RunFolder, assets: Assets, settings: TrainSettings, start: StartRecord) -> None:
-    """The caller holds the folder's lock. A folder that is whole, and ranked as the settings say, is not touched."""
+    """Restore the folder's damaged files where possible, and rank its checkpoints as the settings ask.
+
+    The caller must hold the folder's lock. If nothing needs to change, nothing is written.
+    """
     if not folder.ledger.resume:
         return
-    ledger = with_losses_noted(folder, _ranked_as_asked(folder.draft(), settings))
-    if ledger.blend and settings.max_forgetting is None and damage.of_tensor_file(folder.path / ledger.blend.name):
+    ledger = with_lost_files_marked(folder, _with_ranking_from_settings(folder.draft(), settings))
+    if ledger.blend and settings.max_forgetting is None and damage.check_tensor_file(folder.path / ledger.blend.name):
         log.warning(f"{ledger.blend.name} is missing or damaged. Set train_conf.max_forgetting to make it again.")
         ledger = ledger.without_blend()
     if ledger.settings:  # the starting weights may have been found at a new path
         ledger = ledger.with_settings(ledger.settings.model_copy(update={"start": start}))
-    files = _copies_to_make(folder, ledger) | _lost_assets(folder, assets)
+    files = _copies_to_make(folder, ledger) | _assets_to_rewrite(folder, assets)
     if not files and ledger == folder.draft():
         return
     write_assets(files, folder.staging)
@@ -30,8 +33,11 @@ def repair(folder: RunFolder, assets: Assets, settings: TrainSettings, start: St
     folder.commit(ledger.updated(assets=names, asset_sizes=ledger.asset_sizes | sizes))
 
 
-def with_losses_noted(folder: RunFolder, ledger: Ledger) -> Ledger:
-    """A weight file that is gone must not be the best, nor take the place of a whole one among those kept."""
+def with_lost_files_marked(folder: RunFolder, ledger: Ledger) -> Ledger:
+    """Return the ledger with `is_lost` set on each checkpoint whose file is missing or truncated.
+
+    Such a checkpoint must not rank as the best, or take the place of an intact one among those that are kept.
+    """
     checkpoints = []
     for entry in ledger.checkpoints:
         is_lost = bool(damage.at_a_glance(folder.path / entry.name))
@@ -41,7 +47,11 @@ def with_losses_noted(folder: RunFolder, ledger: Ledger) -> Ledger:
     return ledger.updated(checkpoints=tuple(checkpoints))
 
 
-def _ranked_as_asked(ledger: Ledger, settings: TrainSettings) -> Ledger:
+def _with_ranking_from_settings(ledger: Ledger, settings: TrainSettings) -> Ledger:
+    """Return the ledger ranked by the stat that the settings name, if its newest checkpoint has that stat.
+
+    Raise a UserError if it is a custom stat whose direction is not known.
+    """
     stat = settings.avg_keep_nbest_models_type
     if not ledger.checkpoints or stat not in first_set(ledger.checkpoints[-1].scores):
         return ledger
@@ -54,33 +64,36 @@ def _ranked_as_asked(ledger: Ledger, settings: TrainSettings) -> Ledger:
 
 
 def _copies_to_make(folder: RunFolder, ledger: Ledger) -> dict[str, str | Path]:
+    """Return the source file for model.pt and for model.pt.best, if they are damaged or out of date."""
     best = ledger.best
     if best is None:
         return {}
     copies = _copy_if_damaged(folder, NEWEST, ledger.checkpoints[-1]) | _copy_if_damaged(folder, BEST, best)
     earlier_best = folder.ledger.best
-    if earlier_best and earlier_best.name != best.name and not damage.of_tensor_file(folder.path / best.name):
+    if earlier_best and earlier_best.name != best.name and not damage.check_tensor_file(folder.path / best.name):
         copies[BEST] = folder.path / best.name
     return copies
 
 
 def _copy_if_damaged(folder: RunFolder, name: str, original: Checkpoint) -> dict[str, str | Path]:
-    problem = damage.of_tensor_file(folder.path / name)
+    """Return {name: path of the original} if the file `name` is damaged and its original is intact, or else {}."""
+    problem = damage.check_tensor_file(folder.path / name)
     if not problem:
         return {}
-    if damage.of_tensor_file(folder.path / original.name):
-        log.warning(f"{problem}, and {original.name}, of which it was a copy, is not whole either")
+    if damage.check_tensor_file(folder.path / original.name):
+        log.warning(f"{problem}, and {original.name}, of which it was a copy, is damaged too")
         return {}
     log.warning(f"{problem}, and is copied from {original.name}")
     return {name: folder.path / original.name}
 
 
-def _lost_assets(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:
+def _assets_to_rewrite(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:
+    """Return the assets that must be written again, because they are missing, damaged or out of date."""
     lost = {}
     for name, source in assets.items():
         path = folder.path / name
         if name in folder.ledger.assets:
-            problem = folder.asset_damage(name) or _is_the_start_of(path, source)
+            problem = folder.asset_damage(name) or _check_truncated(path, source)
             if problem:
                 log.warning(f"{problem}, and is written again")
                 lost[name] = source
@@ -92,12 +105,15 @@ def _lost_assets(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:
 
 
 def _is_outdated(path: Path, source: str | Path, written_size: int | None) -> bool:
-    """Tell whether a file that nobody has edited differs from the text that this release would write."""
+    """Return whether a file that nobody has edited differs from the text that this release would write."""
     return isinstance(source, str) and path.stat().st_size == written_size and path.read_bytes() != source.encode()
 
 
-def _is_the_start_of(path: Path, source: str | Path) -> str | None:
-    """A file that was cut at the end of a line can be told from an edited one only beside its source."""
+def _check_truncated(path: Path, source: str | Path) -> str | None:
+    """Return a message if the file holds only the beginning of `source`, or else None.
+
+    Only this comparison can tell a file that was truncated at the end of a line from one that was edited.
+    """
     if isinstance(source, Path):
         if filecmp.cmp(source, path, shallow=False):
             return None

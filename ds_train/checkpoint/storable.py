@@ -1,4 +1,4 @@
-"""The state of an optimizer or a hook in a form that `weights_only=True` can load, and back."""
+"""Converts an optimizer's or a hook's state to types that `torch.load(weights_only=True)` accepts, and back."""
 
 import io
 from collections import deque
@@ -15,17 +15,21 @@ _PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device,
 
 @dataclass(frozen=True)
 class Lost:
-    """Stands for a value that could not be saved."""
+    """The placeholder for a value that could not be saved."""
 
     type_name: str
 
 
-def _lost(value: Any) -> Any:
+def _lost_marker(value: Any) -> Any:
+    """Return the stored form of a value that cannot be saved, which holds only the name of its type."""
     return {_KIND: "lost", "type_name": type(value).__name__}
 
 
-def to_storable(value: Any, otherwise: Callable[[Any], Any] = _lost) -> Any:
-    """`otherwise` gives what to store for a value of any type that has no form here."""
+def to_storable(value: Any, otherwise: Callable[[Any], Any] = _lost_marker) -> Any:
+    """Convert a nested value to tensors, plain values, dicts, lists and tuples.
+
+    Sets, deques, numpy arrays and bytes become tagged dicts. For any other type, the result of `otherwise` is stored.
+    """
     if isinstance(value, torch.Tensor) or type(value) in _PLAIN:
         return value
     if isinstance(value, Mapping):
@@ -50,6 +54,7 @@ def to_storable(value: Any, otherwise: Callable[[Any], Any] = _lost) -> Any:
 
 
 def from_storable(value: Any) -> Any:
+    """Undo `to_storable`. A value that could not be saved comes back as a `Lost`."""
     if type(value) in (list, tuple):
         return type(value)(map(from_storable, value))
     if not isinstance(value, dict):
@@ -76,7 +81,7 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """All that a nest of containers holds."""
+    """Yield every value inside nested dicts, lists, tuples, sets and deques."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple | set | deque):
@@ -87,7 +92,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """A new nest of containers, with `function` applied to all that it holds."""
+    """Return a copy of nested containers, with `function` applied to every value inside them.
+
+    Unlike torch's `tree_map`, this also enters sets and any subclass of dict, which optimizers' states may hold.
+    """
     if isinstance(value, dict):
         return {key: map_leaves(item, function) for key, item in value.items()}
     if type(value) in (list, tuple, set):

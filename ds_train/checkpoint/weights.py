@@ -1,4 +1,4 @@
-"""Files of weights: safe loading, and the ties between their tensors."""
+"""Loads weight files safely, checks their contents, and finds their tied tensors."""
 
 import pickle
 import re
@@ -21,7 +21,10 @@ LEFT_OUT_KEY = "left_out"
 
 @dataclass(frozen=True)
 class LibraryWeights:
-    """A copy of the newest weights that each save leaves in the output folder, in the format of the model's library."""
+    """How to write and check a copy of the weights in the model library's format, such as model.safetensors.
+
+    Each save writes this copy into the output folder.
+    """
 
     name: str
     write: Callable[[Weights, Path], None]
@@ -29,7 +32,10 @@ class LibraryWeights:
 
 
 def load_file(path: Path) -> Any:
-    """Loads tensors and plain values only, never code. Tensors are mapped, so they cost memory only when read."""
+    """Load a PyTorch file onto the CPU, allowing only tensors and plain values, never code.
+
+    Tensors are memory-mapped, so they take memory only when read. Raise a UserError if the file cannot be loaded.
+    """
     refuse_stream(path)
     try:
         can_map = zipfile.is_zipfile(path)  # torch's older format cannot be mapped
@@ -48,7 +54,10 @@ def load_file(path: Path) -> Any:
 
 
 def weights_in(contents: Any, path: Path) -> Weights:
-    """The weights in a file's contents, under any of the usual keys."""
+    """Return the state dict in a loaded file, at its top level or under a usual key such as "state_dict".
+
+    Raise a UserError that names `path` if there is none.
+    """
     for key in ("state_dict", "model_state_dict", "model", "module"):
         if isinstance(contents, Mapping) and isinstance(contents.get(key), Mapping):
             contents = contents[key]
@@ -58,18 +67,19 @@ def weights_in(contents: Any, path: Path) -> Weights:
 
 
 def load_weights(path: Path) -> Weights:
+    """Load a weight file safely, and return its state dict."""
     return weights_in(load_file(path), path)
 
 
 def without_wrapper_prefix(weights: Weights) -> Weights:
-    """The weights without the `module.` that DistributedDataParallel puts before every name."""
+    """Return the weights without the `module.` that DistributedDataParallel puts before every name."""
     if all(name.startswith("module.") for name in weights):
         return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     return weights
 
 
 def require_equal(loaded: Weights, saved: Weights) -> None:
-    """For an export that has been loaded back."""
+    """Raise a UserError if a tensor that was loaded back from an export differs from the saved one."""
     for name, tensor in loaded.items():
         if not isinstance(tensor, torch.Tensor):
             continue
@@ -78,7 +88,10 @@ def require_equal(loaded: Weights, saved: Weights) -> None:
 
 
 def require_fit(model: torch.nn.Module, weights: Weights) -> None:
-    """For a weight file that the user has named, which may be another model's."""
+    """Raise a UserError unless `weights` has every parameter of the model, with the same shape.
+
+    A weight file that the user has named may belong to another model.
+    """
     parameters = dict(model.named_parameters())
     missing = [name for name in parameters if name not in weights]
     if missing:
@@ -90,11 +103,12 @@ def require_fit(model: torch.nn.Module, weights: Weights) -> None:
 
 
 def has_lora(weights: Weights) -> bool:
+    """Return whether the weights include LoRA adapters."""
     return any(".lora_A" in name for name in weights)
 
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """As a weight file holds it: on the host, with storage of its own, and in fp32 unless it is a counter."""
+    """Return a contiguous CPU copy of a tensor, in fp32 if it is floating point, as weight files hold it."""
     dtype = tensor.dtype
     if tensor.is_floating_point():
         dtype = torch.float32
@@ -102,7 +116,7 @@ def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def tie_owners(weights: Weights) -> dict[str, str]:
-    """For each tensor's name, the first name that it is tied to. An untied tensor is its own owner."""
+    """Map each tensor's name to the first name that shares its memory. An untied tensor maps to its own name."""
     owners = {}
     owner_by_view: dict[object, str] = {}
     for name, value in weights.items():

@@ -1,1 +1,1 @@
-"""Observers of a run. No result depends on them, or on their order."""
+"""Hooks: the observers of a run. No result depends on them, or on their order."""

@@ -1,4 +1,4 @@
-"""What people watch: a bar on a terminal, and FunASR's log lines elsewhere."""
+"""Shows a run's progress: a progress bar on a terminal, and FunASR's log lines elsewhere."""
 
 import math
 import time
@@ -11,12 +11,11 @@ from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepR
 from ds_train.hooks.pace import Pace
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import SmoothedValue
-from ds_train.metrics.stats import SHOWN_STATS, metric
+from ds_train.metrics.stats import ACCURACY, LOSS, SHOWN_STATS, metric
 from ds_train.utils import terminal
 from ds_train.utils.log import log, on_terminal
 from ds_train.utils.terminal import clock
 
-_HEADLINE_STATS = ("loss", "acc")
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above this
 _BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {unit}"  # tqdm would put a comma before a postfix
 
@@ -48,7 +47,7 @@ class Console(Hook):
         if not self._bar.disable:
             loss = report.slice_stats.get("loss", math.nan)
             self._bar.set_description_str(f"epoch {run.progress.epoch_number}/{run.max_epoch}", refresh=False)
-            self._bar.unit = f"loss {loss:.3f}, {self._speed()}, ETA {eta}"
+            self._bar.unit = f"loss {loss:.3f}, {self._format_speed()}, ETA {eta}"
             self._bar.update(self._pace.done - self._bar.n)
         if report.is_logged:
             log.info(f"{_train_line(run, report)}, eta: {eta}", extra=on_terminal(""))
@@ -60,9 +59,10 @@ class Console(Hook):
     def after_validation(self, run: Run, report: ValidationReport) -> None:
         line = (
             f"val, set: {report.set_name}, epoch: {run.progress.epoch_number}/{run.max_epoch}, "
-            f"total step: {run.progress.step}, utterances: {report.utterances}, {_stats(report.stats)}"
+            f"total step: {run.progress.step}, utterances: {report.utterances}, {_format_stats(report.stats)}"
         )
-        shown = [f"{stat} {metric(stat).with_unit(report.stats[stat])}" for stat in SHOWN_STATS if stat in report.stats]
+        metrics = [metric(stat) for stat in SHOWN_STATS if stat in report.stats]
+        shown = [f"{each.label} {each.with_unit(report.stats[each.name])}" for each in metrics]
         short_line = f"val, set: {report.set_name}, step {run.progress.step}: {', '.join(shown)}"
         log.info(line, extra=on_terminal(short_line))
 
@@ -77,8 +77,8 @@ class Console(Hook):
     def close(self) -> None:
         self._bar.close()
 
-    def _speed(self) -> str:
-        """Over the last few steps."""
+    def _format_speed(self) -> str:
+        """Format the speed of the last few steps: as a multiple of real time, or in steps per second without audio."""
         if self._audio_seconds.avg:
             return f"{self._audio_seconds.avg / self._step_seconds.avg:,.1f}x real time"
         return f"{1 / self._step_seconds.avg:.2f} steps/s"
@@ -88,10 +88,10 @@ class EpochSummary(Hook):
     """Logs one line after each epoch: how long it took, its speed, and its training loss and accuracy."""
 
     def before_train(self, run: Run) -> None:
-        self._start_counting()
+        self._reset_counters()
 
     def before_epoch(self, run: Run) -> None:
-        self._start_counting()
+        self._reset_counters()
 
     def after_step(self, run: Run, report: StepReport) -> None:
         self._audio_seconds += report.audio_seconds
@@ -101,19 +101,17 @@ class EpochSummary(Hook):
         line = f"epoch {run.progress.epoch_number}/{run.max_epoch} took {clock(seconds)}"
         if self._audio_seconds:
             line += f", {self._audio_seconds / seconds:.0f} s of audio per second"
-        line += "; training"
-        headlines = _headlines(report.train)
-        if headlines:
-            line += " " + ", ".join(headlines)
+        if scores := _format_loss_and_accuracy(report.train):
+            line += "; training " + ", ".join(scores)
         log.info(line, extra=on_terminal(line.replace(" s of audio per second", "x real time")))
 
-    def _start_counting(self) -> None:
+    def _reset_counters(self) -> None:
         self._began = time.perf_counter()
         self._audio_seconds = 0.0
 
 
 def _train_line(run: Run, report: StepReport) -> str:
-    """A step's log line, with FunASR's names for the fields."""
+    """Format a step's log line, with FunASR's names for the fields."""
     progress = run.progress
     step_loss = report.stats.get("loss", math.nan)
     slice_loss = report.slice_stats.get("loss", math.nan)
@@ -132,23 +130,25 @@ def _train_line(run: Run, report: StepReport) -> str:
         fields.append(f"(acc_avg_slice: {report.slice_stats['acc']:.3f})")
     fields += [
         f"(lr: {report.lr:.3e})",
-        "[" + _stats(report.stats) + "]",
-        "{" + _stats(report.seconds) + "}",
+        "[" + _format_stats(report.stats) + "]",
+        "{" + _format_stats(report.seconds) + "}",
         str(memory_use()),
     ]
     return ", ".join(fields)
 
 
-def _headlines(stats: Mapping[str, float]) -> list[str]:
-    """The loss and the accuracy as text, each if the model reports it."""
-    return [f"{name} {stats[name]:.3f}" for name in _HEADLINE_STATS if name in stats]
+def _format_loss_and_accuracy(stats: Mapping[str, float]) -> list[str]:
+    """Format the loss and the accuracy, each only if the model reports it."""
+    return [f"{each.label} {stats[each.name]:.3f}" for each in (LOSS, ACCURACY) if each.name in stats]
 
 
-def _stats(stats: Mapping[str, float]) -> str:
+def _format_stats(stats: Mapping[str, float]) -> str:
+    """Format the stats as "name: value" pairs, separated by commas."""
     return ", ".join(f"{name}: {value:.3f}" for name, value in stats.items())
 
 
 def _perplexity(loss: float) -> float:
+    """Return exp(loss), or infinity if that would overflow."""
     if loss > _LARGEST_EXPONENT:
         return math.inf
     return math.exp(loss)

@@ -1,4 +1,4 @@
-"""What hooks are told. These classes are public: docs/library.md describes them."""
+"""The objects that hooks receive at each event. These classes are public, and docs/library.md describes them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +10,16 @@ from ds_train.checkpoint.ledger import Scores
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands: enough to find the next batch at any world size. Checkpoints hold these field names."""
+    """A run's position, which is enough to find the next batch on any number of ranks.
 
-    epoch: int = 0  # whole epochs done
+    Checkpoints store these field names.
+    """
+
+    epoch: int = 0  # completed epochs
     data_slice: int = 0
     batches_done: int = 0  # in this slice, over all ranks
-    step_in_epoch: int = 0  # despite its name, one rank's batches in this epoch: what the recipe's intervals count
-    step: int = 0  # optimizer steps since the start, skipped ones too
+    step_in_epoch: int = 0  # batches per rank in this epoch, not steps; the recipe's intervals count these
+    step: int = 0  # optimizer steps since the run began, including skipped ones
 
     @property
     def epoch_number(self) -> int:
@@ -28,7 +31,7 @@ class Progress:
 
 @dataclass
 class Run:
-    """The run as it stands, which every event is given. The trainer keeps `progress` up to date."""
+    """The run's current state, which every event receives. The trainer keeps `progress` up to date."""
 
     model: nn.Module
     output_dir: Path
@@ -48,17 +51,17 @@ class StepReport:
     lr: float
     grad_norm: float
     loss_scale: float
-    applied: bool
+    applied: bool  # False if the update was skipped
     utterances: int
     audio_seconds: float
     seconds: dict[str, float]  # data_load, forward_time, backward_time, optim_time, total_time
-    slice_batches: int
-    is_logged: bool  # log_interval has come round, or the epoch ends
+    slice_batches: int  # the number of batches in the data slice
+    is_logged: bool  # whether this step gets a log line: at each `log_interval`, and at an epoch's end
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """One decoded item: the text that it should have given, and the text that it gave."""
+    """One decoded item: its key, the correct text, and the model's text."""
 
     key: str
     reference: str
@@ -85,13 +88,13 @@ class EpochReport:
 
 @dataclass(frozen=True)
 class SaveReport:
-    """A save that is on disk, for `after_save`."""
+    """A save that has reached the disk, for `after_save`."""
 
     step: int
     shards: Path
     weights: Path | None  # None for a save caused by a signal
     is_best: bool
-    pause_seconds: float  # how long training stood still
+    pause_seconds: float  # how long training was paused
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class RunResult:
     """How a run ended, for `after_train`. `ds_train.train` returns it."""
 
     output_dir: Path
-    weights: Path | None  # the file to use: the blend, or else the better of the average and the best
-    scores: Scores  # that file's, by validation set
+    weights: Path | None  # the recommended checkpoint: the blend, or else the better of average and best
+    scores: Scores  # that checkpoint's scores, by validation set
     steps: int
     signal: int | None = None  # the signal that stopped the run after a save; SIGALRM for `max_hours`

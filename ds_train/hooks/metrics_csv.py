@@ -1,8 +1,10 @@
-"""metrics.csv, for spreadsheets. People open it and save it again, so it is read as a spreadsheet may have left it."""
+"""Writes metrics.csv, for spreadsheets.
+
+Users may save the file again, so the reader accepts a spreadsheet's changes.
+"""
 
 import csv
 import io
-import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -14,6 +16,7 @@ from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run
 from ds_train.utils import files
 from ds_train.utils.log import log
+from ds_train.utils.text import decode
 
 Row = dict[str, Any]
 
@@ -24,7 +27,7 @@ _STARTS_OF_A_FORMULA = ("=", "+", "-", "@")
 
 
 class MetricsCsv(Hook):
-    """Writes one row an epoch. Resuming drops the rows after the checkpoint, so that no epoch shows twice."""
+    """Writes one row for each epoch. Resuming drops the rows after the checkpoint, so that no epoch appears twice."""
 
     def __init__(self) -> None:
         self._row_count = 0
@@ -42,25 +45,28 @@ class MetricsCsv(Hook):
         epoch = run.progress.epoch_number
         row: Row = {"epoch": epoch, "step": run.progress.step}
         for name, value in epoch_columns(report).items():
-            row[_as_text(name)] = value
+            row[_escape_formula(name)] = value
 
         rows = [*self._rows_up_to(epoch - 1), row]
         _write_rows(self._path, rows)
         self._row_count = len(rows)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the number of rows, so that a resumed run can tell if some are missing."""
         return {"rows": self._row_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._row_count = state["rows"]
 
     def _rows_up_to(self, epoch: int) -> list[Row]:
-        """If the file holds more than such rows, the rest is kept in a copy."""
+        """Read the file, and return its rows up to and including this epoch.
+
+        If it holds anything but complete rows of epochs, first copy it to `metrics.csv.orig`.
+        """
         if not self._path.exists():
             return []
-        data = self._path.read_bytes()
-        # In a local code page, the numbers can still be read. A name that cannot starts a column of its own.
-        text = data.decode(json.detect_encoding(data), errors="backslashreplace")
+        # In a legacy encoding the numbers are still readable, and a garbled name becomes a separate column.
+        text = decode(self._path.read_bytes(), errors="backslashreplace")
         try:
             rows, is_all_read = _parse(text.strip())
         except csv.Error:
@@ -68,12 +74,12 @@ class MetricsCsv(Hook):
             is_all_read = False
         if not is_all_read:
             copy = shutil.copyfile(self._path, files.unused_name(self._path, ".orig"))
-            log.warning(f"{self._path} holds more than whole rows of epochs; as it was, it is kept in {copy.name}")
+            log.warning(f"{self._path} has lines that are not complete rows of epochs; a copy is kept in {copy.name}")
         return [row for row in rows if row["epoch"] <= epoch]
 
 
 def epoch_columns(report: EpochReport) -> dict[str, float | None]:
-    """An epoch's stats under names such as `train/loss` and `valid/cer`."""
+    """Return an epoch's stats under names such as `train/loss` and `valid/cer`."""
     stats_by_source: dict[str, Mapping[str, float | None]] = {"train": report.train}
     for set_name, stats in report.validation.items():
         if set_name == "train":
@@ -88,7 +94,7 @@ def epoch_columns(report: EpochReport) -> dict[str, float | None]:
 
 
 def _parse(text: str) -> tuple[list[Row], bool]:
-    """The rows of epochs, and whether there is nothing else in the text."""
+    """Parse the CSV text. Return its rows of epochs, and whether it holds nothing else."""
     header = _HEADER.search(text)
     if header is None:
         return [], not text
@@ -97,7 +103,7 @@ def _parse(text: str) -> tuple[list[Row], bool]:
     is_all_read = above_header in ("", f"sep={delimiter}")
 
     names, *lines = csv.reader(io.StringIO(text[header.start() :], newline=None), delimiter=delimiter)
-    columns = ["epoch", *(_as_text(name.strip()) for name in names[1:])]
+    columns = ["epoch", *(_escape_formula(name.strip()) for name in names[1:])]
     rows = []
     for cells in lines:
         if not any(cell.strip() for cell in cells):
@@ -112,19 +118,21 @@ def _parse(text: str) -> tuple[list[Row], bool]:
 
 
 def _with_decimal_point(cell: str) -> str:
+    """Convert a number with a decimal comma, such as 0,5, to 0.5. Return other cells unchanged."""
     if _DECIMAL_COMMA.fullmatch(cell):
         return cell.replace(",", ".")
     return cell
 
 
-def _as_text(name: str) -> str:
-    """A set's name is the user's text, which a spreadsheet must not run."""
+def _escape_formula(name: str) -> str:
+    """Put an apostrophe before a column name that a spreadsheet would run as a formula."""
     if name.lstrip().startswith(_STARTS_OF_A_FORMULA):
         return f"'{name}"
     return name
 
 
 def _write_rows(path: Path, rows: list[Row]) -> None:
+    """Replace the CSV file atomically with these rows, under a header of all their columns."""
     columns = dict.fromkeys(name for row in rows for name in row)
     with files.atomic_write(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(columns))

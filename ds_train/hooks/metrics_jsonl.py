@@ -1,4 +1,4 @@
-"""metrics.jsonl. Resuming cuts it back to the checkpoint, so that no step shows twice."""
+"""Writes metrics.jsonl. Resuming truncates it to the checkpoint, so that no step appears twice."""
 
 import math
 from typing import Any
@@ -14,20 +14,20 @@ from ds_train.utils.text import json_line, read_json_objects
 
 
 class MetricsJsonl(Hook):
-    """Writes metrics.jsonl, which the report draws: a record for each logged step and each validation."""
+    """Appends a record to metrics.jsonl for each logged step and each validation. The report plots these."""
 
     def __init__(self) -> None:
         self._saved_size = 0  # of the file, at the checkpoint that the run resumes from
         self._speed = SmoothedValue()  # since the last record
-        self._sums: dict[str, tuple[float, int]] = {}  # likewise: each stat's sum, and its number of steps
+        self._sums: dict[str, tuple[float, int]] = {}  # since the last record: each stat's sum and step count
 
     def before_train(self, run: Run) -> None:
         self._path = run.output_dir / METRICS
         self._path.touch()
-        if self._is_as_saved():
+        if self._matches_checkpoint():
             files.rewind(self._path, self._saved_size)
         else:
-            log.warning(f"{self._path} is not as the run left it, so the curves may have a gap")
+            log.warning(f"{self._path} has been changed or cut short since the last save, so the curves may have a gap")
             self._keep_records_up_to(run.progress.step)
 
     def after_step(self, run: Run, report: StepReport) -> None:
@@ -60,7 +60,8 @@ class MetricsJsonl(Hook):
         self._write(run, "val", {**report.stats, "set": report.set_name, "utterances": report.utterances})
 
     def state_dict(self) -> dict[str, Any]:
-        # A checkpoint must not record a size that a power cut could take back.
+        """Return the file's size, to which a resumed run truncates it, and the sums since the last record."""
+        # Flush first, so that the file still has the recorded size after a power cut.
         files.flush(self._path)
         return {"size": self._path.stat().st_size, "sums": self._sums}
 
@@ -68,8 +69,11 @@ class MetricsJsonl(Hook):
         self._saved_size = state["size"]
         self._sums = state.get("sums", {})  # earlier releases kept none
 
-    def _is_as_saved(self) -> bool:
-        """Whether a line still ends where the checkpoint says. A cut moves that place, and so does an editor."""
+    def _matches_checkpoint(self) -> bool:
+        """Return whether a record ends at the file size that the checkpoint stored.
+
+        It does not if the file has been truncated or edited.
+        """
         if self._saved_size == 0:
             return True
         with self._path.open("rb") as file:
@@ -77,11 +81,13 @@ class MetricsJsonl(Hook):
             return file.read(2) == b"}\n"
 
     def _keep_records_up_to(self, step: int) -> None:
+        """Rewrite the file with only its complete records, up to and including this step."""
         records = [record for record in read_json_objects(self._path) if record.get("step", 0) <= step]
         with files.atomic_write(self._path) as temporary:
             temporary.write_text("".join(json_line(record) + "\n" for record in records), encoding="utf-8")
 
     def _write(self, run: Run, kind: str, values: dict[str, Any]) -> None:
+        """Append one record of this kind, "train" or "val", with null for each value that is not finite."""
         record: dict[str, Any] = {"kind": kind, "epoch": run.progress.epoch_number, "step": run.progress.step}
         for key, value in values.items():
             if key in record:  # a model's stat must not replace the record's own keys

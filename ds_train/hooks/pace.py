@@ -1,4 +1,4 @@
-"""How far a run has come, and how long the rest will take."""
+"""Estimates how much of a run is done, and how long the rest will take."""
 
 import math
 import time
@@ -7,7 +7,10 @@ from ds_train.hooks.events import Run, StepReport
 
 
 class Pace:
-    """For the progress bar and for `ds-train status`. A resumed run's speed is measured from its own first step."""
+    """Tracks the fraction done and the time left, for the progress bar and `ds-train status`.
+
+    A resumed run's speed is measured from the first step after resuming.
+    """
 
     def __init__(self) -> None:
         self.done = 0.0  # the share of the whole run
@@ -16,9 +19,11 @@ class Pace:
         self._first_step_done = 0.0
 
     def start(self, run: Run) -> None:
+        """Set the fraction done from the position at which the run starts or resumes."""
         self.done = _share_done(run, slices_done=run.progress.data_slice)
 
     def update(self, run: Run, report: StepReport) -> None:
+        """Update the fraction done and the estimate of the time left, after a step."""
         progress = run.progress
         self.done = _share_done(run, progress.data_slice + progress.batches_done / report.slice_batches)
         if self._first_step_time is None:
@@ -30,7 +35,7 @@ class Pace:
 
 
 def _share_done(run: Run, slices_done: float) -> float:
-    """By whichever of the two limits is nearer."""
+    """Return the fraction of the run that is done, by `max_epoch` or `max_steps`, whichever is nearer."""
     share = (run.progress.epoch + slices_done / run.data_slices) / max(1, run.max_epoch)
     if run.max_steps:
         share = max(share, run.progress.step / run.max_steps)

@@ -1,4 +1,4 @@
-"""report.html, at each validation and at the end."""
+"""Writes report.html after each validation and save, and at the end of the run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,23 +36,25 @@ class Report(Hook):
                 self.write(run)
 
     def after_save(self, run: Run, report: SaveReport) -> None:
-        """Only now does the ledger rank the checkpoint that was validated."""
+        """Write the report again, because the ledger now ranks the checkpoint that was validated."""
         if report.weights:
             with _not_worth_the_run():
                 self.write(run)
 
     def after_train(self, run: Run, result: RunResult) -> None:
-        if result.signal is None:  # a run that is told to stop has no time to spare
+        if result.signal is None:  # a run that was asked to stop may be killed soon
             with _not_worth_the_run():
                 self.write(run)
                 log.info(f"report: {run.output_dir / REPORT}")
 
     def write(self, run: Run) -> None:
+        """Write the run's report.html."""
         write_report([run.output_dir], run.output_dir / REPORT)
 
 
 @contextmanager
 def _not_worth_the_run() -> Iterator[None]:
+    """Turn an OSError in the block into a warning, so that a failure to write the report does not end the run."""
     try:
         yield
     except OSError as error:

@@ -1,25 +1,35 @@
-"""Where time and memory go."""
+"""Hooks that report a run's use of time and memory, and suggest how to make it faster."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ds_train.config.settings import Settings
-from ds_train.hooks import time_advice
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import EpochReport, Run, RunResult, SaveReport, StepReport, ValidationReport
 from ds_train.metrics.memory import memory_use
 from ds_train.metrics.meters import MetricLogger
 from ds_train.utils.log import FILE_ONLY, log
 
-_STEPS_TO_JUDGE = 30
+_STEPS_BEFORE_DATA_WARNING = 30
+_MAX_DATA_WAIT = 0.1  # as a share of the time
+_MAX_PAUSES = 0.2  # the share of the time for validation, and for saves
+_PHASES = {
+    "forward_time": "forward",
+    "backward_time": "backward",
+    "optim_time": "optimizer and waiting for devices",
+    "data_load": "waiting for data",
+    "validation": "validation",
+    "save_pause": "saves",
+}
 
 
 class Timing(Hook):
-    """Writes the seconds of each phase to train.log after each epoch: the last, the mean and the sum.
+    """Logs the seconds spent in each phase to train.log after each epoch: the last, the mean and the sum.
 
-    It warns, once, if training waits too long for data, and at the end says where the time went.
+    It warns once if training waits too long for data. At the end, it logs each phase's share of the time.
     """
 
     def __init__(self, settings: Settings, *, could_compile: bool) -> None:
@@ -32,7 +42,7 @@ class Timing(Hook):
     def after_step(self, run: Run, report: StepReport) -> None:
         if self._is_past_first_step:  # the first step waits for the workers to start
             self.phases.update(**report.seconds)
-            if self.phases.meters["total_time"].count == _STEPS_TO_JUDGE:
+            if self.phases.meters["total_time"].count == _STEPS_BEFORE_DATA_WARNING:
                 self._warn_if_data_is_slow()
         self._is_past_first_step = True
 
@@ -57,15 +67,45 @@ class Timing(Hook):
     def after_train(self, run: Run, result: RunResult) -> None:
         seconds = {name: meter.total for name, meter in self.phases.meters.items()}
         if "total_time" in seconds and not result.signal:
-            log.info(time_advice.where_time_went(seconds, self._settings, could_compile=self._could_compile))
+            log.info(_time_summary(seconds, self._settings, could_compile=self._could_compile))
 
     def _warn_if_data_is_slow(self) -> None:
         meters = self.phases.meters
         share = meters["data_load"].total / meters["total_time"].total
-        if share > time_advice.TOLERATED_WAIT:
-            log.warning(
-                f"{share:.0%} of the time goes to waiting for data. {time_advice.for_slow_data(self._settings)}"
-            )
+        if share > _MAX_DATA_WAIT:
+            log.warning(f"{share:.0%} of the time goes to waiting for data. {_advice_for_slow_data(self._settings)}")
+
+
+def _time_summary(seconds: Mapping[str, float], settings: Settings, *, could_compile: bool) -> str:
+    """Return a line with each phase's percentage of the time, followed by one suggestion."""
+    total = sum(seconds.get(phase, 0.0) for phase in _PHASES)
+    shares = {phase: seconds.get(phase, 0.0) / total for phase in _PHASES}
+    parts = ", ".join(f"{shares[phase]:.0%} {words}" for phase, words in _PHASES.items())
+    return f"time: {parts}. {_speed_advice(shares, settings, could_compile)}"
+
+
+def _advice_for_slow_data(settings: Settings) -> str:
+    """Return the suggestion for a run that waits too long for its data."""
+    return (
+        f"Raise dataset_conf.num_workers (now {settings.dataset_conf.num_workers}) if cores are free, "
+        "or keep the audio on a local disk as WAV at the model's sample rate."
+    )
+
+
+def _speed_advice(shares: Mapping[str, float], settings: Settings, could_compile: bool) -> str:
+    """Return the one suggestion that is most likely to speed up a run with these shares of time by phase."""
+    train_conf = settings.train_conf
+    if shares["data_load"] > _MAX_DATA_WAIT:
+        return _advice_for_slow_data(settings)
+    if shares["validation"] > _MAX_PAUSES:
+        return "Use a smaller validation set: it is scored at each save and at the end of each epoch."
+    if shares["save_pause"] > _MAX_PAUSES:
+        return "Put output_dir on a faster disk."
+    if not train_conf.fast:
+        return "For faster steps, try train_conf.fast=true."
+    if could_compile and not train_conf.compile:
+        return "For faster steps, try train_conf.compile=true."
+    return "For more audio per second, try a larger dataset_conf.batch_size."
 
 
 class Memory(Hook):

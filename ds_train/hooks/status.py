@@ -1,4 +1,4 @@
-"""Keeps the status in the output folder up to date."""
+"""Keeps the status file in the output folder up to date, for `ds-train status`."""
 
 import math
 import threading
@@ -17,7 +17,10 @@ _SECONDS_BETWEEN_WRITES = 1.0
 
 
 class StatusKeeper(Hook):
-    """The trainer's own hook. A thread does the writing, so a step never waits for it, and a slow one shows life."""
+    """The hook that updates the status file. Every trainer has one.
+
+    A thread writes the file every second, so that no step waits for it, and a run with slow steps still shows as alive.
+    """
 
     priority = 10
 
@@ -28,15 +31,19 @@ class StatusKeeper(Hook):
         self._writing = threading.Lock()
 
     @contextmanager
-    def keeping(self, outcome: Callable[[], State]) -> Iterator[None]:
-        """On every rank. `outcome` says how the block has ended, if not with an error."""
+    def tracking(self, outcome: Callable[[], State]) -> Iterator[None]:
+        """Write the status every second during the block, and the final state after it.
+
+        `outcome` gives the final state if there was no error. Every rank must enter the block, so that any rank can
+        record its error.
+        """
         done = threading.Event()
         if distributed.is_master():
             status.forget_failure(self._folder)
             self._write()
             threading.Thread(target=self._write_until, args=(done,), daemon=True).start()
 
-        state: State = "stopped"  # as by SystemExit
+        state: State = "stopped"  # stays so after SystemExit or KeyboardInterrupt
         try:
             yield
             state = outcome()
@@ -61,35 +68,38 @@ class StatusKeeper(Hook):
     def after_step(self, run: Run, report: StepReport) -> None:
         self._pace.update(run, report)
         self._note_progress(run)
-        self._status = self._status.updated_with(loss=_if_finite(report.slice_stats.get("loss", math.nan)))
+        self._status = self._status.updated_with(loss=_finite_or_none(report.slice_stats.get("loss", math.nan)))
 
     def before_validation(self, run: Run) -> None:
         self._status = self._status.updated_with(activity="validating")
 
     def after_train(self, run: Run, result: RunResult) -> None:
-        """The report, which is written next, reads it."""
+        """Write the final state now, because the report hook runs next and reads it."""
         self._status = self._status.ended("stopped" if result.signal else "finished")
         self._write()
 
     def _note_progress(self, run: Run) -> None:
+        """Copy the epoch, the step, the fraction done and the time left into the status."""
         self._status = self._status.updated_with(
             epoch=max(1, run.progress.epoch_number),
             max_epoch=run.max_epoch,
             step=run.progress.step,
             done=self._pace.done,
-            seconds_left=_if_finite(self._pace.seconds_left),
+            seconds_left=_finite_or_none(self._pace.seconds_left),
         )
 
     def _write(self) -> None:
+        """Write the current status to its file."""
         with self._writing:
             status.write(self._folder, self._status)
 
     def _write_until(self, done: threading.Event) -> None:
+        """Write the status every second until `done` is set."""
         while not done.wait(_SECONDS_BETWEEN_WRITES):
             with self._writing:
-                if not done.is_set():  # the folder may no longer be ours
+                if not done.is_set():  # after that, another run may own the folder
                     status.write(self._folder, self._status)
 
 
-def _if_finite(value: float) -> float | None:
+def _finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None

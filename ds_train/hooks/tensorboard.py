@@ -1,4 +1,4 @@
-"""TensorBoard curves: FunASR's tags, rank-averaged ones, and one point an epoch."""
+"""Writes TensorBoard curves: one rank's under FunASR's tags, the means over all ranks, and one point per epoch."""
 
 import html
 import re
@@ -20,14 +20,14 @@ from ds_train.utils import files
 from ds_train.utils.log import log
 from ds_train.utils.redaction import redacted
 
-_SUFFIX = ".ds_train"  # marks the event files that are ours to cut back or delete
+_SUFFIX = ".ds_train"  # marks the event files that this hook may truncate or delete
 _MARKDOWN_SYMBOL = re.compile(r"[\\`*_\[\]|!]")
 
 
 class TensorBoard(Hook):
-    """Writes a run's event files under `tensorboard/`. With `every_rank`, each other rank gets a folder inside it.
+    """Writes a run's event files under `tensorboard/`. With `every_rank`, each other rank gets a subfolder.
 
-    It writes without a background thread, so that a checkpoint can record how far the files had got.
+    It uses no background thread, so that a checkpoint can record the files' exact sizes.
     """
 
     def __init__(self, every_rank: bool = False) -> None:
@@ -57,7 +57,7 @@ class TensorBoard(Hook):
             self._write_scalars(run.progress.step, rank_curves, step_curves(report))
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
-        label = _label(report)
+        label = _tag_suffix(report)
         rank_curves = self._funasr_tags(report.stats, label)
         self._write_scalars(run.progress.step, rank_curves, validation_curves(report))
         if report.examples and distributed.is_master():
@@ -71,9 +71,10 @@ class TensorBoard(Hook):
         self._write_scalars(run.progress.epoch_number, {}, curves)
 
     def state_dict(self) -> dict[str, Any]:
-        for path in self._files():
+        """Flush the event files and return their sizes, to which a resumed run truncates them."""
+        for path in self._event_files():
             files.flush(path)
-        return {path.name: path.stat().st_size for path in self._files()}
+        return {path.name: path.stat().st_size for path in self._event_files()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved_sizes = state
@@ -82,7 +83,8 @@ class TensorBoard(Hook):
         if self._writer is not None:
             self._writer.close()
 
-    def _files(self) -> list[Path]:
+    def _event_files(self) -> list[Path]:
+        """Return the event files that this hook has written in its folder."""
         return sorted(self._folder.glob(f"events.*{_SUFFIX}"))
 
     def _rewind_to_checkpoint(self) -> None:
@@ -91,21 +93,21 @@ class TensorBoard(Hook):
             path = self._folder / name
             if not path.is_file() or path.stat().st_size < size:
                 log.warning(f"{path} is missing or cut short, so TensorBoard's curves have a gap")
-        for path in self._files():
+        for path in self._event_files():
             if path.name in self._saved_sizes:
                 files.rewind(path, self._saved_sizes[path.name])
             else:
                 path.unlink()
 
     def _funasr_tags(self, stats: Mapping[str, float], label: str) -> dict[str, float]:
-        """The stats under the tags that FunASR gives one rank's curves."""
+        """Return the stats under the tags that FunASR gives one rank's curves."""
         tags = {f"stats_{self._rank}_{name}/{label}": value for name, value in stats.items()}
         if "loss" in stats:
             tags[f"{self._rank}_loss/{label}"] = stats["loss"]
         return tags
 
     def _write_scalars(self, step: int, rank_curves: dict[str, float], shared_curves: dict[str, float]) -> None:
-        """The shared curves are the same on every rank, so only rank 0 writes them."""
+        """Write a point on each curve. Only rank 0 writes `shared_curves`, which are the same on every rank."""
         curves = rank_curves
         if distributed.is_master():
             curves = rank_curves | shared_curves
@@ -113,38 +115,42 @@ class TensorBoard(Hook):
         self._write(step, summary=Summary(value=values))
 
     def _write(self, step: int, **content: Any) -> None:
+        """Write one event at this step, and flush the file."""
         self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
         self._writer.flush()
 
 
 def step_curves(report: StepReport) -> dict[str, float]:
-    """A step's means over all ranks, by tag. Weights & Biases gets the same tags."""
+    """Return a step's means over all ranks, its learning rate and its gradient norm, by TensorBoard and W&B tag."""
     values = report.stats | {"lr": report.lr, "grad_norm": report.grad_norm}
     return {f"{name}/train": value for name, value in values.items()}
 
 
 def validation_curves(report: ValidationReport) -> dict[str, float]:
-    """A validation set's stats, by tag."""
-    label = _label(report)
+    """Return a validation set's stats, by TensorBoard and W&B tag."""
+    label = _tag_suffix(report)
     return {f"{name}/{label}": value for name, value in report.stats.items()}
 
 
-def _label(report: ValidationReport) -> str:
+def _tag_suffix(report: ValidationReport) -> str:
+    """Return the suffix of a validation set's tags: "val" for the default set, or else "val_" and its name."""
     if report.set_name == DEFAULT_SET:
         return "val"
     return f"val_{report.set_name}"
 
 
 def _examples_table(report: ValidationReport) -> str:
-    """The decoded examples beside their references, in Markdown."""
+    """Format the decoded examples and their references as a Markdown table."""
     lines = ["| key | reference | hypothesis |", "|---|---|---|"]
     for example in report.examples:
-        lines.append(f"| {_cell(example.key)} | {_cell(example.reference)} | {_cell(example.hypothesis)} |")
+        lines.append(
+            f"| {_escape_cell(example.key)} | {_escape_cell(example.reference)} | {_escape_cell(example.hypothesis)} |"
+        )
     return "\n".join(lines)
 
 
-def _cell(words: str) -> str:
-    """Escape a cell of the table: TensorBoard renders Markdown, and a transcript must stay text."""
+def _escape_cell(words: str) -> str:
+    """Escape text for a cell of a Markdown table, on one line and with secrets masked."""
     valid_utf8 = redacted(words).encode(errors="backslashreplace").decode()
     on_one_line = " ".join(valid_utf8.split())
     return _MARKDOWN_SYMBOL.sub(_html_entity, html.escape(on_one_line))

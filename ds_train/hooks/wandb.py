@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Logs a run's curves to Weights & Biases."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from ds_train.utils.redaction import has_secret, redacted
 
 
 class WeightsAndBiases(Hook):
-    """For `train_conf.use_wandb`: logs the curves to W&B. A resumed run carries on in the same W&B run."""
+    """For `train_conf.use_wandb`: logs the curves to W&B. A resumed run continues the same W&B run."""
 
     def __init__(self, settings: TrainSettings) -> None:
         try:
@@ -29,7 +29,7 @@ class WeightsAndBiases(Hook):
         settings = self._settings
         if settings.wandb_token:
             os.environ["WANDB_API_KEY"] = settings.wandb_token
-        # W&B's metadata has the command line, and with that any secret in it.
+        # W&B's metadata includes the command line, so turn it off if that may hold a secret.
         hides_command_line = bool(settings.wandb_token) or has_secret(" ".join(sys.argv))
         self._wandb_run = self._wandb.init(
             project=settings.wandb_project,
@@ -51,6 +51,7 @@ class WeightsAndBiases(Hook):
         self._wandb_run.log(validation_curves(report), step=run.progress.step)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the W&B run's id, so that a resumed run continues it."""
         return {"id": self._wandb_run.id}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -18,11 +18,11 @@ from ds_train.utils.errors import RankError, one_line
 
 
 class OutOfMemory(RankError):
-    """A batch has run out of memory. This ends the run, unless the batch can be run again in halves."""
+    """A batch has run out of memory. This ends the run, unless the batch can be split and run again."""
 
 
 class BatchRunner:
-    """What a training step and a validation share: seeding, weighting, fillers, and naming a batch that fails."""
+    """Runs one batch for training or validation: seeds it, weights it, and names it if it fails."""
 
     def __init__(self, engine: Engine, watchdog: Watchdog, *, equal_weights: bool) -> None:
         self.engine = engine
@@ -32,7 +32,10 @@ class BatchRunner:
         self._buffers = saved_buffers(engine.model)
 
     def forward(self, batch: Batch, totals: DeviceTotals) -> ModelOutput:
-        """The model's output, with the weight that the batch counts for. Its stats are added to `totals`."""
+        """Run the forward pass, add the batch's stats to `totals`, and return the model's output.
+
+        The output's weight is 0 for a dummy batch, and `batch.share` with `equal_weights`.
+        """
         if batch.seed is not None:
             seed_all(batch.seed, self.engine.device)
         output = self.engine.forward(batch.inputs)
@@ -44,11 +47,16 @@ class BatchRunner:
         return output
 
     def snapshot_buffers(self) -> BufferSnapshot:
+        """Copy the model's buffers, such as BatchNorm's statistics, so that they can be restored."""
         return BufferSnapshot(self._buffers)
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
-        """Around a batch's forward and backward: names it if they fail, and lets a filler leave no trace."""
+        """Wrap a batch's forward and backward passes, so that an error in them names the batch.
+
+        The block also reports progress to the watchdog, and undoes a dummy batch's changes to the model's buffers.
+        Running out of memory raises `OutOfMemory`.
+        """
         buffers_before = self.snapshot_buffers() if batch.is_dummy else None
         self.watchdog.beat()
         try:
@@ -58,7 +66,7 @@ class BatchRunner:
             if is_out_of_memory(error):
                 raise OutOfMemory(
                     f"out of memory on {name}\n  {one_line(error)}\n"
-                    "  The last checkpoint is whole. Lower dataset_conf.batch_size and run the same command again."
+                    "  The last checkpoint is intact. Lower dataset_conf.batch_size and run the same command again."
                 ) from error
             self.watchdog.activity = f"running {name}"
             raise

@@ -1,23 +1,24 @@
-"""`train_conf.max_forgetting`: after training, scores blends of the starting and the tuned weights, and keeps one."""
+"""For `train_conf.max_forgetting`: scores blends of the starting and the tuned weights, and saves the best one."""
 
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint import blending, damage, forgetting
+from ds_train.checkpoint import blending, forgetting
 from ds_train.checkpoint.folder import BLEND, RunFolder
 from ds_train.checkpoint.ledger import Blend, BlendCandidate, Scores
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
 from ds_train.data.seeds import fingerprint_of
+from ds_train.loop.saving import must_be_remade
 from ds_train.monitoring import summary
-from ds_train.utils.log import log, warn_once
+from ds_train.utils.log import log
 
 
 class Blender:
-    """Makes a trainer's `model.pt.blend`. Its public methods are collective."""
+    """Makes `model.pt.blend` after training. All ranks must call its public methods."""
 
     def __init__(
         self,
@@ -37,6 +38,7 @@ class Blender:
         self._scoring = str((sets, settings.decode_max_utterances, settings.decode_batch_size)) + decoding_choices
 
     def is_due(self) -> bool:
+        """Return whether the blend must be made, because it is missing, out of date or damaged."""
         made = self._folder.ledger.blend
         if self._folder.ledger.best is None:
             return False
@@ -44,28 +46,25 @@ class Blender:
             return True
         if made.metric != self._metric or made.limit != self._limit:
             return True
-        problem = None
-        if distributed.is_master():
-            problem = damage.of_tensor_file(self._folder.path / BLEND)
-        problem = distributed.from_master(problem)
-        if problem:
-            warn_once(f"{problem}, and is made again")
-        return bool(problem)
+        return must_be_remade(self._folder.path / BLEND)
 
     def save(self, score: Callable[[Weights], Scores]) -> None:
-        """`score` may raise, to abandon the work. Under another limit alone, nothing is scored again."""
+        """Score each candidate blend, choose one, and commit it as `model.pt.blend`.
+
+        If only the limit or the metric has changed, the stored scores are reused. `score` may raise to cancel the work.
+        """
         folder = self._folder
         earlier = folder.ledger.blend
         if earlier and earlier.fingerprint == self._fingerprint:
-            trials = earlier.trials
+            candidates = earlier.trials
         else:
-            trials = tuple(self._try(share, score) for share in blending.SHARES)
+            candidates = tuple(self._score_candidate(share, score) for share in blending.SHARES)
 
         blend = Blend(
             name=BLEND,
             source=self._tuned_name,
-            share=forgetting.choose(trials, self._metric, self._limit).share,
-            trials=trials,
+            share=forgetting.choose(candidates, self._metric, self._limit).share,
+            trials=candidates,
             metric=self._metric,
             limit=self._limit,
             fingerprint=self._fingerprint,
@@ -76,7 +75,8 @@ class Blender:
                 folder.commit(folder.draft().updated(blend=blend))
         folder.ledger = distributed.from_master(folder.ledger)
 
-    def _try(self, share: float, score: Callable[[Weights], Scores]) -> BlendCandidate:
+    def _score_candidate(self, share: float, score: Callable[[Weights], Scores]) -> BlendCandidate:
+        """Write the blend with this share of the tuned weights to a temporary file, score it, and delete the file."""
         log.info(f"scoring the blend with {share:.0%} of the tuned weights")
         staged = self._folder.staging / f"{BLEND}{share}"
         with distributed.together():
@@ -88,26 +88,29 @@ class Blender:
 
         # A network file system keeps a deleted file in its folder for as long as any rank has it mapped.
         del weights
-        distributed.all_gather_object(None)
+        distributed.all_gather_object(None)  # a barrier
         if distributed.is_master():
             staged.unlink()
         return BlendCandidate(share=share, scores=scores)
 
     def _write(self, share: float, path: Path) -> None:
+        """Write the blend with this share of the tuned weights to `path`."""
         self._folder.require_whole_weights(self._tuned_name)
-        blending.write_blend(self._start, self._folder.path / self._tuned_name, share, path)
+        blending.write_blend(self._start_weights, self._folder.path / self._tuned_name, share, path)
 
     @property
     def _tuned_name(self) -> str:
+        """The name of the best weight file that is not a blend."""
         name, _ = summary.best_tuned(self._folder.ledger)
         assert name is not None
         return name
 
     @cached_property
-    def _start(self) -> Weights:
+    def _start_weights(self) -> Weights:
+        """The weights that the run started from."""
         return self._read_start()
 
     @property
     def _fingerprint(self) -> str:
-        """Of all that the trials' scores depend on."""
+        """A hash of everything that the candidates' scores depend on."""
         return fingerprint_of(str(summary.best_tuned(self._folder.ledger)), self._scoring)

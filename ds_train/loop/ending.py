@@ -1,4 +1,4 @@
-"""What follows the last step: any scoring that is outdated, the average, the blend, and the closing summary."""
+"""The work after the last step: updating old scores, the average, the blend, and the closing summary."""
 
 from functools import partial
 
@@ -16,7 +16,10 @@ from ds_train.utils.log import announce, log, log_table
 
 
 class Ending:
-    """Makes and scores a trainer's final weights. That overwrites the model's, so training cannot go on after it."""
+    """Makes and scores a run's final weight files.
+
+    Scoring overwrites the model's weights, so training cannot continue afterwards.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,10 @@ class Ending:
         self._stop_request = stop_request
 
     def next_work(self) -> str | None:
-        """Collective: "ranking", "average", "blend", or None if all are as they should be."""
+        """Return the first job that is left: "ranking", "average" or "blend", or None if all are done.
+
+        All ranks must call it.
+        """
         if self._rescorer.is_due():
             return "ranking"
         if self._saver.needs_average():
@@ -46,7 +52,10 @@ class Ending:
         return None
 
     def run(self) -> None:
-        """Collective. A signal ends it with `Stopped`."""
+        """Update old scores, then make the average and the blend, each only if it is needed.
+
+        Raise `Stopped` if a rank is asked to stop. All ranks must call it.
+        """
         if self._rescorer.is_due():
             self._stop_request.check()
             self._rescorer.save(self._score, partial(self._score, are_initial=True))
@@ -59,22 +68,26 @@ class Ending:
             self._blender.save(self._score)
 
     def _score(self, weights: Weights, *, are_initial: bool = False) -> Scores:
+        """Load these weights into the model, and return their scores on every validation set."""
         self.has_replaced_weights = True
         self._engine.load_for_validation(weights)
         reports = self._validator.reports(weights, are_initial=are_initial)
         return finite_scores({report.set_name: report.stats for report in reports})
 
 
-def print_summary(folder: RunFolder, advised: str) -> None:
+def print_summary(folder: RunFolder, recommended: str) -> None:
+    """Log the closing summary: the scores, which file to use, and any validation set that got worse."""
     ledger = folder.ledger
     log_table(summary.score_table(ledger))
     if ledger.blend:
         log_table(summary.blend_table(ledger.blend))
         log.info(summary.blend_verdict(ledger.blend))
-    loss = summary.regression_from_start(ledger)
-    if loss:
-        log.info(f"keep {summary.base_name(ledger)}: {loss}")
+    regression = summary.regression_from_start(ledger)
+    if regression:
+        log.info(f"keep {summary.base_name(ledger)}: {regression}")
     else:
-        log.info(f"use {folder.path / advised}")
-    for setback in summary.setbacks(ledger):
-        log.warning(setback)
+        log.info(f"use {folder.path / recommended}")
+        if note := summary.single_source_note(ledger):
+            log.info(note)
+    for message in summary.setbacks(ledger):
+        log.warning(message)

@@ -1,4 +1,4 @@
-"""Saves. Training pauses while the shards are written; rank 0 then finishes and commits in the background."""
+"""Saves checkpoints. Training pauses while the shards are written, and rank 0 then commits in the background."""
 
 import shutil
 import socket
@@ -27,13 +27,14 @@ from ds_train.checkpoint.ledger import (
     SettingsRecord,
     first_set,
 )
-from ds_train.checkpoint.repair import with_losses_noted
+from ds_train.checkpoint.repair import with_lost_files_marked
 from ds_train.checkpoint.weights import LEFT_OUT_KEY, LibraryWeights, Weights, load_weights
 from ds_train.config.settings import TrainSettings
 from ds_train.engine.engine import Engine
 from ds_train.engine.saved_state import CLIENT_KEY
 from ds_train.hooks.base import Hooks
 from ds_train.hooks.events import SaveReport
+from ds_train.metrics.stats import LOSS
 from ds_train.resume.state import RunState
 from ds_train.utils import files
 from ds_train.utils.errors import RunError
@@ -49,7 +50,7 @@ class _UnfinishedSave:
 
 
 class Saver:
-    """Writes a trainer's checkpoints and its final average. All its public methods but `close` are collective."""
+    """Writes a run's checkpoints and its final average. All ranks must call its public methods, except `close`."""
 
     def __init__(
         self,
@@ -73,19 +74,20 @@ class Saver:
         self._is_on_masters_node = distributed.from_master(socket.gethostname()) == socket.gethostname()
         self._left_out = _names_to_leave_out(engine.model, settings.effective_save_name_excludes)
         self._has_explained_ranking = False
-        self._abandons_average = False
+        self._is_average_cancelled = False
 
     @property
     def has_committed(self) -> bool:
-        """True on rank 0 alone, once its background work is over and `wait` will not block."""
+        """Whether the background commit is over, so that `wait` will not block. It is True only on rank 0."""
         if self._unfinished is None or self._unfinished.commit is None:
             return False
         return self._unfinished.commit.done()
 
     def save(self, state: RunState, scores: Scores | None, hook_states: dict[str, Any] | None = None) -> None:
-        """Without scores only shards are saved, so that the ranking is not touched.
+        """Write the shards, and start rank 0's background job that writes the weight files and commits.
 
-        `hook_states` are saved in place of the hooks' present ones.
+        If `scores` is None, only the shards are saved and the ranking does not change. If `hook_states` is given, it is
+        saved in place of the hooks' current states.
         """
         began = time.perf_counter()
         self.wait()
@@ -121,7 +123,7 @@ class Saver:
         self._unfinished = _UnfinishedSave(report, commit)
 
     def wait(self) -> None:
-        """See the last save through."""
+        """Wait until the last save is committed, then give every rank the new ledger and emit `after_save`."""
         save = self._unfinished
         if save is None:
             return
@@ -133,14 +135,17 @@ class Saver:
         self._hooks.emit("after_save", save.report)
 
     def close(self) -> None:
-        """Also after an error, a save that has begun is finished before the folder is let go."""
+        """Wait for the background job to end, and delete any uncommitted files. This is also called after an error."""
         self._background.shutdown()
         if distributed.is_master():
             with suppress(OSError, RunError):
                 self._clear_uncommitted()
 
     def forget_average(self) -> None:
-        """Take an earlier end's average out of the ledger, as training goes on. `ds-train average` may replace it."""
+        """Remove an earlier average from the ledger, because training continues.
+
+        Its file stays, and `ds-train average` may now replace it.
+        """
         self.wait()
         folder = self._folder
         if folder.ledger.average is None:
@@ -151,6 +156,7 @@ class Saver:
         folder.ledger = distributed.from_master(folder.ledger)
 
     def needs_average(self) -> bool:
+        """Return whether the average must be made, because it is missing, out of date or damaged."""
         count = self._settings.avg_nbest_model
         chosen = self._folder.ledger.choose(count)
         made = self._folder.ledger.average
@@ -158,21 +164,15 @@ class Saver:
             return False
         if made is None or made.name != average_name(count) or {*made.sources, *made.skipped} != set(chosen):
             return True
-        problem = None
-        if distributed.is_master():
-            problem = damage.of_tensor_file(self._folder.path / made.name)
-        problem = distributed.from_master(problem)
-        if problem:
-            warn_once(f"{problem}, and is made again")
-        return bool(problem)
+        return must_be_remade(self._folder.path / made.name)
 
     def save_average(self, score: Callable[[Weights], Scores], check_stop: Callable[[], None]) -> None:
-        """Rank 0 averages the best checkpoints, all ranks score the result, and rank 0 commits it."""
+        """Average the best checkpoints on rank 0, score the result on all ranks, and commit it."""
         folder = self._folder
         staged = folder.staging / average_name(self._settings.avg_nbest_model)
         average = self._write_average(staged, check_stop)
         if average is None:
-            log.warning("there is no average, because none of the best checkpoints is whole")
+            log.warning("there is no average, because the best checkpoints are all missing or damaged")
             return
 
         with distributed.together():  # every rank has the file open before the commit moves it
@@ -185,16 +185,19 @@ class Saver:
         folder.ledger = distributed.from_master(folder.ledger)
 
     def _write_average(self, staged: Path, check_stop: Callable[[], None]) -> Average | None:
-        """Rank 0 works in the background, so that all ranks can go on listening for a signal."""
+        """Write the average to `staged`, and return its ledger entry, or None if no checkpoint is usable.
+
+        Rank 0 writes it in a background thread, so that all ranks can keep checking for a stop request.
+        """
         work = None
         if distributed.is_master():
             chosen = self._folder.ledger.choose(self._settings.avg_nbest_model)
-            work = self._background.submit(write_average, self._folder, chosen, staged, self._raise_if_abandoned)
+            work = self._background.submit(write_average, self._folder, chosen, staged, self._raise_if_cancelled)
         try:
-            while not distributed.from_master(work is not None and _ends_soon(work)):
+            while not distributed.from_master(work is not None and _wait_briefly(work)):
                 check_stop()
         except BaseException:
-            self._abandons_average = True
+            self._is_average_cancelled = True
             raise
 
         average = None
@@ -203,17 +206,18 @@ class Saver:
                 average = work.result()
         return distributed.from_master(average)
 
-    def _raise_if_abandoned(self) -> None:
-        if self._abandons_average:
+    def _raise_if_cancelled(self) -> None:
+        if self._is_average_cancelled:
             raise CancelledError
 
     def _write_shards(self, state: RunState, hook_states: dict[str, Any] | None) -> ResumePoint:
+        """Write the engine's, the run's and the hooks' state to the staging folder, and return the resume point."""
         if hook_states is None:
             with self._failing_together():
                 hook_states = self._hooks.state_dict()
         state.hooks = dict(distributed.all_gather_lists(hook_states.items()))
 
-        staged = self._folder.staging / SHARDS / self._free_tag(state.progress.step)
+        staged = self._folder.staging / SHARDS / self._unused_tag(state.progress.step)
         written = self._engine.save(staged, state.as_plain_values())
         with self._failing_together():
             if written.errors:
@@ -225,17 +229,21 @@ class Saver:
         sizes = dict(distributed.all_gather_lists(written.sizes.items()))
         return ResumePoint(tag=staged.name, step=state.progress.step, files=sizes)
 
-    def _free_tag(self, step: int) -> str:
-        """A step can be saved twice, as after a signal, and the earlier shards must stand until the commit."""
+    def _unused_tag(self, step: int) -> str:
+        """Return an unused name for this step's folder of shards.
+
+        A step can be saved twice, for example after a signal, and the earlier shards must stay until the commit.
+        """
         usual = self._folder.path / SHARDS / f"checkpoint-{step}"
         taken = [point.tag for point in self._folder.ledger.resume]
         return distributed.from_master(files.unused_name(usual, taken=taken).name)
 
     def _with_ranked_checkpoint(self, ledger: Ledger, state: RunState, scores: Scores) -> Ledger:
+        """Return the ledger with a checkpoint for the current step, without those that are no longer kept."""
         progress = state.progress
         name = checkpoint_name(progress.epoch, progress.step_in_epoch)
         if distributed.is_master():
-            ledger = with_losses_noted(self._folder, ledger)
+            ledger = with_lost_files_marked(self._folder, ledger)
         ledger = distributed.from_master(ledger).updated(higher_is_better=self._settings.own_stat_is_higher_better)
         ledger = ledger.with_checkpoint(
             Checkpoint(name=name, step=progress.step, scores=scores),
@@ -249,16 +257,17 @@ class Saver:
         return ledger.updated(start_scores=state.start_scores, leaves_out_frozen=leaves_out_frozen)
 
     def _ranking_metric(self, scores: Scores) -> str:
+        """Return the stat to rank by: the one in the settings if the model reports it, or else the loss."""
         wanted = self._settings.avg_keep_nbest_models_type
         if wanted in first_set(scores):
             return wanted
         if scores and not self._has_explained_ranking:
             log.info(f"the model reports no {wanted}, so checkpoints are ranked by loss")
             self._has_explained_ranking = True
-        return "loss"
+        return LOSS.name
 
     def _weight_file_contents(self, state: RunState, all_weights: Weights) -> dict[str, Any]:
-        """The weights, and enough of the run's position to resume from this file alone."""
+        """Return the dict to save as a weight file: the weights, and enough progress to resume from it."""
         position = RunState(progress=state.progress, fingerprints=state.fingerprints)
         contents: dict[str, Any] = {
             "state_dict": {name: value for name, value in all_weights.items() if name not in self._left_out},
@@ -271,7 +280,10 @@ class Saver:
         return contents
 
     def _commit(self, ledger: Ledger, weight_file: dict[str, Any] | None, all_weights: Weights) -> None:
-        """Runs on rank 0, in the background."""
+        """Write the weight files, if there are any, and commit the ledger.
+
+        This runs in a background thread on rank 0.
+        """
         if weight_file is not None:
             self._stage_weight_files(ledger, weight_file)
             if self._library_weights:
@@ -280,6 +292,7 @@ class Saver:
         self._folder.commit(ledger)
 
     def _stage_weight_files(self, ledger: Ledger, weight_file: dict[str, Any]) -> None:
+        """Write the new checkpoint and model.pt to the staging folder, and model.pt.best if the best has changed."""
         folder = self._folder
         newest = ledger.checkpoints[-1]
         staged = folder.staging / newest.name
@@ -289,11 +302,12 @@ class Saver:
         best = ledger.ranking()[0]
         if best is newest:
             shutil.copyfile(staged, folder.staging / BEST)
-        elif best != folder.ledger.best and not damage.of_tensor_file(folder.path / best.name):
+        elif best != folder.ledger.best and not damage.check_tensor_file(folder.path / best.name):
             # An older file has become the best, as when the ranking metric changes.
             shutil.copyfile(folder.path / best.name, folder.staging / BEST)
 
     def _set_foreign_files_aside(self, newest_name: str) -> None:
+        """Rename to `*.orig` any file that this save would overwrite and that the run did not write."""
         ours = {entry.name for entry in self._folder.ledger.checkpoints}
         about_to_be_written = {newest_name}
         if not ours:
@@ -303,12 +317,13 @@ class Saver:
         self._folder.set_aside(about_to_be_written - ours)
 
     def _clear_uncommitted(self) -> None:
+        """Reload the ledger from disk, finish its commit, and delete the staged files that were not committed."""
         self._folder.reload()
         self._folder.finish_commit()
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """A failure on any rank fails all, and gives the disk space back."""
+        """Raise a RunError on every rank if the block fails on any, after deleting the uncommitted files."""
         try:
             with distributed.together():
                 yield
@@ -317,20 +332,33 @@ class Saver:
                 with suppress(OSError):
                     self._clear_uncommitted()
             points = self._folder.ledger.resume
-            what_stands = "Nothing was saved before"
+            last_save = "Nothing was saved before"
             if points:
-                what_stands = f"The checkpoint of step {points[0].step} is whole"
+                last_save = f"The checkpoint of step {points[0].step} is intact"
             raise RunError(
-                f"cannot save to {self._folder.path}: {error}\n  {what_stands}. Run the same command to carry on."
+                f"cannot save to {self._folder.path}: {error}\n  {last_save}. Run the same command to continue."
             ) from error
 
 
-def _ends_soon(work: Future) -> bool:
+def must_be_remade(path: Path) -> bool:
+    """Return whether a weight file is missing or damaged, and warn if so. All ranks must call it."""
+    problem = distributed.from_master(damage.check_tensor_file(path) if distributed.is_master() else None)
+    if problem:
+        warn_once(f"{problem}, and is made again")
+    return bool(problem)
+
+
+def _wait_briefly(work: Future) -> bool:
+    """Wait briefly for the job, and return whether it has finished."""
     return bool(wait([work], timeout=_SECONDS_BETWEEN_CHECKS).done)
 
 
 def _names_to_leave_out(model: nn.Module, prefixes: list[str]) -> set[str]:
-    """Only frozen tensors: an export takes them from the shards, which is right only for what never changes."""
+    """Return the names of the frozen parameters with these prefixes, which weight files leave out.
+
+    Trained ones are always saved: an export takes the missing tensors from the shards, which is right only if they
+    never change.
+    """
     frozen = set()
     trained = []
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -342,8 +370,9 @@ def _names_to_leave_out(model: nn.Module, prefixes: list[str]) -> set[str]:
             frozen.add(name)
     if trained:
         log.warning(
-            f"{len(trained)} tensors in effective_save_name_excludes are trained, so are saved: {trained[0]}, ..."
+            f"{len(trained)} tensors in effective_save_name_excludes are not frozen, so they are saved anyway, "
+            f"such as {trained[0]}"
         )
     if frozen:
-        log.info(f"{len(frozen)} frozen tensors are left out of model.pt*; `ds-train export` makes a whole model")
+        log.info(f"{len(frozen)} frozen tensors are left out of model.pt*; `ds-train export` adds them back")
     return frozen

@@ -1,4 +1,4 @@
-"""A batch that has run out of memory is read again, in halves."""
+"""Splits a batch that has run out of memory into halves, so that it can be run again."""
 
 import gc
 from dataclasses import replace
@@ -15,19 +15,22 @@ _TOO_LARGE = "does not fit in memory, even alone"
 
 
 class BatchSplitter:
-    """Makes the smaller batches, for a training step and for validation, and keeps count of them."""
+    """Splits the training and validation batches that run out of memory, and counts them."""
 
     def __init__(self, reader: StepReader, settings: DataSettings, state: RunState) -> None:
         self._reader = reader
         self._counts_items = settings.batch_type == "example"
         self._state = state
-        self._failed: list[Batch] = []  # this rank's since the last report
+        self._failed: list[Batch] = []  # this rank's failed batches since the last `report`
 
     def halves(self, batch: Batch, unreadable: list[Unreadable]) -> list[Batch]:
-        """None of a single item, which is added to `unreadable`."""
+        """Read the batch again as two half batches, and return them.
+
+        A batch of one item cannot be split: the item is added to `unreadable`, and the result is empty.
+        """
         if len(batch.slots) == 1:
             unreadable.extend(Unreadable(item_id, _TOO_LARGE) for item_id in batch.slots.values())
-            [culprit] = batch.slots.values()  # the batches that held it say nothing about `batch_size`
+            [culprit] = batch.slots.values()  # batches that failed on this item say nothing about `batch_size`
             self._failed = [each for each in self._failed if culprit not in each.slots.values()]
             return []
         self._failed.append(replace(batch, inputs={}))
@@ -35,8 +38,11 @@ class BatchSplitter:
         middle = len(slots) // 2
         return [*self._read(batch, slots[:middle], unreadable), *self._read(batch, slots[middle:], unreadable)]
 
-    def step_again(self, step: StepBatches, failed: Batch | None) -> StepBatches:
-        """All batches are read anew, because models change their inputs in place. Fillers are left out."""
+    def reread_step(self, step: StepBatches, failed: Batch | None) -> StepBatches:
+        """Read a step's batches again for a retry, with `failed` split in halves and without dummy batches.
+
+        Every batch is read again, because models change their inputs in place.
+        """
         unreadable = list(step.unreadable)
         batches = []
         for batch in step.batches:
@@ -49,17 +55,22 @@ class BatchSplitter:
         return replace(step, batches=tuple(batches), unreadable=tuple(unreadable))
 
     def report(self) -> None:
-        """Collective, once all the halves have run. Only a run's first split is told."""
+        """Add all ranks' split batches to the run's count, and warn if they are the run's first.
+
+        All ranks must call it, after the halves have run.
+        """
         sizes = distributed.all_gather_lists(list(map(self._size_of, self._failed)))
         self._failed.clear()
         if sizes and self._state.batches_split == 0:
             log.warning(
-                "a batch ran out of memory, and was run again in halves. So will others, without another warning. "
-                f"About dataset_conf.batch_size={min(sizes) // 2} would fit; accum_grad can make up the rest."
+                "a batch ran out of memory, and was run again in halves. This warning is shown only once. "
+                f"About dataset_conf.batch_size={min(sizes) // 2} would fit. "
+                "Raise train_conf.accum_grad to keep the same total batch size."
             )
         self._state.batches_split += len(sizes)
 
     def _read(self, batch: Batch, slots: list[int], unreadable: list[Unreadable]) -> list[Batch]:
+        """Read these slots of the batch as a smaller batch. Return it in a list, which is empty if none is readable."""
         assert batch.seed is not None
         part = self._reader.read_slots({slot: batch.slots[slot] for slot in slots}, batch.seed, unreadable)
         if part is None:
@@ -67,6 +78,7 @@ class BatchSplitter:
         return [replace(part, share=batch.share * len(slots) / len(batch.slots))]
 
     def _size_of(self, batch: Batch) -> int:
+        """Return a batch's size in the unit of `dataset_conf.batch_size`: items, or frames with padding."""
         if self._counts_items:
             return len(batch.slots)
         lengths = self._reader.corpus.source_len[list(batch.slots.values())]
@@ -74,6 +86,9 @@ class BatchSplitter:
 
 
 def free_memory() -> None:
-    """To be called after the `except` block: until it ends, the traceback holds the failed batch's tensors."""
+    """Collect garbage and empty the device's cache after running out of memory.
+
+    Call it after the `except` block, because until that ends, the traceback holds the failed batch's tensors.
+    """
     gc.collect()
     runtime.empty_cache()

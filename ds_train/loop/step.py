@@ -1,10 +1,11 @@
-"""One optimizer step: this rank's batches, one small all-reduce, and the update."""
+"""Runs one optimizer step: this rank's batches, one small all-reduce of stats and counts, and the update."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -14,11 +15,66 @@ from ds_train.engine.engine import Engine, Update
 from ds_train.engine.gradients.layer_order import require_same_layer_order
 from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
-from ds_train.loop.step_counts import StepCounts, StepFlags
 from ds_train.metrics.totals import DeviceTotals, Totals
+from ds_train.model.host_copies import upload
 from ds_train.model.snapshot import BufferSnapshot
 
 _PHASES = ("forward_time", "backward_time", "optim_time")
+
+
+class StepFlags(NamedTuple):
+    """Events that one rank may notice alone, and on which all ranks must act at the same step."""
+
+    interrupted: bool  # Ctrl-C
+    terminated: bool  # another signal, or the launcher's death
+    out_of_time: bool  # `max_hours` has passed
+    save_committed: bool  # rank 0 has finished a save in the background
+    compiling_failed: bool
+
+
+@dataclass(frozen=True)
+class StepCounts:
+    """A step's counts and flags, summed over all ranks in the same all-reduce as the stats."""
+
+    weight: float
+    gradient_norm: float  # at stage 0, as the engine measured it
+    items: int
+    length: int
+    unreadable: int
+    layer_checksums: float
+    squared_layer_checksums: float
+    out_of_memory: bool  # on any rank
+    has_late_gradients: bool
+    flags: StepFlags  # each true if it was on any rank
+
+    @staticmethod
+    def pack(
+        step: StepBatches, weight: torch.Tensor, engine: Engine, flags: StepFlags, *, out_of_memory: bool
+    ) -> torch.Tensor:
+        """Return this rank's counts as a vector on the device, in the order of the fields, for the all-reduce.
+
+        The weight is never copied to the host.
+        """
+        real_batches = [batch for batch in step.batches if not batch.is_dummy]
+        items = sum(len(batch.keys) for batch in real_batches)
+        length = sum(batch.length for batch in real_batches)
+        checksum = engine.layer_order.take_checksum()
+        counts = [items, length, len(step.unreadable), checksum, checksum**2]
+        norm = torch.zeros_like(weight)
+        if engine.config.stage == 0 and distributed.is_master():  # all ranks hold the same gradient
+            norm = engine.measure_gradient().double()
+        on_host = torch.tensor([*counts, out_of_memory, engine.has_late_gradients, *flags], dtype=torch.float64)
+        return torch.cat([weight[None], norm[None], upload(on_host, weight.device)])
+
+    @classmethod
+    def unpack(cls, sums: list[float]) -> "StepCounts":
+        """Build the counts from the vector of `pack`, after it has been summed over all ranks."""
+        weight, norm, items, length, unreadable, checksums, squared_checksums, *flag_counts = sums
+        out_of_memory, has_late_gradients, *flags = (count > 0 for count in flag_counts)
+        counts = (int(items), int(length), int(unreadable))
+        return cls(
+            weight, norm, *counts, checksums, squared_checksums, out_of_memory, has_late_gradients, StepFlags(*flags)
+        )
 
 
 @dataclass(frozen=True)
@@ -31,7 +87,7 @@ class Skip:
 
 @dataclass(frozen=True)
 class StepOutcome:
-    """What a step gave. It is the same on every rank, but for `rank_totals`, `seconds` and `unreadable`."""
+    """The result of a step. It is the same on every rank, except for `rank_totals`, `seconds` and `unreadable`."""
 
     update: Update
     counts: StepCounts
@@ -44,7 +100,7 @@ class StepOutcome:
 
 @dataclass
 class _Attempt:
-    """What this rank's batches have given so far."""
+    """The results so far of this rank's batches, in one attempt at a step."""
 
     totals: DeviceTotals
     weight: torch.Tensor
@@ -55,9 +111,10 @@ class _Attempt:
 def run_step(
     runner: BatchRunner, step: StepBatches, read_flags: Callable[[], StepFlags], splitter: BatchSplitter | None
 ) -> StepOutcome:
-    """Collective. The flags are read as late as possible, so that a signal during this step is acted on after it.
+    """Run the forward and backward passes of a step's batches, and update the weights.
 
-    With a splitter, all ranks start the step again when one has run out of memory.
+    With a splitter, all ranks retry the step when one runs out of memory. The flags are read as late as possible, so
+    that a signal during this step takes effect right after it. All ranks must call it.
     """
     engine = runner.engine
     seconds = dict.fromkeys(_PHASES, 0.0)
@@ -65,7 +122,7 @@ def run_step(
     rounds = len(step.batches)
     while True:
         buffers_before = runner.snapshot_buffers()
-        with _abandoned_after_an_error(engine, buffers_before):
+        with _undo_step_on_error(engine, buffers_before):
             attempt = _run_batches(runner, step, rounds, seconds, may_fail=splitter is not None)
         with _timed(seconds, "optim_time"):
             rank_counts = StepCounts.pack(
@@ -77,7 +134,7 @@ def run_step(
             break
         engine.abandon_step()
         buffers_before.restore()
-        step = splitter.step_again(step, attempt.failed)
+        step = splitter.reread_step(step, attempt.failed)
         rounds = max(1, *distributed.all_gather_object(len(step.batches)))
 
     was_repeated = step is not planned
@@ -100,7 +157,11 @@ def run_step(
 def _run_batches(
     runner: BatchRunner, step: StepBatches, rounds: int, seconds: dict[str, float], *, may_fail: bool
 ) -> _Attempt:
-    """Every rank takes part in `rounds` backwards, also if it has fewer batches, or has run out of memory."""
+    """Run this rank's batches forward and backward, and return their totals.
+
+    Every rank joins the collectives of `rounds` backward passes, even if it has fewer batches or has run out of memory.
+    With `may_fail`, running out of memory is recorded in the result where possible, and not raised.
+    """
     engine = runner.engine
     attempt = _Attempt(DeviceTotals(engine.device), torch.zeros((), dtype=torch.float64, device=engine.device))
     for number in range(rounds):
@@ -122,6 +183,7 @@ def _run_batches(
 def _run_batch(
     runner: BatchRunner, batch: Batch, attempt: _Attempt, seconds: dict[str, float], *, is_last: bool, is_empty: bool
 ) -> None:
+    """Run one batch forward and backward, and add its loss, weight and stats to `attempt`."""
     with runner.running(batch):
         with _timed(seconds, "forward_time"):
             output = runner.forward(batch, attempt.totals)
@@ -129,21 +191,22 @@ def _run_batch(
         attempt.weight = attempt.weight + output.weight
         weight = output.weight
         if is_empty:
-            weight = weight + math.nan  # a step of fillers alone must be skipped, or momentum would move on
+            weight = weight + math.nan  # skip a step of only dummy batches, or momentum would move the weights
         with _timed(seconds, "backward_time"):
             runner.engine.backward(output.loss, weight, is_last=is_last)
 
 
 def _update(engine: Engine, counts: StepCounts) -> Update:
+    """Check that all ranks ran the same layers, finish reducing the gradients, and take the optimizer step."""
     require_same_layer_order(counts.layer_checksums, counts.squared_layer_checksums)
     if counts.has_late_gradients:
         engine.reduce_late_gradients()
-        return engine.step(counts.weight)  # they have changed the norm
+        return engine.step(counts.weight)  # the late gradients have changed the norm, so it is measured again
     return engine.step(counts.weight, counts.gradient_norm)
 
 
 def _explain_skip(engine: Engine, step: StepBatches, losses: list[torch.Tensor]) -> Skip:
-    """Collective."""
+    """Work out why the update was not applied, and name the utterances involved. All ranks must call it."""
     keys: list[str] = []
     keys_with_bad_loss: list[str] = []
     for batch, loss in zip(step.batches, losses, strict=True):
@@ -164,8 +227,11 @@ def _explain_skip(engine: Engine, step: StepBatches, losses: list[torch.Tensor])
 
 
 @contextmanager
-def _abandoned_after_an_error(engine: Engine, buffers: BufferSnapshot) -> Iterator[None]:
-    """A caller may catch it and train on, and then the step counts for nothing, like one that is skipped."""
+def _undo_step_on_error(engine: Engine, buffers: BufferSnapshot) -> Iterator[None]:
+    """Discard the step's gradients and restore the model's buffers if the block raises.
+
+    A caller may catch the error and keep training, and the failed step must then have no effect.
+    """
     try:
         yield
     except BaseException:
@@ -176,6 +242,7 @@ def _abandoned_after_an_error(engine: Engine, buffers: BufferSnapshot) -> Iterat
 
 @contextmanager
 def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
+    """Add the block's duration to `seconds[phase]`."""
     began = time.perf_counter()
     yield
     seconds[phase] += time.perf_counter() - began

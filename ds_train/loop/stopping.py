@@ -1,4 +1,4 @@
-"""Notices a request to stop: a signal, the death of the launcher, or the time limit."""
+"""Detects a request to stop: a signal, the death of the launcher, or the time limit."""
 
 import math
 import os
@@ -34,12 +34,15 @@ _LAUNCHERS = {
 # A launcher's name is among the first words of its command line, as in `python -u -m deepspeed.launcher.launch`.
 _PROGRAM_WORDS = 4
 # One Ctrl-C can arrive twice: from the terminal, and again from a launcher.
-_ECHO_SECONDS = 0.5
+_DUPLICATE_INTERRUPT_SECONDS = 0.5
 
 
 @cache
 def launchers() -> list[psutil.Process]:
-    """The ancestors that are launchers. Call it early: one that has died is no longer an ancestor."""
+    """Return this process's ancestors that are launchers, such as torchrun.
+
+    The result is cached. Call it early, because a launcher that has died is no longer an ancestor.
+    """
     found = []
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error):
@@ -50,6 +53,7 @@ def launchers() -> list[psutil.Process]:
 
 
 def stop_signal(interrupted: bool, terminated: bool, out_of_time: bool) -> int | None:
+    """Return the signal number for the first of these reasons to stop that is true, or None."""
     if interrupted:
         return signal.SIGINT
     if terminated:
@@ -60,7 +64,7 @@ def stop_signal(interrupted: bool, terminated: bool, out_of_time: bool) -> int |
 
 
 class Stopped(Exception):
-    """Ends a validation or an average, on every rank at once. The trainer catches it."""
+    """Raised on every rank at once, to interrupt validation or averaging. The trainer catches it."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -68,9 +72,10 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    """Whether this rank has been asked to stop. A training step carries the flags; other work calls `check`.
+    """Records whether this rank has been asked to stop.
 
-    A second Ctrl-C ends the process at once.
+    A training step shares these flags in its all-reduce, and other work calls `check`. A second Ctrl-C ends the process
+    at once.
     """
 
     def __init__(self) -> None:
@@ -84,36 +89,42 @@ class StopRequest:
         return time.monotonic() >= self.deadline
 
     def listening(self) -> AbstractContextManager[None]:
-        """Inside this block, a stop signal only sets a flag."""
+        """Return a context in which a stop signal only sets a flag, and does not end the process."""
         return signals.listening(self._on_signal, self._watch)
 
     def agreed_signal(self) -> int | None:
-        """Collective: the signal that any rank has had."""
+        """Return the stop signal that any rank has received, or None. All ranks must call it."""
         by_rank = distributed.all_gather_object((self.interrupted, self.terminated, self.out_of_time))
         return stop_signal(*map(any, zip(*by_rank, strict=True)))
 
     def check(self) -> None:
-        """Collective. Raises `Stopped` if any rank has been asked to stop."""
+        """Raise `Stopped` if any rank has been asked to stop. All ranks must call it."""
         number = self.agreed_signal()
         if number:
             raise Stopped(number)
 
     def _on_signal(self, number: int) -> None:
+        """Set the flag for a stop signal."""
         if number == signal.SIGINT:
             self.interrupted = True
         else:
             self.terminated = True
 
     def _watch(self, numbers: bytes) -> None:
+        """Exit on a second Ctrl-C, and set `terminated` if a launcher has died.
+
+        A background thread calls this regularly, with the numbers of the signals that have just arrived.
+        """
         if signal.SIGINT in numbers:
             self._exit_on_second_interrupt()
         if not all(_is_alive(launcher) for launcher in launchers()):
             self.terminated = True
 
     def _exit_on_second_interrupt(self) -> None:
+        """Exit the process at once if this Ctrl-C is a second one, and not a duplicate of the first."""
         if self._first_interrupt_time is None:
             self._first_interrupt_time = time.monotonic()
-        if time.monotonic() - self._first_interrupt_time > _ECHO_SECONDS:
+        if time.monotonic() - self._first_interrupt_time > _DUPLICATE_INTERRUPT_SECONDS:
             os._exit(signals.exit_status(signal.SIGINT))
 
 

@@ -29,12 +29,11 @@ from ds_train.loop.ending import Ending, print_summary
 from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.saving import Saver
 from ds_train.loop.splitting import BatchSplitter
-from ds_train.loop.step import Skip, StepOutcome, run_step
-from ds_train.loop.step_counts import StepFlags
+from ds_train.loop.step import Skip, StepFlags, StepOutcome, run_step
 from ds_train.loop.stopping import Stopped, StopRequest, stop_signal
 from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
-from ds_train.metrics.stats import STANDARD_METRICS
+from ds_train.metrics.stats import ACCURACY, LOSS, STANDARD_METRICS
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.monitoring import status, summary
 from ds_train.resume.repairing import copy_recommended_weights, repair_folder
@@ -43,15 +42,16 @@ from ds_train.utils import log as logs
 from ds_train.utils.errors import RunError, UserError
 from ds_train.utils.log import log
 from ds_train.utils.signals import OUT_OF_TIME
+from ds_train.utils.text import counted
 
 MAX_SKIPPED_IN_A_ROW = 50
 
 
 class Trainer:
-    """Takes steps, and validates and saves when they fall due. `startup.open_trainer` makes it.
+    """Runs training steps, and validates and saves when those are due. `startup.open_trainer` builds it.
 
-    Recipes and `ds_train.train` call `fit`. `legacy.Trainer` calls the parts of it one by one.
-    Every rank calls the same methods in the same order.
+    Recipes and `ds_train.train` call `fit`, and `legacy.Trainer` calls its parts one by one. All ranks must call the
+    same methods in the same order.
     """
 
     def __init__(
@@ -74,7 +74,11 @@ class Trainer:
         blender: Blender | None,
         began: float,
     ) -> None:
-        """`splits` says whether a batch that runs out of memory is run again in halves."""
+        """Connect the parts of a run.
+
+        With `splits`, a batch that runs out of memory is run again in halves. `began` is the time on the monotonic
+        clock from which `max_hours` counts.
+        """
         self.engine = engine
         self.folder = folder
         self.state = state
@@ -112,18 +116,18 @@ class Trainer:
         self._ending = Ending(engine, self.saver, rescorer, blender, self.validator, self._stop_request)
 
     def fit(self) -> RunResult:
-        """Train to the end, or until a signal."""
+        """Train until the run is finished or asked to stop, make the final weight files, and return the result."""
         self._repair_folder()
-        self._rank_a_last_step_that_was_only_saved()
+        self._schedule_final_checkpoint()
         if self._is_finished():
             limit = self.state.limit_reached(self.train_conf)
-            log.info(f"the run is already finished; raise train_conf.{limit} to carry on")
+            log.info(f"the run is already finished; raise train_conf.{limit} to continue")
             self._copy_recommended_weights()
             self.hooks.load_state_dict(self.state.hooks)
             self.hooks.close_unused()
             if distributed.is_master():
                 status.note_already_finished(self.folder.path)
-            return self._conclude()
+            return self._summarize()
 
         with self.running(), self.watchdog.watching():
             self._check_ranking_stat()
@@ -138,7 +142,8 @@ class Trainer:
             return self._finish()
 
     def train(self, steps: Iterable[StepBatches]) -> None:
-        if self.train_conf.is_last_step(self.state.progress.step):  # a caller's own loop goes on to its last epoch
+        """Run these steps, validating and saving when due, until they end, a limit is reached or a signal arrives."""
+        if self.train_conf.is_last_step(self.state.progress.step):  # a caller's own loop may continue past `max_steps`
             return
         self.saver.forget_average()
         self.engine.model.train()
@@ -154,13 +159,16 @@ class Trainer:
                 return
             if self.state.has_plateaued(self.train_conf):
                 plateau = self.state.plateau
-                log.info(f"stopping early: no better {plateau.metric} for {plateau.epochs} epochs")
+                log.info(f"stopping early: {plateau.metric} has not improved for {counted(plateau.epochs, 'epoch')}")
                 return
             waiting_since = time.perf_counter()
 
     def validate(self) -> Scores:
-        """If a signal cuts it short, the run is saved as it was before, `signal` is set, and there are no scores."""
-        # The resumed run validates again, so this attempt must leave no trace. A hook may have swapped the weights.
+        """Score the model on every validation set, and return the scores.
+
+        If a signal interrupts this, save the run as it was before the validation, set `signal`, and return {}.
+        """
+        # A resumed run repeats an interrupted validation, so keep the state from before it. A hook may swap weights.
         hook_states = self.hooks.snapshot()
         weights = None
         if self.hooks.may_swap_weights():
@@ -184,6 +192,7 @@ class Trainer:
         return finite_scores(stats_by_set)
 
     def end_epoch(self, scores: Scores) -> None:
+        """Emit `after_epoch`, update the state of early stopping, and move on to the next epoch."""
         self.hooks.emit("after_epoch", EpochReport(self.state.epoch_totals.means(), scores))
         if scores:
             self.state.plateau = self.state.plateau.after_epoch(*self._score_for_early_stopping(scores))
@@ -191,11 +200,12 @@ class Trainer:
         self.run.progress = self.state.progress
 
     def save(self, scores: Scores | None, hook_states: dict[str, Any] | None = None) -> None:
+        """Save a checkpoint. If `scores` is None, save only the state for resuming, and no weight file."""
         with self.watchdog.patient():
             self.saver.save(self.state, scores, hook_states)
 
     def last_weights(self) -> Weights:
-        """Those of the last step, on every rank."""
+        """Return the full weights of the last training step, on every rank."""
         weights = self.engine.gather_weights(on_every_rank=True)
         if self._ending.has_replaced_weights:
             weights |= load_weights(self.folder.path / NEWEST)
@@ -203,11 +213,14 @@ class Trainer:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Everything that writes to the output folder happens in here."""
+        """Set up signal handling, train.log, the status file and the hooks for the block, and close them after it.
+
+        Training must write to the output folder only inside this block.
+        """
         with ExitStack() as cleanup:
             cleanup.enter_context(self._stop_request.listening())
             logs.write_to(self.folder.path / "train.log")
-            cleanup.enter_context(self._status.keeping(self._outcome))
+            cleanup.enter_context(self._status.tracking(self._final_state))
             cleanup.callback(self.hooks.close)
             cleanup.callback(self.saver.close)
 
@@ -229,27 +242,34 @@ class Trainer:
     # Before the first step
 
     def _repair_folder(self) -> None:
+        """Repair the output folder, and restart early stopping if the ranking stat's direction has changed."""
         was_higher_better = self.folder.ledger.higher_is_better
         repair_folder(self.folder, self._assets, self.train_conf, self._library_weights, self._start)
         if self.folder.ledger.higher_is_better != was_higher_better:
             self.state.plateau = Plateau()
 
-    def _rank_a_last_step_that_was_only_saved(self) -> None:
-        """As when `max_steps` has been lowered, to end a run that a signal had stopped."""
+    def _schedule_final_checkpoint(self) -> None:
+        """Schedule a validation and a save if the run is at its last step, and that step has no weight file.
+
+        This happens when `max_steps` is lowered to finish a run that a signal had stopped.
+        """
         step = self.state.progress.step
         is_ranked = any(entry.step == step for entry in self.folder.ledger.checkpoints)
         if self.train_conf.is_last_step(step) and not is_ranked:
             self.state.due = replace(self.state.due, validation=True, save=True)
 
     def _check_ranking_stat(self) -> None:
-        """A misspelt name would otherwise come out at the first save, hours later."""
+        """Raise a UserError if the model does not report the custom ranking stat, or if its direction is unknown.
+
+        A misspelt name would otherwise be noticed only at the first save, hours later.
+        """
         conf = self.train_conf
         stat = conf.avg_keep_nbest_models_type
         if not conf.ranks_by_own_stat:
             if conf.higher_is_better not in (None, STANDARD_METRICS[stat].higher_is_better):
                 log.warning(f"train_conf.higher_is_better is ignored: it is for a stat of the model's own, not {stat}")
             return
-        with suppress(Stopped):  # the request stands, and the next batch of any kind meets it
+        with suppress(Stopped):  # the stop request stays set, and is handled after the next batch
             self.validator.require_stat(stat)
         if conf.own_stat_direction is None and not self.folder.ledger.checkpoints:
             raise UserError(
@@ -260,10 +280,11 @@ class Trainer:
     # A step, and what follows it
 
     def _take_step(self, step: StepBatches, data_seconds: float) -> None:
+        """Run one optimizer step between its two hook events, and record it in the run's state."""
         state = self.state
         began = time.perf_counter()
-        lr = self.engine.schedule.lr  # the step moves it on
-        self._stop_request.deadline = self._deadline  # not earlier, so that every start gets somewhere
+        lr = self.engine.schedule.lr  # read before the step advances the schedule
+        self._stop_request.deadline = self._deadline  # set only now, so that every start takes at least one step
         if state.progress.step_in_epoch == 0:  # no batch of this epoch has run
             self.hooks.emit("before_epoch")
         self.hooks.emit("before_step", step=state.progress.step + 1)
@@ -282,6 +303,7 @@ class Trainer:
         self.hooks.emit("after_step", self._step_report(step, outcome, lr, seconds), step=state.progress.step)
 
     def _read_flags(self) -> StepFlags:
+        """Return this rank's flags, which the step's all-reduce shares with the other ranks."""
         return StepFlags(
             interrupted=self._stop_request.interrupted,
             terminated=self._stop_request.terminated,
@@ -291,6 +313,7 @@ class Trainer:
         )
 
     def _act_on_flags(self, flags: StepFlags) -> None:
+        """Handle the flags of all ranks: note a stop signal, complete a save, or turn off compilation."""
         self.signal = stop_signal(flags.interrupted, flags.terminated, flags.out_of_time)
         if flags.save_committed:
             self.saver.wait()
@@ -298,6 +321,7 @@ class Trainer:
             self._compiled.give_up()
 
     def _count_skips(self, skip: Skip | None) -> None:
+        """Log a skipped step, and raise a RunError after `MAX_SKIPPED_IN_A_ROW` of them in a row."""
         if skip is None:
             self._skipped_in_a_row = 0
             return
@@ -311,10 +335,11 @@ class Trainer:
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise RunError(
                 f"{MAX_SKIPPED_IN_A_ROW} steps in a row were skipped, so the model is not learning. The last "
-                "checkpoint stands. Look at the batches named above, or lower optim_conf.lr."
+                "checkpoint is intact. Check the batches named above, or lower optim_conf.lr."
             )
 
     def _step_report(self, step: StepBatches, outcome: StepOutcome, lr: float, seconds: dict[str, float]) -> StepReport:
+        """Build the report that `after_step` hooks receive."""
         return StepReport(
             stats=outcome.totals.means(),
             rank_stats=outcome.rank_totals.means(),
@@ -331,7 +356,7 @@ class Trainer:
         )
 
     def _run_pending_work(self) -> None:
-        """Validate, end the slice or the epoch, and save: whichever the last step made due, in that order."""
+        """Validate, end the data slice or the epoch, and save, in that order, each only if it is due."""
         state = self.state
         pending = state.due
         scores: Scores = {}
@@ -353,62 +378,75 @@ class Trainer:
             self.save(scores)
 
     def _score_for_early_stopping(self, scores: Scores) -> tuple[str, float | None]:
-        """The stat's name, and its value turned so that lower is better. As in FunASR, `acc` leaves it to the loss."""
+        """Return the name and the value of the stat for early stopping, negated if higher is better.
+
+        As in FunASR, a run that is ranked by accuracy stops on the loss.
+        """
         stats = first_set(scores)
         stat = self.train_conf.avg_keep_nbest_models_type
-        if stat == "acc" or stat not in stats:
-            stat = "loss"
+        if stat == ACCURACY.name or stat not in stats:
+            stat = LOSS.name
         value = stats.get(stat)
-        if value is not None and stat != "loss" and self.train_conf.own_stat_is_higher_better:
-            return f"(higher) {stat}", -value  # under another name, the best so far is forgotten
+        if value is not None and stat != LOSS.name and self.train_conf.own_stat_is_higher_better:
+            return f"(higher) {stat}", -value  # a new name resets the best value so far
         return stat, value
 
     # The end of a run
 
     def _save_and_stop(self, hook_states: dict[str, Any] | None = None) -> None:
+        """Log that the run is stopping, and save its state for resuming if it has taken a step since this start."""
         step = self.state.progress.step
-        log.info(f"{self._stopping()} after step {step}; run the same command to carry on")
-        # Before the first step there is nothing to lose, and a checkpoint would hold a new run to its first weights.
+        log.info(f"{self._stop_message()} after step {step}; run the same command to continue")
+        # Before the first step there is nothing to lose, and a checkpoint would tie a new run to its initial weights.
         if step > self._first_step:
             self.save(None, hook_states)
 
-    def _stopping(self) -> str:
+    def _stop_message(self) -> str:
+        """Return the start of the log line that says why the run is stopping."""
         if self.signal == OUT_OF_TIME:
             return f"stopping at train_conf.max_hours={self.train_conf.max_hours:g}"
         return "stopping on request"
 
     def _has_steps_left(self) -> bool:
+        """Return whether the run has reached neither `max_epoch` nor `max_steps`, and has not stopped early."""
         return self.state.limit_reached(self.train_conf) is None
 
-    def _outcome(self) -> status.State:
-        """A caller's own loop may close the trainer early."""
+    def _final_state(self) -> status.State:
+        """Return "finished", or "stopped" if there was a signal or steps are left.
+
+        Steps are also left if a caller's own loop closes the trainer early.
+        """
         return "stopped" if self.signal or self._has_steps_left() else "finished"
 
     def _is_finished(self) -> bool:
+        """Return whether nothing is left to do: no step, validation, save, rescoring, average or blend."""
         has_pending_work = self.state.due != PendingWork()
         return not (self._has_steps_left() or has_pending_work or self._ending.next_work())
 
     def _finish(self) -> RunResult:
+        """Complete the last save, make the final weights unless stopped, emit `after_train`, and return the result."""
         with self.watchdog.patient():
             self.saver.wait()
             if not self.signal:
                 self._make_final_weights()
             self._stop_request.deadline = math.inf  # there is nothing left to stop
-            result = self._conclude()
+            result = self._summarize()
             self.hooks.emit("after_train", result)
             # A signal that came too late to cut anything short must still end the script that called us.
             return replace(result, signal=self.signal or self._stop_request.agreed_signal())
 
     def _make_final_weights(self) -> None:
+        """Update old scores, and make the average, the blend and the library's copy, unless a signal arrives."""
         try:
             self._ending.run()
             self._copy_recommended_weights()
         except Stopped as stop:
             self.signal = stop.signal
             unfinished = self._ending.next_work()
-            log.info(f"{self._stopping()} before the {unfinished} is made; run the same command to finish")
+            log.info(f"{self._stop_message()} before the {unfinished} is made; run the same command to finish")
 
     def _copy_recommended_weights(self) -> None:
+        """Update the copy in the model library's format, such as model.safetensors, to the recommended checkpoint."""
         if self._library_weights is None:
             return
         with distributed.together():
@@ -416,8 +454,8 @@ class Trainer:
                 copy_recommended_weights(self.folder, self._library_weights)
         self.folder.ledger = distributed.from_master(self.folder.ledger)
 
-    def _conclude(self) -> RunResult:
-        """Prints the closing summary, unless the run was stopped."""
+    def _summarize(self) -> RunResult:
+        """Return the run's result, and log the closing summary unless the run was stopped."""
         name, scores = summary.recommended(self.folder.ledger)
         weights = self.folder.path / name if name else None
         if name and not self.signal:

@@ -1,4 +1,4 @@
-"""Validation: each item once, in batches that do not depend on the world size."""
+"""Scores the model on the validation sets: each item once, in batches that do not depend on the number of ranks."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,32 +21,40 @@ from ds_train.hooks.events import Transcript, ValidationReport
 from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.stopping import StopRequest
-from ds_train.metrics.stats import ERROR_RATES, NON_FINITE_BATCHES, STANDARD_METRICS
+from ds_train.metrics.stats import ERROR_RATES, LOSS, NON_FINITE_BATCHES, STANDARD_METRICS
 from ds_train.metrics.totals import DeviceTotals
 from ds_train.task import ModelOutput
 from ds_train.utils.errors import unknown_name
 from ds_train.utils.log import log
 
-# A model's own stats of these names are teacher-forced fractions. The plain names are kept for a decoder's.
+# A model's own error rates are teacher-forced fractions, so they are renamed. The decoder's keep the plain names.
 _RENAMED_STATS = {name: f"model_{name}" for name in ERROR_RATES}
 
 
 class Decoder(Protocol):
-    """Scores what a model puts out when it is not shown the targets. `SpeechDecoder` is the one for speech."""
+    """The interface for scoring a model's output without teacher forcing. `SpeechDecoder` implements it for speech."""
 
-    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None: ...
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        """Prepare to decode with these named weights. `are_initial` marks the weights that the run started from."""
 
-    def unload(self) -> None: ...
+    def unload(self) -> None:
+        """Free the memory that `load` took."""
 
     def fingerprint(self, corpus: Corpus) -> str:
-        """Changes when the same weights would get other scores on the corpus. Empty for the usual way to score."""
+        """Return a string that changes when the same weights would score differently on this corpus.
+
+        It is empty for the default way of scoring.
+        """
 
     def score(self, corpus: Corpus, after_batch: Callable[[], None]) -> tuple[dict[str, float], list[Transcript]]:
-        """Collective: stats, and a few examples. `after_batch` is collective too."""
+        """Decode the corpus, and return its stats and a few example transcripts.
+
+        All ranks must call it, and each must call `after_batch` the same number of times.
+        """
 
 
 class Validator:
-    """Scores the engine's model on each validation set, for the trainer. A signal ends that with `Stopped`."""
+    """Scores the engine's model on each validation set. A stop request interrupts it with `Stopped`."""
 
     def __init__(
         self,
@@ -67,7 +75,11 @@ class Validator:
         self._splitters = {name: splitter_for(loader.reader) for name, loader in loaders.items()}
 
     def reports(self, weights: Weights | None = None, *, are_initial: bool = False) -> Iterator[ValidationReport]:
-        """Collective. `weights` are the ones that the model holds, where the engine's masters have others."""
+        """Score each validation set in turn, and yield its report.
+
+        Pass `weights` if the model holds other weights than the engine's master copies, such as an average.
+        `are_initial` marks the weights that the run started from. All ranks must call it.
+        """
         for name, loader in self._loaders.items():
             report = self._score(name, loader.steps(), loader.corpus)
             if self._decoder:
@@ -79,12 +91,15 @@ class Validator:
             yield self._score(DEFAULT_SET, steps_from(self.caller_loader, accum_grad=1))
 
     def loss_on_first_set(self) -> float:
-        """Return the loss on the set that ranks, without decoding. Collective."""
+        """Return the loss on the first validation set, without decoding. All ranks must call it."""
         name, loader = next(iter(self._loaders.items()))
-        return self._score(name, loader.steps()).stats["loss"]
+        return self._score(name, loader.steps()).stats[LOSS.name]
 
     def require_stat(self, stat: str) -> None:
-        """Collective. Runs the set that ranks until the model reports the stat, as most do on the first batch."""
+        """Raise a UserError unless the model reports this stat on the first validation set.
+
+        It stops at the first batch that has the stat. All ranks must call it.
+        """
         if not self._loaders:
             return
         set_name, loader = next(iter(self._loaders.items()))
@@ -101,6 +116,7 @@ class Validator:
     def _decode(
         self, decoder: Decoder, corpus: Corpus, weights: Weights, are_initial: bool
     ) -> tuple[dict[str, float], list[Transcript]]:
+        """Decode the corpus, and return its stats and examples. `weights` override the engine's of the same name."""
         live = self._engine.each_weight()
         named = ((name, weights.get(name, value)) for names, value in live for name in names)
         try:
@@ -111,8 +127,9 @@ class Validator:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
+        """Run the block in eval mode and without gradients, with rank 0's buffers on every rank."""
         model = self._engine.model
-        distributed.synchronize_params(model, buffers_only=True)  # BatchNorm's statistics are rank 0's
+        distributed.synchronize_params(model, buffers_only=True)  # use rank 0's BatchNorm statistics
         model.eval()
         try:
             with torch.no_grad():
@@ -122,13 +139,15 @@ class Validator:
             raise
         finally:
             model.train()
-            self._engine.layer_order.take_checksum()  # so that the next step's is of that step alone
+            self._engine.layer_order.take_checksum()  # reset it, so that the next step's checksum covers only that step
 
     def _after_batch(self) -> None:
+        """Report progress to the watchdog, and raise `Stopped` if a rank was asked to stop. All ranks must call it."""
         self._runner.watchdog.beat()
         self._stop_request.check()
 
     def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
+        """Run a validation set's batches, and return the mean stats over all ranks, without decoding."""
         totals = DeviceTotals(self._engine.device)
         unreadable: list[Unreadable] = []
         splitter = self._splitters.get(name)
@@ -144,11 +163,11 @@ class Validator:
             self._bad_data.report(corpus, unreadable)
         if non_finite_batches:
             log.warning(
-                f"{non_finite_batches} batches of {name} have a loss that is not finite; the mean is without them, "
+                f"{non_finite_batches} batches of {name} have a loss that is not finite; the mean leaves them out, "
                 "and a checkpoint with fewer such batches ranks higher"
             )
 
-        stats = {"loss": math.nan}
+        stats = {LOSS.name: math.nan}
         for stat, mean in reduced.all_ranks.means().items():
             stats[_RENAMED_STATS.get(stat, stat)] = mean
         if non_finite_batches:
@@ -162,8 +181,11 @@ class Validator:
         unreadable: list[Unreadable],
         splitter: BatchSplitter | None,
     ) -> torch.Tensor:
-        """Adds to `totals` and `unreadable`. Returns two counts: batches whose loss is not finite, and items."""
-        needs_dummies = self._engine.config.stage == 3  # only there does a forward hold collectives
+        """Run the batches forward, adding to `totals` and `unreadable`, and return a tensor of two counts.
+
+        They are the number of batches whose loss is not finite, and the number of items.
+        """
+        needs_dummies = self._engine.config.stage == 3  # only at stage 3 does a forward pass run collectives
         non_finite_batches = torch.zeros(1, dtype=torch.float64, device=self._engine.device)
         items = 0
         for step in steps:
@@ -182,7 +204,10 @@ class Validator:
         return torch.cat([non_finite_batches, torch.full_like(non_finite_batches, items)])
 
     def _forward(self, batch: Batch, totals: DeviceTotals, *, may_fail: bool) -> ModelOutput | None:
-        """None if it runs out of memory, and may."""
+        """Run one validation batch, and return the model's output.
+
+        Return None on out-of-memory if `may_fail` is set.
+        """
         try:
             with self._runner.running(batch):
                 return self._runner.forward(batch, totals)

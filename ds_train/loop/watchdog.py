@@ -1,4 +1,4 @@
-"""Ends a job that has stalled, with every rank's stack in the log."""
+"""Ends a job that has stalled, and writes every rank's stack to the log."""
 
 import json
 import os
@@ -31,9 +31,10 @@ _NOTE_POLL_SECONDS = 0.05
 
 
 class _Note(NamedTuple):
-    """What a rank says of itself once the job has stalled.
+    """A rank's report of its own state after the job has stalled.
 
-    The least note is the culprit's: a rank that is not waiting for the others, or else the one that did least.
+    The smallest note marks the likely cause: a rank that is not waiting for the others, or else the one that made the
+    least progress.
     """
 
     is_waiting: bool
@@ -41,16 +42,16 @@ class _Note(NamedTuple):
 
 
 class Watchdog:
-    """Ends the job, and names the rank to blame, when the loop has not called `beat` for `train_conf.timeout`.
+    """Ends the job, and names the stalled rank, if `beat` is not called for `train_conf.timeout` seconds.
 
-    Ranks cannot talk once one has stalled, so each leaves a note in the output folder and reads the others'.
+    Ranks cannot communicate once one has stalled, so each writes a note to the output folder and reads the others'.
     """
 
     def __init__(self, output_dir: Path, timeout: float) -> None:
         self.activity = ""  # what this rank was doing when it failed
         self._notes_folder = output_dir / distributed.from_master(f".stalled-{uuid.uuid4().hex}")
         self._timeout = timeout
-        self._grace = min(_MAX_GRACE_SECONDS, timeout / 4)  # for the other ranks' notes; part of the time-out
+        self._grace = min(_MAX_GRACE_SECONDS, timeout / 4)  # the wait for other ranks' notes; part of the time-out
         self._rank = distributed.rank()
         self._world_size = distributed.world_size()
         self._beats = 0
@@ -59,7 +60,7 @@ class Watchdog:
 
     @property
     def longest_wait(self) -> float:
-        """In seconds, within a `patient` block."""
+        """The time-out in seconds inside a `patient` block."""
         return max(_MIN_PATIENT_SECONDS, _PATIENT_TIMEOUTS * self._timeout)
 
     def beat(self) -> None:
@@ -69,18 +70,18 @@ class Watchdog:
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """Allow ten time-outs, and at least an hour: for work on the disk."""
+        """Extend the time-out tenfold, and to at least an hour, inside this block. It is for slow work on the disk."""
         self._patient_depth += 1
         try:
             yield
         finally:
-            # The beat comes first, or the watching thread could hold the long wait against the usual limit.
+            # Beat first, or the watching thread could compare the long wait with the normal time-out.
             self.beat()
             self._patient_depth -= 1
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch the block for a stall from another thread, and log an error that only this rank may have met."""
+        """Watch the block for a stall from another thread, and log any error that only this rank may have had."""
         if distributed.is_master():
             for earlier_notes in self._notes_folder.parent.glob(".stalled-*"):
                 files.remove(earlier_notes)
@@ -100,6 +101,7 @@ class Watchdog:
             done.set()
 
     def _watch(self, done: threading.Event, main_thread: int) -> None:
+        """Check for a stall until `done` is set. On a stall, report it and exit the process with code 1."""
         check_seconds = min(_MAX_CHECK_SECONDS, self._timeout / _CHECKS_PER_TIMEOUT)
         while not done.wait(check_seconds):
             if self._has_stalled():
@@ -109,28 +111,36 @@ class Watchdog:
                     os._exit(1)  # an exception would end only this thread
 
     def _has_stalled(self) -> bool:
+        """Return whether the time-out has passed since the last beat.
+
+        Inside a `patient` block, also return True as soon as another rank has reported a stall.
+        """
         if self._patient_depth:
             limit = self.longest_wait
         else:
             limit = self._timeout - self._grace
         if time.monotonic() - self._last_beat > limit:
             return True
-        # A patient rank must answer as soon as another has given up, or it would be blamed for its silence.
+        # A rank in a `patient` block must answer when another reports a stall, or it would be named as the cause.
         return self._patient_depth > 0 and self._notes_folder.exists()
 
     def _report_stall(self, main_thread: int) -> None:
+        """Log the main thread's stack and exchange notes with the other ranks. One rank then prints the error."""
         frame = sys._current_frames()[main_thread]
         stack = "".join(traceback.format_stack(frame))
         is_waiting = any(package in stack for package in _COLLECTIVE_PACKAGES) or self._waits_for_its_device()
         notes = self._exchange_notes(stack, is_waiting=is_waiting)
-        # The lowest rank that answered speaks for all, so that the error prints once.
+        # Only the lowest rank that answered prints the error, so that it appears once.
         speaker = min(notes, default=self._rank)
         if self._rank == speaker:
             culprits = self._culprits(notes)
             self._print_error(f"{culprits} stalled: no progress within train_conf.timeout={self._timeout:g} s")
 
     def _waits_for_its_device(self) -> bool:
-        """NCCL's calls return at once, so a rank waits for the others at its next read of the device, anywhere."""
+        """Return whether this rank's GPU is still busy, or does not answer in time.
+
+        NCCL's calls return at once, so a rank may wait for the others at any later read from its device.
+        """
         answers = []
         asking = threading.Thread(target=lambda: answers.append(runtime.is_busy()), daemon=True)
         asking.start()
@@ -143,14 +153,14 @@ class Watchdog:
         if distributed.lost_a_peer(error):
             notes = self._exchange_notes(stack, is_waiting=True)
             culprits = self._culprits(notes)
-            raise RankError(f"{culprits} died. The last checkpoint is whole; stacks are in train.log.") from error
+            raise RankError(f"{culprits} died. The last checkpoint is intact; stacks are in train.log.") from error
 
         log.write_from_any_rank(f"rank {self._rank} failed:\n{stack}")
         if self.activity:
             print(printable(f"rank {self._rank} failed while {self.activity}"), file=sys.stderr)
 
     def _exchange_notes(self, stack: str, *, is_waiting: bool) -> dict[int, _Note]:
-        """Log this rank's stack and leave its note. Return, by rank, the notes that come within the grace period."""
+        """Log this rank's stack and write its note. Return, by rank, the notes that appear within the grace period."""
         log.write_from_any_rank(f"stack of rank {self._rank}:\n{stack}")
         with suppress(OSError):
             self._notes_folder.mkdir(exist_ok=True)
@@ -166,6 +176,7 @@ class Watchdog:
         return notes
 
     def _read_notes(self) -> dict[int, _Note]:
+        """Return the notes that the ranks have written so far, by rank."""
         notes = {}
         for path in self._notes_folder.glob("[0-9]*"):  # a note that is still being written starts with a dot
             rank = int(path.name)
@@ -173,7 +184,7 @@ class Watchdog:
         return notes
 
     def _culprits(self, notes: dict[int, _Note]) -> str:
-        """The ranks to blame, as "rank 1, 3": those that left no note, or else those with the least note."""
+        """Name the stalled ranks, as in "rank 1, 3": those that wrote no note, or else those with the smallest."""
         ranks = [rank for rank in range(self._world_size) if rank not in notes]
         if not ranks:
             least = min(notes.values())
@@ -181,8 +192,9 @@ class Watchdog:
         return "rank " + ", ".join(str(rank) for rank in ranks)
 
     def _print_error(self, message: str) -> None:
+        """Write the error to train.log, to stderr and to the run's status."""
         log.write_from_any_rank(f"error: {message}")
-        # Straight to the descriptor: the stalled thread may hold the lock of sys.stderr.
+        # Write directly to the file descriptor, because the stalled thread may hold the lock of sys.stderr.
         with suppress(OSError):
             os.write(2, f"error: {message}. Each rank's stack is in train.log.\n".encode())
         status.note_failure(self._notes_folder.parent, message)

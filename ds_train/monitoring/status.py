@@ -1,6 +1,6 @@
-"""How a run is getting on: what it notes for `ds-train status`, which reads that through `liveness`.
+"""The status files that a run writes, and that `ds-train status` reads through `liveness`.
 
-It does not import torch, so `ds-train status` answers at once.
+This module does not import torch, so that `ds-train status` answers quickly.
 """
 
 import fcntl
@@ -44,53 +44,67 @@ class Status(Record):
     updated: float | None = None  # in seconds since 1970
 
     def updated_with(self, **changes: object) -> "Status":
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=changes)
 
     def ended(self, state: State, error: str | None = None) -> "Status":
+        """Return a copy for a run that has ended in this state, without an activity or a time left."""
         done = 1.0 if state == "finished" else self.done
         return self.updated_with(state=state, error=error, activity=None, seconds_left=None, done=done)
 
 
 def write(folder: Path, status: Status) -> None:
-    """Not forced to the disk, and no reason to stop a run if it fails."""
+    """Replace the folder's status file, ignoring any OSError, which must not stop a run.
+
+    It does not use `files.atomic_write`, because this runs every second and must not wait for an fsync.
+    """
     temporary = folder / f"{_STATUS}.partial"
     with suppress(OSError):
-        temporary.write_text(_stamped(status), encoding="utf-8")
+        temporary.write_text(_stamped_json(status), encoding="utf-8")
         temporary.replace(folder / _STATUS)
 
 
-def _stamped(status: Status) -> str:
+def _stamped_json(status: Status) -> str:
+    """Return the status as JSON, with this host, this process's id and the current time."""
     return status.updated_with(host=socket.gethostname(), pid=os.getpid(), updated=time.time()).model_dump_json()
 
 
 def as_written(folder: Path) -> Status | None:
-    """The run's own last word. Earlier releases wrote none."""
+    """Return the status that the run last wrote in this folder, or None. Earlier releases wrote none."""
     return read(folder / _STATUS)
 
 
 def read(path: Path) -> Status | None:
+    """Read a status file. Return None if it is missing or invalid."""
     with suppress(OSError, ValidationError):
         return Status.model_validate_json(path.read_bytes())
     return None
 
 
 def start_note(folder: Path) -> Path:
-    """It is in the user's cache, since a command that may yet be refused writes nothing in its output folder."""
+    """Return the path of the status file for a run that is still starting up.
+
+    It is in the user's cache, because a command writes nothing to its output folder until its checks have passed.
+    """
     digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()
     return cache_folder() / f"start-{digest[:32]}.json"
 
 
 @contextmanager
 def noting_the_start(folder: Path) -> Iterator[None]:
-    """For the time until the run has its folder. The note is locked meanwhile, and stays only if the start fails."""
+    """Show the run as starting during the block, through a locked status file in the user's cache.
+
+    The file is deleted afterwards. If the block fails, it stays and holds the error.
+    """
     remove_unused("start-*.json")
     path = start_note(folder)
     with path.open("a", encoding="utf-8") as note:
 
         def rewrite(status: Status) -> None:
+            """Replace the contents of the open status file, ignoring any OSError."""
             with suppress(OSError):
                 note.truncate(0)
-                os.write(note.fileno(), _stamped(status).encode())
+                os.write(note.fileno(), _stamped_json(status).encode())
 
         with suppress(OSError):  # another start has it, or the file system has no locks
             fcntl.lockf(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -104,29 +118,36 @@ def noting_the_start(folder: Path) -> Iterator[None]:
 
 
 def failure(folder: Path) -> str | None:
+    """Return the error message that a failed run left in this folder, or None."""
     with suppress(OSError):
         return (folder / _FAILURE).read_text(encoding="utf-8", errors="replace")
     return None
 
 
 def note_failure(folder: Path, message: str) -> None:
-    """The first rank to fail has the cause, so a later one's message does not replace it."""
+    """Record an error message in the folder, unless there is one already: the first rank to fail has the cause."""
     with suppress(OSError), (folder / _FAILURE).open("x", encoding="utf-8") as file:
         file.write(printable(message))
 
 
 def forget_failure(folder: Path) -> None:
+    """Delete the folder's recorded error message, if there is one."""
     with suppress(OSError):
         (folder / _FAILURE).unlink()
 
 
 def describe(error: Exception) -> str:
+    """Return an error's message for the status: in full for a RunError, and on one line for any other."""
     return str(error) if isinstance(error, RunError) else one_line(error)
 
 
 @contextmanager
 def noting_a_failed_start(folder: Path) -> Iterator[None]:
-    """A command that is refused leaves an earlier run as it was."""
+    """Record an error from the block as the run's failure, and raise it again.
+
+    A UserError in a folder that already has a run is not recorded, so that a refused command leaves that run's state
+    unchanged.
+    """
     try:
         yield
     except Exception as error:
@@ -137,7 +158,10 @@ def noting_a_failed_start(folder: Path) -> Iterator[None]:
 
 
 def note_already_finished(folder: Path) -> None:
-    """The run may have been killed after its last commit, or have had its length cut since it stopped."""
+    """Mark the status of a run that has nothing left to do as finished, and delete any recorded error.
+
+    The run may have been killed after its last commit, or its limit may have been lowered since it stopped.
+    """
     forget_failure(folder)
     written = as_written(folder)
     if written and written.state != "finished":

@@ -1,17 +1,17 @@
-"""What a run has come to: the advised file, and the start, best, average and blends side by side."""
+"""Summarises a run's results: the recommended checkpoint, the tables of scores, and the changes since the start."""
 
 from dataclasses import dataclass
 
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
 from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
-from ds_train.metrics.stats import SHOWN_STATS, metric, primary_metric
+from ds_train.metrics.stats import LOSS, SHOWN_STATS, metric, primary_metric
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
-    """Return the name and the scores of the run's best weight file. Every command that chooses a file asks here.
+    """Return the name and the scores of the run's best weight file, or (None, {}) if it has none.
 
-    The base model may be better still, which `regression_from_start` tells.
+    Every command that chooses a file uses this. The base model may be better still: see `regression_from_start`.
     """
     if ledger.blend:
         return BLEND, ledger.blend.scores
@@ -19,7 +19,7 @@ def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
 
 
 def regression_from_start(ledger: Ledger) -> str | None:
-    """Say how the best weight file is worse than the starting weights, by the stat that ranks. None if it is not."""
+    """Return a message if the best weight file is worse than the starting weights by the ranking stat, or else None."""
     name, scores = recommended(ledger)
     stat = ledger.ranked_by
     start = first_set(ledger.start_scores).get(stat)
@@ -31,16 +31,17 @@ def regression_from_start(ledger: Ledger) -> str | None:
         return None
     ranking = metric(stat)
     then, best = ranking.with_unit(start), ranking.with_unit(first_set(scores).get(stat))
-    return f"tuning made the model worse. Its {ranking.label} was {then} at the start, and is {best} at best"
+    return f"tuning made the model worse. Its {ranking.label} was {then} at the start, and is {best} at its best"
 
 
 def base_name(ledger: Ledger) -> str:
+    """Return "the base model" for a message, followed by its name in brackets if that is known."""
     base = (ledger.settings and ledger.settings.start.name) or (ledger.provenance and ledger.provenance.base)
     return f"the base model ({base})" if base else "the base model"
 
 
 def version_of(ledger: Ledger, name: str) -> str:
-    """Describe the weights in one of the run's files. Files with the same description hold the same weights."""
+    """Return a string that identifies the weights in one of the run's files. Equal strings mean equal weights."""
     if ledger.blend and name == ledger.blend.name:
         return f"{ledger.blend.share} of {ledger.blend.fingerprint}"
     if ledger.average and name == ledger.average.name:
@@ -51,7 +52,11 @@ def version_of(ledger: Ledger, name: str) -> str:
 
 
 def best_tuned(ledger: Ledger) -> tuple[str | None, Scores]:
-    """By the stat that ranks, and then by the loss. Of equals, the average wins, and then the newer checkpoint."""
+    """Return the name and the scores of the best checkpoint or average, ignoring the blend.
+
+    They are compared by the ranking stat, and then by the loss. In a tie the average wins, and then the newer
+    checkpoint.
+    """
     ranking = ledger.ranking()
     if not ranking:
         return None, {}
@@ -59,15 +64,15 @@ def best_tuned(ledger: Ledger) -> tuple[str | None, Scores]:
     if ledger.average and ledger.average.scores:
         candidates = {ledger.average.name: ledger.average.scores} | candidates
 
-    def badness(name: str) -> tuple[float, ...]:
-        return *ledger.rank_key(candidates[name]), ledger.badness(candidates[name], "loss")
+    def sort_key(name: str) -> tuple[float, ...]:
+        return *ledger.rank_key(candidates[name]), ledger.badness(candidates[name], LOSS.name)
 
-    name = min(candidates, key=badness)
+    name = min(candidates, key=sort_key)
     return name, candidates[name]
 
 
 def scores_of(ledger: Ledger, name: str) -> Scores:
-    """Those of any weight file in the folder. Empty if it was not scored."""
+    """Return the scores of the weight file with this name, or {} if it was not scored."""
     by_name = {entry.name: entry.scores for entry in [*ledger.checkpoints, ledger.average, ledger.blend] if entry}
     if ledger.best:
         by_name |= {BEST: ledger.best.scores, NEWEST: ledger.checkpoints[-1].scores}
@@ -75,58 +80,78 @@ def scores_of(ledger: Ledger, name: str) -> Scores:
 
 
 def start_scores(ledger: Ledger) -> Scores:
-    """A set that was added after the run began has been scored at the start only for the blend."""
+    """Return the scores of the starting weights.
+
+    For a validation set that was added after the run began, they come from the blend's first candidate.
+    """
     if ledger.blend:
         return ledger.blend.trials[0].scores | ledger.start_scores
     return ledger.start_scores
 
 
 def score_table(ledger: Ledger) -> list[list[str]]:
-    """A header, then a row for each of start, best and average that was scored."""
+    """Return the cells of the table that compares the starting weights, the best checkpoint and the average.
+
+    An average of one checkpoint gets no row, because it would repeat that checkpoint's.
+    """
     rows = {"start": ledger.start_scores}
     if ledger.best:
         rows[f"best ({ledger.best.name})"] = ledger.best.scores
     name, scores = best_tuned(ledger)
     if any(entry.name == name for entry in ledger.checkpoints):
-        rows[f"as good, lower loss ({name})"] = scores
-    if ledger.average:
+        rows[f"tied, with lower loss ({name})"] = scores
+    if ledger.average and len(ledger.average.sources) > 1:
         rows[f"average of {len(ledger.average.sources)} ({ledger.average.name})"] = ledger.average.scores
     return table(rows, ledger.ranked_by)
 
 
+def single_source_note(ledger: Ledger) -> str | None:
+    """Return an explanation if the recommended file is an average of one checkpoint, which the table leaves out."""
+    name, _ = recommended(ledger)
+    if ledger.average and ledger.average.name == name and len(ledger.average.sources) == 1:
+        return f"{name} has the same weights as {ledger.average.sources[0]}, the only checkpoint in the average"
+    return None
+
+
 def blend_table(blend: Blend) -> list[list[str]]:
-    """The whole trade: each blend's error rate on each set."""
+    """Return the cells of a table with each candidate blend's error rates, and how much it has forgotten."""
     start = blend.trials[0].scores
     shown = {name: forgetting.stat_for(stats, blend.metric) for name, stats in start.items()}
-    cells = [["tuned share", *(_title(name, stat) for name, stat in shown.items()), "points lost", ""]]
-    for trial in blend.trials:
-        rates = [metric(stat).number(trial.scores[name].get(stat)) for name, stat in shown.items()]
-        lost = forgetting.points_lost(trial.scores, start, blend.metric)
+    cells = [["tuned weights", *(_title(name, stat) for name, stat in shown.items()), "points forgotten", ""]]
+    for candidate in blend.trials:
+        rates = [metric(stat).number(candidate.scores[name].get(stat)) for name, stat in shown.items()]
+        lost = forgetting.points_lost(candidate.scores, start, blend.metric)
         remark = ""
-        if trial.share == blend.share:
+        if candidate.share == blend.share:
             remark = "chosen"
-        elif not forgetting.is_within_limit(trial.scores, start, blend.metric, blend.limit):
-            remark = "too much"
-        cells.append([f"{trial.share:.0%}", *rates, f"{lost:.2f}", remark])
+        elif not forgetting.is_within_limit(candidate.scores, start, blend.metric, blend.limit):
+            remark = "over the limit"
+        cells.append([f"{candidate.share:.0%}", *rates, f"{lost:.2f}", remark])
     return cells
 
 
 def blend_verdict(blend: Blend) -> str:
-    start, *others = (trial.scores for trial in blend.trials)
+    """Return a message that says which blend was chosen, and why."""
+    start, *others = (candidate.scores for candidate in blend.trials)
     limit = f"train_conf.max_forgetting={blend.limit:g}"
     if blend.share > 0:
-        best = f"the best on {next(iter(start))} within {limit}"
-        return f"{BLEND} has {blend.share:.0%} of {blend.source} and {1 - blend.share:.0%} of the start: {best}"
+        return (
+            f"{BLEND} has {blend.share:.0%} of {blend.source} and {1 - blend.share:.0%} of the starting weights. "
+            f"Of the blends within {limit}, it scores best on the set {next(iter(start))}"
+        )
     if any(forgetting.is_within_limit(scores, start, blend.metric, blend.limit) for scores in others):
         return f"no blend within {limit} is better than the starting weights, so {BLEND} holds those"
     return (
         f"only the starting weights qualify under {limit}, so {BLEND} holds those. "
-        "Lower the rate, or replay old data in training"
+        "Lower optim_conf.lr, or add some general data to the training set"
     )
 
 
 def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
-    """Cells of text: a header, then a row for each label that has scores. Without any there is no header either."""
+    """Return the cells of a table of scores: a header, then a row for each label that has scores.
+
+    Without any scores, the result is empty.
+    """
     rows = {label: scores for label, scores in rows.items() if scores}
     if not rows:
         return []
@@ -143,11 +168,12 @@ def table(rows: dict[str, Scores], ranked_by: str) -> list[list[str]]:
 
 
 def _title(set_name: str, stat: str) -> str:
+    """Return a column's heading, such as "valid wer %"."""
     return f"{set_name} {stat} {metric(stat).unit}".rstrip()
 
 
 def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str, str]]:
-    """Each pair of a validation set and a shown stat that any row has, in the order first seen."""
+    """Return each (validation set, stat) pair of the shown stats that any row has, in the order first seen."""
     columns = []
     for scores in rows.values():
         for set_name, stats in scores.items():
@@ -159,7 +185,7 @@ def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str,
 
 @dataclass(frozen=True)
 class Change:
-    """How the advised file scores on one validation set, beside the weights that the run began with."""
+    """How the recommended checkpoint scores on one validation set, compared with the starting weights."""
 
     set_name: str
     stat: str
@@ -176,6 +202,7 @@ class Change:
 
 
 def changes(ledger: Ledger) -> list[Change]:
+    """Return each validation set's change in its primary metric, from the start to the recommended checkpoint."""
     _, scores = recommended(ledger)
     without_spaces = ledger.provenance.sets_without_spaces if ledger.provenance else ()
     found = []
@@ -191,19 +218,28 @@ def changes(ledger: Ledger) -> list[Change]:
 
 
 def _direction(badness_before: float, badness_after: float) -> str:
+    """Return "better", "worse" or "the same" for two values of which the lower is better."""
     if badness_after == badness_before:
         return "the same"
     return "better" if badness_after < badness_before else "worse"
 
 
 def setbacks(ledger: Ledger) -> list[str]:
-    """A message for each validation set on which the advised file is worse than the start."""
-    if ledger.blend:  # it is within the user's own limit, and its table says what was lost
+    """Return a message for each validation set on which the recommended checkpoint is worse than the start."""
+    if ledger.blend:  # a blend is within the user's own limit, and its table shows what was forgotten
         return []
-    messages = []
-    for change in changes(ledger):
-        if change.direction == "worse":
-            before = metric(change.stat).number(change.start)
-            after = metric(change.stat).number(change.end)
-            messages.append(f"training made {change.set_name} worse: {change.stat} went from {before} to {after}")
-    return messages
+    by_set = changes(ledger)
+    return [_setback(change, names_set=len(by_set) > 1) for change in by_set if change.direction == "worse"]
+
+
+def _setback(change: Change, *, names_set: bool) -> str:
+    """Describe a score that got worse, as in "WER on the validation set rose from 31.30% to 87.50%"."""
+    shown = metric(change.stat)
+    subject = f"{shown.label} on the validation set"
+    if names_set:
+        subject += f" {change.set_name}"
+    before = shown.with_unit(change.start)
+    if change.start is None or change.end is None:
+        return f"{subject} was {before} at the start, and has no finite value now"
+    verb = "rose" if change.end > change.start else "fell"
+    return f"{subject} {verb} from {before} to {shown.with_unit(change.end)}"

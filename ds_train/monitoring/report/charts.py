@@ -1,4 +1,4 @@
-"""The curves, as SVG."""
+"""Draws the report's curves as SVG."""
 
 import io
 import warnings
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from ds_train.metrics.stats import INSERTED_WORDS, STANDARD_METRICS
+from ds_train.metrics.stats import ACCURACY, CER, INSERTED_WORDS, LOSS, STANDARD_METRICS, WER, metric
 from ds_train.monitoring.report.runs import RunRecord
 
 if TYPE_CHECKING:
@@ -40,11 +40,10 @@ class _Line:
 
 
 _CHARTS = (
-    Chart("Loss", "loss", "loss", is_logarithmic=True),
-    Chart("Word error rate (%)", validation_stat="wer"),
-    Chart("Character error rate (%)", validation_stat="cer"),
-    Chart("Words inserted where nothing is said", validation_stat=INSERTED_WORDS),
-    Chart("Accuracy (teacher-forced)", "acc", "acc"),
+    Chart(LOSS.title, LOSS.name, LOSS.name, is_logarithmic=True),
+    *(Chart(f"{rate.title} ({rate.unit})", validation_stat=rate.name) for rate in (WER, CER)),
+    Chart(metric(INSERTED_WORDS).title, validation_stat=INSERTED_WORDS),
+    Chart(ACCURACY.title, ACCURACY.name, ACCURACY.name),
     Chart("Learning rate", "lr"),
     Chart("Throughput (seconds of audio per second)", "audio_seconds_per_second"),
 )
@@ -54,16 +53,19 @@ _HEADROOM = 1.08  # keeps the highest point off the top edge
 
 
 def charts(runs: Sequence[RunRecord]) -> Iterator[tuple[str, str]]:
-    """The title and the SVG of each chart that has something to show."""
+    """Yield the title and the SVG of each chart that has data."""
     own_stats = sorted({run.ledger.ranked_by for run in runs} - STANDARD_METRICS.keys())
-    for chart in [*_CHARTS, *(Chart(stat, stat, stat) for stat in own_stats)]:
+    for chart in [*_CHARTS, *(Chart(metric(stat).title, stat, stat) for stat in own_stats)]:
         lines = [line for line in _lines(chart, runs) if _is_worth_drawing(line, chart)]
         if lines:
             yield chart.title, _draw(chart, tuple(lines))
 
 
 def _is_worth_drawing(line: _Line, chart: Chart) -> bool:
-    """An error rate of zero is a result, but a throughput of zero only means that the data is not audio."""
+    """Return whether a line has data to show.
+
+    An error rate of zero is a result, but a throughput of zero only means that the data is not audio.
+    """
     if chart.validation_stat:
         return bool(line.points)
     return any(line.values)
@@ -71,6 +73,7 @@ def _is_worth_drawing(line: _Line, chart: Chart) -> bool:
 
 @lru_cache(maxsize=len(_CHARTS) + 1)  # the page is written again after a save, with the same curves
 def _draw(chart: Chart, lines: tuple[_Line, ...]) -> str:
+    """Plot the lines with matplotlib, and return the chart as SVG text."""
     # matplotlib is slow to import, and every run imports this module when it starts.
     from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
@@ -101,20 +104,26 @@ def _draw(chart: Chart, lines: tuple[_Line, ...]) -> str:
 
 
 def _scale_y_axis(axes: "Axes", chart: Chart, lowest: float, highest: float) -> None:
-    """Logarithmic for a wide range. Otherwise from zero, except for accuracy, whose changes are small."""
+    """Set the y axis: logarithmic for a wide range of losses, and otherwise starting from zero.
+
+    Accuracy keeps matplotlib's own limits, because its changes are small.
+    """
     from matplotlib import ticker
 
     if chart.is_logarithmic and 0 < lowest < highest / _LOG_SCALE_RATIO:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
-    elif lowest >= 0 and chart.train_stat != "acc":
+    elif lowest >= 0 and chart.train_stat != ACCURACY.name:
         top = _HEADROOM * highest
         axes.set_ylim(0, top or 1)  # an axis needs a height even if every value is zero
 
 
 def _lines(chart: Chart, runs: Sequence[RunRecord]) -> Iterator[_Line]:
-    """A colour for each run, and a marker for each set. A run on its own gets a colour for each set."""
+    """Yield a chart's training and validation lines for every run.
+
+    Each run has a colour, and each validation set a marker. If there is only one run, each set has a colour too.
+    """
     compares_runs = len(runs) > 1
     for run_index, run in enumerate(runs):
         prefix = ""
@@ -132,6 +141,7 @@ def _lines(chart: Chart, runs: Sequence[RunRecord]) -> Iterator[_Line]:
 
 
 def _training_style(chart: Chart, run_index: int, point_count: int) -> dict[str, Any]:
+    """Return the arguments of matplotlib's `plot` for a training curve."""
     style = {"color": f"C{run_index}", "linewidth": 1, "alpha": 1, "marker": ""}
     if chart.validation_stat:
         style["alpha"] = 0.5  # lets the validation curves stand out
@@ -141,9 +151,10 @@ def _training_style(chart: Chart, run_index: int, point_count: int) -> dict[str,
 
 
 def _validation_style(run_index: int, set_index: int, compares_runs: bool) -> dict[str, Any]:
+    """Return the arguments of matplotlib's `plot` for a validation curve."""
     style = {"color": f"C{run_index}", "marker": _MARKERS[set_index % len(_MARKERS)], "markersize": 4, "linestyle": "-"}
     if not compares_runs:
         style["color"] = f"C{set_index + 1}"  # C0 is the training curve's
     if set_index > 0:
-        style["linestyle"] = "--"  # only the set that ranks is solid
+        style["linestyle"] = "--"  # only the first set, which ranks the checkpoints, is solid
     return style

@@ -1,4 +1,4 @@
-"""A few validation utterances, as the model first heard them and as it hears them now."""
+"""Stores a few validation utterances for the report, each with the model's first and latest hypothesis."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ _FILE_NAME = ".examples.json"
 
 
 class Example(BaseModel):
-    """One utterance."""
+    """One utterance, with its reference and the model's hypotheses."""
 
     key: str
     reference: str
@@ -25,22 +25,26 @@ _ADAPTER = TypeAdapter(Examples)
 
 
 def read_examples(folder: Path) -> Examples:
-    """Empty for a run that does not decode, or whose release kept none."""
+    """Return the stored examples by validation set. There are none if the run does not decode, or is too old."""
     with suppress(OSError, ValidationError):
         return _ADAPTER.validate_json((folder / _FILE_NAME).read_bytes())
     return {}
 
 
 def add_examples(folder: Path, set_name: str, newest: list[Example]) -> None:
+    """Store a validation set's newest examples, keeping each utterance's first hypothesis for comparison."""
     examples = read_examples(folder)
     earlier = {(each.key, each.reference): each.hypotheses for each in examples.get(set_name, [])}
-    examples[set_name] = [_with_the_first(each, earlier.get((each.key, each.reference), {})) for each in newest]
+    examples[set_name] = [_with_first_hypothesis(each, earlier.get((each.key, each.reference), {})) for each in newest]
     with files.atomic_write(folder / _FILE_NAME) as temporary:
         temporary.write_text(json_line(_ADAPTER.dump_python(examples)), encoding="utf-8")
 
 
-def _with_the_first(example: Example, earlier: dict[int, str]) -> Example:
-    """A run that has gone back to an earlier step has left the later ones behind."""
+def _with_first_hypothesis(example: Example, earlier: dict[int, str]) -> Example:
+    """Return the example with the first of its `earlier` hypotheses added.
+
+    That one is dropped if it is not from an earlier step, as when the run has resumed from an older checkpoint.
+    """
     if not earlier or min(earlier) >= min(example.hypotheses):
         return example
     first_step = min(earlier)

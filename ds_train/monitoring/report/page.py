@@ -1,7 +1,4 @@
-"""The page. Whatever comes from a user's files is escaped.
-
-The page's tables and marked transcripts. Whatever comes from a user's files is escaped.
-"""
+"""Builds the report's HTML page. All text from a user's files is escaped."""
 
 import base64
 import os
@@ -10,6 +7,7 @@ from html import escape
 from pathlib import Path
 
 from ds_train.metrics.alignment import Pair, line_up
+from ds_train.metrics.stats import metric
 from ds_train.monitoring import summary
 from ds_train.monitoring.report.charts import charts
 from ds_train.monitoring.report.examples import Example
@@ -58,27 +56,27 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
 
 
 def _labels(folders: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
+    """Return a short label for each folder: its path below the parent folder that they all share."""
     root = os.path.commonpath([folder.resolve().parent for folder in folders])
     return [str(folder.resolve().relative_to(root)) for folder in folders]
 
 
 def _sections(runs: Sequence[RunRecord]) -> Iterator[str]:
-    """The lines of the page's body, from top to bottom."""
+    """Yield the HTML of the page's body, from top to bottom."""
     for run in runs:
-        yield from _verdict(run, is_named=len(runs) > 1)
-    yield from _for_each_run(runs, "Scores", _scores)
-    yield from _curves(runs)
-    yield from _for_each_run(runs, "What it hears", _examples)
-    yield from _for_each_run(runs, "Checkpoints kept", _checkpoints)
-    yield from _for_each_run(runs, "Data left out", _left_out)
-    yield from _settings(runs)
+        yield from _verdict_html(run, is_named=len(runs) > 1)
+    yield from _for_each_run(runs, "Scores", _scores_html)
+    yield from _curves_html(runs)
+    yield from _for_each_run(runs, "Example transcripts", _examples_html)
+    yield from _for_each_run(runs, "Checkpoints kept", _checkpoints_html)
+    yield from _for_each_run(runs, "Data left out", _left_out_html)
+    yield from _settings_html(runs)
 
 
 def _for_each_run(
     runs: Sequence[RunRecord], heading: str, section: Callable[[RunRecord], Iterator[str]]
 ) -> Iterator[str]:
-    """A heading, and a section for each run. A run on its own needs no subheading."""
+    """Yield the HTML of a heading, and of `section` for each run. With several runs, each gets a subheading."""
     yield f"<h2>{heading}</h2>"
     for run in runs:
         subheading = ""
@@ -88,18 +86,21 @@ def _for_each_run(
         yield from section(run)
 
 
-def _verdict(run: RunRecord, *, is_named: bool) -> Iterator[str]:
+def _verdict_html(run: RunRecord, *, is_named: bool) -> Iterator[str]:
+    """Yield the HTML of the box that says how each validation set's score changed, and which file to use."""
     yield '<div class="verdict">'
     if is_named:
         yield f"<p><b>{escape(run.label)}</b></p>"
     for change in summary.changes(run.ledger):
         yield f'<p class="change {change.direction}">{escape(str(change))}</p>'
     name, _ = summary.recommended(run.ledger)
-    loss = summary.regression_from_start(run.ledger)
-    if loss:
-        yield f"<p>Keep {escape(summary.base_name(run.ledger))}: {escape(loss)}.</p>"
+    regression = summary.regression_from_start(run.ledger)
+    if regression:
+        yield f"<p>Keep {escape(summary.base_name(run.ledger))}: {escape(regression)}.</p>"
     elif name:
         yield f"<p>Use <code>{escape(name)}</code>.</p>"
+        if note := summary.single_source_note(run.ledger):
+            yield f'<p class="note">{escape(note)}.</p>'
     else:
         yield "<p>No checkpoint yet.</p>"
     if run.is_unfinished:
@@ -107,7 +108,8 @@ def _verdict(run: RunRecord, *, is_named: bool) -> Iterator[str]:
     yield "</div>"
 
 
-def _scores(run: RunRecord) -> Iterator[str]:
+def _scores_html(run: RunRecord) -> Iterator[str]:
+    """Yield the HTML of a run's tables of scores and blends, and of the warnings about sets that got worse."""
     yield table(summary.score_table(run.ledger), "numbers")
     blend = run.ledger.blend
     if blend:
@@ -121,7 +123,8 @@ def _scores(run: RunRecord) -> Iterator[str]:
         yield f"<p>Batches that ran out of memory, and were run again in halves: {run.ledger.batches_split:,}.</p>"
 
 
-def _curves(runs: Sequence[RunRecord]) -> Iterator[str]:
+def _curves_html(runs: Sequence[RunRecord]) -> Iterator[str]:
+    """Yield the HTML of the charts, each as an embedded SVG image."""
     yield '<h2>Curves</h2><div class="charts">'
     for name, svg in charts(runs):
         title = escape(name)
@@ -132,31 +135,36 @@ def _curves(runs: Sequence[RunRecord]) -> Iterator[str]:
     yield "</div>"
 
 
-def _examples(run: RunRecord) -> Iterator[str]:
+def _examples_html(run: RunRecord) -> Iterator[str]:
+    """Yield the HTML of a run's example transcripts, by validation set."""
     if not run.examples:
-        yield '<p class="note">A recipe with <code>train_conf.decode=true</code> shows a few transcripts here.</p>'
+        yield '<p class="note">Set <code>train_conf.decode=true</code> to see a few transcripts here.</p>'
         return
-    yield '<p class="note">As they are scored, without case or punctuation: <mark>wrong</mark>, <del>missed</del>.</p>'
+    yield '<p class="note">Hypotheses are shown as they are scored, without case or punctuation.'
+    yield "Errors are marked as <mark>wrong</mark> or <del>missing</del>.</p>"
     for set_name, examples in run.examples.items():
         yield f"<h3>{escape(set_name)}</h3>"
-        yield from map(_example, examples)
+        yield from map(_example_html, examples)
 
 
-def _example(example: Example) -> str:
-    rows = [f'<dt>said</dt><dd title="{escape(example.key)}">{escape(example.reference)}</dd>']
+def _example_html(example: Example) -> str:
+    """Return the HTML of one utterance's reference and hypotheses, with the errors marked."""
+    rows = [f'<dt>reference</dt><dd title="{escape(example.key)}">{escape(example.reference)}</dd>']
     for step, hypothesis in example.hypotheses.items():
         when = f"step {step:,}" if step else "start"
         rows.append(f"<dt>{when}</dt><dd>{marked(example.reference, hypothesis)}</dd>")
     return f"<dl>{''.join(rows)}</dl>"
 
 
-def _checkpoints(run: RunRecord) -> Iterator[str]:
-    yield f"<p>Best first, by {escape(run.ledger.ranked_by)}.</p>"
+def _checkpoints_html(run: RunRecord) -> Iterator[str]:
+    """Yield the HTML of the table of kept checkpoints, best first."""
+    yield f"<p>Best first, by {escape(metric(run.ledger.ranked_by).label)}.</p>"
     scores_by_label = {f"{entry.name} (step {entry.step})": entry.scores for entry in run.ledger.ranking()}
     yield table(summary.table(scores_by_label, run.ledger.ranked_by), "numbers")
 
 
-def _left_out(run: RunRecord) -> Iterator[str]:
+def _left_out_html(run: RunRecord) -> Iterator[str]:
+    """Yield the HTML about the utterances that a run skipped: the count for each reason, and the first few."""
     if not run.left_out:
         yield "<p>None.</p>"
         return
@@ -170,7 +178,8 @@ def _left_out(run: RunRecord) -> Iterator[str]:
     yield f"<details><summary>The first {len(rows)}, from bad_data.jsonl</summary>{table([columns, *rows])}</details>"
 
 
-def _settings(runs: Sequence[RunRecord]) -> Iterator[str]:
+def _settings_html(runs: Sequence[RunRecord]) -> Iterator[str]:
+    """Yield the HTML of the tables of settings: those that differ between the runs, and then all of them."""
     names: list[str] = []
     for run in runs:
         names += [name for name in run.settings if name not in names]
@@ -194,20 +203,24 @@ def _settings(runs: Sequence[RunRecord]) -> Iterator[str]:
 
 
 def table(rows: list[list[str]], kind: str = "text") -> str:
-    """Its first row is its header. One of the kind "numbers" scrolls on a narrow screen, and does not wrap."""
+    """Return an HTML table whose first row is the header.
+
+    A table of the kind "numbers" scrolls on a narrow screen, and does not wrap.
+    """
     if not rows:
         return ""
-    header = _row(rows[0], "th")
-    body = "".join(_row(row, "td") for row in rows[1:])
+    header = _row_html(rows[0], "th")
+    body = "".join(_row_html(row, "td") for row in rows[1:])
     return f'<div class="{kind}"><table>{header}{body}</table></div>'
 
 
 def marked(reference: str, hypothesis: str) -> str:
-    """The words that were heard, with the wrong ones marked and the missing ones struck out."""
+    """Return the hypothesis as HTML, with wrong words highlighted and missing words struck out."""
     return " ".join(map(_marked_word, line_up(reference, hypothesis)))
 
 
 def _marked_word(pair: Pair) -> str:
+    """Return one aligned word as HTML: plain if correct, highlighted if wrong, and struck out if missing."""
     if pair.heard == pair.said:
         return escape(pair.heard)
     if pair.heard:
@@ -215,6 +228,7 @@ def _marked_word(pair: Pair) -> str:
     return f"<del>{escape(pair.said)}</del>"
 
 
-def _row(row: list[str], tag: str) -> str:
+def _row_html(row: list[str], tag: str) -> str:
+    """Return an HTML table row, with each cell escaped and in this tag."""
     cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
     return f"<tr>{cells}</tr>"

@@ -1,4 +1,4 @@
-"""What an output folder says about its run."""
+"""Reads the report's data from a run's output folder."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -36,9 +36,10 @@ class RunRecord:
 
     @classmethod
     def read(cls, folder: Path, label: str) -> "RunRecord":
+        """Read a run's ledger, metrics, settings, skipped data and examples from its output folder."""
         run = RunFolder.existing(folder)
 
-        # Each run names its own copies of the assets, which is no difference in settings.
+        # Each run has its own copies of the assets. Remove the folder, or their paths would show as differences.
         own_folder = f"{folder.resolve()}/"
         settings = {name: value.replace(own_folder, "") for name, value in _flattened(redacted(run.recipe()))}
 
@@ -58,39 +59,44 @@ class RunRecord:
         return cls(label, run.ledger, metrics, settings, left_out, examples, read_examples(folder), is_unfinished)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
-        """The steps and the values of one stat. `kind` is "train", or "val" with the name of a validation set."""
+        """Return one stat's (step, value) points. `kind` is "train", or "val" with the name of a validation set."""
         points = []
         for row in self.metrics:
             is_wanted = row.get("kind") == kind and row.get("set") == set_name
-            value = row.get(INTERVAL_MEAN.format(stat), row.get(stat))  # earlier releases recorded only the one step's
+            value = row.get(INTERVAL_MEAN.format(stat), row.get(stat))  # earlier releases recorded no interval mean
             if is_wanted and value is not None:
                 points.append((row["step"], value))
         return points
 
     @property
     def last_step(self) -> int:
+        """The highest step in metrics.jsonl."""
         return max((row.get("step", 0) for row in self.metrics), default=0)
 
     @property
     def validation_sets(self) -> list[str]:
-        """Their names, in the order first validated."""
+        """The names of the validation sets, in the order first validated."""
         names = [row["set"] for row in self.metrics if "set" in row]
         return list(dict.fromkeys(names))
 
 
 def _kind_of_reason(reason: str) -> str:
-    """A reason without its details, which follow a colon or a bracket: "audio is too short (0.050 s, ...): a.wav"."""
+    """Return why an utterance was skipped, without the details that follow a colon or a bracket.
+
+    For example, "audio is too short (0.050 s, ...): a.wav" becomes "audio is too short".
+    """
     before_colon = reason.split(":")[0]
     return redacted(before_colon.split(" (")[0])
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the complete records of a JSON lines file, or nothing if it does not exist."""
     if path.is_file():
         yield from read_json_objects(path)
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each setting of a nested recipe: its dotted name, and its value as text."""
+    """Yield each setting of a nested recipe as its dotted name and its value as text, cut to a maximum length."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
