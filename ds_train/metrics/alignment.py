@@ -15,8 +15,8 @@ _BETWEEN_UNSPACED = regex.compile(f"(?<=[{CHINESE_AND_JAPANESE}，。、？！])
 class Pair(NamedTuple):
     """A word of the reference and the hypothesis's word for it. One is empty for a deletion or an insertion."""
 
-    said: str
-    heard: str
+    reference: str
+    hypothesis: str
 
 
 def as_prose(pieces: Sequence[str]) -> str:

@@ -221,11 +221,11 @@ def marked(reference: str, hypothesis: str) -> str:
 
 def _marked_word(pair: Pair) -> str:
     """Return one aligned word as HTML: plain if correct, highlighted if wrong, and struck out if missing."""
-    if pair.heard == pair.said:
-        return escape(pair.heard)
-    if pair.heard:
-        return f"<mark>{escape(pair.heard)}</mark>"
-    return f"<del>{escape(pair.said)}</del>"
+    if pair.hypothesis == pair.reference:
+        return escape(pair.hypothesis)
+    if pair.hypothesis:
+        return f"<mark>{escape(pair.hypothesis)}</mark>"
+    return f"<del>{escape(pair.reference)}</del>"
 
 
 def _row_html(row: list[str], tag: str) -> str:
