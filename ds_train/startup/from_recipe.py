@@ -1,17 +1,23 @@
-"""Makes a job of a recipe, through the recipe's back end."""
+"""Builds a `Job` from a recipe, through the recipe's back end.
+
+The recipe travels one way, and no stage changes it in place: a quick check of what the user typed, then resolving and
+parsing, then the model, then the data.
+"""
 
 import random
 import time
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
+import yaml
 
 from ds_train import backends, distributed
 from ds_train.backends.base import Backend, SpeechModel
-from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.folder import RECIPE, Assets, RunFolder
 from ds_train.checkpoint.weights import Weights
-from ds_train.config.engine_config import load_engine_config
+from ds_train.config.engine_config import EngineConfig, load_engine_config
 from ds_train.config.parsing import parse_settings, warn_of_unknown_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DataSettings, Settings
@@ -21,6 +27,7 @@ from ds_train.data.seeds import fingerprint_of
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
 from ds_train.model import meta_device
+from ds_train.resume.origins import Origins
 from ds_train.resume.record import record_settings, values_in_effect
 from ds_train.speech.augmentation import Augmentation
 from ds_train.speech.checks.inventory import require_named_columns
@@ -42,74 +49,64 @@ from ds_train.utils.log import announce, log
 _TOLERATED_TEXT_LOSS = 0.01
 _MOST_OF_THE_TEXT = 0.5
 _TEXTS_SAMPLED = 5000
+_RANKING = "avg_keep_nbest_models_type"
+
+
+@dataclass(frozen=True)
+class _ResolvedRecipe:
+    """A recipe that has been merged with its base model's recipe and parsed, with the back end that builds it."""
+
+    backend: Backend
+    given: Recipe  # only what the user wrote
+    recipe: Recipe
+    settings: Settings
+    engine_config: EngineConfig
 
 
 def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechModel]:
-    """Collective, so that a mistake which only one rank meets stops them all."""
-    began = time.monotonic()
-    with distributed.together(), logs.muted():
-        _check_without_backend(recipe, json_path)
-    with distributed.together():
-        recipe = starting_weights.with_own_copy_of_a_deleted_base(recipe, parse_settings(recipe))
+    """Build the model and open the datasets that a recipe names, and return the job and the model.
 
-    backend = backends.for_recipe(recipe)
-    recipe = backend.normalize_recipe(recipe)
-    warn_of_unknown_keys(recipe, backend.own_keys)
-    as_given = recipe
-    recipe = backend.resolve_recipe(recipe)
-    settings = parse_settings(recipe)
-    engine_config = load_engine_config(settings, json_path)
+    `json_path` is the command line's DeepSpeed config, if any. A mistake that only one rank meets stops them all.
+    All ranks must call it.
+    """
+    began = time.monotonic()
+    resolved = _resolve(recipe, json_path)
+    backend, settings = resolved.backend, resolved.settings
     _set_cuda_flags(settings)
 
     with distributed.together():
-        recipe = _import_trusted_code(backend, recipe, settings)
-        backend.check_for_training(recipe)
-        if settings.dataset_conf.new_tokens:
-            recipe = backend.with_new_tokens(recipe, read_words(settings.dataset_conf.new_tokens))
-            settings = parse_settings(recipe)
-        if settings.train_conf.max_forgetting is not None:
-            _require_a_lasting_start(recipe, settings)
         optimization = backend.optimization(settings)
         announce("building the model")
-        # At stage 3 rank 0 alone holds the whole model, and the engine sends the others their shards.
-        if engine_config.stage == 3 and not distributed.is_master():
-            model = _build_on_meta_device(backend, recipe)
-        else:
-            model = backend.build_model(recipe)
-        origins = model.load_initial_weights(settings, resumes=bool(RunFolder(settings.output_dir).ledger.resume))
-        model.freeze(settings)
+        model, origins = _build_model(resolved)
         start = None
         if distributed.is_master():
-            start = starting_weights.record_start(as_given, recipe, settings, backend, model)
+            start = starting_weights.record_start(resolved.given, resolved.recipe, settings, backend, model)
+
         announce("reading the data")
         data = _open_data(model, settings)
-        datasets = [dataset for corpus in (data.training, *data.validation.values()) for dataset in corpus.datasets]
-        require_named_columns(datasets, (as_given.get("dataset_conf") or {}).get("columns") or {})
+        _require_given_columns(data, resolved.given)
         unspaced = [name for name, each in data.validation.items() if is_written_without_spaces(_sampled_texts(each))]
-        is_default_ranking = "avg_keep_nbest_models_type" not in (as_given.get("train_conf") or {})
-        if is_default_ranking and next(iter(data.validation), None) in unspaced:
-            settings = _with_cer_for_wer(recipe, settings)
         assets = model.assets(settings.output_dir)
-        base_window = backend.window_seconds(Path(recipe["model_path"])) if recipe.get("model_path") else None
-    if engine_config.stage == 3:
+        if next(iter(data.validation), None) in unspaced and _ranks_by_wer_by_default(resolved):
+            log.info("the validation text is written without spaces between words, so CER ranks the checkpoints")
+            resolved, assets = _switch_to_cer(resolved, assets)
+            settings = resolved.settings
+        provenance = provenance_of(resolved.given, settings, data.training, origins, _base_window(resolved), unspaced)
+    if resolved.engine_config.stage == 3:
         meta_device.take_loose_tensors_from_rank_0(model.module)
 
     start = distributed.from_master(start)
     assert start is not None
     with distributed.together():
-        in_effect = values_in_effect(recipe, settings) | model.run_defining_settings(recipe)
-        record = record_settings(as_given, in_effect, engine_config, data.training, start)
-
-    decoder = None
-    if settings.train_conf.decodes and data.validation:
-        with distributed.together():
-            decoder = _make_decoder(backend, recipe, settings, model)
+        in_effect = values_in_effect(resolved.recipe, settings) | model.run_defining_settings(resolved.recipe)
+        record = record_settings(resolved.given, in_effect, resolved.engine_config, data.training, start)
+        decoder = _make_decoder(resolved, model) if settings.train_conf.decodes and data.validation else None
 
     can_read_start = start.fingerprint or settings.train_conf.max_forgetting is not None
     job = Job(
         model=model.module,
         settings=settings,
-        engine_config=engine_config,
+        engine_config=resolved.engine_config,
         optimization=optimization,
         data=data,
         passes=model.passes,
@@ -117,20 +114,48 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         decoder=decoder,
         assets=assets,
         library_weights=model.library_weights,
-        read_start=partial(_read_start, backend, recipe, settings) if can_read_start else None,
+        read_start=partial(_read_starting_weights, resolved) if can_read_start else None,
         blend_metric="wer" if settings.train_conf.avg_keep_nbest_models_type == "wer" and not unspaced else "cer",
         record=record,
         run_defining_settings=model.run_defining_settings,
         vocabulary=model.vocabulary_fingerprint(),
         origins=origins,
-        provenance=provenance_of(as_given, settings, data.training, origins, base_window, unspaced),
+        provenance=provenance,
         began=began,
     )
     return job, model
 
 
-def _check_without_backend(recipe: Recipe, json_path: str | None) -> None:
-    """Importing a back end takes many seconds, so the mistakes that can be found without it are found first."""
+def _resolve(recipe: Recipe, json_path: str | None) -> _ResolvedRecipe:
+    """Choose the back end, merge the recipe with its base model's, and parse and check it. All ranks must call it."""
+    with distributed.together():
+        with logs.muted():
+            typed_settings = _check_without_backend(recipe, json_path)
+        recipe = starting_weights.with_own_copy_of_a_deleted_base(recipe, typed_settings)
+
+    backend = backends.for_recipe(recipe)
+    given = backend.normalize_recipe(recipe)
+    warn_of_unknown_keys(given, backend.own_keys)
+    recipe = backend.resolve_recipe(given)
+    settings = parse_settings(recipe)
+    engine_config = load_engine_config(settings, json_path)
+
+    with distributed.together():
+        recipe = _import_trusted_code(backend, recipe, settings)
+        backend.check_for_training(recipe)
+        if settings.dataset_conf.new_tokens:
+            recipe = backend.with_new_tokens(recipe, read_words(settings.dataset_conf.new_tokens))
+            settings = parse_settings(recipe)  # the back end may have set `init_token_list`
+        if settings.train_conf.max_forgetting is not None:
+            _require_weights_for_blending(recipe, settings)
+    return _ResolvedRecipe(backend, given, recipe, settings, engine_config)
+
+
+def _check_without_backend(recipe: Recipe, json_path: str | None) -> Settings:
+    """Check the user's own settings and data paths, and return those settings.
+
+    This comes first because importing a back end takes many seconds.
+    """
     settings = parse_settings(recipe)
     engine_config = load_engine_config(settings, json_path)
     check_config(engine_config)
@@ -151,6 +176,7 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> None:
             find_paths(path)
         else:
             find_manifests(path, ReadOptions.of(conf))
+    return settings
 
 
 def _set_cuda_flags(settings: Settings) -> None:
@@ -170,7 +196,7 @@ def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -
     return trusted
 
 
-def _require_a_lasting_start(recipe: Recipe, settings: Settings) -> None:
+def _require_weights_for_blending(recipe: Recipe, settings: Settings) -> None:
     """The blends are made from the starting weights, which are read again when training has ended."""
     start = starting_weights.starting_path(recipe, settings)
     if not start:
@@ -180,17 +206,70 @@ def _require_a_lasting_start(recipe: Recipe, settings: Settings) -> None:
             f"train_conf.max_forgetting needs the starting weights after training, which would overwrite {start}. "
             "Choose another output_dir."
         )
-    if not (start.exists() or RunFolder(settings.output_dir).ledger.blend):  # one that is made may be all it needs
+    # A finished run that has its blend does not need them. Whether it is finished is known once it has been resumed.
+    if not (start.exists() or RunFolder(settings.output_dir).ledger.blend):
         raise UserError(f"train_conf.max_forgetting needs the starting weights, and {start} is not found")
 
 
-def _with_cer_for_wer(recipe: Recipe, settings: Settings) -> Settings:
-    """Rank by CER where a model's default is WER. The recipe is changed in place, since the model will store it."""
-    if settings.train_conf.avg_keep_nbest_models_type != "wer":
-        return settings
-    log.info("the validation text is written without spaces between words, so CER ranks the checkpoints")
-    recipe["train_conf"]["avg_keep_nbest_models_type"] = "cer"
-    return parse_settings(recipe)
+def _build_model(resolved: _ResolvedRecipe) -> tuple[SpeechModel, Origins]:
+    """Build the model, load its initial weights and freeze what the recipe asks. Also return the weights' origins."""
+    settings = resolved.settings
+    # At stage 3 only rank 0 holds the whole model, and the engine sends the other ranks their shards.
+    if resolved.engine_config.stage == 3 and not distributed.is_master():
+        model = _build_on_meta_device(resolved)
+    else:
+        model = resolved.backend.build_model(resolved.recipe)
+    origins = model.load_initial_weights(settings, resumes=bool(RunFolder(settings.output_dir).ledger.resume))
+    model.freeze(settings)
+    return model, origins
+
+
+def _build_on_meta_device(resolved: _ResolvedRecipe) -> SpeechModel:
+    """Build the recipe's model without allocating memory for its weights."""
+    build = partial(resolved.backend.build_model, resolved.recipe)
+    return meta_device.build_on_meta_device(build, lambda model: model.module)
+
+
+def _read_starting_weights(resolved: _ResolvedRecipe) -> Weights:
+    """Build the model again and return its weights before training, with any that were random or converted."""
+    with logs.muted():
+        model = resolved.backend.build_model(resolved.recipe)
+        model.load_initial_weights(resolved.settings, resumes=False)
+    return model.module.state_dict()
+
+
+def _base_window(resolved: _ResolvedRecipe) -> float | None:
+    """Return the most seconds of audio that the base model should get at once, or None without a base model."""
+    folder = resolved.recipe.get("model_path")
+    return resolved.backend.window_seconds(Path(folder)) if folder else None
+
+
+def _make_decoder(resolved: _ResolvedRecipe, model: SpeechModel) -> SpeechDecoder:
+    """Build the decoder for validation. It uses a second model, which has weights only while it decodes."""
+    settings = resolved.settings
+    second_model = _build_on_meta_device(resolved)
+    meta_device.copy_loose_tensors(model.module, second_model.module)
+    second_model.decode_as(model)
+    transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
+    return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)
+
+
+def _ranks_by_wer_by_default(resolved: _ResolvedRecipe) -> bool:
+    """Return whether WER ranks the checkpoints although the user did not ask for it."""
+    is_default = _RANKING not in (resolved.given.get("train_conf") or {})
+    return is_default and resolved.settings.train_conf.avg_keep_nbest_models_type == "wer"
+
+
+def _switch_to_cer(resolved: _ResolvedRecipe, assets: Assets) -> tuple[_ResolvedRecipe, Assets]:
+    """Return copies in which CER ranks the checkpoints: in the recipe, the settings and the folder's config.yaml."""
+
+    def with_cer(recipe: Recipe) -> Recipe:
+        return recipe | {"train_conf": recipe["train_conf"] | {_RANKING: "cer"}}
+
+    train_conf = resolved.settings.train_conf.model_copy(update={_RANKING: "cer"})
+    settings = resolved.settings.model_copy(update={"train_conf": train_conf})
+    stored = yaml.safe_dump(with_cer(yaml.safe_load(str(assets[RECIPE]))), sort_keys=False, allow_unicode=True)
+    return replace(resolved, recipe=with_cer(resolved.recipe), settings=settings), {**assets, RECIPE: stored}
 
 
 def _sampled_texts(corpus: Corpus[SpeechDataset]) -> list[str]:
@@ -199,12 +278,10 @@ def _sampled_texts(corpus: Corpus[SpeechDataset]) -> list[str]:
     return [dataset.text(row) for dataset, row in places]
 
 
-def _read_start(backend: Backend, recipe: Recipe, settings: Settings) -> Weights:
-    """As at the run's first start, with any tensors that it drew or converted."""
-    with logs.muted():
-        model = backend.build_model(recipe)
-        model.load_initial_weights(settings, resumes=False)
-    return model.module.state_dict()
+def _require_given_columns(data: Data, given: Recipe) -> None:
+    """Raise a UserError if the user's `dataset_conf.columns` names a column that the data does not have."""
+    datasets = [dataset for corpus in (data.training, *data.validation.values()) for dataset in corpus.datasets]
+    require_named_columns(datasets, (given.get("dataset_conf") or {}).get("columns") or {})
 
 
 def _open_data(model: SpeechModel, settings: Settings) -> Data:
@@ -220,6 +297,7 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
     for name, path in settings.valid_data_set_list.items():
         validation[name] = Corpus([model.open_dataset(path, settings, training=False)])
 
+    # A clean and a noisy copy of a corpus have the same texts and lengths, so some of the audio is hashed too.
     for dataset in [*datasets, *(corpus.datasets[0] for corpus in validation.values())]:
         dataset.contents_fingerprint = fingerprint_of(dataset.contents_fingerprint, fingerprint_of_audio(dataset))
 
@@ -242,16 +320,3 @@ def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: S
         log.warning(f"{dataset.name}: {loss}")
     for fault in loss.other_faults():
         log.warning(fault)
-
-
-def _build_on_meta_device(backend: Backend, recipe: Recipe) -> SpeechModel:
-    return meta_device.build_on_meta_device(lambda: backend.build_model(recipe), lambda model: model.module)
-
-
-def _make_decoder(backend: Backend, recipe: Recipe, settings: Settings, model: SpeechModel) -> SpeechDecoder:
-    """Its model has weights only while it decodes."""
-    second_model = _build_on_meta_device(backend, recipe)
-    meta_device.copy_loose_tensors(model.module, second_model.module)
-    second_model.decode_as(model)
-    transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
-    return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)
