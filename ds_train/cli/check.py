@@ -16,8 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
     from ds_train.startup.from_recipe import job_from_recipe
     from ds_train.startup.sequence import rehearse
 
-    job, model = job_from_recipe(recipe, arguments.deepspeed_config)
-    job, precision = rehearse(job)
+    unplanned, model = job_from_recipe(recipe, arguments.deepspeed_config)
+    job, precision = rehearse(unplanned)
 
     assert job.data is not None
     problems = list(check_data(job.data.training, job.data.validation, job.settings, model.vocabularies()))

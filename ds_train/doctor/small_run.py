@@ -14,7 +14,7 @@ from ds_train.data.plan import StockPlanner
 from ds_train.data.torch_dataset import TorchDataset
 from ds_train.doctor.small_model import Batch, SmallModel, make_optimizer
 from ds_train.engine.optim.optimizers import Optimization
-from ds_train.startup.job import Data, Job
+from ds_train.startup.job import Data, Job, plan_batches
 from ds_train.startup.sequence import open_trainer
 from ds_train.utils.signals import exiting_on_a_signal
 
@@ -44,10 +44,11 @@ def take_steps(job: Job, *, save: bool) -> Weights:
 
     The batches must outlast the steps, because the end of an epoch always saves.
     """
-    assert job.loaders.training is not None
+    loader = plan_batches(job).loaders.training
+    assert loader is not None
     # The trainer would answer a signal with a save, and nothing here is worth one.
     with open_trainer(job) as trainer, trainer.running(), exiting_on_a_signal():
-        steps = job.loaders.training.steps(max_epoch=1, batches_done=trainer.state.progress.batches_done)
+        steps = loader.steps(max_epoch=1, batches_done=trainer.state.progress.batches_done)
         with closing(steps):
             trainer.train(islice(steps, STEPS))
         if save:

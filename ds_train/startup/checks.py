@@ -8,7 +8,7 @@ from ds_train import distributed
 from ds_train.engine.deepspeed_config import check_config, check_model
 from ds_train.speech.checks import silence
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.startup.job import Job
+from ds_train.startup.job import Job, PlannedJob
 from ds_train.utils.errors import UserError
 
 _NETWORK_DISK_SECONDS = 5  # a network file system shows a new file late
@@ -26,10 +26,9 @@ def check_engine(job: Job) -> None:
             )
 
 
-def check_data(job: Job) -> None:
+def check_data(job: PlannedJob) -> None:
     """Check that all ranks see the same data, and that it holds speech. Collective."""
-    fingerprints = job.fingerprints  # the first use of the job's loaders, so the batches are planned here
-    if len(set(distributed.all_gather_object(fingerprints))) > 1:
+    if len(set(distributed.all_gather_object(job.fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
     if job.data is None or not isinstance(job.data.training.datasets[0], SpeechDataset):
         return

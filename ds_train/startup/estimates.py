@@ -10,7 +10,7 @@ from ds_train.metrics.memory import size
 from ds_train.model.memory import FP32_BYTES, estimate_state
 from ds_train.model.parameters import count_parameters, count_trained_parameters
 from ds_train.model.precision import Precision
-from ds_train.startup.job import Job
+from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
@@ -18,7 +18,7 @@ _OTHER_WEIGHT_FILES = 6  # model.pt, the best and the average, and the three fil
 _SHARDED_TENSORS_PER_PARAMETER = 3  # the master, and Adam's two moments
 
 
-def check_disk(job: Job) -> Iterator[str]:
+def check_disk(job: PlannedJob) -> Iterator[str]:
     """Prints the estimate, and yields a problem if there is one."""
     weight_file = FP32_BYTES * count_parameters(job.model)
     optimizer_state = _SHARDED_TENSORS_PER_PARAMETER * FP32_BYTES * count_trained_parameters(job.model)
@@ -34,7 +34,7 @@ def check_disk(job: Job) -> Iterator[str]:
         yield f"the checkpoints need {size(needed)}, and {size(free)} are free. Lower train_conf.keep_nbest_models."
 
 
-def print_memory(job: Job, precision: Precision) -> None:
+def print_memory(job: PlannedJob, precision: Precision) -> None:
     log.info("memory per rank for weights, gradients and Adam's state, without activations:")
     for stage in range(4):
         cells = []
@@ -44,7 +44,7 @@ def print_memory(job: Job, precision: Precision) -> None:
         log.info(f"  stage {stage}: {', '.join(cells)} ranks")
 
 
-def _checkpoints_kept(job: Job) -> int:
+def _checkpoints_kept(job: PlannedJob) -> int:
     train_conf = job.settings.train_conf
     assert job.loaders.training is not None
     saves_per_epoch = 1

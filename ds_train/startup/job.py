@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -63,20 +63,6 @@ class Job:
     auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
     began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here
 
-    @cached_property
-    def loaders(self) -> Loaders:
-        """Made on first use, which plans the first epoch. That is collective if a user's own sampler plans."""
-        if self.data is None:
-            return Loaders()
-        planner = self.data.planner
-        conf = self.settings.dataset_conf
-        seed = self.settings.seed
-        validation = {}
-        for name, corpus in self.data.validation.items():
-            validation[name] = ValidationLoader(corpus, planner, conf, seed)
-        training = TrainingLoader(self.data.training, planner, conf, seed, self.engine_config.accum_grad)
-        return Loaders(training, validation)
-
     @property
     def splits_batches(self) -> bool:
         """Whether one that runs out of memory is run again in halves. Not if a forward has collectives."""
@@ -85,27 +71,24 @@ class Job:
             return False
         return self.settings.train_conf.split_on_oom and self.data is not None
 
+    def decoding_choices(self, corpus: Corpus) -> str:
+        """Return a fingerprint of how the decoder decodes and scores a validation set. It is empty without a decoder."""
+        return self.decoder.fingerprint(corpus) if self.decoder else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedJob(Job):
+    """A job whose batches have been planned by `plan_batches`."""
+
+    loaders: Loaders
+    fingerprints: Fingerprints
+
     @property
     def total_steps(self) -> int | None:
-        """None where the caller brings the batches."""
+        """The optimizer steps of the whole run, or None if the caller supplies the batches."""
         if self.loaders.training is None:
             return None
         return self.settings.train_conf.total_steps(self.loaders.training.steps_per_epoch)
-
-    @cached_property
-    def fingerprints(self) -> Fingerprints:
-        plan = self.loaders.training.fingerprint if self.loaders.training else ""
-        if not self.loaders.validation:
-            return Fingerprints(plan, vocabulary=self.vocabulary)
-        (_, ranking_set), *others = ((name, loader.corpus) for name, loader in self.loaders.validation.items())
-        other_sets = [(name, corpus.contents_fingerprint, corpus.size) for name, corpus in others]
-        return Fingerprints(
-            plan=plan,
-            validation=fingerprint_of(ranking_set.contents_fingerprint, ranking_set.size),
-            vocabulary=self.vocabulary,
-            decoding=self._decoding_fingerprint(ranking_set, self.decoding_choices(ranking_set)),
-            other_sets=fingerprint_of(other_sets) if others else "",
-        )
 
     @property
     def identity(self) -> Identity:
@@ -116,18 +99,50 @@ class Job:
         if self.loaders.validation:
             corpus = next(iter(self.loaders.validation.values())).corpus
             validations = (fingerprint_of(corpus.fingerprint), fingerprint_of(corpus.former_fingerprint))
-            former = replace(former, validations=validations, decoding=partial(self._decoding_fingerprint, corpus, ""))
+            former = replace(former, validations=validations, decoding=partial(_decoding_fingerprint, self, corpus, ""))
         utterances = self.provenance.utterances if self.provenance else 0
         return Identity(self.fingerprints, former, self.record, self.run_defining_settings, utterances)
 
-    def decoding_choices(self, corpus: Corpus) -> str:
-        return self.decoder.fingerprint(corpus) if self.decoder else ""
 
-    def _decoding_fingerprint(self, corpus: Corpus, choices: str, max_utterances: int | None = None) -> str:
-        if self.decoder is None:
-            return ""
-        if max_utterances is None:
-            max_utterances = self.settings.train_conf.decode_max_utterances
-        # A subset is taken by position, so it depends on the order of the utterances.
-        subset = (max_utterances, corpus.fingerprint) if 0 < max_utterances < corpus.size else None
-        return fingerprint_of(subset, choices)
+def plan_batches(job: Job) -> PlannedJob:
+    """Plan the batches of the first epoch and of validation, and return the job with its loaders and fingerprints.
+
+    All ranks must call it, because a user's own sampler plans on all of them together.
+    """
+    loaders = _make_loaders(job)
+    return PlannedJob(**vars(job), loaders=loaders, fingerprints=_fingerprints(job, loaders))
+
+
+def _make_loaders(job: Job) -> Loaders:
+    if job.data is None:
+        return Loaders()
+    planner, conf, seed = job.data.planner, job.settings.dataset_conf, job.settings.seed
+    validation = {name: ValidationLoader(corpus, planner, conf, seed) for name, corpus in job.data.validation.items()}
+    training = TrainingLoader(job.data.training, planner, conf, seed, job.engine_config.accum_grad)
+    return Loaders(training, validation)
+
+
+def _fingerprints(job: Job, loaders: Loaders) -> Fingerprints:
+    """Hash the batch plan, the validation sets, the decoding settings and the token list."""
+    plan = loaders.training.fingerprint if loaders.training else ""
+    if not loaders.validation:
+        return Fingerprints(plan, vocabulary=job.vocabulary)
+    (_, ranking_set), *others = ((name, loader.corpus) for name, loader in loaders.validation.items())
+    other_sets = [(name, corpus.contents_fingerprint, corpus.size) for name, corpus in others]
+    return Fingerprints(
+        plan=plan,
+        validation=fingerprint_of(ranking_set.contents_fingerprint, ranking_set.size),
+        vocabulary=job.vocabulary,
+        decoding=_decoding_fingerprint(job, ranking_set, job.decoding_choices(ranking_set)),
+        other_sets=fingerprint_of(other_sets) if others else "",
+    )
+
+
+def _decoding_fingerprint(job: Job, corpus: Corpus, choices: str, max_utterances: int | None = None) -> str:
+    if job.decoder is None:
+        return ""
+    if max_utterances is None:
+        max_utterances = job.settings.train_conf.decode_max_utterances
+    # A subset is taken by position, so it depends on the order of the utterances.
+    subset = (max_utterances, corpus.fingerprint) if 0 < max_utterances < corpus.size else None
+    return fingerprint_of(subset, choices)

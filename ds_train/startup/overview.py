@@ -22,7 +22,7 @@ from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision, is_emulated
 from ds_train.speech.checks.inventory import describe_files
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.startup.job import Job
+from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
@@ -39,7 +39,7 @@ class _RateForecast:
     ends_in_warm_up: bool = False
 
 
-def print_overview(job: Job, precision: Precision, optimization: Optimization) -> None:
+def print_overview(job: PlannedJob, precision: Precision, optimization: Optimization) -> None:
     """Collective."""
     rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
     rows += _device_rows()
@@ -151,7 +151,7 @@ def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
     return text
 
 
-def _describe_output(job: Job) -> str:
+def _describe_output(job: PlannedJob) -> str:
     """With the files that go beside the weights, since users pass such a folder on."""
     text = str(job.settings.output_dir)
     if not job.assets:
@@ -172,7 +172,7 @@ def _filter_notes(corpus: Corpus) -> Iterator[str]:
             )
 
 
-def _rehearse(optimization: Optimization, job: Job) -> _RateForecast:
+def _rehearse(optimization: Optimization, job: PlannedJob) -> _RateForecast:
     """With a spare optimizer, which also finds mistakes in its settings before anything is written."""
     optimizer = optimization.make_optimizer(job.model)
     check_optimizer(optimizer, job.model, job.engine_config)

@@ -1,6 +1,7 @@
 """Tries before training what will take the most memory: the optimizer's step, decoding, and the hardest batch."""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -40,10 +41,10 @@ class MemoryProbe:
         self._reader = StepReader(job.data.training, job.settings.seed, training=True)
         self._lengths = job.data.training.source_len
 
-    def try_all(self, precision: Precision) -> None:
+    def try_all(self, plans: Sequence[Plan], precision: Precision) -> None:
         """What does not fit is an error that says what would, or a `warning` where the run can split its batches."""
         self.require_room_for_state(precision)
-        hardest = self._hardest_batch()
+        hardest = self._hardest_batch(plans)
         if self.fits(hardest, precision):
             return
         count = self.count_that_fits(hardest, precision, fitting=0)
@@ -123,10 +124,9 @@ class MemoryProbe:
             runtime.empty_cache()
         return True
 
-    def _hardest_batch(self) -> np.ndarray:
+    def _hardest_batch(self, plans: Sequence[Plan]) -> np.ndarray:
         """The ids of the first epoch's costliest batch, with the longest item first."""
-        assert self._job.loaders.training is not None
-        candidates = [self._costliest(plan) for plan in self._job.loaders.training.first_epoch_plans]
+        candidates = [self._costliest(plan) for plan in plans]
         _, ids = max(candidates, key=lambda cost_and_ids: cost_and_ids[0])
         return ids[np.argsort(-self._lengths[ids], kind="stable")]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from ds_train import distributed
 from ds_train.checkpoint.exports import require_writable_place
@@ -27,7 +28,7 @@ from ds_train.resume.state import PendingWork, RunState
 from ds_train.startup import checks
 from ds_train.startup.auto_batch import with_batch_size_chosen
 from ds_train.startup.hooks import make_hooks
-from ds_train.startup.job import Job
+from ds_train.startup.job import Job, PlannedJob, plan_batches
 from ds_train.startup.overview import print_overview
 from ds_train.startup.precision import choose_precision, confirm_precision
 from ds_train.startup.probe import MemoryProbe
@@ -84,7 +85,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         yield trainer
 
 
-def rehearse(job: Job) -> tuple[Job, Precision]:
+def rehearse(job: Job) -> tuple[PlannedJob, Precision]:
     """What `open_trainer` does without a folder, for `ds-train check`. Returns the job and precision of a run."""
     with ExitStack() as cleanup:
         make_hooks(job)
@@ -97,7 +98,7 @@ def rehearse(job: Job) -> tuple[Job, Precision]:
         return job, precision
 
 
-def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Job, Precision, Optimization]:
+def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[PlannedJob, Precision, Optimization]:
     with distributed.together():
         if not has_ledger(job.settings.output_dir):
             require_writable_place(job.settings.output_dir, "Choose another output_dir.")
@@ -112,6 +113,7 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Jo
     if job.settings.dataset_conf.batch_size == "auto":
         announce("finding the batch size")
         job, precision = with_batch_size_chosen(job, precision)
+    job = plan_batches(job)
     checks.check_data(job)
     with distributed.together():
         optimization = job.optimization
@@ -123,7 +125,7 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Jo
 
 
 def _start_engine(
-    job: Job, folder: RunFolder, precision: Precision, optimization: Optimization
+    job: PlannedJob, folder: RunFolder, precision: Precision, optimization: Optimization
 ) -> tuple[Engine, RunState]:
     train_conf = job.settings.train_conf
     start = find_start(folder, job.settings, job.model, job.identity, job.loaders.slices)
@@ -155,7 +157,7 @@ def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:
             raise no_steps_left(trainer.folder.path, changes, limit)
 
 
-def _make_blender(job: Job, folder: RunFolder) -> Blender | None:
+def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
     if job.read_start is None or job.settings.train_conf.max_forgetting is None:
         return None
     choices = "".join(job.decoding_choices(loader.corpus) for loader in job.loaders.validation.values())
@@ -196,13 +198,13 @@ def _check_origins(job: Job, start: Start) -> None:
         job.origins.check(job.model)
 
 
-def _probe(job: Job, precision: Precision, optimization: Optimization) -> tuple[Precision, list[str]]:
+def _probe(job: PlannedJob, precision: Precision, optimization: Optimization) -> tuple[Precision, list[str]]:
     """Also returns the order in which the gradients arrived on rank 0."""
-    if job.data is None:
+    if job.loaders.training is None:
         return precision, []
     announce("trying the hardest batch")
     probe = MemoryProbe(job, optimization)
-    precision = confirm_precision(precision, probe.try_all)
+    precision = confirm_precision(precision, partial(probe.try_all, job.loaders.training.first_epoch_plans))
     warnings = list(filter(None, distributed.all_gather_object(probe.warning)))
     if warnings:
         log.warning(warnings[0])

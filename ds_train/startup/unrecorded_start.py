@@ -7,13 +7,13 @@ from ds_train import distributed
 from ds_train.checkpoint.ledger import first_set
 from ds_train.loop.trainer import Trainer
 from ds_train.resume.contradictions import another_run
-from ds_train.startup.job import Job
+from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 
 _SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
 
 
-def require_same_start(job: Job, trainer: Trainer) -> None:
+def require_same_start(job: PlannedJob, trainer: Trainer) -> None:
     """Compare the given starting weights with the run's, by their validation loss or else by name. Collective."""
     ledger = trainer.folder.ledger
     if ledger.settings or not ledger.resume or not (job.record and job.record.start.fingerprint):
@@ -36,7 +36,7 @@ def require_same_start(job: Job, trainer: Trainer) -> None:
             raise another_run(trainer.folder.path, [change])
 
 
-def _comparable_start_loss(job: Job, trainer: Trainer) -> float | None:
+def _comparable_start_loss(job: PlannedJob, trainer: Trainer) -> float | None:
     """Return the stored validation loss of the starting weights, unless the same weights could now get another."""
     assert job.record is not None
     ledger = trainer.folder.ledger
@@ -50,7 +50,7 @@ def _comparable_start_loss(job: Job, trainer: Trainer) -> float | None:
     return first_set(ledger.start_scores if is_same_set else trainer.state.start_scores).get("loss")
 
 
-def _has_the_stored_name(job: Job, trainer: Trainer, given: str) -> bool:
+def _has_the_stored_name(job: PlannedJob, trainer: Trainer, given: str) -> bool:
     """Return whether the base has the name that the ledger holds, wherever it lies now. True if there is none."""
     then = trainer.folder.ledger.provenance
     if then is None or job.provenance is None or job.provenance.base is None:
@@ -59,7 +59,7 @@ def _has_the_stored_name(job: Job, trainer: Trainer, given: str) -> bool:
     return then.base is not None and Path(then.base).name in names
 
 
-def _loss_of_the_start(job: Job, trainer: Trainer) -> float:
+def _loss_of_the_start(job: PlannedJob, trainer: Trainer) -> float:
     assert job.read_start is not None
     engine = trainer.engine
     with distributed.together():
