@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
@@ -16,30 +15,21 @@ from ds_train.data.dataset import hours
 from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import BUFFER_SAMPLERS
 from ds_train.engine import devices, runtime
-from ds_train.engine.optim.checks import check_optimizer
-from ds_train.engine.optim.optimizers import Optimization, Schedule
 from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision, is_emulated
 from ds_train.speech.checks.inventory import describe_files
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.startup.job import PlannedJob
+from ds_train.startup.optimizer_check import RateForecast
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
-_LONGEST_REPLAY = 100_000  # steps of the scheduler
 _THREADS_OF_A_CORE = 2
 _TOLERATED_PADDING = 0.2
 _AMPLE_SORT_SIZE = 1024
-_NEARLY_WARM = 0.9  # of the recipe's learning rate
 
 
-@dataclass(frozen=True)
-class _RateForecast:
-    text: str
-    ends_in_warm_up: bool = False
-
-
-def print_overview(job: PlannedJob, precision: Precision, optimization: Optimization) -> None:
+def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast | None) -> None:
     """Collective."""
     rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
     rows += _device_rows()
@@ -59,13 +49,10 @@ def print_overview(job: PlannedJob, precision: Precision, optimization: Optimiza
             rows += _file_rows(loader.corpus)
 
         steps = _describe_length(training.steps_per_epoch, job.settings.train_conf)
-        if optimization.can_be_rehearsed:
-            with distributed.together():
-                forecast = _rehearse(optimization, job)
-            if forecast.ends_in_warm_up:
-                warnings.append(forecast.text)
-            else:
-                steps += f"; {forecast.text}"
+        if forecast and forecast.ends_in_warm_up:
+            warnings.append(forecast.text)
+        elif forecast:
+            steps += f"; {forecast.text}"
         rows.append(("steps", steps))
         if not job.loaders.validation:
             warnings.append("there is no validation set, so the newest checkpoints count as the best")
@@ -170,38 +157,6 @@ def _filter_notes(corpus: Corpus) -> Iterator[str]:
                 f"{dataset.name}: {len(limit.rows):,} of {len(dataset.source_len):,} utterances "
                 f"({hours(dataset.source_len[limit.rows]):.2f} hours) are left out: {limit.reason}"
             )
-
-
-def _rehearse(optimization: Optimization, job: PlannedJob) -> _RateForecast:
-    """With a spare optimizer, which also finds mistakes in its settings before anything is written."""
-    optimizer = optimization.make_optimizer(job.model)
-    check_optimizer(optimizer, job.model, job.engine_config)
-    wanted = float(optimizer.param_groups[0]["lr"])
-    schedule = optimization.make_schedule(optimizer)
-    try:
-        return _forecast_learning_rate(schedule, wanted, job.total_steps or 0)
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:  # such as a schedule that ends too soon
-        raise optimization.scheduler_error(error) from error
-
-
-def _forecast_learning_rate(schedule: Schedule, wanted: float, steps: int) -> _RateForecast:
-    """Plays the schedule, to find the highest rate that the run reaches."""
-    highest = schedule.lr
-    is_still_rising = False
-    for _ in range(min(steps, _LONGEST_REPLAY) - 1):
-        schedule.advance()
-        is_still_rising = schedule.lr > highest
-        highest = max(highest, schedule.lr)
-
-    if is_still_rising and steps > _LONGEST_REPLAY:
-        return _RateForecast(f"the learning rate reaches {highest:.2e} or more")
-    if is_still_rising and highest < _NEARLY_WARM * wanted:
-        text = (
-            f"the run ends within its warm-up: in {steps:,} steps the learning rate reaches only {highest:.2e} of "
-            f"{wanted:.2e}. Lower scheduler_conf.warmup_steps."
-        )
-        return _RateForecast(text, ends_in_warm_up=True)
-    return _RateForecast(f"the learning rate reaches {highest:.2e}")
 
 
 def _short_count(number: int) -> str:

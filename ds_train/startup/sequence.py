@@ -29,6 +29,7 @@ from ds_train.startup import checks
 from ds_train.startup.auto_batch import with_batch_size_chosen
 from ds_train.startup.hooks import make_hooks
 from ds_train.startup.job import Job, PlannedJob, plan_batches
+from ds_train.startup.optimizer_check import check_optimization
 from ds_train.startup.overview import print_overview
 from ds_train.startup.precision import choose_precision, confirm_precision
 from ds_train.startup.probe import MemoryProbe
@@ -120,7 +121,8 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Pl
         if job.total_steps is not None:
             optimization = fitted_to_run(optimization, job.total_steps)
         optimization = overridden_by_json(optimization, job.engine_config, job.total_steps)
-    print_overview(job, precision, optimization)
+        forecast = check_optimization(job, optimization)
+    print_overview(job, precision, forecast)
     return job, precision, optimization
 
 
