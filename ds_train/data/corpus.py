@@ -59,8 +59,8 @@ class Corpus(Generic[AnyDataset]):
         self._first_ids = [0, *accumulate(len(dataset.source_len) for dataset in datasets)]
 
         repeats = repeats or [1.0] * len(datasets)
-        self._repeats = [float(repeat) for repeat in repeats]
-        self.fingerprint = self._with_repeats([dataset.fingerprint for dataset in datasets])
+        self.repeats = [float(repeat) for repeat in repeats]
+        self.fingerprint = str(list(zip([dataset.fingerprint for dataset in datasets], self.repeats, strict=True)))
 
         all_slices: list[list[_Share]] = [[] for _ in range(slices)]
         for dataset, first_id, repeat in zip(datasets, self._first_ids, repeats, strict=False):
@@ -74,11 +74,7 @@ class Corpus(Generic[AnyDataset]):
     def contents_fingerprint(self) -> str:
         """Unlike `fingerprint`, this does not depend on the order of the datasets or of their items."""
         contents = [dataset.contents_fingerprint for dataset in self.datasets]
-        return fingerprint_of(sorted(zip(contents, self._repeats, strict=True)))
-
-    @property
-    def former_fingerprint(self) -> str:
-        return self._with_repeats([dataset.former_fingerprint for dataset in self.datasets])
+        return fingerprint_of(sorted(zip(contents, self.repeats, strict=True)))
 
     @property
     def name(self) -> str:
@@ -121,9 +117,6 @@ class Corpus(Generic[AnyDataset]):
             for limit in dataset.filters:
                 for row in limit.rows:
                     yield LeftOut(dataset.location(int(row)), limit.reason)
-
-    def _with_repeats(self, fingerprints: list[str]) -> str:
-        return str(list(zip(fingerprints, self._repeats, strict=True)))
 
 
 def _check_repeat(dataset: Dataset, repeat: float) -> None:

@@ -40,7 +40,6 @@ class Dataset(Protocol):
     name: str
     fingerprint: str  # changes when the items do; a resumed run compares it
     contents_fingerprint: str  # the same for the same items in another order
-    former_fingerprint: str  # what an earlier release stored for the same items
     source_len: np.ndarray  # the length of each item's input
     target_len: np.ndarray
     boundaries: list[int]  # the row at which each of its manifests starts, and then the number of rows

@@ -25,13 +25,9 @@ class TrainingLoader:
         self.fingerprint = fingerprint_of(corpus.fingerprint, planner.fingerprint)
         self.reader = StepReader(corpus, seed, training=True)
         self.first_epoch_plans = [planner.plan_training(corpus, 0, number) for number in range(corpus.slices)]
-        self._planner = planner
+        self.planner = planner
         self._settings = settings
         self._batches_per_step = accum_grad * distributed.world_size()
-
-    @property
-    def former_fingerprint(self) -> str:
-        return fingerprint_of(self.corpus.former_fingerprint, self._planner.fingerprint)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -64,7 +60,7 @@ class TrainingLoader:
     def _plan(self, epoch: int, data_slice: int) -> Plan:
         if epoch == 0:
             return self.first_epoch_plans[data_slice]
-        return self._planner.plan_training(self.corpus, epoch, data_slice)
+        return self.planner.plan_training(self.corpus, epoch, data_slice)
 
 
 class ValidationLoader:

@@ -30,7 +30,6 @@ class TorchDataset:
         self.name = name
         self.fingerprint = hashlib.sha256(lengths.tobytes()).hexdigest()
         self.contents_fingerprint = hashlib.sha256(np.sort(lengths).tobytes()).hexdigest()
-        self.former_fingerprint = self.fingerprint
         self.source_len = lengths
         self.target_len = np.zeros_like(lengths)
         self.boundaries = [0, len(dataset)]

@@ -1,91 +1,124 @@
-"""Reads what a release without a record of settings has stored as if this release had stored it."""
+"""Reads the output folder of an earlier release as if this release had written it.
 
-from collections.abc import Callable
+Earlier releases kept no record of the settings, and computed some fingerprints differently. `migrate` makes up for both
+when a run is resumed, so the code that compares runs sees only the current format.
+
+Two more migrations need other layers. `startup/unrecorded_start.py` compares starting weights on a running engine, and
+`metrics/former_normalization.py` tells whether stored error rates are still comparable.
+"""
+
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.checkpoint.ledger import Ledger, SettingsRecord, first_set
+from ds_train.checkpoint.ledger import SettingsRecord, first_set
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.setting_classes import listed_name
 from ds_train.config.settings import Settings
+from ds_train.data.corpus import Corpus
+from ds_train.data.seeds import fingerprint_of
 from ds_train.metrics.stats import CER
+from ds_train.resume.identity import Identity, decoding_fingerprint
 from ds_train.resume.record import as_texts, values_in_effect
-from ds_train.resume.state import Fingerprints
+from ds_train.resume.state import Fingerprints, RunState
 from ds_train.utils import log as logs
 from ds_train.utils.errors import UserError
 
-# config.yaml does not say which values these had.
+# config.yaml does not say which values these settings had.
 _NOT_IN_THE_STORED_RECIPE = ("dataset_conf.noise", "dataset_conf.reverb", "deepspeed_json")
 _MAY_HAVE_COME_FROM_A_JSON = ("train_conf.accum_grad", "train_conf.grad_clip")
 
 
-@dataclass(frozen=True)
-class FormerFingerprints:
-    """The fingerprints that earlier releases would have stored for this job's data."""
+def migrate(folder: RunFolder, state: RunState | None, identity: Identity) -> SettingsRecord | None:
+    """Update the fingerprints in the folder's ledger and in a checkpoint's state, and return the run's settings.
 
-    plans: tuple[str, ...] = ()
-    validations: tuple[str, ...] = ()
-    decoding: Callable[[int | None], str] = lambda _: ""  # given the `decode_max_utterances` of the time, if known
-
-
-def with_current_fingerprints(
-    stored: Fingerprints, now: Fingerprints, former: FormerFingerprints, folder: RunFolder
-) -> Fingerprints:
-    """Replace each fingerprint that stands for unchanged data by the one that this release gives that data."""
-    if stored.plan in former.plans:
-        stored = replace(stored, plan=now.plan)
-    if stored.validation not in former.validations:
-        return stored
-    decoding = ""
-    if any(CER.name in first_set(entry.scores) for entry in folder.ledger.checkpoints):
-        recipe = _stored_recipe(folder)
-        decoding = former.decoding(parse_settings(recipe).train_conf.decode_max_utterances if recipe else None)
-    return replace(stored, validation=now.validation, decoding=decoding)
-
-
-def ledger_with_current_fingerprints(folder: RunFolder, now: Fingerprints, former: FormerFingerprints) -> Ledger:
-    stored = Fingerprints(validation=folder.ledger.scored_on, decoding=folder.ledger.decoded_as)
-    current = with_current_fingerprints(stored, now, former, folder)
-    return folder.ledger.updated(scored_on=current.validation, decoded_as=current.decoding)
-
-
-def record_from_stored_recipe(
-    folder: RunFolder, now: SettingsRecord, labels_of: Callable[[Recipe], dict[str, Any]]
-) -> SettingsRecord:
-    """Make a record of what the folder's config.yaml says. What it does not say counts as unchanged."""
-    recipe = _stored_recipe(folder)
-    if not recipe:
-        return SettingsRecord(values=now.values, files=now.files)
-    labels = labels_of(recipe)
-    stored = as_texts(values_in_effect(recipe, parse_settings(recipe)) | labels)
-    unknown = [*_NOT_IN_THE_STORED_RECIPE, *_MAY_HAVE_COME_FROM_A_JSON]
-    # A path in config.yaml leads to the folder's own copy, which may have been repaired, or have moved since.
-    assumed = {name: value for name, value in now.values.items() if listed_name(name) in unknown or name in now.files}
-    return SettingsRecord(values=stored | assumed, given=tuple(labels))
-
-
-def with_training_data_noted(
-    record: SettingsRecord, folder: RunFolder, settings: Settings, utterances: int
-) -> SettingsRecord:
-    """For a run whose batches have changed: mark its data as other data, if the files or their size have changed.
-
-    Otherwise the utterances may only have been listed in another order.
+    Nothing is written to disk. The result is None if the folder has no run yet, or if the current command has no
+    record to compare it with.
     """
-    recipe = _stored_recipe(folder)
-    has_other_files = recipe and parse_settings(recipe).train_data_set_list != settings.train_data_set_list
-    has_other_size = folder.ledger.provenance and folder.ledger.provenance.utterances != utterances
-    if not (has_other_files or has_other_size):
-        return record
-    return record.model_copy(update={"training_data": "other files"})
+    migration = _Migration(folder, identity)
+    scoring = migration.updated(Fingerprints(validation=folder.ledger.scored_on, decoding=folder.ledger.decoded_as))
+    folder.ledger = folder.ledger.updated(scored_on=scoring.validation, decoded_as=scoring.decoding)
+    if state:
+        state.fingerprints = migration.updated(state.fingerprints)
+
+    if identity.record is None or not folder.ledger.resume:
+        return None
+    if folder.ledger.settings:
+        return folder.ledger.settings
+    record = migration.record_from_recipe(identity.record)
+    if state and state.fingerprints.plan != identity.fingerprints.plan and migration.has_other_training_data():
+        return record.model_copy(update={"training_data": "other files"})
+    return record
 
 
-def _stored_recipe(folder: RunFolder) -> Recipe:
-    """Empty if the file is lost or does not parse. The repair that follows reports that."""
-    with suppress(UserError), logs.muted():
-        recipe = folder.recipe()
-        parse_settings(recipe)
-        return recipe
-    return {}
+@dataclass(frozen=True)
+class _Migration:
+    """An output folder and the command that resumes it."""
+
+    folder: RunFolder
+    identity: Identity
+
+    def updated(self, stored: Fingerprints) -> Fingerprints:
+        """Replace each fingerprint that an earlier release computed for the current data by this release's."""
+        now, loaders = self.identity.fingerprints, self.identity.loaders
+        training = loaders.training
+        if training and stored.plan == fingerprint_of(
+            _former_fingerprint(training.corpus), training.planner.fingerprint
+        ):
+            stored = replace(stored, plan=now.plan)
+        if loaders.validation:
+            corpus = next(iter(loaders.validation.values())).corpus
+            if stored.validation in (fingerprint_of(corpus.fingerprint), fingerprint_of(_former_fingerprint(corpus))):
+                stored = replace(stored, validation=now.validation, decoding=self._former_decoding(corpus))
+        return stored
+
+    def record_from_recipe(self, now: SettingsRecord) -> SettingsRecord:
+        """Build a record of settings from the folder's config.yaml. What the file does not say counts as unchanged."""
+        if self._stored is None:
+            return SettingsRecord(values=now.values, files=now.files)
+        recipe, settings = self._stored
+        run_defining = self.identity.run_defining_settings(recipe)
+        stored = as_texts(values_in_effect(recipe, settings) | run_defining)
+        unknown = [*_NOT_IN_THE_STORED_RECIPE, *_MAY_HAVE_COME_FROM_A_JSON]
+        # A path in config.yaml leads to the folder's own copy of a file, which may have been repaired or moved since.
+        assumed = {
+            name: value for name, value in now.values.items() if listed_name(name) in unknown or name in now.files
+        }
+        return SettingsRecord(values=stored | assumed, given=tuple(run_defining))
+
+    def has_other_training_data(self) -> bool:
+        """Return whether the training files, or the number of utterances, differ from the stored run's.
+
+        If neither does, a changed batch plan may only mean that the utterances are listed in another order.
+        """
+        provenance = self.folder.ledger.provenance
+        if provenance and provenance.utterances != self.identity.utterances:
+            return True
+        if self._stored is None:
+            return False
+        _, settings = self._stored
+        return settings.train_data_set_list != self.identity.settings.train_data_set_list
+
+    def _former_decoding(self, corpus: Corpus) -> str:
+        """Return the fingerprint of how the stored run decoded this set. It is empty unless both runs decode."""
+        has_decoded = any(CER.name in first_set(entry.scores) for entry in self.folder.ledger.checkpoints)
+        if not (has_decoded and self.identity.fingerprints.decoding):
+            return ""
+        settings = self._stored[1] if self._stored else self.identity.settings
+        return decoding_fingerprint(corpus, settings.train_conf.decode_max_utterances, choices="")
+
+    @cached_property
+    def _stored(self) -> tuple[Recipe, Settings] | None:
+        """The folder's config.yaml and its settings. None if it is lost or damaged, which the later repair reports."""
+        with suppress(UserError), logs.muted():
+            if recipe := self.folder.recipe():
+                return recipe, parse_settings(recipe)
+        return None
+
+
+def _former_fingerprint(corpus: Corpus) -> str:
+    """Return the fingerprint that earlier releases gave this corpus. It differs only for FunASR's chat datasets."""
+    fingerprints = [getattr(dataset, "former_fingerprint", dataset.fingerprint) for dataset in corpus.datasets]
+    return str(list(zip(fingerprints, corpus.repeats, strict=True)))

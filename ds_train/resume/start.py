@@ -1,9 +1,7 @@
 """Decides what a run starts from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -12,15 +10,16 @@ from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import NEWEST, RunFolder
 from ds_train.checkpoint.ledger import SettingsRecord
 from ds_train.checkpoint.weights import load_file
-from ds_train.config.recipe import Recipe
-from ds_train.config.settings import Settings
 from ds_train.engine.saved_state import CLIENT_KEY, SavedState
 from ds_train.engine.shards import read_shards, with_frozen_weights
 from ds_train.model.meta_device import is_on_meta_device, load_weights_into
-from ds_train.resume import changes, contradictions, finding, migration, takeover
+from ds_train.resume import changes, contradictions, finding, takeover
+from ds_train.resume.identity import Identity
+from ds_train.resume.migration import migrate
 from ds_train.resume.state import Fingerprints, RunState
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
+from ds_train.utils.text import counted
 
 
 @dataclass(frozen=True)
@@ -30,55 +29,16 @@ class Start:
     state: RunState
     saved: SavedState | None = None
     source: Path | None = None
+    record: SettingsRecord | None = None  # the settings of the run that the output folder already holds
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What this start's command describes, in the terms in which a run stores it."""
+def find_start(folder: RunFolder, model: nn.Module, identity: Identity) -> Start:
+    """Find the checkpoint to resume from, if any, load its weights into the model, and return the run's state.
 
-    fingerprints: Fingerprints
-    former: migration.FormerFingerprints
-    record: SettingsRecord | None  # None where the caller's own loop decides what is trained
-    labels_of: Callable[[Recipe], dict[str, Any]]  # `SpeechModel.run_defining_settings`
-    utterances: int  # of training data; 0 where they are not counted
-
-    def stored_record(self, folder: RunFolder) -> SettingsRecord:
-        assert self.record is not None
-        return folder.ledger.settings or migration.record_from_stored_recipe(folder, self.record, self.labels_of)
-
-    def require_same_run(self, folder: RunFolder) -> None:
-        if self.record and folder.ledger.resume:
-            contradictions.require_same_run(self.stored_record(folder), self.record, folder.path)
-
-    def require_nothing_left_to_apply(self, state: RunState, folder: RunFolder, settings: Settings) -> None:
-        """Refuse a change for the remaining steps, if the folder's run, which is in that state, has none."""
-        limit = state.limit_reached(settings.train_conf)
-        if not (limit and self.record and folder.ledger.resume):
-            return
-        then = self.stored_record(folder)
-        if folder.ledger.settings is None and state.fingerprints.plan not in (
-            self.fingerprints.plan,
-            *self.former.plans,
-        ):
-            then = migration.with_training_data_noted(then, folder, settings, self.utterances)
-        contradictions.require_nothing_left_to_apply(then, self.record, folder.path, limit)
-
-    def foresee_refusal(self, settings: Settings) -> None:
-        """Refuse what a start would, from the ledger and the newest weight file alone. For `ds-train check`."""
-        folder = RunFolder(settings.output_dir)
-        self.require_same_run(folder)
-        if folder.ledger.checkpoints and not damage.at_a_glance(folder.locate(NEWEST)):
-            stored = load_file(folder.locate(NEWEST)).get(CLIENT_KEY)
-            if stored:
-                self.require_nothing_left_to_apply(RunState.from_plain_values(stored["run"]), folder, settings)
-
-
-def find_start(folder: RunFolder, settings: Settings, model: nn.Module, identity: Identity, slices: int) -> Start:
-    """Collective. If there is a checkpoint, its weights are loaded into the model.
-
-    The folder's own checkpoints come first, then those that FunASR left in it, and then the one that `resume` names.
+    The folder's own checkpoints come first, then those that FunASR left in it, and then the one that
+    `train_conf.resume` names. Raise a UserError if the command contradicts the folder's run. All ranks must call it.
     """
-    resume = settings.train_conf.resume
+    resume = identity.settings.train_conf.resume
     fingerprints = identity.fingerprints
     has_own_checkpoint = bool(folder.ledger.resume)
     funasr_checkpoint = None
@@ -101,7 +61,8 @@ def find_start(folder: RunFolder, settings: Settings, model: nn.Module, identity
 
     with distributed.together():
         state, saved = _load(source, model, fingerprints)
-        identity.require_same_run(folder)
+        record = migrate(folder, state, identity)
+        _require_same_run(record, folder, identity)
     if funasr_checkpoint:
         with distributed.together():
             takeover.move_originals(folder)
@@ -111,25 +72,55 @@ def find_start(folder: RunFolder, settings: Settings, model: nn.Module, identity
         state.hooks = {}
         state.start_scores = {}
 
-    log.info(f"resuming from {source}: {state.progress.epoch} epochs and {state.progress.step} steps are done")
+    epochs, steps = counted(state.progress.epoch, "epoch"), counted(state.progress.step, "step")
+    log.info(f"resuming from {source}: {epochs} and {steps} are done")
     with distributed.together():
-        _adapt_to_changes(state, folder, settings, identity, slices)
-    return Start(state, saved, source)
+        _adapt_to_changes(state, record, folder, identity)
+    return Start(state, saved, source, record)
 
 
-def _adapt_to_changes(state: RunState, folder: RunFolder, settings: Settings, identity: Identity, slices: int) -> None:
+def check_resumable(identity: Identity) -> None:
+    """Raise the UserError that `find_start` would for a changed setting, without changing the output folder.
+
+    This is for `ds-train check`, and reads only the ledger and the newest weight file.
+    """
+    folder = RunFolder(identity.settings.output_dir)
+    state = None
+    if folder.ledger.checkpoints and not damage.at_a_glance(folder.locate(NEWEST)):
+        stored = load_file(folder.locate(NEWEST)).get(CLIENT_KEY)
+        state = RunState.from_plain_values(stored["run"]) if stored else None
+    record = migrate(folder, state, identity)
+    _require_same_run(record, folder, identity)
+    if state:
+        _require_no_change_if_finished(state, record, folder, identity)
+
+
+def _require_same_run(stored: SettingsRecord | None, folder: RunFolder, identity: Identity) -> None:
+    """Raise a UserError if the command changes a setting that defines the folder's run."""
+    if stored and identity.record:
+        contradictions.require_same_run(stored, identity.record, folder.path)
+
+
+def _require_no_change_if_finished(
+    state: RunState, stored: SettingsRecord | None, folder: RunFolder, identity: Identity
+) -> None:
+    """Raise a UserError if the command changes how steps are trained, although the run has no steps left."""
+    limit = state.limit_reached(identity.settings.train_conf)
+    if limit and stored and identity.record:
+        contradictions.require_nothing_left_to_apply(stored, identity.record, folder.path, limit)
+
+
+def _adapt_to_changes(state: RunState, stored: SettingsRecord | None, folder: RunFolder, identity: Identity) -> None:
+    """Update a resumed state and the ledger for any data that has changed since the checkpoint."""
     now = identity.fingerprints
-    state.fingerprints = migration.with_current_fingerprints(state.fingerprints, now, identity.former, folder)
-    folder.ledger = migration.ledger_with_current_fingerprints(folder, now, identity.former)
     folder.ledger = folder.ledger.with_other_sets(now.other_sets)
-
     changes.adapt_to_changed_scoring(state, folder.ledger, now)
-    if identity.record is None or state.limit_reached(settings.train_conf) is None:
-        changes.adapt_to_changed_plan(state, now, slices)
+    if identity.record is None or state.limit_reached(identity.settings.train_conf) is None:
+        changes.adapt_to_changed_plan(state, now, identity.loaders.slices)
         state.fingerprints = now
         return
 
-    identity.require_nothing_left_to_apply(state, folder, settings)
+    _require_no_change_if_finished(state, stored, folder, identity)
     state.fingerprints = replace(now, plan=state.fingerprints.plan)  # the position still counts the old batches
 
 

@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -21,9 +20,8 @@ from ds_train.data.seeds import fingerprint_of
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.loop.validation import Decoder
 from ds_train.model.passes import Pass
-from ds_train.resume.migration import FormerFingerprints
+from ds_train.resume.identity import Identity, decoding_fingerprint
 from ds_train.resume.origins import Origins
-from ds_train.resume.start import Identity
 from ds_train.resume.state import Fingerprints
 
 
@@ -93,15 +91,10 @@ class PlannedJob(Job):
     @property
     def identity(self) -> Identity:
         """What a checkpoint is compared with when the job resumes from it."""
-        former = FormerFingerprints()
-        if self.loaders.training:
-            former = replace(former, plans=(self.loaders.training.former_fingerprint,))
-        if self.loaders.validation:
-            corpus = next(iter(self.loaders.validation.values())).corpus
-            validations = (fingerprint_of(corpus.fingerprint), fingerprint_of(corpus.former_fingerprint))
-            former = replace(former, validations=validations, decoding=partial(_decoding_fingerprint, self, corpus, ""))
         utterances = self.provenance.utterances if self.provenance else 0
-        return Identity(self.fingerprints, former, self.record, self.run_defining_settings, utterances)
+        return Identity(
+            self.settings, self.loaders, self.fingerprints, self.record, self.run_defining_settings, utterances
+        )
 
 
 def plan_batches(job: Job) -> PlannedJob:
@@ -129,20 +122,14 @@ def _fingerprints(job: Job, loaders: Loaders) -> Fingerprints:
         return Fingerprints(plan, vocabulary=job.vocabulary)
     (_, ranking_set), *others = ((name, loader.corpus) for name, loader in loaders.validation.items())
     other_sets = [(name, corpus.contents_fingerprint, corpus.size) for name, corpus in others]
+    decoding = ""
+    if job.decoder:
+        max_utterances = job.settings.train_conf.decode_max_utterances
+        decoding = decoding_fingerprint(ranking_set, max_utterances, job.decoding_choices(ranking_set))
     return Fingerprints(
         plan=plan,
         validation=fingerprint_of(ranking_set.contents_fingerprint, ranking_set.size),
         vocabulary=job.vocabulary,
-        decoding=_decoding_fingerprint(job, ranking_set, job.decoding_choices(ranking_set)),
+        decoding=decoding,
         other_sets=fingerprint_of(other_sets) if others else "",
     )
-
-
-def _decoding_fingerprint(job: Job, corpus: Corpus, choices: str, max_utterances: int | None = None) -> str:
-    if job.decoder is None:
-        return ""
-    if max_utterances is None:
-        max_utterances = job.settings.train_conf.decode_max_utterances
-    # A subset is taken by position, so it depends on the order of the utterances.
-    subset = (max_utterances, corpus.fingerprint) if 0 < max_utterances < corpus.size else None
-    return fingerprint_of(subset, choices)

@@ -23,8 +23,8 @@ from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
 from ds_train.monitoring import status
 from ds_train.resume.contradictions import no_steps_left
-from ds_train.resume.start import Start, find_start
-from ds_train.resume.state import PendingWork, RunState
+from ds_train.resume.start import Start, check_resumable, find_start
+from ds_train.resume.state import PendingWork
 from ds_train.startup import checks
 from ds_train.startup.auto_batch import with_batch_size_chosen
 from ds_train.startup.hooks import make_hooks
@@ -55,7 +55,8 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         # 2. Take the output folder, and start the engine, from the folder's checkpoint if it has one.
         folder = _take_output_folder(job, cleanup)
         with status.noting_a_failed_start(folder.path):
-            engine, state = _start_engine(job, folder, precision, optimization)
+            start = _resume(job, folder)
+            engine = _start_engine(job, start, precision, optimization)
         cleanup.callback(engine.close)
         if train_conf.compile:
             compiled.start()
@@ -63,7 +64,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         trainer = Trainer(
             engine,
             folder,
-            state,
+            start.state,
             job.settings,
             job.loaders,
             hooks,
@@ -81,7 +82,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
 
         # 3. Refuse another run's command, in the cases that only a running engine can tell.
         with status.noting_a_failed_start(folder.path):
-            require_same_start(job, trainer)
+            require_same_start(job, trainer, start.record)
             _require_same_optimizer_if_finished(job, trainer)
         yield trainer
 
@@ -92,7 +93,7 @@ def rehearse(job: Job) -> tuple[PlannedJob, Precision]:
         make_hooks(job)
         job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
         if job.settings.train_conf.resume is not False:
-            job.identity.foresee_refusal(job.settings)
+            check_resumable(job.identity)
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
             job.origins.check(job.model)
         precision, _ = _probe(job, precision, optimization)
@@ -126,11 +127,10 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Pl
     return job, precision, optimization
 
 
-def _start_engine(
-    job: PlannedJob, folder: RunFolder, precision: Precision, optimization: Optimization
-) -> tuple[Engine, RunState]:
+def _resume(job: PlannedJob, folder: RunFolder) -> Start:
+    """Load the checkpoint to resume from, if there is one, and return the state that the loop starts in."""
     train_conf = job.settings.train_conf
-    start = find_start(folder, job.settings, job.model, job.identity, job.loaders.slices)
+    start = find_start(folder, job.model, job.identity)
     state = start.state
     lacks_start = job.record and job.record.start.is_missing
     if lacks_start and train_conf.max_forgetting is not None and state.limit_reached(train_conf) is None:
@@ -139,15 +139,16 @@ def _start_engine(
     _check_origins(job, start)
     if start.saved is None and job.origins and job.origins.starts_trained:
         state.due = PendingWork(validation=True)  # score the trained weights before the first step
+    return start
 
-    # The hardest batch runs once, while running out of memory can still be explained.
-    # This also finds a model that cannot run on bf16 weights, and gives it autocast.
+
+def _start_engine(job: PlannedJob, start: Start, precision: Precision, optimization: Optimization) -> Engine:
+    """Run the memory probe if there are steps left, and then build the engine and its optimizer."""
     gradient_order: list[str] = []
-    if state.has_steps_left(train_conf):
+    if start.state.has_steps_left(job.settings.train_conf):
         precision, gradient_order = _probe(job, precision, optimization)
-
     announce("starting the engine")
-    return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order), state
+    return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
 
 
 def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint.ledger import first_set
+from ds_train.checkpoint.ledger import SettingsRecord, first_set
 from ds_train.loop.trainer import Trainer
 from ds_train.resume.contradictions import another_run
 from ds_train.startup.job import PlannedJob
@@ -13,13 +13,13 @@ from ds_train.utils.log import log
 _SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
 
 
-def require_same_start(job: PlannedJob, trainer: Trainer) -> None:
+def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord | None) -> None:
     """Compare the given starting weights with the run's, by their validation loss or else by name. Collective."""
     ledger = trainer.folder.ledger
-    if ledger.settings or not ledger.resume or not (job.record and job.record.start.fingerprint):
+    if ledger.settings or stored is None or not (job.record and job.record.start.fingerprint):
         return
     given = job.record.start.name
-    then = _comparable_start_loss(job, trainer)
+    then = _comparable_start_loss(job, trainer, stored)
     with distributed.together():
         if then is None and not _has_the_stored_name(job, trainer, given):
             base = ledger.provenance.base if ledger.provenance else None
@@ -36,13 +36,12 @@ def require_same_start(job: PlannedJob, trainer: Trainer) -> None:
             raise another_run(trainer.folder.path, [change])
 
 
-def _comparable_start_loss(job: PlannedJob, trainer: Trainer) -> float | None:
+def _comparable_start_loss(job: PlannedJob, trainer: Trainer, stored: SettingsRecord) -> float | None:
     """Return the stored validation loss of the starting weights, unless the same weights could now get another."""
     assert job.record is not None
     ledger = trainer.folder.ledger
-    stored = job.identity.stored_record(trainer.folder).values
-    for name in {*stored, *job.record.values}:
-        if name.startswith(("model_conf.", "seed")) and stored.get(name) != job.record.values.get(name):
+    for name in {*stored.values, *job.record.values}:
+        if name.startswith(("model_conf.", "seed")) and stored.values.get(name) != job.record.values.get(name):
             return None
     if not job.loaders.validation:
         return None
