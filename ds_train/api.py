@@ -1,4 +1,4 @@
-"""Train any module that returns `(loss, stats, weight)` on any dataset."""
+"""`ds_train.train`: trains any module that returns `(loss, stats, weight)` on any map-style dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -57,22 +57,44 @@ def train(
     keep_freed_memory: bool = False,
     **train_conf: Any,
 ) -> RunResult:
-    """Train, or carry on from `output_dir`. Every rank calls this. See docs/library.md.
+    """Train a model, or resume its run from `output_dir`. All ranks must call it. See docs/library.md.
 
-    The datasets are map-style, and `collate_fn` makes a dict of the model's arguments from their items.
-    `valid_set` may be a dict of named sets. Other keywords are `train_conf` settings, such as `max_epoch`.
-    `keep_freed_memory` speeds up training on CPU, by changing this process's allocator for good.
-    Afterwards the model is a plain module again, with the weights of the last step.
-    A signal that stops the run raises SystemExit, after the save, so that the script does not go on.
+    Args:
+        model: A module whose forward returns `(loss, stats, weight)`: the batch's mean loss, a dict of numbers to
+            log, and the count that the loss is a mean over. Afterwards it is a plain module again, with the weights
+            of the last step.
+        train_set: A map-style dataset.
+        valid_set: A map-style dataset, or a dict of them by name. Checkpoints are ranked on the first.
+        output_dir: The folder for checkpoints, logs and metrics.
+        optimizer: A function that makes the optimizer from a list of parameters. The default is Adam with lr=1e-3.
+        scheduler: A function that makes the scheduler from the optimizer. The scheduler steps after each update.
+        batch_size: The size of a batch, in the unit of `batch_type`, or "auto" for the largest that fits in memory.
+        batch_type: "example" counts items. "length" counts padded length, from the dataset's `lengths` attribute.
+        collate_fn: A function that makes a dict of the model's arguments from a list of items.
+        shuffle: Whether to shuffle the training set in each epoch.
+        num_workers: The number of data loader processes per rank.
+        seed: The seed for the order of the data and the randomness in each batch, but not for the model's weights.
+        deepspeed_config: The path of a DeepSpeed JSON, or the name of a shipped one such as "zero2".
+        hooks: Your own hooks, which run in addition to the built-in ones.
+        keep_freed_memory: Speed up training on CPU, by permanently changing this process's memory allocator.
+        **train_conf: Any setting of `train_conf` in docs/settings.md, such as `max_epoch`.
+
+    Returns:
+        The run's result, with the path of the recommended checkpoint and its scores.
+
+    Raises:
+        UserError: An argument or the data is invalid, or `output_dir` holds a different run.
+        RunError: The run cannot continue for another reason.
+        SystemExit: A signal stopped the run. A checkpoint is saved first.
     """
     start_process(keep_freed_memory=keep_freed_memory, device=_device_chosen_for(model))
-    if num_workers and any(map(_is_on_a_device, [train_set, *_named(valid_set).values()])):
+    if num_workers and any(map(_has_gpu_tensors, [train_set, *_valid_sets_by_name(valid_set).values()])):
         log.warning("the dataset holds tensors on a GPU, which loader workers cannot read, so num_workers is 0")
         num_workers = 0
 
     dataset_conf = {"batch_type": batch_type, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers}
     if batch_type != "example":
-        # A dataset's `lengths` count whatever it likes, and only this sampler puts no limit on them.
+        # A dataset's `lengths` may be in any unit, and only this sampler puts no limit on them.
         dataset_conf["batch_sampler"] = ESPNET_SAMPLER
     recipe = {"output_dir": output_dir, "seed": seed, "train_conf": train_conf, "dataset_conf": dataset_conf}
     settings = parse_settings(recipe)
@@ -115,27 +137,28 @@ def train(
     trainer.engine.restore_plain_model(weights)
 
     if result.signal:
-        distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
+        distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this code
         raise SystemExit(exit_status(result.signal))
     return result
 
 
 def _record_start(model: nn.Module, settings: Settings) -> StartRecord:
+    """Return the record of the model's initial weights, which is empty if `resume` names a checkpoint."""
     if isinstance(settings.train_conf.resume, str):  # that checkpoint's weights replace the model's
         return StartRecord()
     return record_first_weights(model, RunFolder(settings.output_dir))
 
 
 def _device_chosen_for(model: nn.Module) -> str | None:
-    """A single process trains on the GPU where the caller has put the model. Among ranks, each takes its own."""
+    """Return the GPU that the caller put the model on, in a single process. Otherwise return None, for the default."""
     devices = {parameter.device for parameter in model.parameters()}
     if distributed.is_alone() and len(devices) == 1 and torch.device("cpu") not in devices:
         return str(devices.pop())
     return None
 
 
-def _is_on_a_device(dataset: Any) -> bool:
-    """By its first item. A dataset that fails here is reported when it is loaded."""
+def _has_gpu_tensors(dataset: Any) -> bool:
+    """Return whether the dataset's first item has a tensor on a GPU. An error in loading it is reported later."""
     if runtime.is_cpu():
         return False
     with random_state_kept(runtime.device()), suppress(Exception):
@@ -144,13 +167,15 @@ def _is_on_a_device(dataset: Any) -> bool:
 
 
 def _warn_of_unused_arguments(config: EngineConfig, optimizer: object, scheduler: object) -> None:
+    """Warn if the DeepSpeed JSON overrides the caller's `optimizer` or `scheduler` argument."""
     if optimizer and config.optimizer:
         log.warning(f"optimizer {config.optimizer.name} in {config.json.name} wins over the argument `optimizer`")
     if scheduler and config.scheduler:
         log.warning(f"scheduler {config.scheduler.name} in {config.json.name} wins over the argument `scheduler`")
 
 
-def _named(valid_set: Any) -> dict[str, Any]:
+def _valid_sets_by_name(valid_set: Any) -> dict[str, Any]:
+    """Return the `valid_set` argument as a dict of datasets by name."""
     if valid_set is None:
         return {}
     if isinstance(valid_set, dict):
@@ -159,15 +184,15 @@ def _named(valid_set: Any) -> dict[str, Any]:
 
 
 def _wrap_datasets(train_set: Any, valid_set: Any, collate: Collate, settings: Settings) -> Data:
+    """Wrap the caller's datasets as a job's `Data`, and fingerprint their items. All ranks must call it."""
     batch_type = settings.dataset_conf.batch_type
     if batch_type != "example" and not hasattr(train_set, "lengths"):
         raise UserError(f"batch_type={batch_type} needs datasets with a `lengths` attribute")
 
-    validation = {name: Corpus([TorchDataset(name, dataset, collate)]) for name, dataset in _named(valid_set).items()}
+    validation = {
+        name: Corpus([TorchDataset(name, dataset, collate)]) for name, dataset in _valid_sets_by_name(valid_set).items()
+    }
     training = Corpus([TorchDataset("train", train_set, collate)])
     for corpus in (training, *validation.values()):
-        dataset = corpus.datasets[0]
-        # Rank 0's stands for all, since an item may hold something that differs between ranks.
-        contents = dataset.sample_contents() if distributed.is_master() else ""
-        dataset.contents_fingerprint = distributed.from_master(contents)
+        corpus.datasets[0].add_items_to_fingerprint()
     return Data(training, validation, StockPlanner(settings.dataset_conf, settings.seed))

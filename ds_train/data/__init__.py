@@ -1,1 +1,1 @@
-"""From datasets to each rank's batches: the batch plan, seeds and loading. It knows items only by their lengths."""
+"""Turns datasets into each rank's batches: the batch plan, seeds and loading. Planning uses only items' lengths."""

@@ -15,18 +15,20 @@ from ds_train.utils.text import json_line
 
 FILE_NAME = "bad_data.jsonl"
 
-_ALWAYS_TOLERATED = 9  # a share of a small set says little
+_ALWAYS_TOLERATED = 9  # in a small set, a few bad items would already exceed the fraction
 _WARNINGS_ON_SCREEN = 5
 _EXAMPLES_IN_AN_ERROR = 3
 
 
 def is_too_many(bad: int, total: int, max_fraction: float) -> bool:
+    """Return whether all items are bad, or more than `max_fraction` of them. A few bad items are always allowed."""
     if bad >= total:
         return True
     return bad > _ALWAYS_TOLERATED and bad > max_fraction * total
 
 
 def too_many_error(name: str, count: str, examples: Iterable[LeftOut], max_fraction: float) -> UserError:
+    """Return the error for a dataset with too many unusable utterances, with a few of them as examples."""
     lines = [
         f"{name}: {count} utterances cannot be used, more than dataset_conf.max_bad_fraction={max_fraction:g} allows."
     ]
@@ -45,7 +47,10 @@ class BadDataLog:
         self._hashes_of_lines: set[int] | None = None
 
     def report(self, corpus: Corpus, unreadable: Iterable[Unreadable]) -> None:
-        """Every rank passes the unreadable items of all ranks, so that all of them stop together."""
+        """Record and log newly found unreadable items, and raise a UserError if there are too many.
+
+        Every rank must pass the items of all ranks, so that they stop together.
+        """
         known = self._unreadable.setdefault(corpus, {})
         new_items = []
         for item_id, reason in dict(unreadable).items():
@@ -61,7 +66,7 @@ class BadDataLog:
             raise too_many_error(corpus.name, count, known.values(), self._max_fraction)
 
     def write(self, items: Iterable[LeftOut]) -> None:
-        """Append those that the file does not have yet, from this start or an earlier one."""
+        """Append to bad_data.jsonl the items that it does not list yet. Only rank 0 writes."""
         if not distributed.is_master():
             return
         if self._hashes_of_lines is None:
@@ -78,6 +83,7 @@ class BadDataLog:
                 file.writelines(line + "\n" for line in new_lines)
 
     def _warn(self, item: LeftOut, number: int) -> None:
+        """Warn that an item was skipped. After the first few, the warnings go only to the log file."""
         message = f"skipped {item.location}: {item.reason}"
         if number < _WARNINGS_ON_SCREEN:
             log.warning(message)
@@ -87,6 +93,7 @@ class BadDataLog:
             log.warning(message, extra=FILE_ONLY)
 
     def _read_whole_lines(self) -> list[str]:
+        """Return the file's complete lines, and cut off a half-written last line that a killed run left."""
         if not self._path.exists():
             return []
         content = self._path.read_bytes()

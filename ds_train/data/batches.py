@@ -1,4 +1,4 @@
-"""What the loop is fed: the batches of one optimizer step, and where that step lies in the plan."""
+"""The input of the training loop: the batches of one optimizer step, and that step's position in the plan."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -25,19 +25,21 @@ class Batch:
     keys: tuple[str, ...]  # one for each item
     length: int = 0  # of all its items together, without padding
     is_dummy: bool = False  # run only so that this rank enters every collective; its weight is zero
-    # Item ids by their place in the planned batch, which seeds them. With these, the batch can be read again.
+    # Item ids by their slot in the planned batch. An item's seed depends on its slot, so a part can be read again.
     slots: Mapping[int, int] = field(default_factory=dict)
-    share: float = 1.0  # of the planned batch's items
+    share: float = 1.0  # the fraction of the planned batch's items that this batch holds
 
     @property
     def nbytes(self) -> int:
+        """The total size of the input tensors, in bytes."""
         return sum(tensor.nbytes for tensor in tensors_in(self.inputs))
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        """Return a copy of the batch with `function` applied to each input tensor."""
         return replace(self, inputs=map_tensors(self.inputs, function))
 
     def as_dummy(self) -> "Batch":
-        # Models change their inputs in place, so a second use needs a copy.
+        """Return a copy that is marked as a dummy batch. Tensors are cloned, because models change inputs in place."""
         return replace(self.map_tensors(torch.clone), is_dummy=True)
 
 
@@ -56,7 +58,7 @@ class StepPosition:
 
 @dataclass(frozen=True)
 class StepBatches:
-    """This rank's batches for one optimizer step. With fillers, every rank has the same number."""
+    """This rank's batches for one optimizer step. Dummy batches make the count equal on every rank."""
 
     position: StepPosition
     batches: tuple[Batch, ...]
@@ -64,15 +66,16 @@ class StepBatches:
     is_empty: bool = False  # no batch of the step, on any rank, could be read
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatches":
+        """Return a copy of the step with `function` applied to each input tensor of each batch."""
         return replace(self, batches=tuple(batch.map_tensors(function) for batch in self.batches))
 
     def pin_memory(self) -> "StepBatches":
-        """torch's DataLoader calls this."""
+        """Return a copy with its tensors in pinned memory. torch's DataLoader calls this."""
         return self.map_tensors(_pinned)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """A caller's dataset may be on the device already."""
+    """Return a dense CPU tensor in pinned memory, and any other unchanged. A caller's data may be on a GPU already."""
     if tensor.is_cpu and tensor.layout == torch.strided:
         return tensor.pin_memory()
     return tensor

@@ -1,4 +1,4 @@
-"""Steps from a loader that somebody else made, whose ranks may have different numbers of batches."""
+"""Groups the batches of a caller's own loader into optimizer steps. Ranks may have different numbers of batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -15,7 +15,11 @@ from ds_train.metrics.meters import length_of
 def steps_from(
     loader: Iterable[Mapping[str, Any]], accum_grad: int, epoch: int = 0, data_slice: int = 0, batches_done: int = 0
 ) -> Iterator[StepBatches]:
-    """Collective. A rank that has run out repeats a batch as a filler. `batches_done` counts one rank's."""
+    """Yield the loader's batches in steps of `accum_grad`, until every rank has run out.
+
+    A rank that runs out early repeats a batch as a dummy. `batches_done` is counted per rank. All ranks must iterate
+    together.
+    """
     remaining = map(_as_batch, loader)
     ranks = distributed.world_size()
     spare: Batch | None = None
@@ -46,19 +50,24 @@ def steps_from(
 
 
 def _borrow_if_any_rank_lacks(spare: Batch | None) -> Batch | None:
-    """Collective. A rank whose loader was empty from the start has no batch of its own to repeat."""
+    """Return a batch to use as a dummy, taken from another rank if any rank's loader was empty from the start.
+
+    All ranks must call it.
+    """
     if all(distributed.all_gather_object(spare is not None)):
         return spare
     return next(batch for batch in distributed.all_gather_object(spare) if batch is not None)
 
 
 def _as_batch(inputs: Mapping[str, Any]) -> Batch:
+    """Wrap a caller's dict of model arguments in a `Batch`, with numbers for the items' keys."""
     require_keyword_arguments(inputs)
     keys = tuple(f"item {number}" for number in range(_batch_size(inputs)))
     return Batch(inputs, seed=None, keys=keys)
 
 
 def _batch_size(inputs: Mapping[str, Any]) -> int:
+    """Return the first dimension of the first input tensor that has one, or 1 if there is none."""
     for value in inputs.values():
         if isinstance(value, torch.Tensor) and value.dim() > 0:
             return len(value)

@@ -15,7 +15,7 @@ from ds_train.utils.errors import UserError
 
 AnyDataset = TypeVar("AnyDataset", bound=Dataset)
 
-# A plan lists every item of an epoch. A repeat factor past both of these limits is a slip, and would fill memory.
+# A plan lists every item of an epoch. A repeat factor past both of these limits is a typo, and would fill memory.
 _LARGEST_USUAL_REPEAT = 100
 _MOST_REPEATED_ITEMS = 100_000_000
 
@@ -33,10 +33,13 @@ class _Share:
     """The usable items that one dataset gives to one data slice."""
 
     ids: np.ndarray
-    repeat: float  # how often an epoch shows them
+    repeat: float  # how many times an epoch uses each, on average
 
     def draw(self, seed: int, epoch: int) -> np.ndarray:
-        """Epochs walk round one fixed shuffle, so a tenth of a dataset is a new tenth each time."""
+        """Return the ids that this epoch uses, given the repeat factor.
+
+        Epochs take consecutive parts of one fixed shuffle, so a factor of 0.1 gives a different tenth each time.
+        """
         if self.repeat == 1 or len(self.ids) == 0:
             return self.ids
         count = max(1, round(len(self.ids) * self.repeat))
@@ -72,7 +75,7 @@ class Corpus(Generic[AnyDataset]):
 
     @property
     def contents_fingerprint(self) -> str:
-        """Unlike `fingerprint`, this does not depend on the order of the datasets or of their items."""
+        """A hash of the items and repeat factors. Unlike `fingerprint`, it does not depend on their order."""
         contents = [dataset.contents_fingerprint for dataset in self.datasets]
         return fingerprint_of(sorted(zip(contents, self.repeats, strict=True)))
 
@@ -82,36 +85,42 @@ class Corpus(Generic[AnyDataset]):
 
     @property
     def slices(self) -> int:
+        """The number of data slices in an epoch, not counting empty ones."""
         return len(self._slices)
 
     def usable_ids(self) -> np.ndarray:
-        """Each item that passes the filters, once."""
+        """Return the id of each item that passes the length filters, once each."""
         return np.concatenate([share.ids for shares in self._slices for share in shares])
 
     def slice_ids(self, seed: int, epoch: int, data_slice: int) -> np.ndarray:
-        """The items that this epoch shows in this slice, with repeats."""
+        """Return the ids of the items in this epoch and data slice, with repeat factors applied."""
         return np.concatenate([share.draw(seed, epoch) for share in self._slices[data_slice]])
 
     def hours(self) -> float:
+        """Return the total duration of the usable items, in hours."""
         return hours(self.source_len[self.usable_ids()])
 
     def find(self, item_id: int) -> tuple[AnyDataset, int]:
-        """The item's dataset, and its row there."""
+        """Return the dataset that holds an item, and the item's row in it."""
         number = bisect_right(self._first_ids, item_id) - 1
         return self.datasets[number], int(item_id) - self._first_ids[number]
 
     def load(self, item_id: int) -> Any:
+        """Load one item from the dataset that holds it."""
         dataset, row = self.find(item_id)
         return dataset.load(row)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Combine loaded items into the model's keyword arguments, with the first dataset's collate function."""
         return self.datasets[0].collate(items)
 
     def location(self, item_id: int) -> Location:
+        """Return the file and line that an item came from."""
         dataset, row = self.find(item_id)
         return dataset.location(row)
 
     def filtered_out(self) -> Iterator[LeftOut]:
+        """Yield every item that is left out before training, with the reason."""
         for dataset in self.datasets:
             yield from getattr(dataset, "dropped", tuple)()  # rows of a speech corpus that give no utterance
             for limit in dataset.filters:
@@ -120,6 +129,7 @@ class Corpus(Generic[AnyDataset]):
 
 
 def _check_repeat(dataset: Dataset, repeat: float) -> None:
+    """Raise a UserError if a repeat factor is so large that the epoch's plan would fill memory."""
     if repeat > _LARGEST_USUAL_REPEAT and repeat * len(dataset.source_len) > _MOST_REPEATED_ITEMS:
         raise UserError(
             f"{dataset.name}: a repeat factor of {repeat:g} makes an epoch of over {_MOST_REPEATED_ITEMS:,} items. "
@@ -132,12 +142,14 @@ def _count_items(shares: list[_Share]) -> int:
 
 
 def _concatenate(columns: list[np.ndarray]) -> np.ndarray:
+    """Join the datasets' arrays of lengths into one, without a copy if there is only one."""
     if len(columns) == 1:
         return np.asarray(columns[0])  # no copy: it may be a mapped file that all ranks share
     return np.concatenate(columns)
 
 
 def _usable_rows(dataset: Dataset) -> np.ndarray:
+    """Return the rows that pass all of a dataset's filters, or raise a UserError if there are none."""
     is_usable = np.ones(len(dataset.source_len), bool)
     for limit in dataset.filters:
         is_usable[limit.rows] = False
@@ -148,7 +160,10 @@ def _usable_rows(dataset: Dataset) -> np.ndarray:
 
 
 def _cut_into_slices(dataset: Dataset, slices: int) -> list[np.ndarray]:
-    """A list of manifests is cut between files. With fewer files than slices, the cut is even."""
+    """Split a dataset's usable rows into `slices` parts.
+
+    The cuts fall between manifest files. With fewer files than slices, the rows are split evenly.
+    """
     rows = _usable_rows(dataset)
     files = len(dataset.boundaries) - 1
     if files < slices:

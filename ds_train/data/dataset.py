@@ -1,4 +1,4 @@
-"""What the trainer needs of a dataset."""
+"""The interface that the trainer needs from a dataset, and helpers for items' lengths."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from ds_train.utils.errors import UserError
 
-# Where items last a time, their lengths count hundredths of a second.
+# The lengths of audio items are in frames of 10 ms.
 LENGTH_PER_SECOND = 100
 
 
@@ -39,33 +39,36 @@ class Dataset(Protocol):
 
     name: str
     fingerprint: str  # changes when the items do; a resumed run compares it
-    contents_fingerprint: str  # the same for the same items in another order
+    contents_fingerprint: str  # like `fingerprint`, but independent of the items' order
     source_len: np.ndarray  # the length of each item's input
     target_len: np.ndarray
     boundaries: list[int]  # the row at which each of its manifests starts, and then the number of rows
     filters: list[Filter]
 
-    def load(self, row: int) -> Any: ...
+    def load(self, row: int) -> Any:
+        """Load the item in this row. An exception marks the item as unreadable, and the run skips it."""
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
-        """Loaded items as the model's keyword arguments."""
+        """Combine loaded items into a batch: a dict of the model's keyword arguments."""
 
-    def location(self, row: int) -> Location: ...
+    def location(self, row: int) -> Location:
+        """Return where the item in this row came from, for messages."""
 
 
 def require_keyword_arguments(batch: object) -> None:
+    """Raise a UserError unless the batch is a mapping, which can be passed to the model as keyword arguments."""
     if not isinstance(batch, Mapping):
         raise UserError(f"a batch must be a dict of the model's arguments, not a {type(batch).__name__}")
 
 
 def hours(lengths: np.ndarray) -> float:
-    """A negative length is one that is not known."""
+    """Return the sum of lengths in 10 ms frames, in hours. Negative lengths mean unknown, and are skipped."""
     total = float(lengths.sum(dtype=np.int64, where=lengths > 0))
     return total / LENGTH_PER_SECOND / 3600
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:
-    """A sample of at most `count` of the rows from 0 to `total`."""
+    """Return at most `count` evenly spaced indices from `range(total)`."""
     if total <= count:
         return list(range(total))
     return (np.arange(count) * total // count).tolist()

@@ -1,4 +1,4 @@
-"""The recipe's limits on length, and the rows that each of them leaves out."""
+"""Applies the recipe's limits on length, and finds the rows that each limit leaves out."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,15 @@ _DEFAULT_MAX_SAMPLER_LENGTH = 2048
 
 
 class Limit(NamedTuple):
-    """One setting, and the lengths that it limits."""
+    """A minimum or maximum length from the settings, and the lengths that it applies to."""
 
-    side: Literal["under", "over"]  # of the limit, on which a row is left out
+    side: Literal["under", "over"]  # rows on this side of the limit are left out
     setting: str
     value: float
     lengths: np.ndarray
 
     def excludes(self) -> np.ndarray:
+        """Return a boolean mask of the rows that this limit leaves out."""
         if self.side == "under":
             return self.lengths < self.value
         return self.lengths > self.value
@@ -32,7 +33,11 @@ class Limit(NamedTuple):
 def length_filters(
     settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, readers_own: list[Filter] | None = None
 ) -> list[Filter]:
-    """`readers_own` is for a reader with its own limits on a manifest, to which only the sampler's is added."""
+    """Return the rows that each of the recipe's length limits leaves out.
+
+    A manifest reader that applies its own limits passes its filters as `readers_own`, and only the sampler's limit is
+    added to them.
+    """
     limits = []
     if readers_own is None:
         limits += _manifest_limits(settings, source_len, target_len)
@@ -42,7 +47,10 @@ def length_filters(
 
 
 def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[Filter] = ()) -> list[Filter]:
-    """A row is listed under the first limit that excludes it."""
+    """Return the `earlier` filters, and one for each limit that leaves out more rows.
+
+    A row is listed only under the first limit that excludes it.
+    """
     remaining = source_len >= 0  # an item of unknown length is unreadable, and is listed as such when it is loaded
     filters = list(earlier)
     for each in earlier:
@@ -57,6 +65,7 @@ def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[F
 
 
 def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray) -> list[Limit]:
+    """Return the limits on source, target and total length that FunASR applies when it reads a manifest."""
     max_total_length = settings.max_token_length or _DEFAULT_MAX_TOTAL_LENGTH
     return [
         Limit("under", "min_source_length", settings.min_source_length, source_len),
@@ -68,6 +77,7 @@ def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len:
 
 
 def _sampler_limit(settings: DataSettings, source_len: np.ndarray) -> Limit:
+    """Return the limit on source length that FunASR's `BatchSampler` applies."""
     if settings.batch_type == "example":
         scaled_lengths = source_len / settings.length_scale_source
         return Limit("over", "max_token_length", settings.max_token_length or math.inf, scaled_lengths)

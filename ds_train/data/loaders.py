@@ -1,4 +1,4 @@
-"""The loop's loaders: they plan a corpus, cut the plan into optimizer steps, and have those read."""
+"""The training and validation loaders, which plan a corpus, cut the plan into steps and load their batches."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -31,19 +31,23 @@ class TrainingLoader:
 
     @property
     def steps_per_epoch(self) -> int:
-        """In the first epoch. Another shuffle may pack into a few more or fewer."""
+        """The number of optimizer steps in the first epoch. Later shuffles may give a few more or fewer."""
         return sum(math.ceil(len(plan) / self._batches_per_step) for plan in self.first_epoch_plans)
 
     def steps(
         self, max_epoch: int, epoch: int = 0, data_slice: int = 0, batches_done: int = 0
     ) -> Generator[StepBatches, None, None]:
-        """One stream to the end of the run, so that workers read ahead across epochs."""
+        """Yield this rank's loaded steps, from the given position until `max_epoch`.
+
+        It is a single stream, so that workers read ahead across epochs.
+        """
         planned = self._planned_steps(max_epoch, epoch, data_slice, batches_done)
         return read_ahead(self.reader, planned, self._settings)
 
     def _planned_steps(
         self, max_epoch: int, first_epoch: int, first_slice: int, batches_done: int
     ) -> Iterator[PlannedStep]:
+        """Yield the item ids of each step from the given position until `max_epoch`, without loading anything."""
         for epoch in range(first_epoch, max_epoch):
             for data_slice in range(first_slice, self.corpus.slices):
                 yield from _cut_into_steps(
@@ -58,6 +62,7 @@ class TrainingLoader:
             first_slice = 0
 
     def _plan(self, epoch: int, data_slice: int) -> Plan:
+        """Return the batch plan of one data slice. Those of the first epoch are already made."""
         if epoch == 0:
             return self.first_epoch_plans[data_slice]
         return self.planner.plan_training(self.corpus, epoch, data_slice)
@@ -74,7 +79,10 @@ class ValidationLoader:
         self._cache: list[StepBatches] = []
 
     def steps(self) -> Iterator[StepBatches]:
-        """One batch for each rank at a time. Models change their inputs in place, so the cache deals in copies."""
+        """Yield the validation set, with one batch for each rank in each step.
+
+        Cached batches are yielded as copies, because models change their inputs in place.
+        """
         if self._cache:
             for step in self._cache:
                 yield step.map_tensors(torch.clone)
@@ -94,19 +102,21 @@ class ValidationLoader:
 
 @dataclass(frozen=True)
 class Loaders:
-    """A run's loaders. There are none where the caller brings the batches, as with `legacy.Trainer`."""
+    """A run's loaders. There are none if the caller supplies the batches, as with `legacy.Trainer`."""
 
     training: TrainingLoader | None = None
     validation: dict[str, ValidationLoader] = field(default_factory=dict)
 
     @property
     def slices(self) -> int:
+        """The number of data slices in a training epoch, or 1 without a training loader."""
         if self.training is None:
             return 1
         return self.training.corpus.slices
 
     @property
     def corpora(self) -> list[Corpus]:
+        """The training corpus, followed by the validation corpora."""
         loaders = [self.training, *self.validation.values()]
         return [loader.corpus for loader in loaders if loader is not None]
 
@@ -120,6 +130,7 @@ def _cut_into_steps(
     data_slice: int = 0,
     is_last_slice: bool = True,
 ) -> Iterator[PlannedStep]:
+    """Yield a plan's batches in steps of `batches_per_step`, skipping the first `batches_done`."""
     # A user's own sampler may plan fewer batches than a stopped run had done; the slice still has to end.
     start = min(batches_done, len(plan) - 1)
     for first in range(start, len(plan), batches_per_step):

@@ -1,4 +1,4 @@
-"""The batch plan: which items form each batch, and in what order. It knows nothing of ranks."""
+"""The batch plan: which items form each batch, and in what order. It does not depend on the number of ranks."""
 
 from array import array
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ BUFFER_SAMPLERS = (
 )
 STOCK_SAMPLERS = (ESPNET_SAMPLER, *BUFFER_SAMPLERS)
 
-# What `columns` and `remeasure` change shows in the corpus's own fingerprint.
+# `columns` and `remeasure` are listed because their effect shows in the corpus's own fingerprint.
 _SETTINGS_THAT_DO_NOT_CHANGE_THE_PLAN = set(
     "num_workers prefetch_factor pin_memory max_bad_fraction index_ds columns remeasure noise reverb new_tokens".split()
 )
@@ -47,20 +47,22 @@ class Plan:
 
     @property
     def batch_sizes(self) -> np.ndarray:
+        """The number of items in each batch."""
         return self.ends - self.starts
 
     @classmethod
     def from_batches(cls, batches: list[np.ndarray]) -> "Plan":
+        """Build a plan from one array of item ids for each batch."""
         sizes = np.array([len(batch) for batch in batches])
         ends = sizes.cumsum()
         return cls(np.concatenate(batches), ends - sizes, ends)
 
     def select(self, batches: np.ndarray) -> "Plan":
-        """The plan with only these batches, given as positions or as a mask."""
+        """Return a plan with only these batches, given as positions (in their new order) or as a mask."""
         return Plan(self.ids, self.starts[batches], self.ends[batches])
 
     def per_batch(self, reduction: np.ufunc, lengths: np.ndarray) -> np.ndarray:
-        """Such as the greatest length in each batch, with `np.maximum`."""
+        """Reduce the items' lengths over each batch. For example, `np.maximum` gives each batch's longest."""
         as_stored = np.argsort(self.starts)  # `reduceat` also walks from each batch's end to the next one's start
         bounds = np.stack([self.starts, self.ends], axis=1)[as_stored]
         up_to_the_last_end = np.append(lengths[self.ids], lengths[:1])
@@ -74,11 +76,13 @@ class Planner(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the same corpus would be planned differently."""
+        """A text that changes whenever the same corpus would be planned differently."""
 
-    def plan_training(self, corpus: Corpus, epoch: int, data_slice: int) -> Plan: ...
+    def plan_training(self, corpus: Corpus, epoch: int, data_slice: int) -> Plan:
+        """Return the training batches of one data slice of one epoch."""
 
-    def plan_validation(self, corpus: Corpus) -> Plan: ...
+    def plan_validation(self, corpus: Corpus) -> Plan:
+        """Return the batches of a validation set, which are the same at every validation."""
 
 
 @dataclass(frozen=True)
@@ -90,10 +94,12 @@ class StockPlanner:
 
     @property
     def fingerprint(self) -> str:
+        """The seed and the non-default settings that affect the plan, as text."""
         values = self.settings.model_dump(exclude=_SETTINGS_THAT_DO_NOT_CHANGE_THE_PLAN, exclude_defaults=True)
         return str((self.seed, sorted(values.items())))
 
     def plan_training(self, corpus: Corpus, epoch: int, data_slice: int) -> Plan:
+        """Shuffle, sort and pack the items of one data slice into batches."""
         ids = corpus.slice_ids(self.seed, epoch, data_slice)
         shuffler = np.random.default_rng(derive_seed(self.seed, "plan", epoch, data_slice))
         if self.settings.shuffle:
@@ -110,6 +116,7 @@ class StockPlanner:
         return plan
 
     def plan_validation(self, corpus: Corpus) -> Plan:
+        """Sort and pack all usable items into batches, without shuffling."""
         return self._sort_and_pack(corpus, corpus.usable_ids())
 
     @property
@@ -118,10 +125,14 @@ class StockPlanner:
 
     @property
     def _counts_items(self) -> bool:
+        """Whether `batch_size` counts items, rather than frames or tokens."""
         return self.settings.batch_type == "example"
 
     def _sort_and_pack(self, corpus: Corpus, ids: np.ndarray) -> Plan:
-        """Sorts `ids` in place. No batch reaches across two buffers."""
+        """Sort `ids` by length in place, if the sampler sorts, and pack them into batches.
+
+        No batch spans two sort buffers.
+        """
         settings = self.settings
         sorts_in_buffers = not self._is_espnet and not self._counts_items and settings.sort_size > 0
         if sorts_in_buffers:
@@ -142,7 +153,7 @@ class StockPlanner:
         return Plan(ids, starts=edges[:-1], ends=edges[1:])
 
     def _costs(self, corpus: Corpus, ids: np.ndarray) -> np.ndarray:
-        """What each item takes of `batch_size`."""
+        """Return how much of `batch_size` each item uses."""
         if self._counts_items:
             return np.ones(len(ids), np.int8)
         if self._is_espnet and self.settings.batch_type == "token":
@@ -152,7 +163,10 @@ class StockPlanner:
 
 
 def _pack(costs: np.ndarray, budget: int, max_items: int) -> array:
-    """Where each batch ends. With padding, a batch costs its longest item times its size. It is never empty."""
+    """Pack consecutive items into batches within the budget, and return the index at which each batch ends.
+
+    With padding, a batch costs its longest item times its size. A batch always has at least one item.
+    """
     ends = array("q")
     size = 0
     longest = 0

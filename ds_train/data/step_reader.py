@@ -1,7 +1,4 @@
-"""Loads this rank's batches of a planned step. This is the code that loader workers run.
-
-Reads steps ahead of the loop, in torch's loader processes.
-"""
+"""Loads this rank's batches of each planned step, ahead of the loop, in torch's DataLoader workers."""
 
 import gc
 import multiprocessing
@@ -44,6 +41,7 @@ class StepReader(torch.utils.data.Dataset):
         self._world_size = distributed.world_size()
 
     def __getitem__(self, step: PlannedStep) -> StepBatches:
+        """Load this rank's batches of a step, with a dummy batch in place of any that is missing or unreadable."""
         unreadable: list[Unreadable] = []
         batches = []
         for first in range(0, len(step.batches), self._world_size):
@@ -52,23 +50,26 @@ class StepReader(torch.utils.data.Dataset):
         if len(real_batches) == len(batches):
             return StepBatches(step.position, real_batches, tuple(unreadable))
 
-        # Every rank must enter each collective, so a missing batch is replaced by a filler of weight zero.
-        # Zero times NaN is NaN, so the filler should be a batch whose NaN would skip this step anyway.
-        filler = self._first_readable_batch(step)
-        is_empty = filler is None
-        if filler is None:
-            filler = self._any_readable_item(unreadable)
-        if filler is None:
+        # Every rank must enter each collective, so a missing batch is replaced by a dummy batch of weight zero.
+        # Zero times NaN is NaN, so the dummy should be a batch whose NaN would skip this step anyway.
+        dummy = self._first_readable_batch(step)
+        is_empty = dummy is None
+        if dummy is None:
+            dummy = self._any_readable_item(unreadable)
+        if dummy is None:
             return StepBatches(step.position, (), tuple(unreadable), is_empty)
-        filled = tuple(batch or filler.as_dummy() for batch in batches)
+        filled = tuple(batch or dummy.as_dummy() for batch in batches)
         return StepBatches(step.position, filled, tuple(unreadable), is_empty)
 
     def read_batch(self, ids: np.ndarray, seed: int, unreadable: list[Unreadable]) -> Batch | None:
-        """The batch of those items that can be loaded. The others are added to `unreadable`."""
+        """Load and collate these items. Add those that fail to `unreadable`, and return None if all fail."""
         return self.read_slots(dict(enumerate(ids.tolist())), seed, unreadable)
 
     def read_slots(self, slots: Mapping[int, int], seed: int, unreadable: list[Unreadable]) -> Batch | None:
-        """As `read_batch`, for a part of a batch. Each item gets the draws that it has in the whole."""
+        """Load and collate a part of a batch, given as item ids by slot, like `read_batch`.
+
+        Each item gets the same random draws as it would in the whole batch.
+        """
         items = []
         loaded = {}
         for slot, item_id in slots.items():
@@ -92,7 +93,10 @@ class StepReader(torch.utils.data.Dataset):
         return Batch(self.corpus.collate(items), seed, keys, length, slots=loaded)
 
     def _read_planned(self, step: PlannedStep, number: int, unreadable: list[Unreadable]) -> Batch | None:
-        """The step's batch of that number. Its seed follows from its position, and not from the rank that reads it."""
+        """Load the step's batch with this number, or return None if it has no such batch or none of it is readable.
+
+        The seed depends on the batch's position in the plan, and not on the rank that reads it.
+        """
         if number >= len(step.batches):
             return None
         position = step.position
@@ -104,6 +108,7 @@ class StepReader(torch.utils.data.Dataset):
         return self.read_batch(step.batches[number], seed, unreadable)
 
     def _first_readable_batch(self, step: PlannedStep) -> Batch | None:
+        """Load the first readable batch of the step, whichever rank it belongs to, or return None."""
         for number in range(len(step.batches)):
             batch = self._read_planned(step, number, unreadable=[])  # the rank that owns it reports its failures
             if batch is not None:
@@ -111,6 +116,7 @@ class StepReader(torch.utils.data.Dataset):
         return None
 
     def _any_readable_item(self, unreadable: list[Unreadable]) -> Batch | None:
+        """Return a batch of the corpus's first readable item. If there is none, add all items to `unreadable`."""
         failures: list[Unreadable] = []
         for item_id in self.corpus.usable_ids():
             batch = self.read_batch(np.array([item_id]), self._seed, failures)
@@ -123,7 +129,7 @@ class StepReader(torch.utils.data.Dataset):
 def read_ahead(
     reader: StepReader, steps: Iterable[PlannedStep], settings: DataSettings
 ) -> Generator[StepBatches, None, None]:
-    """The loaded steps, in order. Closing the generator ends the workers."""
+    """Yield the steps in order, loaded ahead by worker processes. Closing the generator stops the workers."""
     with _without_collecting_garbage():
         iterator = iter(_data_loader(reader, steps, settings))
     try:
@@ -138,6 +144,7 @@ def read_ahead(
 
 
 def _data_loader(reader: StepReader, steps: Iterable[PlannedStep], settings: DataSettings) -> DataLoader:
+    """Return a torch DataLoader that loads one planned step at a time."""
     worker_options: dict[str, Any] = {}
     if settings.num_workers > 0:
         worker_options = {
@@ -160,6 +167,7 @@ def _data_loader(reader: StepReader, steps: Iterable[PlannedStep], settings: Dat
 
 @contextmanager
 def _without_collecting_garbage() -> Iterator[None]:
+    """Turn off the garbage collector in the block, so that forked workers start with it off."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -170,14 +178,15 @@ def _without_collecting_garbage() -> Iterator[None]:
 
 
 def _start_worker(worker_id: int) -> None:
+    """Set up a forked loader worker: never collect the objects that it inherited, and ignore stop signals."""
     # The rank's garbage may hold a device's tensors or events, and CUDA aborts a forked process that frees those.
     gc.freeze()
     gc.enable()
-    _leave_signals_to_the_rank()
+    _ignore_stop_signals()
 
 
-def _leave_signals_to_the_rank() -> None:
-    """Launchers signal workers too, and the rank still needs them to finish its step."""
+def _ignore_stop_signals() -> None:
+    """Ignore stop signals in a worker. Launchers signal workers too, but the rank needs them to finish its step."""
     signal.set_wakeup_fd(-1)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""The datasets that a caller passes to `ds_train.train`."""
+"""Adapts the PyTorch datasets that a caller passes to `ds_train.train`."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from ds_train import distributed
 from ds_train.data.dataset import Filter, Location, evenly_spaced, require_keyword_arguments
 from ds_train.data.seeds import fingerprint_of, random_state_kept, seed_host
 from ds_train.utils.errors import UserError
@@ -45,35 +46,43 @@ class TorchDataset:
         require_keyword_arguments(batch)
         return batch
 
-    def sample_contents(self) -> str:
+    def add_items_to_fingerprint(self) -> None:
+        """Extend `contents_fingerprint`, which covers only the lengths, with a sample of the items.
+
+        Rank 0's sample is used on every rank, since items may differ between ranks. All ranks must call it.
+        """
+        self.contents_fingerprint = distributed.from_master(self._hash_sample() if distributed.is_master() else "")
+
+    def _hash_sample(self) -> str:
         """Return a fingerprint of the lengths and of a sample of the items.
 
-        An item counts only if it loads alike twice, under different seeds, so random augmentation is not a change.
+        An item counts only if it is the same under two seeds, so random augmentation does not look like a change.
         """
         is_in_memory = isinstance(self._dataset, list | tuple | TensorDataset)
         rows = evenly_spaced(len(self.source_len), _SAMPLED_IN_MEMORY if is_in_memory else _SAMPLED)
         with random_state_kept(torch.device("cpu")):
-            first, second = (self._describe(rows, seed) for seed in (0, 1))
+            first, second = (self._describe_rows(rows, seed) for seed in (0, 1))
         return fingerprint_of(self.contents_fingerprint, sorted(first & second))
 
-    def _describe(self, rows: Iterable[int], seed: int) -> set[str]:
+    def _describe_rows(self, rows: Iterable[int], seed: int) -> set[str]:
+        """Load these rows under a seed, and return a short description of each readable item."""
         seed_host(seed)
         descriptions = set()
         for row in rows:
             with suppress(Exception):  # training reports an item that cannot be read
-                descriptions.add(_described(self._dataset[int(row)]))
+                descriptions.add(_describe_item(self._dataset[int(row)]))
         return descriptions
 
     def location(self, row: int) -> Location:
         return Location(key=str(row), manifest=self.name, line=None)
 
 
-def _described(item: Any) -> str:
-    """Describe an item in a short text. Floats are rounded, so that another machine's last bits do not count."""
+def _describe_item(item: Any) -> str:
+    """Return a short text that identifies an item. Floats are rounded, so that it is the same on other machines."""
     if isinstance(item, Mapping):
-        return str({key: _described(value) for key, value in item.items()})
+        return str({key: _describe_item(value) for key, value in item.items()})
     if isinstance(item, list | tuple):
-        return str([_described(value) for value in item])
+        return str([_describe_item(value) for value in item])
     if isinstance(item, np.ndarray | np.number | float | torch.Tensor):
         values = torch.as_tensor(item).detach().cpu().flatten()
         if not values.is_floating_point():
