@@ -1,1 +1,1 @@
-"""Typed settings, read from a recipe and a ZeRO JSON."""
+"""Typed settings, read from a recipe and a DeepSpeed JSON."""

@@ -8,7 +8,7 @@ from ds_train.config.zero_json import ZeroJson
 from ds_train.utils.errors import UserError, closest
 from ds_train.utils.log import log
 
-# The JSON's top-level keys, by what becomes of them.
+# The JSON's top-level keys, grouped by how they are handled.
 _READ_BY_US = """
     zero_optimization gradient_accumulation_steps gradient_clipping fp16 bf16 bfloat16 torch_autocast optimizer
     scheduler
@@ -24,7 +24,7 @@ _RECIPE_NAMES = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps", "tot
 _SCHEDULERS_WITH_OWN_RATE = ("WarmupDecayLR", "LRRangeTest", "OneCycle", "OneCycleLR", "CyclicLR")
 _COMPONENT_KEYS = ("type", "params", "legacy_fusion")  # the last only chooses among DeepSpeed's kernels
 
-# ZeRO options that keep state where a checkpoint could not be read back from, with the values that turn them off.
+# ZeRO options whose state could not be restored from a checkpoint, with the values that turn them off.
 _OFF = (None, False, -1)
 _UNSUPPORTED_OPTIONS = {
     "zero_hpz_partition_size": (*_OFF, 1),
@@ -45,7 +45,7 @@ class Component:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What the recipe and the JSON together ask of the engine. Precision is decided in startup/precision.py."""
+    """The engine's settings, merged from the recipe and the JSON. Precision is decided in startup/precision.py."""
 
     json: ZeroJson
     seed: int
@@ -57,16 +57,17 @@ class EngineConfig:
     scheduler: Component | None
     zero_options: dict[str, Any]  # the JSON's `zero_optimization`
     loss_scale_options: dict[str, Any]  # the JSON's `fp16`
-    other_options: dict[str, Any]  # for DeepSpeed, as they are
+    other_options: dict[str, Any]  # passed to DeepSpeed unchanged
 
     @property
     def offloads_weights(self) -> bool:
+        """Whether ZeRO stage 3 keeps the parameters in CPU memory."""
         offload = self.zero_options.get("offload_param") or {}
         return self.stage == 3 and offload.get("device", "none") != "none"
 
     @property
     def offloads(self) -> bool:
-        """Whether the optimizer's state is kept on the host."""
+        """Whether the optimizer's state is kept in CPU memory."""
         if self.stage == 0:
             return False
         offload = self.zero_options.get("offload_optimizer") or {}
@@ -74,7 +75,11 @@ class EngineConfig:
 
 
 def load_engine_config(settings: Settings, json_path: str | None = None) -> EngineConfig:
-    """`json_path` is the command line's; the recipe's own is opened only with `use_deepspeed`."""
+    """Read and check the DeepSpeed JSON, and merge it with the recipe's settings.
+
+    `json_path` comes from the command line. Without it, the recipe's `deepspeed_config` is read if `use_deepspeed` is
+    set.
+    """
     train_conf = settings.train_conf
     json = _choose_json(train_conf, json_path)
     _check_keys(json)
@@ -98,6 +103,7 @@ def load_engine_config(settings: Settings, json_path: str | None = None) -> Engi
 
 
 def _choose_json(train_conf: TrainSettings, json_path: str | None) -> ZeroJson:
+    """Return the DeepSpeed JSON to use. Without one, return a default: stage 3 with `use_fsdp`, and otherwise 0."""
     if json_path:
         return ZeroJson.read(json_path)
     if train_conf.use_deepspeed and train_conf.deepspeed_config:
@@ -108,6 +114,7 @@ def _choose_json(train_conf: TrainSettings, json_path: str | None) -> ZeroJson:
 
 
 def _check_keys(json: ZeroJson) -> None:
+    """Warn of top-level keys in the JSON that are ignored, and raise a UserError for one that looks misspelled."""
     known = [*_READ_BY_US, *_PASSED_TO_DEEPSPEED, *_IGNORED_BATCH_SIZES]
     for key, value in json.values.items():
         if key in _IGNORED_BATCH_SIZES and value != 1:
@@ -121,6 +128,7 @@ def _check_keys(json: ZeroJson) -> None:
 
 
 def _merge_number(json: ZeroJson, key: str, train_conf: TrainSettings, setting: str) -> Any:
+    """Return the JSON's value for `key`, or else the recipe's for `setting`. Warn if both are set and differ."""
     in_recipe = getattr(train_conf, setting)
     merged = json.as_type(key, json.values.get(key, in_recipe), type(in_recipe))
     if merged != in_recipe and setting in train_conf.model_fields_set:
@@ -129,6 +137,7 @@ def _merge_number(json: ZeroJson, key: str, train_conf: TrainSettings, setting: 
 
 
 def _merge_optimizer(json: ZeroJson, settings: Settings) -> Component | None:
+    """Return the JSON's optimizer, or None, and warn of the recipe's values that it overrides."""
     optimizer = _read_component(json, "optimizer", settings)
     if optimizer is None:
         return None
@@ -144,12 +153,13 @@ def _merge_optimizer(json: ZeroJson, settings: Settings) -> Component | None:
 
 
 def _merge_scheduler(json: ZeroJson, settings: Settings) -> Component | None:
+    """Return the JSON's scheduler, or None, and warn of the recipe's values that it overrides."""
     scheduler = _read_component(json, "scheduler", settings)
     if scheduler is None:
         return None
     in_effect = {_RECIPE_NAMES.get(name, name): value for name, value in scheduler.options.items()}
     dropped = _dropped_values("scheduler_conf", settings.scheduler_conf, in_effect)
-    if "scheduler" in settings.model_fields_set:  # also under the same name, FunASR's class has another curve
+    if "scheduler" in settings.model_fields_set:  # FunASR's class has another curve, even under the same name
         dropped.insert(0, f"scheduler={settings.scheduler}")
     if "lr" in settings.optim_conf and _sets_own_rate(scheduler):
         dropped += _dropped_values("optim_conf", {"lr": settings.optim_conf["lr"]}, in_effect)
@@ -159,17 +169,18 @@ def _merge_scheduler(json: ZeroJson, settings: Settings) -> Component | None:
 
 
 def _sets_own_rate(scheduler: Component) -> bool:
-    """Whether it overwrites the optimizer's rate, and does not scale it."""
+    """Return whether the scheduler overwrites the optimizer's learning rate instead of scaling it."""
     return scheduler.name in _SCHEDULERS_WITH_OWN_RATE or "warmup_max_lr" in scheduler.options
 
 
 def _dropped_values(section: str, in_recipe: dict[str, Any], in_effect: dict[str, Any]) -> list[str]:
+    """Return `section.name=value` for each of the recipe's options that is not in effect."""
     dropped = [name for name, value in in_recipe.items() if in_effect.get(name) != value]
     return [f"{section}.{name}={in_recipe[name]}" for name in dropped]
 
 
 def _read_component(json: ZeroJson, key: str, settings: Settings) -> Component | None:
-    """The JSON's optimizer or scheduler, with the recipe's values in place of "auto"."""
+    """Return the JSON's optimizer or scheduler with the recipe's values in place of "auto", or None if it has none."""
     section = json.section(key)
     if not section:
         return None
@@ -190,6 +201,7 @@ def _read_component(json: ZeroJson, key: str, settings: Settings) -> Component |
 
 
 def _refuse_unsupported(config: EngineConfig) -> None:
+    """Raise a UserError for a ZeRO stage, accumulation, clipping or offload option that the engine cannot run."""
     file = config.json.name
     if config.stage not in range(4):
         raise UserError(f"{file}: zero_optimization.stage must be 0, 1, 2 or 3, not {config.stage}")

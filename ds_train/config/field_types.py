@@ -1,4 +1,4 @@
-"""The types of settings that a recipe may write in several ways. Each reads all of them into one form."""
+"""Pydantic types for settings that a recipe may write in several ways. Each converts all of them to one form."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ DEFAULT_SET = "valid"  # the name of a validation set that was given without one
 
 
 def _names(value: object) -> object:
-    """Recipes give lists as "a,b", and an empty one as "None"."""
+    """Convert "a,b" to a list of names. None, "None" and "null" become an empty list."""
     if value is None:
         return []
     if not isinstance(value, str):
@@ -23,7 +23,7 @@ def _names(value: object) -> object:
 
 
 def _scope_pairs(value: object) -> object:
-    """`scope_map` is a flat list of prefixes, which pair up in order. "None" is the empty prefix."""
+    """Convert `scope_map`, a flat list of prefixes, to (file, model) pairs. "None" is the empty prefix."""
     if isinstance(value, str) and "," in value:
         value = value.split(",")  # an empty name is a prefix too, and `_names` would drop it from a string
     names = _names(value)
@@ -42,7 +42,7 @@ def _scope_pairs(value: object) -> object:
 
 
 def _training_sets(value: object) -> object:
-    """One manifest, or a list of them, as `{path: repeat factor}`."""
+    """Convert one manifest, or a list of them, to `{path: repeat factor}`."""
     if isinstance(value, str | Path):
         return {value: 1}
     if isinstance(value, list):
@@ -51,7 +51,7 @@ def _training_sets(value: object) -> object:
 
 
 def _validation_sets(value: object) -> object:
-    """One manifest, or a list of them, as `{name: path}`. Those in a list are named after their files."""
+    """Convert one manifest, or a list of them, to `{name: path}`. Sets in a list are named after their files."""
     if isinstance(value, list):
         by_stem = {Path(str(path)).stem: path for path in value}
         if len(by_stem) == len(value):
@@ -65,12 +65,12 @@ def _validation_sets(value: object) -> object:
 
 
 def _options(value: object) -> object:
-    """A section that is left empty in YAML arrives as None."""
+    """Convert None, which is how YAML reads an empty section, to an empty dict."""
     return value or {}
 
 
 def _column_names(value: object) -> object:
-    """A role that is null has no column, but the audio and the text need one."""
+    """Check `dataset_conf.columns`: any role may be null, for no column, except `source` and `target`."""
     if not isinstance(value, Mapping):
         return _options(value)
     for role in ("source", "target"):
@@ -80,7 +80,7 @@ def _column_names(value: object) -> object:
 
 
 def _number_or_auto(value: object) -> int | str:
-    """Pydantic would word a mistake once for each side of the union."""
+    """Parse a positive integer or "auto". A plain pydantic union would report a mistake once for each type."""
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
     try:

@@ -1,15 +1,15 @@
-"""Lays a user's recipe over the one that a pretrained model comes with."""
+"""Merges a user's recipe with the one that a pretrained model comes with."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from ds_train.config.recipe import Recipe
+from ds_train.config.recipe import Recipe, value_at
 from ds_train.config.settings import Settings
 from ds_train.utils.log import log
 
-# In each section, a setting that the user gives takes the place of an inherited one that says the same another way.
+# (section, given, inherited): if the user gives the first setting, the inherited alternative to it is dropped.
 _REPLACES = (
     ("scheduler_conf", "warmup_steps", "warmup_ratio"),
     ("scheduler_conf", "warmup_ratio", "warmup_steps"),
@@ -18,11 +18,14 @@ _REPLACES = (
 
 
 def laid_over(base: Recipe, overrides: Recipe) -> Recipe:
-    """Sections are merged key by key. What was meant for another optimizer or scheduler is dropped."""
+    """Return `base` merged with `overrides`, key by key.
+
+    If the optimizer or the scheduler changes, the old one's options are dropped.
+    """
     base = dict(base)
-    # Every optimizer takes a rate, and torch's default one would wreck a trained model.
-    _drop_options_of_another(base, overrides, "optim", kept=["lr"])
-    _drop_options_of_another(base, overrides, "scheduler", kept=[])
+    # Every optimizer takes a learning rate, and torch's default would ruin a trained model.
+    _drop_options_if_replaced(base, overrides, "optim", kept=["lr"])
+    _drop_options_if_replaced(base, overrides, "scheduler", kept=[])
     for section, given, inherited in _REPLACES:
         if (overrides.get(section) or {}).get(given) is not None:
             base[section] = without_keys(base.get(section) or {}, [inherited])
@@ -45,21 +48,16 @@ def without_settings(recipe: Mapping[str, Any], names: Collection[str]) -> Recip
 
 
 def inheritable(base: Recipe, names: Collection[str], resumed: Recipe) -> Recipe:
-    """Return a base model's recipe without the named settings, which describe its own training.
+    """Return a base model's recipe without the named settings, which describe that model's own training.
 
-    `resumed` is the stored recipe of the run that is being carried on, or empty. A setting that it shares with the
-    base stays, because that run has been using it.
+    `resumed` is the stored recipe of the run being resumed, or empty. A setting that has the same value there is kept,
+    because that run has been using it.
     """
-    return without_settings(base, [name for name in names if _value(base, name) != _value(resumed, name)])
+    return without_settings(base, [name for name in names if value_at(base, name) != value_at(resumed, name)])
 
 
-def _value(recipe: Recipe, name: str) -> Any:
-    section, _, key = name.rpartition(".")
-    values = recipe.get(section) if section else recipe
-    return values.get(key) if isinstance(values, Mapping) else None
-
-
-def _drop_options_of_another(base: Recipe, overrides: Recipe, component: str, kept: list[str]) -> None:
+def _drop_options_if_replaced(base: Recipe, overrides: Recipe, component: str, kept: list[str]) -> None:
+    """Remove the options of `optim` or `scheduler` from `base`, except `kept`, if `overrides` names another class."""
     old_name = base.get(component, Settings.model_fields[component].default)
     if overrides.get(component, old_name) == old_name:
         return

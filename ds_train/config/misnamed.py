@@ -1,10 +1,13 @@
-"""Refuses a setting under another trainer's name or in the wrong section, which would leave ours at its default."""
+"""Refuses a setting that has another trainer's name or is in the wrong section.
+
+Otherwise it would be ignored, and the intended setting would silently keep its default.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ds_train.config.parsing import unknown_keys
-from ds_train.config.recipe import Recipe
+from ds_train.config.recipe import Recipe, names_overlap, value_at
 from ds_train.config.settings import DataSettings, Settings, TrainSettings
 from ds_train.utils.errors import UserError, closest
 
@@ -57,7 +60,7 @@ _OTHER_NAMES = {
     "encoder_conf.dropout_rate": "dropout",
 }
 _WHISPERS_KEYS = ("language", "task", "lora_conf")
-_LONGEST_WORD_TAKEN_AS_TYPED = 5  # `speed` is no misspelling of `seed`
+_LONGEST_WORD_TAKEN_AS_TYPED = 5  # short names must match exactly: `speed` is not a misspelling of `seed`
 # The W&B account is left out: a recipe may hold it for other tools, and no result depends on it.
 _OUR_NAME = {
     **{name: f"dataset_conf.{name}" for name in DataSettings.model_fields},
@@ -67,8 +70,8 @@ _OUR_NAME = {
 }
 # FunASR's inference reads these, so a recipe may hold them. Someone who types one for training means ours.
 _KEYS_FOR_INFERENCE = ("batch_size", "fp16", "bf16")
-# FunASR's components take any option and ignore those that they do not know. These are never a component's to read.
-_NEVER_A_COMPONENTS = """
+# FunASR's components take any option and ignore unknown ones. No component reads these settings.
+_NEVER_COMPONENT_OPTIONS = """
     optim optim_conf.lr optim_conf.weight_decay optim_conf.betas optim_conf.eps scheduler scheduler_conf.warmup_steps
     scheduler_conf.warmup_ratio train_conf.max_epoch train_conf.max_steps train_conf.max_hours train_conf.accum_grad
     train_conf.grad_clip train_conf.log_interval train_conf.validate_interval train_conf.save_checkpoint_interval
@@ -85,7 +88,7 @@ def refuse_misnamed_settings(recipe: Recipe, overrides: Sequence[str], is_read: 
 
     Args:
         recipe: The user's recipe, with the overrides applied.
-        overrides: The command line's overrides. A key in the YAML file is let through if our name is set as well.
+        overrides: The command line's overrides. A key in the YAML file is accepted if our name is set as well.
         is_read: Says whether something else, such as the user's own code, reads a dotted name.
     """
     typed = [override.lstrip("+~").partition("=")[0] for override in overrides]
@@ -94,58 +97,52 @@ def refuse_misnamed_settings(recipe: Recipe, overrides: Sequence[str], is_read: 
         *(key for key in _KEYS_FOR_INFERENCE if key in typed and recipe.get(key)),
     ]
     for key in suspects:
-        is_typed = _is_typed(key, typed)
-        for name, ours in _meanings(key, _value_of(recipe, key) if is_typed else None):
-            if (is_typed or _value_of(recipe, ours) is None) and not is_read(name):
+        is_typed = _is_on_command_line(key, typed)
+        for name, ours in _intended_settings(key, value_at(recipe, key) if is_typed else None):
+            if (is_typed or value_at(recipe, ours) is None) and not is_read(name):
                 raise UserError(f"{name} is not a setting. Did you mean {ours}?")
-    for name, ours in _in_components(recipe):
-        if (_is_typed(name, typed) or _value_of(recipe, ours) is None) and not is_read(name):
+    for name, ours in _misplaced_in_components(recipe):
+        if (_is_on_command_line(name, typed) or value_at(recipe, ours) is None) and not is_read(name):
             raise UserError(f"{name} is not a setting. Did you mean {ours}?")
 
 
 def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
-    """The same for the keyword arguments of `ds_train.train`, which are the settings of `train_conf`."""
+    """Raise a UserError for a keyword argument of `ds_train.train` that is another name for one of our settings."""
     for key in unknown_keys({"train_conf": keywords}):
-        for _, ours in _meanings(key, None):
+        for _, ours in _intended_settings(key, None):
             section, _, name = ours.rpartition(".")
             advice = f"Did you mean {name}?" if section == "train_conf" else "docs/library.md lists the arguments."
             raise UserError(f"{key.removeprefix('train_conf.')} is not an argument of train. {advice}")
 
 
 def our_name_for(key: str) -> str | None:
-    """Return the setting that the last part of a dotted name stands for, also if it is slightly misspelt."""
+    """Return the setting that the last part of a dotted name stands for, even if slightly misspelled, or None."""
     name = key.rpartition(".")[2]
     match = closest(name, _OUR_NAME, cutoff=1.0 if len(name) <= _LONGEST_WORD_TAKEN_AS_TYPED else 0.87)
     return _OUR_NAME[match] if match else None
 
 
-def _meanings(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Yield the dotted names at or below an unknown key that stand for one of our settings, each with ours."""
+def _intended_settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Yield (name, our setting) for an unknown key, or the keys below it, that stand for one of our settings."""
     ours = our_name_for(key)
     if ours and ours != key:
         yield key, ours
     elif isinstance(value, Mapping) and key.rpartition("_")[2] != "conf":  # as in NeMo's trainer.max_epochs
         for inner, inner_value in value.items():
-            yield from _meanings(f"{key}.{inner}", inner_value)
+            yield from _intended_settings(f"{key}.{inner}", inner_value)
 
 
-def _in_components(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Yield the options of a component, such as `model_conf.lr`, that can only mean one of our settings, with ours."""
+def _misplaced_in_components(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Yield (name, our setting) for each component option, such as `model_conf.lr`, that can only mean ours."""
     for section, options in recipe.items():
         if not str(section).endswith("_conf") or section in _TRAINERS_SECTIONS or not isinstance(options, Mapping):
             continue
         for key in options:
             ours = _OUR_NAME.get(key)
-            if ours in _NEVER_A_COMPONENTS and key not in _ALSO_OPTIONS_OF_COMPONENTS:
+            if ours in _NEVER_COMPONENT_OPTIONS and key not in _ALSO_OPTIONS_OF_COMPONENTS:
                 yield f"{section}.{key}", ours
 
 
-def _is_typed(key: str, typed: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in typed)
-
-
-def _value_of(recipe: Recipe, name: str) -> Any:
-    value: Any = recipe
-    for part in name.split("."):
-        value = value.get(part) if isinstance(value, Mapping) else None
-    return value
+def _is_on_command_line(key: str, typed: Sequence[str]) -> bool:
+    """Return whether a command-line override sets this key, a section that holds it, or a key below it."""
+    return any(names_overlap(key, each) for each in typed)

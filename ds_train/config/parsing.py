@@ -12,7 +12,7 @@ from ds_train.utils.log import log
 from ds_train.utils.redaction import remember_secrets
 
 _ALSO_AT_TOP_LEVEL = ("use_deepspeed", "deepspeed_config", "use_fsdp")
-# These need no effect: FunASR never reads the first three, and the engine makes the others needless.
+# These are accepted and ignored. FunASR never reads the first three, and the engine does not need the others.
 _HARMLESS_TRAIN_KEYS = [
     "avg_checkpoint_interval",
     "best_model_criterion",
@@ -37,7 +37,10 @@ _FUNASR_DATA_KEYS = """
 
 
 def parse_settings(recipe: Mapping[str, Any]) -> Settings:
-    """A key of `train_conf` that looks like a misspelt setting is an error. Other unknown keys are let through."""
+    """Return a recipe's typed settings, or raise a UserError for an invalid value.
+
+    A key of `train_conf` that looks like a misspelled setting is an error too. Other unknown keys are ignored.
+    """
     remember_secrets(recipe)
     train_conf = _section(recipe, "train_conf")
     for key in _ALSO_AT_TOP_LEVEL:
@@ -68,11 +71,13 @@ def unknown_keys(recipe: Mapping[str, Any], back_ends_keys: Sequence[str] = ()) 
 
 
 def warn_of_unknown_keys(recipe: Mapping[str, Any], back_ends_keys: Sequence[str] = ()) -> None:
+    """Log a warning for each key in the recipe that nothing reads."""
     for key in unknown_keys(recipe, back_ends_keys):
         log.warning(f"{key} is not a setting of the trainer.")
 
 
 def describe_mistake(error: ValidationError) -> str:
+    """Return pydantic's first validation error as "setting=value: reason"."""
     problem = error.errors()[0]
     depth = 3 if problem["loc"][:1] in (("dataset_conf",), ("optim_groups",)) else 2  # they have sections of their own
     setting = ".".join(map(str, problem["loc"][:depth]))
@@ -83,6 +88,7 @@ def describe_mistake(error: ValidationError) -> str:
 
 
 def _section(recipe: Mapping[str, Any], name: str) -> Recipe:
+    """Return a copy of one section of the recipe, empty if it is missing. Raise a UserError if it is not a mapping."""
     section = recipe.get(name) or {}
     if not isinstance(section, Mapping):
         raise UserError(f"{name} must be a mapping of settings, not {section!r}")
@@ -95,7 +101,10 @@ def _unknown_train_keys(train_conf: Recipe) -> list[str]:
 
 
 def _unknown_keys(section: Mapping[str, Any], known: Sequence[str]) -> list[str]:
-    """Recipes give any component as a pair of keys, `x` and `x_conf`, so such a pair counts as known."""
+    """Return the keys of a section that are not in `known`.
+
+    Recipes give a component as a pair of keys, `x` and `x_conf`, so any such pair counts as known.
+    """
     keys = [str(key) for key in section]
     components = {key for key in keys if f"{key}_conf" in keys}
     component_options = {f"{key}_conf" for key in [*keys, *known]}

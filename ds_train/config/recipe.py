@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,15 @@ from ds_train.utils.text import read_text
 
 Recipe = dict[str, Any]
 
-_NAME_IN_HYDRA = "the_recipe_given_to_ds_train"  # a file of this name beside the recipe would come first
+_NAME_IN_HYDRA = "the_recipe_given_to_ds_train"  # a file of this name beside the recipe would be read instead
 _PACKAGE_HEADER = re.compile(r"\s*#\s*@package\s+(\S+)")
 
 
 def load_recipe(config_path: str | None, config_name: str | None, overrides: Sequence[str]) -> Recipe:
+    """Read a YAML recipe, apply the command line's overrides, and return it as a dict with `${...}` resolved.
+
+    Without `config_name`, the recipe is only the overrides. Raise a UserError if it cannot be read.
+    """
     try:
         composed = _compose(config_path, config_name, list(overrides))
         recipe: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -45,13 +49,27 @@ def load_recipe(config_path: str | None, config_name: str | None, overrides: Seq
 
 
 def refers_to(name: str, config_path: str | None, config_name: str | None, overrides: Sequence[str]) -> bool:
-    """Whether any value of the recipe is made from that key, as in `lr: ${base_lr}`."""
+    """Return whether any value in the recipe refers to the key `name`, as `lr: ${base_lr}` does."""
     unresolved = OmegaConf.to_yaml(_compose(config_path, config_name, list(overrides)))
     references = re.findall(r"\$\{\s*\.*([\w.]+)", unresolved)
     return any(f".{each}." in f".{name}." or f".{name}." in f".{each}." for each in references)
 
 
+def value_at(recipe: Recipe, name: str) -> Any:
+    """Return the value of a dotted name such as `optim_conf.lr`, or None if the recipe does not have it."""
+    value: Any = recipe
+    for part in name.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
+
+
+def names_overlap(one: str, other: str) -> bool:
+    """Return whether two dotted names are the same, or one is a section that holds the other."""
+    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")
+
+
 def _compose(config_path: str | None, config_name: str | None, overrides: list[str]) -> DictConfig:
+    """Combine the recipe file, its `defaults` and the overrides with Hydra, without resolving `${...}`."""
     if not config_name:
         with hydra.initialize(version_base=None):
             return hydra.compose(None, overrides)
@@ -67,6 +85,7 @@ def _compose(config_path: str | None, config_name: str | None, overrides: list[s
 
 
 def _find_recipe(config_path: str | None, config_name: str) -> Path:
+    """Return the recipe file's path, looking from the current folder and then from the script's, or raise a UserError."""
     # FunASR resolves a relative folder against its script; people expect the current folder.
     from_here = Path.cwd() / (config_path or "")
     from_script = Path(sys.argv[0]).resolve().parent / (config_path or "")

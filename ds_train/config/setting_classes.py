@@ -1,4 +1,4 @@
-"""Sorts every setting by what a change to it means for a run that already has checkpoints."""
+"""Classifies every setting by what changing it means for a run that already has checkpoints."""
 
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -12,8 +12,8 @@ class SettingClass(Enum):
     FREE = "free"  # it does not change what a step learns
 
 
-# The text of these settings says little, since files move and one thing has many spellings. A resumed run compares
-# what they lead to: the starting weights, the token list and the training utterances.
+# These settings are not compared as text, since files move and one thing has many spellings. A resumed run compares
+# the contents instead: the starting weights, the token list and the training utterances.
 _STARTING_WEIGHTS = "model model_path model_revision hub init_param init_token_list scope_map excludes".split()
 _TOKEN_LIST = "tokenizer_conf.token_list token_list token_lists dataset_conf.new_tokens".split()
 _TRAINING_DATA = "train_data_set_list dataset_conf.index_ds dataset_conf.columns dataset_conf.remeasure".split()
@@ -60,7 +60,7 @@ CLASS_OF_SETTING = {
 _CLASS_OF_PATTERN = {
     "train_conf.*": SettingClass.FREE,  # nothing reads a key that is not listed above
     "frontend_conf.*": SettingClass.DEFINES_THE_RUN,
-    "*_conf.attention_heads": SettingClass.DEFINES_THE_RUN,  # it is in no tensor's shape
+    "*_conf.attention_heads": SettingClass.DEFINES_THE_RUN,  # no tensor's shape would show a change
     "*_conf*.lora_alpha": SettingClass.DEFINES_THE_RUN,
     "*_conf.init_param_path": SettingClass.DEFINES_THE_RUN,
     "tokenizer_conf.bpemodel": SettingClass.DEFINES_THE_RUN,
@@ -73,14 +73,17 @@ _CLASS_OF_PATTERN = {
 
 
 def listed_name(name: str) -> str | None:
-    """Return the listed setting that a dotted name is, or is a part of, as `optim_conf.lr` is of `optim_conf`."""
+    """Return the entry of `CLASS_OF_SETTING` that a dotted name is or belongs to, or None.
+
+    For example, `optim_conf.lr` belongs to `optim_conf`.
+    """
     while name and name not in CLASS_OF_SETTING:
         name = name.rpartition(".")[0]
     return name or None
 
 
 def class_of(name: str) -> SettingClass:
-    """Return the class of any dotted name in a recipe. A key that configures no component, such as a note, is free."""
+    """Return the `SettingClass` of any dotted name. A key that configures nothing, such as a note, is free."""
     listed = listed_name(name)
     if listed:
         return CLASS_OF_SETTING[listed]

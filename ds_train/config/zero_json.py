@@ -22,7 +22,7 @@ _SHIPPED_FOLDERS = (Path(__file__).parent / "ds_configs", Path(__file__).parents
 _BOOLEAN_OR_NUMBER = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 # Where infinity means "no limit" or "never".
 _MAY_BE_INFINITE = ("gradient_clipping", "optimizer.params.t0", "optimizer.params.step_sizes[1]")
-_HOLDS_TEXT = re.compile(r".*(name|path|file|dir|project|group|team)")  # such a key may well be "nan"
+_HOLDS_TEXT = re.compile(r".*(name|path|file|dir|project|group|team)")  # the value of such a key may be the word "nan"
 
 
 class ZeroJson:
@@ -33,13 +33,16 @@ class ZeroJson:
         self.as_written = as_written
         self.values: dict[str, Any] = _normalised(as_written)
         for key, value in _entries(as_written):
-            if _is_senseless(key, value):
+            if _is_invalid_number(key, value):
                 raise UserError(f"{name}: {key}={value} is not a finite number; give one, or remove the key")
 
     @classmethod
     def read(cls, name: str) -> "ZeroJson":
-        """`name` is a path, or the name of a shipped file such as `zero2`."""
-        path = _find(name)
+        """Read a JSON from a path, or by the name of a shipped file such as `zero2`.
+
+        Raise a UserError if it is invalid.
+        """
+        path = _find_json(name)
         try:
             values = json.loads(read_text(path), object_pairs_hook=partial(_without_duplicates, path))
         except json.JSONDecodeError as error:
@@ -54,26 +57,33 @@ class ZeroJson:
             raise UserError(f"{path}: nested too deeply") from None
 
     def as_type(self, key: str, value: object, kind: type[T]) -> T:
+        """Convert the value of `key` to the type `kind`, or raise a UserError that names the file and the key."""
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
             raise UserError(f"{self.name}: {key}={value!r}: {error.errors()[0]['msg']}") from error
 
     def section(self, key: str) -> dict[str, Any]:
+        """Return a top-level section as a dict, which is empty if the file does not have it."""
         return self.as_type(key, self.values.get(key, {}), dict)
 
     def is_enabled(self, section: str) -> bool | None:
-        """None where the file does not say."""
+        """Return a section's `enabled` flag, or None if the file does not set it."""
         value = self.section(section).get("enabled")
         if value is None:
             return None
         return self.as_type(f"{section}.enabled", value, bool)
 
     def warn_of_conflict(self, in_json: str, in_recipe: str) -> None:
+        """Warn that a value in this file overrides one in the recipe."""
         log.warning(f"{in_json} in {self.name} wins over the recipe's {in_recipe}")
 
 
-def _find(name: str) -> Path:
+def _find_json(name: str) -> Path:
+    """Return the path of the user's JSON file, or of the shipped one with this name.
+
+    Raise a UserError if neither exists.
+    """
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -89,6 +99,7 @@ def _find(name: str) -> Path:
 
 
 def _without_duplicates(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict, or raise a UserError if a key is given twice."""
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise UserError(f"{path}: {key} is given twice")
@@ -96,7 +107,7 @@ def _without_duplicates(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, A
 
 
 def _entries(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each single value, with a key such as `optimizer.params.betas[0]`."""
+    """Yield each scalar in nested JSON with its full key, such as `optimizer.params.betas[0]`."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _entries(item, f"{key}.{name}".removeprefix("."))
@@ -107,8 +118,11 @@ def _entries(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _is_senseless(key: str, value: Any) -> bool:
-    """Python reads NaN and Infinity in JSON, and pydantic reads them in strings too."""
+def _is_invalid_number(key: str, value: Any) -> bool:
+    """Return whether a value is NaN, or is infinite where that is not allowed.
+
+    Python reads NaN and Infinity in JSON, and pydantic reads them in strings too.
+    """
     if isinstance(value, str) and _HOLDS_TEXT.fullmatch(key):
         return False
     try:
@@ -123,7 +137,7 @@ def _is_senseless(key: str, value: Any) -> bool:
 
 
 def _normalised(value: Any) -> Any:
-    """Without "auto", and with "16", 16.0 and "true" as what they mean, however a tool has saved them."""
+    """Return the JSON without "auto" and null entries, and with "16", 16.0 and "true" converted to 16 and True."""
     if isinstance(value, dict):
         return {key: _normalised(item) for key, item in value.items() if item not in ("auto", None)}
     if isinstance(value, list):

@@ -1,1 +1,1 @@
-"""What a run remembers, and how it carries on: finding the checkpoint, telling what changed, taking over a folder."""
+"""Resuming: the state that a run saves, finding its checkpoint, detecting changes, and taking over FunASR's runs."""

@@ -1,4 +1,4 @@
-"""Tells what has changed since a checkpoint. Another model is refused; other data is a warning."""
+"""Detects what has changed since a checkpoint. A different model is an error, and different data is a warning."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,9 +17,10 @@ _HOW_TO_START_ANEW = "To start from its weights, choose a new output_dir and set
 
 
 def require_same_model(model: nn.Module, saved: Weights, source: Path) -> None:
+    """Raise a UserError if the model's tensor names or shapes differ from those saved in `source`."""
     state = model.state_dict(keep_vars=True)
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    may_lack_frozen = not source.is_dir()  # shards are always whole; see `effective_save_name_excludes`
+    may_lack_frozen = not source.is_dir()  # shards always hold every tensor; see `effective_save_name_excludes`
 
     changes = []
     for name, value in saved.items():
@@ -39,24 +40,25 @@ def require_same_model(model: nn.Module, saved: Weights, source: Path) -> None:
 
 
 def require_same_vocabulary(then: Fingerprints, now: Fingerprints, source: Path) -> None:
+    """Raise a UserError if the token list differs from the one that the checkpoint was trained with."""
     if then.vocabulary and then.vocabulary != now.vocabulary:
         raise UserError(f"the token list is not the one that {source} was trained with. {_HOW_TO_START_ANEW}")
 
 
 def adapt_to_changed_scoring(state: RunState, ledger: Ledger, now: Fingerprints) -> None:
-    """Forget the scores to beat, if they were measured on other utterances or decoded in another way."""
+    """Reset early stopping and the starting scores, if the validation set or its decoding has changed."""
     then = state.fingerprints
-    state_stands = not then.validation or (
+    state_is_valid = not then.validation or (
         then.validation == now.validation and is_decoded_alike(then.decoding, now.decoding)
     )
-    ranking_stands = state_stands
-    if ledger.checkpoints:  # they may have been scored again since the state was saved
-        ranking_stands = ledger.is_scored_as(now.validation, now.decoding)
+    ranking_is_valid = state_is_valid
+    if ledger.checkpoints:  # the checkpoints may have been scored again since the state was saved
+        ranking_is_valid = ledger.is_scored_as(now.validation, now.decoding)
 
-    if not (state_stands and ranking_stands):
+    if not (state_is_valid and ranking_is_valid):
         state.plateau = Plateau()
         state.start_scores = {}
-    if ranking_stands:
+    if ranking_is_valid:
         state.start_scores = ledger.start_scores or state.start_scores
         return
     what = "the validation set has changed"
@@ -69,7 +71,7 @@ def adapt_to_changed_scoring(state: RunState, ledger: Ledger, now: Fingerprints)
 
 
 def adapt_to_changed_plan(state: RunState, now: Fingerprints, slices: int) -> None:
-    """Start the current data slice again, if its batches are no longer those that the position counts."""
+    """Restart the current data slice if the batch plan has changed, since the saved position no longer applies."""
     if state.fingerprints.plan == now.plan:
         return
     if state.fingerprints.plan:
@@ -86,6 +88,7 @@ def _warn_of_changed_plan(state: RunState) -> None:
 
 
 def _restart_slice(state: RunState, slices: int) -> None:
+    """Move the run's position back to the first batch of its current data slice."""
     data_slice = min(state.progress.data_slice, slices - 1)
     state.progress = replace(state.progress, data_slice=data_slice, batches_done=0)
     state.due = replace(state.due, slice_end=False)

@@ -1,4 +1,7 @@
-"""Refuses a command that would pass off an earlier run's results as its own."""
+"""Refuses a command whose settings contradict the run in its output folder.
+
+Otherwise that run's results would be reported as if they came from the new settings.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +16,19 @@ _LONGEST_VALUE_SHOWN = 80
 
 
 def require_same_run(then: SettingsRecord, now: SettingsRecord, folder: Path) -> None:
-    """Refuse a start whose weights, labels or features are not those of the run in the output folder."""
-    changes = list(_other_start(then.start, now.start))
-    changes += [_describe(name, then, now) for name in _changed(then, now) if _contradicts(name, then, now)]
+    """Raise a UserError if the starting weights, labels or features differ from those of the folder's run."""
+    changes = list(_start_differences(then.start, now.start))
+    changes += [
+        _describe_change(name, then, now) for name in _changed_settings(then, now) if _contradicts(name, then, now)
+    ]
     if changes:
         raise another_run(folder, changes)
 
 
 def another_run(folder: Path, changes: list[str]) -> UserError:
-    """Return the error for a command that contradicts the run in the output folder in these ways."""
+    """Return the error for a command that differs from the output folder's run in the listed ways."""
     return UserError(
-        f"{folder} holds another run: {_joined(changes)}.\n"
+        f"{folder} holds another run: {_join_changes(changes)}.\n"
         "  Choose a new output_dir for this one. To carry on with that run, give its settings again."
     )
 
@@ -31,8 +36,11 @@ def another_run(folder: Path, changes: list[str]) -> UserError:
 def require_nothing_left_to_apply(
     then: SettingsRecord, now: SettingsRecord, folder: Path, limit: str = "max_epoch"
 ) -> None:
-    """For a run with no steps left: refuse a change that only further steps could act on."""
-    changes = [_describe(name, then, now) for name in _changed(then, now)]
+    """Raise a UserError for any change that only further steps could apply.
+
+    Call it for a finished run. `limit` names the setting that ended the run.
+    """
+    changes = [_describe_change(name, then, now) for name in _changed_settings(then, now)]
     if then.training_data and now.training_data and then.training_data != now.training_data:
         changes.insert(0, "the training data (train_data_set_list) is not what it was trained on")
     if then.start.fingerprint and now.start.fingerprint == "":
@@ -45,12 +53,13 @@ def no_steps_left(folder: Path, changes: list[str], limit: str) -> UserError:
     """Return the error for changes that cannot apply, because the run has reached the setting named by `limit`."""
     return UserError(
         f"the run in {folder} has no steps left, so nothing would be trained with these settings: "
-        f"{_joined(changes)}.\n"
+        f"{_join_changes(changes)}.\n"
         f"  Choose a new output_dir to train anew, or raise train_conf.{limit} to carry on."
     )
 
 
-def _other_start(then: StartRecord, now: StartRecord) -> Iterator[str]:
+def _start_differences(then: StartRecord, now: StartRecord) -> Iterator[str]:
+    """Yield a description of each way in which the starting weights differ from the stored run's."""
     if then.fingerprint is None:  # the release that began the run kept no record
         return
     was = f"it started from {then.name or 'random weights'}"
@@ -66,15 +75,21 @@ def _other_start(then: StartRecord, now: StartRecord) -> Iterator[str]:
 
 
 def _may_be_the_same(then: str, now: str) -> bool:
-    """Whether two values of `train_conf.resume` may name one checkpoint. A path that is gone may have been moved."""
+    """Return whether two values of `train_conf.resume` may name one checkpoint.
+
+    An earlier path that no longer exists may have been moved, so it counts as the same.
+    """
     if not then:
         return False
     earlier = Path(then).expanduser()
     return not earlier.exists() or earlier.resolve() == Path(now).expanduser().resolve()
 
 
-def _changed(then: SettingsRecord, now: SettingsRecord) -> list[str]:
-    """The settings that the user has changed. One that the user gave neither time has only a new default."""
+def _changed_settings(then: SettingsRecord, now: SettingsRecord) -> list[str]:
+    """Return the names of the settings that the user has changed.
+
+    A setting that the user gave in neither run is left out, because only its default has changed.
+    """
     names = []
     for name in dict.fromkeys([*now.given, *then.given]):
         is_same_value = then.values.get(name, "null") == now.values.get(name, "null")
@@ -86,29 +101,37 @@ def _changed(then: SettingsRecord, now: SettingsRecord) -> list[str]:
 
 
 def _contradicts(name: str, then: SettingsRecord, now: SettingsRecord) -> bool:
-    """Where one side leaves an option to its class's default, or names no file here, the two may yet be equal."""
+    """Return whether a changed setting defines the run and is certainly different.
+
+    It may be unchanged if one run leaves it to a class's default, or if only one of the two values is a file on this
+    machine.
+    """
     if name not in then.values or name not in now.values:
         return False
-    is_comparable = (name in then.files) == (name in now.files) or "null" in _both(name, then, now)
+    is_comparable = (name in then.files) == (name in now.files) or "null" in _old_and_new(name, then, now)
     return is_comparable and class_of(name) is SettingClass.DEFINES_THE_RUN
 
 
-def _both(name: str, then: SettingsRecord, now: SettingsRecord) -> tuple[str, str]:
+def _old_and_new(name: str, then: SettingsRecord, now: SettingsRecord) -> tuple[str, str]:
+    """Return a setting's old and new value, as JSON."""
     return then.values.get(name, "null"), now.values.get(name, "null")
 
 
-def _describe(name: str, then: SettingsRecord, now: SettingsRecord) -> str:
-    before, after = map(_shown, _both(name, then, now))
+def _describe_change(name: str, then: SettingsRecord, now: SettingsRecord) -> str:
+    """Return a phrase that gives a setting's old and new value."""
+    before, after = map(_format_value, _old_and_new(name, then, now))
     return f"{name} was {before} and is now {after}"
 
 
-def _shown(value: str) -> str:
+def _format_value(value: str) -> str:
+    """Format a JSON value for a message, cut short if it is long."""
     if value == "null":
         return "not set"
     return value.strip('"')[:_LONGEST_VALUE_SHOWN]
 
 
-def _joined(changes: list[str]) -> str:
+def _join_changes(changes: list[str]) -> str:
+    """Join the first few changes into one text, and say how many more there are."""
     text = "; ".join(changes[:_CHANGES_SHOWN])
     if len(changes) > _CHANGES_SHOWN:
         text += f"; and {len(changes) - _CHANGES_SHOWN} more"

@@ -1,4 +1,4 @@
-"""Finds a checkpoint that is whole: in an output folder, or where `train_conf.resume` points."""
+"""Finds an undamaged checkpoint, in an output folder or where `train_conf.resume` points."""
 
 import re
 from pathlib import Path
@@ -17,8 +17,11 @@ from ds_train.utils.log import log
 _DIGEST_IN_NAME = re.compile(r"-([a-f0-9]{8,})\.")
 
 
-def newest_whole_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
-    """Collective: a folder of shards."""
+def newest_intact_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
+    """Return the folder of shards of the run's newest undamaged checkpoint, or raise a UserError.
+
+    With `drop_damaged`, newer damaged ones are removed from the ledger. All ranks must call it.
+    """
     for number, point in enumerate(folder.ledger.resume):
         path = folder.locate(f"{SHARDS}/{point.tag}")
         problem = _damage_on_any_rank(path, point)
@@ -26,7 +29,7 @@ def newest_whole_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
             log.warning(f"{path} is damaged ({problem}); trying the checkpoint before it")
             continue
         if number > 0 and drop_damaged:
-            _drop_newest(folder, count=number)  # or the next save would keep the damaged one, and prune this
+            _drop_newest(folder, count=number)  # or the next save would keep a damaged one and delete this one
         return path
     raise UserError(
         f"no checkpoint in {folder.path / SHARDS} is whole. To carry on from the weights alone, choose a new "
@@ -35,7 +38,10 @@ def newest_whole_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
 
 
 def named_checkpoint(name: str) -> Path:
-    """Collective. `name` is a URL, a file, a folder of shards, or the output folder of either trainer."""
+    """Return the path of the checkpoint that `train_conf.resume` names, downloading it if needed.
+
+    `name` is a URL, a file, a folder of shards, or an output folder of ds_train or FunASR. All ranks must call it.
+    """
     if "://" in name:
         with distributed.together():
             return _download(name)
@@ -43,20 +49,24 @@ def named_checkpoint(name: str) -> Path:
     if not path.exists():
         raise UserError(f"train_conf.resume: not found: {path}")
     if has_ledger(path):
-        return newest_whole_checkpoint(RunFolder(path), drop_damaged=False)
+        return newest_intact_checkpoint(RunFolder(path), drop_damaged=False)
     if (path / NEWEST).exists():
         return path / NEWEST
     return path
 
 
 def _damage_on_any_rank(path: Path, point: ResumePoint) -> str | None:
-    """Collective. Each rank checks its share of the files."""
+    """Return what is wrong with a checkpoint's shards, or None.
+
+    Each rank checks a share of the files. All ranks must call it.
+    """
     share = sorted(point.files.items())[distributed.rank() :: distributed.world_size()]
     found = distributed.all_gather_object(damage.of_shards(path, share))
     return next(filter(None, found), None)
 
 
 def _drop_newest(folder: RunFolder, count: int) -> None:
+    """Remove the newest `count` resume points from the ledger. All ranks must call it."""
     with distributed.together():
         if distributed.is_master():
             folder.commit(folder.draft().with_resume_points(count))
@@ -64,6 +74,7 @@ def _drop_newest(folder: RunFolder, count: int) -> None:
 
 
 def _download(url: str) -> Path:
+    """Download a checkpoint into torch's hub cache, check it against the hash in its name, and return its path."""
     name = Path(urlparse(url).path).name
     digest = _DIGEST_IN_NAME.search(name)
     if not url.startswith("https://") or digest is None:

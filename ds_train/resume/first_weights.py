@@ -1,7 +1,8 @@
-"""Tells whether a caller's model holds the weights that the run in an output folder started from.
+"""Checks that a caller's model has the weights that the run in an output folder started from.
 
-A script that is run again may draw its random weights anew, so a hash cannot tell. The ledger keeps a sketch of the
-largest tensors. A tensor may differ from it only as another draw would: with the same scale, and no correlation.
+A script that is run again may draw new random weights, so a hash would not work. Instead the ledger keeps a sketch of
+the largest tensors: their size, scale and a few values. A tensor may differ from its sketch only as a new random draw
+would, with the same scale and no correlation.
 """
 
 import hashlib
@@ -26,12 +27,15 @@ _ROUNDING = 1e-5
 _STANDARD_ERRORS = 8  # two draws of one distribution are practically never this far apart in scale
 _CORRELATION_BY_CHANCE = 0.8
 
-# A model that has been in a run holds weights of that run, also if an error cut it short before a save.
+# The folder that each model last trained in. The model holds that run's weights, even if the run failed before a save.
 _last_folder: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
 
 
 def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
-    """Return the record of a new run's first weights. For a run that resumes, refuse weights that contradict it."""
+    """Return the record of a new run's initial weights, or an empty record for a resumed run.
+
+    Raise a UserError if a resumed run started from clearly different weights.
+    """
     weights = {name: each for name, each in model.named_parameters() if _can_be_sketched(each)}
     largest = sorted(weights, key=lambda name: -weights[name].numel())[:_TENSORS_SKETCHED]
     now = StartRecord(
@@ -49,12 +53,14 @@ def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
 
 
 def _can_be_sketched(tensor: object) -> bool:
+    """Return whether this is a floating-point tensor that holds values."""
     if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
         return False
     return tensor.is_floating_point() and tensor.numel() > 0 and not tensor.is_meta
 
 
 def _sketch(tensor: torch.Tensor) -> TensorSketch:
+    """Summarize a tensor by its size, its root mean square and a few evenly spaced values."""
     values = tensor.detach().cpu().float().flatten().nan_to_num(0.0, 0.0, 0.0)
     return TensorSketch(
         size=len(values),
@@ -64,6 +70,7 @@ def _sketch(tensor: torch.Tensor) -> TensorSketch:
 
 
 def _contradicting_tensor(then: StartRecord, now: StartRecord) -> str | None:
+    """Return the name of a tensor that is neither equal to its stored sketch nor a new random draw, or None."""
     may_be_redrawn = then.random_state != now.random_state
     for name, old in then.sketches.items():
         new = now.sketches.get(name)
@@ -75,20 +82,22 @@ def _contradicting_tensor(then: StartRecord, now: StartRecord) -> str | None:
 
 
 def _is_equal(one: TensorSketch, other: TensorSketch) -> bool:
+    """Return whether two sketches are of the same tensor, apart from rounding."""
     return one.size == other.size and np.allclose(one.samples, other.samples, rtol=0, atol=_ROUNDING * one.rms)
 
 
 def _is_another_draw(one: TensorSketch, other: TensorSketch) -> bool:
+    """Return whether two sketches could be independent draws from one random distribution."""
     if one.size < _VALUES_SAMPLED:  # too few values to tell
         return True
     if not math.isclose(one.rms, other.rms, rel_tol=_STANDARD_ERRORS / math.sqrt(one.size)):
         return False
-    with np.errstate(invalid="ignore"):  # a constant tensor gives NaN, and is no draw
+    with np.errstate(invalid="ignore"):  # a constant tensor gives NaN, and so does not count as random
         return np.corrcoef(one.samples, other.samples)[0, 1] < _CORRELATION_BY_CHANCE
 
 
 def _is_saved_in(folder: RunFolder, start: StartRecord) -> bool:
-    """Return whether these are the weights of one of the run's own files, which a script may have loaded."""
+    """Return whether the sketched weights match one of the run's own weight files, which a script may have loaded."""
 
     def matches(weights: Weights) -> bool:
         saved = [name for name in start.sketches if name in weights]

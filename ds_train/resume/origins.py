@@ -1,4 +1,4 @@
-"""Where each tensor's first values came from. A frozen tensor keeps them for good, so they must not be random."""
+"""Tracks where each tensor's initial values came from, to catch tensors that are random by mistake."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,24 +15,28 @@ _MODULES_LISTED = 5
 
 @dataclass
 class Origins:
-    """Start-up notes here whatever loads weights into a recipe's model. All other tensors are random."""
+    """A record of which file each tensor of a recipe's model was loaded from. All other tensors are random."""
 
     starts_trained: bool = False  # from `init_param`; such a run is validated before its first step
     sources: dict[str, str] = field(default_factory=dict)  # by tensor name
-    # By tensor name, the file that was saved without it. Of some files it is known only that they lack frozen ones.
+    # For each tensor name, the file that was saved without it. Some files say only that they lack frozen tensors.
     left_out_of: dict[str, str] = field(default_factory=dict)
     left_out_if_frozen: dict[str, str] = field(default_factory=dict)
 
     def note_loaded(self, names: Iterable[str], source: str) -> None:
+        """Record that the tensors with these names were loaded from `source`."""
         self.sources |= dict.fromkeys(names, source)
 
     def note_checkpoint(self, model: nn.Module, names: Iterable[str], source: str) -> None:
-        """A checkpoint is of this very model, so whatever it lacks was left out of it."""
+        """Record that these tensors were loaded from a checkpoint, and that it left out the model's other tensors."""
         self.note_loaded(names, source)
         self.left_out_of |= dict.fromkeys(model.state_dict(), source)
 
     def check(self, model: nn.Module) -> None:
-        """Call it once nothing more will be loaded or frozen."""
+        """Raise a UserError for random tensors that a weight file left out, and warn of frozen random tensors.
+
+        Call it once nothing more will be loaded or frozen.
+        """
         source_of = self._source_of_each(model)
         counts = Counter(source_of.values())
         summary = ", ".join(f"{count} from {source}" for source, count in counts.items())
@@ -45,18 +49,18 @@ class Origins:
         if files:
             file = next(iter(files.values()))
             raise UserError(
-                f"{file} was saved without {_modules(model, files)}, which would be random here.\n"
+                f"{file} was saved without {_describe_modules(model, files)}, which would be random here.\n"
                 "  Start from a whole model, such as `ds-train export` makes of the run's folder with its ds_state/. "
                 "To start those tensors anew, list them in `excludes`."
             )
         if frozen:
             log.warning(
-                f"{_modules(model, frozen)}: {len(frozen)} tensors are frozen at random values, since no weights are "
+                f"{_describe_modules(model, frozen)}: {len(frozen)} tensors are frozen at random values, since no weights are "
                 "loaded for them. Give an init_param that has them, or let them train."
             )
 
     def _source_of_each(self, model: nn.Module) -> dict[str, str]:
-        """A tied tensor is loaded under any of its names."""
+        """Return the source of each parameter, by name. A tied tensor counts as loaded under any of its names."""
         by_tensor = {}
         for name, tensor in model.named_parameters(remove_duplicate=False):
             if name in self.sources:
@@ -64,8 +68,8 @@ class Origins:
         return {name: by_tensor.get(tensor, _RANDOM) for name, tensor in model.named_parameters()}
 
 
-def _modules(model: nn.Module, names: Iterable[str]) -> str:
-    """The largest modules that hold only these tensors, as text."""
+def _describe_modules(model: nn.Module, names: Iterable[str]) -> str:
+    """Return, for a message, the names of the largest modules that hold only these tensors."""
     names = list(names)
     others = dict(model.named_parameters()).keys() - set(names)
     modules_of_others = {prefix for name in others for prefix in _prefixes(name)}
@@ -78,6 +82,6 @@ def _modules(model: nn.Module, names: Iterable[str]) -> str:
 
 
 def _prefixes(name: str) -> list[str]:
-    """For a.b.c: a, a.b and a.b.c."""
+    """Return every prefix of a dotted name. For a.b.c they are a, a.b and a.b.c."""
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]

@@ -1,4 +1,4 @@
-"""Builds the record of a run's settings that its ledger keeps, so that a later start can tell what has changed."""
+"""Builds the record of a run's settings that its ledger keeps, so that a later start can detect changes."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from ds_train import distributed
 from ds_train.checkpoint.ledger import SettingsRecord, StartRecord
 from ds_train.checkpoint.weights import Weights, tie_owners
 from ds_train.config.engine_config import EngineConfig
-from ds_train.config.recipe import Recipe
+from ds_train.config.recipe import Recipe, names_overlap
 from ds_train.config.setting_classes import COMPARED_BY_CONTENT, SettingClass, class_of, listed_name
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
@@ -30,21 +30,21 @@ _BYTES_SAMPLED = 2**16
 def record_settings(
     given: Recipe, in_effect: Mapping[str, Any], engine_config: EngineConfig, training: Corpus, start: StartRecord
 ) -> SettingsRecord:
-    """Record what a job trains with.
+    """Return the record of the settings, data and starting weights that a job trains with.
 
     Args:
         given: What the user wrote, without defaults and without the base model's own recipe.
         in_effect: The values that the run uses, by dotted name.
-        engine_config: Its DeepSpeed JSON wins over those values, and counts as given.
+        engine_config: The values in its DeepSpeed JSON override `in_effect`, and count as given.
         training: The training data.
         start: The weights that the job starts from.
     """
     from_json = _values_of_json(engine_config)
-    values = _compared_as_text({**in_effect, **from_json})
+    values = _compared_by_value({**in_effect, **from_json})
     given_names = [*dict(flattened(given)), *from_json]
     return SettingsRecord(
-        values=as_texts(values),
-        given=tuple(name for name in values if any(_overlap(name, each) for each in given_names)),
+        values=_as_json(values),
+        given=tuple(name for name in values if any(names_overlap(name, each) for each in given_names)),
         files={name: _fingerprint_of_path(value) for name, value in values.items() if _names_a_file(name, value)},
         start=start,
         training_data=training.contents_fingerprint,
@@ -53,8 +53,12 @@ def record_settings(
 
 
 def as_texts(in_effect: Mapping[str, Any]) -> dict[str, str]:
-    """Return the values that a record holds, each as JSON in which equal values are spelt alike."""
-    values = _compared_as_text(in_effect)
+    """Return the settings that a record compares, each as JSON text in which equal values are spelled alike."""
+    return _as_json(_compared_by_value(in_effect))
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return each value as JSON text in which equal values are spelled alike."""
     return {name: json.dumps(_canonical(value), sort_keys=True, default=str) for name, value in values.items()}
 
 
@@ -84,6 +88,7 @@ def fingerprint_of_weights(weights: Weights) -> str:
 
 
 def _values_of_json(config: EngineConfig) -> dict[str, Any]:
+    """Return, by dotted name, the values in the DeepSpeed JSON that affect training."""
     written = config.json.values
     is_on = [key for key in _JSON_KEYS if key in written and config.json.is_enabled(key) is not False]
     values = dict(flattened({key: written[key] for key in is_on}, "deepspeed_json."))
@@ -94,7 +99,8 @@ def _values_of_json(config: EngineConfig) -> dict[str, Any]:
     return values
 
 
-def _compared_as_text(values: Mapping[str, Any]) -> dict[str, Any]:
+def _compared_by_value(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a resumed run compares by value, with secrets masked."""
     return {
         name: value
         for name, value in redacted(values).items()
@@ -102,13 +108,8 @@ def _compared_as_text(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _overlap(one: str, other: str) -> bool:
-    """Whether two dotted names are the same, or one is a section that holds the other."""
-    return f"{one}.".startswith(f"{other}.") or other.startswith(f"{one}.")
-
-
 def _canonical(value: Any) -> Any:
-    """Give equal values one form: 1.0 becomes 1, and a tuple becomes a list."""
+    """Return one form for values that are equal: 1.0 becomes 1, and a tuple becomes a list."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, list | tuple):
@@ -117,7 +118,10 @@ def _canonical(value: Any) -> Any:
 
 
 def _names_a_file(name: str, value: object) -> bool:
-    """A top-level value, as in `optim=adam`, is a class's name even if there is a folder of that name."""
+    """Return whether a setting's value is the path of an existing file or folder.
+
+    A top-level value, as in `optim=adam`, is a class's name even if a folder has that name.
+    """
     if "." not in name or not isinstance(value, str) or not value:
         return False
     return os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111  (pathlib raises for a long prompt)

@@ -1,4 +1,4 @@
-"""Repairs an output folder at a start, and keeps its copy of the weights in the library's format up to date."""
+"""Repairs an output folder at start-up, and keeps its copy of the weights in the library's format up to date."""
 
 from ds_train import distributed
 from ds_train.checkpoint.folder import NEWEST, Assets, RunFolder
@@ -15,7 +15,10 @@ from ds_train.utils.log import log
 def repair_folder(
     folder: RunFolder, assets: Assets, settings: TrainSettings, copy: LibraryWeights | None, start: StartRecord
 ) -> None:
-    """Collective."""
+    """Repair the output folder on rank 0, and give every rank the new ledger.
+
+    A missing or damaged copy of the weights in the library's format is written again. All ranks must call it.
+    """
     with distributed.together():
         if distributed.is_master():
             repair(folder, assets, settings, start)
@@ -26,7 +29,10 @@ def repair_folder(
 
 
 def copy_recommended_weights(folder: RunFolder, copy: LibraryWeights) -> None:
-    """Make the copy in the library's format hold the recommended checkpoint. The caller holds the folder's lock."""
+    """Write the recommended checkpoint in the library's format, unless that file already holds it.
+
+    The caller must hold the folder's lock.
+    """
     ledger = folder.ledger
     name, _ = summary.recommended(ledger)
     if name is None:
@@ -37,6 +43,7 @@ def copy_recommended_weights(folder: RunFolder, copy: LibraryWeights) -> None:
 
 
 def _write_copy(copy: LibraryWeights, folder: RunFolder, name: str) -> None:
+    """Write the checkpoint `name` in the library's format and record that in the ledger. Warn if it cannot be read."""
     try:
         weights = read_whole_weights(folder.path, name)
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Decides what a run starts from."""
+"""Decides which checkpoint a run starts from, loads it, and checks that the command describes the same run."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from ds_train.utils.text import counted
 
 @dataclass(frozen=True)
 class Start:
-    """The state for the loop, and for the engine the checkpoint that it came from. A new run has none."""
+    """The state that the loop starts in, and the checkpoint that it came from. A new run has no checkpoint."""
 
     state: RunState
     saved: SavedState | None = None
@@ -51,7 +51,7 @@ def find_start(folder: RunFolder, model: nn.Module, identity: Identity) -> Start
         )
 
     if has_own_checkpoint:
-        source = finding.newest_whole_checkpoint(folder, drop_damaged=True)
+        source = finding.newest_intact_checkpoint(folder, drop_damaged=True)
     elif funasr_checkpoint:
         source = funasr_checkpoint
     elif isinstance(resume, str):
@@ -67,7 +67,7 @@ def find_start(folder: RunFolder, model: nn.Module, identity: Identity) -> Start
         with distributed.together():
             takeover.move_originals(folder)
     if not has_own_checkpoint:
-        # Rank and save what came from outside first, so that this folder stands on its own.
+        # Validate and save a checkpoint from elsewhere first, so that this folder no longer depends on it.
         state.due = replace(state.due, validation=True, save=True)
         state.hooks = {}
         state.start_scores = {}
@@ -125,12 +125,18 @@ def _adapt_to_changes(state: RunState, stored: SettingsRecord | None, folder: Ru
 
 
 def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[RunState, SavedState]:
-    hollow = is_on_meta_device(model)
+    """Read a checkpoint, check that it fits the model, and load its weights.
+
+    Return the run's and the engine's state.
+    """
+    on_meta_device = is_on_meta_device(model)
     if source.is_dir():
-        saved = read_shards(source, hollow=hollow)
+        saved = read_shards(source, hollow=on_meta_device)
     else:
         saved = takeover.read_single_file(source, model)
-        saved = replace(saved, weights=with_frozen_weights(source, saved.weights, hollow=hollow) or saved.weights)
+        saved = replace(
+            saved, weights=with_frozen_weights(source, saved.weights, hollow=on_meta_device) or saved.weights
+        )
     if CLIENT_KEY not in saved.extras:
         saved = takeover.convert_funasr_state(saved, source)
     state = RunState.from_plain_values(saved.extras[CLIENT_KEY]["run"])

@@ -1,4 +1,7 @@
-"""What a run must remember beside its tensors. Checkpoints hold these field names, so a new name needs a migration."""
+"""The state that a run saves besides its tensors.
+
+Checkpoints store these field names, so renaming needs a migration.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +17,7 @@ from ds_train.metrics.totals import Totals
 
 @dataclass(frozen=True)
 class PendingWork:
-    """What has to follow the last step. A signal saves before it is done, and the resumed run does it first."""
+    """The work that is due after the latest step. If a signal stops the run first, the resumed run begins with it."""
 
     validation: bool = False
     save: bool = False
@@ -31,6 +34,7 @@ class Plateau:
     epochs: int = 0  # since the best
 
     def after_epoch(self, metric: str, value: float | None) -> "Plateau":
+        """Return the plateau after an epoch that ended with this score. A new metric discards the best score so far."""
         best = self.best
         if metric != self.metric:
             best = None
@@ -41,7 +45,7 @@ class Plateau:
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """Hashes by which a resumed run tells what has changed. Each is empty where it is not known."""
+    """Hashes with which a resumed run detects what has changed. A hash that is not known is empty."""
 
     plan: str = ""  # the training data, the batching and the seed
     validation: str = ""  # the set that ranks checkpoints
@@ -62,19 +66,23 @@ class RunState:
     start_scores: Scores = field(default_factory=dict)  # of the trained weights that the run started from
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
     hooks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
-    batches_split: int = 0  # because they ran out of memory
+    auto_batch_size: dict[str, int] = field(default_factory=dict)  # the result of `auto`, by `batch_type`
+    batches_split: int = 0  # how many ran out of memory and were run again in halves
 
     def as_plain_values(self) -> dict[str, Any]:
-        """JSON values, but for the hooks' states, which are ready to store and may hold tensors."""
+        """Return the state as a dict to store in a checkpoint.
+
+        Its values are JSON types, except the hooks' states, which may hold tensors.
+        """
         return _ADAPTER.dump_python(self, mode="json", exclude={"hooks"}) | {"hooks": self.hooks}
 
     @classmethod
     def from_plain_values(cls, values: dict[str, Any]) -> "RunState":
+        """Rebuild the state from the result of `as_plain_values`."""
         return _ADAPTER.validate_python(values)
 
     def record_step(self, step: StepBatches, totals: Totals, settings: TrainSettings) -> None:
-        """Move past a step that was just taken, and note what has to follow it."""
+        """Advance the position past a finished step, add its totals, and set the validation and save that are due."""
         position = step.position
         batches_in_epoch = self.progress.step_in_epoch + len(step.batches)
         self.progress = Progress(
@@ -94,23 +102,29 @@ class RunState:
         self.due = PendingWork(validation, save, position.ends_slice, position.ends_epoch)
 
     def reached_interval(self, interval: int, step: StepBatches) -> bool:
-        """Whether the step that was just recorded reached or passed a multiple of `interval` batches."""
+        """Return whether the step that was just recorded reached or passed a multiple of `interval` batches."""
         return interval > 0 and self.progress.step_in_epoch % interval < len(step.batches)
 
     def end_slice(self) -> None:
+        """Move to the start of the next data slice, and reset the slice's totals."""
         self.progress = replace(self.progress, data_slice=self.progress.data_slice + 1, batches_done=0)
         self.slice_totals = Totals()
 
     def end_epoch(self) -> None:
+        """Move to the start of the next epoch, and reset the totals."""
         self.progress = Progress(epoch=self.progress.epoch + 1, step=self.progress.step)
         self.slice_totals = Totals()
         self.epoch_totals = Totals()
 
     def has_steps_left(self, settings: TrainSettings) -> bool:
+        """Return whether the run is below `max_epoch` and `max_steps`.
+
+        Unlike `limit_reached`, ignore early stopping.
+        """
         return self.progress.epoch < settings.epoch_limit and not settings.is_last_step(self.progress.step)
 
     def limit_reached(self, settings: TrainSettings) -> str | None:
-        """Name the setting of `train_conf` that has ended the run. None while it goes on."""
+        """Return the name of the `train_conf` setting that has ended the run, or None if it has not ended."""
         if settings.is_last_step(self.progress.step):
             return "max_steps"
         if self.progress.epoch >= settings.epoch_limit:
@@ -118,6 +132,7 @@ class RunState:
         return "early_stopping_patience" if self.has_plateaued(settings) else None
 
     def has_plateaued(self, settings: TrainSettings) -> bool:
+        """Return whether early stopping is on and the score has not improved for its number of epochs."""
         return 0 < settings.early_stopping_patience <= self.plateau.epochs
 
 

@@ -21,8 +21,8 @@ _FUNASR_FILES = ("model.pt.*", "config.yaml", "configuration.json", "tensorboard
 
 
 def find_checkpoint(folder: RunFolder) -> Path | None:
-    """FunASR's newest checkpoint: a file, or a folder of shards."""
-    if _is_funasrs(folder):
+    """Return the newest checkpoint that FunASR's trainer left in the folder (a file or shards), or None."""
+    if _is_funasr_folder(folder):
         return folder.path / NEWEST
     moved = folder.path / ORIGINALS / NEWEST  # by a take-over that was cut short before its first save
     if moved.exists():
@@ -31,8 +31,8 @@ def find_checkpoint(folder: RunFolder) -> Path | None:
 
 
 def move_originals(folder: RunFolder) -> None:
-    """FunASR's files have the names that ours will, so they go into a folder of their own."""
-    if not (distributed.is_master() and _is_funasrs(folder)):
+    """Move FunASR's files into a subfolder on rank 0, because this trainer writes files of the same names."""
+    if not (distributed.is_master() and _is_funasr_folder(folder)):
         return
     originals = folder.path / ORIGINALS
     originals.mkdir(exist_ok=True)
@@ -43,7 +43,11 @@ def move_originals(folder: RunFolder) -> None:
 
 
 def read_single_file(path: Path, model: nn.Module) -> SavedState:
-    """A `model.pt*` of either trainer. FunASR's also holds the optimizer, whose parameters are only numbered."""
+    """Read a `model.pt*` file of either trainer.
+
+    FunASR's also holds the optimizer's state, by parameter number. That state is used only if the model has as many
+    parameters.
+    """
     contents = load_file(path)
     weights = without_wrapper_prefix(weights_in(contents, path))
     optimizer = contents.get("optimizer")
@@ -59,7 +63,10 @@ def read_single_file(path: Path, model: nn.Module) -> SavedState:
 
 
 def convert_funasr_state(saved: SavedState, source: Path) -> SavedState:
-    """Give FunASR's record of its run the shape of ours."""
+    """Convert the epoch and step counts in FunASR's checkpoint to this trainer's format.
+
+    Raise a UserError if the file holds only weights.
+    """
     record = saved.extras
     if "epoch" not in record:
         raise UserError(
@@ -79,5 +86,6 @@ def convert_funasr_state(saved: SavedState, source: Path) -> SavedState:
     return replace(saved, extras={CLIENT_KEY: ours})
 
 
-def _is_funasrs(folder: RunFolder) -> bool:
+def _is_funasr_folder(folder: RunFolder) -> bool:
+    """Return whether the output folder was written by FunASR's trainer: it has a model.pt but no ledger."""
     return (folder.path / NEWEST).exists() and not has_ledger(folder.path)
