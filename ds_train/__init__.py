@@ -1,6 +1,6 @@
 """A DeepSpeed trainer for FunASR recipes and any PyTorch model.
 
-The public surface is the names below, `ds_train.distributed` and `ds_train.legacy`. All else is internal.
+The public API is the names below, `ds_train.distributed` and `ds_train.legacy`. All else is internal.
 """
 
 import importlib
@@ -33,7 +33,10 @@ _PUBLIC_MODULES = ("utils.errors", "metrics.meters", "hooks.events", "hooks.base
 
 
 def __getattr__(name: str) -> Any:
-    """Imports wait until a name is used: torch and DeepSpeed take seconds, and `ds-train --help` needs neither."""
+    """Import a public name when it is first used.
+
+    torch and DeepSpeed take seconds to import, and `ds-train --help` needs neither.
+    """
     if name == "distributed":
         return importlib.import_module("ds_train.distributed")
     if name in __all__:

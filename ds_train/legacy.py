@@ -1,6 +1,6 @@
-"""FunASR's `Trainer` class, for people with their own train.py: a thin face on the same engine and loop.
+"""A replacement for FunASR's `Trainer` class, for users with their own train.py. It uses the same engine and loop.
 
-It iterates the caller's loaders, so the result depends on the number of ranks, and a resume is not exact.
+It iterates over the caller's loaders, so the result depends on the number of ranks, and resuming is not exact.
 """
 
 import importlib.util
@@ -41,15 +41,28 @@ if _HAS_FUNASR:
     # Importing this gives the caller's datasets speed perturbation without sox.
     import ds_train.backends.funasr.data.audio  # noqa: F401
 
-_KEYWORDS_THAT_WE_FIND_OUT_OURSELVES = ("device", "rank", "world_size")
+_IGNORED_KEYWORDS = ("device", "rank", "world_size")  # the trainer detects these itself
 
 _open_trainers: list["Trainer"] = []
 
 
 class Trainer:
-    """Takes the place of FunASR's class in a user's own train.py, with the same methods and arguments.
+    """A replacement for FunASR's `Trainer` in a user's own train.py, with the same methods and arguments.
 
-    The engine starts on the first call that is given the optimizer. See docs/migrating.md.
+    The engine starts on the first call that is given the optimizer, and later calls ignore `model`, `optim` and
+    `scheduler`. `scaler` is always ignored, because the engine scales the loss. See docs/migrating.md.
+
+    Args:
+        local_rank: Only stored, for scripts that read it. The device is detected.
+        use_ddp: Only stored. Gradients are always averaged over the ranks.
+        use_fsdp: Use ZeRO stage 3 if no DeepSpeed JSON is given.
+        use_fp16: Train in fp16, with dynamic loss scaling.
+        output_dir: The folder for checkpoints, logs and metrics.
+        keep_freed_memory: Speed up training on CPU, by permanently changing this process's memory allocator.
+        **train_conf: Any setting of `train_conf` in docs/settings.md.
+
+    Raises:
+        UserError: A setting is invalid, or asks for error rates, which need a recipe.
     """
 
     def __init__(
@@ -94,7 +107,19 @@ class Trainer:
     def resume_checkpoint(
         self, model: Any = None, optim: Any = None, scheduler: Any = None, scaler: Any = None
     ) -> None:
-        """Sets `start_epoch`, `start_data_split_i` and `start_step`. The engine scales the loss, not `scaler`."""
+        """Start the engine, and load the output folder's checkpoint if it has one. All ranks must call it.
+
+        This sets `start_epoch`, `start_data_split_i` and `start_step`, from which the caller's loop should continue.
+
+        Args:
+            model: The model, plain or wrapped in DDP.
+            optim: The optimizer.
+            scheduler: The learning rate scheduler, if any.
+            scaler: Ignored.
+
+        Raises:
+            UserError: The checkpoint does not fit the model, or the engine cannot run the optimizer.
+        """
         progress = self._open(model, optim, scheduler).state.progress
         self.start_epoch = progress.epoch
         self.start_data_split_i = progress.data_slice
@@ -113,7 +138,25 @@ class Trainer:
         writer: Any = None,
         **kwargs: Any,
     ) -> None:
-        """One data slice, with validation and saves at their intervals. A signal saves and raises SystemExit."""
+        """Train on one data slice, and validate and save at the configured intervals. All ranks must call it.
+
+        This sets `train_loss_avg` and `train_acc_avg`.
+
+        Args:
+            model: The model, plain or wrapped in DDP.
+            optim: The optimizer.
+            scheduler: The learning rate scheduler, if any.
+            scaler: Ignored.
+            dataloader_train: This rank's training batches, each a dict of the model's arguments.
+            dataloader_val: This rank's validation batches.
+            epoch: The epoch's number, from 0.
+            writer: Ignored. The trainer writes its own TensorBoard files.
+            **kwargs: `data_split_i` is the slice's number, `data_split_num` the number of slices, and `start_step` the
+                number of batches that the loader has already skipped.
+
+        Raises:
+            SystemExit: A signal stopped the run. A checkpoint is saved first.
+        """
         trainer = self._open(model, optim, scheduler)
         state = trainer.state
         data_slice = kwargs.get("data_split_i", 0)
@@ -121,7 +164,7 @@ class Trainer:
         if dataloader_val is not None:
             trainer.validator.caller_loader = dataloader_val
 
-        # The caller's loop decides where the run stands.
+        # The caller's loop decides the epoch and the data slice.
         if epoch != state.progress.epoch:
             state.end_epoch()
         elif not batches_done:
@@ -145,7 +188,19 @@ class Trainer:
     def validate_epoch(
         self, model: Any = None, dataloader_val: Any = None, epoch: int = 0, writer: Any = None, **kwargs: Any
     ) -> None:
-        """Sets `val_loss_avg` and `val_acc_avg`. A signal saves and raises SystemExit."""
+        """Run validation, and set `val_loss_avg` and `val_acc_avg`. All ranks must call it.
+
+        Args:
+            model: Ignored. The model that started the engine is used.
+            dataloader_val: This rank's validation batches.
+            epoch: Ignored.
+            writer: Ignored. The trainer writes its own TensorBoard files.
+            **kwargs: Ignored.
+
+        Raises:
+            UserError: Neither `resume_checkpoint` nor `train_epoch` has started the engine yet.
+            SystemExit: A signal stopped the run. A checkpoint is saved first.
+        """
         trainer = self._open(model)
         trainer.validator.caller_loader = dataloader_val
         with trainer.watchdog.watching():
@@ -168,7 +223,21 @@ class Trainer:
         step_in_epoch: int | None = None,
         **kwargs: Any,
     ) -> None:
-        """Without `step`, this ends the epoch: `epoch` is the number of epochs done."""
+        """Save a checkpoint, and validate first if this step has no scores yet. All ranks must call it.
+
+        Args:
+            epoch: The number of finished epochs.
+            step: The batches done in the current epoch. Without it, this call also ends the epoch.
+            model: The model, plain or wrapped in DDP.
+            optim: The optimizer.
+            scheduler: The learning rate scheduler, if any.
+            scaler: Ignored.
+            step_in_epoch: If given with `step`, it is stored in its place.
+            **kwargs: Ignored.
+
+        Raises:
+            SystemExit: A signal stopped the run during validation. A checkpoint is saved first.
+        """
         trainer = self._open(model, optim, scheduler)
         state = trainer.state
         scores = self._scores_by_step.get(state.progress.step)
@@ -201,7 +270,11 @@ class Trainer:
         log_step: int | None = None,
         **kwargs: Any,
     ) -> None:
-        """A line of the caller's own, every `log_interval` batches. The loop logs its steps by itself."""
+        """Log the caller's own values, if `batch_idx + 1` is a multiple of `log_interval`.
+
+        `train_epoch` logs its own steps, so a script needs this only for extra lines. The arguments are those of
+        FunASR's method. `loss`, `lr`, `stats` and `speed_stats` also go to `writer`, if that is given.
+        """
         if (batch_idx + 1) % self._settings.train_conf.log_interval != 0:
             return
         if log_step is None:
@@ -221,7 +294,11 @@ class Trainer:
                 writer.add_scalar(f"stats_rank{self.rank}_{name}/{tag}", value, self.batch_total)
 
     def close(self, writer: Any = None) -> None:
-        """Leaves the model a plain module with the weights of the last step."""
+        """Close the engine, and leave the model a plain module with the last step's weights. All ranks must call it.
+
+        Args:
+            writer: A TensorBoard writer to close as well.
+        """
         trainer = self._loop
         if trainer is not None:
             trainer.saver.wait()
@@ -234,13 +311,14 @@ class Trainer:
             writer.close()
 
     def _exit_if_stopped(self, trainer: loop.Trainer) -> None:
+        """Close the trainer and raise SystemExit if a signal has stopped the run."""
         if trainer.signal:
             self.close()
-            distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this status
+            distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this code
             raise SystemExit(exit_status(trainer.signal))
 
     def _open(self, model: Any, optim: Any = None, scheduler: Any = None) -> loop.Trainer:
-        """Runs start-up on the first call."""
+        """Return the underlying trainer. The first call runs start-up, and needs the optimizer."""
         if self._loop is not None:
             return self._loop
         if optim is None:
@@ -266,7 +344,19 @@ class Trainer:
 
 
 def average_checkpoints(output_dir: str | Path, last_n: int = 5, **kwargs: Any) -> str:
-    """Averages the best `last_n` into `model.pt.avg{last_n}`, and returns its path. Call it on one rank."""
+    """Average a run's best checkpoints into `model.pt.avg{last_n}`. Call it on one rank only.
+
+    Args:
+        output_dir: The run's output folder.
+        last_n: How many of the best checkpoints to average.
+        **kwargs: Ignored.
+
+    Returns:
+        The path of the new file.
+
+    Raises:
+        UserError: The folder has no checkpoints to average.
+    """
     folder = Path(output_dir)
     is_in_use = any(Path(trainer.output_dir).resolve() == folder.resolve() for trainer in _open_trainers)
     average = average_folder(folder, last_n, is_in_use=is_in_use)
@@ -274,8 +364,9 @@ def average_checkpoints(output_dir: str | Path, last_n: int = 5, **kwargs: Any) 
 
 
 def _parse_arguments(output_dir: str | Path, use_fsdp: bool, use_fp16: bool, keywords: dict[str, Any]) -> Settings:
-    train_conf = {key: value for key, value in keywords.items() if key not in _KEYWORDS_THAT_WE_FIND_OUT_OURSELVES}
-    # A default of False is no choice, and must not be reported as conflicting with a JSON.
+    """Convert the arguments of `Trainer` to settings. Raise a UserError if they ask for error rates."""
+    train_conf = {key: value for key, value in keywords.items() if key not in _IGNORED_KEYWORDS}
+    # False is only the default, so it is left unset. Otherwise it would be reported as a conflict with a JSON.
     if use_fsdp:
         train_conf["use_fsdp"] = True
     if use_fp16:
@@ -290,7 +381,10 @@ def _parse_arguments(output_dir: str | Path, use_fsdp: bool, use_fp16: bool, key
 
 
 def _funasr_passes() -> tuple[Sequence[Pass], Sequence[Pass]]:
-    """The caller's model is probably FunASR's. On any other, these passes find nothing to change."""
+    """Return FunASR's required and fast model passes, or none if it is not installed.
+
+    They leave other models unchanged.
+    """
     if not _HAS_FUNASR:
         return (), ()
     from ds_train.backends.funasr.passes import FAST_PASSES, PASSES
@@ -299,6 +393,7 @@ def _funasr_passes() -> tuple[Sequence[Pass], Sequence[Pass]]:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model without its DDP wrapper. Raise a UserError if it is wrapped in FSDP."""
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise UserError("the model is wrapped in FSDP. Pass the plain model, with use_fsdp=True for ZeRO stage 3.")
     if isinstance(model, DistributedDataParallel):
@@ -308,6 +403,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
+    """Call `set_epoch` on the loader's sampler and batch sampler, if they have it."""
     for attribute in ("batch_sampler", "sampler"):
         sampler = getattr(loader, attribute, None)
         if sampler is not None and hasattr(sampler, "set_epoch"):

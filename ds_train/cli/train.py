@@ -1,4 +1,4 @@
-"""`ds-train train`. torch is imported late, so that `ds-train status` knows of the run from its first second."""
+"""`ds-train train`. torch is imported late, so that `ds-train status` can see the run as soon as it starts."""
 
 import argparse
 import re
@@ -19,6 +19,7 @@ _KEYS_OF_FUNASRS_WHISPER_SCRIPT = ("train_conf.lr", "train_conf.warmup_steps", "
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Train from the command line's recipe, and return the exit code."""
     recipe, mistake = read_recipe(arguments)
     with ExitStack() as training:
         with ExitStack() as starting:
@@ -39,7 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None]:
-    """On several ranks, a mistake in the recipe waits for the process group, so that it is printed once."""
+    """Load and check the command line's recipe, and return it with the error that was found, if any.
+
+    A single process raises the error at once. With several ranks, `start` raises it later, so that it is printed only
+    once.
+    """
     try:
         recipe = load_recipe(arguments.config_path, arguments.config_name, arguments.overrides)
         refuse_misnamed_settings(recipe, arguments.overrides, partial(_is_read_elsewhere, arguments, recipe))
@@ -51,7 +56,7 @@ def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None
 
 
 def _is_read_elsewhere(arguments: argparse.Namespace, recipe: Recipe, name: str) -> bool:
-    """Whether a key that is not the trainer's is read by Whisper's back end, by the recipe or by the user's code."""
+    """Return whether a key unknown to the trainer is read by the Whisper back end, by `${...}` or by the user's code."""
     if name in _KEYS_OF_FUNASRS_WHISPER_SCRIPT and names_whisper(recipe):
         return True
     if refers_to(name, arguments.config_path, arguments.config_name, arguments.overrides):
@@ -60,7 +65,7 @@ def _is_read_elsewhere(arguments: argparse.Namespace, recipe: Recipe, name: str)
 
 
 def _words_in_own_code(recipe: Recipe) -> set[str]:
-    """The words of `remote_code`, and of the modules beside it that it names."""
+    """Return the set of words in the `remote_code` file, and in the modules beside it that it mentions."""
     name = str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
     words: set[str] = set()
     for main_file in filter(Path.is_file, [Path(name), Path(str(recipe.get("model"))) / name]):
@@ -76,6 +81,7 @@ def _words_in(file: Path) -> set[str]:
 
 
 def start(recipe: Recipe, mistake: UserError | None) -> None:
+    """Set up the process for the recipe's device, and then raise `mistake` on all ranks if there is one."""
     from ds_train import distributed
     from ds_train.startup.process import start_process
 
@@ -87,7 +93,10 @@ def start(recipe: Recipe, mistake: UserError | None) -> None:
 
 
 def _output_dir(recipe: Recipe) -> Path:
-    """The recipe has not been checked yet. FunASR's script for Whisper names the folder in `train_conf`."""
+    """Return the output folder of a recipe that has not been checked yet.
+
+    FunASR's script for Whisper sets it in `train_conf`.
+    """
     for section in (recipe, recipe.get("train_conf")):
         if isinstance(section, dict) and section.get("output_dir"):
             return Path(str(section["output_dir"]))

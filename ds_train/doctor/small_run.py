@@ -1,4 +1,4 @@
-"""A few steps of the small model, through the real trainer."""
+"""Trains the doctor's small model for a few steps with the real trainer."""
 
 from contextlib import closing
 from itertools import islice
@@ -23,6 +23,7 @@ STEPS = 2
 
 
 def make_job(model: SmallModel, batches: list[Batch], zero_json: Path, output_dir: Path) -> Job:
+    """Return a job that trains the small model on these batches, in order, with this DeepSpeed JSON."""
     recipe: dict[str, Any] = {
         "output_dir": output_dir,
         "train_conf": {"max_epoch": 1, "accum_grad": ACCUM_GRAD, "grad_clip": 0},  # clipping would hide a wrong scale
@@ -40,13 +41,13 @@ def make_job(model: SmallModel, batches: list[Batch], zero_json: Path, output_di
 
 
 def take_steps(job: Job, *, save: bool) -> Weights:
-    """Collective. Resume if there is a checkpoint, take `STEPS` steps, and return this rank's view of the weights.
+    """Resume if there is a checkpoint, take `STEPS` steps, and return the weights as this rank sees them.
 
-    The batches must outlast the steps, because the end of an epoch always saves.
+    The job needs more batches than the steps use, because the end of an epoch always saves. All ranks must call it.
     """
     loader = plan_batches(job).loaders.training
     assert loader is not None
-    # The trainer would answer a signal with a save, and nothing here is worth one.
+    # Exit at once on a signal. The trainer would save a checkpoint first, which a self-test does not need.
     with open_trainer(job) as trainer, trainer.running(), exiting_on_a_signal():
         steps = loader.steps(max_epoch=1, batches_done=trainer.state.progress.batches_done)
         with closing(steps):

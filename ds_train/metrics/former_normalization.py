@@ -1,6 +1,6 @@
-"""A migration: tells whether the error rates that an earlier release stored for a set can still be compared with ours.
+"""A migration: tells whether the error rates that an earlier release stored are comparable with this release's.
 
-Nothing is scored with the former rule.
+The former normalization is used only for that test, and never for scoring.
 """
 
 import re
@@ -14,7 +14,7 @@ _ARABIC_KAF_OR_YEH = re.compile("[كي]")
 
 
 def was_scored_differently(reference: str) -> bool:
-    """Return whether earlier releases made other words of this reference, or matched fewer spellings with it."""
+    """Return whether earlier releases normalized this reference differently, so that its error rate could differ."""
     if GREEK_WORD_IN_CAPITALS.search(reference):
         return True
     if _PERSIAN_LETTER.search(reference) and _ARABIC_KAF_OR_YEH.search(reference):

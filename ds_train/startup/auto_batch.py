@@ -1,4 +1,4 @@
-"""`dataset_conf.batch_size=auto`: the largest budget that fits every rank."""
+"""Implements `dataset_conf.batch_size=auto`: finds the largest batch size that fits in memory on every rank."""
 
 import math
 import socket
@@ -25,7 +25,10 @@ _SHARE_OF_THE_HOST_FOR_ACTIVATIONS = 1 / 3  # backward, the loader and the alloc
 
 
 def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precision]:
-    """Collective. A run that resumes keeps its number, since another would change its batches."""
+    """Return the job with a number in place of `batch_size=auto`, and the precision that the model can run in.
+
+    A resumed run keeps its first number, because another would change its batches. All ranks must call it.
+    """
     assert job.data is not None
     conf = job.settings.dataset_conf
     with distributed.together():
@@ -44,7 +47,7 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
 
 
 def _ledger_to_resume(job: Job) -> Ledger:
-    """The output folder's, or that of the run in whose folder `train_conf.resume` lies."""
+    """Return the ledger of the run to resume: the output folder's, or that of the folder in `train_conf.resume`."""
     own = RunFolder(job.settings.output_dir).ledger
     resume = job.settings.train_conf.resume
     if own.resume or not isinstance(resume, str):
@@ -55,22 +58,26 @@ def _ledger_to_resume(job: Job) -> Ledger:
 
 
 def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision]:
-    """Attention makes the longest items the costliest way to spend a budget, so those are tried."""
+    """Search for the largest batch size that fits on every rank, and return it with the confirmed precision.
+
+    The longest items are tried, because attention makes them the most expensive way to fill a batch. All ranks must
+    call it.
+    """
     assert job.data is not None
     lengths = job.data.training.source_len
     ids = job.data.training.usable_ids()
     ids = ids[np.argsort(-lengths[ids], kind="stable")]
     batches_in_a_step = distributed.world_size() * job.engine_config.accum_grad
-    ids = ids[: max(1, len(ids) // batches_in_a_step)]  # no rank is to be left without a batch
+    ids = ids[: max(1, len(ids) // batches_in_a_step)]  # so that every rank still gets its batches
     longest = int(lengths[ids[0]])
     probe = MemoryProbe(job, overridden_by_json(job.optimization, job.engine_config, total_steps=1))
 
-    def try_the_longest(precision: Precision) -> None:
+    def probe_longest_item(precision: Precision) -> None:
         probe.require_room_for_state(precision)
         if not probe.fits(ids[:1], precision):
             raise UserError(f"out of memory on the longest utterance alone ({longest} frames). {IF_ONE_DOES_NOT_FIT}")
 
-    precision = confirm_precision(precision, try_the_longest)
+    precision = confirm_precision(precision, probe_longest_item)
     probe.activation_limit = _activation_limit(probe.footprint(precision).in_step)
     with distributed.together():
         count = 1
@@ -81,7 +88,10 @@ def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision
 
 
 def _activation_limit(state_bytes: float) -> float:
-    """Collective. A device refuses what it cannot hold, but a host kills the process, so there it needs a limit."""
+    """Return how many bytes of activations the search may use on CPU, or infinity on a GPU.
+
+    A GPU raises an error when it is full, but a host kills the process. All ranks must call it.
+    """
     if not runtime.is_cpu():
         return math.inf
     ranks_here = distributed.all_gather_object(socket.gethostname()).count(socket.gethostname())

@@ -1,4 +1,4 @@
-"""Checks that take seconds, and save a night."""
+"""Quick checks of the engine's config, the data and the output disk, which run before training starts."""
 
 import time
 import uuid
@@ -15,7 +15,7 @@ _NETWORK_DISK_SECONDS = 5  # a network file system shows a new file late
 
 
 def check_engine(job: Job) -> None:
-    """Collective."""
+    """Raise a UserError if the engine cannot run this model with this DeepSpeed config. All ranks must call it."""
     with distributed.together():
         check_config(job.engine_config)
         check_model(job.model, job.engine_config)
@@ -27,7 +27,7 @@ def check_engine(job: Job) -> None:
 
 
 def check_data(job: PlannedJob) -> None:
-    """Check that all ranks see the same data, and that it holds speech. Collective."""
+    """Raise a UserError if the ranks see different data, or if the training audio is silent. All ranks must call it."""
     if len(set(distributed.all_gather_object(job.fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
     if job.data is None or not isinstance(job.data.training.datasets[0], SpeechDataset):
@@ -40,7 +40,7 @@ def check_data(job: PlannedJob) -> None:
 
 
 def require_shared_disk(output_dir: Path) -> None:
-    """Collective."""
+    """Raise a UserError unless every rank sees rank 0's output folder. All ranks must call it."""
     ranks = ranks_that_do_not_see(output_dir)
     if ranks:
         raise UserError(
@@ -49,10 +49,10 @@ def require_shared_disk(output_dir: Path) -> None:
 
 
 def ranks_that_do_not_see(folder: Path) -> list[int]:
-    """Collective. Rank 0 makes a file, and every rank looks for it."""
+    """Return the ranks that cannot see a file that rank 0 creates in this folder. All ranks must call it."""
     if distributed.world_size() == 1:
         return []
-    # The next start removes a file with this suffix, should this one be killed.
+    # If this process is killed, the next start removes the marker because of its suffix.
     marker = folder / distributed.from_master(f".{uuid.uuid4().hex}.partial")
     with distributed.together():
         if distributed.is_master():
@@ -65,8 +65,9 @@ def ranks_that_do_not_see(folder: Path) -> list[int]:
 
 
 def _appears(file: Path) -> bool:
+    """Wait a few seconds for a marker file to become visible, and return whether it did."""
     deadline = time.monotonic() + _NETWORK_DISK_SECONDS
-    # The folder is listed, because NFS remembers that a name which it was asked for did not exist.
+    # The folder is listed, because NFS caches the answer that a file does not exist.
     while file not in file.parent.glob(".*.partial"):
         if time.monotonic() >= deadline:
             return False

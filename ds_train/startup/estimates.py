@@ -1,4 +1,4 @@
-"""What a run will need of the disk and of memory, for `ds-train check`."""
+"""Estimates the disk space and the memory that a run will need, for `ds-train check`."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
-_OTHER_WEIGHT_FILES = 6  # model.pt, the best and the average, and the three files of a save in the making
-_SHARDED_TENSORS_PER_PARAMETER = 3  # the master, and Adam's two moments
+_OTHER_WEIGHT_FILES = 6  # model.pt, the best and the average, and the three files of a save in progress
+_SHARDED_TENSORS_PER_PARAMETER = 3  # the fp32 master weight, and Adam's two moments
 
 
 def check_disk(job: PlannedJob) -> Iterator[str]:
-    """Prints the estimate, and yields a problem if there is one."""
+    """Log how much disk space the checkpoints will need, and yield a message if that is more than is free."""
     weight_file = FP32_BYTES * count_parameters(job.model)
     optimizer_state = _SHARDED_TENSORS_PER_PARAMETER * FP32_BYTES * count_trained_parameters(job.model)
     kept = _checkpoints_kept(job)
@@ -35,6 +35,7 @@ def check_disk(job: PlannedJob) -> Iterator[str]:
 
 
 def print_memory(job: PlannedJob, precision: Precision) -> None:
+    """Log the memory per rank that the weights, gradients and optimizer need at each ZeRO stage."""
     log.info("memory per rank for weights, gradients and Adam's state, without activations:")
     for stage in range(4):
         cells = []
@@ -45,6 +46,7 @@ def print_memory(job: PlannedJob, precision: Precision) -> None:
 
 
 def _checkpoints_kept(job: PlannedJob) -> int:
+    """Return the most `model.pt.ep*` files that the run will keep at one time."""
     train_conf = job.settings.train_conf
     assert job.loaders.training is not None
     saves_per_epoch = 1
@@ -58,7 +60,7 @@ def _checkpoints_kept(job: PlannedJob) -> int:
 
 
 def _free_bytes(folder: Path) -> int:
-    """The folder need not exist yet."""
+    """Return the free space on the disk that holds this folder. The folder need not exist yet."""
     while not folder.exists():
         folder = folder.parent
     return shutil.disk_usage(folder).free

@@ -72,7 +72,6 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
     began = time.monotonic()
     resolved = _resolve(recipe, json_path)
     backend, settings = resolved.backend, resolved.settings
-    _set_cuda_flags(settings)
 
     with distributed.together():
         optimization = backend.optimization(settings)
@@ -139,6 +138,7 @@ def _resolve(recipe: Recipe, json_path: str | None) -> _ResolvedRecipe:
     recipe = backend.resolve_recipe(given)
     settings = parse_settings(recipe)
     engine_config = load_engine_config(settings, json_path)
+    _set_cuda_flags(settings)  # before the user's code is imported, which may set its own
 
     with distributed.together():
         recipe = _import_trusted_code(backend, recipe, settings)
@@ -164,7 +164,7 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> Settings:
         raise UserError("train_data_set_list is not set. Add ++train_data_set_list=<train.jsonl>.")
     if settings.train_conf.max_forgetting is not None and len(settings.valid_data_set_list) < 2:
         raise UserError(
-            "train_conf.max_forgetting needs a second validation set, of what must not be forgotten: "
+            "train_conf.max_forgetting needs a second validation set, of speech that the model must not forget: "
             "++valid_data_set_list='{target:new.jsonl,general:old.jsonl}'"
         )
     conf = settings.dataset_conf
@@ -187,7 +187,10 @@ def _set_cuda_flags(settings: Settings) -> None:
 
 
 def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -> Recipe:
-    """Returns a recipe that names exactly the code that was imported, since the output folder gets a copy of it."""
+    """Import `remote_code` if the user trusts it, and return a recipe that names exactly the imported file.
+
+    Untrusted code is dropped from the recipe, because the output folder gets a copy of the code that the recipe names.
+    """
     trusted = {key: value for key, value in recipe.items() if key != "remote_code"}
     if settings.trust_remote_code:
         path = backend.import_remote_code(recipe)
@@ -197,7 +200,7 @@ def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -
 
 
 def _require_weights_for_blending(recipe: Recipe, settings: Settings) -> None:
-    """The blends are made from the starting weights, which are read again when training has ended."""
+    """Raise a UserError unless the starting weights can be read again after training, as `max_forgetting` needs."""
     start = starting_weights.starting_path(recipe, settings)
     if not start:
         raise UserError("train_conf.max_forgetting needs trained weights to start from: set `model` or init_param")
@@ -264,7 +267,7 @@ def _switch_to_cer(resolved: _ResolvedRecipe, assets: Assets) -> tuple[_Resolved
     """Return copies in which CER ranks the checkpoints: in the recipe, the settings and the folder's config.yaml."""
 
     def with_cer(recipe: Recipe) -> Recipe:
-        return recipe | {"train_conf": recipe["train_conf"] | {_RANKING: "cer"}}
+        return recipe | {"train_conf": recipe.get("train_conf", {}) | {_RANKING: "cer"}}
 
     train_conf = resolved.settings.train_conf.model_copy(update={_RANKING: "cer"})
     settings = resolved.settings.model_copy(update={"train_conf": train_conf})
@@ -273,6 +276,7 @@ def _switch_to_cer(resolved: _ResolvedRecipe, assets: Assets) -> tuple[_Resolved
 
 
 def _sampled_texts(corpus: Corpus[SpeechDataset]) -> list[str]:
+    """Return the transcripts of an evenly spaced sample of the corpus's usable utterances."""
     ids = corpus.usable_ids()
     places = (corpus.find(ids[position]) for position in evenly_spaced(len(ids), _TEXTS_SAMPLED))
     return [dataset.text(row) for dataset, row in places]
@@ -285,6 +289,7 @@ def _require_given_columns(data: Data, given: Recipe) -> None:
 
 
 def _open_data(model: SpeechModel, settings: Settings) -> Data:
+    """Open the training and validation sets, set up augmentation, and check that the tokenizer covers the text."""
     datasets = [model.open_dataset(path, settings, training=True) for path in settings.train_data_set_list]
     if settings.dataset_conf.noise or settings.dataset_conf.reverb:
         augmentation = Augmentation(settings.dataset_conf)
@@ -308,7 +313,10 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
 
 
 def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: Settings) -> None:
-    """Warn of characters that the tokenizer cannot encode. Refuse a new run in which they are most of the text."""
+    """Warn of characters that the tokenizer cannot encode.
+
+    Raise a UserError if they are most of the text and the run is new.
+    """
     # Evenly spaced rows could all miss a fault that comes back at a fixed interval.
     rows = random.Random(0).sample(range(len(dataset)), min(len(dataset), _TEXTS_SAMPLED))
     loss = TextLoss(vocabulary)

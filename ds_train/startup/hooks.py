@@ -1,4 +1,4 @@
-"""Which hooks a run has."""
+"""Creates the hooks of a run."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ from ds_train.startup.job import Job
 
 
 def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
-    """Collective: the built-in ones, the recipe's and the caller's. Hooks of equal priority run in this order."""
+    """Return the built-in hooks, then the recipe's, then the caller's.
+
+    Hooks of equal priority run in this order. All ranks must call it.
+    """
     with distributed.together():
         built_in = _built_in_hooks(job)
         from_recipe = [hook_from_recipe(entry) for entry in job.settings.train_conf.hooks]
@@ -25,7 +28,10 @@ def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
 
 
 def _built_in_hooks(job: Job) -> list[Hook]:
-    """Checkpoints hold each hook's state under its class name, so a new name needs a migration."""
+    """Create the hooks for logging, metrics files and resource use that the job's settings ask for.
+
+    Checkpoints store each hook's state under its class name, so renaming a class needs a migration.
+    """
     train_conf = job.settings.train_conf
     validation_sets = job.data.validation if job.data else {}
     hooks = [

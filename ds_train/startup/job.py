@@ -1,4 +1,4 @@
-"""Everything that a run is made of, before any of it touches the engine or the output folder."""
+"""Holds everything that a run is made of, before the engine starts or the output folder is touched."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -27,50 +27,53 @@ from ds_train.resume.state import Fingerprints
 
 @dataclass(frozen=True)
 class Data:
-    """What a job trains and validates on, and how that is cut into batches."""
+    """A job's training and validation sets, and the planner that cuts them into batches."""
 
     training: Corpus
     validation: dict[str, Corpus]  # checkpoints are compared on the first set
     planner: Planner
-    pads_to_longest: bool = True  # as opposed to a fixed length, which no sorting could shorten
+    pads_to_longest: bool = True  # False if clips are padded to a fixed length, where sorting saves nothing
 
 
 @dataclass(frozen=True)
 class Job:
-    """What `open_trainer` needs. It is the same for a recipe and for a caller's own model."""
+    """The model, data and settings that `open_trainer` needs, whether from a recipe or from a caller's objects."""
 
     model: nn.Module
     settings: Settings
     engine_config: EngineConfig
     optimization: Optimization
-    data: Data | None = None  # None where the caller brings the batches
-    passes: Sequence[Pass] = ()  # that the model needs
-    fast_passes: Sequence[Pass] = ()  # for `train_conf.fast`, beside those for torch's own layers
+    data: Data | None = None  # None if the caller supplies the batches
+    passes: Sequence[Pass] = ()  # changes to the model that it needs in order to train
+    fast_passes: Sequence[Pass] = ()  # applied with `train_conf.fast`, in addition to `FAST_LAYERS`
     decoder: Decoder | None = None  # for error rates in validation
     assets: Assets = field(default_factory=dict)  # files for the output folder
-    library_weights: LibraryWeights | None = None  # where the model's library cannot read model.pt
-    read_start: Callable[[], Weights] | None = None  # the weights before any training, while they can be had
-    blend_metric: str = "cer"  # the error rate by which `max_forgetting` chooses
-    record: SettingsRecord | None = None  # None where the caller brings the batches
+    library_weights: LibraryWeights | None = None  # set if the model's library cannot read model.pt
+    read_start: Callable[[], Weights] | None = None  # reads the starting weights, if they are still available
+    blend_metric: str = "cer"  # the error rate by which `max_forgetting` chooses a blend
+    record: SettingsRecord | None = None  # None if the caller supplies the batches
     run_defining_settings: Callable[[Recipe], dict[str, Any]] = lambda _: {}  # as in `SpeechModel`
     vocabulary: str = ""  # a fingerprint of the token list
-    origins: Origins | None = None  # of its weights; None for a caller's own model
+    origins: Origins | None = None  # where the weights came from; None for a caller's own model
     provenance: Provenance | None = None  # for the README of an export
-    weights_may_differ: bool = False  # between ranks, as when a caller has made the model
+    weights_may_differ: bool = False  # between ranks, as when the caller built the model
     has_callers_optimizer: bool = False  # then `record` cannot hold its options, and the engine compares them
-    auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
+    auto_batch_size: dict[str, int] = field(default_factory=dict)  # the result of `auto`, by `batch_type`
     began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here
 
     @property
     def splits_batches(self) -> bool:
-        """Whether one that runs out of memory is run again in halves. Not if a forward has collectives."""
+        """Whether a batch that runs out of memory is run again in halves.
+
+        That is not possible if the forward pass has collectives, as with ZeRO stage 3 or SyncBatchNorm.
+        """
         synchronizes = any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules())
         if self.engine_config.stage == 3 or synchronizes:
             return False
         return self.settings.train_conf.split_on_oom and self.data is not None
 
     def decoding_choices(self, corpus: Corpus) -> str:
-        """Return a fingerprint of how the decoder decodes and scores a validation set. It is empty without a decoder."""
+        """Return a fingerprint of how the decoder decodes and scores a validation set, or "" without a decoder."""
         return self.decoder.fingerprint(corpus) if self.decoder else ""
 
 
@@ -90,7 +93,7 @@ class PlannedJob(Job):
 
     @property
     def identity(self) -> Identity:
-        """What a checkpoint is compared with when the job resumes from it."""
+        """The settings and fingerprints that are compared with a checkpoint's when the job resumes."""
         utterances = self.provenance.utterances if self.provenance else 0
         return Identity(
             self.settings, self.loaders, self.fingerprints, self.record, self.run_defining_settings, utterances

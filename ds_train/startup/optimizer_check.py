@@ -51,7 +51,8 @@ def check_optimization(job: PlannedJob, optimization: Optimization) -> RateForec
 def _stand_ins(parameters: list[Any]) -> list[Any]:
     """Return tiny parameters to use in place of a list of parameters, or of parameter groups.
 
-    A group gets one for each number of dimensions in it, because some optimizers treat matrices and vectors differently.
+    Each group gets one for each number of dimensions in it, because some optimizers treat matrices and vectors
+    differently.
     """
     if parameters and isinstance(parameters[0], dict):
         return [group | {"params": _stand_ins(group["params"])} for group in parameters]
@@ -60,7 +61,10 @@ def _stand_ins(parameters: list[Any]) -> list[Any]:
 
 
 def _forecast_learning_rate(schedule: Schedule, wanted: float, steps: int) -> RateForecast:
-    """Plays the schedule, to find the highest rate that the run reaches."""
+    """Step the schedule through the run, and describe the highest learning rate that it reaches.
+
+    `wanted` is the rate in the optimizer's settings.
+    """
     highest = schedule.lr
     is_still_rising = False
     for _ in range(min(steps, _LONGEST_REPLAY) - 1):

@@ -1,4 +1,4 @@
-"""The short summary that start-up prints, and the warnings that follow from it."""
+"""Prints the short summary of a run at start-up, and the warnings that follow from it."""
 
 import os
 import socket
@@ -30,11 +30,11 @@ _AMPLE_SORT_SIZE = 1024
 
 
 def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast | None) -> None:
-    """Collective."""
+    """Log a summary of the model, engine, data, run length and output folder. All ranks must call it."""
     rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
     rows += _device_rows()
-    warnings = [note for corpus in job.loaders.corpora for note in _filter_notes(corpus)]
-    warnings += _binding_notes(job.settings.dataset_conf.num_workers)
+    warnings = [note for corpus in job.loaders.corpora for note in _filter_warnings(corpus)]
+    warnings += _cpu_binding_warnings(job.settings.dataset_conf.num_workers)
     if is_emulated(precision.dtype, runtime.device()):
         warnings.append(f"this CPU has no instructions for {precision.name}, which makes it slower than fp32")
 
@@ -65,6 +65,7 @@ def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast
 
 
 def _describe_model(model: nn.Module) -> str:
+    """Return a line with the model's class, its parameter count and how much of it is frozen."""
     text = f"{type(model).__name__}, {_short_count(count_parameters(model))} parameters"
     frozen_sizes = [parameter.numel() for parameter in model.parameters() if not parameter.requires_grad]
     if frozen_sizes:
@@ -73,9 +74,8 @@ def _describe_model(model: nn.Module) -> str:
 
 
 def _describe_engine(config: EngineConfig, precision: Precision) -> str:
-    ranks = f"{distributed.world_size()} rank"
-    if distributed.world_size() > 1:
-        ranks += "s"
+    """Return a line with the number of ranks, the device, the ZeRO stage, the precision and `accum_grad`."""
+    ranks = counted(distributed.world_size(), "rank")
     stage = f"ZeRO stage {config.stage}"
     if config.offloads:
         stage += " with offload"
@@ -83,7 +83,7 @@ def _describe_engine(config: EngineConfig, precision: Precision) -> str:
 
 
 def _device_rows() -> list[tuple[str, str]]:
-    """Collective. A row for each rank's accelerator. On CPU, the engine's row has said it all."""
+    """Return a row that describes each rank's accelerator, or no rows on CPU. All ranks must call it."""
     own = f"{devices.describe(runtime.device())} on {socket.gethostname()}"
     by_rank = distributed.all_gather_object(own)
     if runtime.is_cpu():
@@ -91,7 +91,8 @@ def _device_rows() -> list[tuple[str, str]]:
     return [(f"rank {rank}", text) for rank, text in enumerate(by_rank)]
 
 
-def _binding_notes(workers: int) -> list[str]:
+def _cpu_binding_warnings(workers: int) -> list[str]:
+    """Return a warning if Open MPI has bound this rank and its loader workers to a single core."""
     cores = len(distributed.usable_cores())
     is_bound_by_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and cores <= _THREADS_OF_A_CORE < (os.cpu_count() or 1)
     if workers and is_bound_by_mpi:
@@ -100,6 +101,7 @@ def _binding_notes(workers: int) -> list[str]:
 
 
 def _describe_corpus(corpus: Corpus, seed: int) -> str:
+    """Return a line with the corpus's size, its slices, and the items per epoch if repeat factors change that."""
     total_hours = corpus.hours()
     if total_hours > 0:
         text = f"{corpus.size:,} utterances, {total_hours:.2f} hours"
@@ -114,11 +116,13 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
 
 
 def _file_rows(corpus: Corpus) -> list[tuple[str, str]]:
+    """Return a row that names the files from which a speech corpus was read, or no rows for other data."""
     datasets = [dataset for dataset in corpus.datasets if isinstance(dataset, SpeechDataset)]
     return [("", f"from {describe_files(datasets)}")] if datasets else []
 
 
 def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:
+    """Return a line with the steps per epoch and the length of the run."""
     text = f"{counted(steps_per_epoch, 'step')} per epoch"
     total_steps = settings.total_steps(steps_per_epoch)
     if total_steps == settings.max_steps:
@@ -127,6 +131,7 @@ def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:
 
 
 def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
+    """Return a line with the share of padding in the first epoch's batches, and advice if sorting would lower it."""
     lengths = training.corpus.source_len
     frames = sum(plan.per_batch(np.add, lengths).sum() for plan in training.first_epoch_plans)
     padded = sum(plan.per_batch(np.maximum, lengths) @ plan.batch_sizes for plan in training.first_epoch_plans)
@@ -139,7 +144,10 @@ def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
 
 
 def _describe_output(job: PlannedJob) -> str:
-    """With the files that go beside the weights, since users pass such a folder on."""
+    """Return a line with the output folder and the files that are copied into it.
+
+    Users share this folder, so they should know what is in it besides the weights.
+    """
     text = str(job.settings.output_dir)
     if not job.assets:
         return text
@@ -150,7 +158,8 @@ def _describe_output(job: PlannedJob) -> str:
     return f"{text}, with {', '.join(dict.fromkeys(entries))}"
 
 
-def _filter_notes(corpus: Corpus) -> Iterator[str]:
+def _filter_warnings(corpus: Corpus) -> Iterator[str]:
+    """Yield a warning for each length limit that leaves out utterances of this corpus."""
     for dataset in corpus.datasets:
         for limit in dataset.filters:
             yield (
@@ -160,6 +169,7 @@ def _filter_notes(corpus: Corpus) -> Iterator[str]:
 
 
 def _short_count(number: int) -> str:
+    """Format a parameter count, in millions if it is large."""
     if number < 100_000:
         return f"{number:,}"
     return f"{number / 1e6:,.2f}M"

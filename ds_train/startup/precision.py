@@ -1,4 +1,4 @@
-"""The one place that decides a run's precision: from the recipe, the JSON, `fast`, the device and a trial run."""
+"""Decides a run's precision, from the recipe, the DeepSpeed JSON, `train_conf.fast`, the device and a dry run."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,8 @@ _SPELLINGS_OF_BF16 = ("bfloat16", "bf16", "torch.bfloat16")
 
 
 def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precision:
-    precision = _requested(train_conf, config.json)
+    """Return the precision that the settings ask for, in the form that this device and ZeRO stage support."""
+    precision = _requested_precision(train_conf, config.json)
 
     if precision == FP32 and train_conf.fast and not _is_bf16_refused(train_conf, config.json):
         if runtime.has_fast_bf16():
@@ -23,7 +24,7 @@ def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precisi
             return BF16_AUTOCAST
         log.info("fast: no bf16, for which this device has no instructions")
 
-    # Each of DeepSpeed's two kinds of fp16 is right at only some stages. At stage 0, half weights unscale a loss
+    # Each of DeepSpeed's two kinds of fp16 works at only some stages. At stage 0, half weights unscale a loss
     # that was never scaled. At the others, autocast clips a gradient that is still scaled.
     if precision == FP16_AUTOCAST and config.stage > 0:
         if not runtime.supports_fp16():
@@ -32,32 +33,38 @@ def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precisi
     return precision
 
 
-def confirm_precision(precision: Precision, run_trial: Callable[[Precision], None]) -> Precision:
-    """Collective. bf16 weights give way to autocast, on all ranks, if the model cannot run on them on any."""
+def confirm_precision(precision: Precision, dry_run: Callable[[Precision], None]) -> Precision:
+    """Call `dry_run`, and return the precision to train in.
+
+    If the model cannot run on bf16 weights on any rank, all ranks fall back to bf16 autocast. All ranks must call it.
+    """
     with distributed.together():
         try:
-            run_trial(precision)
+            dry_run(precision)
         except (RuntimeError, TypeError) as error:
             if precision != BF16_WEIGHTS:
                 raise
             log.info(f"the model cannot run on bf16 weights here, so it uses bf16 autocast ({one_line(error)[:120]})")
             precision = BF16_AUTOCAST
-            run_trial(precision)
+            dry_run(precision)
     if BF16_AUTOCAST in distributed.all_gather_object(precision):
         return BF16_AUTOCAST
     return precision
 
 
 def _is_bf16_refused(train_conf: TrainSettings, json: ZeroJson) -> bool:
-    """For a run in fp32: whether that was asked for, or is only the default."""
+    """Return whether a run in fp32 has bf16 turned off explicitly, rather than by default."""
     in_json = any(json.is_enabled(section) is False for section in ("bf16", "bfloat16"))
     return in_json or "use_bf16" in train_conf.model_fields_set
 
 
-def _requested(train_conf: TrainSettings, json: ZeroJson) -> Precision:
-    """The JSON wins. Any fp16 is `FP16_AUTOCAST` here, because the stage decides which kind it will be."""
-    in_recipe = _in_recipe(train_conf)
-    in_json = _in_json(json, in_recipe)
+def _requested_precision(train_conf: TrainSettings, json: ZeroJson) -> Precision:
+    """Return the precision that the JSON asks for, or else the recipe's, and warn if they conflict.
+
+    Any fp16 is returned as `FP16_AUTOCAST`, because the ZeRO stage decides later which kind it will be.
+    """
+    in_recipe = _precision_in_recipe(train_conf)
+    in_json = _precision_in_json(json, in_recipe)
     if in_json is None:
         return in_recipe
     recipe_says_so = {"use_fp16", "use_bf16"} & train_conf.model_fields_set
@@ -66,7 +73,8 @@ def _requested(train_conf: TrainSettings, json: ZeroJson) -> Precision:
     return in_json
 
 
-def _in_recipe(train_conf: TrainSettings) -> Precision:
+def _precision_in_recipe(train_conf: TrainSettings) -> Precision:
+    """Return the precision that `use_fp16` and `use_bf16` ask for."""
     if train_conf.use_fp16:
         return FP16_AUTOCAST
     if train_conf.use_bf16:
@@ -74,8 +82,8 @@ def _in_recipe(train_conf: TrainSettings) -> Precision:
     return FP32
 
 
-def _in_json(json: ZeroJson, in_recipe: Precision) -> Precision | None:
-    """None where the JSON leaves it to the recipe."""
+def _precision_in_json(json: ZeroJson, in_recipe: Precision) -> Precision | None:
+    """Return the precision that the DeepSpeed JSON asks for, or None if it leaves the choice to the recipe."""
     fp16 = json.is_enabled("fp16")
     if "bf16" in json.values:
         bf16 = json.is_enabled("bf16")

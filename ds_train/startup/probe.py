@@ -1,4 +1,4 @@
-"""Tries before training what will take the most memory: the optimizer's step, decoding, and the hardest batch."""
+"""The memory probe: checks before training that the optimizer's step, decoding and the largest batch fit."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ds_train.startup.job import Job
 from ds_train.utils.errors import UserError
 
 _LENGTH_THAT_DOUBLES_THE_COST = 10_000  # attention grows with the square of the length
-_SAFETY_FACTOR = 0.9  # on the batch size that is advised
+_SAFETY_FACTOR = 0.9  # applied to the recommended batch size
 IF_ONE_DOES_NOT_FIT = (
     "Lower dataset_conf.max_source_length, or try train_conf.activation_checkpointing=true, "
     "or a ZeRO stage with offload."
@@ -29,11 +29,11 @@ IF_ONE_DOES_NOT_FIT = (
 
 
 class MemoryProbe:
-    """Takes as much memory as the engine will, on one rank alone, and leaves no trace in the model or random state."""
+    """Allocates as much memory as the engine will, on one rank. The model and random state stay unchanged."""
 
     def __init__(self, job: Job, optimization: Optimization) -> None:
         assert job.data is not None
-        self.gradient_order: list[str] = []  # of the last batch that fitted
+        self.gradient_order: list[str] = []  # parameter names, as their gradients arrived in the last batch that fit
         self.warning = ""
         self.activation_limit = math.inf  # in bytes
         self._job = job
@@ -42,28 +42,34 @@ class MemoryProbe:
         self._lengths = job.data.training.source_len
 
     def try_all(self, plans: Sequence[Plan], precision: Precision) -> None:
-        """What does not fit is an error that says what would, or a `warning` where the run can split its batches."""
+        """Check that the training state and the largest batch in `plans` fit in memory.
+
+        If not, raise a UserError that says what would fit. If only the batch is too large and the run can split
+        batches, set `warning` instead.
+        """
         self.require_room_for_state(precision)
-        hardest = self._hardest_batch(plans)
-        if self.fits(hardest, precision):
+        largest = self._largest_batch(plans)
+        if self.fits(largest, precision):
             return
-        count = self.count_that_fits(hardest, precision, fitting=0)
-        problem = self._advice(hardest, count)
+        count = self.count_that_fits(largest, precision, fitting=0)
+        problem = self._out_of_memory_message(largest, count)
         if not self._job.splits_batches:
             raise UserError(problem)
         self.warning = f"{problem} Until then, batches that run out of memory are run again in halves."
 
     def footprint(self, precision: Precision) -> Footprint:
+        """Return the memory that the weights, gradients and optimizer state will take on this rank."""
         return footprint_of(self._job.model, self._job.engine_config, precision, self._moments)
 
     def require_room_for_state(self, precision: Precision) -> None:
+        """Raise a UserError if the weights, gradients and optimizer state, or the decoder's copy, do not fit."""
         job = self._job
         footprint = self.footprint(precision)
         needed = max(footprint.in_step, footprint.in_backward)
         if not self._has_room(needed):
             raise UserError(
                 f"out of memory before any batch: the weights, the gradients and the optimizer need {size(needed)} on "
-                f"each device at ZeRO stage {job.engine_config.stage}. {_for_less_state(job.engine_config)}"
+                f"each device at ZeRO stage {job.engine_config.stage}. {_how_to_shrink_state(job.engine_config)}"
             )
         copy = sum(parameter.numel() * parameter.element_size() for parameter in job.model.parameters())
         if job.decoder and not self._has_room(footprint.at_rest + copy):
@@ -73,6 +79,7 @@ class MemoryProbe:
             )
 
     def fits(self, ids: np.ndarray, precision: Precision) -> bool:
+        """Run forward and backward on a batch of these items, and return False if it runs out of memory."""
         job = self._job
         footprint = self.footprint(precision)
         shards_weights = job.engine_config.stage == 3
@@ -81,7 +88,7 @@ class MemoryProbe:
         )
         with ExitStack() as stack:
             stack.callback(runtime.empty_cache)
-            stack.enter_context(random_state_kept(runtime.device()))  # reading a batch seeds, and running it draws
+            stack.enter_context(random_state_kept(runtime.device()))  # both reading and running a batch change it
             if shards_weights:
                 stack.enter_context(linear_layers_of_stage_3())
             if math.isfinite(self.activation_limit):
@@ -97,7 +104,10 @@ class MemoryProbe:
         return True
 
     def count_that_fits(self, ids: np.ndarray, precision: Precision, fitting: int) -> int:
-        """How many of the first items fit in one batch, by bisection, to within an eighth. All of them do not."""
+        """Return how many of the first `ids` fit in one batch, to within an eighth, by bisection.
+
+        The first `fitting` items are known to fit, and all of them together are known not to.
+        """
         failing = len(ids)
         while failing - fitting > max(1, fitting // 8):
             middle = (fitting + failing) // 2
@@ -108,12 +118,13 @@ class MemoryProbe:
         return fitting
 
     def batch_size_for(self, count: int, longest: int) -> int:
-        """With a margin, for so many items of that length."""
+        """Return the `batch_size` setting for `count` items of length `longest`, less a safety margin."""
         if self._job.settings.dataset_conf.batch_type != "example":
             count *= longest
         return max(1, int(_SAFETY_FACTOR * count))
 
     def _has_room(self, total_bytes: float) -> bool:
+        """Return whether the device can hold this many bytes, by trying to allocate them."""
         try:
             reserve(total_bytes, runtime.device(), held=self._job.model.parameters())
         except RuntimeError as error:
@@ -124,29 +135,32 @@ class MemoryProbe:
             runtime.empty_cache()
         return True
 
-    def _hardest_batch(self, plans: Sequence[Plan]) -> np.ndarray:
-        """The ids of the first epoch's costliest batch, with the longest item first."""
+    def _largest_batch(self, plans: Sequence[Plan]) -> np.ndarray:
+        """Return the item ids of the batch that should need the most memory, longest item first."""
         candidates = [self._costliest(plan) for plan in plans]
         _, ids = max(candidates, key=lambda cost_and_ids: cost_and_ids[0])
         return ids[np.argsort(-self._lengths[ids], kind="stable")]
 
     def _costliest(self, plan: Plan) -> tuple[float, np.ndarray]:
+        """Return the estimated memory cost and the item ids of a plan's most expensive batch."""
         plan = plan.select(np.argsort(plan.starts))  # so that a tie does not depend on the shuffle
         longest = plan.per_batch(np.maximum, self._lengths).astype(float)
         padded_lengths = longest * plan.batch_sizes
         costs = padded_lengths * (1 + longest / _LENGTH_THAT_DOUBLES_THE_COST)
         return costs.max(), plan[int(costs.argmax())]
 
-    def _advice(self, hardest: np.ndarray, count_that_fits: int) -> str:
-        longest = int(self._lengths[hardest[0]])
-        problem = f"out of memory on the hardest batch: {len(hardest)} utterances of up to {longest} frames."
+    def _out_of_memory_message(self, largest: np.ndarray, count_that_fits: int) -> str:
+        """Return the message for a batch that does not fit, with a batch size that would."""
+        longest = int(self._lengths[largest[0]])
+        problem = f"out of memory on the largest batch: {len(largest)} utterances of up to {longest} frames."
         if count_that_fits == 0:
             return f"{problem} Its longest does not fit alone. {IF_ONE_DOES_NOT_FIT}"
         batch_size = self.batch_size_for(count_that_fits, longest)
         return f"{problem} About dataset_conf.batch_size={batch_size} would fit; accum_grad can make up the rest."
 
 
-def _for_less_state(config: EngineConfig) -> str:
+def _how_to_shrink_state(config: EngineConfig) -> str:
+    """Return advice on how to shrink the training state that each device holds."""
     if config.stage < 3:
         return "Use a higher stage, more ranks, or offload."
     if not (config.offloads and config.offloads_weights):

@@ -1,4 +1,4 @@
-"""What a process does once, before it has a job."""
+"""Sets up a process once, before it has a job: logging, the device, the process group and the memory allocator."""
 
 import ctypes
 import os
@@ -18,11 +18,14 @@ _keeps_freed_memory = False
 
 
 def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_backend: str | None = None) -> None:
-    """Set up logging, take a device and join the process group, over gloo or NCCL. Safe to call again.
+    """Set up logging, take a device and join the process group. It is safe to call again.
 
-    `device` is a recipe's setting, such as "cpu" or "cuda:1".
+    Args:
+        keep_freed_memory: On CPU, call `make_allocator_keep_freed_memory`.
+        device: A recipe's `device`, such as "cpu" or "cuda:1". By default each rank takes its own GPU, if there is one.
+        dist_backend: The process group's back end, such as "gloo" or "nccl". By default it is chosen for the device.
     """
-    launchers()  # it remembers them, and has to find them while they are alive
+    launchers()  # the result is cached, because the launcher processes can be found only while they are alive
     log.set_up()
     if device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -37,9 +40,10 @@ def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_ba
 
 
 def make_allocator_keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next step pays a page fault for every page.
+    """Make glibc keep freed memory for reuse, which speeds up training on CPU.
 
-    This holds for the whole process and cannot be undone. So the commands do it, and the library only when asked.
+    By default it returns each large tensor to the kernel, and the next step pays a page fault for every page. The
+    change affects the whole process and cannot be undone, so the commands make it and the library only on request.
     """
     user_has_chosen = any(name.startswith("MALLOC_M") for name in os.environ)
     if user_has_chosen or platform.libc_ver()[0] != "glibc":
@@ -50,13 +54,16 @@ def make_allocator_keep_freed_memory() -> None:
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     # Each batch has a new shape, for which oneDNN and torch cache new kernels. Their default of 1,024 entries,
-    # strewn among the freed tensors, would fragment the heap to several times its size.
+    # scattered among the freed tensors, would fragment the heap to several times its size.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
 
 
 def give_large_blocks_back() -> None:
-    """For ZeRO stage 3. Kept in the heap, the weights that it gathers and drops would add up to several models."""
+    """Make glibc return large freed blocks to the kernel again, for ZeRO stage 3.
+
+    Stage 3 gathers and frees weights all the time, and in the heap they would add up to several copies of the model.
+    """
     if _keeps_freed_memory:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)

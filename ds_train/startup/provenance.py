@@ -1,4 +1,4 @@
-"""What a run starts from and is trained on, in words that may be published."""
+"""Describes a run's base model and training data for an export's README, without paths of this machine."""
 
 from pathlib import Path
 
@@ -23,10 +23,13 @@ def provenance_of(
     base_window: float | None,
     sets_without_spaces: list[str],
 ) -> Provenance:
-    """The recipe is the user's own, in which `model` may still be a hub name."""
+    """Return the base model's name and the size of the training data.
+
+    `recipe` is the user's own, in which `model` may still be a hub name.
+    """
     lengths = np.concatenate([dataset.index.audio_len for dataset in training.datasets])[training.usable_ids()]
     base = None
-    if origins.starts_trained or _names_other_weights(settings):
+    if origins.starts_trained or _has_outside_init_param(settings):
         base = _base_name(recipe)
     elif origins.sources:
         base = "pretrained parts, such as an encoder or an LLM"
@@ -40,14 +43,19 @@ def provenance_of(
     )
 
 
-def _names_other_weights(settings: Settings) -> bool:
-    """A resumed run does not load them again. And some recipes name their own output, which is not there at first."""
+def _has_outside_init_param(settings: Settings) -> bool:
+    """Return whether `init_param` is set, and is not the run's own model.pt.
+
+    This also works for a resumed run, which does not load `init_param`. Some recipes name their own output, which does
+    not exist at the first start.
+    """
     if not settings.init_param:
         return False
     return Path(settings.init_param).expanduser().resolve() != (settings.output_dir / NEWEST).resolve()
 
 
 def _base_name(recipe: Recipe) -> str:
+    """Return a name for the base model that can be published: a hub name, or the last part of its path."""
     if recipe.get("init_param"):
         weights = Path(recipe["init_param"]).expanduser().absolute()
         if (weights.parent / RECIPE).is_file():
@@ -55,12 +63,15 @@ def _base_name(recipe: Recipe) -> str:
         return weights.name
     folder = Path(recipe["model"]).expanduser()
     if folder.is_dir():
-        return _name_of(folder.resolve())
+        return _model_name_of_folder(folder.resolve())
     return recipe["model"]
 
 
-def _name_of(folder: Path) -> str:
-    """Hugging Face's cache keeps a model in models--OWNER--NAME/snapshots/HASH."""
+def _model_name_of_folder(folder: Path) -> str:
+    """Return a model folder's name, or its hub name if it is in Hugging Face's cache.
+
+    That cache keeps a model in models--OWNER--NAME/snapshots/HASH.
+    """
     kind, _, name = folder.parent.parent.name.partition("--")
     if kind == "models" and folder.parent.name == "snapshots":
         return name.replace("--", "/")

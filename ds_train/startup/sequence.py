@@ -1,4 +1,4 @@
-"""From a job to a trainer: the one sequence that recipes, `ds_train.train` and `legacy.Trainer` all go through."""
+"""The start-up sequence from a job to a trainer, which recipes, `ds_train.train` and `legacy.Trainer` all use."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -42,7 +42,10 @@ from ds_train.utils.log import announce, log
 
 @contextmanager
 def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Trainer]:
-    """Collective. Leaving the block closes the engine, lets go of the output folder, and undoes the passes."""
+    """Check the job, lock its output folder, resume it if possible, start the engine, and yield the trainer.
+
+    Leaving the block closes the engine, unlocks the folder and undoes the changes to the model. All ranks must call it.
+    """
     train_conf = job.settings.train_conf
     with ExitStack() as cleanup:
         cleanup.callback(logs.write_to, None)
@@ -52,8 +55,8 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         compiled = CompiledBlocks()
         job, precision, optimization = _prepare(job, compiled, cleanup)
 
-        # 2. Take the output folder, and start the engine, from the folder's checkpoint if it has one.
-        folder = _take_output_folder(job, cleanup)
+        # 2. Lock the output folder, and start the engine, from the folder's checkpoint if it has one.
+        folder = _lock_output_folder(job, cleanup)
         with status.noting_a_failed_start(folder.path):
             start = _resume(job, folder)
             engine = _start_engine(job, start, precision, optimization)
@@ -80,15 +83,18 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
             began=job.began,
         )
 
-        # 3. Refuse another run's command, in the cases that only a running engine can tell.
+        # 3. Check that the command describes the folder's run, in the cases that need a running engine.
         with status.noting_a_failed_start(folder.path):
             require_same_start(job, trainer, start.record)
             _require_same_optimizer_if_finished(job, trainer)
         yield trainer
 
 
-def rehearse(job: Job) -> tuple[PlannedJob, Precision]:
-    """What `open_trainer` does without a folder, for `ds-train check`. Returns the job and precision of a run."""
+def check_job(job: Job) -> tuple[PlannedJob, Precision]:
+    """Run the checks of `open_trainer` without writing anything or starting the engine, for `ds-train check`.
+
+    Return the planned job and the precision that a run would use.
+    """
     with ExitStack() as cleanup:
         make_hooks(job)
         job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
@@ -96,11 +102,15 @@ def rehearse(job: Job) -> tuple[PlannedJob, Precision]:
             check_resumable(job.identity)
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
             job.origins.check(job.model)
-        precision, _ = _probe(job, precision, optimization)
+        precision, _ = _run_memory_probe(job, precision, optimization)
         return job, precision
 
 
 def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[PlannedJob, Precision, Optimization]:
+    """Check the job, prepare its model, plan its batches and print the overview.
+
+    Return the planned job, its precision and its final optimizer settings. Nothing is written to the output folder.
+    """
     with distributed.together():
         if not has_ledger(job.settings.output_dir):
             require_writable_place(job.settings.output_dir, "Choose another output_dir.")
@@ -146,13 +156,13 @@ def _start_engine(job: PlannedJob, start: Start, precision: Precision, optimizat
     """Run the memory probe if there are steps left, and then build the engine and its optimizer."""
     gradient_order: list[str] = []
     if start.state.has_steps_left(job.settings.train_conf):
-        precision, gradient_order = _probe(job, precision, optimization)
+        precision, gradient_order = _run_memory_probe(job, precision, optimization)
     announce("starting the engine")
     return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
 
 
 def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:
-    """Refuse other options for a caller's optimizer or scheduler when no step is left to use them."""
+    """Raise a UserError if the caller's optimizer or scheduler has new options, but the run has no steps left."""
     limit = trainer.state.limit_reached(job.settings.train_conf)
     with distributed.together():
         changes = trainer.engine.changed_optimizer_options
@@ -161,6 +171,7 @@ def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:
 
 
 def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
+    """Return the `Blender` that applies `max_forgetting` after training, or None if that is not set."""
     if job.read_start is None or job.settings.train_conf.max_forgetting is None:
         return None
     choices = "".join(job.decoding_choices(loader.corpus) for loader in job.loaders.validation.values())
@@ -168,7 +179,10 @@ def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
 
 
 def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:
-    """Later passes wrap earlier ones. The engine adds the outermost, for precision."""
+    """Apply the model passes that the job asks for, until `cleanup` closes.
+
+    Later passes wrap earlier ones. The engine adds the outermost, for precision.
+    """
     train_conf = job.settings.train_conf
     device = runtime.device()
     if train_conf.fast:
@@ -182,7 +196,8 @@ def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> Non
         cleanup.enter_context(applied(job.model, [RECOMPUTE], device))
 
 
-def _take_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
+def _lock_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
+    """Lock the output folder until `cleanup` closes, and give every rank its ledger. All ranks must call it."""
     with distributed.together():
         folder = RunFolder(job.settings.output_dir)
         if distributed.is_master():
@@ -193,6 +208,7 @@ def _take_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
 
 
 def _check_origins(job: Job, start: Start) -> None:
+    """Check that no tensor is left random by mistake, now that all weights are loaded. All ranks must call it."""
     if job.origins is None:
         return
     if start.saved is not None:
@@ -201,11 +217,14 @@ def _check_origins(job: Job, start: Start) -> None:
         job.origins.check(job.model)
 
 
-def _probe(job: PlannedJob, precision: Precision, optimization: Optimization) -> tuple[Precision, list[str]]:
-    """Also returns the order in which the gradients arrived on rank 0."""
+def _run_memory_probe(job: PlannedJob, precision: Precision, optimization: Optimization) -> tuple[Precision, list[str]]:
+    """Run the memory probe, and return the confirmed precision and the order in which gradients arrived on rank 0.
+
+    A model that cannot run on bf16 weights gets bf16 autocast here. All ranks must call it.
+    """
     if job.loaders.training is None:
         return precision, []
-    announce("trying the hardest batch")
+    announce("checking that the largest batch fits")
     probe = MemoryProbe(job, optimization)
     precision = confirm_precision(precision, partial(probe.try_all, job.loaders.training.first_epoch_plans))
     warnings = list(filter(None, distributed.all_gather_object(probe.warning)))

@@ -20,7 +20,10 @@ from ds_train.utils.redaction import redacted
 def record_start(
     given: Recipe, recipe: Recipe, settings: Settings, backend: Backend, model: SpeechModel
 ) -> StartRecord:
-    """Read and hash the starting weights. `given` is the user's recipe, and `recipe` the resolved one."""
+    """Read and hash the starting weights, and return the record that the ledger keeps of them.
+
+    `given` is the user's recipe, and `recipe` is the resolved one.
+    """
     start = StartRecord(resumed_from=_outside_checkpoint(settings))
     path = starting_path(recipe, settings)
     if path is None:
@@ -32,8 +35,8 @@ def record_start(
 
     named = [str(given[key]) for key in ("init_param", "model") if given.get(key)]
     fingerprint = None
-    with suppress(UserError):  # a resumed run does not need them, and a new one has complained already
-        weights = _read(path, settings, backend, model)
+    with suppress(UserError):  # a resumed run does not need them, and a new run has already failed to load them
+        weights = _read_weights(path, settings, backend, model)
         fingerprint = fingerprint_of(fingerprint_of_weights(weights), settings.scope_map, sorted(settings.excludes))
     found = {
         "name": redacted(named[0]),
@@ -51,7 +54,7 @@ def starting_path(recipe: Recipe, settings: Settings) -> Path | None:
 
 
 def is_written_by_the_run(path: Path, output_dir: Path) -> bool:
-    """Whether a path is the output folder, or one of the checkpoints in it."""
+    """Return whether a path is the output folder, or one of the checkpoints in it."""
     place = path.parent.resolve() / path.name
     if path.is_dir():
         place = path.resolve()
@@ -62,7 +65,10 @@ def is_written_by_the_run(path: Path, output_dir: Path) -> bool:
 
 
 def with_own_copy_of_a_deleted_base(recipe: Recipe, settings: Settings) -> Recipe:
-    """Let a run resume although its base model's folder is gone: the output folder has copies of what it needs."""
+    """Return the recipe with the output folder as its `model`, if the run's base model folder has been deleted.
+
+    The output folder has copies of everything that a resumed run needs. Any other recipe is returned unchanged.
+    """
     record = RunFolder(settings.output_dir).ledger.settings
     name = recipe.get("model")
     if record is None or name not in record.start.paths or settings.train_conf.max_forgetting is not None:
@@ -72,7 +78,8 @@ def with_own_copy_of_a_deleted_base(recipe: Recipe, settings: Settings) -> Recip
     return recipe | {"model": str(settings.output_dir.resolve())}
 
 
-def _read(path: Path, settings: Settings, backend: Backend, model: SpeechModel) -> Weights:
+def _read_weights(path: Path, settings: Settings, backend: Backend, model: SpeechModel) -> Weights:
+    """Read the starting weights from a base model's folder, a folder of shards or a weight file."""
     if not settings.init_param:
         return backend.read_weights(path, model.library_weights.name if model.library_weights else NEWEST)
     if path.is_dir():
@@ -81,6 +88,7 @@ def _read(path: Path, settings: Settings, backend: Backend, model: SpeechModel) 
 
 
 def _outside_checkpoint(settings: Settings) -> str:
+    """Return `train_conf.resume` if it names a checkpoint outside this run, and otherwise an empty string."""
     resume = settings.train_conf.resume
     if not isinstance(resume, str) or is_written_by_the_run(Path(resume).expanduser(), settings.output_dir):
         return ""

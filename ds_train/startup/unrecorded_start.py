@@ -1,4 +1,7 @@
-"""Refuses a second base model for the run of an earlier release, which kept no fingerprint of its starting weights."""
+"""A migration: refuses another base model for the run of an earlier release, which did not hash its weights.
+
+It is not in `resume/migration.py` because it needs a running engine.
+"""
 
 import math
 from pathlib import Path
@@ -10,11 +13,15 @@ from ds_train.resume.contradictions import another_run
 from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 
-_SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
+_SAME_LOSS = 0.02  # another precision or number of ranks changes a loss by less than this fraction
 
 
 def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord | None) -> None:
-    """Compare the given starting weights with the run's, by their validation loss or else by name. Collective."""
+    """Raise a UserError if the command's starting weights are not those of an earlier release's run.
+
+    They are compared by their validation loss if possible, and otherwise by name. `stored` holds the run's settings.
+    All ranks must call it.
+    """
     ledger = trainer.folder.ledger
     if ledger.settings or stored is None or not (job.record and job.record.start.fingerprint):
         return
@@ -23,7 +30,7 @@ def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord
     with distributed.together():
         if then is None and not _has_the_stored_name(job, trainer, given):
             base = ledger.provenance.base if ledger.provenance else None
-            change = f"it started from {base or 'random weights'}, and {given} goes by another name"
+            change = f"it started from {base or 'random weights'}, and {given} has another name"
             raise another_run(trainer.folder.path, [change])
     if then is None:
         return
@@ -37,7 +44,7 @@ def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord
 
 
 def _comparable_start_loss(job: PlannedJob, trainer: Trainer, stored: SettingsRecord) -> float | None:
-    """Return the stored validation loss of the starting weights, unless the same weights could now get another."""
+    """Return the stored validation loss of the starting weights, or None if a changed setting could alter it."""
     assert job.record is not None
     ledger = trainer.folder.ledger
     for name in {*stored.values, *job.record.values}:
@@ -50,7 +57,7 @@ def _comparable_start_loss(job: PlannedJob, trainer: Trainer, stored: SettingsRe
 
 
 def _has_the_stored_name(job: PlannedJob, trainer: Trainer, given: str) -> bool:
-    """Return whether the base has the name that the ledger holds, wherever it lies now. True if there is none."""
+    """Return whether the base model has the name in the ledger, in whatever folder. Return True if none is known."""
     then = trainer.folder.ledger.provenance
     if then is None or job.provenance is None or job.provenance.base is None:
         return True
@@ -59,6 +66,7 @@ def _has_the_stored_name(job: PlannedJob, trainer: Trainer, given: str) -> bool:
 
 
 def _loss_of_the_start(job: PlannedJob, trainer: Trainer) -> float:
+    """Return the validation loss of the starting weights, and then restore the resumed ones. All ranks must call it."""
     assert job.read_start is not None
     engine = trainer.engine
     with distributed.together():
