@@ -56,7 +56,7 @@ def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None
 
 
 def _is_read_elsewhere(arguments: argparse.Namespace, recipe: Recipe, name: str) -> bool:
-    """Return whether a key unknown to the trainer is read by the Whisper back end, by `${...}` or by the user's code."""
+    """Return whether a key unknown to the trainer is read by Whisper's back end, `${...}` or the user's code."""
     if name in _KEYS_OF_FUNASRS_WHISPER_SCRIPT and names_whisper(recipe):
         return True
     if refers_to(name, arguments.config_path, arguments.config_name, arguments.overrides):

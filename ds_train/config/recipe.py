@@ -85,7 +85,10 @@ def _compose(config_path: str | None, config_name: str | None, overrides: list[s
 
 
 def _find_recipe(config_path: str | None, config_name: str) -> Path:
-    """Return the recipe file's path, looking from the current folder and then from the script's, or raise a UserError."""
+    """Return the recipe file's path, or raise a UserError.
+
+    A relative path is tried from the current folder, and then from the script's folder.
+    """
     # FunASR resolves a relative folder against its script; people expect the current folder.
     from_here = Path.cwd() / (config_path or "")
     from_script = Path(sys.argv[0]).resolve().parent / (config_path or "")

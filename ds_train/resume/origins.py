@@ -55,8 +55,8 @@ class Origins:
             )
         if frozen:
             log.warning(
-                f"{_describe_modules(model, frozen)}: {len(frozen)} tensors are frozen at random values, since no weights are "
-                "loaded for them. Give an init_param that has them, or let them train."
+                f"{_describe_modules(model, frozen)}: {len(frozen)} tensors are frozen at random values, since no "
+                "weights are loaded for them. Give an init_param that has them, or let them train."
             )
 
     def _source_of_each(self, model: nn.Module) -> dict[str, str]:
