@@ -33,7 +33,7 @@ from ds_train.startup.sequence import open_trainer
 from ds_train.task import tensors_in
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
-from ds_train.utils.signals import exit_status
+from ds_train.utils.signals import exit_code
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
 
@@ -138,7 +138,7 @@ def train(
 
     if result.signal:
         distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this code
-        raise SystemExit(exit_status(result.signal))
+        raise SystemExit(exit_code(result.signal))
     return result
 
 

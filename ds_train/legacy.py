@@ -32,7 +32,7 @@ from ds_train.startup.sequence import open_trainer
 from ds_train.utils import torch_internals
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
-from ds_train.utils.signals import exit_status
+from ds_train.utils.signals import exit_code
 
 __all__ = ["Trainer", "average_checkpoints"]
 
@@ -315,7 +315,7 @@ class Trainer:
         if trainer.signal:
             self.close()
             distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this code
-            raise SystemExit(exit_status(trainer.signal))
+            raise SystemExit(exit_code(trainer.signal))
 
     def _open(self, model: Any, optim: Any = None, scheduler: Any = None) -> loop.Trainer:
         """Return the underlying trainer. The first call runs start-up, and needs the optimizer."""

@@ -12,7 +12,7 @@ _ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError,
 
 def check_tensor_file(path: Path) -> str | None:
     """Verify the checksums in a file that torch wrote, and return the damage or None. This reads the whole file."""
-    damage = at_a_glance(path)
+    damage = quick_check(path)
     if damage:
         return damage
     try:
@@ -24,7 +24,7 @@ def check_tensor_file(path: Path) -> str | None:
     return None
 
 
-def at_a_glance(path: Path) -> str | None:
+def quick_check(path: Path) -> str | None:
     """Return the damage if a file that torch wrote is missing or truncated, or else None. This reads only its end."""
     if not path.is_file():
         return f"{path.name} is missing"
@@ -37,7 +37,7 @@ def at_a_glance(path: Path) -> str | None:
     return None
 
 
-def of_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
+def check_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
     """Verify the sizes and checksums of the shard files, and return the first damage found, or None.
 
     `sizes` gives each file's name and the size that it was written with.

@@ -113,7 +113,7 @@ class RunFolder:
         log.warning(f"{problem}, so the run's settings are not known. To restore it, run the training command again.")
         return {}
 
-    def require_whole_weights(self, name: str) -> None:
+    def require_intact_weights(self, name: str) -> None:
         """Raise a UserError if this weight file is missing or damaged.
 
         Only files that the run wrote are checked, because others may have no checksums.
@@ -131,7 +131,7 @@ class RunFolder:
         """Describe the damage to an asset, such as the recipe, or return None if it is intact."""
         return damage.check_asset(self.locate(name), self.ledger.asset_sizes.get(name))
 
-    def require_whole_assets(self) -> None:
+    def require_intact_assets(self) -> None:
         """Raise a UserError if an asset is missing or damaged, and warn about any whose size has changed.
 
         Commands call this before they build the run's model from the assets.

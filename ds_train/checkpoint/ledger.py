@@ -52,7 +52,7 @@ def first_set(scores: Scores) -> dict[str, float | None]:
     return next(iter(scores.values()), {})
 
 
-def is_decoded_alike(one: str, other: str) -> bool:
+def is_same_decoding(one: str, other: str) -> bool:
     """Return whether two fingerprints of decoding settings match. An empty one (no decoding) matches any."""
     return not (one and other) or one == other
 
@@ -238,7 +238,7 @@ class Ledger(Record):
 
     def is_scored_as(self, scored_on: str, decoded_as: str) -> bool:
         """Return whether the ledger's scores come from the validation set and decoding with these fingerprints."""
-        return scored_on == self.scored_on and is_decoded_alike(decoded_as, self.decoded_as)
+        return scored_on == self.scored_on and is_same_decoding(decoded_as, self.decoded_as)
 
     def badness(self, scores: Scores, stat: str | None = None) -> float:
         """Return a stat on the first validation set, negated if necessary so that lower is better.

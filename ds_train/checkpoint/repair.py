@@ -40,9 +40,9 @@ def with_lost_files_marked(folder: RunFolder, ledger: Ledger) -> Ledger:
     """
     checkpoints = []
     for entry in ledger.checkpoints:
-        is_lost = bool(damage.at_a_glance(folder.path / entry.name))
+        is_lost = bool(damage.quick_check(folder.path / entry.name))
         if is_lost and folder.ledger.best == entry:
-            is_lost = bool(damage.at_a_glance(folder.path / BEST))
+            is_lost = bool(damage.quick_check(folder.path / BEST))
         checkpoints.append(entry.model_copy(update={"is_lost": is_lost}))
     return ledger.updated(checkpoints=tuple(checkpoints))
 

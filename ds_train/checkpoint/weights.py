@@ -87,7 +87,7 @@ def require_equal(loaded: Weights, saved: Weights) -> None:
             raise UserError(f"the export does not load as it was saved: {name} differs. Nothing was written.")
 
 
-def require_fit(model: torch.nn.Module, weights: Weights) -> None:
+def require_matching_shapes(model: torch.nn.Module, weights: Weights) -> None:
     """Raise a UserError unless `weights` has every parameter of the model, with the same shape.
 
     A weight file that the user has named may belong to another model.

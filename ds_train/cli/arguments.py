@@ -245,7 +245,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--itn",
         action=argparse.BooleanOptionalAction,
-        help="SenseVoice: write punctuation and digits, where the data has no tag for that (default: the run's)",
+        help="SenseVoice and Fun-ASR-Nano: write punctuation and digits, unless the data says (default: the run's)",
     )
     parser.add_argument(
         "--batch-size", type=_positive, help="utterances decoded at once (default: the recipe's decode_batch_size)"

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_train.cli.models import NamedModel
-from ds_train.metrics.stats import CER, INSERTED_WORDS, WER
+from ds_train.metrics.stats import CER, ERROR_RATES, INSERTED_WORDS, WER
 from ds_train.speech.scoring.error_rates import Errors, is_written_without_spaces
 from ds_train.speech.scoring.evaluation import (
     FEWEST_UTTERANCES,
-    RATES,
     TOO_CLOSE,
     Difference,
     Evaluation,
@@ -81,7 +80,7 @@ class Result:
         """For each error rate, the difference between the two models with its confidence interval."""
         return {
             rate: difference(list(self.ours.errors[rate].values()), list(self.theirs.errors[rate].values()))
-            for rate in RATES
+            for rate in ERROR_RATES
         }
 
     def improved(self) -> list[int]:
@@ -102,7 +101,7 @@ class Result:
 
     def row(self, item_id: int) -> dict[str, Any]:
         """Return one utterance as the hypotheses file and the JSON output give it."""
-        characters, words = (self.ours.errors[rate][item_id] for rate in RATES)
+        characters, words = (self.ours.errors[rate][item_id] for rate in ERROR_RATES)
         row = asdict(self.ours.transcripts[item_id]) | self.origins[item_id].values()
         row |= {"characters": characters.length, "character_errors": characters.total}
         row |= {"words": words.length, "word_errors": words.total}
@@ -141,7 +140,7 @@ def print_json(result: Result) -> None:
 
 def _scores(evaluation: Evaluation, ids: list[int] | None = None) -> dict[str, float | None]:
     """Return both rates. For empty references they are None, and the number of inserted words is added."""
-    scores = {rate: evaluation.total(rate, ids).percent for rate in RATES}
+    scores = {rate: evaluation.total(rate, ids).percent for rate in ERROR_RATES}
     if scores[WER.name] is None:
         scores[INSERTED_WORDS] = evaluation.total(WER.name, ids).insertions
     return scores
@@ -151,7 +150,7 @@ def _model_values(side: ModelResult) -> dict[str, Any]:
     """Return one model's scores and checkpoint, for the JSON output."""
     return {
         **_scores(side.evaluation),
-        **{f"{rate}_counts": asdict(side.evaluation.total(rate)) for rate in RATES},
+        **{f"{rate}_counts": asdict(side.evaluation.total(rate)) for rate in ERROR_RATES},
         "model": side.named.name,
         "checkpoint": side.named.weight_file,
         "advised": side.named.recommended,
@@ -164,7 +163,7 @@ def _against_values(result: Result) -> dict[str, Any]:
         rate: [each.low, each.high] for rate, each in result.differences.items()
     }
     if not result.has_rates:
-        intervals = dict.fromkeys(RATES) | {INSERTED_WORDS: intervals[WER.name]}
+        intervals = dict.fromkeys(ERROR_RATES) | {INSERTED_WORDS: intervals[WER.name]}
     return {
         **_model_values(result.sides[1]),
         **{f"{name}_interval": interval for name, interval in intervals.items()},
@@ -224,7 +223,7 @@ def _print_utterances(title: str, ids: list[int], result: Result) -> None:
 
 def _error_counts(evaluation: Evaluation, item_id: int) -> str:
     """Describe an utterance's errors, as in "2 words and 5 characters"."""
-    characters, words = (evaluation.errors[rate][item_id].total for rate in RATES)
+    characters, words = (evaluation.errors[rate][item_id].total for rate in ERROR_RATES)
     return f"{counted(words, 'word')} and {counted(characters, 'character')}"
 
 
@@ -242,7 +241,7 @@ def _print_groups(result: Result) -> None:
     groups = list(result.scored_groups().items())
     header = [str(result.field), "utterances"]
     for prefix in ("", "against ")[: len(result.sides)]:
-        header += [f"{prefix}{rate.upper()} %" for rate in RATES]
+        header += [f"{prefix}{rate.upper()} %" for rate in ERROR_RATES]
     rows = [header]
     for label, ids in groups[:_GROUPS_SHOWN]:
         cells = [cell for side in result.sides for cell in _rate_cells(side.evaluation, ids)]
@@ -257,11 +256,11 @@ def _rate_cells(evaluation: Evaluation, ids: list[int]) -> list[str]:
     scores = _scores(evaluation, ids)
     if INSERTED_WORDS in scores:
         return ["-", f"{counted(evaluation.total(WER.name, ids).insertions, 'word')} inserted"]
-    return [f"{scores[rate]:.2f}" for rate in RATES]
+    return [f"{scores[rate]:.2f}" for rate in ERROR_RATES]
 
 
 def _print_rates(side: ModelResult) -> None:
-    totals = {rate: side.evaluation.total(rate) for rate in RATES}
+    totals = {rate: side.evaluation.total(rate) for rate in ERROR_RATES}
     if not totals[WER.name].length:
         log.info(f"{counted(totals[WER.name].insertions, 'word')} inserted. Empty references have no error rate.")
         return

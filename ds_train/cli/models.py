@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ds_train import backends
 from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
-from ds_train.checkpoint.weights import require_fit
+from ds_train.checkpoint.weights import require_matching_shapes
 from ds_train.cli.arguments import HUBS
 from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
@@ -215,6 +215,6 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
 
     transcriber = model.as_transcriber(runtime.device(), batch_size or settings.train_conf.decode_batch_size)
     weights = backend.read_weights(named.folder, named.weight_file)
-    require_fit(model.module, weights)
+    require_matching_shapes(model.module, weights)
     transcriber.load(weights.items())
     return LoadedModel(model, settings, SpeechDecoder(transcriber, settings.seed))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.monitoring import summary
-from ds_train.monitoring.liveness import find_out
+from ds_train.monitoring.liveness import current_status
 from ds_train.monitoring.status import Status
 from ds_train.utils.log import log, log_table
 from ds_train.utils.terminal import clock
@@ -16,7 +16,7 @@ from ds_train.utils.text import json_line
 def run(arguments: argparse.Namespace) -> int:
     """Print the run's status as text or JSON, and return the exit code."""
     folder = RunFolder(arguments.output_dir)
-    status = find_out(folder)
+    status = current_status(folder)
     recommended, scores = summary.recommended(folder.ledger)
     if arguments.json:
         is_worse = summary.regression_from_start(folder.ledger) is not None

@@ -13,7 +13,7 @@ from ds_train.config.settings import DEFAULT_OUTPUT_DIR
 from ds_train.monitoring import status
 from ds_train.utils import launcher
 from ds_train.utils.errors import UserError
-from ds_train.utils.signals import exit_status
+from ds_train.utils.signals import exit_code
 
 _KEYS_OF_FUNASRS_WHISPER_SCRIPT = ("train_conf.lr", "train_conf.warmup_steps", "train_conf.output_dir")
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         with ExitStack() as starting:
             if launcher.rank() == 0 and not mistake:
                 with suppress(OSError):  # a full cache is no reason not to train
-                    starting.enter_context(status.noting_the_start(_output_dir(recipe)))
+                    starting.enter_context(status.recording_startup(_output_dir(recipe)))
             start(recipe, mistake)
             # These import DeepSpeed, which has to wait until the recipe has chosen the device.
             from ds_train.startup.from_recipe import job_from_recipe
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
             trainer = training.enter_context(open_trainer(job))
         result = trainer.fit()
     if result.signal:
-        return exit_status(result.signal)
+        return exit_code(result.signal)
     return 0
 
 

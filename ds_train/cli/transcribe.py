@@ -12,7 +12,7 @@ from ds_train import distributed
 from ds_train.cli import models
 from ds_train.speech.audio.clips import exists, has_audio_suffix, is_url
 from ds_train.speech.corpus.shards import visible_files
-from ds_train.speech.scoring.transcribing import FileTranscriber, Heard
+from ds_train.speech.scoring.transcribing import FileTranscriber, FileTranscript
 from ds_train.startup.process import start_process
 from ds_train.utils import terminal
 from ds_train.utils.errors import UserError
@@ -69,13 +69,13 @@ def _find_audio(given: str) -> list[str]:
     return [str(path)]
 
 
-def _as_text(result: Heard) -> str:
+def _as_text(result: FileTranscript) -> str:
     """Format a file's name and transcript as one line, with a tab between them."""
     source = " ".join(result.source.replace("\t", " ").splitlines())  # a line is a file
     return printable(f"{source}\t{result.text}")
 
 
-def _as_json(result: Heard, checkpoint: str) -> str:
+def _as_json(result: FileTranscript, checkpoint: str) -> str:
     values = {
         "source": result.source,
         "text": result.text,

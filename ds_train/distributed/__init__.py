@@ -15,7 +15,16 @@ from ds_train.distributed.collectives import (
     synchronize_params,
     together,
 )
-from ds_train.distributed.group import is_alone, is_master, local_rank, new_group, outlast, rank, shut_down, world_size
+from ds_train.distributed.group import (
+    extend_timeouts,
+    is_alone,
+    is_master,
+    local_rank,
+    new_group,
+    rank,
+    shut_down,
+    world_size,
+)
 from ds_train.distributed.joining import free_port, initialize, join, shortage_of_devices, usable_cores
 from ds_train.distributed.master_only import (
     get_logger,

@@ -69,7 +69,7 @@ def new_group(ranks: Sequence[int]) -> dist.ProcessGroup:
     return group
 
 
-def outlast(seconds: float) -> None:
+def extend_timeouts(seconds: float) -> None:
     """Raise every process group's time-out above this many seconds, so that our own watchdog fires first."""
     timeout = max(_LONG_TIMEOUT, timedelta(seconds=min(2 * seconds, _LONGEST_TIMEOUT.total_seconds())))
     for group in (dist.group.WORLD, _host_group, *_more_groups):

@@ -25,7 +25,7 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
         return read_shards(path).weights
 
     weights = without_wrapper_prefix(load_weights(path))
-    run.require_whole_weights(name)
+    run.require_intact_weights(name)
     if not run.ledger.leaves_out_frozen:
         return weights
 
@@ -35,10 +35,10 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
     return lacking | weights
 
 
-def with_frozen_weights(path: Path, weights: Weights, *, hollow: bool = False) -> Weights | None:
+def with_frozen_weights(path: Path, weights: Weights, *, shapes_only: bool = False) -> Weights | None:
     """Return a file's weights together with the frozen tensors that its run left out of it.
 
-    Return None if those can no longer be found. `hollow` is as for `read_shards`.
+    Return None if those can no longer be found. `shapes_only` is as for `read_shards`.
     """
     path = path.resolve()
     if not path.name.startswith(NEWEST):
@@ -49,24 +49,24 @@ def with_frozen_weights(path: Path, weights: Weights, *, hollow: bool = False) -
         return None
     if not run.ledger.leaves_out_frozen:
         return weights
-    lacking = _frozen_weights(run, weights, hollow=hollow)
+    lacking = _frozen_weights(run, weights, shapes_only=shapes_only)
     if lacking is None:
         return None
     return lacking | weights
 
 
-def _frozen_weights(run: RunFolder, weights: Weights, *, hollow: bool = False) -> Weights | None:
+def _frozen_weights(run: RunFolder, weights: Weights, *, shapes_only: bool = False) -> Weights | None:
     """Read from the run's shards the tensors that these weights lack.
 
     Return None if the shards are gone, or if those tensors have been trained since.
     """
     for point in run.ledger.resume:
         path = run.locate(f"{SHARDS}/{point.tag}")
-        problem = damage.of_shards(path, point.files.items())
+        problem = damage.check_shards(path, point.files.items())
         if problem:
             log.warning(f"{path} is damaged ({problem})")
             continue
-        saved = read_shards(path, hollow=hollow)
+        saved = read_shards(path, shapes_only=shapes_only)
         lacking = {name: value for name, value in saved.weights.items() if name not in weights}
         trained_since = lacking.keys() & set(engine_record(saved.extras).get("trained", ()))
         if not trained_since:

@@ -95,7 +95,7 @@ class Blender:
 
     def _write(self, share: float, path: Path) -> None:
         """Write the blend with this share of the tuned weights to `path`."""
-        self._folder.require_whole_weights(self._tuned_name)
+        self._folder.require_intact_weights(self._tuned_name)
         blending.write_blend(self._start_weights, self._folder.path / self._tuned_name, share, path)
 
     @property

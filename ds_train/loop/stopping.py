@@ -125,7 +125,7 @@ class StopRequest:
         if self._first_interrupt_time is None:
             self._first_interrupt_time = time.monotonic()
         if time.monotonic() - self._first_interrupt_time > _DUPLICATE_INTERRUPT_SECONDS:
-            os._exit(signals.exit_status(signal.SIGINT))
+            os._exit(signals.exit_code(signal.SIGINT))
 
 
 def _is_alive(process: psutil.Process) -> bool:

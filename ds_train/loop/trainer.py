@@ -101,7 +101,7 @@ class Trainer:
         self._status = StatusKeeper(folder.path)
         self.hooks = Hooks([self._status, *hooks], self.run)
         self.watchdog = Watchdog(folder.path, self.train_conf.timeout)
-        distributed.outlast(self.watchdog.longest_wait)
+        distributed.extend_timeouts(self.watchdog.longest_wait)
         self.saver = Saver(folder, engine, self.train_conf, self.hooks, library_weights, provenance, record)
         self._runner = BatchRunner(engine, self.watchdog, equal_weights=self.train_conf.loss_weighting == "equal")
         self._bad_data = BadDataLog(folder.path, settings.dataset_conf.max_bad_fraction)

@@ -19,13 +19,13 @@ class Pair(NamedTuple):
     hypothesis: str
 
 
-def as_prose(pieces: Sequence[str]) -> str:
+def join_pieces(pieces: Sequence[str]) -> str:
     """Join a model's pieces of text into one readable line, without tags or spaces between Chinese characters."""
     spaced = " ".join(TAGS.sub(" ", " ".join(pieces)).split())
     return _BETWEEN_UNSPACED.sub("", spaced)
 
 
-def line_up(reference: str, hypothesis: str) -> list[Pair]:
+def align_words(reference: str, hypothesis: str) -> list[Pair]:
     """Align the normalised words of both texts by edit distance, and return the pairs in order.
 
     A one-word reference that is not all letters, such as 31415, is aligned character by character.

@@ -14,7 +14,7 @@ _MAX_SECONDS_WITHOUT_UPDATE = 60  # after this, a run whose lock cannot be seen 
 _KILLED = "it was killed, or its machine went down. Lack of memory and a job's time limit are the usual causes"
 
 
-def find_out(folder: RunFolder) -> Status:
+def current_status(folder: RunFolder) -> Status:
     """Return a run's current status, detecting also a run that is starting or was killed.
 
     Raise a UserError if the folder has no run. Never call this in the run's own process: closing the lock file there

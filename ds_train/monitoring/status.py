@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from ds_train.checkpoint.folder import has_ledger
 from ds_train.checkpoint.ledger import Record
 from ds_train.utils.errors import RunError, UserError, one_line
+from ds_train.utils.files import atomic_write
 from ds_train.utils.text import printable
 from ds_train.utils.user_cache import cache_folder, remove_unused
 
@@ -56,12 +57,10 @@ class Status(Record):
 def write(folder: Path, status: Status) -> None:
     """Replace the folder's status file, ignoring any OSError, which must not stop a run.
 
-    It does not use `files.atomic_write`, because this runs every second and must not wait for an fsync.
+    This runs every second, so it does not wait for the disk.
     """
-    temporary = folder / f"{_STATUS}.partial"
-    with suppress(OSError):
+    with suppress(OSError), atomic_write(folder / _STATUS, durable=False) as temporary:
         temporary.write_text(_stamped_json(status), encoding="utf-8")
-        temporary.replace(folder / _STATUS)
 
 
 def _stamped_json(status: Status) -> str:
@@ -91,7 +90,7 @@ def start_note(folder: Path) -> Path:
 
 
 @contextmanager
-def noting_the_start(folder: Path) -> Iterator[None]:
+def recording_startup(folder: Path) -> Iterator[None]:
     """Show the run as starting during the block, through a locked status file in the user's cache.
 
     The file is deleted afterwards. If the block fails, it stays and holds the error.
@@ -142,7 +141,7 @@ def describe(error: Exception) -> str:
 
 
 @contextmanager
-def noting_a_failed_start(folder: Path) -> Iterator[None]:
+def recording_startup_failure(folder: Path) -> Iterator[None]:
     """Record an error from the block as the run's failure, and raise it again.
 
     A UserError in a folder that already has a run is not recorded, so that a refused command leaves that run's state

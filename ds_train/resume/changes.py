@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ds_train.checkpoint.ledger import Ledger, is_decoded_alike
+from ds_train.checkpoint.ledger import Ledger, is_same_decoding
 from ds_train.checkpoint.weights import Weights
 from ds_train.metrics.totals import Totals
 from ds_train.resume.state import Fingerprints, Plateau, RunState
@@ -49,7 +49,7 @@ def adapt_to_changed_scoring(state: RunState, ledger: Ledger, now: Fingerprints)
     """Reset early stopping and the starting scores, if the validation set or its decoding has changed."""
     then = state.fingerprints
     state_is_valid = not then.validation or (
-        then.validation == now.validation and is_decoded_alike(then.decoding, now.decoding)
+        then.validation == now.validation and is_same_decoding(then.decoding, now.decoding)
     )
     ranking_is_valid = state_is_valid
     if ledger.checkpoints:  # the checkpoints may have been scored again since the state was saved

@@ -61,7 +61,7 @@ def _damage_on_any_rank(path: Path, point: ResumePoint) -> str | None:
     Each rank checks a share of the files. All ranks must call it.
     """
     share = sorted(point.files.items())[distributed.rank() :: distributed.world_size()]
-    found = distributed.all_gather_object(damage.of_shards(path, share))
+    found = distributed.all_gather_object(damage.check_shards(path, share))
     return next(filter(None, found), None)
 
 

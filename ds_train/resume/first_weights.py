@@ -103,4 +103,4 @@ def _is_saved_in(folder: RunFolder, start: StartRecord) -> bool:
         saved = [name for name in start.sketches if name in weights]
         return bool(saved) and all(_is_equal(start.sketches[name], _sketch(weights[name])) for name in saved)
 
-    return any(matches(load_weights(path)) for path in folder.path.glob(f"{NEWEST}*") if not damage.at_a_glance(path))
+    return any(matches(load_weights(path)) for path in folder.path.glob(f"{NEWEST}*") if not damage.quick_check(path))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ds_train import distributed
 from ds_train.checkpoint.ledger import SettingsRecord, StartRecord
 from ds_train.checkpoint.weights import Weights, tie_owners
 from ds_train.config.engine_config import EngineConfig
-from ds_train.config.recipe import Recipe, names_overlap
+from ds_train.config.recipe import Recipe, flattened, names_overlap
 from ds_train.config.setting_classes import COMPARED_BY_CONTENT, SettingClass, class_of, listed_name
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
@@ -66,15 +66,6 @@ def values_in_effect(recipe: Recipe, settings: Settings) -> dict[str, Any]:
     """Return a whole recipe by dotted names, with the trainer's own settings parsed and their defaults filled in."""
     values = dict(flattened(recipe)) | dict(flattened(settings.model_dump()))
     return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
-
-
-def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each value of a nested recipe with its dotted name."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def fingerprint_of_weights(weights: Weights) -> str:

@@ -86,7 +86,7 @@ def check_resumable(identity: Identity) -> None:
     """
     folder = RunFolder(identity.settings.output_dir)
     state = None
-    if folder.ledger.checkpoints and not damage.at_a_glance(folder.locate(NEWEST)):
+    if folder.ledger.checkpoints and not damage.quick_check(folder.locate(NEWEST)):
         stored = load_file(folder.locate(NEWEST)).get(CLIENT_KEY)
         state = RunState.from_plain_values(stored["run"]) if stored else None
     record = migrate(folder, state, identity)
@@ -131,11 +131,11 @@ def _load(source: Path, model: nn.Module, fingerprints: Fingerprints) -> tuple[R
     """
     on_meta_device = is_on_meta_device(model)
     if source.is_dir():
-        saved = read_shards(source, hollow=on_meta_device)
+        saved = read_shards(source, shapes_only=on_meta_device)
     else:
         saved = takeover.read_single_file(source, model)
         saved = replace(
-            saved, weights=with_frozen_weights(source, saved.weights, hollow=on_meta_device) or saved.weights
+            saved, weights=with_frozen_weights(source, saved.weights, shapes_only=on_meta_device) or saved.weights
         )
     if CLIENT_KEY not in saved.extras:
         saved = takeover.convert_funasr_state(saved, source)

@@ -53,7 +53,6 @@ class SpeechDataset(ABC):
         self.manifests = index if isinstance(index, ManifestIndex) else None  # None: a user's class reads the files
         self.name = str(index.path)
         self.fingerprint = index.fingerprint
-        self.former_fingerprint = index.fingerprint
         self.contents_fingerprint: str = index.contents_fingerprint
         self.source_len = index.source_len
         self.target_len = index.target_len

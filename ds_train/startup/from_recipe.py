@@ -26,6 +26,7 @@ from ds_train.data.dataset import evenly_spaced
 from ds_train.data.seeds import fingerprint_of
 from ds_train.engine import runtime
 from ds_train.engine.deepspeed_config import check_config
+from ds_train.metrics.stats import CER, ERROR_RATES, WER, primary_metric
 from ds_train.model import meta_device
 from ds_train.resume.origins import Origins
 from ds_train.resume.record import record_settings, values_in_effect
@@ -114,7 +115,9 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         assets=assets,
         library_weights=model.library_weights,
         read_start=partial(_read_starting_weights, resolved) if can_read_start else None,
-        blend_metric="wer" if settings.train_conf.avg_keep_nbest_models_type == "wer" and not unspaced else "cer",
+        blend_metric=primary_metric(
+            settings.train_conf.avg_keep_nbest_models_type, ERROR_RATES, has_spaces=not unspaced
+        ),
         record=record,
         run_defining_settings=model.run_defining_settings,
         vocabulary=model.vocabulary_fingerprint(),
@@ -260,16 +263,16 @@ def _make_decoder(resolved: _ResolvedRecipe, model: SpeechModel) -> SpeechDecode
 def _ranks_by_wer_by_default(resolved: _ResolvedRecipe) -> bool:
     """Return whether WER ranks the checkpoints although the user did not ask for it."""
     is_default = _RANKING not in (resolved.given.get("train_conf") or {})
-    return is_default and resolved.settings.train_conf.avg_keep_nbest_models_type == "wer"
+    return is_default and resolved.settings.train_conf.avg_keep_nbest_models_type == WER.name
 
 
 def _switch_to_cer(resolved: _ResolvedRecipe, assets: Assets) -> tuple[_ResolvedRecipe, Assets]:
     """Return copies in which CER ranks the checkpoints: in the recipe, the settings and the folder's config.yaml."""
 
     def with_cer(recipe: Recipe) -> Recipe:
-        return recipe | {"train_conf": recipe.get("train_conf", {}) | {_RANKING: "cer"}}
+        return recipe | {"train_conf": recipe.get("train_conf", {}) | {_RANKING: CER.name}}
 
-    train_conf = resolved.settings.train_conf.model_copy(update={_RANKING: "cer"})
+    train_conf = resolved.settings.train_conf.model_copy(update={_RANKING: CER.name})
     settings = resolved.settings.model_copy(update={"train_conf": train_conf})
     stored = yaml.safe_dump(with_cer(yaml.safe_load(str(assets[RECIPE]))), sort_keys=False, allow_unicode=True)
     return replace(resolved, recipe=with_cer(resolved.recipe), settings=settings), {**assets, RECIPE: stored}

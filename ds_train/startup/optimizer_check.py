@@ -32,7 +32,7 @@ def check_optimization(job: PlannedJob, optimization: Optimization) -> RateForec
     Return None, without checking, if the run's length is unknown or the caller's own code makes the optimizer or the
     scheduler. That code may be called only once, so the engine checks its result.
     """
-    if job.total_steps is None or not optimization.can_be_rehearsed:
+    if job.total_steps is None or not optimization.can_build_a_spare:
         return None
 
     def over_stand_ins(parameters: list[Any]) -> Optimizer:

@@ -21,6 +21,7 @@ from ds_train.speech.checks.inventory import describe_files
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.startup.job import PlannedJob
 from ds_train.startup.optimizer_check import RateForecast
+from ds_train.utils import terminal
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
@@ -58,8 +59,7 @@ def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast
             warnings.append("there is no validation set, so the newest checkpoints count as the best")
     rows.append(("output", _describe_output(job)))
 
-    width = max(len(label) for label, _ in rows)
-    log.info("\n".join(f"{label:<{width}}  {text}" for label, text in rows))
+    log.info(terminal.table([list(row) for row in rows], justify="left"))
     for warning in warnings:
         log.warning(warning)
 

@@ -57,7 +57,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
 
         # 2. Lock the output folder, and start the engine, from the folder's checkpoint if it has one.
         folder = _lock_output_folder(job, cleanup)
-        with status.noting_a_failed_start(folder.path):
+        with status.recording_startup_failure(folder.path):
             start = _resume(job, folder)
             engine = _start_engine(job, start, precision, optimization)
         cleanup.callback(engine.close)
@@ -84,7 +84,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         )
 
         # 3. Check that the command describes the folder's run, in the cases that need a running engine.
-        with status.noting_a_failed_start(folder.path):
+        with status.recording_startup_failure(folder.path):
             require_same_start(job, trainer, start.record)
             _require_same_optimizer_if_finished(job, trainer)
         yield trainer

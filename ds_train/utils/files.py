@@ -35,14 +35,19 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to, and move it to `path` once it is complete and on disk."""
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path to write to, and move it to `path` once it is complete.
+
+    With `durable`, wait until the file and its new name are on disk.
+    """
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield temporary
-        flush(temporary)
+        if durable:
+            flush(temporary)
         temporary.replace(path)
-        flush(path.parent)  # the rename is a change to the folder
+        if durable:
+            flush(path.parent)  # the rename is a change to the folder
     finally:
         remove(temporary)
 

@@ -19,7 +19,7 @@ _SECONDS_TO_UNWIND = 3
 OUT_OF_TIME = signal.SIGALRM  # never sent; it stands for reaching `max_hours`
 
 
-def exit_status(number: int) -> int:
+def exit_code(number: int) -> int:
     """Return the exit code for a run that this signal stopped, as a shell reports it.
 
     Every signal but Ctrl-C counts as SIGTERM, so that scripts test for one code. Reaching `max_hours` gives 0.
@@ -91,7 +91,7 @@ def _listen(pipe: int, watch: Callable[[bytes], None]) -> None:
 
 
 def _raise_system_exit(number: int) -> None:
-    raise SystemExit(exit_status(number))
+    raise SystemExit(exit_code(number))
 
 
 def _exit_if_still_running(numbers: bytes) -> None:
@@ -101,7 +101,7 @@ def _exit_if_still_running(numbers: bytes) -> None:
     """
     for number in numbers:
         if number in STOP_SIGNALS:
-            threading.Thread(target=_exit_soon, args=(exit_status(number),), daemon=True).start()
+            threading.Thread(target=_exit_soon, args=(exit_code(number),), daemon=True).start()
 
 
 def _exit_soon(status: int) -> None:

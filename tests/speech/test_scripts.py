@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ds_train.hooks.events import Transcript
-from ds_train.metrics.alignment import as_prose, line_up
+from ds_train.metrics.alignment import align_words, join_pieces
 from ds_train.speech.scoring.decoding import SpeechDecoder
 from ds_train.speech.scoring.error_rates import character_errors, is_written_without_spaces, stats_of, word_errors
 
@@ -121,8 +121,8 @@ def test_marks_count_as_characters(reference, hypothesis):
 
 
 def test_a_word_with_marks_is_shown_whole_and_thai_keeps_its_spaces():
-    assert line_up("नमस्ते", "नमस्त") == [("नमस्ते", "नमस्त")]
-    assert as_prose(["<|zh|>你 好", "สวัสดี ครับ"]) == "你好 สวัสดี ครับ"
+    assert align_words("नमस्ते", "नमस्त") == [("नमस्ते", "नमस्त")]
+    assert join_pieces(["<|zh|>你 好", "สวัสดี ครับ"]) == "你好 สวัสดี ครับ"
 
 
 @pytest.mark.parametrize(

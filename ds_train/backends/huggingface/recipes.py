@@ -145,7 +145,7 @@ def stored_in(folder: Path) -> Recipe:
     Raise a UserError if the file is damaged.
     """
     with suppress(DamagedLedger):  # the model loads without the ledger
-        RunFolder(folder).require_whole_assets()
+        RunFolder(folder).require_intact_assets()
     if not (folder / RECIPE).is_file():
         return {}
     with suppress(yaml.YAMLError):

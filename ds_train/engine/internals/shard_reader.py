@@ -35,12 +35,12 @@ class _Fragment(NamedTuple):
     elements: slice
 
 
-def read_shards(folder: Path, *, hollow: bool = False) -> SavedState:
+def read_shards(folder: Path, *, shapes_only: bool = False) -> SavedState:
     """Read a checkpoint's folder into whole weights and optimizer state, without running pickled code.
 
-    With `hollow`, sharded parameters become placeholders of the right shape, which saves a rank their memory.
+    With `shapes_only`, sharded parameters become placeholders of the right shape, which saves a rank their memory.
     """
-    join = _shape_only if hollow else SplitTensor.read_whole
+    join = _shape_only if shapes_only else SplitTensor.read_whole
     with torch.serialization.safe_globals(_PLAIN_CLASSES):
         model_files = _load_by_rank(folder, "*model_states.pt")
         optimizer_files = _load_by_rank(folder, "*optim_states.pt")

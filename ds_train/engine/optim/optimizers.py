@@ -127,7 +127,7 @@ class Optimization:
         return cls(lambda _: optimizer, lambda _: scheduler, instance=optimizer)
 
     @property
-    def can_be_rehearsed(self) -> bool:
+    def can_build_a_spare(self) -> bool:
         """Whether a spare optimizer and scheduler can be built and stepped without touching the caller's objects."""
         if self.scheduler is not None and not _is_self_contained(self.scheduler):
             return False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from ds_train.metrics.alignment import Pair, line_up
+from ds_train.metrics.alignment import Pair, align_words
 from ds_train.metrics.stats import metric
 from ds_train.monitoring import summary
 from ds_train.monitoring.report.charts import charts
@@ -216,7 +216,7 @@ def table(rows: list[list[str]], kind: str = "text") -> str:
 
 def marked(reference: str, hypothesis: str) -> str:
     """Return the hypothesis as HTML, with wrong words highlighted and missing words struck out."""
-    return " ".join(map(_marked_word, line_up(reference, hypothesis)))
+    return " ".join(map(_marked_word, align_words(reference, hypothesis)))
 
 
 def _marked_word(pair: Pair) -> str:

@@ -1,13 +1,14 @@
 """Reads the report's data from a run's output folder."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.folder import METRICS, RunFolder
 from ds_train.checkpoint.ledger import Ledger
+from ds_train.config.recipe import flattened
 from ds_train.data import bad_data
 from ds_train.monitoring import liveness
 from ds_train.monitoring.report.examples import Examples, read_examples
@@ -41,7 +42,10 @@ class RunRecord:
 
         # Each run has its own copies of the assets. Remove the folder, or their paths would show as differences.
         own_folder = f"{folder.resolve()}/"
-        settings = {name: value.replace(own_folder, "") for name, value in _flattened(redacted(run.recipe()))}
+        settings = {
+            name: str(value)[:_MAX_SETTING_LENGTH].replace(own_folder, "")
+            for name, value in flattened(redacted(run.recipe()))
+        }
 
         left_out: Counter[str] = Counter()
         examples: list[dict[str, Any]] = []
@@ -93,12 +97,3 @@ def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the complete records of a JSON lines file, or nothing if it does not exist."""
     if path.is_file():
         yield from read_json_objects(path)
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each setting of a nested recipe as its dotted name and its value as text, cut to a maximum length."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)[:_MAX_SETTING_LENGTH]

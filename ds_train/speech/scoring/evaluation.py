@@ -10,13 +10,11 @@ import numpy as np
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import Location
 from ds_train.hooks.events import Transcript
-from ds_train.metrics.alignment import Pair, line_up
-from ds_train.metrics.stats import CER, ERROR_RATES, WER
+from ds_train.metrics.alignment import Pair, align_words
+from ds_train.metrics.stats import CER, WER
 from ds_train.speech.audio.clips import Clip
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import Errors, character_errors, word_errors
-
-RATES = ERROR_RATES
 
 _RESAMPLES = 10_000
 _SEED = 0
@@ -106,8 +104,8 @@ class Evaluation:
         """Return the `count` commonest pairs of differing reference and hypothesis words, with their counts."""
         pairs: Counter[Pair] = Counter()
         for transcript in self.transcripts.values():
-            pairs.update(line_up(transcript.reference, transcript.hypothesis))
-        return [(pair, times) for pair, times in pairs.most_common() if pair.said != pair.heard][:count]
+            pairs.update(align_words(transcript.reference, transcript.hypothesis))
+        return [(pair, times) for pair, times in pairs.most_common() if pair.reference != pair.hypothesis][:count]
 
 
 def _largest(values: Mapping[int, int], count: int) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
-from ds_train.metrics.alignment import as_prose
+from ds_train.metrics.alignment import join_pieces
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
@@ -16,7 +16,7 @@ _SECONDS_IN_A_BATCH = 600
 
 
 @dataclass
-class Heard:
+class FileTranscript:
     """The transcript of one file, filled in window by window."""
 
     source: str
@@ -27,7 +27,7 @@ class Heard:
     @property
     def text(self) -> str:
         """The hypotheses of all windows, joined."""
-        return as_prose(self.pieces)
+        return join_pieces(self.pieces)
 
 
 class FileTranscriber:
@@ -41,13 +41,13 @@ class FileTranscriber:
         self._seed = decoder.seed
         self._window_seconds = window_seconds
         self._on_progress = on_progress
-        self._batch: list[tuple[Heard, np.ndarray]] = []
+        self._batch: list[tuple[FileTranscript, np.ndarray]] = []
 
-    def transcribe(self, sources: Iterable[str]) -> Iterator[Heard]:
+    def transcribe(self, sources: Iterable[str]) -> Iterator[FileTranscript]:
         """Yield the transcript of each file in order, as soon as all its windows are decoded."""
-        pending: list[Heard] = []  # files that are fully read, but still have windows in the batch
+        pending: list[FileTranscript] = []  # files that are fully read, but still have windows in the batch
         for source in sources:
-            transcript = Heard(source)
+            transcript = FileTranscript(source)
             for samples in self._windows(transcript):
                 self._batch.append((transcript, samples))
                 if self._batch_is_full():
@@ -61,7 +61,7 @@ class FileTranscriber:
         self._decode_batch()
         yield from pending
 
-    def _windows(self, transcript: Heard) -> Iterator[np.ndarray]:
+    def _windows(self, transcript: FileTranscript) -> Iterator[np.ndarray]:
         """Yield the windows of a file. Record its duration, and any failure to read it, in `transcript`."""
         rate = self._transcriber.rate
         try:

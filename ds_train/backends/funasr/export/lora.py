@@ -8,7 +8,7 @@ from funasr.models.lora.layers import Linear, MergedLinear
 from torch import nn
 from torch.func import functional_call
 
-from ds_train.checkpoint.weights import Weights, has_lora, require_fit
+from ds_train.checkpoint.weights import Weights, has_lora, require_matching_shapes
 from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import RunError, UserError
@@ -31,7 +31,7 @@ def merged(model: nn.Module, tensors: Weights) -> Weights:
 
     The model gives only the layers' shapes and scales. Each merged layer is checked against its original.
     """
-    require_fit(model, tensors)
+    require_matching_shapes(model, tensors)
     plain = dict(tensors)
     for name, layer in model.named_modules():
         if isinstance(layer, Linear | MergedLinear) and hasattr(layer, "lora_A"):

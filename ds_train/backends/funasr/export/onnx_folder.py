@@ -15,7 +15,7 @@ from ds_train.backends.funasr import decoding_options, registry
 from ds_train.backends.funasr.export import examples, funasr_folder
 from ds_train.backends.funasr.model import ModelParts, build_parts
 from ds_train.checkpoint.folder import RECIPE, write_assets
-from ds_train.checkpoint.weights import Weights, require_fit
+from ds_train.checkpoint.weights import Weights, require_matching_shapes
 from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import announce
@@ -50,7 +50,7 @@ def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
     assets = _assets(parts)
     write_assets(assets, folder)
     funasr_folder.strip_sentencepiece_paths(recipe, assets, folder)
-    require_fit(parts.model, tensors)
+    require_matching_shapes(parts.model, tensors)
     parts.model.load_state_dict(tensors, strict=False)
     parts.model.train(False)
 

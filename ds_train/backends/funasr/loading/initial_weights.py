@@ -88,7 +88,7 @@ def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origin
     """
     on_meta_device = is_on_meta_device(parts.model)
     saved = _read_weights(path, on_meta_device=on_meta_device)
-    whole = with_frozen_weights(path, saved, hollow=on_meta_device)
+    whole = with_frozen_weights(path, saved, shapes_only=on_meta_device)
     if whole is not None and len(whole) > len(saved):
         log.info(f"init_param {path}: {len(whole) - len(saved)} frozen tensors that it lacks come from its ds_state/")
         saved = whole
@@ -121,10 +121,10 @@ def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origin
 def _read_weights(path: Path, *, on_meta_device: bool) -> Weights:
     """Read weights from a file, or from the folder of shards that FunASR's trainer writes with DeepSpeed."""
     if path.is_dir():
-        return read_shards(path, hollow=on_meta_device).weights
+        return read_shards(path, shapes_only=on_meta_device).weights
     weights = load_weights(path)
     with suppress(DamagedLedger):
-        RunFolder(path.parent).require_whole_weights(path.name)
+        RunFolder(path.parent).require_intact_weights(path.name)
     return weights
 
 

@@ -96,7 +96,7 @@ def read_folder(folder: Path) -> Recipe:
             "nor a Whisper's config.json"
         )
     with suppress(DamagedLedger):  # the model loads without the ledger
-        RunFolder(folder).require_whole_assets()
+        RunFolder(folder).require_intact_assets()
     try:
         loaded = download_model(model=str(folder.resolve()), check_latest=False, trust_remote_code=False)
     except Exception as error:
