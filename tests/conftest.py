@@ -1,3 +1,4 @@
+import compileall
 import os
 
 from tests.support import visibility
@@ -14,6 +15,13 @@ from tests.support import devices, family_assets, processes, runs, tiny_whisper
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(processes.ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_configure(config):
+    """Write the bytecode once. Under PYTHONDONTWRITEBYTECODE, each process of a test would compile what it imports."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("ds_train", "tests"):
+            compileall.compile_dir(processes.ROOT / folder, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)
