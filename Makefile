@@ -25,7 +25,7 @@ test: $(READY)
 
 # LLM-ASR needs transformers 4, so that is installed beside the environment and put in front of it.
 test-matrix: $(READY) $(LLM_ASR) $(VENV)/openai_whisper
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(LLM_ASR)) $(BIN)/pytest -q -m matrix -k llm_asr
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(LLM_ASR)) $(BIN)/pytest -q -p xdist.plugin -n 2 -m matrix -k llm_asr
 	$(BIN)/pytest -q -n 2 -m matrix -k "not llm_asr"
 
 lint: $(READY)

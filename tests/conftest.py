@@ -1,5 +1,6 @@
 import compileall
 import os
+from contextlib import closing
 
 from tests.support import visibility
 
@@ -10,11 +11,18 @@ import pytest
 from hypothesis import settings
 
 from ds_train.speech import synthetic
-from tests.support import devices, family_assets, processes, runs, tiny_whisper
+from tests.support import devices, family_assets, processes, runs, tiny_whisper, warm_ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(processes.ROOT), os.environ.get("PYTHONPATH")]))
+
+# Each of pytest's workers takes whole files. The slow ones start first, so that no worker is left with one at the end.
+SLOWEST_FIRST = (
+    "tests/model/test_compiling.py",
+    "tests/checkpoint/test_damage.py",
+    *(f"tests/{folder}/" for folder in ("backends", "cli", "doctor", "cuda", "promises", "resume", "loop", "engine")),
+)
 
 
 def pytest_configure(config):
@@ -24,9 +32,21 @@ def pytest_configure(config):
             compileall.compile_dir(processes.ROOT / folder, quiet=2)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(prefix) for prefix in SLOWEST_FIRST])
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["DS_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def warm():
+    """`warm.run` and `warm.cli` use the same processes for all the tests of a file."""
+    with closing(warm_ranks.WarmRanks()) as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="session")

@@ -114,7 +114,7 @@ def wait_until(condition, seconds=TIMEOUT):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(0.01)
 
 
 def environment(device):
@@ -151,6 +151,7 @@ def _child(device, call, variables, cwd, file):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
+    os.fsync = os.fstat  # a run would wait for the disk some 70 times, which only a power cut could show
     if device == "simulated":
         simulated_cuda.install()  # again, because the hardware follows this rank's variables
     if "DS_TRAIN_TEST_REPORT" not in variables:  # drawing takes longer than most of these runs

@@ -1,7 +1,9 @@
 """A toy model and its data, and the plain PyTorch loop that the trainer is compared with."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import nn
@@ -78,28 +80,32 @@ class Recorder(ds_train.Hook):
         self.steps.append(report)
 
 
+def allowing_fp16():
+    """Patch the hardware probe by which DeepSpeed refuses fp16 on most CPUs. It then runs for real."""
+    from deepspeed.accelerator import get_accelerator
+
+    return mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True)
+
+
 def train(
     output, data, valid=None, *, model=None, optimizer=SGD, scheduler=DECAY, hooks=(), fp16_probe=False, **options
 ):
     """Each item of the data is one batch. Returns the last weights, and the report of each step."""
-    if fp16_probe:  # DeepSpeed refuses fp16 on most CPUs. With the hardware probe patched, it runs for real.
-        from deepspeed.accelerator import get_accelerator
-
-        get_accelerator().is_fp16_supported = lambda: True
     model, recorder = model or Toy(), Recorder()
     options = {"max_epoch": 1, "grad_clip": 0.5, "shuffle": False} | options
-    ds_train.train(
-        model,
-        data,
-        valid,
-        output_dir=output,
-        optimizer=optimizer,
-        scheduler=scheduler,
-        batch_size=1,
-        collate_fn=first,
-        hooks=[recorder, *hooks],
-        **options,
-    )
+    with allowing_fp16() if fp16_probe else nullcontext():
+        ds_train.train(
+            model,
+            data,
+            valid,
+            output_dir=output,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            batch_size=1,
+            collate_fn=first,
+            hooks=[recorder, *hooks],
+            **options,
+        )
     return {name: tensor.cpu() for name, tensor in model.state_dict().items()}, recorder.steps
 
 
