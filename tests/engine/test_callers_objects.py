@@ -15,7 +15,6 @@ import ds_train
 from tests.engine import rules
 from tests.support import toy
 from tests.support.marks import matrix
-from tests.support.processes import run
 from tests.support.runs import assert_close
 
 DATA = toy.batches(3)
@@ -84,8 +83,8 @@ def decaying(*steps):
 
 
 @pytest.mark.parametrize("make", [generators, stateful])
-def test_a_factory_that_works_only_once_starts_at_its_rate(tmp_path, make):
-    weights, rates = run(train_with, make, 1, tmp_path, [("out", 1)]).value
+def test_a_factory_that_works_only_once_starts_at_its_rate(warm, tmp_path, make):
+    weights, rates = warm.run(train_with, make, 1, tmp_path, [("out", 1)]).value
     assert rates == [decaying(0, 1, 2)]
     assert_close(weights, toy.plain_loop(DATA, per_step=1, optimizer=SGD)[0], 1e-6)
 
@@ -94,8 +93,8 @@ def test_a_factory_that_works_only_once_starts_at_its_rate(tmp_path, make):
     ("make", "stage"),
     [(own_groups, 0), matrix(own_groups, 2), (own_groups, 3), (tensor_rate, 1)],
 )
-def test_a_second_run_with_the_same_groups_starts_at_the_same_rate(tmp_path, make, stage):
-    weights, rates = run(train_with, make, stage, tmp_path, [("first", 1), ("second", 1)]).value
+def test_a_second_run_with_the_same_groups_starts_at_the_same_rate(warm, tmp_path, make, stage):
+    weights, rates = warm.run(train_with, make, stage, tmp_path, [("first", 1), ("second", 1)]).value
     assert rates == [decaying(0, 1, 2)] * 2
     model = toy.Toy()
     toy.plain_loop(DATA, per_step=1, optimizer=SGD, model=model)
@@ -106,8 +105,8 @@ def test_a_second_run_with_the_same_groups_starts_at_the_same_rate(tmp_path, mak
     ("make", "stage"),
     [(ready_made, 0), matrix(ready_made, 3), (ready_made_optimizer, 2), matrix(own_groups, 1), (numpy_rate, 0)],
 )
-def test_a_resume_with_the_same_objects_carries_the_schedule_on(tmp_path, make, stage):
-    weights, rates = run(train_with, make, stage, tmp_path, [("out", 1), ("out", 2)]).value
+def test_a_resume_with_the_same_objects_carries_the_schedule_on(warm, tmp_path, make, stage):
+    weights, rates = warm.run(train_with, make, stage, tmp_path, [("out", 1), ("out", 2)]).value
     assert rates == [decaying(0, 1, 2), decaying(3, 4, 5)]
     assert_close(weights, toy.plain_loop(DATA, per_step=1, optimizer=SGD, epochs=2)[0], 1e-6)
 
@@ -166,8 +165,8 @@ def before_and_after_a_refusal(folder):
     return before, observe(model, optimizer, scheduler)
 
 
-def test_the_probe_and_the_optimizers_trial_leave_everything_as_it_was(tmp_path):
-    before, after = run(before_and_after_a_refusal, tmp_path).value
+def test_the_probe_and_the_optimizers_trial_leave_everything_as_it_was(warm, tmp_path):
+    before, after = warm.run(before_and_after_a_refusal, tmp_path).value
     torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
     assert after[1] == before[1]
 
@@ -186,5 +185,5 @@ def refusals(folder):
             toy.train(folder, DATA, model=model, optimizer=factory)
 
 
-def test_an_optimizer_that_does_not_fit_the_model_is_refused(tmp_path):
-    run(refusals, tmp_path).ok()
+def test_an_optimizer_that_does_not_fit_the_model_is_refused(warm, tmp_path):
+    warm.run(refusals, tmp_path).ok()

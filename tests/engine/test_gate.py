@@ -75,9 +75,9 @@ def two_groups(parameters):
     return toy.SGD([{"params": matrices, "weight_decay": 0.1}, {"params": biases, "lr": 0.03}])
 
 
-def two_ranks(folder, config, data, **options):
+def two_ranks(launch, folder, config, data, **options):
     options = {"model": Deep(), "accum_grad": 2, "optimizer": two_groups, "ranks": 2} | options
-    return run(toy.train, folder / "out", data, deepspeed_config=config, **options)
+    return launch(toy.train, folder / "out", data, deepspeed_config=config, **options)
 
 
 def assert_like_a_plain_loop(finished, data, tolerance=1e-6):
@@ -88,17 +88,19 @@ def assert_like_a_plain_loop(finished, data, tolerance=1e-6):
 
 
 @pytest.mark.parametrize(("stage", "offload"), LAYOUTS)
-def test_stochastic_depth_tied_weights_and_two_groups(tmp_path, stage, offload):
+def test_stochastic_depth_tied_weights_and_two_groups(warm, tmp_path, stage, offload):
     data = batches(11)
-    assert_like_a_plain_loop(two_ranks(tmp_path, small_buckets(tmp_path, stage, offload), data), data)
+    assert_like_a_plain_loop(two_ranks(warm.run, tmp_path, small_buckets(tmp_path, stage, offload), data), data)
 
 
 @pytest.mark.parametrize(("stage", "offload"), QUICK_AT_STAGE_2)
 @pytest.mark.parametrize("reentrant", [False, True], ids=["by the trainer", "by the model, reentrant"])
-def test_recomputation(tmp_path, stage, offload, reentrant):
+def test_recomputation(warm, tmp_path, stage, offload, reentrant):
     data = batches(11)
     config = small_buckets(tmp_path, stage, offload)
-    finished = two_ranks(tmp_path, config, data, model=Deep(reentrant), activation_checkpointing=not reentrant)
+    finished = two_ranks(
+        warm.run, tmp_path, config, data, model=Deep(reentrant), activation_checkpointing=not reentrant
+    )
     assert_like_a_plain_loop(finished, data)
 
 
@@ -117,7 +119,7 @@ def test_recomputation(tmp_path, stage, offload, reentrant):
 def test_deepspeeds_other_ways_to_reduce(tmp_path, device, stage, offload, option):
     device.require_two()
     data = batches(11)
-    finished = two_ranks(tmp_path, small_buckets(tmp_path, stage, offload, **option), data, device=device.name)
+    finished = two_ranks(run, tmp_path, small_buckets(tmp_path, stage, offload, **option), data, device=device.name)
     assert_like_a_plain_loop(finished, data, device.tolerance)
 
 
@@ -127,10 +129,12 @@ def update_of(end):
 
 @pytest.mark.parametrize(("stage", "offload"), QUICK_AT_STAGE_2)
 @pytest.mark.parametrize("precision", ["bf16 autocast", "bf16 weights", "fp16"])
-def test_half_precision_updates_have_the_direction_and_size_of_fp32s(tmp_path, stage, offload, precision):
+def test_half_precision_updates_have_the_direction_and_size_of_fp32s(warm, tmp_path, stage, offload, precision):
     options, sections = PRECISIONS[precision]
     data = batches(12)
-    ours = update_of(two_ranks(tmp_path, small_buckets(tmp_path, stage, offload, sections), data, **options).value[0])
+    ours = update_of(
+        two_ranks(warm.run, tmp_path, small_buckets(tmp_path, stage, offload, sections), data, **options).value[0]
+    )
     theirs = update_of(toy.plain_loop(data, per_step=4, model=Deep(), optimizer=two_groups)[0])
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.999
     assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.01)
@@ -144,7 +148,7 @@ def test_a_resume_on_three_ranks_under_stochastic_depth_is_bit_for_bit(tmp_path,
     config = small_buckets(tmp_path, stage)
 
     def train(label, **options):
-        return two_ranks(tmp_path / label, config, data, ranks=3, max_epoch=2, **options)
+        return two_ranks(run, tmp_path / label, config, data, ranks=3, max_epoch=2, **options)
 
     whole, _ = train("whole").value
     assert train("stopped", hooks=[SignalAt(step=5)]).statuses == [143] * 3
@@ -178,8 +182,8 @@ def seen_at_the_end_of_each_backward(output, config):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
-def test_stage_2_reduces_during_every_backward_and_the_others_during_a_steps_last(tmp_path, stage):
-    finished = run(seen_at_the_end_of_each_backward, tmp_path / "out", small_buckets(tmp_path, stage), ranks=2)
+def test_stage_2_reduces_during_every_backward_and_the_others_during_a_steps_last(warm, tmp_path, stage):
+    finished = warm.run(seen_at_the_end_of_each_backward, tmp_path / "out", small_buckets(tmp_path, stage), ranks=2)
     (first_collectives, first_held), (last_collectives, last_held) = finished.value
     assert last_collectives >= 2
     assert (last_held < 0.5) == (stage != 1), "only stage 1 keeps what it has sent"
@@ -208,8 +212,8 @@ def addresses_of_gradients(output):
     return made, found
 
 
-def test_one_rank_copies_no_gradient(tmp_path):
-    made, found = run(addresses_of_gradients, tmp_path).value
+def test_one_rank_copies_no_gradient(warm, tmp_path):
+    made, found = warm.run(addresses_of_gradients, tmp_path).value
     assert len(made) == len(list(Deep().parameters()))
     assert found == made
 

@@ -14,20 +14,20 @@ LAYOUTS = [(0, False), (1, False), (2, False), (3, False), (1, True), (2, True),
 STAGES = [0, 1, 2, 3]
 
 
-def two_ranks(tmp_path, data, stage, offload=False, json=None, **options):
+def two_ranks(warm, tmp_path, data, stage, offload=False, json=None, **options):
     config = toy.zero_json(tmp_path, stage, offload, **json or {})
-    return run(toy.train, tmp_path / "out", data, ranks=2, deepspeed_config=config, **options)
+    return warm.run(toy.train, tmp_path / "out", data, ranks=2, deepspeed_config=config, **options)
 
 
 @pytest.mark.parametrize(("stage", "offload"), LAYOUTS)
 @pytest.mark.parametrize(
     "count", [11, 9, 1], ids=["short last step", "last step of one batch", "fewer batches than ranks"]
 )
-def test_two_ranks_match_a_plain_loop(tmp_path, stage, offload, count):
+def test_two_ranks_match_a_plain_loop(warm, tmp_path, stage, offload, count):
     data = toy.batches(count)
     expected, norms = toy.plain_loop(data, per_step=4, epochs=2)
     assert max(norms) > 0.5, "clipping has to be active"
-    finished = two_ranks(tmp_path, data, stage, offload, accum_grad=2, max_epoch=2).ok()
+    finished = two_ranks(warm, tmp_path, data, stage, offload, accum_grad=2, max_epoch=2).ok()
     for actual, steps in finished.values:
         assert_close(actual, expected, 1e-6)
         assert [step.grad_norm for step in steps] == pytest.approx(norms, rel=1e-5)
@@ -35,29 +35,29 @@ def test_two_ranks_match_a_plain_loop(tmp_path, stage, offload, count):
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (2, True), (3, False)])
-def test_without_clipping_the_size_of_the_gradient_is_right(tmp_path, stage, offload):
+def test_without_clipping_the_size_of_the_gradient_is_right(warm, tmp_path, stage, offload):
     data = toy.batches(7)
-    actual, _ = two_ranks(tmp_path, data, stage, offload, accum_grad=2, grad_clip=0).value
+    actual, _ = two_ranks(warm, tmp_path, data, stage, offload, accum_grad=2, grad_clip=0).value
     assert_close(actual, toy.plain_loop(data, per_step=4, clip=0)[0], 1e-6)
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_the_default_fused_adam_matches_plain_adam(tmp_path, stage):
+def test_the_default_fused_adam_matches_plain_adam(warm, tmp_path, stage):
     data = toy.batches(8)
-    actual, _ = two_ranks(tmp_path, data, stage, optimizer=None).value
+    actual, _ = two_ranks(warm, tmp_path, data, stage, optimizer=None).value
     assert_close(actual, toy.plain_loop(data, per_step=2, optimizer=torch.optim.Adam)[0], 1e-6)
 
 
-def test_equal_weighting_and_another_norm(tmp_path):
+def test_equal_weighting_and_another_norm(warm, tmp_path):
     data = toy.batches(7)
-    actual, _ = two_ranks(tmp_path, data, 0, loss_weighting="equal", grad_clip_type=math.inf, grad_clip=0.1).value
+    actual, _ = two_ranks(warm, tmp_path, data, 0, loss_weighting="equal", grad_clip_type=math.inf, grad_clip=0.1).value
     assert_close(actual, toy.plain_loop(data, per_step=2, equal=True, norm=math.inf, clip=0.1)[0], 1e-6)
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (2, True)])
-def test_ranks_may_use_different_parameters_in_different_orders(tmp_path, stage, offload):
+def test_ranks_may_use_different_parameters_in_different_orders(warm, tmp_path, stage, offload):
     data = toy.batches(9)
-    actual, steps = two_ranks(tmp_path, data, stage, offload, model=toy.Toy(branching=True)).value
+    actual, steps = two_ranks(warm, tmp_path, data, stage, offload, model=toy.Toy(branching=True)).value
     assert_close(actual, toy.plain_loop(data, per_step=2, model=toy.Toy(branching=True))[0], 1e-6)
     assert {"route0": 0, "route1": 1}.items() <= steps[0].stats.items(), "each rank's own stats reach the other"
 
@@ -73,11 +73,11 @@ class SometimesPassesThrough(toy.Toy):
         return super().forward(x, **others)
 
 
-def test_at_stage_3_ranks_may_differ_in_modules_without_weights(tmp_path):
+def test_at_stage_3_ranks_may_differ_in_modules_without_weights(warm, tmp_path):
     data = toy.batches(12)
     passes_through = [bool(batch["x"].sum() > 0) for batch in data]
     assert passes_through[::2] != passes_through[1::2]
-    actual, _ = two_ranks(tmp_path, data, 3, model=SometimesPassesThrough()).value
+    actual, _ = two_ranks(warm, tmp_path, data, 3, model=SometimesPassesThrough()).value
     assert_close(actual, toy.plain_loop(data, per_step=2)[0], 1e-6)
 
 
@@ -93,21 +93,21 @@ def test_stage_3_stops_when_ranks_run_layers_in_different_orders(tmp_path):
 
 @pytest.mark.parametrize(("stage", "offload"), LAYOUTS)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_non_finite_loss_on_one_rank_skips_the_step_on_all(tmp_path, stage, offload, poison):
+def test_a_non_finite_loss_on_one_rank_skips_the_step_on_all(warm, tmp_path, stage, offload, poison):
     data = toy.batches(6)
     expected, _ = toy.plain_loop(data, per_step=2, skip=[1])
     data[3]["factor"] = poison
-    finished = two_ranks(tmp_path, data, stage, offload).ok()
+    finished = two_ranks(warm, tmp_path, data, stage, offload).ok()
     for actual, steps in finished.values:
         assert_close(actual, expected, 1e-6)
         assert [step.applied for step in steps] == [True, False, True]
     assert "step 2 is skipped: the loss is not finite on the batch of 3\n" in finished.output
 
 
-def test_batch_norm_keeps_rank_0s_statistics_through_fillers_and_skipped_steps(tmp_path):
+def test_batch_norm_keeps_rank_0s_statistics_through_fillers_and_skipped_steps(warm, tmp_path):
     data = toy.batches(5)
     data[2]["x"] = data[2]["x"] * math.nan
-    two_ranks(tmp_path, data, 2, model=toy.Toy(batch_norm=True)).ok()
+    two_ranks(warm, tmp_path, data, 2, model=toy.Toy(batch_norm=True)).ok()
     expected = toy.Toy(batch_norm=True)
     expected(**data[0]), expected(**data[4])
     assert_close(
@@ -130,13 +130,13 @@ PRECISIONS = {
 
 @pytest.mark.parametrize(("stage", "offload"), [*LAYOUTS[:4], (2, True)])
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_half_precision_updates_have_the_direction_and_size_of_fp32s(tmp_path, stage, offload, precision):
+def test_half_precision_updates_have_the_direction_and_size_of_fp32s(warm, tmp_path, stage, offload, precision):
     """For fp16, DeepSpeed's hardware probe is patched."""
     data, (options, json) = toy.batches(12), PRECISIONS[precision]
     start = toy.Toy().state_dict()
     expected, norms = toy.plain_loop(data, per_step=4, clip=0.6)
     assert min(norms) < 0.6 < max(norms), "some steps clip, and some do not"
-    actual, _ = two_ranks(tmp_path, data, stage, offload, json, accum_grad=2, grad_clip=0.6, **options).value
+    actual, _ = two_ranks(warm, tmp_path, data, stage, offload, json, accum_grad=2, grad_clip=0.6, **options).value
     ours, theirs = (
         torch.cat([(end[key] - start[key]).flatten() for key in start if "frozen" not in key])
         for end in (actual, expected)
@@ -147,13 +147,13 @@ def test_half_precision_updates_have_the_direction_and_size_of_fp32s(tmp_path, s
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_an_fp16_overflow_skips_the_step_lowers_the_scale_and_holds_the_scheduler(tmp_path, stage):
+def test_an_fp16_overflow_skips_the_step_lowers_the_scale_and_holds_the_scheduler(warm, tmp_path, stage):
     """DeepSpeed's hardware probe is patched."""
     data = toy.batches(6)
     expected, _ = toy.plain_loop(data, per_step=2, skip=[1])
     data[3]["factor"] = 1e6  # the loss is finite; its scaled gradient is not
     json = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
-    actual, steps = two_ranks(tmp_path, data, stage, json=json, fp16_probe=True).value
+    actual, steps = two_ranks(warm, tmp_path, data, stage, json=json, fp16_probe=True).value
     assert [step.applied for step in steps] == [True, False, True]
     assert [step.loss_scale for step in steps] == [256, 128, 128]
     assert [step.lr for step in steps] == pytest.approx([0.1, 0.09, 0.09])
@@ -161,10 +161,10 @@ def test_an_fp16_overflow_skips_the_step_lowers_the_scale_and_holds_the_schedule
 
 
 @pytest.mark.parametrize("stage", [0, 2])
-def test_bf16_weights_skip_a_non_finite_step(tmp_path, stage):
+def test_bf16_weights_skip_a_non_finite_step(warm, tmp_path, stage):
     data = toy.batches(4)
     data[0]["factor"] = math.nan
-    actual, steps = two_ranks(tmp_path, data, stage, json={"bf16": {"enabled": True}}).value
+    actual, steps = two_ranks(warm, tmp_path, data, stage, json={"bf16": {"enabled": True}}).value
     assert [step.applied for step in steps] == [False, True]
     assert all(tensor.isfinite().all() for tensor in actual.values())
 
@@ -173,6 +173,7 @@ def test_the_jsons_optimizer_and_scheduler_win_and_need_no_compiler(tmp_path):
     data = toy.batches(6)
     optimizer = {"type": "Adam", "params": {"lr": 0.01, "weight_decay": 0.1}}
     json = {"optimizer": optimizer, "scheduler": {"type": "ExponentialLR", "params": {"gamma": 0.9}}}
-    actual, _ = two_ranks(tmp_path, data, 2, True, json, scheduler=None, env={"PATH": "", "CXX": "false"}).value
+    options = {"deepspeed_config": toy.zero_json(tmp_path, 2, offload=True, **json), "scheduler": None}
+    actual, _ = run(toy.train, tmp_path / "out", data, ranks=2, env={"PATH": "", "CXX": "false"}, **options).value
     adamw = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
     assert_close(actual, toy.plain_loop(data, per_step=2, optimizer=adamw)[0], 1e-6)

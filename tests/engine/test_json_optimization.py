@@ -9,7 +9,6 @@ import torch
 from tests.engine.rules import Rule, plain, train_and_resume
 from tests.support import toy
 from tests.support.marks import matrix
-from tests.support.processes import run
 from tests.support.runs import assert_close
 
 
@@ -34,9 +33,9 @@ UNCORRECTED = {"bias_correction": "false", "weight_decay": 0.1, "amsgrad": False
         matrix("Adagrad", {"amsgrad": False, "fp32_optimizer_states": True}, torch.optim.Adagrad),
     ],
 )
-def test_deepspeeds_own_options_are_read(tmp_path, name, options, expected):
+def test_deepspeeds_own_options_are_read(warm, tmp_path, name, options, expected):
     json = {"optimizer": {"type": name, "params": {"lr": 0.01, **options}, "legacy_fusion": False}}
-    finished = run(train_and_resume, tmp_path, toy.SGD, 1, 1, json=json)
+    finished = warm.run(train_and_resume, tmp_path, toy.SGD, 1, 1, json=json)
     assert_close(finished.value, plain(partial(expected, lr=0.01)), 2e-6)
     assert "wins over the argument `optimizer`" in finished.output
 
@@ -67,8 +66,8 @@ def refusals(folder):
     return [train_and_resume(folder, toy.SGD, 0, json=json) for json in sections]
 
 
-def test_what_cannot_be_honoured_is_refused_with_the_file_and_the_key(tmp_path):
-    for (*_, words), message in zip(MISTAKES, run(refusals, tmp_path).value, strict=True):
+def test_what_cannot_be_honoured_is_refused_with_the_file_and_the_key(warm, tmp_path):
+    for (*_, words), message in zip(MISTAKES, warm.run(refusals, tmp_path).value, strict=True):
         assert words in message
         assert "zero0.json" in message
         assert "optim_conf" not in message

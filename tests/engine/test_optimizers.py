@@ -11,7 +11,6 @@ from tests.engine import rules
 from tests.engine.rules import in_two_groups, plain, train_and_resume
 from tests.support import toy
 from tests.support.marks import matrix
-from tests.support.processes import run
 from tests.support.runs import assert_close
 
 IN_TORCH = [
@@ -52,9 +51,9 @@ def parameters_to_try():
 
 
 @pytest.mark.parametrize(("name", "stage"), list(cases(IN_TORCH, (0, 1, 3), QUICK)))
-def test_every_optimizer_in_torch_equals_a_plain_loop_or_is_refused(tmp_path, name, stage):
+def test_every_optimizer_in_torch_equals_a_plain_loop_or_is_refused(warm, tmp_path, name, stage):
     optimizer = partial(of_torch, name)
-    finished = run(train_and_resume, tmp_path, optimizer, stage, stage, ranks=2)
+    finished = warm.run(train_and_resume, tmp_path, optimizer, stage, stage, ranks=2)
     tolerance = 2e-3 if name == "Muon" else 2e-6  # it computes in bf16
     check(finished, optimizer, stage in REFUSED_AT.get(name, ()), tolerance)
 
@@ -90,17 +89,17 @@ QUICK_OF_USERS = {("Lion", 1), ("LARS", 1), ("odd state", 0), ("a count in each 
 
 
 @pytest.mark.parametrize(("name", "stage"), list(cases(OF_USERS, (0, 1, 3), QUICK_OF_USERS)))
-def test_a_users_optimizer_is_refused_only_where_flattening_changes_it(tmp_path, name, stage):
+def test_a_users_optimizer_is_refused_only_where_flattening_changes_it(warm, tmp_path, name, stage):
     optimizer, refused_at = OF_USERS[name]
-    check(run(train_and_resume, tmp_path, optimizer, stage, stage, ranks=2), optimizer, stage in refused_at)
+    check(warm.run(train_and_resume, tmp_path, optimizer, stage, stage, ranks=2), optimizer, stage in refused_at)
 
 
 @pytest.mark.matrix
-def test_a_count_of_calls_is_refused_where_zero_calls_once_for_each_group(tmp_path):
+def test_a_count_of_calls_is_refused_where_zero_calls_once_for_each_group(warm, tmp_path):
     optimizer = partial(in_two_groups, rules.CountsCalls)
-    assert "cannot run at ZeRO stage 1" in run(train_and_resume, tmp_path / "two", optimizer, 1).value
+    assert "cannot run at ZeRO stage 1" in warm.run(train_and_resume, tmp_path / "two", optimizer, 1).value
     optimizer = partial(rules.CountsCalls, lr=0.01)
-    assert_close(run(train_and_resume, tmp_path / "one", optimizer, 1).value, plain(optimizer, epochs=1), 2e-6)
+    assert_close(warm.run(train_and_resume, tmp_path / "one", optimizer, 1).value, plain(optimizer, epochs=1), 2e-6)
 
 
 class WithTable(toy.Toy):
@@ -112,8 +111,8 @@ class WithTable(toy.Toy):
         return super().forward(x + self.table(y), y)
 
 
-def test_a_sparse_embedding_trains_as_a_dense_one(tmp_path):
-    actual, _ = run(toy.train, tmp_path, toy.batches(3), model=WithTable(sparse=True)).value
+def test_a_sparse_embedding_trains_as_a_dense_one(warm, tmp_path):
+    actual, _ = warm.run(toy.train, tmp_path, toy.batches(3), model=WithTable(sparse=True)).value
     assert_close(actual, toy.plain_loop(toy.batches(3), per_step=1, model=WithTable(sparse=False))[0], 1e-6)
 
 
@@ -137,9 +136,9 @@ def some_of(kind, parameters):
 
 
 @pytest.mark.parametrize("stages", [matrix((0, 0)), matrix((1, 1)), matrix((2, 2)), (3, 3), matrix((3, 0))], ids=str)
-def test_an_optimizer_over_some_of_the_trainable_tensors_resumes(tmp_path, stages):
+def test_an_optimizer_over_some_of_the_trainable_tensors_resumes(warm, tmp_path, stages):
     optimizer = partial(some_of, torch.optim.Adam)
-    check(run(train_and_resume, tmp_path, optimizer, *stages, ranks=2), optimizer, is_refused=False)
+    check(warm.run(train_and_resume, tmp_path, optimizer, *stages, ranks=2), optimizer, is_refused=False)
 
 
 EXACT = {
@@ -161,8 +160,8 @@ def whole_and_resumed(folder, optimizer, json):
 @pytest.mark.matrix
 @pytest.mark.parametrize("json", [{}, {"bf16": {"enabled": True}}], ids=["fp32", "bf16 weights"])
 @pytest.mark.parametrize("name", EXACT)
-def test_at_stage_0_any_state_comes_back_bit_for_bit_and_the_ranks_agree(tmp_path, name, json):
-    finished = run(whole_and_resumed, tmp_path, EXACT[name], json, ranks=2).ok()
+def test_at_stage_0_any_state_comes_back_bit_for_bit_and_the_ranks_agree(warm, tmp_path, name, json):
+    finished = warm.run(whole_and_resumed, tmp_path, EXACT[name], json, ranks=2).ok()
     for whole, resumed in finished.values:
         assert_close(resumed, whole)
         assert_close(resumed, finished.value[0])
@@ -170,9 +169,9 @@ def test_at_stage_0_any_state_comes_back_bit_for_bit_and_the_ranks_agree(tmp_pat
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", ["ASGD", "NAdam", "Rprop"])
-def test_each_groups_state_carries_over_from_stage_to_stage(tmp_path, name):
+def test_each_groups_state_carries_over_from_stage_to_stage(warm, tmp_path, name):
     optimizer = partial(of_torch, name)
-    finished = run(train_and_resume, tmp_path, optimizer, 0, 2, 3, 0, ranks=2)
+    finished = warm.run(train_and_resume, tmp_path, optimizer, 0, 2, 3, 0, ranks=2)
     assert_close(finished.value, plain(optimizer, epochs=4), 5e-6)
 
 
@@ -190,7 +189,7 @@ def with_two_optimizers(folder, stage, first, second):
         matrix(1, *[EXACT["a format of its own"]] * 2, "a form of its own"),
     ],
 )
-def test_state_that_cannot_come_back_restarts_with_a_warning(tmp_path, stage, first, second, words):
-    output = run(with_two_optimizers, tmp_path, stage, first, second).ok().output
+def test_state_that_cannot_come_back_restarts_with_a_warning(warm, tmp_path, stage, first, second, words):
+    output = warm.run(with_two_optimizers, tmp_path, stage, first, second).ok().output
     assert "the optimizer restarts" in output
     assert words in output

@@ -8,7 +8,7 @@ import torch
 from ds_train import distributed
 from tests.support import toy
 from tests.support.marks import matrix
-from tests.support.processes import cli, run
+from tests.support.processes import cli
 from tests.support.runs import assert_close, recipe, weights
 
 DATA = toy.batches(8)
@@ -63,9 +63,9 @@ def train(output, zero, epochs):
     ("first", "then"),
     [((2, 3), (1, 0)), matrix((1, 0), (2, 2)), matrix((2, 1), (1, 3)), matrix((2, 2), (1, 1)), matrix((2, 0), (2, 3))],
 )
-def test_groups_hold_at_each_stage_and_across_a_resume_on_other_ranks(tmp_path, first, then):
+def test_groups_hold_at_each_stage_and_across_a_resume_on_other_ranks(warm, tmp_path, first, then):
     for epochs, (ranks, stage) in enumerate((first, then), start=1):
-        run(train, tmp_path / "out", toy.zero_json(tmp_path, stage), epochs, ranks=ranks).ok()
+        warm.run(train, tmp_path / "out", toy.zero_json(tmp_path, stage), epochs, ranks=ranks).ok()
     model = toy.Toy()
     expected, _ = toy.plain_loop(DATA, 2, model=model, optimizer=partial(by_hand, model), epochs=2)
     assert_close(tmp_path / "out/model.pt", expected, 2e-6)
@@ -92,12 +92,12 @@ def test_a_recipes_groups_reach_the_optimizer_that_the_json_names(tmp_path, corp
         matrix("{lr:1}", ["optim_groups.0.match"]),
     ],
 )
-def test_a_mistake_in_a_group_is_named(tmp_path, corpus, groups, words):
-    cli(*recipe(corpus, tmp_path / "out", f"++optim_groups=[{groups}]")).refused(*words)
+def test_a_mistake_in_a_group_is_named(warm, tmp_path, corpus, groups, words):
+    warm.cli(*recipe(corpus, tmp_path / "out", f"++optim_groups=[{groups}]")).refused(*words)
     assert not (tmp_path / "out").exists()
 
 
-def test_a_scheduler_that_would_overwrite_the_groups_rates_is_refused(tmp_path, corpus):
+def test_a_scheduler_that_would_overwrite_the_groups_rates_is_refused(warm, tmp_path, corpus):
     zero = toy.zero_json(tmp_path, 0, scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": 0.01}})
     arguments = recipe(corpus, tmp_path / "out", "++optim_groups=[{match:encoder,lr:1e-5}]")
-    cli("--deepspeed_config", zero, *arguments).refused("WarmupLR", "the same rate")
+    warm.cli("--deepspeed_config", zero, *arguments).refused("WarmupLR", "the same rate")
