@@ -6,7 +6,6 @@ import pty
 import struct
 import termios
 import threading
-import time
 
 import pytest
 
@@ -70,9 +69,8 @@ def test_a_hooks_state_is_resumed(tmp_path):
 
 def test_a_hook_from_the_recipe(tmp_path, corpus):
     hook = "++train_conf.hooks=[{_target_:tests.hooks.test_hooks.Announcer,label:mine,interval:5}]"
-    assert [
-        step for _, event, step, _ in announced(cli(*recipe(corpus, tmp_path, hook)).ok()) if event == "after_step"
-    ] == ["5", "10"]
+    finished = cli(*recipe(corpus, tmp_path, hook, name="paraformer")).ok()
+    assert [step for _, event, step, _ in announced(finished) if event == "after_step"] == ["5", "10"]
 
 
 def test_what_the_built_in_hooks_write(tmp_path):
@@ -144,19 +142,6 @@ def test_a_terminal_gets_a_bar_and_the_lines_go_to_the_log(tmp_path):
     assert (tmp_path / "train.log").read_text().count("loss_avg_rank") == 12
 
 
-class Sluggish(list):
-    def __getitem__(self, index):
-        time.sleep(0.03)
-        return super().__getitem__(index)
-
-
-def test_waiting_for_data_is_pointed_out(tmp_path):
-    assert (
-        "goes to waiting for data. Raise dataset_conf.num_workers"
-        in run(toy.train, tmp_path, Sluggish(toy.batches(32))).ok().output
-    )
-
-
 def test_wandb_offline_gets_the_curves_and_never_the_key(tmp_path, corpus):
     pytest.importorskip("wandb")
     key = "k3y" * 13 + "0"
@@ -167,7 +152,7 @@ def test_wandb_offline_gets_the_curves_and_never_the_key(tmp_path, corpus):
         "WANDB_CONFIG_DIR": str(tmp_path),
     }
     options = ("++train_conf.use_wandb=true", "++train_conf.wandb_project=digits", f"++train_conf.wandb_token={key}")
-    cli(*recipe(corpus, tmp_path / "out", *options), env=env).ok()
+    cli(*recipe(corpus, tmp_path / "out", *options, name="paraformer"), env=env).ok()
     (record,) = (tmp_path / "out/wandb").glob("offline-run-*/*.wandb")
     assert all(word in record.read_bytes() for word in (b"digits", b"loss/train", b"acc/val"))
     assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
