@@ -9,7 +9,7 @@ import torch
 from ds_train.checkpoint.averaging import average
 from ds_train.errors import UserError
 from tests.support import toy
-from tests.support.processes import cli, run
+from tests.support.processes import run
 from tests.support.runs import SEED, SignalAt, assert_close, metrics, weights
 
 
@@ -60,11 +60,13 @@ def test_memory_holds_about_two_models_whatever_n_is(tmp_path):
 
 
 @pytest.mark.learns
-def test_a_run_that_was_stopped_early_is_averaged_from_what_is_there(tmp_path):
-    cli("average", tmp_path).refused("not an output folder")
+def test_a_run_that_was_stopped_early_is_averaged_from_what_is_there(warm, tmp_path):
+    warm.cli("average", tmp_path).refused("not an output folder")
     contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in toy.batches(2)]
     options = {"max_epoch": 9, "avg_keep_nbest_models_type": "loss", "hooks": [SignalAt(9)]}
-    assert run(toy.train, tmp_path, toy.batches(2), contrary, model=toy.Toy(seed=SEED), **options).statuses == [143]
+    assert warm.run(toy.train, tmp_path, toy.batches(2), contrary, model=toy.Toy(seed=SEED), **options).statuses == [
+        143
+    ]
     best = [row["epoch"] for row in sorted(metrics(tmp_path, "val"), key=lambda row: row["loss"])]
     assert set(best[:2]) != {3, 4}, "the best must not be the last, or either choice would agree"
     for arguments, name, epochs in [
@@ -72,7 +74,7 @@ def test_a_run_that_was_stopped_early_is_averaged_from_what_is_there(tmp_path):
         (("--n", 2), "avg2", best[:2]),
         (("--n", 2, "--by", "last"), "avg2", [3, 4]),
     ]:
-        cli("average", tmp_path, *arguments).ok()
+        warm.cli("average", tmp_path, *arguments).ok()
         chosen = [weights(tmp_path / f"model.pt.ep{epoch}") for epoch in epochs]
         mean = {key: torch.from_numpy(np.mean([state[key].numpy() for state in chosen], axis=0)) for key in chosen[0]}
         assert_close(averaged := weights(tmp_path / f"model.pt.{name}"), mean, 1e-7)

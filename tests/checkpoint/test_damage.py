@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import toy
 from tests.support.marks import matrix
-from tests.support.processes import cli, run
+from tests.support.processes import cli
 from tests.support.runs import SignalAt, assert_close, hook, json_lines, ledger, metrics, recipe, weights, write_lines
 
 
@@ -146,12 +146,12 @@ def check_training(root, damaged):
 
 
 @pytest.mark.parametrize("pattern", [name if name == "ledger.json" else matrix(name) for name in FILES])
-def test_each_file_with_each_damage_under_each_command(stored, pattern):
+def test_each_file_with_each_damage_under_each_command(warm, stored, pattern):
     root, command = stored
     commands = [("stopped", "train"), *(("finished", name) for name in ("train", "average", "export", "report"))]
     for damage in DAMAGES:
         for state, name in commands:
-            outcome = run(damage_and_run, root, command, state, pattern, damage, name).value
+            outcome = warm.run(damage_and_run, root, command, state, pattern, damage, name).value
             if outcome is None:  # a stopped run has no average or report yet
                 continue
             status, printed, before, damaged = outcome
@@ -175,12 +175,12 @@ def test_each_file_with_each_damage_under_each_command(stored, pattern):
                 check_training(root, damaged)
 
 
-def test_a_folder_that_has_lost_its_ledger_and_the_copy_is_refused_untouched(tmp_path):
-    run(toy.train, tmp_path, toy.batches(2), toy.batches(1)).ok()
+def test_a_folder_that_has_lost_its_ledger_and_the_copy_is_refused_untouched(warm, tmp_path):
+    warm.run(toy.train, tmp_path, toy.batches(2), toy.batches(1)).ok()
     for name in ("ledger.json", "ledger.json.bak"):
         (tmp_path / name).unlink()
     before = contents(tmp_path)
-    assert "ledger.json is missing" in run(toy.train, tmp_path, toy.batches(2), toy.batches(1), max_epoch=2).output
+    assert "ledger.json is missing" in warm.run(toy.train, tmp_path, toy.batches(2), toy.batches(1), max_epoch=2).output
     assert contents(tmp_path) == before
 
 
@@ -194,9 +194,9 @@ def flip_a_byte(path):
     path.write_bytes(path.read_bytes().replace(stored, stored[::-1]))
 
 
-def test_lost_checkpoints_are_left_out_of_the_average_and_of_its_count(tmp_path):
+def test_lost_checkpoints_are_left_out_of_the_average_and_of_its_count(warm, tmp_path):
     def train(**options):
-        return run(toy.train, tmp_path, toy.batches(2), toy.batches(1), max_epoch=7, avg_nbest_model=7, **options)
+        return warm.run(toy.train, tmp_path, toy.batches(2), toy.batches(1), max_epoch=7, avg_nbest_model=7, **options)
 
     assert train(hooks=[SignalAt(13)]).statuses == [143]
     (tmp_path / "model.pt.ep1").unlink()
@@ -210,13 +210,13 @@ def test_lost_checkpoints_are_left_out_of_the_average_and_of_its_count(tmp_path)
     assert "already finished" in train().ok().output
 
 
-def test_a_best_checkpoint_that_is_gone_gives_way_and_costs_no_other_its_place(tmp_path):
+def test_a_best_checkpoint_that_is_gone_gives_way_and_costs_no_other_its_place(warm, tmp_path):
     contrary = [batch | {"y": (batch["y"] + 1) % 3} for batch in toy.batches(2)]
     options = {"keep_nbest_models": 1, "avg_nbest_model": 1, "avg_keep_nbest_models_type": "loss"}
-    run(toy.train, tmp_path, toy.batches(2), contrary, max_epoch=2, **options).ok()
+    warm.run(toy.train, tmp_path, toy.batches(2), contrary, max_epoch=2, **options).ok()
     for name in ("model.pt.ep1", "model.pt.best"):
         (tmp_path / name).unlink()
-    run(toy.train, tmp_path, toy.batches(2), contrary, max_epoch=4, **options).ok()
+    warm.run(toy.train, tmp_path, toy.batches(2), contrary, max_epoch=4, **options).ok()
     best = min(metrics(tmp_path, "val")[1:], key=lambda row: row["loss"])
     assert best["loss"] > metrics(tmp_path, "val")[0]["loss"], "the one that is gone has to be the best"
     for name in ("model.pt.best", "model.pt.avg1"):
@@ -234,15 +234,17 @@ def test_a_file_that_fails_its_checksum_is_not_tuned_from_and_is_repaired(tmp_pa
     assert_close(path, tmp_path / "out/model.pt.ep1")
 
 
-def test_a_run_finishes_although_unfreezing_changed_what_its_files_hold(tmp_path):
+def test_a_run_finishes_although_unfreezing_changed_what_its_files_hold(warm, tmp_path):
     options = {"effective_save_name_excludes": "frozen", "avg_nbest_model": 2}
-    run(toy.train, tmp_path, toy.batches(2), **options).ok()
-    finished = run(toy.train, tmp_path, toy.batches(2), model=toy.Toy().requires_grad_(), max_epoch=3, **options)
+    warm.run(toy.train, tmp_path, toy.batches(2), **options).ok()
+    finished = warm.run(toy.train, tmp_path, toy.batches(2), model=toy.Toy().requires_grad_(), max_epoch=3, **options)
     finished.ok()
-    cli("average", tmp_path, "--n", 3).ok()
+    warm.cli("average", tmp_path, "--n", 3).ok()
     assert_close(tmp_path / "model.pt.avg3", mean_of(tmp_path, [2, 3]), 1e-6)
     # The shards now hold that layer as it has been trained since.
-    cli("export", tmp_path, tmp_path / "export", "--checkpoint", "model.pt.ep1").refused("without its frozen tensors")
+    warm.cli("export", tmp_path, tmp_path / "export", "--checkpoint", "model.pt.ep1").refused(
+        "without its frozen tensors"
+    )
 
 
 def with_semicolons(text):
@@ -271,8 +273,8 @@ def resave_and_resume(folder):
         toy.train(folder / name, *data, max_epoch=3)
 
 
-def test_metrics_files_that_were_saved_again_keep_their_rows_and_no_name_is_a_formula(tmp_path):
-    run(resave_and_resume, tmp_path).ok()
+def test_metrics_files_that_were_saved_again_keep_their_rows_and_no_name_is_a_formula(warm, tmp_path):
+    warm.run(resave_and_resume, tmp_path).ok()
     expected = (tmp_path / "whole/metrics.csv").read_text()
     for name in SAVED_AGAIN:
         assert (tmp_path / name / "metrics.csv").read_text() == expected, name
@@ -285,8 +287,8 @@ def test_metrics_files_that_were_saved_again_keep_their_rows_and_no_name_is_a_fo
     assert [float(row["val_train/loss"]) for row in rows] == [row["loss"] for row in validated[1::2]]
 
 
-def test_a_new_run_sets_aside_metrics_that_it_did_not_write(tmp_path):
+def test_a_new_run_sets_aside_metrics_that_it_did_not_write(warm, tmp_path):
     for name in ("metrics.jsonl", "metrics.csv"):
         (tmp_path / name).write_text("mine\n")
-    run(toy.train, tmp_path, toy.batches(2)).ok()
+    warm.run(toy.train, tmp_path, toy.batches(2)).ok()
     assert [path.read_text() for path in tmp_path.glob("metrics.*.orig")] == ["mine\n"] * 2

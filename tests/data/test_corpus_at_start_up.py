@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.support.processes import cli, run
+from tests.support.processes import run
 from tests.support.runs import RECIPES, json_lines, recipe, write_lines
 
 
-def test_check_and_training_account_for_every_file_and_row_of_a_kaldi_folder(tmp_path, corpus):
+def test_check_and_training_account_for_every_file_and_row_of_a_kaldi_folder(warm, tmp_path, corpus):
     rows = json_lines(corpus / "train.jsonl")[:6]
     folder = tmp_path / "kaldi"
     folder.mkdir()
@@ -18,36 +18,38 @@ def test_check_and_training_account_for_every_file_and_row_of_a_kaldi_folder(tmp
     arguments = recipe(corpus, tmp_path / "out", "++train_conf.max_epoch=1", train=folder)
     arguments += ("++dataset_conf.columns.channel=null",)
 
-    checked = cli("check", *arguments).ok().output
+    checked = warm.cli("check", *arguments).ok().output
     facts = (f"files not used: {folder}/utt2lang", "rows dropped: 2", "columns used: key, source")
     assert [fact for fact in facts if fact not in checked] == []
-    trained = cli(*arguments).ok().output
+    trained = warm.cli(*arguments).ok().output
     assert f"from wav.scp, text in {folder}" in trained
     assert "2 rows left out, because the text has no line in wav.scp" in trained
     assert [row["key"] for row in json_lines(tmp_path / "out/bad_data.jsonl")] == [row["key"] for row in rows[4:]]
 
 
-def test_a_misspelt_column_stops_the_run(tmp_path, corpus):
-    cli(*recipe(corpus, tmp_path / "out", "++dataset_conf.columns.target=clean")).refused("no set has a column")
+def test_a_misspelt_column_stops_the_run(warm, tmp_path, corpus):
+    warm.cli(*recipe(corpus, tmp_path / "out", "++dataset_conf.columns.target=clean")).refused("no set has a column")
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.matrix)])
-def test_training_on_silence_is_refused_before_anything_is_written(tmp_path, corpus, ranks):
+def test_training_on_silence_is_refused_before_anything_is_written(warm, tmp_path, corpus, ranks):
     soundfile.write(tmp_path / "a.wav", np.zeros(16000), 16000)
     path = write_lines(tmp_path / "a.jsonl", [{"source": "a.wav", "target": "12"}] * 4)
-    cli(*recipe(corpus, tmp_path / "out", train=path), ranks=ranks).refused("4 of 4 utterances are digital silence")
+    warm.cli(*recipe(corpus, tmp_path / "out", train=path), ranks=ranks).refused(
+        "4 of 4 utterances are digital silence"
+    )
     assert not (tmp_path / "out").exists()
 
 
-def test_whisper_refuses_empty_targets_and_remembers_an_opt_out(tmp_path, corpus, whisper):
+def test_whisper_refuses_empty_targets_and_remembers_an_opt_out(warm, tmp_path, corpus, whisper):
     rows = [row | {"start_time": 60, "end_time": 62} for row in json_lines(corpus / "val.jsonl")[:2]]
     path = write_lines(tmp_path / "a.jsonl", [row | {"target": ""} for row in rows])
     settings = [f"++model={whisper}", "++language=en", f"++train_data_set_list={path}", f"++output_dir={tmp_path}/out"]
     settings += ["++dataset_conf.columns.start=null", "++dataset_conf.num_workers=0", "++train_conf.max_epoch=1"]
-    cli(*settings).refused("2 of 2 utterances have an empty target")
+    warm.cli(*settings).refused("2 of 2 utterances have an empty target")
     write_lines(path, rows)
-    cli(*settings).ok()
-    cli("evaluate", tmp_path / "out", path, "--hypotheses", tmp_path / "h.jsonl").ok()
+    warm.cli(*settings).ok()
+    warm.cli("evaluate", tmp_path / "out", path, "--hypotheses", tmp_path / "h.jsonl").ok()
     assert [row["key"] for row in json_lines(tmp_path / "h.jsonl")] == [row["key"] for row in rows]
 
 

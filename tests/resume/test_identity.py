@@ -59,83 +59,83 @@ def reorder(manifest):
         matrix(["--deepspeed_config=adam.json"], ["deepspeed_json.optimizer.type was not set and is now Adam"]),
     ],
 )
-def test_a_command_for_another_run_is_refused_and_changes_nothing(root, overrides, words):
+def test_a_command_for_another_run_is_refused_and_changes_nothing(warm, root, overrides, words):
     (root / "adam.json").write_text(json.dumps({"optimizer": {"type": "Adam"}}))
     before = snapshot(root / "exp")
-    cli(*TUNE, *overrides, cwd=root).refused(*words)
+    warm.cli(*TUNE, *overrides, cwd=root).refused(*words)
     assert snapshot(root / "exp") == before
 
 
-def test_check_foresees_the_refusal(root):
-    cli("check", *TUNE, "++init_param=other.pt", cwd=root).refused("other.pt has other weights")
-    cli("check", *TUNE, "++optim_conf.lr=0.5", cwd=root).refused("no steps left")
+def test_check_foresees_the_refusal(warm, root):
+    warm.cli("check", *TUNE, "++init_param=other.pt", cwd=root).refused("other.pt has other weights")
+    warm.cli("check", *TUNE, "++optim_conf.lr=0.5", cwd=root).refused("no steps left")
 
 
-def test_the_cmvn_may_be_computed_again_but_not_replaced(root):
+def test_the_cmvn_may_be_computed_again_but_not_replaced(warm, root):
     cmvn = root / "corpus/am.mvn"
     cmvn.write_text(cmvn.read_text().replace("-20 ", "-20.01 "))
-    assert "already finished" in cli(*TUNE, cwd=root).ok().output
+    assert "already finished" in warm.cli(*TUNE, cwd=root).ok().output
     cmvn.write_text(cmvn.read_text().replace("-20.01 ", "-5 "))
-    cli(*TUNE, LONGER, cwd=root).refused("other statistics")
+    warm.cli(*TUNE, LONGER, cwd=root).refused("other statistics")
 
 
-def test_other_audio_under_the_same_texts_is_other_data(root):
+def test_other_audio_under_the_same_texts_is_other_data(warm, root):
     for path in (root / "corpus").glob("train_*.wav"):
         samples, rate = soundfile.read(path)
         soundfile.write(path, samples[::-1], rate)
-    cli(*TUNE, cwd=root).refused("the training data")
+    warm.cli(*TUNE, cwd=root).refused("the training data")
 
 
 @pytest.mark.matrix
-def test_a_second_set_that_has_changed_is_scored_again_from_the_start(root):
+def test_a_second_set_that_has_changed_is_scored_again_from_the_start(warm, root):
     def sets(second):
         return f"++valid_data_set_list={{valid:corpus/val.jsonl,general:corpus/{second}.jsonl}}"
 
-    cli(*TUNE, sets("train"), cwd=root).ok()
-    cli(*TUNE, sets("val"), LONGER, cwd=root).ok()
+    warm.cli(*TUNE, sets("train"), cwd=root).ok()
+    warm.cli(*TUNE, sets("val"), LONGER, cwd=root).ok()
     state = ledger(root / "exp")
     for scores in (state["start_scores"], *(entry["scores"] for entry in state["checkpoints"])):
         assert scores["general"] == pytest.approx(scores["valid"])
 
 
 @pytest.mark.matrix
-def test_a_finished_blend_needs_its_start_no_longer(root):
+def test_a_finished_blend_needs_its_start_no_longer(warm, root):
     blend = (*TUNE, "++valid_data_set_list=[corpus/val.jsonl,corpus/train.jsonl]", "++train_conf.max_forgetting=100")
-    cli(*blend, cwd=root).ok()
+    warm.cli(*blend, cwd=root).ok()
     (root / "initial.pt").unlink()
-    assert "already finished" in cli(*blend, cwd=root).ok().output
-    cli(*blend, LONGER, cwd=root).refused("needs the starting weights")
+    assert "already finished" in warm.cli(*blend, cwd=root).ok().output
+    warm.cli(*blend, LONGER, cwd=root).refused("needs the starting weights")
 
 
 @pytest.mark.matrix
-def test_a_worse_run_stays_worse_when_its_start_cannot_be_scored_again(root):
+def test_a_worse_run_stays_worse_when_its_start_cannot_be_scored_again(warm, root):
     harmful = (*TUNE, "++output_dir=worse", "++optim_conf.lr=10")
-    cli(*harmful, cwd=root).ok()
+    warm.cli(*harmful, cwd=root).ok()
     (root / "initial.pt").unlink()
-    cli(*harmful, "++valid_data_set_list=corpus/train.jsonl", cwd=root).ok()
-    cli("export", "worse", "shipped", cwd=root).refused("tuning made the model worse")
+    warm.cli(*harmful, "++valid_data_set_list=corpus/train.jsonl", cwd=root).ok()
+    warm.cli("export", "worse", "shipped", cwd=root).refused("tuning made the model worse")
 
 
-def test_the_same_run_in_other_words_is_already_finished(root):
+def test_the_same_run_in_other_words_is_already_finished(warm, root):
     for name in ("train", "val"):
         reorder(root / f"corpus/{name}.jsonl")
     shutil.copy(root / "corpus/am.mvn", root / "moved.mvn")
     spelt_out = ["++optim_conf.lr=1e-2", "++dataset_conf.shuffle=true", "++frontend_conf.cmvn_file=moved.mvn"]
     free = ["++train_conf.log_interval=7", "++notes=again", "--deepspeed_config=zero1"]
     before = snapshot(root / "exp")
-    output = cli(*TUNE, *spelt_out, *free, cwd=root).ok().output
+    output = warm.cli(*TUNE, *spelt_out, *free, cwd=root).ok().output
     assert "already finished" in output
     assert "has changed" not in output
     assert snapshot(root / "exp") == before
 
 
-def test_the_starting_weights_may_move_be_deleted_or_be_the_runs_own(root):
+def test_the_starting_weights_may_move_be_deleted_or_be_the_runs_own(warm, root):
     torch.save({f"module.{name}": value for name, value in weights(root / "initial.pt").items()}, root / "moved.pt")
-    assert "already finished" in cli(*TUNE, "++init_param=moved.pt", cwd=root).ok().output
+    assert "already finished" in warm.cli(*TUNE, "++init_param=moved.pt", cwd=root).ok().output
     for name in ("initial.pt", "moved.pt"):
         (root / name).unlink()
-    cli(*TUNE, "++init_param=moved.pt", LONGER, cwd=root).ok()
-    cli(*TUNE, "++init_param=exp/model.pt", "++train_conf.max_epoch=4", "++optim_conf.lr=0.02", cwd=root).ok()
+    warm.cli(*TUNE, "++init_param=moved.pt", LONGER, cwd=root).ok()
+    warm.cli(*TUNE, "++init_param=exp/model.pt", "++train_conf.max_epoch=4", "++optim_conf.lr=0.02", cwd=root).ok()
     state = ledger(root / "exp")
     assert [entry["step"] for entry in state["checkpoints"]] == [4, 8, 12, 16]
     assert state["settings"]["start"]["name"] == "initial.pt"
@@ -149,16 +149,16 @@ def test_a_default_that_has_changed_is_not_the_users_change(tmp_path):
         require_nothing_left_to_apply(then, now.model_copy(update={"given": ("optim_conf.lr",)}), tmp_path)
 
 
-def test_the_library_refuses_a_corrected_rate_on_a_finished_run(tmp_path):
+def test_the_library_refuses_a_corrected_rate_on_a_finished_run(warm, tmp_path):
     def train(lr):
-        return run(toy.train, tmp_path, toy.batches(2), optimizer=partial(torch.optim.SGD, lr=lr))
+        return warm.run(toy.train, tmp_path, toy.batches(2), optimizer=partial(torch.optim.SGD, lr=lr))
 
     train(0.1).ok()
     assert "optim_conf.lr was 0.1 and is now 0.2" in train(0.2).output
 
 
-def test_another_subset_to_decode_starts_the_ranking_again(root):
-    output = cli(*TUNE, LONGER, "++train_conf.decode_max_utterances=2", cwd=root).ok().output
+def test_another_subset_to_decode_starts_the_ranking_again(warm, root):
+    output = warm.cli(*TUNE, LONGER, "++train_conf.decode_max_utterances=2", cwd=root).ok().output
     assert "ranking and early stopping begin anew" in output
     assert [entry["name"] for entry in ledger(root / "exp")["checkpoints"]] == ["model.pt.ep3"]
     assert (root / "exp/model.pt.ep1").exists()
@@ -166,10 +166,10 @@ def test_another_subset_to_decode_starts_the_ranking_again(root):
 
 
 @pytest.mark.parametrize("ranks", [1, matrix(2)])
-def test_a_finished_run_is_ranked_on_another_validation_set_as_if_it_had_always_had_that(root, ranks):
+def test_a_finished_run_is_ranked_on_another_validation_set_as_if_it_had_always_had_that(warm, root, ranks):
     other_set = "++valid_data_set_list=corpus/train.jsonl"
-    cli(*TUNE, other_set, cwd=root, ranks=ranks).ok()
-    cli(*TUNE, other_set, "++output_dir=fresh", cwd=root).ok()
+    warm.cli(*TUNE, other_set, cwd=root, ranks=ranks).ok()
+    warm.cli(*TUNE, other_set, "++output_dir=fresh", cwd=root).ok()
 
     def scores(folder):
         state = ledger(root / folder)
@@ -178,47 +178,47 @@ def test_a_finished_run_is_ranked_on_another_validation_set_as_if_it_had_always_
 
     assert scores("exp") == pytest.approx(scores("fresh"), rel=1e-5)
     assert_close(root / "exp/model.pt.best", root / "fresh/model.pt.best")
-    again = cli(*TUNE, other_set, cwd=root).ok().output
+    again = warm.cli(*TUNE, other_set, cwd=root).ok().output
     assert "already finished" in again
     assert "has changed" not in again
 
 
-def test_a_finished_run_that_never_decoded_can_be_ranked_by_cer(root):
+def test_a_finished_run_that_never_decoded_can_be_ranked_by_cer(warm, root):
     plain = (*TUNE, "++output_dir=plain", "++train_conf.decode=false")
-    cli(*plain, cwd=root).ok()
-    cli(*plain, "++train_conf.avg_keep_nbest_models_type=cer", cwd=root).ok()
+    warm.cli(*plain, cwd=root).ok()
+    warm.cli(*plain, "++train_conf.avg_keep_nbest_models_type=cer", cwd=root).ok()
     assert ledger(root / "plain")["ranked_by"] == "cer"
     assert ledger(root / "plain")["checkpoints"] == ledger(root / "exp")["checkpoints"]
 
 
-def test_a_run_that_made_the_model_worse_recommends_the_base_and_is_not_exported(root):
+def test_a_run_that_made_the_model_worse_recommends_the_base_and_is_not_exported(warm, root):
     harmful = ("++output_dir=worse", "++init_param=exp/model.pt", "++optim_conf.lr=10")
     output = cli(*TUNE, *harmful, cwd=root, env={"DS_TRAIN_TEST_REPORT": "1"}).ok().output
     assert "keep the base model (exp/model.pt): tuning made the model worse" in output
     assert "use worse/" not in output
     assert "Keep the base model" in (root / "worse/report.html").read_text()
-    assert "the base model" in cli("status", "worse", cwd=root).ok().output
+    assert "the base model" in warm.cli("status", "worse", cwd=root).ok().output
 
-    cli("export", "worse", "shipped", cwd=root).refused("tuning made the model worse", "--checkpoint")
+    warm.cli("export", "worse", "shipped", cwd=root).refused("tuning made the model worse", "--checkpoint")
     assert not (root / "shipped").exists()
-    cli("export", "worse", "shipped", "--checkpoint", "model.pt.ep1", cwd=root).ok()
+    warm.cli("export", "worse", "shipped", "--checkpoint", "model.pt.ep1", cwd=root).ok()
     assert_close(root / "shipped/model.pt", root / "worse/model.pt.ep1")
 
     before = snapshot(root / "shipped")
-    cli(*TUNE, "++output_dir=shipped", cwd=root).refused("an export")
-    cli("export", "exp", "shipped/inner", cwd=root).refused("an export")
+    warm.cli(*TUNE, "++output_dir=shipped", cwd=root).refused("an export")
+    warm.cli("export", "exp", "shipped/inner", cwd=root).refused("an export")
     assert snapshot(root / "shipped") == before
 
 
-def test_averaging_beside_an_extended_run_leaves_no_record_of_other_weights(root):
+def test_averaging_beside_an_extended_run_leaves_no_record_of_other_weights(warm, root):
     one = (*TUNE, "++output_dir=one", "++train_conf.avg_nbest_model=1")
-    cli(*one, "++train_conf.max_epoch=1", cwd=root).ok()
-    cli(*one, "++optim_conf.lr=10", cwd=root).ok()
+    warm.cli(*one, "++train_conf.max_epoch=1", cwd=root).ok()
+    warm.cli(*one, "++optim_conf.lr=10", cwd=root).ok()
     assert ledger(root / "one")["average"]["sources"] == ["model.pt.ep1"]
 
     running = Running(command_line, *one, LONGER, hook("PauseAt", step=8), cwd=root)
     running.wait_for("paused")
-    cli("average", "one", "--by", "last", cwd=root).ok()
+    warm.cli("average", "one", "--by", "last", cwd=root).ok()
     running.finish(until=lambda _: True)
     assert_close(root / "one/model.pt.avg1", root / "one/model.pt.ep2")
     assert ledger(root / "one")["average"] is None
@@ -241,18 +241,18 @@ def tuned_whisper(tmp_path_factory, whisper, corpus):
     ("override", "words"),
     [("++language=de", "language was en and is now de"), matrix("++task=translate", "task was transcribe")],
 )
-def test_whisper_keeps_its_language_and_task(tuned_whisper, override, words):
+def test_whisper_keeps_its_language_and_task(warm, tuned_whisper, override, words):
     root, command = tuned_whisper
-    cli(*command, override, LONGER, cwd=root).refused(words, "new output_dir")
+    warm.cli(*command, override, LONGER, cwd=root).refused(words, "new output_dir")
 
 
-def test_whisper_resumes_from_no_other_base_and_needs_its_own_no_longer(tuned_whisper, tmp_path):
+def test_whisper_resumes_from_no_other_base_and_needs_its_own_no_longer(warm, tuned_whisper, tmp_path):
     root = shutil.copytree(tuned_whisper[0], tmp_path / "root")
     command = tuned_whisper[1]
     shutil.copytree(root / "exp", root / "second")
-    cli(*command, "++model=second", cwd=root).refused("second has other weights")
+    warm.cli(*command, "++model=second", cwd=root).refused("second has other weights")
     shutil.rmtree(root / "base")
-    cli(*command, "++language=English", LONGER, cwd=root).ok()
+    warm.cli(*command, "++language=English", LONGER, cwd=root).ok()
     assert ledger(root / "exp")["checkpoints"][-1]["step"] == 6
 
 
@@ -263,30 +263,30 @@ def test_a_finished_whisper_folder_loads_as_the_recommended_checkpoint(tuned_whi
 
 
 @pytest.mark.matrix
-def test_that_copy_follows_when_the_average_that_it_held_is_replaced(tuned_whisper, tmp_path):
+def test_that_copy_follows_when_the_average_that_it_held_is_replaced(warm, tuned_whisper, tmp_path):
     root = shutil.copytree(tuned_whisper[0], tmp_path / "root")
-    cli(*tuned_whisper[1], "++train_conf.avg_nbest_model=1", cwd=root).ok()
+    warm.cli(*tuned_whisper[1], "++train_conf.avg_nbest_model=1", cwd=root).ok()
     state = ledger(root / "exp")
     state["library_copy"] = {"name": "model.pt.avg1", "version": "an average that was the best"}
     (root / "exp/ledger.json").write_text(json.dumps(state))
     shutil.copy(root / "base/model.safetensors", root / "exp")
-    cli("average", "exp", "--by", "last", cwd=root).ok()
+    warm.cli("average", "exp", "--by", "last", cwd=root).ok()
     assert_close(run(tiny_whisper.state_dict, root / "exp").value, root / "exp/model.pt.ep1")
 
 
-def test_a_reordered_token_list_keeps_each_tokens_row(root):
+def test_a_reordered_token_list_keeps_each_tokens_row(warm, root):
     order = [0, 1, 2, 5, 3, 4, 6]
     (root / "reordered.txt").write_text("".join(f"{tones.TOKENS[row]}\n" for row in order))
     lists = ("++tokenizer_conf.token_list=reordered.txt", "++init_token_list=corpus/tokens.txt")
-    cli(*TUNE, *lists, "++output_dir=new", "++optim_conf.lr=0", "++train_conf.max_epoch=1", cwd=root).ok()
+    warm.cli(*TUNE, *lists, "++output_dir=new", "++optim_conf.lr=0", "++train_conf.max_epoch=1", cwd=root).ok()
     old, new = weights(root / "initial.pt"), weights(root / "new/model.pt")
     for name in ("ctc.ctc_lo.weight", "decoder.embed.0.weight", "decoder.output_layer.bias"):
         assert torch.equal(new[name], old[name][order])
 
 
-def test_cer_ranks_whisper_on_thai(tmp_path, whisper, corpus):
+def test_cer_ranks_whisper_on_thai(warm, tmp_path, whisper, corpus):
     thai = str.maketrans("12345", "กขคงจ")
     rows = [row | {"target": row["target"].translate(thai)} for row in json_lines(corpus / "val.jsonl")[:3]]
     write_lines(tmp_path / "thai.jsonl", rows)
-    cli(*tiny_whisper.tune(whisper, tmp_path, tmp_path / "exp", train="thai.jsonl", val="thai.jsonl")).ok()
+    warm.cli(*tiny_whisper.tune(whisper, tmp_path, tmp_path / "exp", train="thai.jsonl", val="thai.jsonl")).ok()
     assert ledger(tmp_path / "exp")["ranked_by"] == "cer"

@@ -14,7 +14,18 @@ import ds_train
 from tests.support import toy
 from tests.support.marks import matrix
 from tests.support.processes import Running, cli, command_line, run
-from tests.support.runs import SignalAt, assert_close, hook, json_lines, ledger, metrics, recipe, scalars, snapshot
+from tests.support.runs import (
+    SignalAt,
+    assert_close,
+    hook,
+    json_lines,
+    ledger,
+    metrics,
+    recipe,
+    scalars,
+    snapshot,
+    write_lines,
+)
 
 OFTEN = (
     "++encoder_conf.num_blocks=1",
@@ -47,8 +58,10 @@ def timeless(output):
 
 @pytest.mark.parametrize(("ranks", "stage"), [matrix(1, 0), (2, 2), matrix(2, 3)])
 def test_a_real_model_that_is_killed_or_stopped_ends_bit_for_bit_the_same(tmp_path, corpus, ranks, stage):
+    valid = write_lines(tmp_path / "val.jsonl", json_lines(corpus / "val.jsonl")[:5])
+
     def arguments(name, *overrides):
-        return (*recipe(corpus, tmp_path / name, *OFTEN, *overrides), f"--deepspeed_config=zero{stage}")
+        return (*recipe(corpus, tmp_path / name, *OFTEN, *overrides, val=valid), f"--deepspeed_config=zero{stage}")
 
     whole, last = tmp_path / "whole", ranks - 1
     cli(*arguments("whole"), ranks=ranks).ok()
@@ -73,7 +86,7 @@ def test_a_real_model_that_is_killed_or_stopped_ends_bit_for_bit_the_same(tmp_pa
         assert Counter(scalars(output / "tensorboard")) == Counter(set(scalars(whole / "tensorboard")))
 
 
-def stop_then_carry_on(tmp_path, before, after, **options):
+def stop_then_carry_on(warm, tmp_path, before, after, **options):
     """Each side is (ranks, stage, offload), with four batches a step."""
     data, runs = toy.batches(22), []
     for (ranks, stage, offload), hooks in ((before, [SignalAt(3)]), (after, [])):
@@ -83,7 +96,7 @@ def stop_then_carry_on(tmp_path, before, after, **options):
             "max_epoch": 2,
         }
         runs.append(
-            run(toy.train, tmp_path / "out", data, ranks=ranks, deepspeed_config=config, hooks=hooks, **settings)
+            warm.run(toy.train, tmp_path / "out", data, ranks=ranks, deepspeed_config=config, hooks=hooks, **settings)
         )
     assert set(runs[0].statuses) == {143}, runs[0].output
     return runs[1].ok(), data
@@ -91,11 +104,13 @@ def stop_then_carry_on(tmp_path, before, after, **options):
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (3, False), (2, True), (3, True)])
 @pytest.mark.parametrize("ranks", [(2, 1), (1, 2)], ids=["2 then 1", "1 then 2"])
-def test_resuming_at_another_world_size(tmp_path, stage, offload, ranks):
+def test_resuming_at_another_world_size(warm, tmp_path, stage, offload, ranks):
     other_frozen_weights = toy.Toy()
     other_frozen_weights.frozen.weight.data += 1
     config = toy.zero_json(tmp_path, stage, offload)
-    train = partial(run, toy.train, tmp_path / "out", data := toy.batches(22), deepspeed_config=config, max_epoch=2)
+    train = partial(
+        warm.run, toy.train, tmp_path / "out", data := toy.batches(22), deepspeed_config=config, max_epoch=2
+    )
     assert set(train(ranks=ranks[0], accum_grad=4 // ranks[0], hooks=[SignalAt(3)]).statuses) == {143}
     actual, steps = train(ranks=ranks[1], accum_grad=4 // ranks[1], model=other_frozen_weights).value
     assert len(steps) == 9
@@ -103,8 +118,8 @@ def test_resuming_at_another_world_size(tmp_path, stage, offload, ranks):
 
 
 @pytest.mark.parametrize("stages", [(0, 2), (2, 3), (3, 0), (3, 1)])
-def test_resuming_at_another_stage_keeps_the_optimizer_too(tmp_path, stages):
-    finished, data = stop_then_carry_on(tmp_path, (2, stages[0], False), (2, stages[1], False), optimizer=None)
+def test_resuming_at_another_stage_keeps_the_optimizer_too(warm, tmp_path, stages):
+    finished, data = stop_then_carry_on(warm, tmp_path, (2, stages[0], False), (2, stages[1], False), optimizer=None)
     assert f"warning: saved at ZeRO stage {stages[0]}" in finished.output
     assert_close(finished.value[0], toy.plain_loop(data, per_step=4, epochs=2, optimizer=torch.optim.Adam)[0], 1e-6)
 
@@ -115,12 +130,12 @@ def test_resuming_at_another_stage_keeps_the_optimizer_too(tmp_path, stages):
     [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 4}}],
     ids=["bf16", "fp16"],
 )
-def test_half_precision_resumes_exactly_with_its_loss_scale(tmp_path, stage, json):
+def test_half_precision_resumes_exactly_with_its_loss_scale(warm, tmp_path, stage, json):
     """For fp16, DeepSpeed's hardware probe is patched."""
     options = {"optimizer": None, "fp16_probe": True}
-    finished, data = stop_then_carry_on(tmp_path, (2, stage, False), (2, stage, False), json=json, **options)
+    finished, data = stop_then_carry_on(warm, tmp_path, (2, stage, False), (2, stage, False), json=json, **options)
     config = toy.zero_json(tmp_path, stage, **json)
-    whole, steps = run(
+    whole, steps = warm.run(
         toy.train, tmp_path / "whole", data, ranks=2, deepspeed_config=config, accum_grad=2, max_epoch=2, **options
     ).value
     assert_close(finished.value[0], whole)
@@ -135,8 +150,8 @@ class Counted(list):
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGUSR1", 143)])
-def test_a_signal_to_one_rank_saves_without_ranking_and_skipped_batches_are_not_read(tmp_path, name, status):
-    train = partial(run, toy.train, tmp_path, Counted(toy.batches(10)), toy.batches(1), ranks=2)
+def test_a_signal_to_one_rank_saves_without_ranking_and_skipped_batches_are_not_read(warm, tmp_path, name, status):
+    train = partial(warm.run, toy.train, tmp_path, Counted(toy.batches(10)), toy.batches(1), ranks=2)
     assert train(hooks=[SignalAt(3, name, rank=1)]).statuses == [status, status]
     assert (ledger(tmp_path)["checkpoints"], [point["tag"] for point in ledger(tmp_path)["resume"]]) == (
         [],
@@ -163,29 +178,30 @@ def test_a_second_ctrl_c_leaves_at_once_and_a_second_run_is_kept_out(tmp_path):
     assert running.finish().statuses == [130]
 
 
-def test_a_finished_command_changes_nothing_and_more_epochs_carry_on(tmp_path, corpus):
+def test_a_finished_command_changes_nothing_and_more_epochs_carry_on(warm, tmp_path, corpus):
+    def train(output, *overrides, launch=warm.cli):
+        return launch(*recipe(corpus, output, *overrides, train="val.jsonl"))
+
     short, long = tmp_path / "short", tmp_path / "long"
-    cli(*recipe(corpus, short, "++train_conf.max_epoch=1")).ok()
+    train(short, "++train_conf.max_epoch=1", launch=cli).ok()
     before = snapshot(short)
-    assert "already finished" in cli(*recipe(corpus, short, "++train_conf.max_epoch=1")).ok().output
-    cli(*recipe(corpus, short, "++train_conf.resume=false")).refused("resume=false", "another output_dir")
-    cli(*recipe(corpus, short, "++encoder_conf.linear_units=48")).refused(
-        "the model is not the one", "(64, 32)", "init_param"
-    )
+    assert "already finished" in train(short, "++train_conf.max_epoch=1").ok().output
+    train(short, "++train_conf.resume=false").refused("resume=false", "another output_dir")
+    train(short, "++encoder_conf.linear_units=48").refused("the model is not the one", "(64, 32)", "init_param")
     swapped = tmp_path / "swapped.txt"
     swapped.write_text((corpus / "tokens.txt").read_text().replace("1\n2", "2\n1"))
-    cli(*recipe(corpus, short, f"++tokenizer_conf.token_list={swapped}")).refused("token list")
+    train(short, f"++tokenizer_conf.token_list={swapped}").refused("token list")
     assert snapshot(short) == before
     for output in (short, long):
-        cli(*recipe(corpus, output)).ok()
+        train(output).ok()
     assert_close(short / "model.pt.avg2", long / "model.pt.avg2")
 
 
-def test_changed_data_and_a_changed_optimizer_are_named(tmp_path):
-    assert run(
+def test_changed_data_and_a_changed_optimizer_are_named(warm, tmp_path):
+    assert warm.run(
         toy.train, tmp_path, toy.batches(8), toy.batches(2), hooks=[SignalAt(5)], save_checkpoint_interval=4
     ).statuses == [143]
-    finished = run(toy.train, tmp_path, toy.batches(6), toy.batches(3), optimizer=None).ok()
+    finished = warm.run(toy.train, tmp_path, toy.batches(6), toy.batches(3), optimizer=None).ok()
     assert len(finished.value[1]) == 6
     for words in (
         "the training data, the batching or the seed has changed",
@@ -206,8 +222,10 @@ def flip_a_weight(path):
 @pytest.mark.parametrize(
     "damage", [os.remove, partial(os.truncate, length=100), flip_a_weight], ids=["gone", "cut", "flipped"]
 )
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
-    train = partial(run, toy.train, tmp_path, data := toy.batches(4), toy.batches(2), deepspeed_config="zero2", ranks=2)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(warm, tmp_path, damage):
+    train = partial(
+        warm.run, toy.train, tmp_path, data := toy.batches(4), toy.batches(2), deepspeed_config="zero2", ranks=2
+    )
     train(max_epoch=2).ok()
     damage(tmp_path / "ds_state/checkpoint-4/mp_rank_00_model_states.pt")
     finished = train(max_epoch=3).ok()
@@ -226,8 +244,15 @@ def test_ranks_that_see_different_data_are_told_so(tmp_path):
     )
 
 
+def train_with_a_fast_clock(*arguments):
+    """A rank waits for seconds, in case a network disk is slow to show a file."""
+    monotonic = time.monotonic
+    time.monotonic = lambda: 20 * monotonic()
+    toy.train(*arguments)
+
+
 def test_nodes_without_a_shared_disk_are_told_so(tmp_path):
     for rank in range(2):
         (tmp_path / str(rank)).mkdir()
-    finished = run(toy.train, "out", toy.batches(2), ranks=2, cwd=lambda rank: tmp_path / str(rank))
+    finished = run(train_with_a_fast_clock, "out", toy.batches(2), ranks=2, cwd=lambda rank: tmp_path / str(rank))
     assert all("All nodes need output_dir on a shared disk" in output for output in finished.outputs)

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from ds_train import distributed
 from ds_train.log import warn_once
 from tests.support.processes import Finished, Running, command_line, wait_until
@@ -100,6 +102,7 @@ def _serve(folder):
     distributed.shut_down = lambda: None  # a command would leave the group, and DeepSpeed cannot join a second one
     rank = os.environ.get("RANK", "0")
     own_folder = Path.cwd()
+    linear = torch.nn.functional.linear
     for number in itertools.count():
         call = folder / str(number)
         wait_until(call.exists)  # its time-out ends a rank whose test session has gone
@@ -109,6 +112,7 @@ def _serve(folder):
         function, args, kwargs, cwd = request
         os.chdir(cwd or own_folder)
         warn_once.cache_clear()
+        torch.nn.functional.linear = linear  # ZeRO stage 3 leaves its own in place, which rounds differently
         try:
             result = (0, function(*args, **kwargs))
         except SystemExit as ending:
