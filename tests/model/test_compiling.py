@@ -1,6 +1,6 @@
 """`train_conf.compile`. Generating code takes a minute for a model, so most tests trace it and run torch's kernels."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -33,8 +33,47 @@ def compiling_with(backend, command, *arguments):
     return len(with_gradients), with_gradients.count(False), list(counters["graph_break"])
 
 
-def traced(graph, inputs, number):
-    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+class ManyRuns:
+    """Makes runs in one process, so that a kind of block that several families have is traced only once."""
+
+    def __init__(self):
+        self.graphs = 0
+        self.calls = 0
+        self._command = in_fp32_without_dropout
+        self._compile = torch.compile
+        torch.compile = self._compile_by_tracing
+
+    def train(self, *arguments):
+        """Return how often a compiled graph ran, and where graphs were broken."""
+        from torch._dynamo.utils import counters
+
+        counters.clear()
+        self.calls = 0
+        command, self._command = self._command, command_line  # the first run's patches stay
+        with pytest.raises(SystemExit, match=r"^0$"):
+            command(*arguments)
+        return self.calls, list(counters["graph_break"])
+
+    def _compile_by_tracing(self, function, **options):
+        torch._dynamo.config.recompile_limit += self.graphs  # those of earlier runs must not use up this run's limit
+        return self._compile(function, backend=self._trace, **options)
+
+    def _trace(self, graph, inputs):
+        traced = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        self.graphs += 1
+
+        def counted(*arguments):
+            self.calls += 1
+            return traced(*arguments)
+
+        return counted
+
+
+runs_of_this_process = cache(ManyRuns)
+
+
+def train_beside_other_families(*arguments):
+    return runs_of_this_process().train(*arguments)
 
 
 def untouched(graph, inputs, number):
@@ -60,22 +99,23 @@ def assert_same_update(folder):
     assert (learnt("compiled") - learnt("plain")).norm() < 1e-3 * update.norm()
 
 
-def train_plainly(arguments_for):
-    run(in_fp32_without_dropout, *arguments_for("start"), "++optim_conf.lr=0.0").ok()
-    run(in_fp32_without_dropout, *arguments_for("plain")).ok()
+def train_plainly(warm, arguments_for):
+    unchanged = ("++optim_conf.lr=0.0", "++train_conf.max_steps=1")
+    warm.run(train_beside_other_families, *arguments_for("start"), *unchanged).ok()
+    warm.run(train_beside_other_families, *arguments_for("plain")).ok()
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_learns_the_same_weights_compiled(tmp_path, families, name):
+def test_each_family_learns_the_same_weights_compiled(warm, tmp_path, families, name):
     def arguments_for(label):
         return family_recipe(families, tmp_path / label, name, *ONCE, *deeper(name, 3))
 
-    train_plainly(arguments_for)
-    compiled = run(compiling_with, traced, in_fp32_without_dropout, *arguments_for("compiled"), COMPILE)
-    graphs, _, breaks = compiled.value
+    train_plainly(warm, arguments_for)
+    compiled = warm.run(train_beside_other_families, *arguments_for("compiled"), COMPILE)
+    calls, breaks = compiled.value
     assert "compiling failed" not in compiled.output
-    assert graphs > 0
+    assert calls > 0
     assert breaks == []
     assert_same_update(tmp_path)
 
@@ -122,7 +162,7 @@ def with_cache_counts(*arguments):
 
 
 @pytest.mark.matrix
-def test_generated_code_learns_the_same_weights_and_a_resume_reuses_it(tmp_path, corpus):
+def test_generated_code_learns_the_same_weights_and_a_resume_reuses_it(warm, tmp_path, corpus):
     def arguments_for(label, epochs=2):
         options = (*ONCE, *deeper("paraformer", 3), "++decoder_conf={num_blocks:1,att_layer_num:1}")
         return recipe(corpus, tmp_path / label, *options, f"++train_conf.max_epoch={epochs}", name="paraformer")
@@ -132,7 +172,7 @@ def test_generated_code_learns_the_same_weights_and_a_resume_reuses_it(tmp_path,
         cache = {"DS_TRAIN_CACHE": str(tmp_path / "cache")}
         return run(with_cache_counts, *arguments_for("compiled", epochs), *options, env=cache).value
 
-    train_plainly(arguments_for)
+    train_plainly(warm, arguments_for)
     assert compile_for(1) == (2, 0), "a forward and a backward, for seven shapes"
     assert compile_for(2) == (0, 2)
     assert any((tmp_path / "cache/compiled").iterdir())
