@@ -1,4 +1,4 @@
-"""What the benchmarks share: the corpus, fresh processes, and the two trainers with a clock on them."""
+"""Helpers that the benchmarks share: they build the corpus, start fresh processes, and time the two trainers."""
 
 import multiprocessing
 import os
@@ -41,7 +41,7 @@ def make_corpus(folder, train, val, max_digits=12):
 
 
 class Ranks:
-    """A function running in fresh processes, in an empty folder."""
+    """Runs a function in fresh processes, one for each rank, in an empty folder."""
 
     def __init__(self, ranks, threads, function, *arguments):
         self._folder = tempfile.TemporaryDirectory()
@@ -69,7 +69,7 @@ class Ranks:
         self._folder.cleanup()
 
     def wait_until(self, condition):
-        """Ends the benchmark, with the ranks' output, if one of them fails first."""
+        """Wait for the condition. If a rank fails or the time runs out first, exit with the ranks' output."""
         deadline = time.monotonic() + TIMEOUT
         while not condition():
             if any(process.exitcode for process in self._processes) or time.monotonic() > deadline:
@@ -77,7 +77,7 @@ class Ranks:
             time.sleep(0.1)
 
     def result(self):
-        """Rank 0's."""
+        """Wait for all ranks to finish, and return what rank 0 returned."""
         self.wait_until(lambda: all(process.exitcode == 0 for process in self._processes))
         return pickle.loads((self._path / "result0").read_bytes())
 
@@ -124,7 +124,7 @@ def train_ours(recipe, overrides, hook, zero=None):
 
 
 def train_funasr(recipe, overrides, around_save, torchaudio=False):
-    """`around_save(save)` is called in place of each save."""
+    """Train with FunASR's own trainer. `around_save(save)` is called in place of each save."""
     from funasr.bin import train_ds
     from funasr.train_utils.trainer_ds import Trainer
     from funasr.utils import fbank

@@ -1,4 +1,4 @@
-"""Validation CER of the average after a whole recipe, in fp32 and on the tuned path.
+"""Train a whole recipe in fp32 and on the tuned path, and report the validation CER of the averaged weights.
 
 Stock AutoModel decodes one utterance at a time, and jiwer scores. Nothing is timed, so runs share the cores.
 """

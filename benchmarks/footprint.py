@@ -1,4 +1,4 @@
-"""What saves cost for a model of 100M parameters, what recomputing saves, and what a larger corpus costs."""
+"""Measure the pause for a save at 100M parameters, the gain from recomputing, and the cost of a larger corpus."""
 
 import argparse
 import os
@@ -25,7 +25,7 @@ def bytes_kept():
 
 
 class Pauses(ds_train.Hook):
-    """Real saves are minutes apart, so each of these waits, off the clock, until the disk is idle."""
+    """Times the pause for each save. Real saves are minutes apart, so it first waits, untimed, for an idle disk."""
 
     def __init__(self):
         self.seconds = []
@@ -59,7 +59,7 @@ def funasrs_saves(overrides):
 
 
 class Steps(ds_train.Hook):
-    """Ends the run after some steps, with their times and the peak of memory."""
+    """Ends the run after some steps, and reports their times and the peak memory."""
 
     every_rank = True
 
@@ -111,7 +111,10 @@ def report_memory(data):
 
 
 def report_corpus_size(data, folder):
-    """Unshuffled buffers of the corpus's size give both runs the same batches."""
+    """Print the time of a step on the corpus, and on ten copies of it.
+
+    Unshuffled buffers of the corpus's size give both runs the same batches.
+    """
     lines = (folder / "train.jsonl").read_text()
     (folder / "tenfold.jsonl").write_text(lines * 10)
     seconds = {"train.jsonl": [], "tenfold.jsonl": []}

@@ -1,4 +1,4 @@
-"""Time and memory of the manifest index, beside FunASR's IndexDSJsonl.
+"""Measure the time and memory of the manifest index, beside FunASR's IndexDSJsonl.
 
     python -m benchmarks.index [--lines 500000 5000000]
 
@@ -32,7 +32,7 @@ ROUNDS = 5
 
 
 class RowsOnly:
-    """A set that reads its index and no audio, which is the part that could grow with the corpus."""
+    """A dataset that reads only its index and no audio. The index is the part that could grow with the corpus."""
 
     def __init__(self, manifest):
         self.index = index = ManifestIndex(manifest)
@@ -61,7 +61,7 @@ def write_manifest(path, lines):
 
 
 def measured(work):
-    """Seconds, the memory that stays, and the peak."""
+    """Call `work`, and describe its time, the memory that its result holds, and the peak memory."""
     before, began = memory_use(), time.perf_counter()
     kept = work()
     seconds, after = time.perf_counter() - began, memory_use()
@@ -95,7 +95,7 @@ def in_a_fresh_process(case, manifest):
 
 
 def epoch(manifest):
-    """The proportional size of the rank and its workers together, so that shared pages count once."""
+    """Read one epoch, and describe the memory of the rank and its workers. It sums PSS, so shared pages count once."""
     loader, process, sizes = loader_of(manifest), psutil.Process(), []
     marks = {round(loader.steps_per_epoch * share) for share in (0.05, 0.35, 0.65, 0.95)}
     for number, _ in enumerate(loader.steps(max_epoch=1)):

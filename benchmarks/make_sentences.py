@@ -43,7 +43,7 @@ def general_rows(corpus):
 
 
 def joined(rows, path):
-    """One recording, of as many of the rows as make two minutes."""
+    """Join the first rows into one recording of two minutes. Write it to `path`, and return its manifest rows."""
     clips = []
     for row in rows:
         samples, rate = soundfile.read(row["source"])

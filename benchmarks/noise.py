@@ -1,4 +1,4 @@
-"""CER of a digit recipe trained with and without noise, on clean and on noisy validation audio.
+"""Train a digit recipe with and without noise, and report its CER on clean and on noisy validation audio.
 
     python -m benchmarks.noise FOLDER_OF_NOISE
 

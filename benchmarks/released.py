@@ -1,4 +1,4 @@
-"""A corpus and tokenizers for the recipes that have a released model's shape, and a clock on their steps."""
+"""Build a corpus and tokenizers for the recipes that have a released model's shape, and time their steps."""
 
 import itertools
 import statistics
@@ -11,7 +11,7 @@ PARAFORMERS_TOKENS = 8404
 
 
 def corpus_for(recipe, folder, train, val):
-    """Overrides for strings of up to six spoken digits, with as many tokens as the released model has."""
+    """Write a corpus of up to six digits an utterance and a vocabulary of the released size. Return the overrides."""
     sets = make_corpus(folder, train, val, max_digits=6)[:2]
     if recipe == "sensevoice_small":
         write_sensevoice_tokenizer(folder)
@@ -27,7 +27,7 @@ class Enough(Exception):
 
 
 class Clock(ds_train.Hook):
-    """Notes when each step ends, and ends the run after some. The first two warm up."""
+    """Records when each step ends, and ends the run after `steps` steps. Two more steps come first, to warm up."""
 
     every_rank = True
 

@@ -1,6 +1,7 @@
-"""What each ZeRO stage costs and saves: memory on the device and on the host, collectives, and time on a slow link.
+"""Measure what each ZeRO stage costs and saves: memory on the device and on the host, collectives, and step time.
 
 Device memory is counted on GPUs if the machine has enough of them, and otherwise on the tests' simulated device.
+`--slow-link` also times the steps over a link of 1 Gbit/s. Only that part needs `unshare`, `tc` and user namespaces.
 """
 
 import argparse
@@ -38,7 +39,7 @@ def train(overrides, stage, output):
 
 
 def on_devices(ranks, function, *arguments):
-    """Each rank's result."""
+    """Run the function on GPUs, or on simulated devices if there are too few. Return each rank's result."""
     options = {"device": "gpu"}
     if torch.cuda.device_count() < ranks:
         options = {"device": "simulated", "env": {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(ranks)))}}
@@ -53,7 +54,7 @@ def weights_bytes(output):
 
 
 def device_peaks(overrides, stage, output):
-    """The peak of the memory probe, and the peak of all that follows it."""
+    """Train, and return the peak device memory during the memory probe and the peak after it."""
     from ds_train.startup.probe import MemoryProbe
 
     peaks = []
@@ -70,7 +71,7 @@ def device_peaks(overrides, stage, output):
 
 
 def peaks_on_any_rank(ranks, overrides, stage):
-    """As `device_peaks`, in multiples of the fp32 weights."""
+    """Return the two peaks of `device_peaks`, the highest of any rank, in multiples of the fp32 weights."""
     with tempfile.TemporaryDirectory() as output:
         by_rank = on_devices(ranks, device_peaks, overrides, stage, output)
         return [max(peaks) / weights_bytes(output) for peaks in zip(*by_rank, strict=True)]
@@ -92,7 +93,7 @@ def report_probe(folder, stages):
 
 
 class Collectives(ds_train.Hook):
-    """Counts the calls of the third step, on any back end."""
+    """Counts the collectives of the third step, on any back end."""
 
     every_rank = True
 
@@ -123,7 +124,7 @@ def resident_bytes(field):
 
 
 def host_growth(overrides, stage, output):
-    """The greatest on any rank but 0, over what the imports take."""
+    """Train, and write to a file how far this rank's peak host memory rose above what the imports take."""
     from ds_train.backends.funasr import backend  # noqa: F401
 
     imports = resident_bytes("VmRSS")
@@ -158,8 +159,8 @@ def report_steps(folder, stages):
         print(f"stage {stage}: {spread(seconds, 2)} s a step, {spread(speeds, 2)} times as fast", flush=True)
 
 
-def report_link(folder, stages):
-    """The same steps in a network of their own, whose one link is slow."""
+def report_slow_link(stages):
+    """Run `report_steps` in a network namespace of its own, whose loopback `tc` limits to 1 Gbit/s."""
     again = [sys.executable, "-m", "benchmarks.sharding", "--only=steps", "--stages", *map(str, stages)]
     in_own_network = ["unshare", "--net", "--map-root-user", "sh", "-c", f'{SLOW_LINK} && "$@"', "sh"]
     subprocess.run([*in_own_network, *again], check=True)
@@ -171,19 +172,26 @@ REPORTS = {
     "collectives": report_collectives,
     "host": report_host,
     "steps": report_steps,
-    "link": report_link,
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=REPORTS, default=REPORTS)
+    parser.add_argument("--only", nargs="+", choices=REPORTS, default=REPORTS, help="the parts to run")
     parser.add_argument("--stages", type=int, nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument(
+        "--slow-link",
+        action="store_true",
+        help="also time the steps over 1 Gbit/s (needs unshare, iproute2 and user namespaces)",
+    )
     options = parser.parse_args()
     for name in options.only:
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             REPORTS[name](Path(folder), options.stages)
+    if options.slow_link:
+        print("slow link:", flush=True)
+        report_slow_link(options.stages)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A loader worker's speed on archives beside loose files, and how indexing grows with the number of shards."""
+"""Measure a loader worker's speed on archives and on loose files, and how indexing time grows with the shards."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ SHARD = 200  # utterances
 
 
 def write_formats(folder, rows):
-    """All hold the same WAV files."""
+    """Write the same WAV files in each archive format, and return the paths by format."""
     paths = {"loose files": folder / "train.jsonl"}
     for name, write in {"tar": corpora.wenet_shards, "parquet": corpora.parquet, "Kaldi": wav_archive}.items():
         (folder / name).mkdir()
@@ -34,7 +34,7 @@ def wav_archive(folder, rows):
 
 
 def time_loading(overrides, paths, rounds):
-    """The formats take turns at each batch. What is timed is all that a worker does for it."""
+    """Time all that a worker does for a batch, in each format. The formats take turns at each batch."""
     from ds_train.backends.funasr.backend import FunasrModel
     from ds_train.config.parsing import parse_settings
     from ds_train.config.recipe import load_recipe
@@ -71,7 +71,10 @@ def index_of(path):
 
 
 def report_indexing(folder, rows, counts):
-    """The shards are links to one, which spares the disk. Each is still read and measured."""
+    """Print the time to index each number of shards.
+
+    The shards are hard links to one file, which spares the disk. Each is still read and measured.
+    """
     members = []
     for row in rows[:SHARD]:
         members += [(f"{row['key']}.txt", row["target"].encode()), (f"{row['key']}.wav", corpora.audio_bytes(row))]

@@ -1,4 +1,4 @@
-"""A step of the released models' shapes beside FunASR's: how often the host waits, what it launches, and the speed.
+"""Compare our training step with FunASR's on the released models' shapes: host syncs, kernel launches and speed.
 
 The cases take turns, a few steps each, and ratios are taken within a round. Each corpus fits one sorting buffer, so
 both trainers cut the same batches, and the rounds go from its shortest utterances to its longest.

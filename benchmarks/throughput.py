@@ -1,4 +1,4 @@
-"""Seconds of audio per second over whole epochs, with validation and saving: FunASR, ours, and the floor.
+"""Measure seconds of audio per second over whole epochs, with validation and saving: FunASR, ours, and the floor.
 
 The cases take turns, an epoch each, and ratios are taken within a round.
 """
@@ -33,7 +33,7 @@ def funasr(turns, recipe, overrides, torchaudio, *extra):
 
 
 def funasr_keeping_memory(*arguments):
-    """Shows how much of our lead is the allocator's setting, which FunASR's users could make too."""
+    """Train with FunASR under our allocator setting, to show how much of our lead its users could get too."""
     from ds_train.startup.process import make_allocator_keep_freed_memory
 
     make_allocator_keep_freed_memory()
@@ -41,7 +41,7 @@ def funasr_keeping_memory(*arguments):
 
 
 def floor(turns, recipe, overrides):
-    """Forward, backward and a fused step over batches that are already on the device."""
+    """Run only forward, backward and a fused optimizer step, on batches that are already on the device."""
     from ds_train.engine import runtime
 
     job, device = our_job(recipe, overrides), runtime.device()

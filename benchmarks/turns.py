@@ -1,4 +1,4 @@
-"""Cases that stay alive and take turns in shuffled order, so that a machine whose speed drifts treats them alike."""
+"""Time several cases by letting them take turns in shuffled order, so that drift in the machine's speed evens out."""
 
 import random
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from benchmarks.common import Ranks, context, now
 
 
 class Turns(ds_train.Hook):
-    """A rank's side of the turns. Our save follows `after_epoch`, so it is timed with the next epoch."""
+    """Holds a rank after each epoch until its next turn. Our save comes later, so it is timed with the next epoch."""
 
     every_rank = True
 
@@ -16,7 +16,7 @@ class Turns(ds_train.Hook):
         self._pipes, self._began = pipes, None
 
     def hand_over(self):
-        """Returns whether another turn follows."""
+        """Report this turn's time and wait. Return whether another turn follows."""
         pipe = self._pipes[ds_train.distributed.rank()]
         pipe.send(now() - self._began if self._began else None)
         answer = pipe.recv()
@@ -28,7 +28,7 @@ class Turns(ds_train.Hook):
 
 
 def take_turns(chosen, recipe, overrides, ranks, options):
-    """The seconds of each case's turns. The first, which warms up, is left out."""
+    """Run the cases in turns, and return the seconds of each case's turns. The first warms up, and is left out."""
     with ExitStack() as stack:
         running = {}
         for name, (function, *extra) in chosen.items():

@@ -1,4 +1,4 @@
-"""Tuning Whisper, beside transformers' Seq2SeqTrainer: the loss of each step, and the speed.
+"""Compare our fine-tuning of Whisper with transformers' Seq2SeqTrainer: the loss of each step, and the speed.
 
     python -m benchmarks.whisper MANIFEST
 
@@ -26,7 +26,7 @@ WARMUP_STEPS = 2
 
 
 class Steps(ds_train.Hook):
-    """Notes each step's loss in a file, and ends the turn."""
+    """Records each step's loss in a file, and ends the turn."""
 
     def __init__(self, turns, losses):
         self._turns = turns

@@ -1,4 +1,4 @@
-"""A Whisper model's WER without any code of ours: stock transformers, Whisper's English normaliser, and jiwer.
+"""Score a Whisper model's WER without any code of ours: stock transformers, Whisper's English normaliser and jiwer.
 
 python -m benchmarks.whisper_wer MODEL MANIFEST...
 """
