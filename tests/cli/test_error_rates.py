@@ -67,18 +67,18 @@ def test_cer_ranks_and_the_average_is_scored(trained, mislabelled):
 
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 0), (2, 3)])
 def test_cer_equals_jiwers_on_stock_decoding_and_leaves_the_weights_alone(tmp_path, trained, mislabelled, ranks, stage):
+    lines = json_lines(mislabelled)[:10]  # two batches, to train on and to decode
+    manifest = write_lines(tmp_path / "val.jsonl", lines)
     for name, metric in (("on", "cer"), ("off", "loss")):
         options = (
             f"++train_conf.avg_keep_nbest_models_type={metric}",
-            "++train_conf.max_epoch=2",
+            "++train_conf={max_epoch:2,decode_batch_size:5}",
             "--deepspeed_config",
             toy.zero_json(tmp_path, stage),
         )
-        cli(*tune(mislabelled, trained, tmp_path / name, *options), ranks=ranks).ok()
+        cli(*tune(manifest, trained, tmp_path / name, *options), ranks=ranks).ok()
     assert_close(tmp_path / "on/model.pt", tmp_path / "off/model.pt")
-    assert metrics(tmp_path / "on", "val")[-1]["cer"] == pytest.approx(
-        jiwers_cer(tmp_path / "on", "model.pt", json_lines(mislabelled))
-    )
+    assert metrics(tmp_path / "on", "val")[-1]["cer"] == pytest.approx(jiwers_cer(tmp_path / "on", "model.pt", lines))
     assert "cer" not in metrics(tmp_path / "off", "val")[-1]
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,9 +17,9 @@ import torch
 import ds_train
 from ds_train import distributed
 from ds_train.distributed import free_port
-from tests.support import simulated_cuda
+from tests.support import simulated_cuda, toy
 from tests.support.marks import matrix
-from tests.support.processes import ROOT, TIMEOUT, cli, command_line, run, wait_until
+from tests.support.processes import ROOT, TIMEOUT, cli, command_line, environment, run, wait_until
 from tests.support.runs import PLAIN_SGD, assert_close, ledger, recipe
 
 BIN = Path(sys.executable).parent
@@ -105,14 +106,19 @@ class DiesOnce(ds_train.Hook):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def forking_torchrun(*arguments):
+    """Run torchrun so that it forks its ranks from this process, which has done the slow imports."""
+    from torch.distributed import run as torchrun
+
+    torchrun.main(["--start-method=fork", "--run-path", *map(str, arguments)])
+
+
 @pytest.mark.matrix
 def test_torchrun_restarts_the_ranks_after_one_is_killed_and_they_resume(tmp_path, corpus, expected):
-    launcher = [BIN / "torchrun", "--nproc_per_node=2", "--max-restarts=1", f"--master_port={free_port()}", TRAIN]
+    options = ["--nproc_per_node=2", "--max-restarts=1", f"--master_port={free_port()}", TRAIN]
     dies = f"++train_conf.hooks=[{{_target_:{__name__}.DiesOnce}}]"
-    with started([*launcher, *arguments(corpus, tmp_path / "out", dies)], tmp_path / "log") as process:
-        assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
-    assert "resuming from" in (tmp_path / "log").read_text()
-    assert_close(tmp_path / "out/model.pt", expected, 1e-5)
+    assert "resuming from" in run(forking_torchrun, *options, *arguments(corpus, tmp_path, dies)).ok().output
+    assert_close(tmp_path / "model.pt", expected, 1e-5)
 
 
 def join_late_if_rank_0():
@@ -130,15 +136,24 @@ def test_ranks_find_each_other_again_in_a_store_that_outlives_them():
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
-def test_mpirun(tmp_path, corpus, expected):
+def test_mpirun(tmp_path):
+    """The ranks train the toy model, which spares them the import of FunASR. The next test trains a recipe."""
     launcher = ["mpirun", "-n", 2, "--oversubscribe", "--bind-to", "none", "-x", f"MASTER_PORT={free_port()}"]
     as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
-    with started(
-        [*launcher, *as_root, sys.executable, TRAIN, *arguments(corpus, tmp_path / "out")], tmp_path / "log"
-    ) as process:
+    script = "from tests.support import toy; toy.train('out', toy.batches(4), deepspeed_config='zero2')"
+    with started([*launcher, *as_root, sys.executable, "-c", script], tmp_path / "log") as process:
         assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
     assert "2 ranks" in (tmp_path / "log").read_text()
-    assert_close(tmp_path / "out/model.pt", expected, 1e-5)
+    assert_close(tmp_path / "out/model.pt", toy.plain_loop(toy.batches(4), per_step=2)[0], 1e-6)
+
+
+def test_mpiruns_variables(tmp_path, corpus, expected):
+    def variables(rank):
+        place = {"RANK": rank, "LOCAL_RANK": rank, "SIZE": 2, "LOCAL_SIZE": 2}
+        return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in place.items()}
+
+    assert "2 ranks" in cli(*arguments(corpus, tmp_path), ranks=2, env=variables).ok().output
+    assert_close(tmp_path / "model.pt", expected, 1e-5)
 
 
 def test_slurms_variables(tmp_path, corpus, expected):
@@ -200,6 +215,14 @@ def test_a_rank_that_mpirun_has_bound_to_one_core_says_so(tmp_path, corpus):
     assert "--bind-to none" in run(bound_to_one_core, *command, env=env).ok().output
 
 
+def small_demo(output):
+    """Run the demo on a corpus of a few utterances. tests/promises runs it at its full size."""
+    from ds_train.cli import demo
+
+    with mock.patch.dict(demo._SIZES, train=4, val=2, test=1):
+        command_line("demo", "--output-dir", output)
+
+
 SAYS_WHAT_A_RANK_SEES = """
 import os, sys
 if "--config-name" in sys.orig_argv and not any("launcher" in word for word in sys.orig_argv):
@@ -212,14 +235,14 @@ if "--config-name" in sys.orig_argv and not any("launcher" in word for word in s
 def test_the_demo_keeps_to_the_gpus_that_it_is_shown(tmp_path, visible):
     (tmp_path / "sitecustomize.py").write_text(SAYS_WHAT_A_RANK_SEES)
     env = {"CUDA_VISIBLE_DEVICES": visible, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
-    assert f"a rank sees {visible}\n" in cli("demo", "--output-dir", tmp_path / "demo", env=env).output
+    assert f"a rank sees {visible}\n" in run(small_demo, tmp_path / "demo", env=env).output
 
 
 @pytest.mark.matrix
 def test_the_demo_runs_under_deepspeeds_launcher_where_no_gpus_are_named(tmp_path, simulated):
-    command = ["env", "-u", "CUDA_VISIBLE_DEVICES", *simulated_cuda.PYTHON, "-m", "ds_train", "demo"]
-    with started([*command, "--output-dir", tmp_path / "demo"], tmp_path / "log") as process:
-        assert process.wait(2 * TIMEOUT) == 0, (tmp_path / "log").read_text()
+    for_its_children = {"PYTHONPATH": simulated_cuda.in_every_python(os.environ)["PYTHONPATH"]}
+    assert "CUDA_VISIBLE_DEVICES" not in environment(simulated.name)
+    run(small_demo, tmp_path / "demo", device=simulated.name, env=for_its_children).ok()
     assert "cuda:0 (" in (tmp_path / "demo/model/train.log").read_text()
 
 

@@ -17,17 +17,24 @@ from tests.support.runs import PLAIN_SGD, assert_close, hook, ledger, metrics, w
 
 pytestmark = pytest.mark.matrix
 
-ONE_AT_A_TIME = ("++train_data_set_list=${valid_data_set_list}", "++dataset_conf={batch_type:example,batch_size:1}")
+ONE_AT_A_TIME = "++dataset_conf={batch_type:example,batch_size:1}"
+# About 9M parameters. Below 8.4M, the engine's default buckets would be a larger share of the model than in a real one.
 WIDE = (
-    "++encoder_conf={output_size:256,linear_units:1024,num_blocks:16}",
+    "++encoder_conf={output_size:256,linear_units:1024,num_blocks:8}",
     "++decoder_conf={linear_units:1024,num_blocks:2}",
     "++predictor_conf.idim=256",
-    *ONE_AT_A_TIME,
+    ONE_AT_A_TIME,
 )
 
 
-def wide(families, output, *overrides):
-    return family_recipe(families, output, "paraformer", *WIDE, *overrides)
+def wide(few, output, *overrides):
+    return family_recipe(few, output, "paraformer", *WIDE, *overrides)
+
+
+@pytest.fixture(scope="module")
+def eleven(families):
+    """The override to train on 11 utterances, which divide evenly among no number of ranks here."""
+    return f"++train_data_set_list={families / 'val.jsonl'}"
 
 
 def devices(count, memory):
@@ -35,16 +42,16 @@ def devices(count, memory):
 
 
 @pytest.fixture(scope="module")
-def weights_bytes(tmp_path_factory, families):
+def weights_bytes(tmp_path_factory, few):
     output = tmp_path_factory.mktemp("wide")
-    cli(*wide(families, output, "++train_conf={max_epoch:1,avg_nbest_model:0}")).ok()
+    cli(*wide(few, output, "++train_conf={max_steps:1,avg_nbest_model:0}")).ok()
     return sum(tensor.nbytes for tensor in weights(output / "model.pt").values())
 
 
-def test_eight_ranks_train_a_model_that_fits_none_of_them(tmp_path, simulated, families, weights_bytes):
+def test_eight_ranks_train_a_model_that_fits_none_of_them(tmp_path, simulated, few, eleven, weights_bytes):
     def train(label, *overrides):
         options = ("--deepspeed_config=zero3", "++train_conf={max_epoch:2,keep_nbest_models:2,avg_nbest_model:2}")
-        arguments = wide(families, tmp_path / label, *options, *overrides)
+        arguments = wide(few, tmp_path / label, eleven, *options, *overrides)
         return cli_on(simulated, *arguments, ranks=8, env=devices(8, 0.9 * weights_bytes))
 
     train("whole").ok()
@@ -59,10 +66,10 @@ def test_eight_ranks_train_a_model_that_fits_none_of_them(tmp_path, simulated, f
     assert_close(tmp_path / "export/model.pt", {name: (first[name] + second[name]) / 2 for name in first}, 1e-7)
 
 
-def test_frozen_weights_are_sharded_too(tmp_path, simulated, families, weights_bytes):
-    options = ("++freeze_param=encoder", "++train_conf.max_epoch=1", *PLAIN_SGD)
-    run(with_steady_cif, *wide(families, tmp_path / "cpu", *options, "++train_conf.accum_grad=4")).ok()
-    arguments = wide(families, tmp_path / "device", *options, "--deepspeed_config=zero3")
+def test_frozen_weights_are_sharded_too(tmp_path, simulated, few, eleven, weights_bytes):
+    options = (eleven, "++freeze_param=encoder", "++train_conf.max_epoch=1", *PLAIN_SGD)
+    run(with_steady_cif, *wide(few, tmp_path / "cpu", *options, "++train_conf.accum_grad=4")).ok()
+    arguments = wide(few, tmp_path / "device", *options, "--deepspeed_config=zero3")
     cli_on(simulated, *arguments, ranks=4, env=devices(4, 0.9 * weights_bytes)).ok()
     assert_close(tmp_path / "device/model.pt", tmp_path / "cpu/model.pt", 1e-5)
 
@@ -74,13 +81,13 @@ def test_frozen_weights_are_sharded_too(tmp_path, simulated, families, weights_b
         (["--deepspeed_config=zero3_offload", "++train_conf.decode=true"], "out of memory for decoding"),
     ],
 )
-def test_start_up_says_what_cannot_fit(tmp_path, simulated, families, weights_bytes, options, words):
-    finished = cli_on(simulated, *wide(families, tmp_path, *options), env=devices(2, 1.3 * weights_bytes))
+def test_start_up_says_what_cannot_fit(tmp_path, simulated, few, weights_bytes, options, words):
+    finished = cli_on(simulated, *wide(few, tmp_path, *options), env=devices(2, 1.3 * weights_bytes))
     finished.refused(words)
 
 
 @pytest.mark.parametrize(("offloads", "room"), [(True, 0.7), (False, 3.5)], ids=["offloaded weights", "plain SGD"])
-def test_start_up_does_not_refuse_what_fits(tmp_path, simulated, families, weights_bytes, offloads, room):
+def test_start_up_does_not_refuse_what_fits(tmp_path, simulated, few, weights_bytes, offloads, room):
     zero = {"stage": 3}
     if offloads:
         zero |= {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
@@ -91,8 +98,8 @@ def test_start_up_does_not_refuse_what_fits(tmp_path, simulated, families, weigh
         "--deepspeed_config",
         tmp_path / "zero.json",
     )
-    cli_on(simulated, *wide(families, tmp_path / "out", *options), ranks=1, env=devices(1, room * weights_bytes)).ok()
-    assert metrics(tmp_path / "out", "train")[-1]["step"] == 11
+    cli_on(simulated, *wide(few, tmp_path / "out", *options), ranks=1, env=devices(1, room * weights_bytes)).ok()
+    assert metrics(tmp_path / "out", "train")[-1]["step"] == 4
 
 
 class PrintsMemory(ds_train.Hook):
@@ -101,14 +108,15 @@ class PrintsMemory(ds_train.Hook):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-def test_decoding_gives_its_memory_back(tmp_path, simulated, families, stage):
+def test_decoding_gives_its_memory_back(tmp_path, simulated, few, eleven, stage):
     options = (
-        *ONE_AT_A_TIME,
+        eleven,
+        ONE_AT_A_TIME,
         f"--deepspeed_config=zero{stage}",
-        "++train_conf={max_epoch:2,avg_nbest_model:0,decode:true,decode_max_utterances:2}",
+        "++train_conf={max_epoch:2,avg_nbest_model:0,decode:true}",
         "++train_conf.hooks=[{_target_:tests.cuda.test_memory.PrintsMemory}]",
     )
-    printed = cli_on(simulated, *family_recipe(families, tmp_path, "transformer", *options)).ok().outputs[0]
+    printed = cli_on(simulated, *family_recipe(few, tmp_path, "transformer", *options)).ok().outputs[0]
     weights_bytes = sum(tensor.nbytes for tensor in weights(tmp_path / "model.pt").values())
     allocated = [int(size) for size in re.findall(r"allocated: (\d+)", printed)]
     assert "cer" in metrics(tmp_path, "val")[0]

@@ -16,21 +16,27 @@ TOKENIZERS = {
     "paraformer_large": "++tokenizer_conf.token_list={}/tokens.txt",
     "sensevoice_small": "++tokenizer_conf.bpemodel={}/sensevoice.model",
 }
-COUNT = "++train_conf.hooks=[{_target_:tests.support.simulated_cuda.hooks.Count,step:2}]"
+COUNT = ("++train_conf.hooks=[{_target_:tests.support.simulated_cuda.hooks.Count,step:2}]", "++train_conf.max_steps=2")
 
 
-def released(name, corpus, output, batch_size, *overrides):
-    sets = [f"++{kind}_data_set_list={corpus / 'val.jsonl'}" for kind in ("train", "valid")]
-    batches = f"++dataset_conf={{batch_type:token,batch_size:{batch_size}}}"
-    tokenizer = TOKENIZERS[name].format(corpus)
-    return (*RELEASED, "--config-name", name, *sets, batches, tokenizer, f"++output_dir={output}", *overrides)
+@pytest.fixture(scope="module")
+def released(families, few):
+    """Give the arguments that train a narrow model of a released shape on 11 utterances."""
+
+    def arguments(name, output, batch_size, *overrides):
+        sets = (f"++train_data_set_list={families / 'val.jsonl'}", f"++valid_data_set_list={few / 'val.jsonl'}")
+        batches = f"++dataset_conf={{batch_type:token,batch_size:{batch_size}}}"
+        tokenizer = TOKENIZERS[name].format(families)
+        return (*RELEASED, "--config-name", name, *sets, batches, tokenizer, f"++output_dir={output}", *overrides)
+
+    return arguments
 
 
 @pytest.mark.parametrize("name", ["paraformer_large", matrix("sensevoice_small")])
-def test_a_step_has_at_most_8_syncs_whatever_the_batch_size(tmp_path, simulated, families, name):
+def test_a_step_has_at_most_8_syncs_whatever_the_batch_size(tmp_path, simulated, released, name):
     def count(batch_size):
         shallow = "++encoder_conf.num_blocks=2"
-        arguments = released(name, families, tmp_path / str(batch_size), batch_size, COUNT, shallow)
+        arguments = released(name, tmp_path / str(batch_size), batch_size, *COUNT, shallow)
         run_on(simulated, command_line, *arguments, ranks=1).ok()
         return json.loads((tmp_path / f"{batch_size}/device0.json").read_text())
 
@@ -41,9 +47,9 @@ def test_a_step_has_at_most_8_syncs_whatever_the_batch_size(tmp_path, simulated,
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_a_fast_step_of_a_released_shape_has_at_most_6000_launches(tmp_path, simulated, families, name):
+def test_a_fast_step_of_a_released_shape_has_at_most_6000_launches(tmp_path, simulated, released, name):
     fast = "++train_conf={fast:true,use_bf16:false}"
-    run_on(simulated, command_line, *released(name, families, tmp_path, 900, COUNT, fast), ranks=1).ok()
+    run_on(simulated, command_line, *released(name, tmp_path, 900, *COUNT, fast), ranks=1).ok()
     figures = json.loads((tmp_path / "device0.json").read_text())
     assert figures["launch"] <= 6000
     assert figures["sync"] <= 8
@@ -58,10 +64,10 @@ def without_replacements(*arguments):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_lengths_kept_on_the_host_give_the_weights_of_funasrs_own_reads(tmp_path, simulated, families, name):
+def test_lengths_kept_on_the_host_give_the_weights_of_funasrs_own_reads(tmp_path, simulated, released, name):
     for label, command in (("ours", command_line), ("stock", without_replacements)):
         options = (*PLAIN_SGD, "++scheduler_conf.warmup_steps=2", "++encoder_conf.num_blocks=2")
-        run_on(simulated, command, *released(name, families, tmp_path / label, 600, *options), ranks=1).ok()
+        run_on(simulated, command, *released(name, tmp_path / label, 600, *options), ranks=1).ok()
     assert_close(tmp_path / "ours/model.pt", tmp_path / "stock/model.pt")
 
 
