@@ -17,7 +17,7 @@ import torch
 import ds_train
 from ds_train import distributed
 from ds_train.distributed import free_port
-from tests.support import simulated_cuda, toy
+from tests.support import simulated_cuda
 from tests.support.marks import matrix
 from tests.support.processes import ROOT, TIMEOUT, cli, command_line, environment, run, wait_until
 from tests.support.runs import PLAIN_SGD, assert_close, ledger, recipe
@@ -136,24 +136,15 @@ def test_ranks_find_each_other_again_in_a_store_that_outlives_them():
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
-def test_mpirun(tmp_path):
-    """The ranks train the toy model, which spares them the import of FunASR. The next test trains a recipe."""
+def test_mpirun(tmp_path, corpus, expected):
     launcher = ["mpirun", "-n", 2, "--oversubscribe", "--bind-to", "none", "-x", f"MASTER_PORT={free_port()}"]
     as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
-    script = "from tests.support import toy; toy.train('out', toy.batches(4), deepspeed_config='zero2')"
-    with started([*launcher, *as_root, sys.executable, "-c", script], tmp_path / "log") as process:
+    with started(
+        [*launcher, *as_root, sys.executable, TRAIN, *arguments(corpus, tmp_path / "out")], tmp_path / "log"
+    ) as process:
         assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
     assert "2 ranks" in (tmp_path / "log").read_text()
-    assert_close(tmp_path / "out/model.pt", toy.plain_loop(toy.batches(4), per_step=2)[0], 1e-6)
-
-
-def test_mpiruns_variables(tmp_path, corpus, expected):
-    def variables(rank):
-        place = {"RANK": rank, "LOCAL_RANK": rank, "SIZE": 2, "LOCAL_SIZE": 2}
-        return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in place.items()}
-
-    assert "2 ranks" in cli(*arguments(corpus, tmp_path), ranks=2, env=variables).ok().output
-    assert_close(tmp_path / "model.pt", expected, 1e-5)
+    assert_close(tmp_path / "out/model.pt", expected, 1e-5)
 
 
 def test_slurms_variables(tmp_path, corpus, expected):

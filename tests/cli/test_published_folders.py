@@ -58,7 +58,7 @@ def with_cached_hubs(downloads, *arguments):
 
 def test_an_export_with_code_stays_clean_and_its_base_comes_from_the_runs_hub(tmp_path, corpus):
     (tmp_path / "mine.py").write_text("")
-    settings = ("--hub=hf", "++trust_remote_code=true", f"++remote_code={tmp_path}/mine.py", "++train_conf.max_epoch=1")
+    settings = ("--hub=hf", "++trust_remote_code=true", f"++remote_code={tmp_path}/mine.py", "++train_conf.max_steps=1")
     cli(*recipe(corpus, tmp_path / "exp", *settings, name="transformer")).ok()
     cli("export", tmp_path / "exp", tmp_path / "tuned", "--trust-remote-code").ok()
     (tmp_path / "mine.py").unlink()

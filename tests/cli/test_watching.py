@@ -24,12 +24,28 @@ from tests.support.processes import ROOT, TIMEOUT, Running, cli, command_line, r
 from tests.support.runs import hook, json_lines, metrics, recipe, write_lines
 
 
+@pytest.fixture(scope="module")
+def valid(tmp_path_factory, corpus):
+    return write_lines(tmp_path_factory.mktemp("valid") / "val.jsonl", json_lines(corpus / "val.jsonl")[:3])
+
+
+@pytest.fixture(scope="module")
+def short(corpus, valid):
+    """Give the arguments of a small run: two epochs of four batches, and three utterances to validate."""
+
+    def arguments(output, *overrides):
+        batches = "++dataset_conf={batch_type:example,batch_size:3}"
+        return recipe(corpus, output, batches, *overrides, name="paraformer", train="val.jsonl", val=valid)
+
+    return arguments
+
+
 def status(folder):
     return json.loads(cli("status", folder, "--json").ok().output)
 
 
-def test_status_tells_a_live_run_from_a_killed_one_and_then_from_a_finished_one(tmp_path, corpus):
-    arguments = recipe(corpus, tmp_path, "++train_conf.validate_interval=2", "++train_conf.save_checkpoint_interval=2")
+def test_status_tells_a_live_run_from_a_killed_one_and_then_from_a_finished_one(tmp_path, short):
+    arguments = short(tmp_path, "++train_conf.validate_interval=2", "++train_conf.save_checkpoint_interval=2")
     running = Running(command_line, *arguments, hook("PauseAt", step=3), env={"DS_TRAIN_TEST_REPORT": "1"})
     running.wait_for("paused")
     wait_until(lambda: status(tmp_path)["step"] == 3)
@@ -63,21 +79,22 @@ def start_slowly(*arguments):
     command_line(*arguments)
 
 
-def test_status_knows_of_a_run_that_is_starting_or_could_not(tmp_path, corpus):
+def test_status_knows_of_a_run_that_is_starting_or_could_not(tmp_path, short):
     output = tmp_path / "out"
-    cli(*recipe(corpus, output, "++optim=adamm")).refused("adamm")
-    assert status(output)["state"] == "failed"
-    assert "adamm" in status(output)["error"]
+    cli(*short(output, "++optim=adamm")).refused("adamm")
+    failed = status(output)
+    assert failed["state"] == "failed"
+    assert "adamm" in failed["error"]
     assert not output.exists()
 
     for state_once_killed in ("failed", "finished"):  # a start that is cut short leaves an earlier run as it was
-        running = Running(start_slowly, *recipe(corpus, output))
+        running = Running(start_slowly, *short(output))
         running.wait_for("paused")
         starting = status(output)
         running.finish(until=lambda _: True)
         assert (starting["state"], starting["activity"], starting["error"]) == ("running", "starting", None)
         assert status(output)["state"] == state_once_killed
-        cli(*recipe(corpus, output, "++train_conf.max_steps=1")).ok()
+        cli(*short(output, "++train_conf.max_steps=1")).ok()
 
 
 def test_a_report_does_not_make_the_stopped_run_of_an_earlier_release_seem_finished(tmp_path):
@@ -87,24 +104,26 @@ def test_a_report_does_not_make_the_stopped_run_of_an_earlier_release_seem_finis
     assert "had not finished" in (tmp_path / "recipe/report.html").read_text()
 
 
-def test_status_of_a_run_that_was_told_to_stop(tmp_path, corpus):
-    cli(*recipe(corpus, tmp_path, hook("SignalAt", step=2)))
-    assert (status(tmp_path)["state"], status(tmp_path)["step"]) == ("stopped", 2)
+def test_status_of_a_run_that_was_told_to_stop(tmp_path, short):
+    cli(*short(tmp_path, hook("SignalAt", step=2)))
+    stopped = status(tmp_path)
+    assert (stopped["state"], stopped["step"]) == ("stopped", 2)
 
 
-def test_status_gives_the_error_of_any_rank(tmp_path, corpus):
-    finished = cli(*recipe(corpus, tmp_path, hook("FailAt", step=2, rank=1)), ranks=2)
+def test_status_gives_the_error_of_any_rank(tmp_path, short):
+    finished = cli(*short(tmp_path, hook("FailAt", step=2, rank=1)), ranks=2)
     assert 0 not in finished.statuses
-    assert status(tmp_path)["state"] == "failed"
-    assert "the disk is on fire" in status(tmp_path)["error"]
+    failed = status(tmp_path)
+    assert failed["state"] == "failed"
+    assert "the disk is on fire" in failed["error"]
 
 
 def test_status_of_a_folder_without_a_run_is_refused(tmp_path):
     cli("status", tmp_path).refused(str(tmp_path))
 
 
-def test_status_and_help_import_nothing_slow(tmp_path, corpus):
-    cli(*recipe(corpus, tmp_path, "++train_conf.max_steps=1")).ok()
+def test_status_and_help_import_nothing_slow(tmp_path, short):
+    cli(*short(tmp_path, "++train_conf.max_steps=1")).ok()
     for arguments in (["status", tmp_path], ["--help"]):
         command = [sys.executable, "-X", "importtime", "-m", "ds_train", *arguments]
         finished = subprocess.run(command, capture_output=True, text=True, check=True, timeout=TIMEOUT)
@@ -134,8 +153,8 @@ def on_a_terminal(*arguments):
     return received.decode()
 
 
-def test_a_terminal_gets_one_bar_and_lines_that_fit_and_the_log_keeps_funasrs_fields(tmp_path, corpus):
-    sets = f"++valid_data_set_list={{telephone_calls:{corpus}/val.jsonl,read_speech:{corpus}/val.jsonl}}"
+def test_a_terminal_gets_one_bar_and_lines_that_fit_and_the_log_keeps_funasrs_fields(tmp_path, corpus, valid):
+    sets = f"++valid_data_set_list={{telephone_calls:{valid},read_speech:{valid}}}"
     arguments = recipe(corpus, tmp_path, sets, "++train_conf.decode=true", "++train_conf.log_interval=1")
     sent = run(on_a_terminal, *arguments).value
     assert re.search(r"\repoch \d/2 +\d+%\|.+\| loss [\d.]+, [\d.,]+x real time, ETA \d", sent)
@@ -151,9 +170,9 @@ def test_a_terminal_gets_one_bar_and_lines_that_fit_and_the_log_keeps_funasrs_fi
     assert "loss_avg_rank" in (tmp_path / "train.log").read_text()
 
 
-def test_the_training_curve_has_the_mean_since_the_last_point(tmp_path, corpus):
+def test_the_training_curve_has_the_mean_since_the_last_point(tmp_path, short):
     for interval in (1, 2):
-        cli(*recipe(corpus, tmp_path / str(interval), f"++train_conf.log_interval={interval}")).ok()
+        cli(*short(tmp_path / str(interval), f"++train_conf.log_interval={interval}")).ok()
     each_step = {row["step"]: row["loss"] for row in metrics(tmp_path / "1", "train")}
     curve = RunRecord.read(tmp_path / "2", "run").curve("train", "loss")
     assert 2 < len(curve) < len(each_step)
@@ -162,9 +181,9 @@ def test_the_training_curve_has_the_mean_since_the_last_point(tmp_path, corpus):
         assert min(losses) < mean < max(losses) if len(losses) > 1 else mean == pytest.approx(losses[0])
 
 
-def test_the_report_opens_with_the_verdict_and_shows_utterances_at_the_start_and_now(tmp_path, corpus):
-    cli(*recipe(corpus, tmp_path / "base", "++train_conf.max_steps=1")).ok()
-    rows = [row | {"key": '"><i>', "target": "<i>" + row["target"]} for row in json_lines(corpus / "val.jsonl")]
+def test_the_report_opens_with_the_verdict_and_shows_utterances_at_the_start_and_now(tmp_path, corpus, short, valid):
+    cli(*short(tmp_path / "base", "++train_conf.max_steps=1")).ok()
+    rows = [row | {"key": '"><i>', "target": "<i>" + row["target"]} for row in json_lines(valid)]
     manifest = write_lines(tmp_path / "val.jsonl", rows)
     sets = (f"++train_data_set_list={corpus}/train.jsonl", f"++valid_data_set_list={manifest}")
     options = (f"++output_dir={tmp_path}/tuned", "++train_conf.decode=true", "++train_conf.max_steps=3")

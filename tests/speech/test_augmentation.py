@@ -105,7 +105,8 @@ def test_mistakes(tmp_path, monkeypatch, noise, message):
 
 def test_training_has_one_answer_and_validation_and_the_saved_recipe_have_no_noise(tmp_path, corpus, noises):
     def train(name, *overrides, **options):
-        cli(*recipe(corpus, tmp_path / name, *PLAIN_SGD, *overrides, name="transformer"), **options).ok()
+        settings = (*PLAIN_SGD, "++dataset_conf={batch_type:example,batch_size:3}", *overrides)
+        cli(*recipe(corpus, tmp_path / name, *settings, name="transformer", train="val.jsonl"), **options).ok()
         return tmp_path / name
 
     noisy = (f"++dataset_conf.noise={{source:{noises}}}", f"++dataset_conf.reverb={{source:{noises}}}")

@@ -27,14 +27,14 @@ def rows(corpus):
 
 def test_understated_lengths_fail_the_check_and_are_kept_out_of_batches_until_remeasured(tmp_path, corpus, rows):
     wrong = [row | {"source_len": 10} if number % 6 == 0 else row for number, row in enumerate(rows)]
-    train = partial(recipe, corpus, train=write_lines(tmp_path / "wrong.jsonl", wrong))
+    train = partial(recipe, corpus, name="paraformer", train=write_lines(tmp_path / "wrong.jsonl", wrong))
     cli("check", *train(tmp_path / "out")).refused("5 utterances", "line 1: source_len is 10", "dataset_conf.remeasure")
 
     assert "5 of 30 sampled lengths" in cli(*train(tmp_path / "out", ONCE)).ok().output
     assert sorted(row["line"] for row in json_lines(tmp_path / "out/bad_data.jsonl")) == [1, 7, 13, 19, 25]
 
     cli(*train(tmp_path / "measured", ONCE, REMEASURE)).ok()
-    cli(*recipe(corpus, tmp_path / "right", ONCE, train=write_lines(tmp_path / "right.jsonl", rows))).ok()
+    cli(*train(tmp_path / "right", ONCE, train=write_lines(tmp_path / "right.jsonl", rows))).ok()
     assert_close(tmp_path / "measured/model.pt", tmp_path / "right/model.pt")
 
 

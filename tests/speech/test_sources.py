@@ -47,11 +47,11 @@ def with_the_new_source(*arguments):
 
 
 def test_a_new_source_trains_as_the_json_manifest_does_and_its_bad_lines_are_named(tmp_path, corpus):
-    lines = [f"{row['source']}|{row['target']}\n" for row in json_lines(corpus / "train.jsonl")]
+    lines = [f"{row['source']}|{row['target']}\n" for row in json_lines(corpus / "val.jsonl")]
     (tmp_path / "train.psv").write_text("".join(lines))
     (tmp_path / "val.psv").write_text(lines[0] + "gone.wav|1\n")
     once = "++train_conf.max_epoch=1"
     arguments = recipe(corpus, tmp_path / "new", once, train=tmp_path / "train.psv", val=tmp_path / "val.psv")
     assert "val.psv, line 2: audio file not found" in run(with_the_new_source, *arguments).ok().output
-    cli(*recipe(corpus, tmp_path / "json", once)).ok()
+    cli(*recipe(corpus, tmp_path / "json", once, train="val.jsonl")).ok()
     assert_close(tmp_path / "new/model.pt", tmp_path / "json/model.pt")
