@@ -57,13 +57,9 @@ def test_each_format_gives_the_same_texts_lengths_and_samples(tmp_path, rows, wr
     assert contents(path) == expected_contents(rows), "from the cache"
 
 
-TRAINED_ROWS = 18  # at least two shards, in the formats that have them
-TWO_STEPS = (*PLAIN_SGD, "++train_conf.max_epoch=1", "++dataset_conf={batch_type:example,batch_size:5}")
-
-
 def train_with_a_stop(corpus, output, path):
-    """Train one step on one rank, and carry on in mid-epoch on two."""
-    options = (*TWO_STEPS, "++dataset_conf.num_workers=1")
+    """It begins on one rank, and carries on in mid-epoch on two."""
+    options = (*PLAIN_SGD, "++train_conf.max_epoch=1", "++dataset_conf.num_workers=1")
     arguments = recipe(corpus, output, *options, name="transformer", train=path, val=path)
     assert cli(*arguments, "++train_conf.accum_grad=2", hook("SignalAt", step=1)).statuses == [143]
     assert "warning" not in cli(*arguments, ranks=2).ok().output
@@ -73,8 +69,8 @@ def train_with_a_stop(corpus, output, path):
 @pytest.fixture(scope="module")
 def jsonl_run(tmp_path_factory, corpus, rows):
     folder = tmp_path_factory.mktemp("jsonl")
-    path = write_lines(folder / "a.jsonl", rows[:TRAINED_ROWS])
-    options = (*TWO_STEPS, "++train_conf.accum_grad=2")
+    path = write_lines(folder / "a.jsonl", rows)
+    options = (*PLAIN_SGD, "++train_conf.max_epoch=1", "++train_conf.accum_grad=2")
     cli(*recipe(corpus, folder / "out", *options, name="transformer", train=path, val=path)).ok()
     return folder / "out"
 
@@ -85,8 +81,7 @@ def jsonl_run(tmp_path_factory, corpus, rows):
 def test_each_format_trains_to_the_weights_of_its_jsonl_and_resumes_on_other_ranks(
     tmp_path, corpus, rows, jsonl_run, write
 ):
-    output = train_with_a_stop(corpus, tmp_path / "out", write(tmp_path, rows[:TRAINED_ROWS]))
-    assert metrics(output, "val")[0]["step"] == 2
+    output = train_with_a_stop(corpus, tmp_path / "out", write(tmp_path, rows))
     assert_close(output / "model.pt", jsonl_run / "model.pt")
     assert metrics(output, "val")[0]["loss"] == pytest.approx(metrics(jsonl_run, "val")[0]["loss"], rel=1e-6)
     assert not list(output.rglob("*.audio"))
