@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import shutil
+from functools import cache
 from importlib.metadata import version
 
 import jiwer
@@ -12,6 +13,7 @@ import torch
 from ds_train.speech.error_rates import words
 from tests.support import toy
 from tests.support.family_assets import stock_chat_decode
+from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
     LEARNS,
@@ -37,9 +39,12 @@ LLM_ASR = [
 FAMILIES = [pytest.param(name, marks=LLM_ASR if name.startswith("llm_asr") else []) for name in NAMES]
 
 
+def takes_chats(name):
+    return "nano" in name or name == "llm_asr2"
+
+
 def family_recipe(corpus, output, name, *overrides):
-    is_chat = "nano" in name or name == "llm_asr2"
-    sets = {"train": "train_chat.jsonl", "val": "val_chat.jsonl"} if is_chat else {}
+    sets = {"train": "train_chat.jsonl", "val": "val_chat.jsonl"} if takes_chats(name) else {}
     if "nano" in name or "llm" in name:
         overrides = ("++max_length=6", "++max_new_tokens=6", *overrides)
     if name.startswith("llm_asr"):
@@ -99,7 +104,7 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
     moved = shutil.move(output, tmp_path / "moved")
     lines = json_lines(families / "val.jsonl")
     sources, size = [line["source"] for line in lines], 1 if "stream" in name or "llm" in name or not transcribes else 4
-    if name == "llm_asr2" or "nano" in name:
+    if takes_chats(name):
         sources = [line["messages"] for line in json_lines(families / "val_chat.jsonl")]
     options = decoding_options(name) | {"model": str(moved), "output_dir": str(tmp_path / "decoded")}
     texts, loaded = run(stock_chat_decode if "nano" in name else stock_decode, sources, size, **options).value
@@ -111,44 +116,61 @@ def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path,
         assert rows[-1]["cer"] == pytest.approx(theirs)
 
 
+def short_run(families, output, name, *overrides, utterances=10, batch_size=2):
+    """Return a command for one epoch of plain SGD on a few utterances, with two batches to validate."""
+    lines = json_lines(families / ("val_chat.jsonl" if takes_chats(name) else "val.jsonl"))
+    train = write_lines(output.with_suffix(".train.jsonl"), lines[:utterances])
+    val = write_lines(output.with_suffix(".val.jsonl"), lines[: 2 * batch_size])
+    settings = (
+        f"++train_data_set_list={train}",
+        f"++valid_data_set_list={val}",
+        f"++dataset_conf={{batch_type:example,batch_size:{batch_size}}}",
+        "++train_conf={max_epoch:1,avg_nbest_model:0}",
+        "++optim_conf.lr=0.015",
+    )
+    return family_recipe(families, output, name, *PLAIN_SGD, *settings, *overrides)
+
+
+def learnt_weights(output):
+    """Return a run's weights without BatchNorm's statistics, which depend on the number of ranks."""
+    return {key: x for key, x in weights(output / "model.pt").items() if "running_" not in key and "tracked" not in key}
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory, families):
+    """A function that returns the output folder of a family's run that has kept its initial weights."""
+
+    @cache
+    def folder_of(name):
+        output = tmp_path_factory.mktemp(name) / "out"
+        still = ("++optim_conf.lr=0.0", "++train_conf.avg_nbest_model=1", "++frontend_conf.dither=0")
+        assert "skipped" not in cli(*short_run(families, output, name, *still, utterances=1, batch_size=1)).ok().output
+        return output
+
+    return folder_of
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_takes_a_batch_of_one_and_activation_checkpointing_changes_nothing(tmp_path, families, name):
-    manifest = write_lines(
-        tmp_path / "few.jsonl",
-        json_lines(families / ("val_chat.jsonl" if "nano" in name or name == "llm_asr2" else "val.jsonl"))[:2],
-    )
-    few = (
-        f"++train_data_set_list={manifest}",
-        f"++valid_data_set_list={manifest}",
-        "++dataset_conf.batch_size=1",
-        "++train_conf.max_epoch=1",
-        "++train_conf.avg_nbest_model=0",
-    )
-    for is_on in (False, True):
-        cli(
-            *family_recipe(
-                families,
-                tmp_path / str(is_on),
-                name,
-                *PLAIN_SGD,
-                *few,
-                f"++train_conf.activation_checkpointing={is_on}",
-            )
-        ).ok()
+    def command(is_on):
+        setting = f"++train_conf.activation_checkpointing={is_on}"
+        return short_run(families, tmp_path / str(is_on), name, setting, utterances=2, batch_size=1)
+
+    cli_all(command(True), command(False))
     assert metrics(tmp_path / "True", "train")[0]["step"] == 2
     assert_close(tmp_path / "True/model.pt", tmp_path / "False/model.pt", 1e-7)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", [case for case in FAMILIES if "kws" not in case.values[0]])
-def test_each_family_transcribes_a_file_as_it_does_a_corpus(tmp_path, families, name):
-    options = ("++train_conf.max_steps=1", "++train_conf.avg_nbest_model=1", "++frontend_conf.dither=0")
-    cli(*family_recipe(families, tmp_path / "out", name, *options)).ok()
+def test_each_family_transcribes_a_file_as_it_does_a_corpus(tmp_path, families, untrained, name):
     line = json_lines(families / "val.jsonl")[0]
     manifest = write_lines(tmp_path / "one.jsonl", [line])
-    cli("evaluate", tmp_path / "out", manifest, "--trust-remote-code", "--hypotheses", tmp_path / "heard").ok()
-    printed = cli("transcribe", tmp_path / "out", line["source"], "--trust-remote-code").ok().output
+    printed, _ = cli_all(
+        ("transcribe", untrained(name), line["source"], "--trust-remote-code"),
+        ("evaluate", untrained(name), manifest, "--trust-remote-code", "--hypotheses", tmp_path / "heard"),
+    )
     assert words(printed.split(f"{line['source']}\t")[1]) == words(json_lines(tmp_path / "heard")[0]["hypothesis"])
 
 
@@ -158,10 +180,10 @@ def test_a_keyword_spotter_says_why_it_has_no_error_rate(tmp_path, corpus):
     )
 
 
-def with_steady_cif(*arguments):
-    """CIF's weights sum to exactly the target's length, so one bit decides whether the last token fires.
+def make_cif_steady():
+    """Nudge CIF's weights so that the last token always fires.
 
-    A nudge makes it always fire. Without that, stages that round differently could not be compared.
+    They sum to exactly the target's length, so one bit would decide, and stages that round differently would disagree.
     """
     from funasr.models.bicif_paraformer import cif_predictor as bicif
     from funasr.models.paraformer import cif_predictor as plain
@@ -172,100 +194,113 @@ def with_steady_cif(*arguments):
     plain.cif, plain.cif_v1, bicif.cif = nudged(plain.cif), nudged(plain.cif_v1), nudged(bicif.cif)
     align = plain.CifPredictorV2.gen_frame_alignments
     plain.CifPredictorV2.gen_frame_alignments = lambda self, alphas, *rest: align(self, alphas * 1.0001, *rest)
+
+
+def with_steady_cif(*arguments):
+    make_cif_steady()
     command_line(*arguments)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_gives_one_answer_on_two_ranks_at_stages_2_and_3_and_trains_in_bf16(tmp_path, families, name):
-    def train(label, *overrides, ranks=2):
-        once = ("++train_conf.max_epoch=1", "++train_conf.avg_nbest_model=0")
-        run(
-            with_steady_cif,
-            *family_recipe(families, tmp_path / label, name, *PLAIN_SGD, *once, *overrides),
-            ranks=ranks,
-        ).ok()
+def test_each_family_learns_the_same_weights_at_stages_2_and_3_and_trains_in_bf16(tmp_path, families, name):
+    """Two ranks are compared with one that accumulates. In the last of the three steps, one rank has no batch."""
+    on_two_ranks = {
+        "stage2": ("--deepspeed_config", toy.zero_json(tmp_path, 2)),
+        "bf16": ("++train_conf.use_bf16=true", "--deepspeed_config=zero2"),
+        "stage3": ("--deepspeed_config", toy.zero_json(tmp_path, 3)),
+    }
+    run(with_steady_cif, *short_run(families, tmp_path / "one", name, "++train_conf.accum_grad=2")).ok()
+    commands = [short_run(families, tmp_path / label, name, *options) for label, options in on_two_ranks.items()]
+    cli_all(*commands, prepare=make_cif_steady, ranks=2)
+
+    for label in ("one", *on_two_ranks):
         assert "skipped" not in (tmp_path / label / "train.log").read_text()
-        saved = weights(tmp_path / label / "model.pt")
-        learnt = {key: x for key, x in saved.items() if "running_" not in key and "tracked" not in key}
-        return learnt, metrics(tmp_path / label, "train")[-1]["loss_avg_slice"]
-
-    expected, loss = train("one", "++train_conf.accum_grad=2", ranks=1)
-    for stage in (2, 3):
-        assert_close(train(f"stage{stage}", "--deepspeed_config", toy.zero_json(tmp_path, stage))[0], expected, 1e-5)
-    assert train("bf16", "++train_conf.use_bf16=true", "--deepspeed_config=zero2")[1] == pytest.approx(loss, rel=0.05)
+    for label in ("stage2", "stage3"):
+        assert_close(learnt_weights(tmp_path / label), learnt_weights(tmp_path / "one"), 1e-5)
+    in_fp32, in_bf16 = (metrics(tmp_path / label, "train")[-1] for label in ("one", "bf16"))
+    assert in_fp32["step"] == 3
+    assert in_bf16["loss_avg_slice"] == pytest.approx(in_fp32["loss_avg_slice"], rel=0.05)
 
 
-def in_fp32_without_dropout(*arguments):
-    """`fast` draws other dropout masks, and may choose bf16. Without those, only its rounding differs."""
+def use_fp32_without_dropout():
+    """Leave `fast` only its rounding to differ by. It draws other dropout masks, and may choose bf16."""
     from ds_train.engine import runtime
 
     runtime.has_fast_bf16 = lambda: False
     make_dropout = torch.nn.Dropout.__init__
     torch.nn.Dropout.__init__ = lambda self, *_, **__: make_dropout(self, 0.0)
-    with_steady_cif(*arguments)
+    make_cif_steady()
+
+
+def in_fp32_without_dropout(*arguments):
+    use_fp32_without_dropout()
+    command_line(*arguments)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_learns_the_same_weights_with_fast_layers(tmp_path, families, name):
-    def train(label, *overrides):
-        once = ("++train_conf.max_epoch=1", "++train_conf.avg_nbest_model=0")
-        arguments = family_recipe(families, tmp_path / label, name, *PLAIN_SGD, *once, *overrides)
-        output = run(in_fp32_without_dropout, *arguments).ok().output
-        assert "skipped" not in output
-        saved = weights(tmp_path / label / "model.pt")
-        learnt = [x.flatten() for key, x in saved.items() if "running_" not in key and "tracked" not in key]
-        return torch.cat(learnt)
+def test_each_family_learns_the_same_weights_with_fast_layers(tmp_path, families, untrained, name):
+    def flat_weights(output):
+        return torch.cat([x.flatten() for x in learnt_weights(output).values()])
 
-    start = train("start", "++optim_conf.lr=0.0")
-    plain_update = train("plain") - start
-    fast_update = train("fast", "++train_conf.fast=true") - start
+    plain = short_run(families, tmp_path / "plain", name)
+    fast = short_run(families, tmp_path / "fast", name, "++train_conf.fast=true")
+    assert "skipped" not in "".join(cli_all(plain, fast, prepare=use_fp32_without_dropout))
+    start = flat_weights(untrained(name))
+    plain_update = flat_weights(tmp_path / "plain") - start
+    fast_update = flat_weights(tmp_path / "fast") - start
     assert plain_update.abs().max() > 1e-3, "the weights have to move, or any gradient would do"
     assert (fast_update - plain_update).norm() < 1e-3 * plain_update.norm()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "conformer",
-        "paraformer",
-        "paraformer_aishell",
-        "sensevoice",
-        "fsmn_kws",
-        "seaco_paraformer",
-        "contextual_paraformer",
-        "bicif_paraformer",
-    ],
-)
-def test_empty_targets_are_trained_on_or_listed(tmp_path, families, name):
+TAKES_EMPTY_TARGETS = {
+    "conformer": True,
+    "paraformer": True,
+    "paraformer_aishell": False,
+    "sensevoice": True,
+    "fsmn_kws": True,
+    "seaco_paraformer": False,
+    "contextual_paraformer": True,
+    "bicif_paraformer": True,
+}
+
+
+@pytest.fixture(scope="module")
+def runs_with_an_empty_target(tmp_path_factory, families):
+    """For each of those families, the folder and the result of a run on three utterances. The third has no text."""
+    root = tmp_path_factory.mktemp("empty")
     lines = json_lines(families / "train.jsonl")[:3]
-    manifest = write_lines(tmp_path / "train.jsonl", [*lines[:2], lines[2] | {"target": "", "target_len": 0}])
-    alone = ("++dataset_conf.batch_size=1", "++train_conf.max_epoch=1", "++train_conf.log_interval=1")
-    cli(*recipe(families, tmp_path / "out", *alone, name=name, train=manifest)).ok()
-    listed = json_lines(tmp_path / "out/bad_data.jsonl") if (tmp_path / "out/bad_data.jsonl").exists() else []
-    trained = [
-        row for row in metrics(tmp_path / "out", "train") if row["loss"] is not None and math.isfinite(row["loss"])
-    ]
-    assert (len(trained), [row["line"] for row in listed]) == (
-        (2, [3]) if name in ("paraformer_aishell", "seaco_paraformer") else (3, [])
-    )
-    assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "out/model.pt").values())
+    train = write_lines(root / "train.jsonl", [*lines[:2], lines[2] | {"target": "", "target_len": 0}])
+    val = write_lines(root / "val.jsonl", lines[:1])
+    alone = ("++dataset_conf.batch_size=1", "++train_conf={max_epoch:1,log_interval:1,avg_nbest_model:0}")
+    names = list(TAKES_EMPTY_TARGETS)
+    results = cli_each(*(recipe(families, root / name, *alone, name=name, train=train, val=val) for name in names))
+    return {name: (root / name, finished) for name, finished in zip(names, results, strict=True)}
+
+
+@pytest.mark.parametrize("name", TAKES_EMPTY_TARGETS)
+def test_empty_targets_are_trained_on_or_listed(runs_with_an_empty_target, name):
+    output, finished = runs_with_an_empty_target[name]
+    finished.ok()
+    listed = json_lines(output / "bad_data.jsonl") if (output / "bad_data.jsonl").exists() else []
+    trained = [row for row in metrics(output, "train") if row["loss"] is not None and math.isfinite(row["loss"])]
+    assert (len(trained), [row["line"] for row in listed]) == ((3, []) if TAKES_EMPTY_TARGETS[name] else (2, [3]))
+    assert all(tensor.isfinite().all() for tensor in weights(output / "model.pt").values())
 
 
 def test_stochastic_depth_is_exact_at_stage_2_and_refused_at_stage_3(tmp_path, corpus):
-    def train(label, *overrides, ranks=2):
-        depth = (
-            "++encoder_conf.stochastic_depth_rate=0.5",
-            "++encoder_conf.use_cnn_module=false",
-            "++train_conf.max_epoch=1",
-        )
-        return cli(*recipe(corpus, tmp_path / label, *PLAIN_SGD, *depth, *overrides, name="conformer"), ranks=ranks)
+    def command(label, override):
+        depth = "++encoder_conf={stochastic_depth_rate:0.5,use_cnn_module:false}"
+        return short_run(corpus, tmp_path / label, "conformer", depth, override, utterances=7, batch_size=1)
 
-    train("one", "++train_conf.accum_grad=2", ranks=1).ok()
-    train("two", "--deepspeed_config=zero2").ok()
+    cli(*command("one", "++train_conf.accum_grad=2")).ok()
+    two, three = cli_each(
+        command("two", "--deepspeed_config=zero2"), command("three", "--deepspeed_config=zero3"), ranks=2
+    )
+    two.ok()
     assert_close(tmp_path / "two/model.pt", tmp_path / "one/model.pt", 1e-5)
-    train("three", "--deepspeed_config=zero3").refused("stochastic_depth_rate=0.5", "Use stage 2")
+    three.refused("stochastic_depth_rate=0.5", "Use stage 2")
 
 
 @pytest.mark.learns
