@@ -1,11 +1,13 @@
 """What the tokenizer loses of the targets. The expected characters are counted by hand."""
 
 import base64
+import re
 from collections import Counter
 
 import pytest
 import sentencepiece
 
+from tests.support.one_launch import cli_each
 from tests.support.processes import cli, run
 from tests.support.runs import json_lines, recipe, write_lines
 
@@ -25,7 +27,7 @@ def with_seg_dict(corpus, folder, targets, more_tokens=()):
         folder / "out",
         f"++tokenizer_conf.token_list={write(folder / 'tokens.txt', [*SPECIAL, *DIGITS, *more_tokens])}",
         f"++tokenizer_conf.seg_dict={write(folder / 'seg_dict', [f'{digit} {digit}' for digit in DIGITS])}",
-        "++train_conf.max_epoch=1",
+        "++train_conf={max_steps:1,avg_nbest_model:0}",
         name="paraformer",
         train=write_lines(folder / "m.jsonl", lines),
     )
@@ -34,9 +36,9 @@ def with_seg_dict(corpus, folder, targets, more_tokens=()):
 def test_a_quotation_mark_costs_only_itself_and_is_counted(tmp_path, corpus):
     arguments = with_seg_dict(corpus, tmp_path, ["1234", "1234", '"""3', "1234", "1234"] * 2)
     facts = ("15.0% of the target characters", "seg_dict", "m.jsonl, line 3", "comes back as '<unk><unk><unk>3'")
-    output = cli(*arguments).ok().output
-    assert [fact for fact in facts if fact not in output] == []
-    cli("check", *arguments).refused(*facts)
+    trained, checked = cli_each(arguments, ("check", *arguments))
+    assert [fact for fact in facts if fact not in trained.ok().output] == []
+    checked.refused(*facts)
 
 
 @pytest.mark.parametrize("command", [(), pytest.param(("check",), marks=pytest.mark.matrix)], ids=str)
@@ -80,6 +82,15 @@ def char_tokenizer(folder, tokens, seg_dict=None, **options):
     return CharTokenizer(token_list=[*SPECIAL, *tokens], **options)
 
 
+def tokens_of(folder, text, has_seg_dict):
+    from ds_train.backends.funasr.word_breaks import keep_known_text
+
+    entries = ["hello hel@@ lo", "你 你", "好 好"] if has_seg_dict else None
+    tokenizer = char_tokenizer(folder, ["hel@@", "lo", "你", "好"], entries)
+    keep_known_text(tokenizer)
+    return tokenizer.ids2tokens(tokenizer.encode(text))
+
+
 @pytest.mark.parametrize(
     ("text", "has_seg_dict", "expected"),
     [
@@ -91,12 +102,7 @@ def char_tokenizer(folder, tokens, seg_dict=None, **options):
     ],
 )
 def test_white_space_and_leading_marks_cost_no_known_text(tmp_path, text, has_seg_dict, expected):
-    from ds_train.backends.funasr.word_breaks import keep_known_text
-
-    entries = ["hello hel@@ lo", "你 你", "好 好"] if has_seg_dict else None
-    tokenizer = char_tokenizer(tmp_path, ["hel@@", "lo", "你", "好"], entries)
-    keep_known_text(tokenizer)
-    assert tokenizer.ids2tokens(tokenizer.encode(text)) == expected.split()
+    assert run(tokens_of, tmp_path, text, has_seg_dict).value == expected.split()
 
 
 def sentencepiece_tokenizer(folder):
@@ -229,6 +235,10 @@ def test_sound_recipes_raise_no_alarm(tmp_path, families, name):
 @pytest.mark.matrix
 def test_what_the_recipes_text_preprocessor_removes_is_no_loss(tmp_path, corpus):
     lines = [line | {"target": "1, 2."} for line in json_lines(corpus / "train.jsonl")]
-    preprocessor = ("++dataset_conf.preprocessor_text=TextPreprocessRemovePunctuation",)
-    conf = "++dataset_conf.preprocessor_text_conf={}"
-    cli("check", *recipe(corpus, tmp_path, *preprocessor, conf, train=write_lines(tmp_path / "m.jsonl", lines))).ok()
+    manifest = write_lines(tmp_path / "m.jsonl", lines)
+    check = ("check", *recipe(corpus, tmp_path, train=manifest))
+    preprocessor = "++dataset_conf={preprocessor_text:TextPreprocessRemovePunctuation,preprocessor_text_conf:{}}"
+    removed, kept = cli_each((*check, preprocessor), check)
+    assert re.findall(r"([\d.]+)% of the target characters", removed.ok().output) == ["0.0", "0.0"]  # train and valid
+    assert "warning" not in removed.output
+    kept.refused("m.jsonl", "50.0% of the target characters")

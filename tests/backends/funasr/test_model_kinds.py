@@ -9,8 +9,9 @@ import yaml
 
 from ds_train.speech.error_rates import words
 from tests.support.marks import matrix
+from tests.support.one_launch import cli_each
 from tests.support.processes import cli, run
-from tests.support.runs import RECIPES, json_lines, metrics, recipe, stock_decode, write_lines
+from tests.support.runs import RECIPES, json_lines, metrics, recipe, stock_decode, weights, write_lines
 
 OWN_MODELS = """
 from funasr.models.campplus.model import CAMPPlus
@@ -45,11 +46,12 @@ class SpeakerWithLoss(CAMPPlus):
     def __init__(self, **options):
         torch.nn.Module.__init__(self)
         self.head = torch.nn.Linear(80, 1)
+        torch.nn.init.ones_(self.head.weight)
 
     def forward(self, speech, **batch):
         return self.head(speech).square().mean(), {}, len(speech)
 """
-ONCE = "++train_conf.max_epoch=1"
+ONCE = "++train_conf={max_epoch:1,avg_nbest_model:0}"
 
 
 def own_code(folder):
@@ -77,15 +79,16 @@ def test_a_dataset_that_does_not_fit_the_model_is_refused(tmp_path, families, na
     cli(*recipe(families, tmp_path / "out", *override.split(), *own_code(tmp_path), name=name)).refused(advice)
 
 
-@pytest.mark.parametrize(
-    ("model", "kind"),
-    [("FsmnVADStreaming", "voice activity"), ("CAMPPlus", "speaker model"), ("CTTransformer", "punctuation")],
-)
-def test_a_folder_of_a_kind_that_cannot_train_is_refused(tmp_path, corpus, model, kind):
-    (tmp_path / "config.yaml").write_text(f"model: {model}\nmodel_conf: {{}}\n")
-    torch.save({}, tmp_path / "model.pt")
-    data = f"++train_data_set_list={corpus}/train.jsonl"
-    cli(f"++model={tmp_path}", data, f"++output_dir={tmp_path}/out").refused(f"{model} cannot be trained", kind)
+def test_a_folder_of_a_kind_that_cannot_train_is_refused(tmp_path, corpus):
+    kinds = {"FsmnVADStreaming": "voice activity", "CAMPPlus": "speaker model", "CTTransformer": "punctuation"}
+    for model in kinds:
+        (tmp_path / model).mkdir()
+        (tmp_path / model / "config.yaml").write_text(f"model: {model}\nmodel_conf: {{}}\n")
+        torch.save({}, tmp_path / model / "model.pt")
+    settings = (f"++train_data_set_list={corpus}/train.jsonl", f"++output_dir={tmp_path}/out")
+    results = cli_each(*((f"++model={tmp_path / model}", *settings) for model in kinds))
+    for (model, kind), finished in zip(kinds.items(), results, strict=True):
+        finished.refused(f"{model} cannot be trained", kind)
     assert not (tmp_path / "out").exists()
 
 
@@ -120,7 +123,15 @@ def test_just_the_models_without_a_loss_on_speech_are_refused():
 
 @pytest.mark.matrix
 def test_a_subclass_that_adds_a_loss_trains(tmp_path, corpus):
-    cli(*recipe(corpus, tmp_path / "out", ONCE, "++model=SpeakerWithLoss", *own_code(tmp_path), name="conformer")).ok()
+    """The loss is the mean square of the head's output. The head starts as ones, so each weight has to shrink."""
+    one_batch = write_lines(tmp_path / "m.jsonl", json_lines(corpus / "val.jsonl")[:2])
+    options = ("++model=SpeakerWithLoss", "++train_conf={max_epoch:3,avg_nbest_model:0}", *own_code(tmp_path))
+    cli(*recipe(corpus, tmp_path / "out", *options, name="conformer", train=one_batch, val=one_batch)).ok()
+    first, second, third = (row["loss"] for row in metrics(tmp_path / "out", "val"))
+    assert first > second > third
+    saved = weights(tmp_path / "out/model.pt")
+    assert saved.keys() == {"head.weight", "head.bias"}
+    assert (saved["head.weight"] < 1).all()
 
 
 def write_one_at_a_time_recipe(folder, model):
@@ -169,7 +180,7 @@ def test_scama_says_at_once_that_it_has_no_error_rate(tmp_path, corpus):
 def test_a_users_inference_that_takes_one_utterance_is_given_each(tmp_path, corpus, model):
     ones = write_lines(tmp_path / "m.jsonl", [line | {"target": "1"} for line in json_lines(corpus / "val.jsonl")])
     options = (ONCE, f"++model={model}", "++train_conf.decode=true", *own_code(tmp_path))
-    cli(*recipe(corpus, tmp_path / "out", *options, name="transformer", val=ones)).ok()
+    cli(*recipe(corpus, tmp_path / "out", *options, name="transformer", train=ones, val=ones)).ok()
     assert metrics(tmp_path / "out", "val")[0]["cer"] == 0
 
 

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from tests.support.marks import matrix
+from tests.support.one_launch import cli_all, run_each
 from tests.support.processes import cli, run
-from tests.support.runs import RECIPES, json_lines, recipe, stock_decode, weights
+from tests.support.runs import RECIPES, assert_close, json_lines, recipe, stock_decode, weights
 
 TOKENS = ["<blank>", "<s>", "</s>", *"0123456789", "<unk>"]
 PLAIN = "".join(f"{token}\n" for token in TOKENS)
 PAIRS = "".join(f"{token} {number}\n" for number, token in reversed(list(enumerate(TOKENS))))
 SEG_DICT = "".join(f"{digit} {digit}\n" for digit in "1234567890")
-ONCE = "++train_conf.max_epoch=1"
+ONCE = "++train_conf={max_steps:1,avg_nbest_model:1}"
 
 SAME_TOKENS = {
     "tokens.list": PLAIN.encode(),
@@ -91,10 +92,11 @@ def test_a_blank_line_is_named_and_its_row_is_carried_over_to_a_longer_list(tmp_
     (tmp_path / "old.txt").write_text(f"{PLAIN}\n")
     (tmp_path / "new.txt").write_text(f"{PLAIN}a\nb\n")
     old = recipe(corpus, tmp_path / "old", ONCE, f"++tokenizer_conf.token_list={tmp_path}/old.txt")
-    assert cli(*old).ok().output.count("old.txt, line 15 is blank") == 1
-
     still = (ONCE, "++optim_conf.lr=0.0", f"++init_param={tmp_path}/old/model.pt")
-    cli(*recipe(corpus, tmp_path / "new", *still, f"++tokenizer_conf.token_list={tmp_path}/new.txt")).ok()
+    new = recipe(corpus, tmp_path / "new", *still, f"++tokenizer_conf.token_list={tmp_path}/new.txt")
+    printed, _ = cli_all(old, new)
+    assert printed.count("old.txt, line 15 is blank") == 1
+
     before = weights(tmp_path / "old/model.pt")["decoder.output_layer.weight"]
     after = weights(tmp_path / "new/model.pt")["decoder.output_layer.weight"]
     assert (len(before), len(after)) == (15, 16)
@@ -115,8 +117,14 @@ def test_the_output_and_its_export_load_in_stock_funasr(tmp_path, corpus, name):
     files = (f"++tokenizer_conf.token_list={tmp_path / name}", f"++tokenizer_conf.seg_dict={tmp_path}/words")
     assert "are lost" not in cli(*recipe(corpus, tmp_path / "out", ONCE, *files)).ok().output
     cli("export", tmp_path / "out", tmp_path / "export").ok()
-    for folder in ("out", "export"):
-        assert run(stock_ids, tmp_path / folder).value == [4, 12, 3]
+    assert run_each(stock_ids, [tmp_path / "out"], [tmp_path / "export"]) == [[4, 12, 3]] * 2
+
+
+def stock_token_lists(folder):
+    from funasr import AutoModel
+
+    tokenizers = AutoModel(model=str(folder), device="cpu", disable_update=True).kwargs["tokenizer"]
+    return [tokenizer.token_list for tokenizer in tokenizers]
 
 
 @pytest.mark.matrix
@@ -125,5 +133,11 @@ def test_each_list_of_several_tokenizers_is_read_and_saved_for_stock_funasr(tmp_
     (tmp_path / "keywords.txt").write_text("<blank>\n1\n2\n<unk>\n", encoding="utf-16")
     lists = f"++token_lists=[{tmp_path}/all.txt,{tmp_path}/keywords.txt]"
     cli(*recipe(corpus, tmp_path / "out", ONCE, lists, name="fsmn_kws_mt")).ok()
+    (tmp_path / "all.txt").unlink()
+    (tmp_path / "keywords.txt").unlink()
+    assert run(stock_token_lists, tmp_path / "out").value == [TOKENS, ["<blank>", "1", "2", "<unk>"]]
+
     source = json_lines(corpus / "val.jsonl")[0]["source"]
-    run(stock_decode, [source], model=str(tmp_path / "out"), keywords="12", output_dir=str(tmp_path / "heard")).ok()
+    options = {"model": str(tmp_path / "out"), "keywords": "12", "output_dir": str(tmp_path / "heard")}
+    _, loaded = run(stock_decode, [source], **options).value
+    assert_close(loaded, tmp_path / "out/model.pt")
