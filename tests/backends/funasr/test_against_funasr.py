@@ -1,6 +1,7 @@
 """The same batches and the same numbers as FunASR's own classes."""
 
 import json
+import shutil
 
 import kaldi_native_fbank
 import numpy as np
@@ -14,7 +15,8 @@ from ds_train.data.filters import length_filters
 from ds_train.data.plan import StockPlanner
 from ds_train.data.torch_dataset import TorchDataset
 from tests.support import funasr_trainer
-from tests.support.processes import cli, run
+from tests.support.one_launch import run_each
+from tests.support.processes import cli, command_line, run
 from tests.support.runs import PLAIN_SGD, assert_close, json_lines, ledger, metrics, recipe, weights
 
 NO_DROPOUT = {
@@ -47,8 +49,6 @@ def on_identical_batches(function, *arguments):
 
 @pytest.mark.parametrize("name", NO_DROPOUT)
 def test_twenty_steps_give_the_losses_and_weights_of_funasrs_trainer(tmp_path, families, name):
-    from tests.support.processes import command_line
-
     def arguments(label):
         short = ("++dataset_conf.batch_size=260", "++train_conf.max_epoch=1", "++optim_conf.lr=0.001")
         clip = f"++train_conf.grad_clip={0 if name == 'paraformer' else 5}"
@@ -57,27 +57,33 @@ def test_twenty_steps_give_the_losses_and_weights_of_funasrs_trainer(tmp_path, f
     theirs = run(on_identical_batches, funasr_trainer.train, *arguments("theirs")).value
     # One bit decides whether Paraformer's last token fires, so there even the rounding has to be FunASR's.
     unfused = ("++train_conf.loss_weighting=equal", "++optim_conf.fused=false") if name == "paraformer" else ()
-    run(on_identical_batches, command_line, *arguments("ours"), *unfused).ok()
+    run(on_identical_batches, command_line, *arguments("ours"), *unfused, "++train_conf.avg_nbest_model=0").ok()
     assert len(theirs) >= 20
     assert [row["loss"] for row in metrics(tmp_path / "ours", "train")] == pytest.approx(theirs, rel=1e-5)
     ours, theirs = weights(tmp_path / "ours/model.pt"), weights(tmp_path / "theirs/model.pt")
     assert_close(ours, theirs, 1e-5)
 
 
-@pytest.mark.parametrize(("stage", "ranks"), [(0, 1), (3, 2)])
-def test_a_folder_of_funasrs_trainer_is_taken_over_with_its_optimizer(tmp_path, corpus, stage, ranks):
-    def arguments(label, epochs):
-        adam = ("++optim_conf.lr=0.0005", "++optim_conf.eps=1e-3", "++scheduler_conf.warmup_steps=20")
-        return recipe(
-            corpus,
-            tmp_path / label,
-            *steady("conformer"),
-            *adam,
-            f"++train_conf.max_epoch={epochs}",
-            name="conformer",
-        )
+def adam_recipe(corpus, output, epochs):
+    adam = ("++optim_conf.lr=0.0005", "++optim_conf.eps=1e-3", "++scheduler_conf.warmup_steps=20")
+    return recipe(corpus, output, *steady("conformer"), *adam, f"++train_conf.max_epoch={epochs}", name="conformer")
 
-    run(on_identical_batches, funasr_trainer.train, *arguments("taken", 1)).ok()
+
+@pytest.fixture(scope="module")
+def funasrs_first_epoch(tmp_path_factory, corpus):
+    output = tmp_path_factory.mktemp("first_epoch")
+    run(on_identical_batches, funasr_trainer.train, *adam_recipe(corpus, output, 1)).ok()
+    return output
+
+
+@pytest.mark.parametrize(("stage", "ranks"), [(0, 1), (3, 2)])
+def test_a_folder_of_funasrs_trainer_is_taken_over_with_its_optimizer(
+    tmp_path, corpus, funasrs_first_epoch, stage, ranks
+):
+    def arguments(label, epochs):
+        return adam_recipe(corpus, tmp_path / label, epochs)
+
+    shutil.copytree(funasrs_first_epoch, tmp_path / "taken")
     originals = {path.name: path.read_bytes() for path in (tmp_path / "taken").glob("*.*")}
     finished = cli(
         *arguments("taken", 2), f"--deepspeed_config=zero{stage}", "++train_conf.keep_nbest_models=1", ranks=ranks
@@ -138,36 +144,40 @@ def stock_batches(conf):
     return list(tables.batch_sampler_classes[conf["batch_sampler"]](Lengths(), **conf)["batch_sampler"])
 
 
-@pytest.mark.parametrize(
-    "conf",
-    [
-        {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "length", "batch_size": 5000},
-        {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "token", "batch_size": 5000},
-        {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "example", "batch_size": 7, "drop_last": True},
-        {
-            "batch_sampler": "BatchSampler",
-            "batch_type": "token",
-            "batch_size": 5000,
-            "sort_size": 100,
-            "max_token_length": 3000,
-        },
-        {"batch_sampler": "BatchSampler", "batch_type": "length", "batch_size": 5000, "max_token_length": 900},
-        {
-            "batch_sampler": "CustomDistributedBatchSampler",
-            "batch_type": "example",
-            "batch_size": 8,
-            "max_token_length": 600,
-            "length_scale_source": 2,
-        },
-    ],
-    ids=lambda conf: f"{conf['batch_sampler']} {conf['batch_type']}",
-)
-def test_each_stock_sampler_keeps_its_meaning(conf):
+SAMPLERS = [
+    {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "length", "batch_size": 5000},
+    {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "token", "batch_size": 5000},
+    {"batch_sampler": "EspnetStyleBatchSampler", "batch_type": "example", "batch_size": 7, "drop_last": True},
+    {
+        "batch_sampler": "BatchSampler",
+        "batch_type": "token",
+        "batch_size": 5000,
+        "sort_size": 100,
+        "max_token_length": 3000,
+    },
+    {"batch_sampler": "BatchSampler", "batch_type": "length", "batch_size": 5000, "max_token_length": 900},
+    {
+        "batch_sampler": "CustomDistributedBatchSampler",
+        "batch_type": "example",
+        "batch_size": 8,
+        "max_token_length": 600,
+        "length_scale_source": 2,
+    },
+]
+
+
+@pytest.fixture(scope="module")
+def batches_of_stock_samplers():
+    return run_each(stock_batches, *([conf | {"shuffle": False}] for conf in SAMPLERS))
+
+
+@pytest.mark.parametrize("conf", SAMPLERS, ids=lambda conf: f"{conf['batch_sampler']} {conf['batch_type']}")
+def test_each_stock_sampler_keeps_its_meaning(batches_of_stock_samplers, conf):
     settings, part = DataSettings(**conf, shuffle=False), TorchDataset("lengths", Lengths(), dict)
     part.target_len = Lengths().targets
     part.filters = length_filters(settings, part.source_len, part.target_len, readers_own=[])
     plan = StockPlanner(settings, seed=0).plan_training(Corpus([part]), 0, 0)
-    assert [plan[number].tolist() for number in range(len(plan))] == run(stock_batches, conf | {"shuffle": False}).value
+    assert [plan[number].tolist() for number in range(len(plan))] == batches_of_stock_samplers[SAMPLERS.index(conf)]
 
 
 def both_frontends(sources, conf):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import corpora
+from tests.support.one_launch import cli_all
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import RECIPES, assert_close, hook, json_lines, ledger, metrics, recipe, write_lines
 
@@ -21,7 +22,7 @@ def chat(*prompts, **more):
 
 
 def nano(families, folder, manifest, *overrides):
-    short = ("++train_conf.max_epoch=1", "++max_length=3", "++max_new_tokens=3")
+    short = ("++train_conf={max_epoch:1,avg_nbest_model:0}", "++max_length=3", "++max_new_tokens=3")
     return recipe(families, folder / "out", *short, *overrides, name="fun_asr_nano", train=manifest, val=manifest)
 
 
@@ -193,8 +194,8 @@ def with_the_fingerprints_of_format_1(*arguments):
 @pytest.mark.matrix
 def test_a_run_on_chats_of_format_1_carries_on_in_mid_epoch_with_its_ranking(tmp_path, families):
     too_long = chat(f"{START}!a.wav{END}", speech_length=10**6)
-    manifest = write_lines(tmp_path / "m.jsonl", [too_long, *json_lines(families / "train_chat.jsonl")])
-    options = ("++train_conf.max_epoch=2", "++dataset_conf={batch_type:example,batch_size:10}")
+    manifest = write_lines(tmp_path / "m.jsonl", [too_long, *json_lines(families / "train_chat.jsonl")[:8]])
+    options = ("++train_conf.max_epoch=2", "++dataset_conf={batch_type:example,batch_size:2}")
     arguments = nano(families, tmp_path, manifest, *options)
     stopped = run(with_the_fingerprints_of_format_1, *arguments, hook("SignalAt", step=6))
     assert stopped.statuses == [143], stopped.output
@@ -211,6 +212,8 @@ def test_a_chat_model_trains_on_shards_as_on_the_chats_that_they_stand_for(tmp_p
     for row in rows:
         said = {"user": f"语音转写：{START}!{row['source']}{END}", "assistant": row["target"]}
         chats.append({"messages": [{"role": role, "content": content} for role, content in said.items()]})
-    cli(*nano(families, tmp_path / "chats", write_lines(tmp_path / "m.jsonl", chats))).ok()
-    cli(*nano(families, tmp_path, corpora.webdataset(tmp_path, rows), "++train_conf.decode=true")).ok()
+    cli_all(
+        nano(families, tmp_path, corpora.webdataset(tmp_path, rows), "++train_conf.decode=true"),
+        nano(families, tmp_path / "chats", write_lines(tmp_path / "m.jsonl", chats)),
+    )
     assert_close(tmp_path / "out/model.pt", tmp_path / "chats/out/model.pt")

@@ -10,8 +10,9 @@ import torch
 import yaml
 
 from tests.support.marks import matrix
+from tests.support.one_launch import cli_all, cli_each, run_each
 from tests.support.processes import ROOT, cli, command_line, run
-from tests.support.runs import follow_readme, json_lines, recipe, snapshot, stock_decode, weights
+from tests.support.runs import follow_readme, json_lines, ledger, recipe, snapshot, stock_decode, weights
 
 # An untrained model gives a different token at nearly every place, which leaves no fault of an export hidden.
 BARELY = ("++train_conf.max_steps=1", "++train_conf.avg_nbest_model=1", "++frontend_conf.dither=0")
@@ -29,6 +30,10 @@ def onnx_decode(folder, name, sources, batch_size=1):
 
 def sources_of(corpus):
     return [line["source"] for line in json_lines(corpus / "val.jsonl")]
+
+
+def export_in_both_formats(root):
+    cli_all(("export", root / "out", root / "onnx", "--format", "onnx"), ("export", root / "out", root / "torch"))
 
 
 def write_normalization(path, width):
@@ -60,10 +65,12 @@ def test_funasr_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corp
     assert b"site-packages" not in (tmp_path / "onnx/model.onnx").read_bytes()
 
     sources = sources_of(corpus)
-    for batch_size in (1, 4):
-        expected, _ = run(stock_decode, sources, batch_size, model=str(paraformer)).value
+    sizes = (1, 4)
+    in_torch = run_each(stock_decode, *((sources, size) for size in sizes), model=str(paraformer))
+    in_onnx = run_each(onnx_decode, *((tmp_path / "onnx", "Paraformer", sources, size) for size in sizes))
+    for (expected, _), actual in zip(in_torch, in_onnx, strict=True):
         assert len(set(expected)) > 5
-        assert run(onnx_decode, tmp_path / "onnx", "Paraformer", sources, batch_size).value == expected
+        assert actual == expected
     assert "preds" in run(follow_readme, tmp_path / "onnx", sources[0]).ok().output
     cli("transcribe", tmp_path / "onnx", sources[0]).refused("is an ONNX export")
 
@@ -78,8 +85,7 @@ def test_funasr_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corp
 )
 def test_funasr_onnx_opens_other_models_that_have_no_normalization(tmp_path, families, name, model, overrides):
     cli(*recipe(families, tmp_path / "out", *BARELY, *overrides, name=name)).ok()
-    cli("export", tmp_path / "out", tmp_path / "onnx", "--format", "onnx").ok()
-    cli("export", tmp_path / "out", tmp_path / "torch").ok()
+    export_in_both_formats(tmp_path)
     exported = [*(tmp_path / "onnx").iterdir(), *(tmp_path / "torch").iterdir()]
     assert str(families).encode() in (families / "sensevoice.model").read_bytes()
     assert not any(str(families).encode() in path.read_bytes() for path in exported)
@@ -95,8 +101,7 @@ def test_funasr_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
     settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
     arguments = recipe(digits, tmp_path / "out", *settings, name="digits_paraformer")
     cli(*arguments, "--config-path", ROOT / "benchmarks/recipes").ok()
-    cli("export", tmp_path / "out", tmp_path / "onnx", "--format", "onnx").ok()
-    cli("export", tmp_path / "out", tmp_path / "torch").ok()
+    export_in_both_formats(tmp_path)
 
     def cer(texts):
         references = [line["target"] for line in json_lines(digits / "val.jsonl")]
@@ -130,22 +135,25 @@ def test_a_graph_that_is_not_the_model_is_not_exported(tmp_path, paraformer, fau
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"model": "SeacoParaformer"}, "this model is SeacoParaformer"),
-        ({"encoder": "ConformerEncoder"}, "encoder, ConformerEncoder"),
-        ({"normalize": "UtteranceMVN", "normalize_conf": {}}, "normalize=UtteranceMVN"),
-        ({"predictor_conf": {"idim": 32, "l_order": 1, "r_order": 1}}, "tail_threshold"),
-        ({"frontend_conf": {"n_mels": 30}}, "the weights are of another model"),
-    ],
-)
-def test_what_onnx_cannot_hold_is_refused_by_name(tmp_path, paraformer, change, words):
-    folder = shutil.copytree(paraformer, tmp_path / "out")
-    (folder / "config.yaml").write_text(yaml.safe_dump(yaml.safe_load((folder / "config.yaml").read_text()) | change))
-    book = json.loads((folder / "ledger.json").read_text())
-    (folder / "ledger.json").write_text(json.dumps(book | {"asset_sizes": {}}))
-    cli("export", folder, tmp_path / "onnx", "--format", "onnx").refused(words)
+NOT_FOR_ONNX = {
+    "this model is SeacoParaformer": {"model": "SeacoParaformer"},
+    "encoder, ConformerEncoder": {"encoder": "ConformerEncoder"},
+    "normalize=UtteranceMVN": {"normalize": "UtteranceMVN", "normalize_conf": {}},
+    "tail_threshold": {"predictor_conf": {"idim": 32, "l_order": 1, "r_order": 1}},
+    "the weights are of another model": {"frontend_conf": {"n_mels": 30}},
+}
+
+
+def test_what_onnx_cannot_hold_is_refused_by_name(tmp_path, paraformer):
+    config = yaml.safe_load((paraformer / "config.yaml").read_text())
+    commands = []
+    for number, change in enumerate(NOT_FOR_ONNX.values()):
+        folder = shutil.copytree(paraformer, tmp_path / str(number))
+        (folder / "config.yaml").write_text(yaml.safe_dump(config | change))
+        (folder / "ledger.json").write_text(json.dumps(ledger(folder) | {"asset_sizes": {}}))
+        commands.append(("export", folder, tmp_path / "onnx", "--format", "onnx"))
+    for words, finished in zip(NOT_FOR_ONNX, cli_each(*commands), strict=True):
+        finished.refused(words)
     assert not (tmp_path / "onnx").exists()
 
 
@@ -174,18 +182,19 @@ def test_merged_lora_is_a_plain_model_with_the_same_outputs(tmp_path, families, 
     fast = ("++optim_conf.lr=0.05", "++scheduler_conf.warmup_steps=1", "++train_conf.max_steps=2")
     sets = CHATS if "nano" in name else {}
     cli(*recipe(families, tmp_path / "out", *BARELY, *fast, *overrides, name=name, **sets)).ok()
-    cli("export", tmp_path / "out", tmp_path / "adapted").ok()
-    cli("export", tmp_path / "out", tmp_path / "merged", "--merge-lora").ok()
+    export = ("export", tmp_path / "out")
+    cli_all((*export, tmp_path / "adapted"), (*export, tmp_path / "merged", "--merge-lora"))
     assert "lora" not in (tmp_path / "merged/config.yaml").read_text()
 
     adapted = weights(tmp_path / "adapted/model.pt")
     base = {name: tensor for name, tensor in adapted.items() if "lora" not in name}
     assert weights(tmp_path / "merged/model.pt").keys() == base.keys() < adapted.keys()
-    expected = run(stock_scores, tmp_path / "adapted").value
-    torch.testing.assert_close(run(stock_scores, tmp_path / "merged").value, expected, rtol=0, atol=1e-4)
 
-    torch.save({"state_dict": base}, tmp_path / "merged/model.pt")
-    assert (run(stock_scores, tmp_path / "merged").value - expected).abs().max() > 0.01, "LoRA has to matter"
+    shutil.copytree(tmp_path / "merged", tmp_path / "base")
+    torch.save({"state_dict": base}, tmp_path / "base/model.pt")
+    expected, merged, unadapted = run_each(stock_scores, *([tmp_path / each] for each in ("adapted", "merged", "base")))
+    torch.testing.assert_close(merged, expected, rtol=0, atol=1e-4)
+    assert (unadapted - expected).abs().max() > 0.01, "LoRA has to matter"
 
 
 def test_there_has_to_be_lora_to_merge(tmp_path, paraformer):

@@ -16,6 +16,7 @@ import torch
 import yaml
 
 from tests.support import funasr_trainer
+from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
     LEARNS,
@@ -28,7 +29,9 @@ from tests.support.runs import (
     write_lines,
 )
 
-STILL = ("++optim_conf.lr=0.0", "++train_conf.max_epoch=1")
+ONE_STEP = "++train_conf.max_steps=1"
+NO_AVERAGE = "++train_conf.avg_nbest_model=0"
+STILL = ("++optim_conf.lr=0.0", ONE_STEP)
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +47,12 @@ def tune(corpus, model, output, *overrides):
 
 
 def from_file(corpus, output, path, *overrides):
-    return cli(*recipe(corpus, output, f"++init_param={path}", *STILL, *overrides, name="paraformer"))
+    return recipe(corpus, output, f"++init_param={path}", *STILL, NO_AVERAGE, *overrides, name="paraformer")
 
 
 def test_a_fine_tune_of_a_fine_tune_starts_from_the_weights_just_trained(tmp_path, corpus, parent):
     child, grandchild = tmp_path / "child", tmp_path / "grandchild"
-    cli(*tune(corpus, parent, child)).ok()
+    cli(*tune(corpus, parent, child, "++train_conf.max_steps=2")).ok()
     cli(*tune(corpus, child, grandchild, *STILL), ranks=2).ok()
     assert_close(grandchild / "model.pt", child / "model.pt")
     assert not torch.equal(*(weights(folder / "model.pt")["decoder.output_layer.weight"] for folder in (child, parent)))
@@ -58,9 +61,8 @@ def test_a_fine_tune_of_a_fine_tune_starts_from_the_weights_just_trained(tmp_pat
 
 
 def test_a_folder_that_funasr_tuned_gives_its_own_weights_and_not_its_parents(tmp_path, corpus, parent):
-    run(
-        funasr_trainer.train, *recipe(corpus, tmp_path / "child", f"++init_param={parent}/model.pt", name="paraformer")
-    ).ok()
+    start = f"++init_param={parent}/model.pt"
+    run(funasr_trainer.train, *recipe(corpus, tmp_path / "child", start, name="paraformer", train="val.jsonl")).ok()
     cli(*tune(corpus, tmp_path / "child", tmp_path / "out", *STILL)).ok()
     assert_close(tmp_path / "out/model.pt", tmp_path / "child/model.pt")
 
@@ -109,7 +111,7 @@ def test_scope_map_excludes_and_module_prefixes(tmp_path, corpus, parent):
         tmp_path / "in.pt",
     )
     overrides = ("++scope_map='old.,encoder.'", "++excludes='predictor.,decoder.embed'")
-    finished = from_file(corpus, tmp_path / "out", tmp_path / "in.pt", *overrides).ok()
+    finished = cli(*from_file(corpus, tmp_path / "out", tmp_path / "in.pt", *overrides)).ok()
     result = weights(tmp_path / "out/model.pt")
     excluded = {name for name in original if name.startswith(("predictor.", "decoder.embed"))}
     assert {name for name in original if not torch.equal(result[name], original[name])} == excluded
@@ -125,14 +127,12 @@ def test_an_init_param_that_cannot_be_used_is_refused(tmp_path, corpus):
     torch.save({"other.weight": torch.ones(2)}, tmp_path / "other.pt")
     torch.save({"state_dict": {}, "code": Payload()}, tmp_path / "code.pt")
     (tmp_path / "text.pt").write_text("version https://git-lfs")
-    for name, words in {
-        "gone.pt": "not found",
-        "other.pt": "no tensor",
-        "code.pt": "not safe to load",
-        "text.pt": "damaged",
-    }.items():
-        from_file(corpus, tmp_path / "out", tmp_path / name).refused(name, words)
-    assert "starts from random weights" in from_file(corpus, tmp_path / "out", tmp_path / "out/model.pt").ok().output
+    reasons = {"gone.pt": "not found", "other.pt": "no tensor", "code.pt": "not safe to load", "text.pt": "damaged"}
+    commands = [from_file(corpus, tmp_path / "out", tmp_path / name) for name in (*reasons, "out/model.pt")]
+    *refusals, own_file = cli_each(*commands)
+    for (name, words), finished in zip(reasons.items(), refusals, strict=True):
+        finished.refused(name, words)
+    assert "starts from random weights" in own_file.ok().output
 
 
 @pytest.mark.parametrize("frozen", ["'encoder,decoder.embed'", "[encoder,decoder.embed]"])
@@ -141,6 +141,7 @@ def test_frozen_weights_stay_and_an_export_is_whole_without_them_in_the_checkpoi
         f"++freeze_param={frozen}",
         "++train_conf.effective_save_name_excludes=encoder.",
         "--deepspeed_config=zero3",
+        f"++train_data_set_list={corpus}/val.jsonl",
     )
     finished = cli(*tune(corpus, parent, tmp_path / "out", *overrides), ranks=2).ok()
     assert not any(name.startswith("encoder.") for name in weights(tmp_path / "out/model.pt"))
@@ -158,7 +159,8 @@ def test_freeze_param_that_matches_nothing_lists_the_modules(tmp_path, corpus):
 
 
 def test_lora_trains_its_own_tensors_only(tmp_path, corpus, parent):
-    cli(*recipe(corpus, tmp_path, f"++init_param={parent}/model.pt", name="paraformer_lora")).ok()
+    options = (f"++init_param={parent}/model.pt", NO_AVERAGE)
+    cli(*recipe(corpus, tmp_path, *options, name="paraformer_lora", train="val.jsonl")).ok()
     original, tuned = weights(parent / "model.pt"), weights(tmp_path / "model.pt")
     assert all("cif" in name for name in original if not torch.equal(tuned[name], original[name]))
     assert all(tensor.any() for name, tensor in tuned.items() if "lora_B" in name)
@@ -176,10 +178,15 @@ def test_an_export_and_a_moved_folder_decode_once_all_that_they_came_from_is_gon
         f"++frontend_conf.cmvn_file={home}/cmvn",
         "++frontend_conf.dither=0",
     )
-    cli(*tune(corpus, home / "parent", home / "out", *assets)).ok()
-    cli("export", home / "out", home / "export", "--checkpoint", "model.pt.avg2").ok()
-    cli("export", home / "out", home / "export").refused("not an empty folder")
-    cli("export", home / "out", home / "other", "--checkpoint", "model.pt.ep9").refused("model.pt.ep9", "model.pt.best")
+    cli(*tune(corpus, home / "parent", home / "out", *assets, f"++train_data_set_list={corpus}/val.jsonl")).ok()
+    exported, again, missing = cli_each(
+        ("export", home / "out", home / "export", "--checkpoint", "model.pt.avg2"),
+        ("export", home / "out", home / "export"),
+        ("export", home / "out", home / "other", "--checkpoint", "model.pt.ep9"),
+    )
+    exported.ok()
+    again.refused("not an empty folder")
+    missing.refused("model.pt.ep9", "model.pt.best")
     sources = [line["source"] for line in json_lines(corpus / "val.jsonl")]
     expected = {
         "out": run(stock_decode, sources, model=str(home / "out")).value,
@@ -208,7 +215,7 @@ def test_an_export_and_a_moved_folder_decode_once_all_that_they_came_from_is_gon
 
 def test_an_export_of_nano_holds_its_llm_folder(tmp_path, families):
     llm = shutil.copytree(families / "llm", tmp_path / "llm")
-    paths = (f"++llm_conf.init_param_path={llm}", f"++tokenizer_conf.init_param_path={llm}", "++train_conf.max_epoch=1")
+    paths = (f"++llm_conf.init_param_path={llm}", f"++tokenizer_conf.init_param_path={llm}", ONE_STEP)
     cli(
         *recipe(families, tmp_path / "out", *paths, name="fun_asr_nano", train="train_chat.jsonl", val="val_chat.jsonl")
     ).ok()
@@ -219,17 +226,23 @@ def test_an_export_of_nano_holds_its_llm_folder(tmp_path, families):
 
 
 def test_resume_takes_another_folder_or_a_file(tmp_path, corpus, parent):
-    def train(name, *overrides):
-        return cli(*recipe(corpus, tmp_path / name, "++train_conf.max_epoch=3", *overrides, name="paraformer"))
+    def command(name, *overrides):
+        return recipe(corpus, tmp_path / name, "++train_conf.max_epoch=3", NO_AVERAGE, *overrides, name="paraformer")
 
-    train("whole").ok()
-    train("from_folder", f"++train_conf.resume={parent}").ok()
+    from_folder, whole, from_weights, from_average = cli_each(
+        command("from_folder", f"++train_conf.resume={parent}"),
+        command("whole"),
+        command("from_file", f"++train_conf.resume={parent}/model.pt.ep1"),
+        command("from_average", f"++train_conf.resume={parent}/model.pt.avg2"),
+    )
+    from_folder.ok()
+    whole.ok()
     assert_close(tmp_path / "from_folder/model.pt", tmp_path / "whole/model.pt")
-    assert "the optimizer restarts" in train("from_file", f"++train_conf.resume={parent}/model.pt.ep1").ok().output
+    assert "the optimizer restarts" in from_weights.ok().output
     assert [row["lr"] for row in metrics(tmp_path / "from_file", "train")] == [
         row["lr"] for row in metrics(tmp_path / "whole", "train")[1:]
     ]
-    train("from_average", f"++train_conf.resume={parent}/model.pt.avg2").refused("no training state", "init_param")
+    from_average.refused("no training state", "init_param")
 
 
 @pytest.fixture
@@ -260,15 +273,13 @@ def test_resume_takes_an_https_url_and_checks_the_hash_in_its_name(tmp_path, cor
 
     def resume(name):
         shutil.copy(parent / "model.pt", tmp_path / name)
-        return cli(
-            *recipe(corpus, tmp_path / "out", f"++train_conf.resume='{url}/{name}'", name="paraformer"),
-            env=env,
-            ranks=2,
-        )
+        return recipe(corpus, tmp_path / "out", f"++train_conf.resume='{url}/{name}'", name="paraformer")
 
-    resume("model.pt").refused("SHA-256")
-    resume("model-00000000.pt").refused("invalid hash")
-    resume(f"model-{digest}.pt").ok()
+    names = ("model.pt", "model-00000000.pt", f"model-{digest}.pt")
+    without_hash, wrong_hash, right_hash = cli_each(*map(resume, names), env=env, ranks=2)
+    without_hash.refused("SHA-256")
+    wrong_hash.refused("invalid hash")
+    right_hash.ok()
     assert_close(tmp_path / "out/model.pt", parent / "model.pt")
 
 
@@ -334,15 +345,18 @@ def test_a_users_own_dataset_is_scored_against_the_text_that_it_trains_on(tmp_pa
 
 
 def test_speed_perturbation_runs_without_sox_and_is_seeded(tmp_path, corpus):
-    def train(name, factors):
+    def command(name, factors):
         speed = (
             "++dataset_conf.preprocessor_speech=SpeechPreprocessSpeedPerturb",
             f"++dataset_conf.preprocessor_speech_conf.speed_perturb={factors}",
         )
-        cli(*recipe(corpus, tmp_path / name, *speed, "++train_conf.max_epoch=1", name="paraformer")).ok()
-        return metrics(tmp_path / name, "train")[0]["loss"]
+        once = ("++train_conf.max_epoch=1", NO_AVERAGE)
+        return recipe(corpus, tmp_path / name, *speed, *once, name="paraformer", train="val.jsonl")
 
-    assert train("a", "[0.9,1.0,1.1]") == train("b", "[0.9,1.0,1.1]") != train("c", "[1.0]")
+    cli(*command("a", "[0.9,1.0,1.1]")).ok()
+    cli_all(command("c", "[1.0]"), command("b", "[0.9,1.0,1.1]"))
+    a, b, c = (metrics(tmp_path / name, "train")[0]["loss"] for name in "abc")
+    assert a == b != c
 
 
 def utterances_of(tokens, manifest, path):
@@ -356,8 +370,9 @@ def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, vowels):
     old = [token for token in new if token not in ("4", "5")]
     (tmp_path / "old.txt").write_text("\n".join(old) + "\n")
     known = utterances_of(old, vowels / "train.jsonl", tmp_path / "known.jsonl")
+    few = write_lines(tmp_path / "few.jsonl", json_lines(known)[:8])
     first = (*LEARNS, f"++tokenizer_conf.token_list={tmp_path}/old.txt", "++train_conf.max_epoch=8")
-    cli(*recipe(vowels, tmp_path / "old", *first, name="transformer", train=known, val=known)).ok()
+    cli(*recipe(vowels, tmp_path / "old", *first, name="transformer", train=known, val=few)).ok()
 
     extend = partial(tune, vowels, tmp_path / "old")
     tokens = f"++tokenizer_conf.token_list={vowels}/tokens.txt"
@@ -371,12 +386,10 @@ def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, vowels):
     for name in by_token:
         assert torch.equal(after[name][[new.index(token) for token in old]], before[name])
 
-    def cer(name, utterances):
-        return json.loads(cli("evaluate", tmp_path / name, utterances, "--json").ok().output.splitlines()[-1])["cer"]
-
     mix = f"++train_data_set_list={{{heard}:3,{vowels}/train.jsonl:1}}"
     cli(*extend(tmp_path / "new", tokens, mix, "++train_conf.max_epoch=6")).ok()
     unheard = utterances_of("45", vowels / "test.jsonl", tmp_path / "unheard.jsonl")
-    for utterances in (heard, unheard):
-        assert cer("still", utterances) > 90
-        assert cer("new", utterances) < 15
+    commands = [("evaluate", tmp_path / name, each, "--json") for name in ("still", "new") for each in (heard, unheard)]
+    cers = [json.loads(printed.splitlines()[-1])["cer"] for printed in cli_all(*commands)]
+    assert min(cers[:2]) > 90
+    assert max(cers[2:]) < 15

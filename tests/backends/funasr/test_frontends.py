@@ -6,6 +6,7 @@ import torch
 from tests.support.processes import cli, run
 from tests.support.runs import assert_close, hook, recipe
 
+FOUR_STEPS = ("++train_conf.max_steps=4", "++train_conf.avg_nbest_model=0")
 OWN_FRONTEND = """
 from funasr.frontends.wav_frontend import WavFrontend
 from funasr.register import tables
@@ -64,7 +65,8 @@ def test_dither_follows_the_seed_in_every_frontend():
 def test_a_frontend_with_its_own_forward_resumes_exactly(tmp_path, corpus):
     (tmp_path / "mine.py").write_text(OWN_FRONTEND)
     own = ("++frontend=Mine", "++trust_remote_code=true", f"++remote_code={tmp_path}/mine.py")
-    cli(*recipe(corpus, tmp_path / "whole", *own)).ok()
-    assert cli(*recipe(corpus, tmp_path / "parts", *own, hook("SignalAt", step=3))).statuses == [143]
-    cli(*recipe(corpus, tmp_path / "parts", *own)).ok()
+    whole, parts = (recipe(corpus, tmp_path / name, *own, *FOUR_STEPS) for name in ("whole", "parts"))
+    cli(*whole).ok()
+    assert cli(*parts, hook("SignalAt", step=2)).statuses == [143]
+    cli(*parts).ok()
     assert_close(tmp_path / "parts/model.pt", tmp_path / "whole/model.pt")

@@ -14,6 +14,7 @@ import torch
 import yaml
 
 from tests.support.marks import matrix
+from tests.support.one_launch import run_each
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import RECIPES, assert_close, json_lines, ledger, recipe, snapshot, stock_decode, weights
 
@@ -126,8 +127,8 @@ def tuned(tmp_path_factory, corpus, released):
 def test_a_model_of_links_to_blobs_gives_a_folder_and_an_export_that_load(tmp_path, released, tuned):
     assert_close(tuned / "model.pt", torch.load(released / "weights.pb"))
     cli("export", tuned, tmp_path / "export").ok()
+    assert run_each(stock_tokens, [tuned], [tmp_path / "export"]) == [TOKENS, TOKENS]
     for folder in (tuned, tmp_path / "export"):
-        assert run(stock_tokens, folder).value == TOKENS
         assert (folder / "am.mvn").read_bytes() == (released / "am.mvn").read_bytes()
 
 

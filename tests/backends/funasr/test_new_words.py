@@ -12,6 +12,7 @@ from ds_train.speech.error_rates import words
 from ds_train.speech.word_lists import read_words
 from tests.backends.funasr.test_families import family_recipe
 from tests.support.marks import matrix
+from tests.support.one_launch import run_each
 from tests.support.processes import cli, run
 from tests.support.runs import LEARNS, json_lines, recipe, stock_decode, weights, write_lines
 
@@ -49,7 +50,8 @@ def test_stock_funasr_decodes_new_words_from_the_export(tmp_path, vowels, famili
     elif kind == "sentencepiece":
         name, options, separator = "sensevoice", SENSEVOICE_LEARNS, ""
     old = worded(vowels, "train", tmp_path / "old.jsonl", separator, only_old=True)
-    cli(*recipe(vowels, tmp_path / "base", *options, "++train_conf.max_epoch=2", name=name, train=old, val=old)).ok()
+    few = write_lines(tmp_path / "few.jsonl", json_lines(old)[:8])
+    cli(*recipe(vowels, tmp_path / "base", *options, "++train_conf.max_epoch=2", name=name, train=old, val=few)).ok()
 
     new = worded(vowels, "train", tmp_path / "new.jsonl", separator)
     tune = (f"++model={tmp_path}/base", f"++train_data_set_list={new}", f"++output_dir={tmp_path}/tuned", NEW_WORDS)
@@ -65,7 +67,7 @@ def test_stock_funasr_decodes_new_words_from_the_export(tmp_path, vowels, famili
     assert "kilo" in "".join(actual) and "zulu" in "".join(actual)
 
     texts = [separator.join("9031"), "<|en|>"] if kind == "sentencepiece" else [separator.join("9031")]
-    before, after = (run(stock_tokens, tmp_path / folder, texts).value for folder in ("base", "export"))
+    before, after = run_each(stock_tokens, (tmp_path / "base", texts), (tmp_path / "export", texts))
     assert before == after
 
 

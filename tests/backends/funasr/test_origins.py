@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 
+from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import cli
 from tests.support.runs import assert_close, recipe, weights
 
@@ -22,9 +23,11 @@ def of_llm(state):
 def stages(tmp_path_factory, families):
     """A whole model, and a first stage from it whose weight files lack the LLM."""
     root = tmp_path_factory.mktemp("stages")
-    cli(*recipe(families, root / "whole", *ONCE, **CHATS)).ok()
     first = (f"++init_param={root}/whole/model.pt", "++train_conf.effective_save_name_excludes=llm.", *FROZEN_LLM)
-    assert "random" not in cli(*recipe(families, root / "first", *ONCE, *first, **CHATS)).ok().output
+    _, printed = cli_all(
+        recipe(families, root / "whole", *ONCE, **CHATS), recipe(families, root / "first", *ONCE, *first, **CHATS)
+    )
+    assert "random" not in printed
     assert not of_llm(weights(root / "first/model.pt"))
     return root
 
@@ -60,8 +63,9 @@ def test_without_the_shards_it_is_refused(tmp_path, families, stages):
 def test_a_file_that_was_taken_elsewhere_still_says_what_it_lacks(tmp_path, families, stages, name):
     alone = shutil.copy(stages / "first" / name, tmp_path / "tuned.pt")
     command = recipe(families, tmp_path / "out", *ONCE, f"++init_param={alone}", **CHATS)
-    cli(*command).refused("tuned.pt was saved without llm,")  # although the LLM is not frozen now
-    cli(*command, "++excludes=llm.").ok()
+    plain, excluding = cli_each(command, (*command, "++excludes=llm."))
+    plain.refused("tuned.pt was saved without llm,")  # although the LLM is not frozen now
+    excluding.ok()
 
 
 @pytest.mark.matrix
@@ -73,18 +77,18 @@ def test_so_does_a_folder_of_funasrs_trainer(tmp_path, families, stages):
 
 
 def test_random_weights_that_are_frozen_are_named_by_module(tmp_path, corpus):
-    def train(name, *overrides):
-        return (
-            cli(*recipe(corpus, tmp_path / name, *ONCE, *overrides, name="paraformer", train="val.jsonl")).ok().output
-        )
+    def command(name, *overrides):
+        return recipe(corpus, tmp_path / name, *ONCE, *overrides, name="paraformer", train="val.jsonl")
 
-    assert "warning: encoder, decoder.embed: " in train("fresh", "++freeze_param=[encoder,decoder.embed]")
-    assert "frozen at random" not in train(
-        "fresh", "++freeze_param=[encoder,decoder.embed]", "++train_conf.max_epoch=2"
-    )
+    fresh = command("fresh", "++freeze_param=[encoder,decoder.embed]")
+    started, resumed = cli_all(fresh, (*fresh, "++train_conf.max_epoch=2"))
+    assert "warning: encoder, decoder.embed: " in started
+    assert "frozen at random" not in resumed
 
     state = weights(tmp_path / "fresh/model.pt")
     torch.save({name: x for name, x in state.items() if not name.startswith("encoder.")}, tmp_path / "part.pt")
-    printed = train("part", "++freeze_param=[encoder,predictor]", f"++init_param={tmp_path}/part.pt")
+    printed = (
+        cli(*command("part", "++freeze_param=[encoder,predictor]", f"++init_param={tmp_path}/part.pt")).ok().output
+    )
     count = sum(name.startswith("encoder.") for name in state)
     assert f"warning: encoder: {count} tensors are frozen at random values" in printed

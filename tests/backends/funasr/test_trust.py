@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.backends.funasr.test_hub_folders import STILL, edit_config, tune
+from tests.support.one_launch import cli_each
 from tests.support.processes import cli, run
 from tests.support.runs import RECIPES, json_lines, recipe
 
@@ -61,19 +62,20 @@ def test_an_export_keeps_the_keys_that_are_read_and_no_others(tmp_path, corpus, 
     assert "\tabc\n" in cli("transcribe", tmp_path / "export", source, "--trust-remote-code").ok().output
 
 
-def test_the_options_of_a_component_that_is_not_used_are_dropped():
+def needed_part_of(values):
     from ds_train.backends.funasr.needed_keys import only_needed
     from ds_train.backends.funasr.own_code import OwnCode
 
+    return only_needed(values, OwnCode())
+
+
+def test_the_options_of_a_component_that_is_not_used_are_dropped():
     unused = {"specaug_conf": {"notes": PRIVATE}, "dataset_conf": {"preprocessor_speech_conf": {"noise_path": PRIVATE}}}
-    assert only_needed({"model": "Transformer", **unused}, OwnCode()) == {"model": "Transformer", "dataset_conf": {}}
+    assert run(needed_part_of, {"model": "Transformer", **unused}).value == {"model": "Transformer", "dataset_conf": {}}
 
 
 def keys_lost_by_each(paths):
     from omegaconf import OmegaConf
-
-    from ds_train.backends.funasr.needed_keys import only_needed
-    from ds_train.backends.funasr.own_code import OwnCode
 
     def names(values, section=""):
         if isinstance(values, list):
@@ -83,7 +85,7 @@ def keys_lost_by_each(paths):
         return {name for key, item in values.items() for name in (section + key, *names(item, f"{section}{key}."))}
 
     recipes = {path.stem: OmegaConf.to_container(OmegaConf.load(path)) for path in paths}
-    return {stem: names(values) - names(only_needed(values, OwnCode())) for stem, values in recipes.items()}
+    return {stem: names(values) - names(needed_part_of(values)) for stem, values in recipes.items()}
 
 
 def test_no_family_loses_a_key_that_funasr_reads():
@@ -95,10 +97,15 @@ def test_no_family_loses_a_key_that_funasr_reads():
 
 
 def test_commands_run_a_folders_code_only_with_trust(tmp_path, corpus, own_run):
-    env = {"MARK": str(tmp_path / "mark")}
-    cli("export", own_run, tmp_path / "export", env=env).refused("mine.py", "--trust-remote-code")
-    cli(*tune(corpus, own_run, tmp_path / "out"), env=env).refused("mine.py", "++trust_remote_code=true")
-    cli("evaluate", own_run, corpus / "val.jsonl", env=env).refused("mine.py", "--trust-remote-code")
+    export, train, evaluate = cli_each(
+        ("export", own_run, tmp_path / "export"),
+        tune(corpus, own_run, tmp_path / "out"),
+        ("evaluate", own_run, corpus / "val.jsonl"),
+        env={"MARK": str(tmp_path / "mark")},
+    )
+    export.refused("mine.py", "--trust-remote-code")
+    train.refused("mine.py", "++trust_remote_code=true")
+    evaluate.refused("mine.py", "--trust-remote-code")
     assert list(tmp_path.iterdir()) == []
 
 
