@@ -12,13 +12,12 @@ from tests.support.runs import SEED, json_lines
 MAX_LABELS = 24
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.05,momentum:0.9}", "++scheduler=null")
 WITHOUT_DECODING = "++train_conf.avg_keep_nbest_models_type=loss"
-# A random model writes timestamps, after which `generate` goes over the same window many times.
 NO_TIMESTAMPS = {"suppress_tokens": list(range(267, 418))}
 _PROMPT = "startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps".split()
 
 
 def write(folder, seconds=3, multilingual=True):
-    """`seconds` is its window."""
+    """Write the model and its processor. `seconds` is the length of its window."""
     import transformers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -44,6 +43,9 @@ def write(folder, seconds=3, multilingual=True):
     )
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(config)
+    # Like a real Whisper, it must not write timestamps unless it is asked to. After each pair of them, `generate`
+    # goes over the same window again, and random ones make that about 70 passes.
+    model.get_output_embeddings().weight.data[ids["<|0.00|>"] :] *= 0.1
     prompt = {"is_multilingual": multilingual, "no_timestamps_token_id": ids["<|notimestamps|>"]}
     if multilingual:
         prompt["lang_to_id"] = {tag: ids[tag] for tag in ("<|en|>", "<|zh|>", "<|de|>")}

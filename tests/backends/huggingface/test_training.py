@@ -1,6 +1,7 @@
 """Whisper trains as a plain loop over stock transformers does, at any stage, and through a stop."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -143,24 +144,30 @@ def test_two_ranks_at_stage_3_give_one_ranks_weights(tmp_path, whisper, corpus, 
     assert metrics(tmp_path / "two", "val")[-1]["cer"] == metrics(tmp_path / "one", "val")[-1]["cer"]
 
 
+@pytest.fixture(scope="module")
+def fp32_loss(tmp_path_factory, whisper, corpus):
+    """The validation loss after one epoch on two ranks."""
+    output = tmp_path_factory.mktemp("fp32")
+    cli(*tune(whisper, corpus, output, *PLAIN_SGD), ranks=2).ok()
+    return metrics(output, "val")[-1]["loss"]
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize(
     ("stage", "sections"),
     [(0, {"torch_autocast": {"enabled": True}}), (2, {"bf16": {"enabled": True}}), (3, {"bf16": {"enabled": True}})],
 )
-def test_bf16_stays_near_fp32(tmp_path, whisper, corpus, stage, sections):
+def test_bf16_stays_near_fp32(tmp_path, whisper, corpus, fp32_loss, stage, sections):
     zero = toy.zero_json(tmp_path, stage, **sections)
     cli("--deepspeed_config", zero, *tune(whisper, corpus, tmp_path / "half", *PLAIN_SGD), ranks=2).ok()
-    cli(*tune(whisper, corpus, tmp_path / "full", *PLAIN_SGD), ranks=2).ok()
-    (start, half), (_, full) = ([row["loss"] for row in metrics(tmp_path / name, "val")] for name in ("half", "full"))
-    assert half == pytest.approx(full, rel=0.02)
+    start, half = (row["loss"] for row in metrics(tmp_path / "half", "val"))
+    assert half == pytest.approx(fp32_loss, rel=0.02)
     assert half < 0.9 * start
 
 
 @pytest.mark.matrix
 def test_a_model_that_was_saved_without_its_generation_config_still_decodes(tmp_path, whisper, corpus):
-    old = run(tiny_whisper.write, tmp_path / "old").value
-    (old / "generation_config.json").unlink()
+    old = shutil.copytree(whisper, tmp_path / "old", ignore=shutil.ignore_patterns("generation_config.json"))
     scores = [json.loads(evaluate(model, corpus, tmp_path))["cer"] for model in (old, whisper)]
     assert scores[0] == scores[1]
 
