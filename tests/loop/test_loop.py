@@ -1,16 +1,21 @@
+"""Validation, intervals, early stopping, and what happens when a rank stalls or runs out of memory."""
+
 import json
 import math
 import os
 import signal
+import threading
 import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
 import ds_train
+from ds_train.loop import watchdog
 from tests.support import toy
-from tests.support.processes import Running, cli, run
+from tests.support.processes import Running, cli, run, wait_until
 from tests.support.runs import PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
 
 
@@ -166,41 +171,88 @@ class Misbehave(ds_train.Hook):
             os.kill(os.getpid(), signal.SIGSTOP if self.how == "freezes" else signal.SIGKILL)
 
 
-@pytest.mark.parametrize("how", ["sleeps", "freezes", "dies"])
-def test_a_stalled_or_dead_rank_ends_the_job_and_is_named(tmp_path, how):
-    running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave(how)])
-    finished = running.finish(until=lambda statuses: statuses[0] is not None)
+class Clock:
+    """Stands in for the watchdog's `time` module. It is kept in a file, so that all processes see the same time."""
+
+    # The watchdog looks at the clock 20 times in each timeout, on real time. So a short timeout makes a quick test.
+    TIMEOUT = 0.4
+    TICKS_PER_TIMEOUT = 8
+    sleep = staticmethod(time.sleep)
+
+    def __init__(self, path):
+        self.path, self.looks = path, 0
+        path.touch()
+
+    def monotonic(self):
+        self.looks += threading.current_thread() is not threading.main_thread()
+        return self.path.stat().st_size * self.TIMEOUT / self.TICKS_PER_TIMEOUT
+
+    def advance(self, ticks):
+        with self.path.open("a") as file:
+            file.write("." * ticks)
+
+    def spend(self, ticks):
+        """Advance, and wait until this process's watchdog has judged the new time."""
+        self.advance(ticks)
+        looks = self.looks
+        wait_until(lambda: self.looks >= looks + 2)
+
+
+def train_by(clock, *arguments, **options):
+    watchdog.time = clock
+    toy.train(*arguments, timeout=clock.TIMEOUT, **options)
+
+
+def assert_blames_rank_1(finished, output, verdict):
     assert finished.statuses[0] == 1
-    assert ("rank 1 died" if how == "dies" else "rank 1 stalled") in finished.output
-    log = (tmp_path / "train.log").read_text()
-    assert "stack of rank 0:" in log
-    assert how != "sleeps" or "time.sleep(600)" in log
+    assert f"rank 1 {verdict}" in finished.output
+    assert "stack of rank 0:" in (output / "train.log").read_text()
 
 
-class Slow(toy.Toy):
+@pytest.mark.parametrize(("how", "verdict"), [("sleeps", "stalled"), ("dies", "died")])
+def test_a_stalled_or_dead_rank_ends_the_job_and_is_named(tmp_path, how, verdict):
+    """This is on the real clock."""
+    running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave(how)])
+    assert_blames_rank_1(running.finish(until=lambda statuses: statuses[0] is not None), tmp_path, verdict)
+    assert how != "sleeps" or "time.sleep(600)" in (tmp_path / "train.log").read_text()
+
+
+def test_a_frozen_rank_ends_the_job_and_is_named(tmp_path):
+    clock = Clock(tmp_path / "clock")
+    running = Running(train_by, clock, tmp_path / "out", toy.batches(8), ranks=2, hooks=[Misbehave("freezes")])
+    rank_1 = psutil.Process(running.processes[1].pid)
+
+    def rank_0_has_ended(statuses):
+        if statuses[1] is None and rank_1.status() == psutil.STATUS_STOPPED:
+            clock.advance(1)
+        return statuses[0] is not None
+
+    assert_blames_rank_1(running.finish(until=rank_0_has_ended), tmp_path / "out", "stalled")
+
+
+class SlowValidation(toy.Toy):
     def forward(self, **batch):
-        time.sleep(0 if self.training else 0.5)
+        if not self.training and ds_train.distributed.is_master():
+            watchdog.time.spend(ticks=1)
         return super().forward(**batch)
 
 
 class SlowSave(ds_train.Hook):
+    every_rank = True
+
     def before_save(self, run):
-        time.sleep(5)
+        ds_train.distributed.all_arrive(60)  # time must not pass until both ranks are in the save
+        if ds_train.distributed.is_master():
+            watchdog.time.spend(ticks=10)
 
 
 def test_a_long_validation_or_save_is_not_a_stall(tmp_path):
-    run(
-        toy.train,
-        tmp_path,
-        toy.batches(2),
-        toy.batches(20),
-        model=Slow(),
-        ranks=2,
-        timeout=4,
-        hooks=[SlowSave()],
-        avg_nbest_model=0,
-    ).ok()
-    assert metrics(tmp_path, "val")[0]["utterances"] == 20
+    """Each of the two takes 10 ticks, and the timeout is 8."""
+    clock = Clock(tmp_path / "clock")
+    options = {"model": SlowValidation(), "hooks": [SlowSave()], "avg_nbest_model": 0}
+    run(train_by, clock, tmp_path / "out", toy.batches(2), toy.batches(20), ranks=2, **options).ok()
+    assert metrics(tmp_path / "out", "val")[0]["utterances"] == 20
+    assert clock.monotonic() > 2 * clock.TIMEOUT
 
 
 class Greedy(torch.nn.Module):

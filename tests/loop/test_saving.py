@@ -4,29 +4,33 @@ import errno
 import itertools
 import os
 import resource
+import shutil
 import signal
 import sys
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
 import ds_train
 from tests.support import toy
-from tests.support.marks import matrix
-from tests.support.processes import run
-from tests.support.runs import SEED, assert_close, ledger, metrics, weights
+from tests.support.processes import Running, run
+from tests.support.runs import SEED, assert_close, ledger, metrics, snapshot, weights
 
 DATA, VALID = toy.batches(2), toy.batches(2, seed=2)
 OPTIONS = {"max_epoch": 3, "keep_nbest_models": 1, "avg_nbest_model": 1, "deepspeed_config": "zero2"}
 EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate")
 
 
-class Saboteur(ds_train.Hook):
-    """Fails the nth file operation from the start of the last save, which also prunes, to the end of the average."""
+class LastSave(ds_train.Hook):
+    """Calls `action` before each file operation, from the start of the last save to the end of the average.
 
-    def __init__(self, nth, fault):
-        self.left, self.fault, self.armed, self.fired = nth, fault, False, False
+    That save also prunes. `action` gets the operation's number, which starts at 0.
+    """
+
+    def __init__(self, action):
+        self.action, self.count, self.armed = action, 0, False
 
     def before_save(self, run):
         self.armed = run.progress.step == 6
@@ -34,63 +38,111 @@ class Saboteur(ds_train.Hook):
     def after_train(self, run, result):
         self.armed = False
 
-    def operation(self):
-        self.left -= self.armed
-        if self.armed and self.left < 0:
-            self.armed, self.fired = False, True
-            if self.fault == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise OSError(self.fault, os.strerror(self.fault))
+    def before_operation(self):
+        if self.armed:
+            self.count += 1
+            self.action(self.count - 1)
 
 
-def intercept(output, current):
+def intercept(output, hooks):
+    """Tell the last of the hooks of each file operation, for as long as this process lives."""
+
     def audit(event, arguments):
         if event in EVENTS and (str(output) in str(arguments[0]) or event in ("os.remove", "os.rmdir")):
-            current[-1].operation()
+            hooks[-1].before_operation()
 
     fsync = os.fsync
-    os.fsync = lambda descriptor: (current[-1].operation(), fsync(descriptor))
+    os.fsync = lambda descriptor: (hooks[-1].before_operation(), fsync(descriptor))
     sys.addaudithook(audit)
 
 
-def fail_each_operation(folder, fault):
-    current = []
-    intercept(folder, current)
-    while not current or current[-1].fired:
-        current.append(Saboteur(nth := len(current), fault))
+def fail_each_operation(folder, code):
+    """Train in folder `n` with an error at operation `n`. Return the number of the first run that has no error."""
+
+    def fail(number):
+        if number == nth:
+            raise OSError(code, os.strerror(code))
+
+    hooks = []
+    intercept(folder, hooks)
+    for nth in itertools.count():
+        hooks.append(LastSave(fail))
         try:
-            toy.train(folder / str(nth), DATA, VALID, hooks=current[-1:], **OPTIONS)
+            toy.train(folder / str(nth), DATA, VALID, hooks=hooks[-1:], **OPTIONS)
         except ds_train.RunError as error:
-            assert os.strerror(fault) in str(error)
-    return nth
+            assert os.strerror(code) in str(error)
+        if hooks[-1].count <= nth:
+            return nth
 
 
-def kill_at(folder, nth):
-    intercept(folder, current := [Saboteur(nth, "kill")])
-    toy.train(folder / str(nth), DATA, VALID, hooks=current, **OPTIONS)
+def signal_at_operations(output, number, first=0):
+    """Train, and send this process the signal before each file operation from the `first` on."""
+
+    def send(nth):
+        if nth >= first:
+            signal.raise_signal(number)
+
+    intercept(output, hooks := [LastSave(send)])
+    toy.train(output, DATA, VALID, hooks=hooks, **OPTIONS)
 
 
-def resume_all(folder, count):
-    return [len(toy.train(folder / str(nth), DATA, VALID, **OPTIONS)[1]) for nth in range(count)]
+def resume_all(outputs):
+    return [len(toy.train(output, DATA, VALID, **OPTIONS)[1]) for output in outputs]
 
 
-@pytest.mark.parametrize("fault", [matrix(errno.EIO), matrix(errno.ENOSPC), "kill"])
-def test_a_fault_at_each_file_operation_leaves_a_run_that_resumes(tmp_path, fault):
-    if fault == "kill":
-        count = next(nth for nth in itertools.count() if run(kill_at, tmp_path, nth).statuses != [-signal.SIGKILL])
-    else:
-        count = run(fail_each_operation, tmp_path, fault).value
-    whole = tmp_path / str(count)
-    assert count > 40
-    for nth in range(count):
-        assert weights(tmp_path / str(nth) / "model.pt").keys() == weights(whole / "model.pt").keys()
-    assert set(run(resume_all, tmp_path, count).value) == {0, 2}, "the last epoch is done again at most"
-    listing = sorted(path.relative_to(whole) for path in whole.rglob("*") if "tfevents" not in path.name)
-    for output in (tmp_path / str(nth) for nth in range(count)):
-        assert sorted(path.relative_to(output) for path in output.rglob("*") if "tfevents" not in path.name) == listing
+def listing(output):
+    return sorted(path.relative_to(output) for path in output.rglob("*") if "tfevents" not in path.name)
+
+
+def assert_all_resume(outputs, whole):
+    """Check that each folder has readable weights now, and ends as the uninterrupted run did once it is resumed."""
+    for output in outputs:
+        assert weights(output / "model.pt").keys() == weights(whole / "model.pt").keys()
+    assert set(run(resume_all, outputs).value) == {0, 2}, "the last epoch is done again at most"
+    for output in outputs:
+        assert listing(output) == listing(whole)
         for name in ("model.pt", "model.pt.best", "model.pt.avg1"):
             assert_close(output / name, whole / name)
         assert [row["step"] for row in metrics(output, "val")] == [2, 4, 6]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC], ids=errno.errorcode.get)
+def test_an_error_at_each_file_operation_leaves_a_run_that_resumes(tmp_path, code):
+    count = run(fail_each_operation, tmp_path, code).value
+    assert count > 40
+    assert_all_resume([tmp_path / str(nth) for nth in range(count)], whole=tmp_path / str(count))
+
+
+def is_frozen(pid):
+    """Return whether every thread of the process has stopped."""
+    try:
+        threads = psutil.Process(pid).threads()
+        return all(psutil.Process(thread.id).status() == psutil.STATUS_STOPPED for thread in threads)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_kill_at_each_file_operation_leaves_a_run_that_resumes(tmp_path):
+    """A frozen process's folder holds just what a kill would leave, so one run that freezes often gives every case."""
+    whole = tmp_path / "whole"
+    running = Running(signal_at_operations, whole, signal.SIGSTOP)
+    pid = running.processes[0].pid
+    states, outputs = [], []
+
+    def copy_if_frozen(statuses):
+        if is_frozen(pid):
+            state = (listing(whole), snapshot(whole))
+            if state not in states:  # reading or flushing a file changes nothing
+                outputs.append(shutil.copytree(whole, tmp_path / str(len(states))))
+            states.append(state)
+            os.kill(pid, signal.SIGCONT)
+
+    running.finish(until=copy_if_frozen).ok()
+    assert len(states) > 40
+    killed = tmp_path / "killed"
+    assert run(signal_at_operations, killed, signal.SIGKILL, first=len(states) // 2).statuses == [-signal.SIGKILL]
+    assert_all_resume([*outputs, killed], whole)
 
 
 class FillTheDisk(ds_train.Hook):

@@ -12,32 +12,37 @@ from ds_train import legacy
 from tests.support import toy
 from tests.support.marks import matrix
 from tests.support.processes import cli, command_line, run
-from tests.support.runs import assert_close, json_lines, ledger, metrics, recipe, scalars
+from tests.support.runs import assert_close, json_lines, ledger, metrics, recipe, scalars, write_lines
 
-# For each phase: a function that runs once for each of its batches or files, and the call that sends the signal.
-# A validation is two sets of 11 batches, and the run validates at its start, after two epochs, and for the average.
+BATCHES = 5  # in the training set, and in each of the two validation sets
+# For each phase: a function that runs once for each of its batches or files, and how much passes before the call
+# that sends the signal, as whole validation sets and then single calls.
+# The run validates both sets at its start, after each of two epochs, and for the average.
 PHASES = {
-    "building the model": ("ds_train.backends.funasr.backend.build_parts", 1),
-    "trying the hardest batch": ("ds_train.startup.probe.try_batch", 1),
-    "starting the engine": ("deepspeed.initialize", 1),
-    "the first validation": ("validation", 2),
-    "training": ("ds_train.loop.trainer.run_step", 3),
-    "validation": ("validation", 22 + 2),
-    "validation of the second set": ("validation", 22 + 11 + 2),
-    "decoding": ("ds_train.backends.funasr.transcriber.FunasrTranscriber.transcribe", 22 + 2),
-    "saving": ("ds_train.engine.engine.write_shards", 1),
-    "the last validation": ("validation", 44 + 2),
-    "averaging": ("ds_train.checkpoint.averaging.load_weights", 4),
-    "scoring the average": ("validation", 66 + 2),
+    "building the model": ("ds_train.backends.funasr.backend.build_parts", 0, 0),
+    "trying the hardest batch": ("ds_train.startup.probe.try_batch", 0, 0),
+    "starting the engine": ("deepspeed.initialize", 0, 0),
+    "the first validation": ("validation", 0, 0),
+    "training": ("ds_train.loop.trainer.run_step", 0, 1),
+    "validation": ("validation", 2, 0),
+    "validation of the second set": ("validation", 3, 0),
+    "decoding": ("ds_train.backends.funasr.transcriber.FunasrTranscriber.transcribe", 2, 0),
+    "saving": ("ds_train.engine.engine.write_shards", 0, 0),
+    "the last validation": ("validation", 4, 0),
+    "averaging": ("ds_train.checkpoint.averaging.load_weights", 0, 3),
+    "scoring the average": ("validation", 6, 0),
 }
 START_UP = ("building the model", "trying the hardest batch", "starting the engine")
 
 
 def signalled_in(phase, *arguments):
-    """The last rank signals itself; in start-up all do, as a launcher would. Each later call prints a mark."""
+    """Run the command, with a signal in that phase. Each later call of the phase's function prints a mark.
+
+    The last rank signals itself. In start-up all ranks do, as a launcher would.
+    """
     from pkgutil import resolve_name
 
-    target, nth = PHASES[phase]
+    target, sets_before, calls_before = PHASES[phase]
     counts_forwards = target == "validation"
     if counts_forwards:
         target = "ds_train.loop.batch_runner.BatchRunner.forward"
@@ -47,8 +52,10 @@ def signalled_in(phase, *arguments):
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     is_last_rank = int(os.environ.get("RANK", 0)) == ranks - 1
     signals = is_last_rank or phase in (*START_UP, "averaging")  # only rank 0 averages
-    if ranks == 2 and nth > 11:  # the last rank has 5 of a set's batches, and at stage 3 also a filler
-        nth = nth // 11 * (6 if "zero3" in str(arguments) and counts_forwards else 5) + nth % 11
+    calls_per_set = BATCHES // ranks  # on the last rank
+    if "zero3" in str(arguments) and counts_forwards:
+        calls_per_set += 1  # a dummy batch
+    nth = sets_before * calls_per_set + calls_before + 1
     calls = 0
 
     def counted(*args, **kwargs):
@@ -68,19 +75,21 @@ def signalled_in(phase, *arguments):
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory, corpus):
+    """Return a function that gives the arguments of a run, for an output folder and a ZeRO stage."""
     start = tmp_path_factory.mktemp("start")
+    few = write_lines(tmp_path_factory.mktemp("few") / "few.jsonl", json_lines(corpus / "val.jsonl")[:BATCHES])
     small = ("++encoder_conf.num_blocks=1", "++decoder_conf.num_blocks=1", "++dataset_conf.batch_size=1")
-    cli(*recipe(corpus, start, *small, "++train_conf.max_epoch=1", name="paraformer", train="val.jsonl")).ok()
+    cli(*recipe(corpus, start, *small, "++train_conf.max_epoch=1", name="paraformer", train=few, val=few)).ok()
     options = (
         f"++init_param={start}/model.pt",
-        f"++valid_data_set_list={{a:{corpus}/val.jsonl,b:{corpus}/val.jsonl}}",
+        f"++valid_data_set_list={{a:{few},b:{few}}}",
         "++train_conf.decode=true",
         "++train_conf.decode_batch_size=1",
     )
 
     def arguments(output, stage):
         stage = f"--deepspeed_config=zero{stage}"
-        return recipe(corpus, output, *small, *options, stage, name="paraformer", train="val.jsonl")
+        return recipe(corpus, output, *small, *options, stage, name="paraformer", train=few)
 
     return arguments
 
