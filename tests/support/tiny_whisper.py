@@ -1,7 +1,10 @@
 """A tiny random Whisper in the format of transformers, and what stock transformers makes of a corpus with it."""
 
+import importlib
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import soundfile
 import torch
@@ -13,6 +16,7 @@ MAX_LABELS = 24
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.05,momentum:0.9}", "++scheduler=null")
 WITHOUT_DECODING = "++train_conf.avg_keep_nbest_models_type=loss"
 NO_TIMESTAMPS = {"suppress_tokens": list(range(267, 418))}
+OPENAI_WHISPER = Path(sys.prefix) / "openai_whisper"  # installed by `make test-matrix`
 _PROMPT = "startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps".split()
 
 
@@ -71,6 +75,13 @@ def tune(model, corpus, output, *overrides, train="train.jsonl", val="val.jsonl"
     sets = (f"++train_data_set_list={corpus / train}", f"++valid_data_set_list={corpus / val}")
     settings = (f"++output_dir={output}", f"++seed={SEED}", f"++language={language}", "++dataset_conf.num_workers=0")
     return (f"++model={model}", *sets, *settings, "++train_conf.max_epoch=1", *overrides)
+
+
+def with_openai_whisper(function, *args, **kwargs):
+    """Call a function in a test's process, with FunASR's Whisper class, which needs openai-whisper."""
+    sys.path.insert(0, str(OPENAI_WHISPER))
+    importlib.import_module("funasr.models.whisper.model")  # the fork server's own attempt has failed
+    return function(*args, **kwargs)
 
 
 def load(folder):

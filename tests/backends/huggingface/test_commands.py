@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -21,7 +20,7 @@ from tests.support import tiny_whisper
 from tests.support.marks import matrix
 from tests.support.processes import TIMEOUT, cli, command_line, run
 from tests.support.runs import assert_close, follow_readme, json_lines, ledger, metrics, weights, write_lines
-from tests.support.tiny_whisper import MAX_LABELS, WITHOUT_DECODING, tune
+from tests.support.tiny_whisper import MAX_LABELS, OPENAI_WHISPER, WITHOUT_DECODING, tune, with_openai_whisper
 
 LEARNS = ("++optim_conf.lr=0.01", "++train_conf.max_epoch=2")
 
@@ -257,9 +256,11 @@ def test_the_settings_of_funasrs_script_take_effect(tmp_path, whisper, corpus):
     run(offline, cache, *tune("Whisper-huge", corpus, tmp_path / "none")).refused("openai/whisper-huge")
 
 
-def python(code, *arguments, **variables):
+def python(code, *arguments, cwd, **variables):
+    """Run the code in a new interpreter, and return what it prints."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    finished = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=TIMEOUT)
+    env = os.environ | variables
+    finished = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
 
@@ -276,29 +277,30 @@ def test_it_needs_no_funasr(tmp_path, whisper, corpus):
         ["export", f"{tmp_path}/out", f"{tmp_path}/export"],
         ["evaluate", f"{tmp_path}/export", f"{corpus}/val.jsonl"],
     ]
-    assert "WER" in python(code, json.dumps(commands))
+    assert "WER" in python(code, json.dumps(commands), cwd=tmp_path)
+
+
+def logits_of_funasr_and_transformers(funasr_folder, transformers_folder, rows):
+    from funasr import AutoModel
+
+    model, processor = tiny_whisper.load(transformers_folder)
+    batch = tiny_whisper.batch(processor, rows)
+    features, tokens = batch["input_features"], batch["labels"].clamp(min=0)
+    funasrs_model = AutoModel(model=str(funasr_folder), device="cpu", disable_update=True, ncpu=1).model.model
+    with torch.no_grad():
+        return funasrs_model(features, tokens), model(input_features=features, decoder_input_ids=tokens).logits
 
 
 @pytest.mark.matrix
 def test_stock_funasr_loads_the_funasr_format_with_the_same_logits(tmp_path, corpus, tuned, exported):
-    openai_whisper = Path(sys.prefix) / "openai_whisper"
-    if not openai_whisper.is_dir():
+    if not OPENAI_WHISPER.is_dir():
         pytest.skip("FunASR's Whisper class needs openai-whisper, which `make test-matrix` installs")
-    variables = {"PYTHONPATH": f"{openai_whisper}:{os.environ['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
+    variables = {"PYTHONPATH": f"{OPENAI_WHISPER}:{os.environ['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
     export = "import sys; from ds_train.cli import main; sys.exit(main())"
     arguments = ("export", tuned / "model.pt.avg2", tmp_path / "a", "--format=funasr")
-    assert "checked that it loads" in python(export, *arguments, **variables)
+    assert "checked that it loads" in python(export, *arguments, cwd=tmp_path, **variables)
 
-    code = """if True:
-        import sys, torch
-        from funasr import AutoModel
-        from tests.support import runs, tiny_whisper
-        from pathlib import Path
-        folder, exported, manifest = map(Path, sys.argv[1:])
-        ours, processor = tiny_whisper.load(exported)
-        batch = tiny_whisper.batch(processor, runs.json_lines(manifest))
-        tokens = batch["labels"].clamp(min=0)
-        theirs = AutoModel(model=str(folder), device="cpu", disable_update=True).model.model
-        expected = ours(input_features=batch["input_features"], decoder_input_ids=tokens).logits
-        torch.testing.assert_close(theirs(batch["input_features"], tokens), expected, atol=1e-4, rtol=0)"""
-    python(code, (tmp_path / "a").rename(tmp_path / "moved"), exported, corpus / "val.jsonl", **variables)
+    moved = (tmp_path / "a").rename(tmp_path / "moved")
+    rows = json_lines(corpus / "val.jsonl")
+    actual, expected = run(with_openai_whisper, logits_of_funasr_and_transformers, moved, exported, rows).value
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)

@@ -2,19 +2,15 @@
 
 import ast
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
 from tests.support import tiny_whisper
-from tests.support.processes import TIMEOUT, cli, run
-from tests.support.runs import follow_readme, json_lines, metrics, write_lines
-from tests.support.tiny_whisper import NO_TIMESTAMPS, edited_copy, tune
+from tests.support.processes import cli, run
+from tests.support.runs import follow_readme, json_lines, metrics, stock_decode, write_lines
+from tests.support.tiny_whisper import NO_TIMESTAMPS, OPENAI_WHISPER, edited_copy, tune, with_openai_whisper
 
 TEXTS = ['"a" [b] 1111', "c QRS d", ""]
 PRIVATE = "/home/alice/patients"
@@ -195,16 +191,8 @@ def test_whisper_tiny_learns_symbols_a_chinese_start_and_silence(tmp_path):
     cli("export", tmp_path / "out", tmp_path / "export").ok()
     assert readme_texts(tmp_path / "export", sources(tmp_path)) == texts
 
-    openai_whisper = Path(sys.prefix) / "openai_whisper"
-    if not openai_whisper.is_dir():
+    if not OPENAI_WHISPER.is_dir():
         pytest.skip("FunASR's Whisper class needs openai-whisper, which `make test-matrix` installs")
     cli("export", tmp_path / "out", tmp_path / "funasr", "--format=funasr").ok()
-    code = """if True:
-        import json, sys
-        from tests.support.runs import stock_decode
-        print(json.dumps(stock_decode(sys.argv[2:], model=sys.argv[1])[0]))"""
-    command = [sys.executable, "-c", code, tmp_path / "funasr", *sources(tmp_path)]
-    variables = os.environ | {"PYTHONPATH": f"{openai_whisper}:{os.environ['PYTHONPATH']}"}
-    finished = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=TIMEOUT)
-    assert finished.returncode == 0, finished.stderr
-    assert json.loads(finished.stdout.splitlines()[-1]) == texts
+    decoded, _ = run(with_openai_whisper, stock_decode, sources(tmp_path), model=str(tmp_path / "funasr")).value
+    assert decoded == texts
