@@ -4,7 +4,6 @@ import json
 import math
 import os
 import signal
-import threading
 import time
 from functools import partial
 
@@ -15,7 +14,8 @@ import torch
 import ds_train
 from ds_train.loop import watchdog
 from tests.support import toy
-from tests.support.processes import Running, cli, run, wait_until
+from tests.support.clocks import ManualClock, SleeplessClock, with_clock
+from tests.support.processes import Running, cli, run
 from tests.support.runs import PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
 
 
@@ -171,55 +171,29 @@ class Misbehave(ds_train.Hook):
             os.kill(os.getpid(), signal.SIGSTOP if self.how == "freezes" else signal.SIGKILL)
 
 
-class Clock:
-    """Stands in for the watchdog's `time` module. It is kept in a file, so that all processes see the same time."""
-
-    # The watchdog looks at the clock 20 times in each timeout, on real time. So a short timeout makes a quick test.
-    TIMEOUT = 0.4
-    TICKS_PER_TIMEOUT = 8
-    sleep = staticmethod(time.sleep)
-
-    def __init__(self, path):
-        self.path, self.looks = path, 0
-        path.touch()
-
-    def monotonic(self):
-        self.looks += threading.current_thread() is not threading.main_thread()
-        return self.path.stat().st_size * self.TIMEOUT / self.TICKS_PER_TIMEOUT
-
-    def advance(self, ticks):
-        with self.path.open("a") as file:
-            file.write("." * ticks)
-
-    def spend(self, ticks):
-        """Advance, and wait until this process's watchdog has judged the new time."""
-        self.advance(ticks)
-        looks = self.looks
-        wait_until(lambda: self.looks >= looks + 2)
-
-
-def train_by(clock, *arguments, **options):
-    watchdog.time = clock
-    toy.train(*arguments, timeout=clock.TIMEOUT, **options)
-
-
 def assert_blames_rank_1(finished, output, verdict):
     assert finished.statuses[0] == 1
     assert f"rank 1 {verdict}" in finished.output
     assert "stack of rank 0:" in (output / "train.log").read_text()
 
 
-@pytest.mark.parametrize(("how", "verdict"), [("sleeps", "stalled"), ("dies", "died")])
-def test_a_stalled_or_dead_rank_ends_the_job_and_is_named(tmp_path, how, verdict):
-    """This is on the real clock."""
-    running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave(how)])
-    assert_blames_rank_1(running.finish(until=lambda statuses: statuses[0] is not None), tmp_path, verdict)
-    assert how != "sleeps" or "time.sleep(600)" in (tmp_path / "train.log").read_text()
+def test_a_stalled_rank_ends_the_job_and_is_named(tmp_path):
+    """This is the one stall on the real clock."""
+    running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave("sleeps")])
+    assert_blames_rank_1(running.finish(until=lambda statuses: statuses[0] is not None), tmp_path, "stalled")
+    assert "time.sleep(600)" in (tmp_path / "train.log").read_text()
+
+
+def test_a_dead_rank_ends_the_job_and_is_named(tmp_path):
+    options = {"ranks": 2, "hooks": [Misbehave("dies")]}
+    running = Running(with_clock, SleeplessClock(), toy.train, tmp_path, toy.batches(8), **options)
+    assert_blames_rank_1(running.finish(), tmp_path, "died")
 
 
 def test_a_frozen_rank_ends_the_job_and_is_named(tmp_path):
-    clock = Clock(tmp_path / "clock")
-    running = Running(train_by, clock, tmp_path / "out", toy.batches(8), ranks=2, hooks=[Misbehave("freezes")])
+    clock = ManualClock(tmp_path / "clock")
+    options = {"ranks": 2, "timeout": clock.TIMEOUT, "hooks": [Misbehave("freezes")]}
+    running = Running(with_clock, clock, toy.train, tmp_path / "out", toy.batches(8), **options)
     rank_1 = psutil.Process(running.processes[1].pid)
 
     def rank_0_has_ended(statuses):
@@ -248,9 +222,9 @@ class SlowSave(ds_train.Hook):
 
 def test_a_long_validation_or_save_is_not_a_stall(tmp_path):
     """Each of the two takes 10 ticks, and the timeout is 8."""
-    clock = Clock(tmp_path / "clock")
-    options = {"model": SlowValidation(), "hooks": [SlowSave()], "avg_nbest_model": 0}
-    run(train_by, clock, tmp_path / "out", toy.batches(2), toy.batches(20), ranks=2, **options).ok()
+    clock = ManualClock(tmp_path / "clock")
+    options = {"model": SlowValidation(), "hooks": [SlowSave()], "avg_nbest_model": 0, "timeout": clock.TIMEOUT}
+    run(with_clock, clock, toy.train, tmp_path / "out", toy.batches(2), toy.batches(20), ranks=2, **options).ok()
     assert metrics(tmp_path / "out", "val")[0]["utterances"] == 20
     assert clock.monotonic() > 2 * clock.TIMEOUT
 
@@ -297,7 +271,7 @@ def test_a_batch_that_cannot_fit_is_found_before_step_1_with_a_size_that_does(tm
 
 
 def test_running_out_of_memory_later_names_the_batch_and_leaves_the_checkpoint_whole(tmp_path):
-    finished = run(train_greedy, tmp_path, 1000, on_call=6, ranks=2)
+    finished = run(with_clock, SleeplessClock(), train_greedy, tmp_path, 1000, on_call=6, ranks=2)
     assert "out of memory on the batch of" in finished.outputs[1]
     assert "rank 1 died" in finished.outputs[0]
     assert "resuming from" in run(train_greedy, tmp_path, 1000).ok().output

@@ -10,6 +10,7 @@ import ds_train
 from ds_train import distributed
 from tests.engine.test_gate import LAYOUTS, collectives_so_far, small_buckets
 from tests.support import toy
+from tests.support.clocks import SleeplessClock, with_clock
 from tests.support.marks import matrix
 from tests.support.processes import cli, run
 from tests.support.runs import SignalAt, assert_close, metrics
@@ -68,7 +69,8 @@ def train(output, model, data, valid=None, **options):
 
 def two_ranks(folder, fails_in, data, valid=None, *, stage=2, offload=False, sections=None, **options):
     config = small_buckets(folder, stage, offload, sections)
-    return run(train, folder / "out", Regression(fails_in), data, valid, deepspeed_config=config, ranks=2, **options)
+    arguments = (folder / "out", Regression(fails_in), data, valid)
+    return run(with_clock, SleeplessClock(), train, *arguments, deepspeed_config=config, ranks=2, **options)
 
 
 @pytest.mark.parametrize(("stage", "offload"), [*LAYOUTS[:3], *(matrix(*layout) for layout in LAYOUTS[3:])])

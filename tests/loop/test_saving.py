@@ -1,7 +1,6 @@
 """A fault at each file operation of a save."""
 
 import errno
-import itertools
 import os
 import resource
 import shutil
@@ -65,14 +64,15 @@ def fail_each_operation(folder, code):
 
     hooks = []
     intercept(folder, hooks)
-    for nth in itertools.count():
+    nth = -1
+    while not hooks or hooks[-1].count > nth:
+        nth += 1
         hooks.append(LastSave(fail))
         try:
             toy.train(folder / str(nth), DATA, VALID, hooks=hooks[-1:], **OPTIONS)
         except ds_train.RunError as error:
             assert os.strerror(code) in str(error)
-        if hooks[-1].count <= nth:
-            return nth
+    return nth
 
 
 def signal_at_operations(output, number, first=0):
