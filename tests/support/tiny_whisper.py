@@ -1,7 +1,10 @@
 """A tiny random Whisper in the format of transformers, and what stock transformers makes of a corpus with it."""
 
+import importlib
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import soundfile
 import torch
@@ -12,13 +15,13 @@ from tests.support.runs import SEED, json_lines
 MAX_LABELS = 24
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.05,momentum:0.9}", "++scheduler=null")
 WITHOUT_DECODING = "++train_conf.avg_keep_nbest_models_type=loss"
-# A random model writes timestamps, after which `generate` goes over the same window many times.
 NO_TIMESTAMPS = {"suppress_tokens": list(range(267, 418))}
+OPENAI_WHISPER = Path(sys.prefix) / "openai_whisper"  # installed by `make test-matrix`
 _PROMPT = "startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps".split()
 
 
 def write(folder, seconds=3, multilingual=True):
-    """`seconds` is its window."""
+    """Write the model and its processor. `seconds` is the length of its window."""
     import transformers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -44,6 +47,9 @@ def write(folder, seconds=3, multilingual=True):
     )
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(config)
+    # Like a real Whisper, it must not write timestamps unless it is asked to. After each pair of them, `generate`
+    # goes over the same window again, and random ones make that about 70 passes.
+    model.get_output_embeddings().weight.data[ids["<|0.00|>"] :] *= 0.1
     prompt = {"is_multilingual": multilingual, "no_timestamps_token_id": ids["<|notimestamps|>"]}
     if multilingual:
         prompt["lang_to_id"] = {tag: ids[tag] for tag in ("<|en|>", "<|zh|>", "<|de|>")}
@@ -69,6 +75,13 @@ def tune(model, corpus, output, *overrides, train="train.jsonl", val="val.jsonl"
     sets = (f"++train_data_set_list={corpus / train}", f"++valid_data_set_list={corpus / val}")
     settings = (f"++output_dir={output}", f"++seed={SEED}", f"++language={language}", "++dataset_conf.num_workers=0")
     return (f"++model={model}", *sets, *settings, "++train_conf.max_epoch=1", *overrides)
+
+
+def with_openai_whisper(function, *args, **kwargs):
+    """Call a function in a test's process, with FunASR's Whisper class, which needs openai-whisper."""
+    sys.path.insert(0, str(OPENAI_WHISPER))
+    importlib.import_module("funasr.models.whisper.model")  # the fork server's own attempt has failed
+    return function(*args, **kwargs)
 
 
 def load(folder):
