@@ -33,6 +33,7 @@ def test_the_public_surface_is_what_was_promised():
 
 def train_then_use(folder, config):
     model, data = toy.Toy(), toy.batches(4)
+    linear = torch.nn.functional.linear
     model.head.weight.data += ds_train.distributed.rank()
     toy.train(folder / "first", data, data, model=model, max_epoch=2, deepspeed_config=config)
     loss = model(**data[0])[0]  # on one rank this would hang, if the model were still sharded
@@ -40,6 +41,7 @@ def train_then_use(folder, config):
         model(**data[0])[0].backward()
         model.zero_grad()
     assert model.tied.weight is model.first.weight
+    assert torch.nn.functional.linear is linear  # ZeRO stage 3 replaces it while it runs
     return loss.item(), toy.train(folder / "second", data, model=model, deepspeed_config=config)[0]
 
 

@@ -350,6 +350,8 @@ class Engine:
 
     def _start_with_sharded_weights(self, config: dict[str, Any]) -> None:
         """Initialize DeepSpeed at stage 3, after cutting rank 0's weights into shards."""
+        # DeepSpeed is about to replace this function for the whole process, and would never put it back.
+        self._patches.replace(nn.functional, "linear", nn.functional.linear)
         half = self.precision.dtype if self.precision.half_weights else None
         with quietly(), sharding.hooks_only_where_weights_are():
             exact_parts = sharding.shard_rank_0s_weights(self.model, config, self.device, half)

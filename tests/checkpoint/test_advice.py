@@ -70,7 +70,7 @@ def test_each_set_is_judged_by_a_stat_that_suits_it():
     assert [str(change) for change in changes(ledger)] == [
         "en: better, WER 50.00% to 40.00%",
         "th: worse, CER 5.00% to 9.00%",
-        "noise: worse, inserted_words 3 to 12",
+        "noise: worse, inserted words 3 to 12",
     ]
     assert points_lost(on_each_set(50, 5, 12), ledger.start_scores, "wer") == 9
 

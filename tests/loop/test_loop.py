@@ -1,3 +1,5 @@
+"""Validation, intervals, early stopping, and what happens when a rank stalls or runs out of memory."""
+
 import json
 import math
 import os
@@ -5,11 +7,14 @@ import signal
 import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
 import ds_train
+from ds_train.loop import watchdog
 from tests.support import toy
+from tests.support.clocks import ManualClock, SleeplessClock, with_clock
 from tests.support.processes import Running, cli, run
 from tests.support.runs import PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
 
@@ -166,41 +171,62 @@ class Misbehave(ds_train.Hook):
             os.kill(os.getpid(), signal.SIGSTOP if self.how == "freezes" else signal.SIGKILL)
 
 
-@pytest.mark.parametrize("how", ["sleeps", "freezes", "dies"])
-def test_a_stalled_or_dead_rank_ends_the_job_and_is_named(tmp_path, how):
-    running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave(how)])
-    finished = running.finish(until=lambda statuses: statuses[0] is not None)
+def assert_blames_rank_1(finished, output, verdict):
     assert finished.statuses[0] == 1
-    assert ("rank 1 died" if how == "dies" else "rank 1 stalled") in finished.output
-    log = (tmp_path / "train.log").read_text()
-    assert "stack of rank 0:" in log
-    assert how != "sleeps" or "time.sleep(600)" in log
+    assert f"rank 1 {verdict}" in finished.output
+    assert "stack of rank 0:" in (output / "train.log").read_text()
 
 
-class Slow(toy.Toy):
+def test_a_stalled_rank_ends_the_job_and_is_named(tmp_path):
+    """This is the one stall on the real clock."""
+    running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave("sleeps")])
+    assert_blames_rank_1(running.finish(until=lambda statuses: statuses[0] is not None), tmp_path, "stalled")
+    assert "time.sleep(600)" in (tmp_path / "train.log").read_text()
+
+
+def test_a_dead_rank_ends_the_job_and_is_named(tmp_path):
+    options = {"ranks": 2, "hooks": [Misbehave("dies")]}
+    running = Running(with_clock, SleeplessClock(), toy.train, tmp_path, toy.batches(8), **options)
+    assert_blames_rank_1(running.finish(), tmp_path, "died")
+
+
+def test_a_frozen_rank_ends_the_job_and_is_named(tmp_path):
+    clock = ManualClock(tmp_path / "clock")
+    options = {"ranks": 2, "timeout": clock.TIMEOUT, "hooks": [Misbehave("freezes")]}
+    running = Running(with_clock, clock, toy.train, tmp_path / "out", toy.batches(8), **options)
+    rank_1 = psutil.Process(running.processes[1].pid)
+
+    def rank_0_has_ended(statuses):
+        if statuses[1] is None and rank_1.status() == psutil.STATUS_STOPPED:
+            clock.advance(1)
+        return statuses[0] is not None
+
+    assert_blames_rank_1(running.finish(until=rank_0_has_ended), tmp_path / "out", "stalled")
+
+
+class SlowValidation(toy.Toy):
     def forward(self, **batch):
-        time.sleep(0 if self.training else 0.5)
+        if not self.training and ds_train.distributed.is_master():
+            watchdog.time.spend(ticks=1)
         return super().forward(**batch)
 
 
 class SlowSave(ds_train.Hook):
+    every_rank = True
+
     def before_save(self, run):
-        time.sleep(5)
+        ds_train.distributed.all_arrive(60)  # time must not pass until both ranks are in the save
+        if ds_train.distributed.is_master():
+            watchdog.time.spend(ticks=10)
 
 
 def test_a_long_validation_or_save_is_not_a_stall(tmp_path):
-    run(
-        toy.train,
-        tmp_path,
-        toy.batches(2),
-        toy.batches(20),
-        model=Slow(),
-        ranks=2,
-        timeout=4,
-        hooks=[SlowSave()],
-        avg_nbest_model=0,
-    ).ok()
-    assert metrics(tmp_path, "val")[0]["utterances"] == 20
+    """Each of the two takes 10 ticks, and the timeout is 8."""
+    clock = ManualClock(tmp_path / "clock")
+    options = {"model": SlowValidation(), "hooks": [SlowSave()], "avg_nbest_model": 0, "timeout": clock.TIMEOUT}
+    run(with_clock, clock, toy.train, tmp_path / "out", toy.batches(2), toy.batches(20), ranks=2, **options).ok()
+    assert metrics(tmp_path / "out", "val")[0]["utterances"] == 20
+    assert clock.monotonic() > 2 * clock.TIMEOUT
 
 
 class Greedy(torch.nn.Module):
@@ -245,7 +271,7 @@ def test_a_batch_that_cannot_fit_is_found_before_step_1_with_a_size_that_does(tm
 
 
 def test_running_out_of_memory_later_names_the_batch_and_leaves_the_checkpoint_whole(tmp_path):
-    finished = run(train_greedy, tmp_path, 1000, on_call=6, ranks=2)
+    finished = run(with_clock, SleeplessClock(), train_greedy, tmp_path, 1000, on_call=6, ranks=2)
     assert "out of memory on the batch of" in finished.outputs[1]
     assert "rank 1 died" in finished.outputs[0]
     assert "resuming from" in run(train_greedy, tmp_path, 1000).ok().output
