@@ -57,7 +57,7 @@ def test_uneven_loaders_under_ddp_match_a_plain_loop_and_resume(tmp_path, use_fs
     data = toy.batches(5)
     run(own_script, tmp_path, 3, data, use_fsdp, stop_after=1, ranks=2).ok()
     finished = run(own_script, tmp_path, 3, data, use_fsdp, ranks=2).ok()
-    assert "1 epochs and 5 steps are done" in finished.output
+    assert "1 epoch and 5 steps are done" in finished.output
     assert "mine, epoch: 2/3" in finished.output
     assert f"ZeRO stage {3 * use_fsdp}" in finished.output
     for side in (finished.value, tmp_path / "model.pt.ep3"):

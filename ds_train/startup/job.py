@@ -1,9 +1,8 @@
-"""Everything that a run is made of, before any of it touches the engine or the output folder."""
+"""Holds everything that a run is made of, before the engine starts or the output folder is touched."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -21,113 +20,119 @@ from ds_train.data.seeds import fingerprint_of
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.loop.validation import Decoder
 from ds_train.model.passes import Pass
-from ds_train.resume.migration import FormerFingerprints
+from ds_train.resume.identity import Identity, decoding_fingerprint
 from ds_train.resume.origins import Origins
-from ds_train.resume.start import Identity
 from ds_train.resume.state import Fingerprints
 
 
 @dataclass(frozen=True)
 class Data:
-    """What a job trains and validates on, and how that is cut into batches."""
+    """A job's training and validation sets, and the planner that cuts them into batches."""
 
     training: Corpus
     validation: dict[str, Corpus]  # checkpoints are compared on the first set
     planner: Planner
-    pads_to_longest: bool = True  # as opposed to a fixed length, which no sorting could shorten
+    pads_to_longest: bool = True  # False if clips are padded to a fixed length, where sorting saves nothing
 
 
 @dataclass(frozen=True)
 class Job:
-    """What `open_trainer` needs. It is the same for a recipe and for a caller's own model."""
+    """The model, data and settings that `open_trainer` needs, whether from a recipe or from a caller's objects."""
 
     model: nn.Module
     settings: Settings
     engine_config: EngineConfig
     optimization: Optimization
-    data: Data | None = None  # None where the caller brings the batches
-    passes: Sequence[Pass] = ()  # that the model needs
-    fast_passes: Sequence[Pass] = ()  # for `train_conf.fast`, beside those for torch's own layers
+    data: Data | None = None  # None if the caller supplies the batches
+    passes: Sequence[Pass] = ()  # changes to the model that it needs in order to train
+    fast_passes: Sequence[Pass] = ()  # applied with `train_conf.fast`, in addition to `FAST_LAYERS`
     decoder: Decoder | None = None  # for error rates in validation
     assets: Assets = field(default_factory=dict)  # files for the output folder
-    library_weights: LibraryWeights | None = None  # where the model's library cannot read model.pt
-    read_start: Callable[[], Weights] | None = None  # the weights before any training, while they can be had
-    blend_metric: str = "cer"  # the error rate by which `max_forgetting` chooses
-    record: SettingsRecord | None = None  # None where the caller brings the batches
+    library_weights: LibraryWeights | None = None  # set if the model's library cannot read model.pt
+    read_start: Callable[[], Weights] | None = None  # reads the starting weights, if they are still available
+    blend_metric: str = "cer"  # the error rate by which `max_forgetting` chooses a blend
+    record: SettingsRecord | None = None  # None if the caller supplies the batches
     run_defining_settings: Callable[[Recipe], dict[str, Any]] = lambda _: {}  # as in `SpeechModel`
     vocabulary: str = ""  # a fingerprint of the token list
-    origins: Origins | None = None  # of its weights; None for a caller's own model
+    origins: Origins | None = None  # where the weights came from; None for a caller's own model
     provenance: Provenance | None = None  # for the README of an export
-    weights_may_differ: bool = False  # between ranks, as when a caller has made the model
+    weights_may_differ: bool = False  # between ranks, as when the caller built the model
     has_callers_optimizer: bool = False  # then `record` cannot hold its options, and the engine compares them
-    auto_batch_size: dict[str, int] = field(default_factory=dict)  # what `auto` came to, under its `batch_type`
+    auto_batch_size: dict[str, int] = field(default_factory=dict)  # the result of `auto`, by `batch_type`
     began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here
-
-    @cached_property
-    def loaders(self) -> Loaders:
-        """Made on first use, which plans the first epoch. That is collective if a user's own sampler plans."""
-        if self.data is None:
-            return Loaders()
-        planner = self.data.planner
-        conf = self.settings.dataset_conf
-        seed = self.settings.seed
-        validation = {}
-        for name, corpus in self.data.validation.items():
-            validation[name] = ValidationLoader(corpus, planner, conf, seed)
-        training = TrainingLoader(self.data.training, planner, conf, seed, self.engine_config.accum_grad)
-        return Loaders(training, validation)
 
     @property
     def splits_batches(self) -> bool:
-        """Whether one that runs out of memory is run again in halves. Not if a forward has collectives."""
+        """Whether a batch that runs out of memory is run again in halves.
+
+        That is not possible if the forward pass has collectives, as with ZeRO stage 3 or SyncBatchNorm.
+        """
         synchronizes = any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules())
         if self.engine_config.stage == 3 or synchronizes:
             return False
         return self.settings.train_conf.split_on_oom and self.data is not None
 
+    def decoding_choices(self, corpus: Corpus) -> str:
+        """Return a fingerprint of how the decoder decodes and scores a validation set, or "" without a decoder."""
+        return self.decoder.fingerprint(corpus) if self.decoder else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedJob(Job):
+    """A job whose batches have been planned by `plan_batches`."""
+
+    loaders: Loaders
+    fingerprints: Fingerprints
+
     @property
     def total_steps(self) -> int | None:
-        """None where the caller brings the batches."""
+        """The optimizer steps of the whole run, or None if the caller supplies the batches."""
         if self.loaders.training is None:
             return None
         return self.settings.train_conf.total_steps(self.loaders.training.steps_per_epoch)
 
-    @cached_property
-    def fingerprints(self) -> Fingerprints:
-        plan = self.loaders.training.fingerprint if self.loaders.training else ""
-        if not self.loaders.validation:
-            return Fingerprints(plan, vocabulary=self.vocabulary)
-        (_, ranking_set), *others = ((name, loader.corpus) for name, loader in self.loaders.validation.items())
-        other_sets = [(name, corpus.contents_fingerprint, corpus.size) for name, corpus in others]
-        return Fingerprints(
-            plan=plan,
-            validation=fingerprint_of(ranking_set.contents_fingerprint, ranking_set.size),
-            vocabulary=self.vocabulary,
-            decoding=self._decoding_fingerprint(ranking_set, self.decoding_choices(ranking_set)),
-            other_sets=fingerprint_of(other_sets) if others else "",
-        )
-
     @property
     def identity(self) -> Identity:
-        """What a checkpoint is compared with when the job resumes from it."""
-        former = FormerFingerprints()
-        if self.loaders.training:
-            former = replace(former, plans=(self.loaders.training.former_fingerprint,))
-        if self.loaders.validation:
-            corpus = next(iter(self.loaders.validation.values())).corpus
-            validations = (fingerprint_of(corpus.fingerprint), fingerprint_of(corpus.former_fingerprint))
-            former = replace(former, validations=validations, decoding=partial(self._decoding_fingerprint, corpus, ""))
+        """The settings and fingerprints that are compared with a checkpoint's when the job resumes."""
         utterances = self.provenance.utterances if self.provenance else 0
-        return Identity(self.fingerprints, former, self.record, self.run_defining_settings, utterances)
+        return Identity(
+            self.settings, self.loaders, self.fingerprints, self.record, self.run_defining_settings, utterances
+        )
 
-    def decoding_choices(self, corpus: Corpus) -> str:
-        return self.decoder.fingerprint(corpus) if self.decoder else ""
 
-    def _decoding_fingerprint(self, corpus: Corpus, choices: str, max_utterances: int | None = None) -> str:
-        if self.decoder is None:
-            return ""
-        if max_utterances is None:
-            max_utterances = self.settings.train_conf.decode_max_utterances
-        # A subset is taken by position, so it depends on the order of the utterances.
-        subset = (max_utterances, corpus.fingerprint) if 0 < max_utterances < corpus.size else None
-        return fingerprint_of(subset, choices)
+def plan_batches(job: Job) -> PlannedJob:
+    """Plan the batches of the first epoch and of validation, and return the job with its loaders and fingerprints.
+
+    All ranks must call it, because a user's own sampler plans on all of them together.
+    """
+    loaders = _make_loaders(job)
+    return PlannedJob(**vars(job), loaders=loaders, fingerprints=_fingerprints(job, loaders))
+
+
+def _make_loaders(job: Job) -> Loaders:
+    if job.data is None:
+        return Loaders()
+    planner, conf, seed = job.data.planner, job.settings.dataset_conf, job.settings.seed
+    validation = {name: ValidationLoader(corpus, planner, conf, seed) for name, corpus in job.data.validation.items()}
+    training = TrainingLoader(job.data.training, planner, conf, seed, job.engine_config.accum_grad)
+    return Loaders(training, validation)
+
+
+def _fingerprints(job: Job, loaders: Loaders) -> Fingerprints:
+    """Hash the batch plan, the validation sets, the decoding settings and the token list."""
+    plan = loaders.training.fingerprint if loaders.training else ""
+    if not loaders.validation:
+        return Fingerprints(plan, vocabulary=job.vocabulary)
+    (_, ranking_set), *others = ((name, loader.corpus) for name, loader in loaders.validation.items())
+    other_sets = [(name, corpus.contents_fingerprint, corpus.size) for name, corpus in others]
+    decoding = ""
+    if job.decoder:
+        max_utterances = job.settings.train_conf.decode_max_utterances
+        decoding = decoding_fingerprint(ranking_set, max_utterances, job.decoding_choices(ranking_set))
+    return Fingerprints(
+        plan=plan,
+        validation=fingerprint_of(ranking_set.contents_fingerprint, ranking_set.size),
+        vocabulary=job.vocabulary,
+        decoding=decoding,
+        other_sets=fingerprint_of(other_sets) if others else "",
+    )

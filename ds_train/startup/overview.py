@@ -1,9 +1,8 @@
-"""The short summary that start-up prints, and the warnings that follow from it."""
+"""Prints the short summary of a run at start-up, and the warnings that follow from it."""
 
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
@@ -16,35 +15,27 @@ from ds_train.data.dataset import hours
 from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import BUFFER_SAMPLERS
 from ds_train.engine import devices, runtime
-from ds_train.engine.optim.checks import check_optimizer
-from ds_train.engine.optim.optimizers import Optimization, Schedule
 from ds_train.model.parameters import count_parameters
 from ds_train.model.precision import Precision, is_emulated
 from ds_train.speech.checks.inventory import describe_files
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.startup.job import Job
+from ds_train.startup.job import PlannedJob
+from ds_train.startup.optimizer_check import RateForecast
+from ds_train.utils import terminal
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
-_LONGEST_REPLAY = 100_000  # steps of the scheduler
 _THREADS_OF_A_CORE = 2
 _TOLERATED_PADDING = 0.2
 _AMPLE_SORT_SIZE = 1024
-_NEARLY_WARM = 0.9  # of the recipe's learning rate
 
 
-@dataclass(frozen=True)
-class _RateForecast:
-    text: str
-    ends_in_warm_up: bool = False
-
-
-def print_overview(job: Job, precision: Precision, optimization: Optimization) -> None:
-    """Collective."""
+def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast | None) -> None:
+    """Log a summary of the model, engine, data, run length and output folder. All ranks must call it."""
     rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
     rows += _device_rows()
-    warnings = [note for corpus in job.loaders.corpora for note in _filter_notes(corpus)]
-    warnings += _binding_notes(job.settings.dataset_conf.num_workers)
+    warnings = [note for corpus in job.loaders.corpora for note in _filter_warnings(corpus)]
+    warnings += _cpu_binding_warnings(job.settings.dataset_conf.num_workers)
     if is_emulated(precision.dtype, runtime.device()):
         warnings.append(f"this CPU has no instructions for {precision.name}, which makes it slower than fp32")
 
@@ -59,25 +50,22 @@ def print_overview(job: Job, precision: Precision, optimization: Optimization) -
             rows += _file_rows(loader.corpus)
 
         steps = _describe_length(training.steps_per_epoch, job.settings.train_conf)
-        if optimization.can_be_rehearsed:
-            with distributed.together():
-                forecast = _rehearse(optimization, job)
-            if forecast.ends_in_warm_up:
-                warnings.append(forecast.text)
-            else:
-                steps += f"; {forecast.text}"
+        if forecast and forecast.ends_in_warm_up:
+            warnings.append(forecast.text)
+        elif forecast:
+            steps += f"; {forecast.text}"
         rows.append(("steps", steps))
         if not job.loaders.validation:
             warnings.append("there is no validation set, so the newest checkpoints count as the best")
     rows.append(("output", _describe_output(job)))
 
-    width = max(len(label) for label, _ in rows)
-    log.info("\n".join(f"{label:<{width}}  {text}" for label, text in rows))
+    log.info(terminal.table([list(row) for row in rows], justify="left"))
     for warning in warnings:
         log.warning(warning)
 
 
 def _describe_model(model: nn.Module) -> str:
+    """Return a line with the model's class, its parameter count and how much of it is frozen."""
     text = f"{type(model).__name__}, {_short_count(count_parameters(model))} parameters"
     frozen_sizes = [parameter.numel() for parameter in model.parameters() if not parameter.requires_grad]
     if frozen_sizes:
@@ -86,9 +74,8 @@ def _describe_model(model: nn.Module) -> str:
 
 
 def _describe_engine(config: EngineConfig, precision: Precision) -> str:
-    ranks = f"{distributed.world_size()} rank"
-    if distributed.world_size() > 1:
-        ranks += "s"
+    """Return a line with the number of ranks, the device, the ZeRO stage, the precision and `accum_grad`."""
+    ranks = counted(distributed.world_size(), "rank")
     stage = f"ZeRO stage {config.stage}"
     if config.offloads:
         stage += " with offload"
@@ -96,7 +83,7 @@ def _describe_engine(config: EngineConfig, precision: Precision) -> str:
 
 
 def _device_rows() -> list[tuple[str, str]]:
-    """Collective. A row for each rank's accelerator. On CPU, the engine's row has said it all."""
+    """Return a row that describes each rank's accelerator, or no rows on CPU. All ranks must call it."""
     own = f"{devices.describe(runtime.device())} on {socket.gethostname()}"
     by_rank = distributed.all_gather_object(own)
     if runtime.is_cpu():
@@ -104,7 +91,8 @@ def _device_rows() -> list[tuple[str, str]]:
     return [(f"rank {rank}", text) for rank, text in enumerate(by_rank)]
 
 
-def _binding_notes(workers: int) -> list[str]:
+def _cpu_binding_warnings(workers: int) -> list[str]:
+    """Return a warning if Open MPI has bound this rank and its loader workers to a single core."""
     cores = len(distributed.usable_cores())
     is_bound_by_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and cores <= _THREADS_OF_A_CORE < (os.cpu_count() or 1)
     if workers and is_bound_by_mpi:
@@ -113,6 +101,7 @@ def _binding_notes(workers: int) -> list[str]:
 
 
 def _describe_corpus(corpus: Corpus, seed: int) -> str:
+    """Return a line with the corpus's size, its slices, and the items per epoch if repeat factors change that."""
     total_hours = corpus.hours()
     if total_hours > 0:
         text = f"{corpus.size:,} utterances, {total_hours:.2f} hours"
@@ -127,11 +116,13 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
 
 
 def _file_rows(corpus: Corpus) -> list[tuple[str, str]]:
+    """Return a row that names the files from which a speech corpus was read, or no rows for other data."""
     datasets = [dataset for dataset in corpus.datasets if isinstance(dataset, SpeechDataset)]
     return [("", f"from {describe_files(datasets)}")] if datasets else []
 
 
 def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:
+    """Return a line with the steps per epoch and the length of the run."""
     text = f"{counted(steps_per_epoch, 'step')} per epoch"
     total_steps = settings.total_steps(steps_per_epoch)
     if total_steps == settings.max_steps:
@@ -140,6 +131,7 @@ def _describe_length(steps_per_epoch: int, settings: TrainSettings) -> str:
 
 
 def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
+    """Return a line with the share of padding in the first epoch's batches, and advice if sorting would lower it."""
     lengths = training.corpus.source_len
     frames = sum(plan.per_batch(np.add, lengths).sum() for plan in training.first_epoch_plans)
     padded = sum(plan.per_batch(np.maximum, lengths) @ plan.batch_sizes for plan in training.first_epoch_plans)
@@ -151,8 +143,11 @@ def _describe_padding(training: TrainingLoader, settings: DataSettings) -> str:
     return text
 
 
-def _describe_output(job: Job) -> str:
-    """With the files that go beside the weights, since users pass such a folder on."""
+def _describe_output(job: PlannedJob) -> str:
+    """Return a line with the output folder and the files that are copied into it.
+
+    Users share this folder, so they should know what is in it besides the weights.
+    """
     text = str(job.settings.output_dir)
     if not job.assets:
         return text
@@ -163,7 +158,8 @@ def _describe_output(job: Job) -> str:
     return f"{text}, with {', '.join(dict.fromkeys(entries))}"
 
 
-def _filter_notes(corpus: Corpus) -> Iterator[str]:
+def _filter_warnings(corpus: Corpus) -> Iterator[str]:
+    """Yield a warning for each length limit that leaves out utterances of this corpus."""
     for dataset in corpus.datasets:
         for limit in dataset.filters:
             yield (
@@ -172,39 +168,8 @@ def _filter_notes(corpus: Corpus) -> Iterator[str]:
             )
 
 
-def _rehearse(optimization: Optimization, job: Job) -> _RateForecast:
-    """With a spare optimizer, which also finds mistakes in its settings before anything is written."""
-    optimizer = optimization.make_optimizer(job.model)
-    check_optimizer(optimizer, job.model, job.engine_config)
-    wanted = float(optimizer.param_groups[0]["lr"])
-    schedule = optimization.make_schedule(optimizer)
-    try:
-        return _forecast_learning_rate(schedule, wanted, job.total_steps or 0)
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:  # such as a schedule that ends too soon
-        raise optimization.scheduler_error(error) from error
-
-
-def _forecast_learning_rate(schedule: Schedule, wanted: float, steps: int) -> _RateForecast:
-    """Plays the schedule, to find the highest rate that the run reaches."""
-    highest = schedule.lr
-    is_still_rising = False
-    for _ in range(min(steps, _LONGEST_REPLAY) - 1):
-        schedule.advance()
-        is_still_rising = schedule.lr > highest
-        highest = max(highest, schedule.lr)
-
-    if is_still_rising and steps > _LONGEST_REPLAY:
-        return _RateForecast(f"the learning rate reaches {highest:.2e} or more")
-    if is_still_rising and highest < _NEARLY_WARM * wanted:
-        text = (
-            f"the run ends within its warm-up: in {steps:,} steps the learning rate reaches only {highest:.2e} of "
-            f"{wanted:.2e}. Lower scheduler_conf.warmup_steps."
-        )
-        return _RateForecast(text, ends_in_warm_up=True)
-    return _RateForecast(f"the learning rate reaches {highest:.2e}")
-
-
 def _short_count(number: int) -> str:
+    """Format a parameter count, in millions if it is large."""
     if number < 100_000:
         return f"{number:,}"
     return f"{number / 1e6:,.2f}M"

@@ -1,29 +1,36 @@
-"""Refuses a second base model for the run of an earlier release, which kept no fingerprint of its starting weights."""
+"""A migration: refuses another base model for the run of an earlier release, which did not hash its weights.
+
+It is not in `resume/migration.py` because it needs a running engine.
+"""
 
 import math
 from pathlib import Path
 
 from ds_train import distributed
-from ds_train.checkpoint.ledger import first_set
+from ds_train.checkpoint.ledger import SettingsRecord, first_set
 from ds_train.loop.trainer import Trainer
 from ds_train.resume.contradictions import another_run
-from ds_train.startup.job import Job
+from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 
-_SAME_LOSS = 0.02  # another precision or number of ranks moves a loss by less than this share
+_SAME_LOSS = 0.02  # another precision or number of ranks changes a loss by less than this fraction
 
 
-def require_same_start(job: Job, trainer: Trainer) -> None:
-    """Compare the given starting weights with the run's, by their validation loss or else by name. Collective."""
+def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord | None) -> None:
+    """Raise a UserError if the command's starting weights are not those of an earlier release's run.
+
+    They are compared by their validation loss if possible, and otherwise by name. `stored` holds the run's settings.
+    All ranks must call it.
+    """
     ledger = trainer.folder.ledger
-    if ledger.settings or not ledger.resume or not (job.record and job.record.start.fingerprint):
+    if ledger.settings or stored is None or not (job.record and job.record.start.fingerprint):
         return
     given = job.record.start.name
-    then = _comparable_start_loss(job, trainer)
+    then = _comparable_start_loss(job, trainer, stored)
     with distributed.together():
         if then is None and not _has_the_stored_name(job, trainer, given):
             base = ledger.provenance.base if ledger.provenance else None
-            change = f"it started from {base or 'random weights'}, and {given} goes by another name"
+            change = f"it started from {base or 'random weights'}, and {given} has another name"
             raise another_run(trainer.folder.path, [change])
     if then is None:
         return
@@ -36,13 +43,12 @@ def require_same_start(job: Job, trainer: Trainer) -> None:
             raise another_run(trainer.folder.path, [change])
 
 
-def _comparable_start_loss(job: Job, trainer: Trainer) -> float | None:
-    """Return the stored validation loss of the starting weights, unless the same weights could now get another."""
+def _comparable_start_loss(job: PlannedJob, trainer: Trainer, stored: SettingsRecord) -> float | None:
+    """Return the stored validation loss of the starting weights, or None if a changed setting could alter it."""
     assert job.record is not None
     ledger = trainer.folder.ledger
-    stored = job.identity.stored_record(trainer.folder).values
-    for name in {*stored, *job.record.values}:
-        if name.startswith(("model_conf.", "seed")) and stored.get(name) != job.record.values.get(name):
+    for name in {*stored.values, *job.record.values}:
+        if name.startswith(("model_conf.", "seed")) and stored.values.get(name) != job.record.values.get(name):
             return None
     if not job.loaders.validation:
         return None
@@ -50,8 +56,8 @@ def _comparable_start_loss(job: Job, trainer: Trainer) -> float | None:
     return first_set(ledger.start_scores if is_same_set else trainer.state.start_scores).get("loss")
 
 
-def _has_the_stored_name(job: Job, trainer: Trainer, given: str) -> bool:
-    """Return whether the base has the name that the ledger holds, wherever it lies now. True if there is none."""
+def _has_the_stored_name(job: PlannedJob, trainer: Trainer, given: str) -> bool:
+    """Return whether the base model has the name in the ledger, in whatever folder. Return True if none is known."""
     then = trainer.folder.ledger.provenance
     if then is None or job.provenance is None or job.provenance.base is None:
         return True
@@ -59,7 +65,8 @@ def _has_the_stored_name(job: Job, trainer: Trainer, given: str) -> bool:
     return then.base is not None and Path(then.base).name in names
 
 
-def _loss_of_the_start(job: Job, trainer: Trainer) -> float:
+def _loss_of_the_start(job: PlannedJob, trainer: Trainer) -> float:
+    """Return the validation loss of the starting weights, and then restore the resumed ones. All ranks must call it."""
     assert job.read_start is not None
     engine = trainer.engine
     with distributed.together():

@@ -1,4 +1,4 @@
-"""Hugging Face's Whisper as a back end. The work is done in this package's other modules."""
+"""The `Backend` for Whisper in the format of transformers. It delegates to the other modules of this package."""
 
 from pathlib import Path
 
@@ -11,14 +11,13 @@ from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, FolderLanguage, WhisperSettings
 from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder, has_ledger, write_assets
 from ds_train.checkpoint.weights import LibraryWeights, Weights, require_equal
-from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
-from ds_train.config.settings import Settings
+from ds_train.config.settings import DEFAULT_OUTPUT_DIR, Settings
 from ds_train.engine.optim.from_config import named_optimization
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.utils.errors import UserError
 
-# transformers decodes a long recording by its own windows. This only bounds the memory that its features take.
+# transformers splits a long recording into windows itself. This limit only bounds the memory for the features.
 _WINDOW_SECONDS = 1800.0
 _HOW_TO_LOAD = """\
 import soundfile
@@ -32,19 +31,26 @@ print(model(samples, generate_kwargs={options}))"""
 
 
 class WhisperBackend(Backend):
-    """Whisper models in the format of transformers, by a hub name or a folder."""
+    """Whisper models in the format of transformers, given by a hub name or a folder."""
 
     primary_metric = "wer"
     own_keys = ("task", "lora_conf")
 
     def normalize_recipe(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with the settings that FunASR's Whisper script has in `train_conf` moved out of it."""
         return recipes.normalize_recipe(recipe)
 
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with the model's folder, language and task, and Whisper's defaults, filled in.
+
+        The model is downloaded if needed. All ranks must call it.
+        """
         folder = model_folder.find(recipe["model"], recipe.get("model_revision"))
         inherited = recipes.only(recipes.stored_in(folder), PROMPT_KEYS)
-        # A run that is tuned in its model's own folder must not take what it found itself for a new setting.
-        is_own_folder = folder.resolve() == parse_settings(recipe).output_dir.resolve()
+        output_dir = Path(str(recipe.get("output_dir", DEFAULT_OUTPUT_DIR)))
+        # If the model folder is also the output folder, the stored language was detected by this same run.
+        # Inheriting it would look like a changed setting on resume.
+        is_own_folder = folder.resolve() == output_dir.resolve()
         if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
             inherited["language"] = language
         width = model_folder.read_config(folder).d_model
@@ -54,9 +60,11 @@ class WhisperBackend(Backend):
         return model_folder.find(name)
 
     def window_seconds(self, folder: Path) -> float:
+        """Return the longest piece of audio, in seconds, to decode at once. It is the same for every Whisper."""
         return _WINDOW_SECONDS
 
     def read_model_folder(self, folder: Path) -> Recipe:
+        """Return a recipe that builds the folder's model, with its stored language, task and LoRA settings."""
         stored = recipes.stored_in(folder)
         recipe: Recipe = {"model": str(folder), "model_path": str(folder)}
         if has_ledger(folder) or stored.keys() & set(PROMPT_KEYS):
@@ -72,33 +80,40 @@ class WhisperBackend(Backend):
         return recipe | recipes.only(stored, LORA_KEYS)
 
     def read_weights(self, folder: Path, name: str) -> Weights:
+        """Read all tensors of a weight file.
+
+        For an output folder's model.safetensors, read the checkpoint behind it.
+        """
         if name != model_folder.WEIGHTS:
             return super().read_weights(folder, name)
-        if has_ledger(folder):  # there it is a copy, in which any LoRA has been merged
+        if has_ledger(folder):  # in an output folder this file is only a copy, with any LoRA merged
             made_from = RunFolder(folder).ledger.library_copy
             return super().read_weights(folder, made_from.name if made_from else NEWEST)
         return weights.read_pretrained(folder)
 
     def library_weights(self, output_dir: Path) -> LibraryWeights:
+        """Describe how to write the model.safetensors of this output folder."""
         return weights.as_library_weights(WhisperSettings.of(self.read_model_folder(output_dir)).lora)
 
     def import_remote_code(self, recipe: Recipe) -> None:
-        return None  # Whisper's classes come with transformers
+        """Do nothing, because Whisper's classes come with transformers."""
 
     def check_for_training(self, recipe: Recipe) -> None:
         recipes.check_for_training(recipe)
 
     def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
+        """Raise a UserError, because Whisper's byte-level tokenizer needs no new tokens."""
         raise UserError(NEEDS_NO_NEW_TOKENS)
 
     def optimization(self, settings: Settings) -> Optimization:
+        """Return the optimizer and the scheduler that the settings name."""
         return named_optimization(settings)
 
     def build_model(self, recipe: Recipe) -> WhisperModel:
         return WhisperModel(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """LoRA is merged, so that the export is a plain Whisper."""
+        """Write a plain Whisper model, with any LoRA merged, in the format of transformers or of FunASR."""
         if options.kind == "onnx":
             raise UserError("--format onnx is for Paraformer and SenseVoiceSmall, and this model is Whisper")
         recipe = self.read_model_folder(output_dir)
@@ -106,23 +121,23 @@ class WhisperBackend(Backend):
         plain = weights.merged(tensors, settings.lora)
         config = model_folder.read_config(output_dir)
         prompts = Prompts(output_dir, config, settings)
-        served = prompts.served(recipe)
-        # A run of several languages forces none, but audio that states none was scored under its `language`.
-        as_scored = generation.with_prompt(served, prompts.language_in(served) or prompts.language, settings.task)
+        decoding = prompts.decoding_defaults(recipe)
+        # A multilingual run forces no language, but audio without one was scored with the run's `language`.
+        as_scored = generation.with_prompt(decoding, prompts.language_in(decoding) or prompts.language, settings.task)
         if options.kind == "funasr":
             return funasr_format.write(plain, config, prompts, as_scored, folder)
 
         prompt = {"language": prompts.language and prompts.language.strip("<|>"), "task": settings.task}
-        files = model_folder.files_beside_weights(output_dir, served)
+        files = model_folder.files_beside_weights(output_dir, decoding)
         write_assets({**files, RECIPE: yaml.safe_dump(prompt)}, folder)
         weights.write_pretrained(plain, folder / model_folder.WEIGHTS, lora=None)
         require_equal(weights.read_pretrained(folder), plain)
-        # The README repeats these to show what a user may change, and for any `pipeline` that prefers its own beams.
+        # The README lists these options so that users can change them, and because `pipeline` may override num_beams.
         shown = recipes.only(as_scored, (*PROMPT_KEYS, "num_beams"))
         return Exported(_HOW_TO_LOAD.format(options=shown), checks=["it loads"])
 
 
 def _only_language(folder: Path) -> str | None:
-    """Return the language of a run, or of its export, if all its training data had the same."""
+    """Return the language of a run or of its export, if all the training data was in one language."""
     stored = generation.stored_in(folder)
-    return stored.get("language") if generation.CHANGES in stored else None
+    return stored.get("language") if generation.CHANGES_KEY in stored else None

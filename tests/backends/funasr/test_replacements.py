@@ -22,11 +22,12 @@ EACH_FAMILY = [
 def job_for(corpus, name, *overrides):
     from ds_train.config.recipe import load_recipe
     from ds_train.startup.from_recipe import job_from_recipe
+    from ds_train.startup.job import plan_batches
     from ds_train.startup.process import start_process
 
     _, folder, _, _, *settings = family_recipe(corpus, "out", name, *overrides)
     start_process(keep_freed_memory=False)
-    return job_from_recipe(load_recipe(str(folder), name, settings), None)[0]
+    return plan_batches(job_from_recipe(load_recipe(str(folder), name, settings), None)[0])
 
 
 def outcomes(job, passes):

@@ -1,7 +1,4 @@
-"""Writes a FunASR model folder, and loads it with stock FunASR, to prove that users will be able to.
-
-A SentencePiece model remembers the files that it was trained on, and an export must not name them.
-"""
+"""Writes a FunASR model folder, and checks it by loading it with stock FunASR."""
 
 import contextlib
 import os
@@ -21,13 +18,13 @@ from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT
 from ds_train.backends.funasr.export import assets, examples
 from ds_train.backends.funasr.families import family_of
 from ds_train.backends.funasr.loading import model_folder, trust
-from ds_train.backends.funasr.loading.model_folder import TAUGHT
+from ds_train.backends.funasr.loading.model_folder import DECODING_KEY
 from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
 from ds_train.checkpoint.folder import NEWEST, Assets, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
 from ds_train.config.inheriting import without_keys
-from ds_train.config.parsing import parse_settings
 from ds_train.config.recipe import Recipe
+from ds_train.config.settings import TrainSettings
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import announce, quietly
 
@@ -36,28 +33,32 @@ def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float)
     """Write the model and the files that it needs into the folder, and check that stock FunASR loads it."""
     family = family_of(registry.look_up("model", recipe["model"]))
     options = decoding_options.defaults(recipe, family)
-    notes: dict[str, Any] = {model_folder.KEY: window_seconds}
+    notes: dict[str, Any] = {model_folder.WINDOW_KEY: window_seconds}
     if CHAT_PROMPT in options:
-        notes[TAUGHT] = {CHAT_PROMPT: options[CHAT_PROMPT]}
+        notes[DECODING_KEY] = {CHAT_PROMPT: options[CHAT_PROMPT]}
     in_config = without_keys(options, [CHAT_PROMPT, *family.decode_options])
     if in_config.get("language") == AUTO and not recipe.get("language"):
         del in_config["language"]
     files = assets.for_export(recipe, family, in_config, notes)
     write_assets(TokenizerFiles(recipe).repair_assets(files), folder)
-    forget_training_paths(recipe, files, folder)
+    strip_sentencepiece_paths(recipe, files, folder)
     distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
     announce("loading the export in FunASR")
     loaded = load_as_users_do(folder)
     require_equal(loaded.model.state_dict(), tensors)
 
-    batch_size = parse_settings(recipe).train_conf.decode_batch_size
+    train_conf = recipe.get("train_conf") or {}
+    batch_size = int(train_conf.get("decode_batch_size", TrainSettings().decode_batch_size))
     if batch_size > 1 and _decodes_batches_greedily(loaded):
         options["batch_size"] = batch_size
     return Exported(examples.for_funasr(options, family, has_own_code="remote_code" in recipe), checks=["it loads"])
 
 
 def load_as_users_do(folder: Path, **options: Any) -> Any:
-    """From another current folder, so that nothing is found by a relative path alone."""
+    """Load a model folder with stock FunASR's `AutoModel`, on the CPU, and return it.
+
+    It is loaded from an empty working directory, so that no file is found through a relative path by accident.
+    """
     folder = folder.resolve()
     try:
         with _in_an_empty_folder(), quietly(), trust.guarding_nested_models():
@@ -73,8 +74,28 @@ def load_as_users_do(folder: Path, **options: Any) -> Any:
         raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
 
 
+def strip_sentencepiece_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
+    """Remove the paths of the training files from the exported copy of a SentencePiece model.
+
+    SentencePiece stores them in its model, and an export must not reveal them. `assets` must already be written to
+    `folder`.
+    """
+    if recipe.get("tokenizer") != "SentencepiecesTokenizer":
+        return
+    original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
+    for name, source in assets.items():
+        if isinstance(source, Path) and source.resolve() == original:
+            model = sentencepiece_model_pb2.ModelProto.FromString(source.read_bytes())
+            for field in ("input", "model_prefix"):
+                model.trainer_spec.ClearField(field)
+            for rules in ("normalizer_spec", "denormalizer_spec"):
+                if model.HasField(rules):
+                    getattr(model, rules).ClearField("normalization_rule_tsv")
+            (folder / name).write_bytes(model.SerializeToString())
+
+
 def _decodes_batches_greedily(loaded: Any) -> bool:
-    """Tell whether `batch_size` above 1 makes the model decode by greedy CTC, and not by its beam search."""
+    """Return whether a `batch_size` above 1 makes the model decode by greedy CTC, and not by its beam search."""
     model = loaded.model
     if not hasattr(model, "inference_batch_ctc") or getattr(model, "ctc", None) is None:
         return False
@@ -89,6 +110,7 @@ def _decodes_batches_greedily(loaded: Any) -> bool:
 
 @contextlib.contextmanager
 def _in_an_empty_folder() -> Iterator[None]:
+    """Change the working directory to an empty temporary folder for the length of the block."""
     here = Path.cwd()
     with tempfile.TemporaryDirectory() as empty:
         os.chdir(empty)
@@ -96,19 +118,3 @@ def _in_an_empty_folder() -> Iterator[None]:
             yield
         finally:
             os.chdir(here)
-
-
-def forget_training_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
-    """In the copy among the `assets`, which have been written to the folder."""
-    if recipe.get("tokenizer") != "SentencepiecesTokenizer":
-        return
-    original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
-    for name, source in assets.items():
-        if isinstance(source, Path) and source.resolve() == original:
-            model = sentencepiece_model_pb2.ModelProto.FromString(source.read_bytes())
-            for field in ("input", "model_prefix"):
-                model.trainer_spec.ClearField(field)
-            for rules in ("normalizer_spec", "denormalizer_spec"):
-                if model.HasField(rules):
-                    getattr(model, rules).ClearField("normalization_rule_tsv")
-            (folder / name).write_bytes(model.SerializeToString())
