@@ -135,7 +135,8 @@ def _intended_settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
 def _misplaced_in_components(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Yield (name, our setting) for each component option, such as `model_conf.lr`, that can only mean ours."""
     for section, options in recipe.items():
-        if not str(section).endswith("_conf") or section in _TRAINERS_SECTIONS or not isinstance(options, Mapping):
+        is_component = str(section).rpartition("_")[2] == "conf" and section not in _TRAINERS_SECTIONS
+        if not (is_component and isinstance(options, Mapping)):
             continue
         for key in options:
             ours = _OUR_NAME.get(key)

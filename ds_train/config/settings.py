@@ -73,7 +73,7 @@ class TrainSettings(Section):
         default=None,
         ge=0,
         allow_inf_nan=False,
-        description="The most that the error rate [may rise](fine-tuning.md#forgetting) on each validation set after "
+        description="The most that the error rate [may rise](fine-tuning.md#limit-forgetting) on each validation set after "
         "the first, in percentage points.",
     )
     accum_grad: int = Field(
@@ -311,7 +311,7 @@ class DataSettings(Section):
         "probability: 0.5}`.",
     )
     new_tokens: list[str] | str | None = Field(
-        default=None, description="[Words to add](fine-tuning.md#new-words) to the vocabulary: a list, or a file."
+        default=None, description="[Words to add](fine-tuning.md#add-new-words) to the vocabulary: a list, or a file."
     )
     batch_sampler: str = Field(
         default="BatchSampler",
@@ -406,7 +406,7 @@ class Settings(Section):
     optim_conf: Options = Field(default={}, description="The optimizer's arguments, such as `lr`.")
     optim_groups: list[GroupSettings] = Field(
         default=[],
-        description="Different optimizer options [for some modules](fine-tuning.md#rates-and-length): `[{match: "
+        description="Different optimizer options [for some modules](fine-tuning.md#set-the-learning-rate-and-run-length): `[{match: "
         "encoder, lr: 1e-5}, ...]`.",
     )
     scheduler: str | None = Field(

@@ -88,7 +88,7 @@ def _advice_for_slow_data(settings: Settings) -> str:
     """Return the suggestion for a run that waits too long for its data."""
     return (
         f"Raise dataset_conf.num_workers (now {settings.dataset_conf.num_workers}) if cores are free, "
-        "or keep the audio on a local disk as WAV at the model's sample rate."
+        "or make the data quicker to load. Audio is quickest on a local disk, as WAV at the model's sample rate."
     )
 
 

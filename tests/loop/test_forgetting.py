@@ -8,8 +8,8 @@ import torch
 
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.ledger import Blend, BlendCandidate
+from ds_train.metrics.normalization import words
 from ds_train.monitoring import summary
-from ds_train.speech.scoring.error_rates import words
 from tests.support import tiny_whisper, toy
 from tests.support.marks import matrix
 from tests.support.processes import cli, run

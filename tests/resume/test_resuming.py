@@ -157,7 +157,7 @@ def test_a_signal_to_one_rank_saves_without_ranking_and_skipped_batches_are_not_
         [],
         ["checkpoint-3"],
     )
-    output = train().ok().output
+    output = train().ok().output.split("resuming from")[1]  # before that, a fixed sample is read to recognise the data
     assert [output.count(f"read {index};") for index in range(1, 10)] == [0] * 5 + [1] * 4  # 0 is the memory probe's
 
 

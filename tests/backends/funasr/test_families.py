@@ -10,7 +10,7 @@ import jiwer
 import pytest
 import torch
 
-from ds_train.speech.scoring.error_rates import words
+from ds_train.metrics.normalization import words
 from tests.support import toy
 from tests.support.family_assets import stock_chat_decode
 from tests.support.one_launch import cli_all, cli_each

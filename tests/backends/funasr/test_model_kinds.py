@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from ds_train.speech.scoring.error_rates import words
+from ds_train.metrics.normalization import words
 from tests.support.marks import matrix
 from tests.support.one_launch import cli_each
 from tests.support.processes import cli, run

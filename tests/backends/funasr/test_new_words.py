@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 import torch
 
-from ds_train.speech.scoring.error_rates import words
+from ds_train.metrics.normalization import words
 from ds_train.speech.word_lists import read_words
 from ds_train.utils.errors import UserError
 from tests.backends.funasr.test_families import family_recipe
@@ -114,7 +114,7 @@ def test_a_seg_dicts_new_word_is_found_in_text_without_spaces(tmp_path, corpus):
 def test_sentencepiece_takes_a_new_word_whole_and_cuts_other_text_as_before(tmp_path, corpus, model_type):
     sentences = ["we call it bear", "zero three five one", "a look at the kiln", "我用手机", "he is lucky to locate it"]
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences),
+        sentence_iterator=iter([*sentences, "12345"]),  # the corpus is written in those digits
         model_prefix=str(tmp_path / "old"),
         model_type=model_type,
         vocab_size=60,

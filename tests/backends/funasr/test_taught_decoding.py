@@ -3,7 +3,7 @@
 import jiwer
 import pytest
 
-from ds_train.speech.scoring.error_rates import words
+from ds_train.metrics.normalization import words
 from tests.support.family_assets import stock_chat_decode
 from tests.support.marks import matrix
 from tests.support.processes import cli, run

@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from ds_train.backends.names import hub_name_of_whisper, names_whisper
-from ds_train.speech.scoring.error_rates import words
+from ds_train.metrics.normalization import words
 from tests.support import tiny_whisper
 from tests.support.marks import matrix
 from tests.support.processes import TIMEOUT, cli, command_line, run
