@@ -120,6 +120,7 @@ def _badness(errors: Errors) -> tuple[bool, float]:
 
 
 def print_json(result: Result) -> None:
+    """Print the whole result as one line of JSON."""
     ours = result.ours
     confusions = ours.confusions(_CONFUSIONS_SHOWN)
     values = {
@@ -260,6 +261,7 @@ def _rate_cells(evaluation: Evaluation, ids: list[int]) -> list[str]:
 
 
 def _print_rates(side: ModelResult) -> None:
+    """Print one model's CER and WER, with their counts of substitutions, deletions and insertions."""
     totals = {rate: side.evaluation.total(rate) for rate in ERROR_RATES}
     if not totals[WER.name].length:
         log.info(f"{counted(totals[WER.name].insertions, 'word')} inserted. Empty references have no error rate.")
@@ -274,6 +276,7 @@ def _print_rates(side: ModelResult) -> None:
 
 
 def _print_comparison(result: Result) -> None:
+    """Print both models' error rates, their difference with its 95% interval, and the verdict."""
     rows = [["", "model", "against", "difference", "95% interval"]]
     if result.has_rates:
         for rate, each in result.differences.items():

@@ -76,6 +76,7 @@ def _as_text(result: FileTranscript) -> str:
 
 
 def _as_json(result: FileTranscript, checkpoint: str) -> str:
+    """Format a file's name, transcript and duration, and the checkpoint used, as one line of JSON."""
     values = {
         "source": result.source,
         "text": result.text,

@@ -73,8 +73,8 @@ class TrainSettings(Section):
         default=None,
         ge=0,
         allow_inf_nan=False,
-        description="The most that the error rate [may rise](fine-tuning.md#limit-forgetting) on each validation set after "
-        "the first, in percentage points.",
+        description="The most that the error rate [may rise](fine-tuning.md#limit-forgetting) on each validation "
+        "set after the first, in percentage points.",
     )
     accum_grad: int = Field(
         default=1,
@@ -406,8 +406,8 @@ class Settings(Section):
     optim_conf: Options = Field(default={}, description="The optimizer's arguments, such as `lr`.")
     optim_groups: list[GroupSettings] = Field(
         default=[],
-        description="Different optimizer options [for some modules](fine-tuning.md#set-the-learning-rate-and-run-length): `[{match: "
-        "encoder, lr: 1e-5}, ...]`.",
+        description="Different optimizer options "
+        "[for some modules](fine-tuning.md#set-the-learning-rate-and-run-length): `[{match: encoder, lr: 1e-5}, ...]`.",
     )
     scheduler: str | None = Field(
         default="warmuplr",

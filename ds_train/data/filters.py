@@ -31,19 +31,19 @@ class Limit(NamedTuple):
 
 
 def length_filters(
-    settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, readers_own: list[Filter] | None = None
+    settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, reader_filters: list[Filter] | None = None
 ) -> list[Filter]:
     """Return the rows that each of the recipe's length limits leaves out.
 
-    A manifest reader that applies its own limits passes its filters as `readers_own`, and only the sampler's limit is
+    A manifest reader that applies its own limits passes them as `reader_filters`, and only the sampler's limit is
     added to them.
     """
     limits = []
-    if readers_own is None:
+    if reader_filters is None:
         limits += _manifest_limits(settings, source_len, target_len)
     if settings.batch_sampler in BUFFER_SAMPLERS:
         limits.append(_sampler_limit(settings, source_len))
-    return filters_for(limits, source_len, readers_own or [])
+    return filters_for(limits, source_len, reader_filters or [])
 
 
 def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[Filter] = ()) -> list[Filter]:

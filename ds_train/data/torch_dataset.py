@@ -74,6 +74,7 @@ class TorchDataset:
         return descriptions
 
     def location(self, row: int) -> Location:
+        """Return an item's row number and the dataset's name, for messages."""
         return Location(key=str(row), manifest=self.name, line=None)
 
 

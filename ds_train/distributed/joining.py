@@ -50,12 +50,14 @@ def shortage_of_devices(device: torch.device, variables: Iterable[str]) -> str |
 
 
 def _default_backend() -> str:
+    """Return "nccl" if there is a GPU, and otherwise "gloo"."""
     if torch.cuda.is_available():
         return "nccl"
     return "gloo"
 
 
 def _make_default_group(place: Placement, backend: str) -> None:
+    """Set torchrun's environment variables, and initialize torch's default process group."""
     # DeepSpeed and FunASR read torchrun's variables, whichever launcher started the job.
     os.environ["RANK"] = str(place.rank)
     os.environ["WORLD_SIZE"] = str(place.world_size)

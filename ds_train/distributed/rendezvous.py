@@ -100,7 +100,7 @@ def call_roll(placement: Placement, timeout: timedelta) -> RollCall:
         return RollCall(absent=[], store=dist.HashStore())
     host, port = master_address()
     is_host = placement.rank == 0 and not _torchrun_hosts_the_store()
-    # torch's own attempts to connect extend_timeouts their time-out, and fill the screen with stacks.
+    # torch's own attempts to connect last longer than their time-out, and fill the screen with stacks.
     if not is_host and not _comes_true(lambda: _is_listening(host, port), timeout):
         return RollCall(absent=[0], store=None)
     store = dist.TCPStore(host, port, is_master=is_host, timeout=timeout, wait_for_workers=False, multi_tenant=True)
@@ -167,6 +167,7 @@ def _comes_true(condition: Callable[[], bool], timeout: timedelta) -> bool:
 
 
 def _is_listening(host: str, port: int) -> bool:
+    """Return whether a TCP connection to this host and port succeeds."""
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except OSError:

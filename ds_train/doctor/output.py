@@ -34,6 +34,7 @@ class Printer:
 
 
 def _json(report: Report) -> str:
+    """Format the report as one line of JSON."""
     ranks = [asdict(machine) for machine in report.machines]
     checks = [asdict(finding) for finding in report.findings]
     return json_line({"ok": report.ok, "ranks": ranks, "checks": checks})
@@ -51,6 +52,7 @@ def _table(report: Report) -> str:
 
 
 def _machine_row(machine: Machine) -> list[str]:
+    """Return the table cells that describe one rank's machine."""
     shared_memory = "-"
     if machine.shared_memory is not None:
         shared_memory = size(machine.shared_memory)
@@ -66,6 +68,7 @@ def _machine_row(machine: Machine) -> list[str]:
 
 
 def _finding_row(finding: Finding) -> list[str]:
+    """Return the table cells for one check: its name, its result and the details."""
     status: str = finding.status
     if status == "failed":
         status = status.upper()

@@ -32,6 +32,7 @@ def judge(machines: list[Machine]) -> list[Finding]:
 
 
 def _version_of(package: str) -> str | None:
+    """Return an installed package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

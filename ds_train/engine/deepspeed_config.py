@@ -127,7 +127,7 @@ def _refuse_layer_drop(model: nn.Module) -> None:
 
 def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
     """Return the `zero_optimization` section: the user's options over our defaults."""
-    # Overlap needs a second stream, whose races no test here can show. `ds-train doctor` tries it on the machine.
+    # Overlap needs a second stream, whose races only a real GPU shows. `ds-train doctor` tries it on the machine.
     section = {"overlap_comm": False, **config.zero_options, "stage": config.stage, "elastic_checkpoint": False}
     for option in _BUCKET_OPTIONS:
         section[option] = bucket_size(config, model, option)
@@ -139,9 +139,10 @@ def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
 
 
 def _precision_sections(precision: Precision, loss_scale_options: dict[str, Any]) -> dict[str, Any]:
-    """Return the config sections for half-precision weights and loss scaling.
+    """Return DeepSpeed's config section for bf16 weights, fp16 weights or fp16 autocast.
 
-    Autocast needs none, because it is one of our own passes.
+    ds_train applies autocast itself, so fp32 and bf16 autocast need none. fp16 autocast has one only to make DeepSpeed
+    scale the loss, and so it lists no modules to cast.
     """
     if precision == BF16_WEIGHTS:
         return {"bf16": {"enabled": True, "check_grad_overflow": True}}

@@ -203,9 +203,11 @@ class Engine:
         return Update(applied=math.isfinite(norm), grad_norm=norm)
 
     def _gradients(self) -> list[torch.Tensor]:
+        """Return the gradients of the trained parameters that have one."""
         return [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
 
     def _in_fp32(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the gradients in fp32, converting them if the weights are in half precision."""
         if self.precision.half_weights:
             return [gradient.float() for gradient in gradients]
         return gradients
@@ -319,6 +321,7 @@ class Engine:
         self._not_stepped = [each for name, each in self.model.named_parameters() if name not in self._trained]
 
     def _start_deepspeed(self) -> None:
+        """Apply the precision passes, and initialize DeepSpeed for this ZeRO stage."""
         model = self.model
         model.zero_grad()  # what the caller's model came with is no part of the first step
         self._patches.enter_context(set_up.stage_3_attributes_removed_afterwards(model))

@@ -34,6 +34,7 @@ def start(backend: str | None = None, device_setting: str | None = None) -> None
 
 
 def _join_on_an_accelerator(backend: str, device_setting: str | None) -> None:
+    """Select this rank's GPU, join the process group, and check that no two ranks share a GPU."""
     global _device_index
     _device_index = devices.choose_index(device_setting)
     get_accelerator().set_device(_device_index)

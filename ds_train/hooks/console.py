@@ -32,6 +32,7 @@ class Console(Hook):
         self._audio_seconds = SmoothedValue()
 
     def before_train(self, run: Run) -> None:
+        """Set up the progress bar for the run."""
         self._pace.start(run)
         work = "starting" if self._pace.done < 1 else "finishing"  # only the average or a blend may be left
         self._bar = terminal.bar(
@@ -39,6 +40,7 @@ class Console(Hook):
         )
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Update the progress bar, and log a line of training stats when one is due."""
         self._pace.update(run, report)
         self._step_seconds.update(report.seconds["total_time"])
         self._audio_seconds.update(report.audio_seconds)
@@ -57,6 +59,7 @@ class Console(Hook):
             self._bar.set_description_str("validating")
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Log the scores of one validation set."""
         line = (
             f"val, set: {report.set_name}, epoch: {run.progress.epoch_number}/{run.max_epoch}, "
             f"total step: {run.progress.step}, utterances: {report.utterances}, {_format_stats(report.stats)}"
@@ -67,6 +70,7 @@ class Console(Hook):
         log.info(line, extra=on_terminal(short_line))
 
     def after_save(self, run: Run, report: SaveReport) -> None:
+        """Log which checkpoint was saved."""
         path = report.weights or report.shards
         remark = " (best so far)" if report.is_best else ""
         log.info(f"saved {path}{remark}", extra=on_terminal(f"saved {path.name}{remark}"))
@@ -97,6 +101,7 @@ class EpochSummary(Hook):
         self._audio_seconds += report.audio_seconds
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
+        """Log how long the epoch took, its speed, and its training loss and accuracy."""
         seconds = time.perf_counter() - self._began
         line = f"epoch {run.progress.epoch_number}/{run.max_epoch} took {clock(seconds)}"
         if self._audio_seconds:

@@ -33,6 +33,7 @@ class MetricsCsv(Hook):
         self._row_count = 0
 
     def before_train(self, run: Run) -> None:
+        """Cut the CSV file back to what it held at the checkpoint that the run resumes from."""
         self._path = run.output_dir / METRICS_CSV
         rows = self._rows_up_to(run.progress.epoch)
         if len(rows) < self._row_count:
@@ -42,6 +43,7 @@ class MetricsCsv(Hook):
             _write_rows(self._path, rows)
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
+        """Add a row with the epoch's training and validation stats."""
         epoch = run.progress.epoch_number
         row: Row = {"epoch": epoch, "step": run.progress.step}
         for name, value in epoch_columns(report).items():

@@ -22,6 +22,7 @@ class MetricsJsonl(Hook):
         self._sums: dict[str, tuple[float, int]] = {}  # since the last record: each stat's sum and step count
 
     def before_train(self, run: Run) -> None:
+        """Cut the file back to what it held at the checkpoint that the run resumes from."""
         self._path = run.output_dir / METRICS
         self._path.touch()
         if self._matches_checkpoint():
@@ -31,6 +32,7 @@ class MetricsJsonl(Hook):
             self._keep_records_up_to(run.progress.step)
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Add the step's stats to the running means, and write a line when one is due."""
         seconds = report.seconds["total_time"]
         self._speed.update(report.audio_seconds / seconds, seconds)
         for name, value in report.stats.items():

@@ -26,6 +26,7 @@ class WeightsAndBiases(Hook):
         self._wandb_run: Any = None
 
     def before_train(self, run: Run) -> None:
+        """Start the W&B run, or continue the resumed one, with secrets removed from its config."""
         settings = self._settings
         if settings.wandb_token:
             os.environ["WANDB_API_KEY"] = settings.wandb_token

@@ -184,7 +184,7 @@ class Watchdog:
         return notes
 
     def _culprits(self, notes: dict[int, _Note]) -> str:
-        """Name the stalled ranks, as in "rank 1, 3": those that wrote no note, or else those with the smallest."""
+        """Name the stalled ranks: those that wrote no note, or else the likeliest by their notes."""
         ranks = [rank for rank in range(self._world_size) if rank not in notes]
         if not ranks:
             least = min(notes.values())

@@ -87,13 +87,13 @@ class CompiledBlocks:
         try:
             with stance:
                 if kind in self._not_yet_run and not self.failure:
-                    return self._announce(kind, partial(self._compiled, forward, *args, **kwargs))
+                    return self._run_first_call(kind, partial(self._compiled, forward, *args, **kwargs))
                 return self._compiled(forward, *args, **kwargs)
         except torch_internals.compile_error() as error:
             self.failure = one_line(error)[:300]
         return forward(*args, **kwargs)
 
-    def _announce(self, kind: int, first_call: Callable[[], Any]) -> Any:
+    def _run_first_call(self, kind: int, first_call: Callable[[], Any]) -> Any:
         """Make the first compiled call for a kind of block, and log that it is compiling and how long that took."""
         self._not_yet_run.remove(kind)
         blocks = self._kinds[kind]

@@ -81,6 +81,7 @@ def is_mkl_slow() -> bool:
 
 
 def _onednn_linear(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """Compute a linear layer through oneDNN, or as usual if the input is not plain fp32."""
     is_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not is_fp32 or inputs.numel() == 0 or torch.compiler.is_compiling():
         return nn.Linear.forward(layer, inputs)

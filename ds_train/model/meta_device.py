@@ -162,6 +162,7 @@ def _large_parameters_on_meta() -> Iterator[None]:
 
 
 def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """Move a newly registered parameter to the meta device, if it is large."""
     # A recurrent layer holds weak references to its parameters, which forbid an exchange.
     if type(parameter) is nn.Parameter and is_large(parameter) and not isinstance(module, nn.RNNBase):
         _put_in_place(parameter, parameter.detach().to("meta"))

@@ -33,9 +33,10 @@ class Origins:
         self.left_out_of |= dict.fromkeys(model.state_dict(), source)
 
     def check(self, model: nn.Module) -> None:
-        """Raise a UserError for random tensors that a weight file left out, and warn of frozen random tensors.
+        """Log where the tensors came from, and raise a UserError if a weight file lacks some that would stay random.
 
-        Call it once nothing more will be loaded or frozen.
+        It also warns of other tensors that are frozen at random values. Call it once nothing more will be loaded or
+        frozen.
         """
         source_of = self._source_of_each(model)
         counts = Counter(source_of.values())
@@ -50,7 +51,7 @@ class Origins:
             file = next(iter(files.values()))
             raise UserError(
                 f"{file} was saved without {_describe_modules(model, files)}, which would be random here.\n"
-                "  Start from a whole model, such as `ds-train export` makes of the run's folder with its ds_state/. "
+                "  Start from a complete model: run `ds-train export` on the run's folder while it has its ds_state/. "
                 "To start those tensors anew, list them in `excludes`."
             )
         if frozen:

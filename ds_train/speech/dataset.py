@@ -104,7 +104,7 @@ def fingerprint_of_audio(dataset: SpeechDataset) -> str:
     """Return a hash of the audio samples of up to three utterances.
 
     It tells apart copies of a corpus with the same texts, such as a clean and a noisy one. The utterances are chosen by
-    length and key, so the order of the manifest does not matter.
+    length and key, so the order of the manifest does not matter. The result is empty if a user's class reads the audio.
     """
     if not dataset.is_read_as_listed:  # the audio that a user's own class reads is not known
         return ""

@@ -110,6 +110,7 @@ def plan_batches(job: Job) -> PlannedJob:
 
 
 def _make_loaders(job: Job) -> Loaders:
+    """Build the training loader and a loader for each validation set, which plans their batches."""
     if job.data is None:
         return Loaders()
     planner, conf, seed = job.data.planner, job.settings.dataset_conf, job.settings.seed

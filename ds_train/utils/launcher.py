@@ -75,6 +75,7 @@ def master_address(environ: Mapping[str, str] = os.environ) -> tuple[str, int]:
 
 
 def _master_host(environ: Mapping[str, str]) -> str:
+    """Return rank 0's host: MASTER_ADDR, or SLURM's first node, or else this machine."""
     if "MASTER_ADDR" in environ:
         return environ["MASTER_ADDR"]
     nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
@@ -89,6 +90,7 @@ def _master_host(environ: Mapping[str, str]) -> str:
 
 
 def _master_port(environ: Mapping[str, str]) -> int:
+    """Return MASTER_PORT, or a port derived from the SLURM job's number, or else torch's default."""
     if environ.get("MASTER_PORT"):
         return int(environ["MASTER_PORT"])
     job_id = environ.get("SLURM_JOB_ID", "")

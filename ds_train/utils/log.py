@@ -27,6 +27,7 @@ class _Screen(logging.Handler):
     """Prints rank 0's records, through tqdm so that they do not break a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print a log record on rank 0, unless it is meant only for the file."""
         if launcher.rank() != 0 or getattr(record, "file_only", False):
             return
         stream = sys.stdout

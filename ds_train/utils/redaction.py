@@ -102,6 +102,7 @@ def _find_secrets(value: Any, section: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_secret(dotted_name: str, value: object) -> bool:
+    """Return whether a setting holds a secret, judging by its name and its value."""
     if value is None or isinstance(value, bool | float) or _WITHIN_DATA_SETS.match(dotted_name):
         return False
     words = " ".join(_WORD.findall(dotted_name)).lower()
@@ -123,6 +124,7 @@ def _texts_in(value: Any) -> list[str]:
 
 
 def _redacted_text(text: str) -> str:
+    """Mask the known secrets, and URLs' passwords and queries, in a text."""
     for secret in sorted(_known_secrets, key=len, reverse=True):  # one may be part of another
         text = text.replace(secret, _MASK)
     text = _URL_AFTER_SCHEME.sub(_redacted_url, text)

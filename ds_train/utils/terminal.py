@@ -37,6 +37,7 @@ def wrapped(text: str, columns: int) -> str:
 
 
 def _wrapped_line(line: str, columns: int) -> str:
+    """Wrap one line to the width, and indent its continuation."""
     if line.isascii() and len(line.expandtabs()) <= columns:
         return line
     # Unlike textwrap, rich knows that a Chinese character takes two columns. It is slow to import.

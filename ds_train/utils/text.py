@@ -132,6 +132,7 @@ def _check_unpacked_size(path: Path, *, is_held_whole: bool) -> None:
 
 
 def _require_utf8(line: str, path: Path, number: int) -> None:
+    """Raise a UserError that names the line if it holds bytes that were not valid UTF-8."""
     try:
         line.encode()
     except UnicodeEncodeError:

@@ -24,13 +24,13 @@ def scores(cer, loss):
         ((4, 1.0), (4, 1.0), (4, 1.0), "model.pt.avg2"),
     ],
 )
-def test_the_ranking_stat_decides_and_ties_go_to_the_lower_loss(first, second, average, advised):
+def test_the_ranking_stat_decides_and_ties_go_to_the_lower_loss(first, second, average, expected):
     checkpoints = [
         Checkpoint(name=f"model.pt.ep{step}", step=step, scores=scores(*pair))
         for step, pair in [(1, first), (2, second)]
     ]
     mean = Average(name="model.pt.avg2", sources=("model.pt.ep1", "model.pt.ep2"), scores=scores(*average))
-    assert recommended(Ledger(checkpoints=checkpoints, ranked_by="cer", average=mean))[0] == advised
+    assert recommended(Ledger(checkpoints=checkpoints, ranked_by="cer", average=mean))[0] == expected
 
 
 def test_the_verdict_on_a_blend_covers_a_set_that_was_added_for_it():

@@ -31,7 +31,7 @@ FILES = {
     "ledger.json": "train average export report",
     "ledger.json.bak": "",
     "model.pt": "train",
-    "model.pt.best": "train export",  # the advised file of this run
+    "model.pt.best": "train export",  # the recommended checkpoint of this run
     "model.pt.ep1": "average",
     "model.pt.ep2": "average",
     "model.pt.avg3": "train",

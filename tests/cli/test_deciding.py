@@ -1,4 +1,4 @@
-"""After a run: the advised file, `evaluate --against` and `--by`, and `transcribe`."""
+"""After a run: the recommended checkpoint, `evaluate --against` and `--by`, and `transcribe`."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def trained(tmp_path_factory, vowels):
 
 
 @pytest.fixture(scope="module")
-def advised(trained):
+def recommended(trained):
     return re.search(r"\nuse .*/(model\S+)\n", (trained / "printed.txt").read_text()).group(1)
 
 
@@ -61,38 +61,38 @@ def error_counts(lines, texts):
     )
 
 
-def test_every_command_means_the_file_that_the_summary_names(tmp_path, trained, advised, lines):
-    assert not advised.startswith("model.pt.avg")
-    assert f"exported {advised} " in cli("export", trained, tmp_path / "export").ok().output
-    assert_close(tmp_path / "export/model.pt", trained / advised)
-    assert printed_json("status", trained)[0]["advised"] == advised
-    assert printed_json("transcribe", trained, lines[0]["source"])[0]["checkpoint"] == advised
+def test_every_command_means_the_file_that_the_summary_names(tmp_path, trained, recommended, lines):
+    assert not recommended.startswith("model.pt.avg")
+    assert f"exported {recommended} " in cli("export", trained, tmp_path / "export").ok().output
+    assert_close(tmp_path / "export/model.pt", trained / recommended)
+    assert printed_json("status", trained)[0]["advised"] == recommended
+    assert printed_json("transcribe", trained, lines[0]["source"])[0]["checkpoint"] == recommended
     cli("report", trained, "-o", tmp_path / "report.html").ok()
-    assert f"Use <code>{advised}</code>" in (tmp_path / "report.html").read_text()
+    assert f"Use <code>{recommended}</code>" in (tmp_path / "report.html").read_text()
 
     cli("export", trained, tmp_path / "average", "--checkpoint", "model.pt.avg8").ok()
     assert_close(tmp_path / "average/model.pt", trained / "model.pt.avg8")
 
 
-def test_plain_evaluate_scores_the_advised_file_and_not_the_newest(tmp_path, trained, manifest, lines):
+def test_plain_evaluate_scores_the_recommended_file_and_not_the_newest(tmp_path, trained, manifest, lines):
     folder = shutil.copytree(trained, tmp_path / "out")
     (folder / "model.pt").unlink()
     shutil.copy(folder / "model.pt.ep1", folder / "model.pt")
-    advised = printed_json("status", folder)[0]["advised"]
+    recommended = printed_json("status", folder)[0]["advised"]
     (result,) = printed_json("evaluate", folder, manifest, cwd=tmp_path)
-    assert result["checkpoint"] == advised
+    assert result["checkpoint"] == recommended
     heard = [row["hypothesis"].replace(" ", "") for row in json_lines(tmp_path / result["hypotheses"])]
-    assert heard == heard_by(trained, advised, lines)
+    assert heard == heard_by(trained, recommended, lines)
 
 
 @pytest.mark.parametrize("ranks", [1, matrix(2)])
-def test_against_gives_both_rates_and_scipys_interval(trained, advised, lines, manifest, ranks):
+def test_against_gives_both_rates_and_scipys_interval(trained, recommended, lines, manifest, ranks):
     arguments = ("evaluate", trained, manifest, "--against", trained / "model.pt.ep1", "--by", "speaker")
     (result,) = printed_json(*arguments, ranks=ranks)
     against = result["against"]
-    ours, theirs = (error_counts(lines, heard_by(trained, name, lines)) for name in (advised, "model.pt.ep1"))
+    ours, theirs = (error_counts(lines, heard_by(trained, name, lines)) for name in (recommended, "model.pt.ep1"))
     lengths = np.array([len(line["target"]) for line in lines])
-    assert (result["checkpoint"], against["checkpoint"]) == (advised, "model.pt.ep1")
+    assert (result["checkpoint"], against["checkpoint"]) == (recommended, "model.pt.ep1")
     assert [result["cer"], against["cer"]] == pytest.approx(
         [100 * side.sum() / lengths.sum() for side in (ours, theirs)]
     )
@@ -113,9 +113,9 @@ def test_against_gives_both_rates_and_scipys_interval(trained, advised, lines, m
     assert groups["Bo"]["against"]["cer"] == pytest.approx(100 * theirs[2::3].sum() / lengths[2::3].sum())
 
 
-def test_the_verdict_is_said_in_words(trained, advised, manifest):
+def test_the_verdict_is_said_in_words(trained, recommended, manifest):
     printed = cli("evaluate", trained / "model.pt.ep1", manifest, "--against", trained).ok().output
-    assert f"against: {trained / advised}\n" in printed
+    assert f"against: {trained / recommended}\n" in printed
     assert "\nverdict: worse on this set, by " in printed
     assert "most harmed:" in printed
 
@@ -129,10 +129,10 @@ def test_a_model_against_itself_gives_zero(trained, manifest):
     assert (against["verdict"], against["improved"], against["harmed"]) == ("too close to call", [], [])
 
 
-def test_by_duration_and_the_commonest_confusion(tmp_path, trained, advised, lines):
+def test_by_duration_and_the_commonest_confusion(tmp_path, trained, recommended, lines):
     relabelled = [line | {"target": line["target"].replace("3", "9")} for line in lines]
     manifest = write_lines(tmp_path / "relabelled.jsonl", relabelled)
-    (result,) = printed_json("evaluate", trained / advised, manifest, "--by", "Duration")
+    (result,) = printed_json("evaluate", trained / recommended, manifest, "--by", "Duration")
     short = sum(line["source_len"] < 100 for line in lines)
     assert result["by"]["groups"]["0 to 1 s"]["utterances"] == short > 0
     threes = sum(line["target"].count("3") for line in lines)
@@ -169,7 +169,7 @@ def test_transcribe_covers_the_whole_of_a_long_recording(tmp_path, trained, line
     assert jiwer.cer("".join(line["target"] for line in lines), result["text"].replace(" ", "")) < 0.15
 
 
-def test_transcribe_takes_folders_and_carries_on_past_a_bad_file(tmp_path, trained, advised, lines):
+def test_transcribe_takes_folders_and_carries_on_past_a_bad_file(tmp_path, trained, recommended, lines):
     (tmp_path / "calls/june").mkdir(parents=True)
     paths = [tmp_path / "calls" / name for name in ("a.wav", "june/c d.WAV")]
     for line, path in zip(lines, paths, strict=False):
@@ -181,7 +181,7 @@ def test_transcribe_takes_folders_and_carries_on_past_a_bad_file(tmp_path, train
     finished.refused("1 of the 3 files")
     assert "b.wav" in finished.output
     rows = [line.split("\t") for line in finished.output.splitlines() if "\t" in line]
-    expected = dict(zip(map(str, paths), heard_by(trained, advised, lines[:2]), strict=True))
+    expected = dict(zip(map(str, paths), heard_by(trained, recommended, lines[:2]), strict=True))
     assert {source: text.replace(" ", "") for source, text in rows} == expected
 
 

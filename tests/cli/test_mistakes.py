@@ -1,4 +1,4 @@
-"""A mistake prints one clear line, once, and every rank exits with status 2."""
+"""A mistake prints one clear line, once, and every rank exits with code 2."""
 
 import importlib.util
 import os

@@ -27,7 +27,7 @@ class NotingSeeds(toy.Toy):
 def seeds_of_batches(output):
     seeds = []
     toy.train(output, toy.batches(4), model=NotingSeeds(seeds), accum_grad=2)
-    return seeds[-4 // distributed.world_size() :]  # the trial of the hardest batch comes first
+    return seeds[-4 // distributed.world_size() :]  # the memory probe comes first
 
 
 def test_each_batch_seeds_the_devices_generator(tmp_path, device):

@@ -104,7 +104,7 @@ def test_a_non_finite_loss_on_one_rank_skips_the_step_on_all(warm, tmp_path, sta
     assert "step 2 is skipped: the loss is not finite on the batch of 3\n" in finished.output
 
 
-def test_batch_norm_keeps_rank_0s_statistics_through_fillers_and_skipped_steps(warm, tmp_path):
+def test_batch_norm_keeps_rank_0s_statistics_through_dummy_batches_and_skipped_steps(warm, tmp_path):
     data = toy.batches(5)
     data[2]["x"] = data[2]["x"] * math.nan
     two_ranks(warm, tmp_path, data, 2, model=toy.Toy(batch_norm=True)).ok()

@@ -60,7 +60,7 @@ def stock_error_rates(folder, manifests, scratch):
 
 
 @pytest.mark.learns
-def test_the_advised_blend_is_the_best_within_each_limit(tmp_path, vowels, tuning):
+def test_the_recommended_blend_is_the_best_within_each_limit(tmp_path, vowels, tuning):
     folder, arguments, output = tuning
     rates = run(stock_error_rates, folder, [folder / "val.jsonl", vowels / "val.jsonl"], tmp_path).value
     blend = ledger(folder / "tuned")["blend"]

@@ -166,7 +166,7 @@ def test_where_it_cannot_or_may_not_split_it_stops_and_names_the_batch(tmp_path,
     assert re.search("out of memory on the batch of 4 utterances .*: 28, 29, 30, 31", finished.output)
 
 
-def test_a_hardest_batch_that_does_not_fit_only_warns(tmp_path):
+def test_a_largest_batch_that_does_not_fit_only_warns(tmp_path):
     data = items({0: 2})
     finished = two_ranks(tmp_path, "forward", data)
     assert_close(finished.value, plain_loop(data), 1e-6)

@@ -168,7 +168,7 @@ def test_fast_dropout_draws_independent_masks_that_follow_from_the_seed():
     assert torch.equal(unused, torch.ones(500))
 
 
-def test_fast_logs_its_choices_and_keeps_one_answer_on_any_split(warm, tmp_path, corpus):
+def test_fast_logs_its_choices_and_gives_the_same_weights_on_any_split(warm, tmp_path, corpus):
     options = (*PLAIN_SGD, "++train_conf.fast=true", "++train_conf.max_epoch=1")
     one = warm.cli(*recipe(corpus, tmp_path / "one", *options, "++train_conf.accum_grad=2", name="branchformer")).ok()
     warm.cli(*recipe(corpus, tmp_path / "two", *options, name="branchformer"), ranks=2).ok()

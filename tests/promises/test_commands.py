@@ -227,7 +227,7 @@ def test_average_takes_the_best_or_the_last(root, tmp_path):
         (["--checkpoint", "model.pt.ep1"], "model.pt.ep1"),
     ],
 )
-def test_export_writes_the_advised_or_the_named_checkpoint(trained, tmp_path, flags, expected):
+def test_export_writes_the_recommended_or_the_named_checkpoint(trained, tmp_path, flags, expected):
     cli("export", trained, tmp_path / "export", *flags).ok()
     weights, _ = run(tones.load_with_funasr, tmp_path / "export").value
     assert_identical(weights, weights_in(trained / expected))

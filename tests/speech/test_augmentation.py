@@ -103,7 +103,7 @@ def test_mistakes(tmp_path, monkeypatch, noise, message):
         augmentation(noise=noise)
 
 
-def test_training_has_one_answer_and_validation_and_the_saved_recipe_have_no_noise(tmp_path, corpus, noises):
+def test_training_is_reproducible_and_validation_and_the_saved_recipe_have_no_noise(tmp_path, corpus, noises):
     def train(name, *overrides, **options):
         settings = (*PLAIN_SGD, "++dataset_conf={batch_type:example,batch_size:3}", *overrides)
         cli(*recipe(corpus, tmp_path / name, *settings, name="transformer", train="val.jsonl"), **options).ok()

@@ -45,7 +45,7 @@ class Finished:
         return self
 
     def refused(self, *words):
-        """Status 2 on every rank, and one message that holds the words."""
+        """Assert exit code 2 on every rank and one error message with these words, and return the message."""
         assert set(self.statuses) == {2}, f"{self.statuses}\n{self.output}"
         assert "Traceback" not in self.output
         assert self.output.count("error: ") == 1, self.output

@@ -29,9 +29,11 @@ class BucketReducer:
         self._sent: list[_Sent] = []
 
     def begin(self, *, is_last: bool) -> None:
+        """Do nothing: a round needs no preparation here."""
         pass
 
     def bytes_to_add(self, parameter: nn.Parameter) -> int:
+        """Return the size of the bucket that adding this parameter would send, or 0 if it would not fill one."""
         elements = self._elements + parameter.numel()
         if elements < self._bucket_size:
             return 0
@@ -58,6 +60,7 @@ class BucketReducer:
                 parameter.grad = gradient.view_as(parameter).to(parameter.dtype)
 
     def discard(self) -> None:
+        """Forget the buckets of the current step, both filling and sent."""
         self._filling.clear()
         self._elements = 0
         self._sent.clear()

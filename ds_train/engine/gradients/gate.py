@@ -111,6 +111,7 @@ class Gate:
         return late.add_(parameter.grad)
 
     def _hook(self, parameter: nn.Parameter) -> None:
+        """Register the hooks that run before and after backward adds to this parameter's gradient."""
         self._patches.enter_context(parameter.register_hook(partial(self._before_accumulating, parameter)))
         self._patches.enter_context(parameter.register_post_accumulate_grad_hook(self._after_accumulating))
         self._hooked.add(parameter)

@@ -59,6 +59,7 @@ class _ErrorHoldingWriter(TorchCheckpointEngine):
             Path(path).mkdir(parents=True, exist_ok=True)
 
     def save(self, state_dict: Any, path: str) -> None:
+        """Write one file of the checkpoint, and record its size or the error."""
         file = Path(path)
         with self._holding_errors():
             _copy_masters(state_dict.get("optimizer_state_dict", {}))
@@ -67,6 +68,7 @@ class _ErrorHoldingWriter(TorchCheckpointEngine):
 
     @contextmanager
     def _holding_errors(self) -> Iterator[None]:
+        """Catch an OSError inside the block, and add it to the recorded errors."""
         try:
             yield
         except OSError as error:

@@ -158,6 +158,7 @@ def _scheduler(json: ZeroJson, scheduler: Component, total_steps: int | None) ->
 
 
 def _scheduler_class(json: ZeroJson, name: str) -> type:
+    """Return DeepSpeed's or torch's scheduler class of that name, or raise a UserError."""
     if name in lr_schedules.VALID_LR_SCHEDULES:
         return getattr(lr_schedules, name)
     kind = getattr(lr_scheduler, name, None)

@@ -251,6 +251,7 @@ class ManagedOptimizer:
             restoring.restore_sharded(holder, partitions, state, self._shapes)
 
     def _state_device(self) -> torch.device:
+        """Return the device that holds the optimizer's state, which is the CPU with offload."""
         if self._config.offloads:
             return torch.device("cpu")
         return runtime.device()

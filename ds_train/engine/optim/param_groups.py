@@ -128,6 +128,7 @@ class GroupState:
                     self._keys[name].add(key)
 
     def state_dict(self) -> dict[str, Group]:
+        """Return the groups' state entries, in a form that a checkpoint can hold."""
         saved = {}
         for name, keys in self._keys.items():
             if keys:
@@ -135,6 +136,7 @@ class GroupState:
         return to_storable(saved)
 
     def load_state_dict(self, saved: dict[str, Group], device: torch.device) -> None:
+        """Write saved state entries back into the groups, with their tensors on this device."""
         for name, values in from_storable(saved).items():
             if name not in self._groups:
                 continue
@@ -155,6 +157,7 @@ def _frozen(settings: Group) -> Group:
 
 
 def _copy(leaf: Any, device: torch.device | None) -> Any:
+    """Copy a tensor to the device, and return any other value as it is."""
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().to(device=device, copy=True)
     return leaf

@@ -175,7 +175,7 @@ def batches_of_stock_samplers():
 def test_each_stock_sampler_keeps_its_meaning(batches_of_stock_samplers, conf):
     settings, part = DataSettings(**conf, shuffle=False), TorchDataset("lengths", Lengths(), dict)
     part.target_len = Lengths().targets
-    part.filters = length_filters(settings, part.source_len, part.target_len, readers_own=[])
+    part.filters = length_filters(settings, part.source_len, part.target_len, reader_filters=[])
     plan = StockPlanner(settings, seed=0).plan_training(Corpus([part]), 0, 0)
     assert [plan[number].tolist() for number in range(len(plan))] == batches_of_stock_samplers[SAMPLERS.index(conf)]
 

@@ -255,7 +255,7 @@ class ChatIndex:
         return hashlib.sha256(np.delete(self.source_len, left_out).tobytes()).hexdigest()
 
     def dataset_options(self) -> dict[str, Any]:
-        """Return the dataset arguments that make it use this index in place of the recipe's reader."""
+        """Return the arguments that make a FunASR dataset use this index in place of the recipe's reader."""
         return {"index_ds": _REGISTERED_NAME, "ds_train_index": self}
 
     def location(self, row: int) -> Location:

@@ -11,7 +11,7 @@ from funasr.datasets.openai_datasets.datasets import OpenAIDataset
 from ds_train.backends.funasr import fit, internals, registry
 from ds_train.backends.funasr.data import audio, chats
 from ds_train.backends.funasr.data.chats import RULES_BY_MODULE, ChatIndex
-from ds_train.backends.funasr.data.indexes import IndexAsIndexDs, IndexFromDataset, audio_of, entry_of, text_of
+from ds_train.backends.funasr.data.indexes import IndexDsAdapter, IndexFromDataset, audio_of, entry_of, text_of
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.funasr.tokenizer.tags import LanguageTags, check_sensevoice_tags, language_in
 from ds_train.config.settings import Settings
@@ -59,7 +59,7 @@ class FunasrDataset(SpeechDataset):
             if is_stock:
                 check_sample(index, conf.max_bad_fraction)
             self._warn_of_unknown_language(index)
-            options |= IndexAsIndexDs.dataset_options(index, self._languages)
+            options |= IndexDsAdapter.dataset_options(index, self._languages)
             self._dataset = _instantiate(dataset_class, path, parts, options)
         elif reader_module in RULES_BY_MODULE and is_stock:
             utterances = ManifestIndex(path, read_options)
@@ -88,7 +88,7 @@ class FunasrDataset(SpeechDataset):
 
     def text(self, row: int) -> str:
         """Return the row's transcript as the dataset class sees it."""
-        is_unchanged = type(getattr(self._dataset, "index_ds", None)) is IndexAsIndexDs
+        is_unchanged = type(getattr(self._dataset, "index_ds", None)) is IndexDsAdapter
         if is_unchanged and isinstance(self.index, ManifestIndex):
             return self.index[row].text  # building the whole entry would look for the audio on disk
         return text_of(self.entry(row))

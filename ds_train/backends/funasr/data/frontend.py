@@ -132,7 +132,10 @@ def frontend_options(frontend: Any, recipe: Recipe) -> dict[str, object]:
 
 
 def require_the_same_cmvn(recipe: Recipe, output_dir: Path) -> None:
-    """Raise a UserError if a run would resume with CMVN statistics that differ from its stored copy."""
+    """Raise a UserError if a run would resume with CMVN values that differ from its stored copy.
+
+    Files of different sizes are not compared here. They go with other frontend settings, which a resume refuses anyway.
+    """
     path = (recipe.get("frontend_conf") or {}).get("cmvn_file")
     run = RunFolder(output_dir)
     if not (path and Path(path).is_file() and run.ledger.resume and _CMVN_COPY in run.ledger.assets):
@@ -142,7 +145,7 @@ def require_the_same_cmvn(recipe: Recipe, output_dir: Path) -> None:
     then, now = (_numbers_in(file) for file in (run.locate(_CMVN_COPY), Path(path)))
     if then.shape == now.shape and not np.allclose(then, now, rtol=_CMVN_TOLERANCE, atol=_CMVN_TOLERANCE):
         raise UserError(
-            f"{output_dir} holds another run: it was trained with other statistics than {path} has now.\n"
+            f"{output_dir} holds another run: it was trained with other statistics than the CMVN file {path} holds.\n"
             "  Choose a new output_dir for this one. "
             f"To resume that run, set frontend_conf.cmvn_file={output_dir / _CMVN_COPY}."
         )

@@ -19,7 +19,7 @@ from ds_train.speech.corpus.index import ManifestIndex
 _REGISTERED_NAME = "DsTrainIndex"
 
 
-class IndexAsIndexDs:
+class IndexDsAdapter:
     """Our index, in the shape that FunASR's datasets expect of their `index_ds`."""
 
     def __init__(self, path: str, ds_train_index: ManifestIndex, ds_train_tags: LanguageTags | None, **_: Any) -> None:
@@ -28,7 +28,7 @@ class IndexAsIndexDs:
 
     @staticmethod
     def dataset_options(index: ManifestIndex, tags: LanguageTags | None) -> dict[str, Any]:
-        """Return the dataset arguments that make it use this adapter, around `index`, as its `index_ds`."""
+        """Return the arguments that make a FunASR dataset read `index` through this adapter."""
         return {"index_ds": _REGISTERED_NAME, "ds_train_index": index, "ds_train_tags": tags}
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class IndexAsIndexDs:
         return item["target_len"]
 
 
-tables.index_ds_classes[_REGISTERED_NAME] = IndexAsIndexDs
+tables.index_ds_classes[_REGISTERED_NAME] = IndexDsAdapter
 
 
 class IndexFromDataset:

@@ -45,7 +45,7 @@ def with_new_words(recipe: Recipe, words: list[str]) -> Recipe:
 
     init_param = recipe.get("init_param")
     if init_param and not recipe.get("init_token_list"):
-        # A list beside the weights may be shorter than the recipe's. Beside SentencePiece, it may be anything.
+        # A list beside the weights may be shorter than the recipe's. A SentencePiece model does not use that list.
         beside_weights = read_old_tokens(Path(init_param).expanduser(), None) if conf.get("token_list") else []
         recipe["init_token_list"] = _write_tokens(beside_weights or old_tokens, folder / "old_tokens.json")
     return recipe

@@ -135,7 +135,7 @@ class JsonSource(Source):
             yield number, find_columns(tuple(row)).utterance(row, path, number)
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
-        """Record these keys in the notes, and find the time and channel columns among them."""
+        """Record these keys as columns of the file, and find the time and channel columns among them."""
         self.notes.add_columns(keys)
         self.notes.columns |= {key: key for key in keys if key in KEYS_WITH_A_MEANING}
         others = {key: key for key in keys if key not in KEYS_WITH_A_MEANING}

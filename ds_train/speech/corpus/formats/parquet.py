@@ -48,7 +48,7 @@ class ParquetSource(Source):
         return [path.parent]
 
     def defines_folder(self, path: Path) -> bool:
-        """Return True, because a parquet file's relative paths always start beside it."""
+        """Return True: relative paths start beside the file, so a match elsewhere is not ambiguous.."""
         return True
 
     def prepare(self, paths: list[Path]) -> None:

@@ -63,7 +63,7 @@ class ClipColumns:
         self._keys = keys
         self._options = options
         self._notes = notes
-        self._is_funasrs = is_funasr_format
+        self._is_funasr_format = is_funasr_format
         self._needs_both_ends = needs_both_ends or options.ignores("end")
 
         self._is_channel_named = bool(self._named_column("channel"))
@@ -142,7 +142,9 @@ class ClipColumns:
         """Return the columns that could hold the start, the end and the duration, each list with the best first."""
         plain = {plain_name(name): name for name in usual}
         has_onset = any("onset" in name for name in plain)
-        has_own_span = has_named_span or has_onset or (self._is_funasrs and not {"start", "end"}.isdisjoint(usual))
+        has_own_span = (
+            has_named_span or has_onset or (self._is_funasr_format and not {"start", "end"}.isdisjoint(usual))
+        )
         if {"offset", "duration"} <= plain.keys() and not has_own_span:
             return {"start": [plain["offset"]], "end": [], "duration": [plain["duration"]]}
 
@@ -153,7 +155,7 @@ class ClipColumns:
                 role = "end" if has_onset else "start"
             by_role[role].append(name)
         for role, names in by_role.items():
-            first = ["start", "offset"] if self._is_funasrs and role == "start" else _FIRST_NAMES[role]
+            first = ["start", "offset"] if self._is_funasr_format and role == "start" else _FIRST_NAMES[role]
             names.sort(key=lambda name, first=first: _rank(name, usual[name], first))  # type: ignore[misc]
         return by_role
 
@@ -297,7 +299,7 @@ class ClipColumns:
         """
         if self._named_column("start"):
             return False
-        if self._is_funasrs:
+        if self._is_funasr_format:
             return start_column not in ("start", "offset")
         return plain_name(start_column) not in _FIRST_NAMES["start"]
 

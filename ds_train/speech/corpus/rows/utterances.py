@@ -175,7 +175,7 @@ def _parse(row: Any, options: ReadOptions) -> Utterance:
 
 
 def _whole_number(row: dict[str, Any], name: str) -> int | None:
-    """Return a row's value rounded down to an integer, or None if it is missing or empty."""
+    """Return a row's value rounded down to an integer, or None if it is missing. A bad value raises a ValueError."""
     number = number_in(row, name)
     return None if number is None else int(number)
 
