@@ -25,7 +25,7 @@ from ds_train.engine import runtime
 from ds_train.engine.optim.optimizers import Optimization, fused_if_possible
 from ds_train.hooks.base import Hook
 from ds_train.hooks.events import RunResult
-from ds_train.resume.first_weights import record_first_weights
+from ds_train.resume.first_weights import note_run_ended, record_first_weights
 from ds_train.resume.record import record_settings, values_in_effect
 from ds_train.startup.job import Data, Job
 from ds_train.startup.process import start_process
@@ -135,6 +135,7 @@ def train(
         result = trainer.fit()
         weights = trainer.last_weights()
     trainer.engine.restore_plain_model(weights)
+    note_run_ended(model)
 
     if result.signal:
         distributed.all_arrive(60)  # a launcher kills the other ranks as soon as one exits with this code

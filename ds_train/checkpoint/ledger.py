@@ -141,7 +141,6 @@ class StartRecord(Record):
     paths: tuple[str, ...] = ()  # every file or folder in which these weights have been found
     resumed_from: str = ""  # `train_conf.resume`, if that named a checkpoint outside the output folder
     sketches: dict[str, TensorSketch] = {}  # of the largest tensors of a model that was passed to `ds_train.train`
-    random_state: str = ""  # a fingerprint of torch's random state when `ds_train.train` was called
 
 
 class SettingsRecord(Record):

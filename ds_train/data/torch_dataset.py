@@ -1,8 +1,10 @@
 """Adapts the PyTorch datasets that a caller passes to `ds_train.train`."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -56,22 +58,21 @@ class TorchDataset:
     def _hash_sample(self) -> str:
         """Return a fingerprint of the lengths and of a sample of the items.
 
-        An item counts only if it is the same under two seeds, so random augmentation does not look like a change.
+        Each item is loaded under a fixed seed. If the sample still differs between two readings, the dataset has a
+        random generator of its own, and only the lengths count.
         """
         is_in_memory = isinstance(self._dataset, list | tuple | TensorDataset)
         rows = evenly_spaced(len(self.source_len), _SAMPLED_IN_MEMORY if is_in_memory else _SAMPLED)
         with random_state_kept(torch.device("cpu")):
-            first, second = (self._describe_rows(rows, seed) for seed in (0, 1))
-        return fingerprint_of(self.contents_fingerprint, sorted(first & second))
+            first, second = ([self._describe_row(row) for row in rows] for _ in range(2))
+        return fingerprint_of(self.contents_fingerprint, sorted(first) if first == second else None)
 
-    def _describe_rows(self, rows: Iterable[int], seed: int) -> set[str]:
-        """Load these rows under a seed, and return a short description of each readable item."""
-        seed_host(seed)
-        descriptions = set()
-        for row in rows:
-            with suppress(Exception):  # training reports an item that cannot be read
-                descriptions.add(_describe_item(self._dataset[int(row)]))
-        return descriptions
+    def _describe_row(self, row: int) -> str:
+        """Load an item under a fixed seed, and return a short text that identifies it."""
+        seed_host(0)
+        with suppress(Exception):  # training reports an item that cannot be read
+            return _describe_item(self._dataset[row])
+        return ""
 
     def location(self, row: int) -> Location:
         """Return an item's row number and the dataset's name, for messages."""
@@ -79,15 +80,25 @@ class TorchDataset:
 
 
 def _describe_item(item: Any) -> str:
-    """Return a short text that identifies an item. Floats are rounded, so that it is the same on other machines."""
+    """Return a short text that identifies an item, and is the same on another machine."""
+    if is_dataclass(item):
+        item = {field.name: getattr(item, field.name) for field in fields(item)}
     if isinstance(item, Mapping):
         return str({key: _describe_item(value) for key, value in item.items()})
     if isinstance(item, list | tuple):
         return str([_describe_item(value) for value in item])
-    if isinstance(item, np.ndarray | np.number | float | torch.Tensor):
-        values = torch.as_tensor(item).detach().cpu().flatten()
-        if not values.is_floating_point():
-            return fingerprint_of(values.tolist())
-        weighted = values.double() * torch.linspace(1, 2, len(values))  # so that their order counts
-        return f"{len(values)} {weighted.abs().sum():.3g} {weighted.clamp(min=0).sum():.3g}"
-    return repr(item) if isinstance(item, int | str) else type(item).__name__
+    if isinstance(item, torch.Tensor):
+        return _describe_array((item.double() if item.is_floating_point() else item).numpy(force=True))
+    if isinstance(item, float) or hasattr(item, "__array_interface__"):  # numpy's arrays and numbers, and images
+        return _describe_array(np.asarray(item))
+    if isinstance(item, PurePath) or (isinstance(item, str) and item.startswith("/")):
+        return PurePath(item).name  # the folder may differ from one job to the next
+    return fingerprint_of(item) if isinstance(item, int | str | bytes) else type(item).__name__
+
+
+def _describe_array(array: np.ndarray) -> str:
+    """Return a short text that identifies an array. Floats are summed and rounded, so their last bits do not count."""
+    if array.dtype.kind not in "fc":
+        return _describe_item(array.ravel().tolist() if array.dtype == object else array.tobytes())
+    weighted = np.nan_to_num(array.real.ravel(), posinf=0, neginf=0) * np.linspace(1, 2, array.size)  # order counts
+    return f"{array.size} {np.abs(weighted).sum():.3g} {weighted.clip(min=0).sum():.3g}"

@@ -5,7 +5,6 @@ the largest tensors: their size, scale and a few values. A tensor may differ fro
 would, with the same scale and no correlation.
 """
 
-import hashlib
 import math
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -27,7 +26,7 @@ _ROUNDING = 1e-5
 _STANDARD_ERRORS = 8  # two draws of one distribution are practically never this far apart in scale
 _CORRELATION_BY_CHANCE = 0.8
 
-# The folder that each model last trained in. The model holds that run's weights, even if the run failed before a save.
+# The folder of each model whose run has not ended well. Its weights are that run's, but no file may hold them.
 _last_folder: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
 
 
@@ -38,11 +37,7 @@ def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
     """
     weights = {name: each for name, each in model.named_parameters() if _can_be_sketched(each)}
     largest = sorted(weights, key=lambda name: -weights[name].numel())[:_TENSORS_SKETCHED]
-    now = StartRecord(
-        fingerprint="",
-        sketches={name: _sketch(weights[name]) for name in largest},
-        random_state=hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest()[:16],
-    )
+    now = StartRecord(fingerprint="", sketches={name: _sketch(weights[name]) for name in largest})
     is_new = not folder.ledger.resume
     if not is_new and folder.ledger.settings and _last_folder.get(model) != folder.path.resolve():
         name = _contradicting_tensor(folder.ledger.settings.start, now)
@@ -50,6 +45,11 @@ def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
             raise another_run(folder.path, [f"it started from other weights than this model's, such as in {name}"])
     _last_folder[model] = folder.path.resolve()
     return now if is_new else StartRecord()
+
+
+def note_run_ended(model: nn.Module) -> None:
+    """Check this model's weights again at its next run. They are saved now, so they can be recognised by that."""
+    _last_folder.pop(model, None)
 
 
 def _can_be_sketched(tensor: object) -> bool:
@@ -70,14 +70,19 @@ def _sketch(tensor: torch.Tensor) -> TensorSketch:
 
 
 def _contradicting_tensor(then: StartRecord, now: StartRecord) -> str | None:
-    """Return the name of a tensor that is neither equal to its stored sketch nor a new random draw, or None."""
-    may_be_redrawn = then.random_state != now.random_state
-    for name, old in then.sketches.items():
-        new = now.sketches.get(name)
-        if new is None or new.size != old.size:  # another model altogether, which loading the checkpoint reports
-            continue
-        if not (_is_equal(old, new) or (may_be_redrawn and _is_another_draw(old, new))):
+    """Return the name of a tensor which shows that these are other weights, and not a new random draw, or None."""
+    # A tensor of another name or size means another model altogether, which loading the checkpoint reports.
+    pairs = {name: (old, now.sketches[name]) for name, old in then.sketches.items() if name in now.sketches}
+    changed = {
+        name: (old, new) for name, (old, new) in pairs.items() if old.size == new.size and not _is_equal(old, new)
+    }
+    for name, (old, new) in changed.items():
+        if not _could_share_a_distribution(old, new):
             return name
+    # Most of a tuned copy correlates with its base. A new draw does so only where it is partly constant.
+    correlated = [name for name, (old, new) in changed.items() if _is_correlated(old, new)]
+    if sum(then.sketches[name].size for name in correlated) > sum(old.size for old in then.sketches.values()) / 2:
+        return correlated[0]
     return None
 
 
@@ -86,14 +91,19 @@ def _is_equal(one: TensorSketch, other: TensorSketch) -> bool:
     return one.size == other.size and np.allclose(one.samples, other.samples, rtol=0, atol=_ROUNDING * one.rms)
 
 
-def _is_another_draw(one: TensorSketch, other: TensorSketch) -> bool:
-    """Return whether two sketches could be independent draws from one random distribution."""
-    if one.size < _VALUES_SAMPLED:  # too few values to tell
+def _could_share_a_distribution(one: TensorSketch, other: TensorSketch) -> bool:
+    """Return whether two different tensors could be random draws alike: close in scale, and not both constant."""
+    if one.size == 1:
         return True
-    if not math.isclose(one.rms, other.rms, rel_tol=_STANDARD_ERRORS / math.sqrt(one.size)):
+    if len(set(one.samples)) == 1 == len(set(other.samples)):
         return False
-    with np.errstate(invalid="ignore"):  # a constant tensor gives NaN, and so does not count as random
-        return np.corrcoef(one.samples, other.samples)[0, 1] < _CORRELATION_BY_CHANCE
+    return max(one.rms, other.rms) <= min(one.rms, other.rms) * math.exp(_STANDARD_ERRORS / math.sqrt(one.size))
+
+
+def _is_correlated(one: TensorSketch, other: TensorSketch) -> bool:
+    """Return whether two tensors' values are too alike to be independent draws. Small ones never count."""
+    with np.errstate(invalid="ignore"):  # constant samples give NaN
+        return one.size >= _VALUES_SAMPLED and np.corrcoef(one.samples, other.samples)[0, 1] > _CORRELATION_BY_CHANCE
 
 
 def _is_saved_in(folder: RunFolder, start: StartRecord) -> bool:

@@ -14,6 +14,7 @@ from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 
 _SAME_LOSS = 0.02  # another precision or number of ranks changes a loss by less than this fraction
+_SAME_SMALL_LOSS = 0.005  # or by less than this much
 
 
 def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord | None) -> None:
@@ -31,6 +32,8 @@ def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord
         if then is None and not _has_the_stored_name(job, trainer, given):
             base = ledger.provenance.base if ledger.provenance else None
             change = f"it started from {base or 'random weights'}, and {given} has another name"
+            if base:
+                change += " (if you only renamed it, give it the old name again)"
             raise another_run(trainer.folder.path, [change])
     if then is None:
         return
@@ -38,7 +41,7 @@ def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord
     log.info("checking that the starting weights are those that the run began with")
     now = _loss_of_the_start(job, trainer)
     with distributed.together():
-        if not math.isclose(then, now, rel_tol=_SAME_LOSS):
+        if not math.isclose(then, now, rel_tol=_SAME_LOSS, abs_tol=_SAME_SMALL_LOSS):
             change = f"its starting weights had a loss of {then:.4f}, and those of {given} have {now:.4f}"
             raise another_run(trainer.folder.path, [change])
 

@@ -1,13 +1,19 @@
 """Another experiment in a used output folder is refused, and the same experiment never is."""
 
+import random
 import tarfile
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, SequentialLR
 
 import ds_train
+from ds_train.data.torch_dataset import TorchDataset
 from tests.promises.runs_of_2428c73 import ARCHIVE, COMMANDS
 from tests.support.processes import cli, run
 
@@ -31,6 +37,14 @@ class Jittered:
         return self.items[row] | {"x": self.items[row]["x"] + torch.randn(64)}
 
 
+class FlippedByItsOwnGenerator(Jittered):
+    def __getitem__(self, row):
+        return self.items[row % 8] | {"x": self.items[row % 8]["x"] * random.SystemRandom().choice([1, -1])}
+
+    def __len__(self):
+        return 32
+
+
 def items(seed=0):
     return [{"x": x, "y": -x} for x in torch.randn(8, 64, generator=torch.Generator().manual_seed(seed))]
 
@@ -49,26 +63,48 @@ def outcome(folder, model, data=None, lr=0.1, decay=0.9, **options):
             data or items(),
             output_dir=folder,
             batch_size=4,
-            optimizer=lambda parameters: torch.optim.SGD(parameters, lr=lr),
-            scheduler=partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: decay**step),
-            **{"max_epoch": 1} | options,
+            optimizer=lambda parameters: torch.optim.SGD([{"params": [], "lr": 0}, {"params": parameters}], lr=lr),
+            **{"max_epoch": 1, "scheduler": partial(LambdaLR, lr_lambda=lambda step: decay**step)} | options,
         ).steps
     except ds_train.UserError as error:
         return str(error)
 
 
+def with_a_gate_bias(model):
+    model.bias.data[16:32] = 1
+    return model
+
+
+def in_two_phases(optimizer, milestone):
+    return SequentialLR(optimizer, [MultiStepLR(optimizer, [1]), MultiStepLR(optimizer, [milestone])], [2])
+
+
+def reloaded(model, other):
+    model.load_state_dict(other.state_dict())
+    return model
+
+
 def second_calls(folder):
     trained = drawn(0)
+    state_after_drawing = torch.get_rng_state()
     again = partial(outcome, folder / "plain")
     again(trained)
-    loaded = drawn(0)
-    loaded.load_state_dict(trained.state_dict())
+    loaded = reloaded(drawn(0), trained)
     small_change = drawn(0)
     small_change.bias.data += 1
     one_label = items()
     one_label[5]["y"] = one_label[5]["x"] + 1
     outcome(folder / "jittered", drawn(0), Jittered(items()))
+    outcome(folder / "flipped", drawn(0), FlippedByItsOwnGenerator(items()), max_steps=2)
+    outcome(folder / "nested", drawn(0), scheduler=partial(in_two_phases, milestone=5))
+    outcome(folder / "partly constant", with_a_gate_bias(drawn(0)))
+    seeded_later = drawn(1)
+    torch.set_rng_state(state_after_drawing)
     return {
+        "seeded after the model is built": again(seeded_later),
+        "partly constant": outcome(folder / "partly constant", with_a_gate_bias(drawn(1))),
+        "its own generator": outcome(folder / "flipped", drawn(0), FlippedByItsOwnGenerator(items()), max_steps=2),
+        "another milestone": outcome(folder / "nested", drawn(0), scheduler=partial(in_two_phases, milestone=50)),
         "the same": again(drawn(0)),
         "another draw": again(drawn(1)),
         "the trained model": again(trained),
@@ -76,6 +112,7 @@ def second_calls(folder):
         "another order": again(drawn(0), items()[::-1]),
         "augmented at random": outcome(folder / "jittered", drawn(1), Jittered(items())),
         "another base": again(drawn(1, scale=2), max_epoch=2),
+        "another base in the trained model": again(reloaded(trained, drawn(1, scale=2))),
         "a tuned copy of the base": again(drawn(0, noise=0.005)),
         "one changed tensor": again(small_change),
         "another rate": again(drawn(0), lr=0.2),
@@ -93,7 +130,17 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    ["the same", "another draw", "the trained model", "the trained weights", "another order", "augmented at random"],
+    [
+        "the same",
+        "another draw",
+        "the trained model",
+        "the trained weights",
+        "another order",
+        "augmented at random",
+        "its own generator",
+        "partly constant",
+        "seeded after the model is built",
+    ],
 )
 def test_the_library_finds_its_own_run_finished(outcomes, case):
     assert outcomes[case] == 2
@@ -103,9 +150,11 @@ def test_the_library_finds_its_own_run_finished(outcomes, case):
     ("case", "words"),
     [
         ("another base", "started from other weights"),
+        ("another base in the trained model", "started from other weights"),
+        ("another milestone", "the scheduler's schedulers was"),
         ("a tuned copy of the base", "started from other weights"),
         ("one changed tensor", "such as in bias"),
-        ("another rate", "the optimizer's lr was 0.1 and is now 0.2"),
+        ("another rate", "parameter group 1's lr was 0.1 and is now 0.2"),
         ("another schedule", "the sum of the scheduled rates was 0.171 and is now 0.075"),
         ("other items", "the training data"),
         ("one corrected label", "the training data"),
@@ -117,6 +166,31 @@ def test_the_library_refuses_another_experiment(outcomes, case, words):
 
 def test_the_library_applies_another_rate_to_further_steps(outcomes):
     assert outcomes["another rate, and more steps"] == 4
+
+
+@dataclass
+class Example:
+    value: object
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        (Example(1), Example(2), False),
+        (b"one", b"two", False),
+        (np.array(["one"]), np.array(["two"]), False),
+        (np.arange(4.0)[::-1], np.arange(4.0), False),
+        (torch.tensor([np.nan, 1]), torch.tensor([np.nan, 2]), False),
+        (Path("a.wav"), Path("b.wav"), False),
+        ("/job1/a.wav", "/job2/a.wav", True),
+        (torch.tensor([0.3]), torch.tensor([0.3 + 1e-7]), True),
+    ],
+)
+def test_items_of_any_kind_are_told_apart(one, other, is_same):
+    datasets = [TorchDataset("train", [item], list) for item in (one, other)]
+    for dataset in datasets:
+        dataset.add_items_to_fingerprint()
+    assert (datasets[0].contents_fingerprint == datasets[1].contents_fingerprint) == is_same
 
 
 @pytest.fixture

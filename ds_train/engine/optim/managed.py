@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ds_train import distributed
 from ds_train.checkpoint.storable import Lost, leaves
@@ -22,6 +23,10 @@ from ds_train.engine.saved_state import OptimizerState, SavedState, engine_recor
 from ds_train.utils.errors import one_line
 from ds_train.utils.log import log
 from ds_train.utils.patching import Patches
+
+# These entries of a parameter group or a scheduler follow from the others, or do not change the update.
+_NOT_COMPARED = ("params", "initial_lr", "fused", "foreach", "capturable")
+_DERIVED_BY_SCHEDULERS = "base_lrs _last_lr _step_count _get_lr_called_within_step _is_initial".split()
 
 
 class ManagedOptimizer:
@@ -262,14 +267,26 @@ def _numeric_options(optimizer: Optimizer, scheduler: Any) -> dict[str, str]:
     options: dict[str, Any] = {}
     for number, group in enumerate(optimizer.param_groups):
         owner = "the optimizer's" if number == 0 else f"parameter group {number}'s"
-        options |= {f"{owner} {key}": value for key, value in group.items() if key != "initial_lr"}
+        options |= {f"{owner} {key}": value for key, value in group.items() if key not in _NOT_COMPARED}
         options[f"{owner} lr"] = group.get("initial_lr", group.get("lr"))
-    public = {key: value for key, value in getattr(scheduler, "__dict__", {}).items() if not key.startswith("_")}
-    options |= {f"the scheduler's {key}": value for key, value in public.items() if key != "base_lrs"}
+    for key, value in getattr(scheduler, "__dict__", {}).items():
+        if key not in _DERIVED_BY_SCHEDULERS:
+            options[f"the scheduler's {key.lstrip('_')}"] = value
 
     texts = {"the optimizer": type(optimizer).__name__, "the scheduler": type(scheduler).__name__.removesuffix("Type")}
-    for name, value in options.items():
-        values = value if isinstance(value, tuple | list) else [value]
-        if values and all(isinstance(each, int | float) and not isinstance(each, bool) for each in values):
-            texts[name] = ", ".join(f"{each:.9g}" for each in values)
-    return texts
+    return texts | {name: text for name, value in options.items() if (text := ", ".join(_numbers_in(value)))}
+
+
+def _numbers_in(value: Any) -> Iterator[str]:
+    """Yield the numbers in an option as texts, also those in a nested scheduler and in the keys of milestones."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, LRScheduler):
+        value = [each for key, each in vars(value).items() if key not in _DERIVED_BY_SCHEDULERS]
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _numbers_in(each)
+    elif isinstance(value, int | float):
+        yield str(value) if isinstance(value, bool) else f"{value:.6g}"

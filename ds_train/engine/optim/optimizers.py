@@ -212,7 +212,7 @@ class Schedule:
             for _ in range(updates):
                 self.scheduler.step()
                 if isinstance(self.scheduler, torch.optim.lr_scheduler.LambdaLR):
-                    self.rate_sum += self.lr
+                    self.rate_sum += float(sum(self.scheduler.get_last_lr()))
 
 
 def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -> MakeOptimizer:
