@@ -108,12 +108,15 @@ class _Recordings:
         return np.resize(samples, count)
 
     def _draw(self, generator: np.random.Generator) -> tuple[Clip, float]:
-        """Return a random readable recording and its duration in seconds."""
+        """Return the clip of a random readable recording, and its duration in seconds."""
         row = int(generator.choice(self._rows))
         return self._index.clip(row), int(self._index.source_len[row]) / FRAMES_PER_SECOND
 
     def _read(self, clip: Clip, rate: int) -> np.ndarray:
-        """Read a recording. If it is damaged, warn and return silence, so that the utterance is used unchanged."""
+        """Read a noise or an impulse response as samples.
+
+        If it is damaged, warn and return silence, so that the utterance is used unchanged.
+        """
         try:
             samples = read_audio(clip, rate, min_seconds=0)
         except BadUtterance as error:

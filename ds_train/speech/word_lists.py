@@ -16,7 +16,7 @@ _MAX_WORDS = 10_000
 
 
 def read_words(setting: list[str] | str) -> list[str]:
-    """Return the words of the setting, without duplicates and in the order given.
+    """Return the words of `dataset_conf.new_tokens`, without duplicates and in the order given.
 
     The setting is a list, a string of comma-separated words, or the path of a file.
     """

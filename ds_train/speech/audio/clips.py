@@ -173,7 +173,7 @@ class _ByteRange(io.RawIOBase):
 
 
 def _open_url(url: str) -> BinaryIO:
-    """Download a URL, and turn a failure into `BadUtterance`."""
+    """Download a URL, and return it as a file in memory. Raise `BadUtterance` if that fails."""
     try:
         return download(url)
     except (requests.RequestException, ValueError) as error:
@@ -181,9 +181,10 @@ def _open_url(url: str) -> BinaryIO:
 
 
 def download(url: str) -> BinaryIO:
-    """Download a URL into memory, and retry after a transient error.
+    """Download a URL, and return it as a file in memory.
 
-    Raise `requests.RequestException` if that fails, and `ValueError` if the file is too large.
+    Transient errors are retried, unless the host keeps failing. Raise `requests.RequestException` if the download
+    fails, and `ValueError` if the file is too large.
     """
     host = urlsplit(url).netloc
     pauses = list(_PAUSES_SECONDS) if _failures_in_a_row[host] < _FAILURES_OF_A_DEAD_HOST else []

@@ -78,7 +78,7 @@ def to_mono(clip: Clip, samples: np.ndarray) -> np.ndarray:
 
 
 def open_sound_file(clip: Clip, file: BinaryIO, raw_rate: int) -> soundfile.SoundFile | None:
-    """Open audio with libsndfile. Return None if libsndfile cannot read it, or does not know its length."""
+    """Open audio with libsndfile. Return None if libsndfile cannot read it, or would get its length wrong."""
     if clip.path.lower().endswith(".pcm"):
         return soundfile.SoundFile(file, samplerate=raw_rate, channels=1, subtype="PCM_16", format="RAW")
     counted_seconds = None

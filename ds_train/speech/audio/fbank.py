@@ -58,7 +58,7 @@ class Filterbank:
         return mel_energies.log_()
 
     def _frames(self, samples: torch.Tensor) -> torch.Tensor:
-        """Cut the samples into dithered frames of (frames, frame_size).
+        """Cut the samples into an array of (frames, frame_size), with dither if it is enabled.
 
         The frames share no memory, so they can be changed in place.
         """
@@ -108,13 +108,13 @@ def stack_frames(features: torch.Tensor, count: int, stride: int) -> torch.Tenso
 
 
 def normalize(features: torch.Tensor, cmvn: torch.Tensor) -> torch.Tensor:
-    """Normalize the mean and the variance, in place. `cmvn` has two rows: the shift, then the scale."""
+    """Apply CMVN to the features in place, and return them. `cmvn` has two rows: the shift, then the scale."""
     shift, scale = cmvn[:, : features.shape[1]]
     return features.add_(shift).mul_(scale)
 
 
 def _window(name: str, size: int) -> torch.Tensor:
-    """Return Kaldi's window function of this name. Raise a UserError for an unknown name."""
+    """Return the weights of a Kaldi window, such as "hamming". Raise a UserError for an unknown name."""
     phase = torch.arange(size, dtype=torch.float64) * 2 * math.pi / (size - 1)
     hanning = 0.5 - 0.5 * phase.cos()
     windows = {

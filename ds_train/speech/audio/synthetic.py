@@ -29,7 +29,7 @@ _PAUSE_SAMPLES = (1000, 2000)
 def write_corpus(
     folder: Path, sizes: Mapping[str, int], names: Sequence[str] = "aeiou"
 ) -> dict[str, list[dict[str, Any]]]:
-    """Write audio, a manifest for each split, and tokens.txt. Return each split's manifest rows.
+    """Write a synthetic vowel corpus: audio, manifests and tokens.txt. Return each split's manifest rows.
 
     `sizes` gives the number of utterances in each split, and the same sizes give the same files. `names` is how
     transcripts spell the five vowels.
@@ -55,7 +55,7 @@ def write_corpus(
 def _write_utterance(
     path: Path, formants_by_name: Mapping[str, tuple[int, int]], generator: np.random.Generator
 ) -> dict[str, Any]:
-    """Write a few vowels from one random speaker, and return their row of the manifest."""
+    """Write a WAV of a few synthetic vowels in a random voice, and return its manifest row."""
     vowel_count = generator.integers(*_VOWEL_COUNT)
     vowels = generator.choice(list(formants_by_name), vowel_count).tolist()
     pitch = generator.uniform(*_PITCH_HZ)

@@ -48,7 +48,7 @@ def check_data(
     settings: Settings,
     vocabularies: Sequence[Vocabulary],
 ) -> Iterator[str]:
-    """Check the audio, the texts and the overlap of all sets. Log the statistics, and yield each problem found."""
+    """Check the audio, the texts and the overlap of all sets. Log statistics, and yield a message per problem."""
     for corpus in (training, *validation.values()):
         log.info(f"\n{corpus.name}: {corpus.size:,} utterances, {corpus.hours():.2f} hours")
         _print_files_and_columns(corpus)
@@ -78,7 +78,7 @@ def _print_duration_histogram(corpus: SpeechCorpus) -> None:
 
 
 def _check_loading(corpus: SpeechCorpus, seed: int) -> Iterator[str]:
-    """Load a small sample as a batch, and yield a problem if no utterance loads.
+    """Load a few utterances as a batch, and yield an error message if none loads.
 
     A dataset class may reject audio that is readable.
     """
@@ -91,7 +91,10 @@ def _check_loading(corpus: SpeechCorpus, seed: int) -> Iterator[str]:
 
 
 def _check_audio(corpus: SpeechCorpus, max_bad_fraction: float) -> Iterator[str]:
-    """Read all the audio and log the failures. Yield a problem for wrong lengths or too many unreadable files."""
+    """Read all the audio and log the failures.
+
+    Yield an error message if any is longer than its planned length, and one if too many files are unreadable.
+    """
     failures = _find_failures(corpus)
     too_long = [failure.line for failure in failures if failure.is_wrong_length]
     if too_long:
@@ -105,7 +108,7 @@ def _check_audio(corpus: SpeechCorpus, max_bad_fraction: float) -> Iterator[str]
 
 
 def _find_failures(corpus: SpeechCorpus) -> list[_Failure]:
-    """Verify every usable utterance in a thread pool, and return the failures."""
+    """Check the text and the audio of every usable utterance in a thread pool, and return the failures."""
     ids = corpus.usable_ids()
     threads = min(16, 2 * (os.cpu_count() or 1))
     failures = []
@@ -141,7 +144,7 @@ def _with_progress(tasks: list[Future]) -> Iterable[Future]:
 
 
 def _check_text(corpus: SpeechCorpus, vocabulary: Vocabulary) -> Iterator[str]:
-    """Log what the tokenizer loses of all transcripts, and yield a problem if it loses too much."""
+    """Log how much of the transcripts the tokenizer loses, and yield an error message if it is too much."""
     loss = TextLoss(vocabulary)
     for dataset in corpus.datasets:
         loss.add(dataset, range(len(dataset)))
@@ -163,7 +166,7 @@ def _print_duplicate_keys(corpus: SpeechCorpus) -> None:
 
 
 def _check_overlap(training: SpeechCorpus, validation: Mapping[str, SpeechCorpus]) -> Iterator[str]:
-    """Yield a problem for each validation set that shares audio with the training set."""
+    """Log how much audio each validation set shares with the training set, and yield an error message if any."""
     if not validation:
         return
     held_out = {name: set(_audio_identities(corpus)) for name, corpus in validation.items()}

@@ -15,7 +15,7 @@ _FILES_IN_A_CHECK = 200
 
 
 def describe_files(datasets: Iterable[SpeechDataset]) -> str:
-    """Return one line that lists the files that these datasets read, for the overview at start-up."""
+    """Return one line that lists the manifests or shards of these datasets, for the overview at start-up."""
     described = []
     for dataset in datasets:
         if dataset.manifests is None:

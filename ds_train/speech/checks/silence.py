@@ -46,9 +46,9 @@ class _Finding:
 
 
 def check_training_data(corpus: Corpus[SpeechDataset], seed: int) -> None:
-    """Warn of utterances with an empty target or silent audio in a sample of the first epoch.
+    """Warn of empty targets, silent audio and channels that cancel, in a sample of the first epoch.
 
-    Raise a UserError if they are more than half of the sample.
+    Raise a UserError if such utterances are more than half of the sample.
     """
     epoch_ids = np.concatenate([corpus.slice_ids(seed, 0, data_slice) for data_slice in range(corpus.slices)])
     findings = _count_faults(corpus, epoch_ids, _CLIPS_SAMPLED)
@@ -60,7 +60,7 @@ def check_training_data(corpus: Corpus[SpeechDataset], seed: int) -> None:
 
 
 def count_in_validation_set(corpus: Corpus[SpeechDataset]) -> None:
-    """Log how many sampled utterances have an empty target or silent audio.
+    """Log how many sampled utterances have an empty target, silent audio or channels that cancel.
 
     This is never an error, because a set of silence measures how much a model hallucinates.
     """
@@ -69,9 +69,9 @@ def count_in_validation_set(corpus: Corpus[SpeechDataset]) -> None:
 
 
 def _count_faults(corpus: Corpus[SpeechDataset], ids: np.ndarray, max_clips: int) -> list[_Finding]:
-    """Sample the utterances, and count those with an empty target, silent audio or channels that cancel.
+    """Sample the utterances, and return a `_Finding` with the count of each fault that occurs.
 
-    An utterance is counted under its first fault only.
+    The faults are an empty target, silent audio and channels that cancel. An utterance counts under its first only.
     """
     texts = _sample(ids, _TEXTS_SAMPLED)
     faults = [(_EMPTY, item_id) for item_id in texts if _has_empty_text(*corpus.find(item_id))]
@@ -118,7 +118,7 @@ def _clip_with_text(dataset: SpeechDataset, row: int) -> Clip | None:
 
 
 def _fault_of_audio(clip: Clip) -> str | None:
-    """Return the fault if the audio is silent or its channels cancel. Return None if it is fine or unreadable."""
+    """Return a phrase that says that the audio is silent or its channels cancel, or None if fine or unreadable."""
     try:
         rate, channels = describe(clip)
         samples = read_audio(clip, rate)

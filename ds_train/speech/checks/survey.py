@@ -50,8 +50,8 @@ class WrongLength(BadUtterance):
 def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> None:
     """Raise `WrongLength` if audio of `seconds` is too long for the length that its batch was planned with.
 
-    Training on it would exceed the batch's budget. If the planned length was measured, the cached index is deleted too,
-    so that the next start measures again.
+    Audio may be up to 2.5 times as long as the manifest states. A measured length must be right: if it is not, the
+    cached index is deleted too, so that the next start measures again.
     """
     frames = seconds * FRAMES_PER_SECOND
     planned = int(index.source_len[row])
@@ -116,7 +116,7 @@ def _refuse_too_many_unreadable(
 def _check_stated_lengths(index: ManifestIndex, seconds: dict[int, float]) -> None:
     """Compare the manifest's lengths with the measured `seconds` of each sampled row.
 
-    Warn if a few are far off, and raise a UserError if more than a quarter are.
+    Warn if some are far off. Raise a UserError if more than a quarter are, unless the rows are chats.
     """
     wrong = {}
     for row, length in seconds.items():
@@ -180,7 +180,7 @@ def _refuse_unused_times(index: ManifestIndex, seconds: Mapping[int, float]) -> 
                 "since they fit inside the audio.\n"
                 f"  If so, set ++dataset_conf.columns='{{start: {span.start}, {role}: {span.other}}}'. They count "
                 "seconds, unless their names end in a unit such as _ms or _sample.\n"
-                "  If each text is of the whole file, set dataset_conf.columns.start=null."
+                "  If each transcript covers the whole file, set dataset_conf.columns.start=null."
             )
 
 
@@ -193,12 +193,12 @@ def _candidate_spans(values: Mapping[str, str]) -> list[times.PossibleSpan]:
 
 @lru_cache(maxsize=64)
 def _spans_by_name(columns: tuple[str, ...]) -> list[times.PossibleSpan]:
-    """Return `times.possible_spans` of the columns, cached."""
+    """Return the pairs of columns whose names suggest the times of a span, cached."""
     return times.possible_spans(list(columns))
 
 
 def _selects_part_of_file(span: times.PossibleSpan, values: Mapping[str, str], seconds: float, rate: int) -> bool:
-    """Return whether the two values, in some unit, select a part of a file that is `seconds` long.
+    """Return whether a row's two possible times, in some unit, select a part of audio that is `seconds` long.
 
     Times that are as far apart as the file is long do not count: they only say where it was cut from.
     """

@@ -67,7 +67,10 @@ class TextLoss:
         return self.lost.total() / max(1, self.characters)
 
     def exceeds(self, rate: float) -> bool:
-        """Return whether more than this fraction is lost. A partial vocabulary counts only if it loses everything."""
+        """Return whether the tokenizer loses more than this fraction of the characters.
+
+        For a partial vocabulary, such as keywords, return whether it loses all of them.
+        """
         if self._vocabulary.is_partial:
             return self.rate == 1
         return self.rate > rate

@@ -38,7 +38,7 @@ class Folders:
         return self._candidates()[self.choice]
 
     def choose(self, sample: Sequence[str]) -> None:
-        """Pick the first candidate folder that holds the most of these relative paths.
+        """Set the base folder for relative paths: the first candidate in which most of these paths exist.
 
         Raise a UserError if a path could mean two different files.
         """

@@ -39,7 +39,10 @@ class ChannelSurvey:
 
     @property
     def has_impossible_channel(self) -> bool:
-        """Whether some number is too high for its file, counted from 0 or 1. It may be a broadcaster's id."""
+        """Whether some channel number is too high for its file, even if counted from 1.
+
+        It may be a broadcaster's id.
+        """
         return any(channel > channels for channel, (_, channels) in self._found.items())
 
     def add(self, line: int, clip: Clip) -> None:
@@ -123,7 +126,7 @@ def _are_channels_clear(notes: Notes) -> bool:
 
 
 def refuse_unclear_channels(listing: Path, notes: Notes, survey: ChannelSurvey) -> None:
-    """Raise a UserError if a column's values are neither clearly channels nor clearly something else."""
+    """Raise a UserError if a channel column mixes channels with other values, or holds only `FR` or only `FL`."""
     for name, values in notes.channel_values.items():
         is_used = notes.verdicts[name]
         if not values.channels or (values.are_names and not is_used):

@@ -94,11 +94,11 @@ class ManifestIndex:
         return self[row].fields
 
     def columns_of(self, row: int) -> dict[str, str]:
-        """Return the role of each column of the manifest that lists this row."""
+        """Return a dict from column name to role, such as "target", for the manifest that lists this row."""
         return self.columns[self._manifest_of(row)]
 
     def missing_shards(self) -> list[str]:
-        """Return a warning for each series of shards, such as `train-00000-of-00003`, that is read only in part."""
+        """Return a warning for each incomplete series of corpus files, such as `train-00000-of-00003`.."""
         if self.path.expanduser().is_file():
             return []
         return [
@@ -123,7 +123,7 @@ class ManifestIndex:
         return index_file.read_dropped(self._file, self._dropped_place)
 
     def forget(self) -> None:
-        """Delete the cached index, so that the next start measures the audio again.
+        """Delete the corpus's cached index file, so that the next start measures the audio again.
 
         Processes that have it open can still read it.
         """
@@ -178,15 +178,16 @@ class ManifestIndex:
 
 
 def cached_path(path: Path, options: ReadOptions) -> Path:
-    """Return where the index of this data path, read with these options, is cached."""
+    """Return the path of the cached utterance index for this data path and these reading options."""
     name = hashlib.sha256(os.fsencode(path.resolve()) + ascii(options).encode()).hexdigest()[:32]
     return cache_folder() / f"{name}.index"
 
 
 def open_index_file(cached: Path, manifests: list[Manifest], options: ReadOptions) -> BinaryIO:
-    """Open the cached index, and build it first if it is missing or out of date.
+    """Open a corpus's cached index file, and build it first if it is missing or out of date.
 
-    If several ranks call this at once, one builds the file and the others wait.
+    If several ranks call this at once, one builds the file and the others wait. An index that holds a URL's password or
+    query is deleted once it is open.
     """
     with FileLock(cached.with_suffix(".lock")):
         _prepare_sources(manifests)
@@ -202,7 +203,7 @@ def open_index_file(cached: Path, manifests: list[Manifest], options: ReadOption
 
 
 def _prepare_sources(manifests: list[Manifest]) -> None:
-    """Call `Source.prepare` once for each source, with the paths of all its manifests."""
+    """Let each corpus format create the extra files that its manifests need, such as a copy of parquet audio."""
     for source in dict.fromkeys(manifest.source for manifest in manifests):
         source.prepare([manifest.path for manifest in manifests if manifest.source is source])
 
@@ -220,7 +221,10 @@ def _stamp(manifests: list[Manifest]) -> str:
 
 
 def _is_current(cached: Path, stamp: str, manifests: list[Manifest], options: ReadOptions) -> bool:
-    """Return whether the cached index can be reused: the manifests, base folders and sampled audio are unchanged."""
+    """Return whether the cached index can be reused: the manifests, base folders and sampled audio are unchanged.
+
+    Warn if a clip's length has changed.
+    """
     try:
         with cached.open("rb") as file:
             footer = index_file.read_footer(file)

@@ -94,7 +94,7 @@ def read_footer(file: BinaryIO) -> Footer:
 
 
 def read_cell(file: IO[bytes], column: str, offset: int, row: int) -> int:
-    """Read one row's number from the column that starts at byte `offset`."""
+    """Read one row's number from the index file's column that starts at byte `offset`."""
     cell = array(COLUMNS[column])
     cell.frombytes(os.pread(file.fileno(), cell.itemsize, offset + int(row) * cell.itemsize))
     return cell[0]
@@ -107,7 +107,7 @@ def read_dropped(file: BinaryIO, place: tuple[int, int]) -> list[DroppedRow]:
 
 
 def decode_utterance(data: bytes) -> Utterance:
-    """Parse one JSON record of the index file."""
+    """Parse one JSON record of the index file into an `Utterance`."""
     key, clip, *rest = json.loads(data)
     return Utterance(key, Clip(*clip), *rest)
 
@@ -198,7 +198,10 @@ class _Writer:
         self._footer["folders"].append((sample, folders.choice))
 
     def finish(self) -> None:
-        """Check the manifests against each other, then write the columns, the dropped rows and the footer."""
+        """Finish the index file: write the columns, the dropped rows and the footer.
+
+        First raise a UserError if two manifests of a folder list mostly the same clips.
+        """
         self._shared.refuse_editions()
         file = self._file
         file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -218,9 +221,10 @@ class _Writer:
         file.write(len(footer).to_bytes(_SIZE_BYTES, "little"))
 
     def _read(self, manifest: Manifest) -> tuple[Notes, Iterator[tuple[int, Utterance]]]:
-        """Return a manifest's notes and an iterator of its (line, utterance) pairs, which fills the notes.
+        """Start reading a manifest. Return its `Notes` and an iterator of (line, utterance) pairs.
 
-        A manifest whose channel column is ambiguous is read twice.
+        The notes, which list the columns and the dropped rows, fill as the iterator runs. A manifest whose channel
+        column is ambiguous is read twice.
         """
         notes = Notes()
         rows = iter(manifest.read(notes))
@@ -279,7 +283,7 @@ class _Writer:
         return lengths
 
     def _write(self, lines: Sequence[int], utterances: Sequence[Utterance], frames: list[int]) -> None:
-        """Write a chunk of utterances and their column values, and add them to both fingerprints."""
+        """Append a chunk of utterances, with their line numbers and lengths, to the index and to both fingerprints."""
         records = _encoded(utterances)
         ends = list(accumulate(map(len, records), initial=self._file.tell()))[1:]
         content = b"".join(records)
@@ -353,7 +357,7 @@ def _share_of_channel(utterance: Utterance, frames: int) -> int:
 
 
 def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:
-    """Yield the rows in chunks, each as a pair of line numbers and utterances."""
+    """Yield (line, utterance) pairs in chunks, each as a tuple of line numbers and a tuple of utterances."""
     rows = iter(rows)
     while chunk := list(islice(rows, _CHUNK_ROWS)):
         lines, utterances = zip(*chunk, strict=True)

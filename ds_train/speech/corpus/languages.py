@@ -16,12 +16,12 @@ _CANTONESE_IN_COMMON_VOICE = ("zh-hk", "chinese (hong kong)")
 
 
 def all_stated_in(fields: Mapping[str, str]) -> list[str]:
-    """Return the values of a line's language fields, in their order of precedence."""
+    """Return the values of a manifest row's language fields, in their order of precedence."""
     return [fields[name] for name in _FIELDS if fields.get(name)]
 
 
 def stated_in(fields: Mapping[str, str]) -> str:
-    """Return the language that a line states, or an empty string."""
+    """Return the language that a manifest row states, as it is written there, or an empty string."""
     return next(iter(all_stated_in(fields)), "")
 
 

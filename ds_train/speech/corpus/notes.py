@@ -51,9 +51,9 @@ def plain_name(column: str) -> str:
 
 
 def field_of(fields: Mapping[str, str], column: str) -> str | None:
-    """Return an utterance's value in a column that has no role, or None.
+    """Return an utterance's value in one of the corpus's extra columns, or None.
 
-    The source may have stored it under the column's name, its normalized name, or that with `other_` in front.
+    It may be stored under the column's name, its normalized name, or that with `other_` in front.
     """
     plain = plain_name(column)
     return fields.get(column) or fields.get(plain) or fields.get(f"other_{plain}")

@@ -30,14 +30,16 @@ class RepeatedClips:
     """
 
     def __init__(self, options: ReadOptions) -> None:
-        self._includes_chats = options.ignores(
-            "start"
-        )  # otherwise chats are skipped: a prompt may have several answers
+        # Chats are usually skipped, because a prompt may have several answers.
+        self._includes_chats = options.ignores("start")
         self._hashes = array("q")
         self._rows = array("q")
 
     def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
-        """Record a hash of the clip of each row that has extra columns. `first_row` is the first one's row number."""
+        """Record a hash of the clip of each row that has extra columns, to find repeats later.
+
+        `first_row` is the row number of the first utterance.
+        """
         for row, utterance in enumerate(utterances, first_row):
             if utterance.fields and (self._includes_chats or not utterance.chat):
                 # Chats may ask several things of one clip.
@@ -71,11 +73,12 @@ class RepeatedClips:
                     raise error_at(
                         listing,
                         line,
+                        "the same audio is listed with two transcripts: "
                         f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
                         f"{' and '.join(differing)}, which is not used.\n"
                         "  If that is a time or a channel, name the columns in dataset_conf.columns: "
                         "{start: START, end: END} or {channel: CHANNEL}.\n"
-                        "  If each text is of the whole clip, set dataset_conf.columns.start=null.",
+                        "  If each transcript covers the whole clip, set dataset_conf.columns.start=null.",
                     )
 
     def describe_ignored_spans(
@@ -94,7 +97,8 @@ class RepeatedClips:
                 differing = [name for name in names if _times_differ(first, utterance, name)]
                 if differing and first.text != utterance.text and first.clip == utterance.clip:
                     problem = (
-                        f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
+                        f"{utterance.clip.name} has a different transcript on line {first_line}, "
+                        "and the two rows differ in "
                         f"{' and '.join(differing)}. With dataset_conf.columns.start=null, each text would be paired "
                         "with the whole file.\n"
                         "  That setting applies to all the sets of a run. Remove it, and delete the time columns from "
@@ -133,7 +137,7 @@ class SharedClips:
         )
 
     def refuse_editions(self) -> None:
-        """Raise a UserError if two files of a folder share more than half of the smaller one's clips."""
+        """Raise a UserError if two manifests of a folder share more than half of the smaller one's clips."""
         for folder, by_file in self._hashes.items():
             files = list(by_file)
             clips = [np.unique(np.array(hashes, np.int64)) for hashes in by_file.values()]

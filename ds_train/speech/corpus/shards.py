@@ -76,7 +76,10 @@ def is_glob(path: Path) -> bool:
 
 
 def matching(pattern: Path) -> list[Path]:
-    """Return the paths that match a glob, in natural order. Raise a UserError if none does, or a shard is missing."""
+    """Return the corpus files or folders that match a glob, in natural order.
+
+    Raise a UserError if none does, or if an `N-of-TOTAL` series lacks a file.
+    """
     paths = _in_natural_order(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207  (it may be absolute)
     if not paths:
         raise UserError(f"manifest not found: nothing matches {pattern}")
@@ -85,9 +88,10 @@ def matching(pattern: Path) -> list[Path]:
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """Return a folder's metadata files, or else its shards. Subfolders are searched if it has none of its own.
+    """Return the paths of a corpus folder's metadata files, or else of its manifests or archives.
 
-    Raise a UserError if there are none, or if they are not one complete set, as with a mix of splits or versions.
+    Subfolders are searched if it has none of its own. Raise a UserError if there are none, or if they are not one
+    complete set, as with a mix of splits or versions.
     """
     for pattern, suffixes in _SEARCHES:
         shards = [file for file in visible_files(folder, pattern) if unpacking.plain_suffix(file) in suffixes]
@@ -108,7 +112,7 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
-    """Yield a message for each series of shards, such as `train-00000-of-00003`, that is not complete."""
+    """Yield a message for each series of corpus files, such as `train-00000-of-00003`, that is not complete."""
     for start, members in _series(shards).items():
         for total in sorted({total for _, total, _ in members}):
             present = {number for number, its_total, _ in members if its_total == total}
@@ -123,7 +127,7 @@ def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
 
 
 def how_to_choose(folder: Path, shards: list[Path]) -> str:
-    """Return advice for an error message: give one file, or a glob that merges all the folder's shards."""
+    """Return advice for an error about a folder of corpus files: give one of them, or a glob that merges them all."""
     name = shards[0].relative_to(folder)
     suffix = "".join(name.suffixes[-2:]) if name.suffix == ".gz" else name.suffix
     pattern = f"*{suffix}" if len(name.parts) == 1 else f"**/*{suffix}"
@@ -144,7 +148,7 @@ def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[[Path], object]) -> None:
-    """Raise a UserError unless `trait` gives the same value for every shard's name.
+    """Raise a UserError unless `trait` gives the same value for the name of every corpus file.
 
     `what` names the difference in the message. Without this check, a test set or a stray file would be trained on
     unnoticed.
@@ -162,7 +166,7 @@ def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[
 
 
 def _refuse_dated_files(folder: Path, shards: list[Path]) -> None:
-    """Raise a UserError if only a date or a version tells the files apart, since one may replace another."""
+    """Raise a UserError if only a date or a version tells corpus files apart, since one may replace another."""
     names = {name: _HASH.sub("#", str(name).lower()) for name in (shard.relative_to(folder) for shard in shards)}
     counters = {tuple(_COUNTER.findall(text)) for text in names.values()}
     if len(counters) == len(names):
@@ -174,7 +178,7 @@ def _refuse_dated_files(folder: Path, shards: list[Path]) -> None:
 
 
 def _refuse_missing_shards(shards: list[Path], pattern: str = "*") -> None:
-    """Raise a UserError if an `N-of-TOTAL` series lacks a shard that the pattern would match.
+    """Raise a UserError if an `N-of-TOTAL` series of corpus files lacks one that the pattern would match.
 
     That happens after an interrupted download.
     """
@@ -209,7 +213,7 @@ def _editions_in(name: Path) -> tuple[str, ...]:
 
 
 def _name_without_numbers(name: Path) -> str:
-    """Return the name with shard numbers and hashes replaced by `#`.
+    """Return a corpus file's name with its shard numbers and hashes replaced by `#`.
 
     Marks of an edition, such as `v2`, are kept. For example, `train-00001-of-00004-9f3c2a1b.parquet` becomes
     `train-#.parquet`.
@@ -224,7 +228,7 @@ def _edition_of_metadata(name: Path) -> tuple[str, frozenset[str]]:
 
 
 def _are_counted_in_letters(shards: list[Path]) -> bool:
-    """Return whether the names differ only in an ending as `split` writes it (aa, ab), or in a hexadecimal one."""
+    """Return whether file names differ only in a suffix such as Unix `split` writes (aa, ab), or a hexadecimal one."""
     stems = [re.sub(r"\.\w+(?:\.gz)?$", "", str(shard).lower()) for shard in shards]
     for width in (2, 3):
         if len({stem[:-width] for stem in stems}) > 1:
@@ -248,7 +252,10 @@ def _series(shards: Iterable[Path]) -> dict[str, list[tuple[int, int, Path]]]:
 
 
 def _refuse_stale_shards(folder: Path, shards: list[Path]) -> None:
-    """Raise a UserError if shards of an earlier export remain: another total, or one number with two hashes."""
+    """Raise a UserError if corpus files of an earlier export remain.
+
+    The sign is an `N-of-TOTAL` series with two totals, or with one number under two hashes.
+    """
     for members in _series(shards).values():
         _, first_total, first = members[0]
         seen: dict[tuple[int, str], Path] = {}
@@ -260,7 +267,7 @@ def _refuse_stale_shards(folder: Path, shards: list[Path]) -> None:
 
 
 def _refuse_unpacked_copies(folder: Path, shards: list[Path]) -> None:
-    """Raise a UserError if a shard is there both gzipped and unpacked."""
+    """Raise a UserError if a folder holds a corpus file both gzipped and unpacked."""
     names = set(shards)
     for shard in shards:
         if shard.suffix == ".gz" and shard.with_suffix("") in names:

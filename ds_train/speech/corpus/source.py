@@ -41,12 +41,12 @@ class ReadOptions:
 
     @classmethod
     def of(cls, settings: DataSettings, raw_rate: int = USUAL_RATE) -> "ReadOptions":
-        """Return the options that `dataset_conf` asks for."""
+        """Return the options for reading a corpus that `dataset_conf` asks for."""
         columns = {str(role): name for role, name in sorted(settings.columns.items())}
         return cls(columns, settings.remeasure, raw_rate)
 
     def ignores(self, role: str) -> bool:
-        """Return whether the user has set the role to null in `dataset_conf.columns`."""
+        """Return whether the user has set a role, such as "start" or "channel", to null in `dataset_conf.columns`."""
         return role in self.columns and self.columns[role] is None
 
 
@@ -64,7 +64,7 @@ class Source(ABC):
 
     @cached_property
     def notes(self) -> Notes:
-        """Where `read` records the rows that it drops, and the columns that it uses."""
+        """The record of the rows that `read` drops, and of the columns that it uses."""
         return Notes()
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Source(ABC):
         """
 
     def with_options(self, options: ReadOptions) -> "Source":
-        """Return a copy of this source that reads with these options."""
+        """Return a copy of this format reader that reads with these options."""
         source = copy.copy(self)
         source.options = options
         return source

@@ -134,7 +134,7 @@ class SpeechDecoder:
         return transcripts
 
     def _batches(self, corpus: Corpus) -> IdBatches:
-        """Split the ids of the utterances to decode into batches of the transcriber's size."""
+        """Return the ids of the utterances to decode, split into lists of the transcriber's batch size."""
         ids = self.decoded_ids(corpus)
         size = self.transcriber.batch_size
         return [ids[first : first + size] for first in range(0, len(ids), size)]

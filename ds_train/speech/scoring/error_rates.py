@@ -63,7 +63,10 @@ def is_written_without_spaces(references: Iterable[str]) -> bool:
 
 
 def stats_of(transcripts: Sequence[Transcript]) -> dict[str, float]:
-    """Return a set's CER and WER, or the number of inserted words if all its references are empty."""
+    """Return a dict with a set's CER and WER in percent, or {} for no transcripts.
+
+    If all references are empty, the dict has the number of inserted words instead.
+    """
     if not transcripts:
         return {}
     by_word = word_errors(transcripts)

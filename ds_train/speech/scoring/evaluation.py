@@ -82,7 +82,7 @@ class Evaluation:
         }
 
     def total(self, rate: str, ids: Iterable[int] | None = None) -> Errors:
-        """Add up the errors of these utterances, or of all. `rate` is one of `ERROR_RATES`."""
+        """Return the summed `Errors` of these utterances, or of all. `rate` chooses CER or WER by name."""
         if ids is None:
             ids = self.transcripts
         return sum((self.errors[rate][item_id] for item_id in ids), Errors())
@@ -101,7 +101,10 @@ class Evaluation:
         return _largest({item_id: theirs[item_id].total - ours[item_id].total for item_id in ours}, count)
 
     def confusions(self, count: int) -> list[tuple[Pair, int]]:
-        """Return the `count` commonest pairs of differing reference and hypothesis words, with their counts."""
+        """Return the `count` commonest word errors, each as a (reference, hypothesis) pair with its count.
+
+        Insertions and deletions are included: one word of their pair is empty.
+        """
         pairs: Counter[Pair] = Counter()
         for transcript in self.transcripts.values():
             pairs.update(align_words(transcript.reference, transcript.hypothesis))

@@ -62,7 +62,10 @@ def _label_of_bin(number: int) -> str:
 
 
 def _value_of(field: str, fields: Mapping[str, str]) -> str:
-    """Return a field's value, or "". The speaker and the language are found under any of their usual names."""
+    """Return an utterance's value of a field, or "".
+
+    The speaker and the language are found under any of their usual names, and a language is returned as its code.
+    """
     fields = {_normalize_name(name): value for name, value in fields.items()}
     if field == "language":
         return languages.code_of(languages.stated_in(fields))

@@ -62,7 +62,10 @@ class FileTranscriber:
         yield from pending
 
     def _windows(self, transcript: FileTranscript) -> Iterator[np.ndarray]:
-        """Yield the windows of a file. Record its duration, and any failure to read it, in `transcript`."""
+        """Yield an audio file's samples in windows that are short enough for the model.
+
+        Record its duration, and any failure to read it, in `transcript`.
+        """
         rate = self._transcriber.rate
         try:
             for samples in cut_into_windows(stream_audio(Clip(transcript.source), rate), rate, self._window_seconds):
@@ -77,6 +80,7 @@ class FileTranscriber:
         return sum(len(samples) for _, samples in self._batch) / self._transcriber.rate
 
     def _batch_is_full(self) -> bool:
+        """Return whether the waiting windows reach the batch size, or the limit on seconds of audio."""
         return len(self._batch) >= self._transcriber.batch_size or self._seconds_in_batch() >= _SECONDS_IN_A_BATCH
 
     def _decode_batch(self) -> None:

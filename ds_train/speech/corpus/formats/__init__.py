@@ -39,7 +39,7 @@ _LINES_THAT_CHOOSE_THE_FOLDER = 256
 
 
 def find_manifests(path: Path, options: ReadOptions = USUAL_OPTIONS) -> list[Manifest]:
-    """Return the manifests of a data path, each with the source that reads it.
+    """Return the manifests of a data path, each with the reader of its format.
 
     The path may be a manifest, a glob, a folder of shards, or a text file that lists manifests.
     """
@@ -51,7 +51,7 @@ def find_manifests(path: Path, options: ReadOptions = USUAL_OPTIONS) -> list[Man
 
 
 def find_paths(path: Path) -> list[Path]:
-    """Return the path if it exists, or else its matches as a glob. Raise a UserError if there are none."""
+    """Return a list of the path itself if it exists, or else of its glob matches. Raise a UserError if none."""
     path = path.expanduser()
     if exists(str(path)):
         refuse_stream(path)
@@ -78,9 +78,9 @@ def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
 
 
 def _manifests_or_json(path: Path, sources: Sequence[Source]) -> list[Manifest]:
-    """Return the manifests at a path that cannot be a list of manifests, because lists do not nest.
+    """Return the manifests at a path, and treat a file in no known format as FunASR's JSON lines.
 
-    A file in no known format gets the reader of FunASR's format, which then reports what is wrong with it.
+    That reader then reports what is wrong with it. The file is never read as a list of manifests: lists do not nest.
     """
     return _manifests_at(path, sources) or [Manifest(path, JsonSource())]
 

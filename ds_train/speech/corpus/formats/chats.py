@@ -107,7 +107,7 @@ class ChatSource(Source):
         return others
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
-        """Record these keys as columns of the file, and find the time and channel columns among them."""
+        """Record these JSON keys as the manifest's columns, and return a reader of the times and channels in them."""
         self.notes.add_columns(keys)
         return ClipColumns({key: key for key in keys}, self.options, self.notes)
 

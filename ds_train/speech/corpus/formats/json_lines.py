@@ -69,7 +69,7 @@ def read_rows(path: Path, fraction: type[str] | type[float] = str) -> Iterator[t
 
 
 def _decode_leniently(decoder: json.JSONDecoder, text: str, where: str) -> Any:
-    """Parse a row that msgspec rejected with Python's json. Raise a UserError that names `where` if that fails too."""
+    """Parse a row with Python's json, which accepts more than msgspec. On failure raise a UserError with `where`."""
     try:
         return decoder.decode(text)
     except json.JSONDecodeError as error:
@@ -135,7 +135,7 @@ class JsonSource(Source):
             yield number, find_columns(tuple(row)).utterance(row, path, number)
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
-        """Record these keys as columns of the file, and find the time and channel columns among them."""
+        """Record these JSON keys as the manifest's columns, and return a reader of the times and channels in them."""
         self.notes.add_columns(keys)
         self.notes.columns |= {key: key for key in keys if key in KEYS_WITH_A_MEANING}
         others = {key: key for key in keys if key not in KEYS_WITH_A_MEANING}

@@ -92,7 +92,7 @@ class KaldiSource(Source):
         self._drop_unused(recordings, used_recordings, _file(folder, _RECORDINGS), "the recording has no segment")
 
     def _drop_unused(self, table: dict[str, _Entry], used: Container[str], file: Path, reason: str) -> None:
-        """Record each entry of the table whose key is not in `used` as a dropped row."""
+        """Record each line of a Kaldi file whose key is not in `used` as a dropped row. The table is not changed."""
         for key, entry in table.items():
             if key not in used:
                 self.notes.drop(key, file, entry.line, reason)
@@ -149,7 +149,7 @@ def _channel_in(value: str, path: Path, line: int) -> int | None:
 
 
 def _read_table(path: Path) -> dict[str, _Entry]:
-    """Read a Kaldi file with a key and an optional value on each line. Raise a UserError if a key repeats."""
+    """Read a Kaldi file into a dict from each key to its line number and value. A repeated key is a UserError."""
     table: dict[str, _Entry] = {}
     for number, line in read_lines(path):
         key, *value = line.split(maxsplit=1)
@@ -170,7 +170,7 @@ def _refuse_commands(recordings: dict[str, _Entry], path: Path) -> None:
 
 
 def _parse_segment(value: str, where: str) -> tuple[str, dict[str, str], str | None]:
-    """Return a segment's recording, its span, and its channel if it has one."""
+    """Parse a line of Kaldi's `segments` into the recording's id, a dict of times, and the channel or None."""
     fields = value.split()
     if len(fields) not in (3, 4):
         raise UserError(f"{where}: expected: utterance recording start end [channel]")

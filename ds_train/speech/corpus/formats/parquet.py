@@ -48,7 +48,7 @@ class ParquetSource(Source):
         return [path.parent]
 
     def defines_folder(self, path: Path) -> bool:
-        """Return True: relative paths start beside the file, so a match elsewhere is not ambiguous.."""
+        """Return True: relative paths start beside the file, so a match elsewhere is not ambiguous."""
         return True
 
     def prepare(self, paths: list[Path]) -> None:
@@ -126,7 +126,7 @@ class AudioCopy:
         self._path = cache_folder().resolve() / f"{self._prefix}-{_digest(stat.st_size, stat.st_ctime_ns)}.audio"
 
     def is_complete(self) -> bool:
-        """Return whether the copy exists and was written to its end."""
+        """Return whether the cached copy of the audio exists and was written to its end."""
         if not self._path.is_file():
             return False
         size = self._path.stat().st_size - _SIZE_BYTES
@@ -139,12 +139,15 @@ class AudioCopy:
         self._path.touch()
 
     def remove_stale(self) -> None:
-        """Delete all copies of this file's column from the cache, including partly written ones."""
+        """Delete every cached copy of this parquet file's audio, including partly written ones."""
         for older in self._path.parent.glob(f"*{self._prefix}-*"):
             older.unlink()
 
     def write(self) -> None:
-        """Write the copy atomically. Raise a UserError if that fails, as on a full disk."""
+        """Copy the parquet file's audio to the cache, atomically.
+
+        Raise a UserError if that fails, as on a full disk.
+        """
         try:
             with (
                 ParquetTable(self._parquet) as table,
@@ -169,10 +172,10 @@ class AudioCopy:
 
 
 def _write_missing_copies(copies: list[AudioCopy]) -> None:
-    """Write the copies that are missing or incomplete.
+    """Copy parquet audio to the cache where its copy is missing or incomplete, and delete stale copies.
 
-    Raise a UserError if the disk has no room for them. Of the processes that share a cache folder, one writes and the
-    others wait.
+    Raise a UserError if the disk has no room. Of the processes that share a cache folder, one writes and the others
+    wait.
     """
     folder = cache_folder()
     with FileLock(folder / "audio.lock"):

@@ -101,7 +101,7 @@ class TableSource(Source):
                 )
 
     def _find_header(self, path: Path) -> _Header:
-        """Return the first line that names the audio and text columns.
+        """Return the table's header: the first line that names the audio and text columns.
 
         If there is none, return the first of the widest lines, for the error message to quote.
         """

@@ -116,7 +116,7 @@ class _MembersByKey:
             self._by_first_dot[_to_first_dot(member.name)].append(member)
 
     def of(self, audio: _Member) -> tuple[str, list[_Member]]:
-        """Return an audio member's key, and all the members with that key."""
+        """Return the utterance key of an audio file in a tar, and all the tar's files with that key."""
         key = _to_last_dot(audio.name)
         members = self._by_last_dot[key]
         shorter_key = _to_first_dot(audio.name)
@@ -139,7 +139,10 @@ def _to_first_dot(name: str) -> str:
 
 
 def _list_members(path: Path, file: BinaryIO) -> list[_Member]:
-    """Return the files in a tar. Raise a UserError if it is damaged or compressed, or if a name repeats."""
+    """Return the name, byte offset and size of each file in a tar.
+
+    Raise a UserError if the tar is damaged or compressed, or if a name repeats.
+    """
     members: dict[str, _Member] = {}
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
@@ -153,14 +156,17 @@ def _list_members(path: Path, file: BinaryIO) -> list[_Member]:
             # tarfile treats a damaged header as the end of the archive.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it has no end mark")
+                raise tarfile.ReadError("it is cut short, or a header in it is damaged")
     except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:
         raise UserError(f"{path} is not a whole, uncompressed tar file: {one_line(error)}") from error
     return list(members.values())
 
 
 def _byte_range_of(entry: tarfile.TarInfo, earlier: dict[str, _Member], path: Path) -> tuple[int, int]:
-    """Return the byte offset and the size of a member, following a hard link. Raise a UserError for a special file."""
+    """Return the byte offset and the size of a file in a tar, following a hard link.
+
+    Raise a UserError for a symbolic link or another special file.
+    """
     original = earlier.get(entry.linkname.removeprefix("./"))
     if entry.islnk() and original:
         return original.offset, original.size
@@ -178,7 +184,7 @@ def _member_with_suffix(members: list[_Member], suffix: str) -> _Member | None:
 
 
 def _read_json(file: BinaryIO, member: _Member | None) -> dict[str, Any]:
-    """Read a member as a JSON object, or return {} for None. Raise `ValueError` if it is not an object."""
+    """Read a file in a tar as a JSON object, or return {} for None. Raise `ValueError` if it is not an object."""
     if member is None:
         return {}
     try:
@@ -191,7 +197,7 @@ def _read_json(file: BinaryIO, member: _Member | None) -> dict[str, Any]:
 
 
 def _read_text(file: BinaryIO, member: _Member) -> str:
-    """Read a member as text. Raise `ValueError` if it is too large, or is not Unicode."""
+    """Read a file in a tar as text. Raise `ValueError` if it is too large, or is not Unicode."""
     if member.size > MAX_LINE_CHARACTERS:
         raise ValueError(f"{member.name} is larger than the limit of {MAX_LINE_CHARACTERS:,} bytes")
     file.seek(member.offset)

@@ -48,7 +48,7 @@ class ChannelValues:
 
     @property
     def are_clear(self) -> bool:
-        """Whether some values can only mean audio channels."""
+        """Whether some of the column's values can only mean audio channels, such as 0, `left`, or both A and B."""
         spellings = self._normalized_channels()
         return bool(spellings & _CLEAR_VALUES) or any(pair <= spellings for pair in _CLEAR_PAIRS)
 
@@ -89,7 +89,7 @@ def channel_columns(columns: list[str]) -> list[str]:
 
 
 def may_count_channels(column: str) -> bool:
-    """Return whether a name is like `channel_num`, which may hold a channel or the number of channels."""
+    """Return whether a column's name is like `channel_num`, which may hold a channel or the number of channels."""
     return bool(_COUNT_OR_CHANNEL.fullmatch("".join(words_in(column))))
 
 

@@ -160,7 +160,10 @@ class ClipColumns:
         return by_role
 
     def _span(self, row: Mapping[str, Any]) -> tuple[dict[str, float], bool]:
-        """Return the row's span under the keys that `utterance_from` takes, and whether it counts samples."""
+        """Return a dict of the row's start, end or duration, and whether these count samples instead of seconds.
+
+        The dict is empty if the row has no times. Raise `ValueError` for times that are invalid or ambiguous.
+        """
         span: dict[str, float] = {}
         used: tuple[_TimeColumn, ...] = ()
         for role, columns in self._times.items():
@@ -177,9 +180,9 @@ class ClipColumns:
         return span, self._counts_samples[used]
 
     def _register_span_columns(self, used: Mapping[str, _TimeColumn]) -> bool:
-        """Check the units of the columns that gave a span, and record their roles in the notes.
+        """Record which columns gave a span's times, and return whether they count samples.
 
-        Return whether they count samples.
+        Raise `ValueError` if their unit is unclear, or if the column of a required end is missing.
         """
         if self._needs_both_ends:
             self._require_both_ends()
@@ -194,7 +197,7 @@ class ClipColumns:
         return times.SAMPLES in units
 
     def _best_time(self, row: Mapping[str, Any], role: str) -> tuple[_TimeColumn, float] | None:
-        """Return the best column that gives this role a time in the row, with that time, or None.
+        """Return the best column for the row's start, end or duration (`role`), with its time, or None.
 
         Raise `ValueError` if two equally good columns disagree.
         """
@@ -304,7 +307,7 @@ class ClipColumns:
         return plain_name(start_column) not in _FIRST_NAMES["start"]
 
     def _channel(self, row: Mapping[str, Any], line: int) -> int | None:
-        """Return the row's channel, or None to mix all.
+        """Return the row's audio channel, or None to mix all, and record the values seen.
 
         A column's first value decides whether it is read as channels. The index checks all its values later.
         """

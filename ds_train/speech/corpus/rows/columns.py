@@ -87,7 +87,7 @@ class Columns:
         return self._clip_columns.utterance(row, path, line, is_cut=is_cut)
 
     def _assign_named(self, key: str) -> None:
-        """Assign a role to the column that `dataset_conf.columns` names for it, if the header has that column."""
+        """Give a role, such as "target", to the column that `dataset_conf.columns` names, if the header has it."""
         name = self._options.columns[key]
         if name is not None and plain_name(name) in self._names:
             self._positions[key] = self._names.index(plain_name(name))
@@ -123,7 +123,7 @@ class Columns:
         return [position for position in range(len(self._names)) if position not in self._positions.values()]
 
     def _require_column(self, key: str) -> None:
-        """Raise `ValueError` if no column was found for this role."""
+        """Raise `ValueError` if the table has no column for this role: the audio ("source") or the text ("target")."""
         if key in self._positions:
             return
         seen = ", ".join(name[:40] for name in self._header[:_COLUMNS_LISTED])

@@ -83,7 +83,10 @@ class TimeName(NamedTuple):
 
 
 def usual_time_name(column: str) -> TimeName | None:
-    """Parse a name such as `start_ms`, `StartTime`, `Begin Time (s)` or `tmin`. Return None for any other."""
+    """Return the role and the unit that a column name implies, or None if it is not a usual name for a time.
+
+    Examples are `start_ms`, `StartTime`, `Begin Time (s)` and `tmin`.
+    """
     words = words_in(column)
     match = _USUAL_NAME.fullmatch("".join(words))
     if match is None:
@@ -94,14 +97,14 @@ def usual_time_name(column: str) -> TimeName | None:
 
 
 def unit_in(column: str) -> str:
-    """Return the unit that the name of a column states, or seconds."""
+    """Return the unit of time that a column's name states, such as "ms" or "samples". The default is "s"."""
     if usual := usual_time_name(column):
         return usual.unit
     return _UNIT_BY_SPELLING.get("".join(words_in(column)[-1:]), "s")
 
 
 def unusual_time_names(columns: list[str]) -> list[str]:
-    """Return the names, such as `vad_start` and `vad_end`, that suggest a span but may not be the utterance's."""
+    """Return the columns, such as `vad_start` and `vad_end`, that suggest a span but may not be the utterance's."""
     ends = {}
     for column in columns:
         words = words_in(column)
@@ -124,7 +127,10 @@ class PossibleSpan(NamedTuple):
 
 
 def possible_spans(columns: list[str]) -> list[PossibleSpan]:
-    """Return the pairs of names such as `tc_in` and `tc_out`, `t1` and `t2`, or `timestamp` and `duration`."""
+    """Return the pairs of columns whose names suggest the times of a span.
+
+    Examples are `tc_in` and `tc_out`, `t1` and `t2`, or `timestamp` and `duration`.
+    """
     by_words = {tuple(words_in(name)): name for name in columns if _NOT_OF_TIME.isdisjoint(words_in(name))}
     durations = [name for name in by_words.values() if _is_duration(name.rpartition(".")[2])]
     spans = []
