@@ -160,7 +160,7 @@ class Backend(ABC):
     own_keys: Sequence[str] = ()  # top-level recipe keys that it reads, besides those of `Settings` and of FunASR
 
     def normalize_recipe(self, recipe: Recipe) -> Recipe:
-        """Return the recipe with settings moved from where the library's scripts put them to where `Settings` does."""
+        """Return the recipe with each setting moved to where `Settings` expects it. By default, nothing is moved."""
         return recipe
 
     def read_weights(self, folder: Path, name: str) -> Weights:
@@ -168,7 +168,7 @@ class Backend(ABC):
         return read_whole_weights(folder, name)
 
     def library_weights(self, output_dir: Path) -> LibraryWeights | None:
-        """Return `SpeechModel.library_weights` for the model of an output folder, without building the model."""
+        """Describe an output folder's extra weight file in the library's format, or return None if it has none."""
         return None
 
     @abstractmethod

@@ -51,14 +51,17 @@ class FunasrModel(SpeechModel):
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
-        """Return the settings that must not change on resume, which for FunASR are the frontend's options."""
+        """Return the frontend's options, which must not change on resume. `language` and `task` count as unset."""
         return super().run_defining_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         return load_initial_weights(self._parts, settings, resumes=resumes)
 
     def freeze(self, settings: Settings) -> None:
-        """Freeze the parameters that `freeze_param` names and, with `lora_only`, all but LoRA's."""
+        """Freeze the parameters that `freeze_param` names.
+
+        With `lora_only`, also freeze all but LoRA's and the biases that `lora_bias` selects.
+        """
         freeze(self.module, settings.freeze_param)
         if settings.lora_only:
             train_only_lora(self.module, settings.lora_bias)
@@ -95,7 +98,10 @@ class FunasrModel(SpeechModel):
         return FunasrTranscriber(self._parts, device, batch_size, self._decoding_from_training())
 
     def assets(self, output_dir: Path) -> Assets:
-        """Return the output folder's config and tokenizer files. Refuse to resume with another CMVN."""
+        """Return the files, other than weights, to write into the output folder: configs, tokenizer, CMVN and code.
+
+        Raise a UserError if the run would resume with other CMVN values.
+        """
         frontend.require_the_same_cmvn(self._recipe, output_dir)
         files = assets.for_output_folder(
             self._recipe, self._parts.family, output_dir.resolve(), self._decoding_from_training()
@@ -113,7 +119,10 @@ class FunasrBackend(Backend):
     own_keys = ("use_itn",)
 
     def resolve_recipe(self, recipe: Recipe) -> Recipe:
-        """Return the recipe merged over its pretrained model's, if it names one. All ranks must call it."""
+        """Return the recipe merged over its pretrained model's, if it names one.
+
+        Download that model if needed, and raise a UserError if it cannot be trained. All ranks must call it.
+        """
         recipe = model_folder.resolve_recipe(recipe)
         if not recipe.get("trust_remote_code"):  # a user's code may register another class under the same name
             fit.require_trainable(recipe)  # first, so that errors about its other settings do not hide this one

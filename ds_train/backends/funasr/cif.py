@@ -23,10 +23,10 @@ def allow_utterances_that_never_fire() -> None:
 def _retry_with_firing_row(
     cif: Callable[..., Fired], hidden: torch.Tensor, alphas: torch.Tensor, threshold: float
 ) -> Fired:
-    """Run FunASR's CIF. If it fails, run it again with an extra row that fires, and drop that row from the result.
+    """Run FunASR's CIF. On an IndexError, retry with a dummy utterance that fires a token, and drop its result.
 
-    This also happens in training: the weights of a one-token target sum to 1, and rounding may leave them just below
-    it.
+    The error also occurs in training: the CIF weights of a one-token target sum to 1, and rounding may leave them just
+    below it.
     """
     try:
         return cif(hidden, alphas, threshold)

@@ -167,7 +167,7 @@ def _tags_of(entry: Mapping[str, Any]) -> Options:
 
 
 def prompt_of(dataset: FunasrDataset, row: int) -> ChatPrompt | None:
-    """Return the prompt of the chat turn that is scored, or None if the manifest's line is not a chat."""
+    """Return the prompt of the chat turn that is scored, or None unless the line is a chat with one clip there."""
     if isinstance(dataset.index, ChatIndex) and not _holds_chats(dataset.location(row).manifest):
         return None
     entry = dataset.entry(row)

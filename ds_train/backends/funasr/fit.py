@@ -110,7 +110,7 @@ def _describe_mismatch(model: nn.Module, batch: Mapping[str, Any], error: Except
 
 
 def _starts_with_tags(model: Any, batch: Mapping[str, Any]) -> bool:
-    """Return whether every target in the batch starts with SenseVoice's four tags."""
+    """Return whether every target in the batch starts with SenseVoice's four tags, judging by the fourth token."""
     if "text" not in batch or batch["text"].shape[1] < _SENSEVOICE_TAG_COUNT:
         return False
     last_tags = batch["text"][:, _SENSEVOICE_TAG_COUNT - 1].tolist()

@@ -71,9 +71,10 @@ class ModelParts:
 
 
 def build_parts(recipe: Recipe) -> ModelParts:
-    """Build the recipe's model, tokenizer and frontend on the CPU.
+    """Build and return the recipe's model, tokenizer and frontend on the CPU.
 
-    The weights are initialized from the recipe's seed, and `init_param` is not loaded.
+    The weights are initialized from the recipe's seed, and `init_param` is not loaded. The tokenizer, the frontend and
+    FunASR's CIF get our patches.
     """
     registry.check_names(recipe)
     _require_token_list(recipe)

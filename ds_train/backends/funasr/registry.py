@@ -151,7 +151,10 @@ def _names_given(recipe: Mapping[str, Any], setting: str) -> list[str]:
 
 
 def _import_file(path: Path) -> None:
-    """Import a Python file as a module, unless it is already imported, and record which files it opens."""
+    """Import a Python file as a module, unless it is already imported, and record which files it opens.
+
+    Its folder is added to `sys.path`, and bytecode is no longer written. Raise a UserError if the import fails.
+    """
     already_imported = getattr(sys.modules.get(path.stem), "__file__", None) == str(path)
     if already_imported:
         return

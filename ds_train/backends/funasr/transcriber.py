@@ -71,7 +71,7 @@ class FunasrTranscriber:
         meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus[FunasrDataset]) -> str:
-        """Describe, from a sample of lines, how this corpus is decoded differently from FunASR's defaults."""
+        """Return a string that lists how decoding differs from FunASR's defaults in a sample of the corpus, or ""."""
         ids = corpus.usable_ids()
         choices = set()
         for item_id in ids[evenly_spaced(len(ids), _LINES_DESCRIBED)]:
@@ -108,7 +108,7 @@ class FunasrTranscriber:
         return texts
 
     def _differences_from_recipe(self, dataset: FunasrDataset, row: int) -> list[str]:
-        """List the options with which a line is decoded that differ from what FunASR would use for this recipe."""
+        """Return a `name=value` string for each decoding option of a line that differs from what FunASR would use."""
         options = decoding_options.for_line(dataset, row, self._family, self._default_options)
         recipe = self._recipe_options
         choices = []

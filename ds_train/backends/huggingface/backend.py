@@ -80,9 +80,9 @@ class WhisperBackend(Backend):
         return recipe | recipes.only(stored, LORA_KEYS)
 
     def read_weights(self, folder: Path, name: str) -> Weights:
-        """Read all tensors of a weight file.
+        """Read and return all the model's tensors from a weight file of a model folder.
 
-        For an output folder's model.safetensors, read the checkpoint behind it.
+        If an output folder's model.safetensors is asked for, read the checkpoint that it was made from.
         """
         if name != model_folder.WEIGHTS:
             return super().read_weights(folder, name)
@@ -92,7 +92,7 @@ class WhisperBackend(Backend):
         return weights.read_pretrained(folder)
 
     def library_weights(self, output_dir: Path) -> LibraryWeights:
-        """Describe how to write the model.safetensors of this output folder."""
+        """Return the name of an output folder's model.safetensors, with the functions that write it and check it."""
         return weights.as_library_weights(WhisperSettings.of(self.read_model_folder(output_dir)).lora)
 
     def import_remote_code(self, recipe: Recipe) -> None:

@@ -68,7 +68,7 @@ class WhisperDataset(SpeechDataset):
         return self.label_counts[()] if self.language_for(()) is None else 0
 
     def unknown_labels(self) -> Counter[str]:
-        """Count the usable utterances for each language label that the model does not know."""
+        """Return, for each stated language that the model does not know, the number of usable utterances."""
         counts: Counter[str] = Counter()
         for labels, count in self.label_counts.items():
             if labels and self._prompts.tag_of(labels) is None:
@@ -76,7 +76,10 @@ class WhisperDataset(SpeechDataset):
         return counts
 
     def language_for(self, labels: LanguageLabels) -> str | None:
-        """Return the language tag for a line with these labels, or None if the model must detect the language."""
+        """Return the language tag for a line that states these languages, or None if the model must detect it.
+
+        A missing or unknown language gets the default. Raise BadUtterance for an unknown one if there is no default.
+        """
         if labels not in self._tags:
             self._tags[labels] = self._prompts.tag_of(labels) or self._default_language
         tag = self._tags[labels]
@@ -142,7 +145,8 @@ class WhisperDataset(SpeechDataset):
     def _scan(self, is_only_decoded: bool, training_text: TrainingText | None) -> list[Filter]:
         """Return filters for the lines that are too long or whose language is unknown.
 
-        The same pass counts the language labels, and adds the usable lines to `training_text`.
+        The same pass counts the stated languages, and adds the usable lines to `training_text`. A corpus that is only
+        decoded gets no filters, unless none of its lines is usable.
         """
         is_usable = np.ones(len(self), bool)
         for each in self.filters:

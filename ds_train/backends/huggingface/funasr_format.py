@@ -44,7 +44,10 @@ print(model.generate("speech.wav"))"""
 
 
 def write(weights: Weights, config: WhisperConfig, prompts: Prompts, decoding: Generation, folder: Path) -> Exported:
-    """Write the model into the folder in FunASR's format, and check that it loads if FunASR is installed."""
+    """Export Whisper in FunASR's format, and check that it loads if FunASR and openai-whisper are installed.
+
+    Return the code that loads the export, and the checks that it passed.
+    """
     _require_openai_architecture(config)
     if prompts.added_ids:
         raise UserError(
@@ -70,7 +73,7 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, decoding: G
 
 
 def _recipe(config: WhisperConfig, decoding: Generation) -> dict[str, object]:
-    """Return the config.yaml from which FunASR builds OpenAI's Whisper with this model's sizes."""
+    """Return, as a dict, the config.yaml from which FunASR builds and decodes OpenAI's Whisper with these sizes."""
     dims = {
         "n_mels": config.num_mel_bins,
         "n_audio_ctx": config.max_source_positions,

@@ -138,7 +138,10 @@ def read(folder: Path, config: WhisperConfig, vocabulary: dict[str, int]) -> Gen
 
 
 def with_prompt(values: Generation, language: str | None, task: str) -> Generation:
-    """Return a copy of the decoding settings with this language tag and task as the defaults of `generate`."""
+    """Return a copy of the decoding settings with this language tag and task as the defaults of `generate`.
+
+    An English-only model gets neither.
+    """
     values = {CHANGES_KEY: []} | without_keys(values, ["language", "task"])
     if values["is_multilingual"]:
         values["task"] = task
@@ -184,5 +187,5 @@ def for_tuned_model(
 
 
 def prompt_length(values: Generation) -> int:
-    """Return the number of tokens before the text, which `generate` allows on top of `max_length`."""
+    """Return the length of Whisper's prompt in tokens (4, or 2 if English-only), which `max_length` does not count."""
     return 4 if values["is_multilingual"] else 2

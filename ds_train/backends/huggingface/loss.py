@@ -49,9 +49,10 @@ def _forward(
 def _with_detected_languages(
     model: Any, prompts: Prompts, forward: Callable[..., Any], features: torch.Tensor, labels: torch.Tensor
 ) -> dict[str, Any]:
-    """Return the forward's inputs, with the detected language in the labels of lines that state none.
+    """Run Whisper's encoder and detect each clip's language, and return the encoder's outputs and the labels.
 
-    Such a line is then trained with the same language that it will be decoded with.
+    Only the labels of lines that state no language get the detected one. Such a line is then trained with the same
+    language that it will be decoded with.
     """
     encoded = model.get_encoder()(features)
     start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)

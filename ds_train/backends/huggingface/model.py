@@ -96,9 +96,10 @@ class WhisperModel(SpeechModel):
         freeze(self.module, settings.freeze_param)
 
     def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
-        """Open a training or validation set.
+        """Open and return a training or validation set, and warn of lines with a missing or unknown language.
 
-        Start-up opens the training sets first, so if they have only one language, validation uses it as its default.
+        A training set's tokens and languages are recorded. Start-up opens the training sets first, so if they have only
+        one language, validation uses it as its default.
         """
         language = self._prompts.language
         if not training and self._prompts.is_multilingual:
@@ -160,7 +161,8 @@ class WhisperModel(SpeechModel):
     def _initial_weights(self, settings: Settings) -> Weights:
         """Read `init_param` or the pretrained weights, and return them under this model's tensor names.
 
-        LoRA tensors that the file lacks are left out, and so keep their initial values.
+        LoRA tensors that the file lacks are left out, and so keep their initial values. Raise a UserError if the
+        weights do not fit the model in any other way.
         """
         if settings.init_param:
             source = Path(settings.init_param).expanduser()

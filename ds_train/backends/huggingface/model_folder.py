@@ -65,6 +65,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> WhisperConfig:
+    """Return the network's configuration from the folder's config.json. Raise a UserError if it is not Whisper's."""
     return WhisperConfig(**_config_values(folder))
 
 
@@ -103,6 +104,7 @@ def files_beside_weights(folder: Path, generation: Mapping[str, Any]) -> Assets:
 
 
 def _as_json(values: Mapping[str, Any]) -> str:
+    """Return the values as the text of a JSON file, indented and with sorted keys."""
     return json.dumps(values, indent=2, sort_keys=True) + "\n"
 
 

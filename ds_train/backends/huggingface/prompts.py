@@ -60,7 +60,10 @@ class Prompts:
             raise UserError(f"task={self.task} needs a multilingual model, and this one knows only English")
 
     def tag_of(self, labels: Iterable[str]) -> str | None:
-        """Return the model's tag for the first of these languages that it knows, in any spelling."""
+        """Return the model's tag, such as `<|en|>`, for the first of these languages that it knows, or None.
+
+        A language may be given in any spelling.
+        """
         known = self.language_ids if self.is_multilingual else [ENGLISH]
         for label in labels:
             name = label.strip("<|> ").lower()

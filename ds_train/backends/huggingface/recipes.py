@@ -125,7 +125,7 @@ def with_defaults(recipe: Recipe, width: int) -> Recipe:
 
 
 def check_for_training(recipe: Recipe) -> None:
-    """Raise a UserError if the recipe has a setting that applies only to FunASR's models."""
+    """Raise a UserError if a Whisper recipe has a FunASR-only setting, or a `batch_type` other than `example`."""
     unsupported = [key for key in _ONLY_FOR_FUNASRS_MODELS if recipe.get(key)]
     unsupported += [f"model_conf.{key}" for key in recipe.get("model_conf") or {} if key != "hub"]
     unsupported += [f"dataset_conf.{key}" for key in recipe["dataset_conf"] if str(key).startswith("preprocessor_")]

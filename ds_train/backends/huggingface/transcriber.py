@@ -57,7 +57,7 @@ class WhisperTranscriber:
         meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus) -> str:
-        """Describe the decoding settings that tuning changed, and the languages that had to be inferred."""
+        """Return a string that lists the decoding settings that tuning changed, and the languages that are inferred."""
         languages = {choice for dataset in corpus.datasets for choice in self._language_choices(dataset)}
         return "; ".join([*self._decoding[CHANGES_KEY], *sorted(languages)])
 

@@ -63,7 +63,10 @@ def write_pretrained(weights: Weights, path: Path, lora: LoraSettings | None) ->
 
 
 def as_library_weights(lora: LoraSettings | None) -> LibraryWeights:
-    """Describe the model.safetensors that an output folder holds, so that transformers can load the folder."""
+    """Return the file name model.safetensors, with the functions that write that file and check it.
+
+    An output folder holds the file so that transformers can load the folder.
+    """
     return LibraryWeights(WEIGHTS, partial(write_pretrained, lora=lora), _is_intact)
 
 
@@ -118,6 +121,7 @@ def plain_name(name: str) -> str:
 
 
 def is_lora(name: str) -> bool:
+    """Return whether a tensor's name is that of one of peft's LoRA matrices."""
     return name.endswith((_LORA_A, _LORA_B))
 
 

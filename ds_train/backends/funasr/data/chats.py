@@ -91,7 +91,7 @@ def answer_text(answer: Any) -> str:
 
 
 def require_audio(entry: Mapping[str, Any], max_turns: int | None, *, holds_one_clip: bool) -> None:
-    """Raise BadUtterance if the dataset would not read the chat's audio.
+    """Raise BadUtterance if a chat's messages do not name audio in a way that the dataset reads. No file is opened.
 
     FunASR's chat datasets would silently train on the text alone. Some turns may be only text. `holds_one_clip` says
     that the dataset keeps only one audio file for each chat.
@@ -263,7 +263,7 @@ class ChatIndex:
         return self._index.location(row)
 
     def fields(self, row: int) -> dict[str, str]:
-        """Return a row's other columns, such as its speaker."""
+        """Return a row's extra manifest fields by name, such as its speaker."""
         return self._index.fields(row)
 
     def __len__(self) -> int:
@@ -316,7 +316,7 @@ class ChatIndex:
         return message["content"]
 
     def _limits(self, speech_len: np.ndarray, conf: Mapping[str, Any]) -> list[Limit]:
-        """Return the length limits that FunASR's reader would apply, with the values from `conf` where it sets them."""
+        """Return the length limits that FunASR's chat reader would apply, with any values that `dataset_conf` sets."""
         rules = self._rules
         limits = [
             Limit("over", "max_source_length", rules.max_source_length, speech_len),

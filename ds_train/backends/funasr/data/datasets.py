@@ -94,7 +94,10 @@ class FunasrDataset(SpeechDataset):
         return text_of(self.entry(row))
 
     def targets(self, row: int) -> list[str]:
-        """Return the texts that the tokenizer gets for this row: a chat's answers, or the preprocessed transcript."""
+        """Return the texts that the tokenizer gets for this row: a chat's answers, or the preprocessed transcript.
+
+        The list is empty if preprocessing fails.
+        """
         if not isinstance(self.index, ManifestIndex) and chats.is_chat(self.entry(row)):
             return [turn.answer for turn in chats.turns_of(self.entry(row))]
         text = self.text(row)
@@ -141,7 +144,10 @@ class FunasrDataset(SpeechDataset):
         return self._dataset.collator(items)
 
     def verify(self, row: int) -> None:
-        """Check the row's text and read its audio, without computing features. Raise BadUtterance if it is unusable."""
+        """Raise BadUtterance if the row's text is unusable, or its audio is unreadable or much longer than planned.
+
+        No features are computed. If the dataset class is a user's own, no audio is read.
+        """
         self._check_text(row)
         self.require_audio(row)
         if not registry.is_stock(type(self._dataset)):
@@ -152,7 +158,10 @@ class FunasrDataset(SpeechDataset):
                 self._require_planned_length(row, len(audio.load(path, rate)) / rate)
 
     def require_audio(self, row: int) -> None:
-        """Raise `BadUtterance` for a chat whose audio would not reach the model. A user's class has its own rules."""
+        """Raise BadUtterance for a chat whose messages name no audio that the dataset would read.
+
+        No file is opened. Plain utterances pass, and so does any row that a user's own class loads.
+        """
         if isinstance(self.index, ManifestIndex) or not self._loads_as_stock:
             return
         entry = self.entry(row)
@@ -160,11 +169,17 @@ class FunasrDataset(SpeechDataset):
             chats.require_audio(entry, self._max_turns(), holds_one_clip=isinstance(self._dataset, OpenAIDataset))
 
     def entry(self, row: int) -> Mapping[str, Any]:
-        """Return the row as the dataset class sees it. A user's class may have changed what the manifest says."""
+        """Return the row's dict from the dataset's `index_ds`, such as `source` and `target`, or {} if it has none.
+
+        A user's class may have changed what the manifest says.
+        """
         return entry_of(self._dataset, row)
 
     def _require_planned_length(self, row: int, seconds: float) -> None:
-        """Raise BadUtterance if the audio is much longer than the length that the batch plan used."""
+        """Raise BadUtterance if the audio is much longer than the length that the batch plan used.
+
+        Chat datasets and a user's own loading code are not checked.
+        """
         if isinstance(self.index, ManifestIndex) and self._loads_as_stock:
             require_planned_length(self.index, row, seconds)
 
@@ -210,7 +225,10 @@ class FunasrDataset(SpeechDataset):
             raise too_many_error(self.name, f"{len(reasons):,} of {len(rows):,}", examples, max_bad_fraction)
 
     def _check_text(self, row: int) -> None:
-        """Raise BadUtterance if the row's target, chat or SenseVoice tags cannot be used with this model."""
+        """Raise BadUtterance if this model cannot use the row's transcript, SenseVoice tags or number of audio files.
+
+        Rows of a chat dataset or of a user's own reader are not checked.
+        """
         if not isinstance(self.index, ManifestIndex):
             return
         utterance = self.index[row]
@@ -251,7 +269,10 @@ def _dataset_options(parts: ModelParts, training: bool) -> dict[str, Any]:
 
 
 def _instantiate(dataset_class: type, path: Path, parts: ModelParts, options: dict[str, Any]) -> Any:
-    """Build a FunASR dataset that uses our audio reader and leaves the planned batches unchanged."""
+    """Build a FunASR dataset that uses our audio reader and leaves the planned batches unchanged.
+
+    Speed perturbation is turned off for validation. Raise a UserError if the class cannot read the corpus.
+    """
     internals.replace_audio_loader(dataset_class, audio.load)
     try:
         with quietly():

@@ -120,7 +120,7 @@ def _our_fbank_if_possible(fbank: Callable[..., Any], waveform: torch.Tensor, **
 
 
 def frontend_options(frontend: Any, recipe: Recipe) -> dict[str, object]:
-    """Return, by dotted name, each plain option of the frontend's class with the value that the recipe gives it."""
+    """Return the frontend's scalar options by dotted name, each with the recipe's value or else its default."""
     if frontend is None:
         return {}
     given = recipe.get("frontend_conf") or {}

@@ -88,7 +88,7 @@ class IndexFromDataset:
         return Location(str(key), str(manifest), line)
 
     def fields(self, row: int) -> dict[str, str]:
-        """Return the entry's strings and numbers, as strings."""
+        """Return the string and number fields of a row's `index_ds` entry, as a dict of strings."""
         entry = entry_of(self._dataset, row)
         return {name: str(value) for name, value in entry.items() if isinstance(value, str | int | float)}
 

@@ -38,7 +38,10 @@ class OwnSamplerPlanner:
         return self._plan(corpus, corpus.usable_ids(), epoch=0, is_training=False)
 
     def _plan(self, corpus: Corpus, ids: np.ndarray, epoch: int, **more_options: Any) -> Plan:
-        """Run the sampler over these utterances on each rank, and interleave the batches. All ranks must call it."""
+        """Run the user's sampler on each rank, and return a plan that interleaves all the ranks' batches.
+
+        The host's random generators are seeded for the epoch first. All ranks must call it.
+        """
         seed_host(derive_seed(self._seed, "sampler", epoch))
         sampler = self._make_sampler(_DatasetForSampler(corpus, ids), **self._options, **more_options)
         if isinstance(sampler, dict):  # FunASR's own factories return a DataLoader's arguments

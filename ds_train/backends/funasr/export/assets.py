@@ -36,7 +36,7 @@ _USUAL_NAMES = {"cmvn_file": "am.mvn", "bpemodel": "bpe.model", "seg_dict": "seg
 
 
 def for_output_folder(recipe: Recipe, family: Family, output_dir: Path, decoding: dict[str, Any]) -> Assets:
-    """Return the files, other than weights, of an output folder.
+    """Return the files, other than weights, to write into an output folder: for each name, a text or a path to copy.
 
     `decoding` holds the decoding settings that follow from the training data. config.yaml has absolute paths, for
     scripts that read it with Hydra. The weights of a pretrained component, such as an LLM, are not copied.
@@ -46,10 +46,10 @@ def for_output_folder(recipe: Recipe, family: Family, output_dir: Path, decoding
 
 
 def for_export(recipe: Recipe, family: Family, decoding: dict[str, Any], notes: dict[str, Any]) -> Assets:
-    """Return the files, other than weights, of an export. They refer to nothing outside it.
+    """Return the files to write beside an export's model.pt: for each name, a text or a path to copy.
 
-    `decoding` goes into config.yaml, so that FunASR decodes with it by default. `notes` go into configuration.json,
-    where FunASR ignores them.
+    They refer to nothing outside the export. `decoding` goes into config.yaml, so that FunASR decodes with it by
+    default. `notes` are extra entries for configuration.json, where FunASR ignores them.
     """
     config = needed_keys.only_needed(for_publishing(recipe), _read_own_code(recipe)) | decoding
     return _collect(config, family, Path(), notes, is_export=True)
@@ -131,15 +131,19 @@ def _without_training_details(file: Path) -> str | Path:
         if registry.is_registered("model", loaded.get("model")):
             config = needed_keys.only_needed(for_publishing(loaded), _read_own_code(loaded))
             for keys, value in needed_files.strings_in(config):
-                if _is_a_path(value):  # FunASR puts the folder's own files in their places
+                # The file name is enough: FunASR replaces it with the path of the file in the component's folder.
+                if _is_a_path(value):
                     _set_nested(config, keys, Path(value).name)
             return OmegaConf.to_yaml(redacted(config))
     return file
 
 
 def _is_a_path(text: str) -> bool:
-    """Return whether a string looks like an absolute path, or one in the home folder."""
-    return text.startswith(("/", "~/")) and "/" in text[1:]  # a prompt may start with a slash too
+    """Return whether a string starts with `/` or `~/`, and has a slash after its first character.
+
+    So `/data/x` and `~/x` count as paths, and `/x` does not: a prompt may start with a slash too.
+    """
+    return text.startswith(("/", "~/")) and "/" in text[1:]
 
 
 def _needs_weights(keys: KeyPath, family: Family) -> bool:
@@ -187,7 +191,7 @@ def _set_nested(tree: Any, keys: KeyPath, value: str | None) -> None:
 
 
 def _shaped_like(metas: Any, config: Any) -> Any:
-    """Return `metas` with a list wherever `config` has one, in place of a dict by position.
+    """Return the `file_path_metas` tree with each dict of list positions turned into a list, as in the recipe.
 
     FunASR replaces a list as a whole, so only a list that holds nothing but paths can be overridden. Any other list is
     left out.

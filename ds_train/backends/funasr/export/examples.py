@@ -44,7 +44,7 @@ def for_onnx(name: str, options: Options) -> str:
 
 
 def _chat(prompt: ChatPrompt, path: str) -> str:
-    """Return the source of a list of messages, in which the expression `path` names the audio."""
+    """Return Python code for a list of chat messages, in which the expression `path` names the audio."""
     mark = "<path>"
     rows = "".join(f"    {json.dumps(message, ensure_ascii=False)},\n" for message in prompt.messages(mark))
     return f"[\n{rows}]".replace(f"!{mark}", f'!" + {path} + "').replace("`", r"\x60")

@@ -30,7 +30,10 @@ from ds_train.utils.log import announce, quietly
 
 
 def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float) -> Exported:
-    """Write the model and the files that it needs into the folder, and check that stock FunASR loads it."""
+    """Export the model as a FunASR folder, and check that stock FunASR loads it with the same weights.
+
+    Return the code that loads the export, and the checks that it passed.
+    """
     family = family_of(registry.look_up("model", recipe["model"]))
     options = decoding_options.defaults(recipe, family)
     notes: dict[str, Any] = {model_folder.WINDOW_KEY: window_seconds}

@@ -123,7 +123,7 @@ def _source_file(registered: Any) -> Path | None:
 
 
 def _keys_read_by(registered: Any) -> set[str]:
-    """Return the keys that a class or a function, or any of its ancestors, may read."""
+    """Return the recipe keys that a class or a function, or any of its base classes, may read."""
     keys: set[str] = set()
     for ancestor in getattr(registered, "__mro__", [registered]):
         keys |= _arguments_of(ancestor)
@@ -135,7 +135,7 @@ def _keys_read_by(registered: Any) -> set[str]:
 
 @cache
 def _keys_read_in(module: ModuleType) -> set[str]:
-    """Return the keys that a module looks up, and the arguments of FunASR's classes that it defines or imports."""
+    """Return the recipe keys that a module's code looks up, and the argument names of the FunASR classes in it."""
     keys = set()
     with suppress(TypeError, OSError):  # it has no source
         source = inspect.getsource(module)

@@ -41,7 +41,10 @@ def require_exportable(recipe: Recipe) -> None:
 
 
 def write(recipe: Recipe, tensors: Weights, folder: Path) -> Exported:
-    """Export the model to ONNX in the folder, and check that onnxruntime gives the same outputs as torch."""
+    """Export the model to ONNX in the folder, and check that onnxruntime gives the same outputs as torch.
+
+    Return the code that loads the export, and the checks that it passed.
+    """
     from ds_train.backends.funasr.export import onnx_graph  # onnxruntime is optional
 
     parts = build_parts(recipe)
@@ -99,7 +102,10 @@ def _require_tail_threshold(parts: ModelParts) -> None:
 
 
 def _assets(parts: ModelParts) -> dict[str, str | Path]:
-    """Return the files that funasr_onnx needs beside the graph: config.yaml, the CMVN and the tokens."""
+    """Return the files that funasr_onnx needs beside the graph: config.yaml, the CMVN and the tokens.
+
+    Each name maps to a text or a path to copy. Raise a UserError if funasr_onnx cannot use the tokenizer.
+    """
     frontend = parts.frontend
     features = {key: getattr(frontend, key) for key in _FRONTEND_KEYS}
     # predictor_bias is left out. With it, funasr_onnx drops the last word if there is no end token; torch keeps it.

@@ -47,7 +47,8 @@ def _trace(
 ) -> None:
     """Call `torch.onnx.export` with example inputs that fit this model, and with the TorchScript tracer.
 
-    FunASR's example inputs fit only the released models, and it does not select the tracer that its code needs.
+    FunASR's example inputs fit only the released models, and it does not select the tracer that its code needs. A
+    Paraformer first gets a hook that zeroes its scores at padded positions.
     """
     if not parts.family.has_tags:
         model.register_forward_hook(_blank_out_padding)
@@ -66,7 +67,10 @@ def _blank_out_padding(_model: nn.Module, _inputs: Inputs, outputs: Outputs) -> 
 
 
 def _test_inputs(parts: ModelParts, frames: tuple[int, ...]) -> Inputs:
-    """Return test inputs for the graph, with these numbers of frames: the padded features of seeded noise."""
+    """Return test inputs for the ONNX graph: features of seeded noise, their lengths, and SenseVoice's tag ids.
+
+    `frames` gives each utterance's length.
+    """
     frontend = parts.frontend
     generator = torch.Generator().manual_seed(sum(frames))
     step = frontend.fs * frontend.frame_shift * frontend.lfr_n // 1000

@@ -35,7 +35,10 @@ class _Match:
 
 
 def load_initial_weights(parts: ModelParts, settings: Settings, *, resumes: bool) -> Origins:
-    """Load `init_param`, if there is one, into the model, and return where each tensor's values came from."""
+    """Load `init_param`, if there is one, into the model, and return where each tensor's values came from.
+
+    A resumed run usually loads nothing here, and its tensors count as coming from the output folder.
+    """
     origins = Origins()
     _note_pretrained_components(parts, origins)
     if settings.init_param:
@@ -84,7 +87,9 @@ def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins:
 def _weights_for_model(path: Path, parts: ModelParts, settings: Settings, origins: Origins) -> Weights:
     """Read `init_param`, and return the tensors that fit the model, under the model's names.
 
-    Missing and mismatched tensors are logged, and those that were left out on purpose are recorded in `origins`.
+    Token rows are converted if the token list has changed. Missing and mismatched tensors are logged, and those that
+    were left out on purpose are recorded in `origins`. Raise a UserError if none fits, or if a shape differs and
+    `ignore_init_mismatch` is false.
     """
     on_meta_device = is_on_meta_device(parts.model)
     saved = _read_weights(path, on_meta_device=on_meta_device)
@@ -129,7 +134,7 @@ def _read_weights(path: Path, *, on_meta_device: bool) -> Weights:
 
 
 def _left_out_of(path: Path, saved: Weights, missing: list[str], settings: Settings) -> set[str]:
-    """Return those of the `missing` tensors that were left out on purpose when the file was saved."""
+    """Return the names of those `missing` tensors that were left out on purpose when the weight file was saved."""
     if not missing:
         return set()
     listed = set()
@@ -161,7 +166,10 @@ def _prefixes_that_funasr_left_out(folder: Path) -> tuple[str, ...]:
 
 
 def _match_tensors(saved: Weights, model: nn.Module, tokens: TokenChange, settings: Settings) -> _Match:
-    """Match each of the model's tensors to a saved one, and convert token rows if the token list has changed."""
+    """Match the model's tensors to saved ones, and return those to load and what is missing, mismatched or excluded.
+
+    Token rows are converted if the token list has changed.
+    """
     match = _Match()
     for name, wanted in model.state_dict().items():
         if name.startswith(tuple(settings.excludes)):

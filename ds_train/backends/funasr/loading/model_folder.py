@@ -55,7 +55,8 @@ _MIN_WINDOW_SECONDS = 2.0
 def resolve_recipe(recipe: Recipe) -> Recipe:
     """Return the recipe merged over that of the pretrained model that it names, by folder or by hub name.
 
-    A recipe that names a model class inherits nothing. All ranks must call it.
+    The model is downloaded if needed, and refused if it has code that the user has not trusted. A recipe that names a
+    model class inherits nothing. All ranks must call it.
     """
     if not isinstance(recipe.get("model"), str):
         raise UserError("no model is given. Pass --config-path and --config-name, or ++model=<folder or hub name>.")
@@ -89,7 +90,11 @@ def find(recipe: Recipe) -> Path:
 
 
 def read_folder(folder: Path) -> Recipe:
-    """Return a model folder's recipe, with paths to the folder's own weights and assets."""
+    """Return a model folder's recipe, with paths to the folder's own weights and assets.
+
+    The settings of the run that made it are left out, and its stored decoding settings are added. Raise a UserError if
+    the folder is damaged, or is not a model folder.
+    """
     if not any((folder / name).is_file() for name in (RECIPE, CONFIGURATION)):
         raise UserError(
             f"{folder} is not a model folder: it has neither config.yaml nor configuration.json, "
@@ -113,8 +118,8 @@ def read_folder(folder: Path) -> Recipe:
 def window_seconds(folder: Path) -> float:
     """Return the longest piece of audio, in seconds, that the folder's model should decode at once.
 
-    This is the longest utterance that it was trained on, if known, and at most 20 s. A model that was trained only on
-    short utterances does badly on long ones.
+    This is the longest utterance that it was trained on, kept between 2 and 20 s, or 20 s if that is unknown. A model
+    that was trained only on short utterances does badly on long ones.
     """
     with suppress(DamagedLedger):  # the model loads without the ledger
         provenance = RunFolder(folder).ledger.provenance

@@ -119,7 +119,8 @@ def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
 def _is_needed_by_own_code(keys: KeyPath, path: Path, own_code: OwnCode) -> bool:
     """Return whether the user's code opened this path, or has a class that names its setting.
 
-    The second test finds files that are opened only in decoding, or by a library outside Python.
+    A folder needs both. The name alone finds files that are opened only in decoding, or by a library outside Python,
+    and counts only for an absolute path.
     """
     is_named = setting_name(keys) in own_code.setting_names and keys[0] != "dataset_conf"
     if path.is_dir():

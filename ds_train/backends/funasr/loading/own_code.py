@@ -33,7 +33,7 @@ class OwnCode:
 
     @classmethod
     def read(cls, main_file: Path) -> "OwnCode":
-        """Analyze a file of code, and every local module that it imports, without running them."""
+        """Return the files and the setting names that a Python file and its local imports use, without running them."""
         code = cls(opened=opened_files())
         root = main_file.parent
         waiting = [main_file]
@@ -114,7 +114,7 @@ def _names_in(nodes: list[ast.AST]) -> set[str]:
 
 
 def _uses_a_mapping_whole(node: ast.AST) -> bool:
-    """Return whether the node iterates over a mapping, or passes `**kwargs` to anything but a parent class."""
+    """Return whether a syntax node calls `items`, `keys` or `values`, or passes `**kwargs` other than to a parent."""
     if not isinstance(node, ast.Call):
         return False
     callee = ast.unparse(node.func)

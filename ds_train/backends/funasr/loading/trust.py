@@ -29,7 +29,7 @@ def grant() -> None:
 
 
 def refuse_own_code(recipe: Mapping[str, Any], how_to_trust: str) -> None:
-    """Raise a UserError if a folder's recipe has a `remote_code` file.
+    """Raise a UserError if a folder's recipe names a `remote_code` file that exists. Only warn if it is missing.
 
     Ignoring the file would be wrong, because a stock class of the same name might silently be used instead.
     `how_to_trust` is the flag or setting that the error suggests.

@@ -47,7 +47,7 @@ def _accuracy(stock: Callable[..., float], pad_outputs: Tensor, pad_targets: Ten
 
 
 def _force_gatherable(stock: Callable[..., Any], data: Any, device: torch.device) -> Any:
-    """Move nested numbers and tensors to the device as vectors, like `force_gatherable`, without blocking."""
+    """Move nested numbers and tensors to the device, with scalars as 1-D tensors, as FunASR does but not blocking."""
     if type(data) is tuple:
         return tuple(_force_gatherable(stock, item, device) for item in data)
     if type(data) is dict:

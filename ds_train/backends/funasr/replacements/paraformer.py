@@ -69,7 +69,8 @@ def _clear_random_tokens(is_token: Tensor, counts: list[int]) -> Tensor:
 def _integrate_and_fire(stock: Callable[..., Fired], hidden: Tensor, alphas: Tensor, threshold: float) -> Fired:
     """Run CIF for a whole batch, and return the token embeddings and each frame's integral.
 
-    Sums are taken in FunASR's order, so the results are bit-identical. As in FunASR, the threshold is always 1.
+    Sums are taken in FunASR's order, so the results are bit-identical. As in FunASR, the threshold is always 1. Inputs
+    that are not fp32, or that give no token, go to FunASR's function.
     """
     if not hidden.dtype == alphas.dtype == torch.float32:
         return stock(hidden, alphas, threshold)

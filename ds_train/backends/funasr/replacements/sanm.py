@@ -71,7 +71,10 @@ def _encoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask:
 
 
 def _decoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
-    """Compute a decoder layer's FSMN memory in training, and return it without a cache. Otherwise call FunASR's."""
+    """Return a decoder layer's FSMN memory, and None for its cache.
+
+    Outside training, without a mask or with an option set, call FunASR's forward instead.
+    """
     if mask is None or has_options(args, kwargs) or not layer.training:  # in evaluation it also returns a cache
         return stock(inputs, mask, *args, **kwargs)
     return _memory(layer, inputs, mask), None

@@ -45,10 +45,10 @@ class TokenChange:
         return fits_old and wanted.shape == (len(self._new), *row_shape)
 
     def convert(self, saved: torch.Tensor, seed: int, *, is_embedding: bool) -> torch.Tensor:
-        """Return the tensor with one row for each token of the new list. Old tokens keep their rows.
+        """Return an embedding or an output layer's tensor with one row for each token of the new list.
 
-        A new embedding row is drawn from the distribution of the old rows. A new output row starts near their mean, so
-        that it cannot outscore the token that the model would have chosen.
+        Old tokens keep their values. A new embedding row is drawn from the distribution of the old rows. A new output
+        row starts near their mean, so that it cannot outscore the token that the model would have chosen.
         """
         saved = saved.float()
         generator = torch.Generator().manual_seed(seed)

@@ -70,7 +70,7 @@ class TokenList:
         first_id: dict[str, int] = {}
         for token_id, token in enumerate(self.tokens):
             if token in first_id:
-                raise self._repeated(token, first_id[token], token_id)
+                raise self._repeated_token_error(token, first_id[token], token_id)
             first_id[token] = token_id
         if unknown not in first_id:
             raise UserError(
@@ -93,7 +93,7 @@ class TokenList:
             return json.dumps(self.tokens, ensure_ascii=False) + "\n"
         return "".join(f"{token}\n" for token in self.tokens)
 
-    def _repeated(self, token: str, first_id: int, second_id: int) -> UserError:
+    def _repeated_token_error(self, token: str, first_id: int, second_id: int) -> UserError:
         """Return the error for a token that is listed twice."""
         unit = "line"
         if self.is_json:
@@ -126,9 +126,10 @@ def repaired_seg_dict(path: Path) -> str | None:
 
 
 def _read_verbatim(path: Path) -> str:
-    """Read a text file with `decode`, and raise a UserError if that fails.
+    """Return a text file's contents with all white space kept. Raise a UserError if it cannot be read or decoded.
 
-    `utils.text.read_text` is not used, because it strips blank lines at the end, and those are tokens.
+    `utils.text.read_text` is not used, because it strips blank lines at the end, and in a token list a blank line
+    counts as a token.
     """
     try:
         return decode(path.read_bytes())
@@ -142,7 +143,7 @@ def _read_verbatim(path: Path) -> str:
 
 
 def _holds_json(path: Path, text: str) -> bool:
-    """Return whether a token list's text is JSON.
+    """Return whether a token list file is to be parsed as JSON, by its .json suffix or by how its text starts.
 
     A .txt file counts only if all of it is JSON, since its first token may well start with a bracket.
     """
@@ -228,7 +229,7 @@ class TokenizerFiles:
                 setting.holder[setting.key] = str(copy)
 
     def repair_assets(self, assets: Assets) -> Assets:
-        """Return the assets with the tokenizer files repaired, so that stock FunASR can load them."""
+        """Return a copy of the files to write, with repaired text for the tokenizer files that FunASR misreads."""
         repaired = dict(assets)
         for name, source in assets.items():
             if not isinstance(source, Path):

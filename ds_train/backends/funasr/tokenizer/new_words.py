@@ -32,9 +32,10 @@ Conf = dict[str, Any]  # a tokenizer_conf
 
 
 def with_new_words(recipe: Recipe, words: list[str]) -> Recipe:
-    """Return a copy of the recipe that points to new tokenizer files, which have a token for each word.
+    """Write tokenizer files that have a token for each word, and return a copy of the recipe that points to them.
 
-    The files are temporary and last as long as the process. The output folder gets copies.
+    The files are temporary and last as long as the process. The output folder gets copies. The old tokens become
+    `init_token_list`, so that the initial weights can be extended.
     """
     add_words = _word_adder_for(recipe.get("tokenizer"))
     recipe = copy.deepcopy(recipe)

@@ -42,14 +42,14 @@ class LanguageTags:
 
 
 def language_in(fields: Mapping[str, str]) -> str:
-    """Return the language that the fields state, or "" if `text_language` already holds a tag."""
+    """Return the language that a manifest line's fields state, or "" if none or if `text_language` holds a tag."""
     if fields.get("text_language", "").startswith("<|"):
         return ""
     return languages.stated_in(fields)
 
 
 def check_sensevoice_tags(tokenizer: Any, fields: Mapping[str, str]) -> None:
-    """Raise BadUtterance if a tag in the fields is not one of the model's.
+    """Raise BadUtterance if a manifest line has a language, emotion, event or text-norm tag that the model lacks.
 
     SenseVoice takes the first four tokens as tags, so a tag that splits into pieces would shift all the others.
     """

@@ -24,7 +24,7 @@ class FunasrVocabulary:
         self._tokenizer = tokenizer
 
     def round_trip(self, text: str) -> str | None:
-        """Encode the text and decode it again. Return None if the tokenizer cannot."""
+        """Return the text after encoding and decoding it, or None if the tokenizer cannot do both."""
         try:
             decoded = self._tokenizer.decode(self._tokenizer.encode(text))
         except Exception:  # training does not need `decode`, and itself reports targets that cannot be encoded
