@@ -54,9 +54,10 @@ def average_folder(path: Path, count: int, by: str = "best", *, is_in_use: bool 
 
 
 def _average_during_training(folder: RunFolder, count: int, by: str) -> Average:
-    """Write the average while a run is using the folder, without changing the ledger.
+    """Write a checkpoint average while a run is using the folder. Return its entry, which the ledger does not get.
 
-    If the ledger lists a file of that name with other sources, the new file gets the suffix `.best` or `.last`.
+    If the ledger lists a file of that name made from other checkpoints, the new file gets the suffix `.best` or
+    `.last`.
     """
     name = average_name(count)
     recorded = folder.ledger.average
@@ -78,7 +79,10 @@ def _average_to_record(earlier: Average | None, made: Average) -> Average:
 
 
 def _average_into(folder: RunFolder, count: int, by: str, path: Path) -> Average:
-    """Average the best or last `count` checkpoints into `path`. Raise a UserError if none can be used."""
+    """Average the best or last `count` checkpoints into `path`, and return the ledger entry for it.
+
+    Raise a UserError if none can be used.
+    """
     chosen = folder.ledger.choose(count, by)
     if not chosen:
         raise UserError(f"{folder.path} has no checkpoint to average yet")
@@ -113,7 +117,7 @@ def write_average(
 
 
 def _usable_checkpoints(folder: RunFolder, names: Sequence[str], between_reads: Callable[[], None]) -> tuple[str, ...]:
-    """Return the checkpoints that are intact and have the same tensors as the first intact one.
+    """Return the names of the checkpoints that are intact and have the same tensor shapes as the first intact one.
 
     Warn about each other one. Unfreezing a module can change which tensors a checkpoint has.
     """
@@ -175,6 +179,7 @@ def average(paths: Sequence[Path], between_reads: Callable[[], None] = _do_nothi
 
 
 def _shapes_in_file(path: Path) -> dict[str, object]:
+    """Return the shape of each tensor in a weight file, by name."""
     return _shapes(load_weights(path))
 
 

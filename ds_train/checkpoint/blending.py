@@ -29,7 +29,7 @@ def write_blend(start: Weights, tuned_file: Path, share: float, path: Path) -> N
 
 
 def _blend(start: torch.Tensor, tuned: torch.Tensor, share: float) -> torch.Tensor:
-    """Interpolate between two tensors. An integer tensor keeps its tuned value, unless `share` is 0."""
+    """Return `(1 - share) * start + share * tuned`. An integer tensor keeps its tuned value, unless `share` is 0."""
     if share == 0:
         return start.to(tuned.dtype, copy=True)
     if not tuned.is_floating_point():  # a counter

@@ -11,7 +11,10 @@ _ERRORS_OF_A_DAMAGED_ZIP = (OSError, zipfile.BadZipFile, zlib.error, ValueError,
 
 
 def check_tensor_file(path: Path) -> str | None:
-    """Verify the checksums in a file that torch wrote, and return the damage or None. This reads the whole file."""
+    """Verify the checksums in a file that torch wrote. Return a message if it is missing or damaged, or else None.
+
+    This reads the whole file.
+    """
     damage = quick_check(path)
     if damage:
         return damage
@@ -25,7 +28,7 @@ def check_tensor_file(path: Path) -> str | None:
 
 
 def quick_check(path: Path) -> str | None:
-    """Return the damage if a file that torch wrote is missing or truncated, or else None. This reads only its end."""
+    """Return a message if a file that torch wrote is missing or truncated, or else None. This reads only its end."""
     if not path.is_file():
         return f"{path.name} is missing"
     try:
@@ -38,7 +41,7 @@ def quick_check(path: Path) -> str | None:
 
 
 def check_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
-    """Verify the sizes and checksums of the shard files, and return the first damage found, or None.
+    """Verify the sizes and checksums of a DeepSpeed checkpoint's files. Describe the first damage, or return None.
 
     `sizes` gives each file's name and the size that it was written with.
     """
@@ -53,9 +56,9 @@ def check_shards(folder: Path, sizes: Iterable[tuple[str, int]]) -> str | None:
 
 
 def check_asset(path: Path, written_size: int | None) -> str | None:
-    """Return the damage if an asset, such as the recipe, is missing, empty or truncated, or else None.
+    """Return a message if a file that goes with the weights, such as the recipe, is missing, empty or truncated.
 
-    `written_size` is None for earlier releases, which did not record it.
+    Otherwise return None. `written_size` is None for earlier releases, which did not record it.
     """
     if not path.is_file():
         return f"{path} is missing"

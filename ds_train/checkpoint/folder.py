@@ -72,7 +72,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
-        """Open the output folder of a run that has started. Raise a UserError for any other path."""
+        """Return the `RunFolder` of a run that has started. Raise a UserError if the path has no ledger."""
         if not has_ledger(path):
             raise UserError(f"{path} is not an output folder of ds-train: it has no {LEDGER}")
         return cls(path)
@@ -239,7 +239,7 @@ class RunFolder:
                 log.warning(f"{path} was not written by this run, and is now {moved.name}")
 
     def _refuse_shards_without_a_ledger(self) -> None:
-        """Raise DamagedLedger if the folder has shards but no ledger.
+        """Raise DamagedLedger if the folder has DeepSpeed checkpoints but no ledger.
 
         Otherwise it would be mistaken for a new folder, or for one that FunASR wrote.
         """
@@ -306,9 +306,9 @@ def is_reserved(name: str) -> bool:
 
 
 def has_ledger(folder: Path) -> bool:
-    """Return whether the folder has a ledger, which makes it a run's output folder.
+    """Return whether the folder has a ledger.json, which makes it a run's output folder.
 
-    The backup counts only if the shards are there too, so that a folder which was emptied by hand counts as new.
+    The backup counts only if ds_state/ is there too, so that a folder which was emptied by hand counts as new.
     """
     if (folder / LEDGER).is_file():
         return True
@@ -327,6 +327,7 @@ def write_assets(assets: Assets, folder: Path) -> None:
 
 
 def _ledger_json(ledger: Ledger) -> str:
+    """Return the ledger as the text of ledger.json."""
     return ledger.model_dump_json(indent=2) + "\n"
 
 
@@ -347,4 +348,5 @@ def _has_same_contents(source: str | Path, target: Path) -> bool:
 
 
 def _is_within(path: Path, folders: list[Path]) -> bool:
+    """Return whether the path is one of these folders, or lies below one."""
     return any(path.is_relative_to(folder) for folder in folders)

@@ -34,15 +34,15 @@ def is_within_limit(scores: Scores, start: Scores, metric: str, limit: float) ->
 
 
 def points_lost(scores: Scores, start: Scores, metric: str) -> float:
-    """Return the largest rise of the error rate since `start`, over the validation sets after the first."""
+    """Return the largest rise of the error rate since `start`, in points, over the validation sets after the first."""
     _, *other_sets = start
     return max(_errors(scores[name], metric) - _errors(start[name], metric) for name in other_sets)
 
 
 def stat_for(stats: Mapping[str, float | None], metric: str) -> str:
-    """Return `metric`, or the count of inserted words for a set that has no error rate.
+    """Return the name of the stat to judge a validation set by: `metric`, or "inserted_words" if it has only that.
 
-    That is a set whose references are all empty. Each inserted word then counts as one point.
+    Such a set's references are all empty. Each inserted word then counts as one point.
     """
     return INSERTED_WORDS if metric not in stats and INSERTED_WORDS in stats else metric
 

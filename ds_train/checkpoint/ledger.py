@@ -240,7 +240,7 @@ class Ledger(Record):
         return scored_on == self.scored_on and is_same_decoding(decoded_as, self.decoded_as)
 
     def badness(self, scores: Scores, stat: str | None = None) -> float:
-        """Return a stat on the first validation set, negated if necessary so that lower is better.
+        """Return a stat's value on the first validation set, negated if necessary so that lower is better.
 
         The default stat is `ranked_by`. A missing value counts as infinity.
         """
@@ -294,9 +294,10 @@ class Ledger(Record):
     def with_checkpoint(
         self, new: Checkpoint, metric: str, keep: int, scored_on: str, decoded_as: str = ""
     ) -> "Ledger":
-        """Return a copy with a new checkpoint, ranked by `metric`.
+        """Return a copy of the ledger with a new checkpoint, ranked by `metric`, and without the average and the blend.
 
-        All checkpoints but the new one and the best `keep` are discarded. A `keep` of 0 or less discards none.
+        Older checkpoints below the best `keep` are discarded, unless they still lack `metric`. A `keep` of 0 or less
+        discards none.
         """
         # Scores from another validation set cannot be compared with the new one, so they leave the ranking.
         earlier = []
@@ -319,7 +320,7 @@ class Ledger(Record):
         return self.updated(blend=None, discard=(*self.discard, self.blend.name))
 
     def below_the_best(self, count: int) -> list[Checkpoint]:
-        """Return the checkpoints that rank below the best `count` intact ones.
+        """Return the checkpoints that rank below the best `count` intact ones, or none if `count` is 0 or less.
 
         Lost checkpoints are included, because they may have left a damaged file to delete.
         """

@@ -36,7 +36,8 @@ def repair(folder: RunFolder, assets: Assets, settings: TrainSettings, start: St
 def with_lost_files_marked(folder: RunFolder, ledger: Ledger) -> Ledger:
     """Return the ledger with `is_lost` set on each checkpoint whose file is missing or truncated.
 
-    Such a checkpoint must not rank as the best, or take the place of an intact one among those that are kept.
+    The best one is not lost while its copy, model.pt.best, is intact. A lost checkpoint must not rank as the best, or
+    take the place of an intact one among those that are kept.
     """
     checkpoints = []
     for entry in ledger.checkpoints:
@@ -64,7 +65,7 @@ def _with_ranking_from_settings(ledger: Ledger, settings: TrainSettings) -> Ledg
 
 
 def _copies_to_make(folder: RunFolder, ledger: Ledger) -> dict[str, str | Path]:
-    """Return the source file for model.pt and for model.pt.best, if they are damaged or out of date."""
+    """Return {name: checkpoint to copy} for model.pt and model.pt.best, each only if it is damaged or out of date."""
     best = ledger.best
     if best is None:
         return {}
@@ -88,7 +89,7 @@ def _copy_if_damaged(folder: RunFolder, name: str, original: Checkpoint) -> dict
 
 
 def _assets_to_rewrite(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:
-    """Return the assets that must be written again, because they are missing, damaged or out of date."""
+    """Return {name: text, or file to copy} for the recipe and other assets that are missing, damaged or outdated."""
     lost = {}
     for name, source in assets.items():
         path = folder.path / name
@@ -110,7 +111,7 @@ def _is_outdated(path: Path, source: str | Path, written_size: int | None) -> bo
 
 
 def _check_truncated(path: Path, source: str | Path) -> str | None:
-    """Return a message if the file holds only the beginning of `source`, or else None.
+    """Return a message if the file holds only the beginning of the text or file it was written from, or else None.
 
     Only this comparison can tell a file that was truncated at the end of a line from one that was edited.
     """

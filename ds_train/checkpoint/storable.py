@@ -77,6 +77,7 @@ def from_storable(value: Any) -> Any:
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:
+    """Return a copy of the bytes as a uint8 tensor."""
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 

@@ -72,7 +72,7 @@ def load_weights(path: Path) -> Weights:
 
 
 def without_wrapper_prefix(weights: Weights) -> Weights:
-    """Return the weights without the `module.` that DistributedDataParallel puts before every name."""
+    """Return the state dict without DistributedDataParallel's `module.` prefix, if every name has it."""
     if all(name.startswith("module.") for name in weights):
         return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     return weights
@@ -98,8 +98,10 @@ def require_matching_shapes(model: torch.nn.Module, weights: Weights) -> None:
         raise UserError(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}")
     for name, parameter in parameters.items():
         if weights[name].shape != parameter.shape:
-            shapes = f"{list(weights[name].shape)} there, and {list(parameter.shape)} in the model"
-            raise UserError(f"the weights are of another model: {name} is {shapes}")
+            raise UserError(
+                f"the weights are of another model: {name} has shape {list(weights[name].shape)} in the weight file, "
+                f"but the model expects {list(parameter.shape)}"
+            )
 
 
 def has_lora(weights: Weights) -> bool:

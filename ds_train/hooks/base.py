@@ -153,7 +153,7 @@ class Hooks:
         return False
 
     def check_states(self) -> None:
-        """Raise a UserError if a hook's state cannot be stored.
+        """Raise a UserError if a hook's state cannot be stored in a checkpoint.
 
         Call it before the first step, so that no work is lost.
         """
@@ -217,7 +217,7 @@ def hook_from_recipe(entry: Mapping[str, Any]) -> Hook:
 
 
 def _encode_all(states: Mapping[str, Any]) -> dict[str, Any]:
-    """Encode the states that are not empty, for a checkpoint.
+    """Return the hooks' states that are not empty, by name, encoded for a checkpoint.
 
     A state that cannot be stored is left out with a warning, so that the run's weights are still saved.
     """

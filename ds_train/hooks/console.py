@@ -55,6 +55,7 @@ class Console(Hook):
             log.info(f"{_train_line(run, report)}, eta: {eta}", extra=on_terminal(""))
 
     def before_validation(self, run: Run) -> None:
+        """Label the progress bar "validating"."""
         if not self._bar.disable:
             self._bar.set_description_str("validating")
 
@@ -76,9 +77,11 @@ class Console(Hook):
         log.info(f"saved {path}{remark}", extra=on_terminal(f"saved {path.name}{remark}"))
 
     def after_train(self, run: Run, result: RunResult) -> None:
+        """Close the progress bar."""
         self._bar.close()
 
     def close(self) -> None:
+        """Close the progress bar."""
         self._bar.close()
 
     def _format_speed(self) -> str:
@@ -92,12 +95,15 @@ class EpochSummary(Hook):
     """Logs one line after each epoch: how long it took, its speed, and its training loss and accuracy."""
 
     def before_train(self, run: Run) -> None:
+        """Start timing, since a run that resumes in the middle of an epoch gets no `before_epoch`."""
         self._reset_counters()
 
     def before_epoch(self, run: Run) -> None:
+        """Restart the epoch's timer and its count of audio seconds."""
         self._reset_counters()
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Add the step's seconds of audio to the epoch's count."""
         self._audio_seconds += report.audio_seconds
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
@@ -111,6 +117,7 @@ class EpochSummary(Hook):
         log.info(line, extra=on_terminal(line.replace(" s of audio per second", "x real time")))
 
     def _reset_counters(self) -> None:
+        """Restart the epoch's timer and its count of audio seconds."""
         self._began = time.perf_counter()
         self._audio_seconds = 0.0
 
@@ -143,7 +150,7 @@ def _train_line(run: Run, report: StepReport) -> str:
 
 
 def _format_loss_and_accuracy(stats: Mapping[str, float]) -> list[str]:
-    """Format the loss and the accuracy, each only if the model reports it."""
+    """Return a list of texts such as "loss 0.123", for those of the loss and the accuracy that are reported."""
     return [f"{each.label} {stats[each.name]:.3f}" for each in (LOSS, ACCURACY) if each.name in stats]
 
 

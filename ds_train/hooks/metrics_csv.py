@@ -43,7 +43,7 @@ class MetricsCsv(Hook):
             _write_rows(self._path, rows)
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
-        """Add a row with the epoch's training and validation stats."""
+        """Add a row with the epoch's training and validation stats to metrics.csv."""
         epoch = run.progress.epoch_number
         row: Row = {"epoch": epoch, "step": run.progress.step}
         for name, value in epoch_columns(report).items():
@@ -58,10 +58,11 @@ class MetricsCsv(Hook):
         return {"rows": self._row_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the number of rows that metrics.csv had at the checkpoint."""
         self._row_count = state["rows"]
 
     def _rows_up_to(self, epoch: int) -> list[Row]:
-        """Read the file, and return its rows up to and including this epoch.
+        """Read metrics.csv, and return its rows up to and including this epoch.
 
         If it holds anything but complete rows of epochs, first copy it to `metrics.csv.orig`.
         """
@@ -81,7 +82,7 @@ class MetricsCsv(Hook):
 
 
 def epoch_columns(report: EpochReport) -> dict[str, float | None]:
-    """Return an epoch's stats under names such as `train/loss` and `valid/cer`."""
+    """Return an epoch's training and validation stats as one dict, with keys such as `train/loss` and `valid/cer`."""
     stats_by_source: dict[str, Mapping[str, float | None]] = {"train": report.train}
     for set_name, stats in report.validation.items():
         if set_name == "train":
@@ -96,7 +97,7 @@ def epoch_columns(report: EpochReport) -> dict[str, float | None]:
 
 
 def _parse(text: str) -> tuple[list[Row], bool]:
-    """Parse the CSV text. Return its rows of epochs, and whether it holds nothing else."""
+    """Parse the text of metrics.csv. Return a dict for each epoch's row, and whether the text holds nothing else."""
     header = _HEADER.search(text)
     if header is None:
         return [], not text

@@ -22,7 +22,7 @@ class MetricsJsonl(Hook):
         self._sums: dict[str, tuple[float, int]] = {}  # since the last record: each stat's sum and step count
 
     def before_train(self, run: Run) -> None:
-        """Cut the file back to what it held at the checkpoint that the run resumes from."""
+        """Create metrics.jsonl, or cut it back to what it held at the checkpoint that the run resumes from."""
         self._path = run.output_dir / METRICS
         self._path.touch()
         if self._matches_checkpoint():
@@ -32,7 +32,7 @@ class MetricsJsonl(Hook):
             self._keep_records_up_to(run.progress.step)
 
     def after_step(self, run: Run, report: StepReport) -> None:
-        """Add the step's stats to the running means, and write a line when one is due."""
+        """Add the step's stats to the running means, and append a record to metrics.jsonl if the step is logged."""
         seconds = report.seconds["total_time"]
         self._speed.update(report.audio_seconds / seconds, seconds)
         for name, value in report.stats.items():
@@ -59,20 +59,22 @@ class MetricsJsonl(Hook):
         self._speed = SmoothedValue()
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Append a record with one validation set's stats to metrics.jsonl."""
         self._write(run, "val", {**report.stats, "set": report.set_name, "utterances": report.utterances})
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the file's size, to which a resumed run truncates it, and the sums since the last record."""
+        """Flush metrics.jsonl. Return its size, to which resuming truncates it, and the sums since the last record."""
         # Flush first, so that the file still has the recorded size after a power cut.
         files.flush(self._path)
         return {"size": self._path.stat().st_size, "sums": self._sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the size of metrics.jsonl at the checkpoint, and the stats' sums since its last record."""
         self._saved_size = state["size"]
         self._sums = state.get("sums", {})  # earlier releases kept none
 
     def _matches_checkpoint(self) -> bool:
-        """Return whether a record ends at the file size that the checkpoint stored.
+        """Return whether a record of metrics.jsonl ends at the size that the checkpoint stored, or that size is 0.
 
         It does not if the file has been truncated or edited.
         """
@@ -83,13 +85,13 @@ class MetricsJsonl(Hook):
             return file.read(2) == b"}\n"
 
     def _keep_records_up_to(self, step: int) -> None:
-        """Rewrite the file with only its complete records, up to and including this step."""
+        """Rewrite metrics.jsonl with only its complete records, up to and including this step."""
         records = [record for record in read_json_objects(self._path) if record.get("step", 0) <= step]
         with files.atomic_write(self._path) as temporary:
             temporary.write_text("".join(json_line(record) + "\n" for record in records), encoding="utf-8")
 
     def _write(self, run: Run, kind: str, values: dict[str, Any]) -> None:
-        """Append one record of this kind, "train" or "val", with null for each value that is not finite."""
+        """Append a "train" or "val" record to metrics.jsonl, with null for each value that is not finite."""
         record: dict[str, Any] = {"kind": kind, "epoch": run.progress.epoch_number, "step": run.progress.step}
         for key, value in values.items():
             if key in record:  # a model's stat must not replace the record's own keys

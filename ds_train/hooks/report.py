@@ -21,6 +21,7 @@ class Report(Hook):
         self._last_set = last_set
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Store the set's example transcripts, and write report.html after the last validation set."""
         examples = [
             Example(
                 key=printable(each.key),
@@ -29,21 +30,22 @@ class Report(Hook):
             )
             for each in report.examples
         ]
-        with _not_worth_the_run():
+        with _warn_on_write_error():
             if examples:
                 add_examples(run.output_dir, report.set_name, examples)
             if report.set_name == self._last_set:
                 self.write(run)
 
     def after_save(self, run: Run, report: SaveReport) -> None:
-        """Write the report again, because the ledger now ranks the checkpoint that was validated."""
+        """Write report.html again if a weight file was saved, because the ledger now ranks that checkpoint."""
         if report.weights:
-            with _not_worth_the_run():
+            with _warn_on_write_error():
                 self.write(run)
 
     def after_train(self, run: Run, result: RunResult) -> None:
+        """Write the final report.html and log its path, unless the run was stopped."""
         if result.signal is None:  # a run that was asked to stop may be killed soon
-            with _not_worth_the_run():
+            with _warn_on_write_error():
                 self.write(run)
                 log.info(f"report: {run.output_dir / REPORT}")
 
@@ -53,7 +55,7 @@ class Report(Hook):
 
 
 @contextmanager
-def _not_worth_the_run() -> Iterator[None]:
+def _warn_on_write_error() -> Iterator[None]:
     """Turn an OSError in the block into a warning, so that a failure to write the report does not end the run."""
     try:
         yield

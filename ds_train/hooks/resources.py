@@ -40,6 +40,7 @@ class Timing(Hook):
         self._validation_began = time.perf_counter()
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Record the seconds of each phase, except in the first step. Early in the run, warn once if data is slow."""
         if self._is_past_first_step:  # the first step waits for the workers to start
             self.phases.update(**report.seconds)
             if self.phases.meters["total_time"].count == _STEPS_BEFORE_DATA_WARNING:
@@ -47,17 +48,21 @@ class Timing(Hook):
         self._is_past_first_step = True
 
     def before_validation(self, run: Run) -> None:
+        """Start timing the validation."""
         self._validation_began = time.perf_counter()
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Record how long this validation set took."""
         self.phases.update(validation=time.perf_counter() - self._validation_began)
         # This event comes once for each set, and the next set starts now.
         self._validation_began = time.perf_counter()
 
     def after_save(self, run: Run, report: SaveReport) -> None:
+        """Record how long the save paused training."""
         self.phases.update(save_pause=report.pause_seconds)
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
+        """Write each phase's last, mean and total seconds so far to train.log."""
         for name, meter in self.phases.meters.items():
             log.info(
                 f"time, {name}: last {meter.value:.3f} s, mean {meter.global_avg:.3f} s, sum {meter.total:.1f} s",
@@ -65,11 +70,13 @@ class Timing(Hook):
             )
 
     def after_train(self, run: Run, result: RunResult) -> None:
+        """Log each phase's share of the time and a tip for speed, unless the run was stopped or timed no step."""
         seconds = {name: meter.total for name, meter in self.phases.meters.items()}
         if "total_time" in seconds and not result.signal:
             log.info(_time_summary(seconds, self._settings, could_compile=self._could_compile))
 
     def _warn_if_data_is_slow(self) -> None:
+        """Warn if too large a share of the steps' time has gone to waiting for data."""
         meters = self.phases.meters
         share = meters["data_load"].total / meters["total_time"].total
         if share > _MAX_DATA_WAIT:
@@ -112,12 +119,15 @@ class Memory(Hook):
     """Writes rank 0's memory use to train.log: before training, and after each validation and epoch."""
 
     def before_train(self, run: Run) -> None:
+        """Write the memory use before training to train.log."""
         log.info(f"before training, {memory_use()}", extra=FILE_ONLY)
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Write the memory use after a validation set to train.log."""
         log.info(f"after validation, {memory_use()}", extra=FILE_ONLY)
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
+        """Write the memory use after the epoch to train.log."""
         log.info(f"after epoch {run.progress.epoch_number}, {memory_use()}", extra=FILE_ONLY)
 
 
@@ -128,6 +138,7 @@ class Profile(Hook):
         self._profiler: Any = None
 
     def before_train(self, run: Run) -> None:
+        """Start torch.profiler, which writes profile/trace.json once it has traced its steps."""
         trace = run.output_dir / "profile" / "trace.json"
 
         def write_trace(profiler: Any) -> None:
@@ -140,8 +151,10 @@ class Profile(Hook):
         self._profiler.start()
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Advance the profiler's schedule by one step."""
         self._profiler.step()
 
     def close(self) -> None:
+        """Stop the profiler, if it was started."""
         if self._profiler is not None:
             self._profiler.stop()

@@ -32,7 +32,7 @@ class StatusKeeper(Hook):
 
     @contextmanager
     def tracking(self, outcome: Callable[[], State]) -> Iterator[None]:
-        """Write the status every second during the block, and the final state after it.
+        """Write the status file every second during the block, and the final state after it.
 
         `outcome` gives the final state if there was no error. Every rank must enter the block, so that any rank can
         record its error.
@@ -59,22 +59,26 @@ class StatusKeeper(Hook):
                     status.write(self._folder, self._status)
 
     def before_train(self, run: Run) -> None:
+        """Put the position at which the run starts or resumes into the status."""
         self._pace.start(run)
         self._note_progress(run)
 
     def before_step(self, run: Run) -> None:
+        """Set the status's activity to "training"."""
         self._status = self._status.updated_with(activity="training")
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Update the status with the run's progress, the time left and the running mean of the loss."""
         self._pace.update(run, report)
         self._note_progress(run)
         self._status = self._status.updated_with(loss=_finite_or_none(report.slice_stats.get("loss", math.nan)))
 
     def before_validation(self, run: Run) -> None:
+        """Set the status's activity to "validating"."""
         self._status = self._status.updated_with(activity="validating")
 
     def after_train(self, run: Run, result: RunResult) -> None:
-        """Write the final state now, because the report hook runs next and reads it."""
+        """Write "finished" or "stopped" to the status file now, because the report hook runs next and reads it."""
         self._status = self._status.ended("stopped" if result.signal else "finished")
         self._write()
 

@@ -37,6 +37,7 @@ class TensorBoard(Hook):
         self._rank = f"rank{distributed.rank()}"
 
     def before_train(self, run: Run) -> None:
+        """Drop the TensorBoard events that came after the checkpoint, and open a new event file."""
         self._folder = run.output_dir / "tensorboard"
         if not distributed.is_master():
             self._folder /= self._rank
@@ -51,12 +52,14 @@ class TensorBoard(Hook):
             self._write(run.progress.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Write the step's stats, timings, learning rate and gradient norm to TensorBoard, if the step is logged."""
         if report.is_logged:
             rank_curves = self._funasr_tags(report.rank_stats | report.seconds, "train")
             rank_curves[f"{self._rank}_lr/train"] = report.lr
             self._write_scalars(run.progress.step, rank_curves, step_curves(report))
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Write one validation set's stats and example transcripts to TensorBoard."""
         label = _tag_suffix(report)
         rank_curves = self._funasr_tags(report.stats, label)
         self._write_scalars(run.progress.step, rank_curves, validation_curves(report))
@@ -64,6 +67,7 @@ class TensorBoard(Hook):
             self._write(run.progress.step, summary=text(f"hypotheses/{label}", _examples_table(report)))
 
     def after_epoch(self, run: Run, report: EpochReport) -> None:
+        """Write the epoch's training and validation stats to TensorBoard, with the epoch number as the x axis."""
         curves = {}
         for tag, value in epoch_columns(report).items():
             if value is not None:
@@ -77,9 +81,11 @@ class TensorBoard(Hook):
         return {path.name: path.stat().st_size for path in self._event_files()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the sizes that the event files had at the checkpoint."""
         self._saved_sizes = state
 
     def close(self) -> None:
+        """Close the event file, if one was opened."""
         if self._writer is not None:
             self._writer.close()
 
@@ -115,7 +121,7 @@ class TensorBoard(Hook):
         self._write(step, summary=Summary(value=values))
 
     def _write(self, step: int, **content: Any) -> None:
-        """Write one event at this step, and flush the file."""
+        """Write one TensorBoard event at this step, and flush the file."""
         self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
         self._writer.flush()
 
@@ -157,4 +163,5 @@ def _escape_cell(words: str) -> str:
 
 
 def _html_entity(match: re.Match[str]) -> str:
+    """Return the matched character as a numeric HTML entity."""
     return f"&#{ord(match.group())};"

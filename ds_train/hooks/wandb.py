@@ -45,10 +45,12 @@ class WeightsAndBiases(Hook):
         )
 
     def after_step(self, run: Run, report: StepReport) -> None:
+        """Send the step's stats, learning rate and gradient norm to W&B, if the step is logged."""
         if report.is_logged:
             self._wandb_run.log(step_curves(report), step=run.progress.step)
 
     def after_validation(self, run: Run, report: ValidationReport) -> None:
+        """Send one validation set's stats to W&B."""
         self._wandb_run.log(validation_curves(report), step=run.progress.step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,8 +58,10 @@ class WeightsAndBiases(Hook):
         return {"id": self._wandb_run.id}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the id of the W&B run to continue."""
         self._resumed_id = state["id"]
 
     def close(self) -> None:
+        """Finish the W&B run, if one was started."""
         if self._wandb_run is not None:
             self._wandb_run.finish()

@@ -34,7 +34,7 @@ class BatchRunner:
     def forward(self, batch: Batch, totals: DeviceTotals) -> ModelOutput:
         """Run the forward pass, add the batch's stats to `totals`, and return the model's output.
 
-        The output's weight is 0 for a dummy batch, and `batch.share` with `equal_weights`.
+        A dummy batch adds nothing, and gets a loss weight of 0. With `equal_weights`, any other gets `batch.share`.
         """
         if batch.seed is not None:
             seed_all(batch.seed, self.engine.device)

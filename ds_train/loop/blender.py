@@ -38,7 +38,7 @@ class Blender:
         self._scoring = str((sets, settings.decode_max_utterances, settings.decode_batch_size)) + decoding_choices
 
     def is_due(self) -> bool:
-        """Return whether the blend must be made, because it is missing, out of date or damaged."""
+        """Return whether model.pt.blend is missing, out of date or damaged. False if there is no checkpoint yet."""
         made = self._folder.ledger.blend
         if self._folder.ledger.best is None:
             return False
@@ -76,7 +76,7 @@ class Blender:
         folder.ledger = distributed.from_master(folder.ledger)
 
     def _score_candidate(self, share: float, score: Callable[[Weights], Scores]) -> BlendCandidate:
-        """Write the blend with this share of the tuned weights to a temporary file, score it, and delete the file."""
+        """Return the blend with this share of the tuned weights as a scored candidate, using a temporary file."""
         log.info(f"scoring the blend with {share:.0%} of the tuned weights")
         staged = self._folder.staging / f"{BLEND}{share}"
         with distributed.together():
@@ -94,7 +94,7 @@ class Blender:
         return BlendCandidate(share=share, scores=scores)
 
     def _write(self, share: float, path: Path) -> None:
-        """Write the blend with this share of the tuned weights to `path`."""
+        """Write to `path` a blend of `share` times the tuned weights and `1 - share` times the starting weights."""
         self._folder.require_intact_weights(self._tuned_name)
         blending.write_blend(self._start_weights, self._folder.path / self._tuned_name, share, path)
 

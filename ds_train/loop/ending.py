@@ -39,9 +39,9 @@ class Ending:
         self._stop_request = stop_request
 
     def next_work(self) -> str | None:
-        """Return the first job that is left: "ranking", "average" or "blend", or None if all are done.
+        """Return the name of the first final task that is left, or None if all are done.
 
-        All ranks must call it.
+        The tasks are "ranking" (scoring checkpoints again), "average" and "blend". All ranks must call it.
         """
         if self._rescorer.is_due():
             return "ranking"
@@ -52,7 +52,7 @@ class Ending:
         return None
 
     def run(self) -> None:
-        """Update old scores, then make the average and the blend, each only if it is needed.
+        """Score outdated checkpoints again, then make the checkpoint average and the blend, each only if needed.
 
         Raise `Stopped` if a rank is asked to stop. All ranks must call it.
         """

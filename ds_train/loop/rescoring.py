@@ -66,7 +66,7 @@ class Rescorer:
         folder.ledger = distributed.from_master(folder.ledger)
 
     def _rescored(self, entry: Checkpoint, score: Callable[[Weights], Scores]) -> Checkpoint:
-        """Return the checkpoint's entry with up-to-date scores, or marked as lost if it cannot be scored."""
+        """Return the checkpoint's ledger entry, scored again if outdated, or marked as lost if its file is damaged."""
         if not self._is_outdated(entry.scores):
             return entry
         if distributed.from_master(
@@ -79,7 +79,7 @@ class Rescorer:
         return entry.model_copy(update={"scores": score(weights)})
 
     def _with_new_ranking(self, ledger: Ledger, checkpoints: tuple[Checkpoint, ...]) -> Ledger:
-        """Return the ledger with the rescored checkpoints, ranked by the stat that the settings name.
+        """Return the ledger with the rescored checkpoints, ranked by the settings' stat, or by loss if none has it.
 
         The average leaves the ledger, and is made again next. A blend with old scores leaves it too, but its file
         stays.
@@ -107,9 +107,9 @@ class Rescorer:
         return not self._is_comparable or lacks_the_rate or self._lacks_other_sets(scores)
 
     def _lacks_other_sets(self, scores: Scores) -> bool:
-        """Return whether these scores lack the validation sets after the first.
+        """Return whether the run has several validation sets, and these scores cover only the first.
 
-        This is always False for a run with a blend, which scores those sets itself.
+        This is always False for a run with a blend, which scores the other sets itself.
         """
         has_blend = self._folder.ledger.blend or self._settings.max_forgetting is not None
         return bool(self._now.other_sets) and len(scores) == 1 and not has_blend

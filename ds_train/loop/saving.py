@@ -1,4 +1,4 @@
-"""Saves checkpoints. Training pauses while the shards are written, and rank 0 then commits in the background."""
+"""Saves checkpoints. Training pauses while the resume state is written, and rank 0 commits in the background."""
 
 import shutil
 import socket
@@ -78,15 +78,15 @@ class Saver:
 
     @property
     def has_committed(self) -> bool:
-        """Whether the background commit is over, so that `wait` will not block. It is True only on rank 0."""
+        """Whether a background save has just ended, so that `wait` can complete it at once. True only on rank 0."""
         if self._unfinished is None or self._unfinished.commit is None:
             return False
         return self._unfinished.commit.done()
 
     def save(self, state: RunState, scores: Scores | None, hook_states: dict[str, Any] | None = None) -> None:
-        """Write the shards, and start rank 0's background job that writes the weight files and commits.
+        """Write the state for resuming, and start rank 0's background thread that writes the weight files and commits.
 
-        If `scores` is None, only the shards are saved and the ranking does not change. If `hook_states` is given, it is
+        If `scores` is None, no weight file is written and the ranking does not change. If `hook_states` is given, it is
         saved in place of the hooks' current states.
         """
         began = time.perf_counter()
@@ -135,7 +135,7 @@ class Saver:
         self._hooks.emit("after_save", save.report)
 
     def close(self) -> None:
-        """Wait for the background job to end, and delete any uncommitted files. This is also called after an error."""
+        """Wait for the background save to end, and delete any uncommitted files. This is also called after an error."""
         self._background.shutdown()
         if distributed.is_master():
             with suppress(OSError, RunError):
@@ -156,7 +156,7 @@ class Saver:
         folder.ledger = distributed.from_master(folder.ledger)
 
     def needs_average(self) -> bool:
-        """Return whether the average must be made, because it is missing, out of date or damaged."""
+        """Return whether the checkpoint average is missing, out of date or damaged. False with nothing to average."""
         count = self._settings.avg_nbest_model
         chosen = self._folder.ledger.choose(count)
         made = self._folder.ledger.average
@@ -185,7 +185,7 @@ class Saver:
         folder.ledger = distributed.from_master(folder.ledger)
 
     def _write_average(self, staged: Path, check_stop: Callable[[], None]) -> Average | None:
-        """Write the average to `staged`, and return its ledger entry, or None if no checkpoint is usable.
+        """Write the mean of the best checkpoints to `staged`, and return its ledger entry, or None if none is usable.
 
         Rank 0 writes it in a background thread, so that all ranks can keep checking for a stop request.
         """
@@ -207,6 +207,7 @@ class Saver:
         return distributed.from_master(average)
 
     def _raise_if_cancelled(self) -> None:
+        """Raise CancelledError in the averaging thread if the main thread has stopped waiting for it."""
         if self._is_average_cancelled:
             raise CancelledError
 
@@ -230,9 +231,9 @@ class Saver:
         return ResumePoint(tag=staged.name, step=state.progress.step, files=sizes)
 
     def _unused_tag(self, step: int) -> str:
-        """Return an unused name for this step's folder of shards.
+        """Return an unused name, such as checkpoint-100, for the folder of this step's DeepSpeed checkpoint.
 
-        A step can be saved twice, for example after a signal, and the earlier shards must stay until the commit.
+        A step can be saved twice, for example after a signal, and the earlier folder must stay until the commit.
         """
         usual = self._folder.path / SHARDS / f"checkpoint-{step}"
         taken = [point.tag for point in self._folder.ledger.resume]
@@ -349,15 +350,15 @@ def must_be_remade(path: Path) -> bool:
 
 
 def _wait_briefly(work: Future) -> bool:
-    """Wait briefly for the job, and return whether it has finished."""
+    """Wait a fraction of a second for the future, and return whether it is done."""
     return bool(wait([work], timeout=_SECONDS_BETWEEN_CHECKS).done)
 
 
 def _names_to_leave_out(model: nn.Module, prefixes: list[str]) -> set[str]:
     """Return the names of the frozen parameters with these prefixes, which weight files leave out.
 
-    Trained ones are always saved: an export takes the missing tensors from the shards, which is right only if they
-    never change.
+    Trained ones are saved anyway, with a warning: an export takes the missing tensors from the DeepSpeed checkpoint,
+    which is right only if they never change.
     """
     frozen = set()
     trained = []

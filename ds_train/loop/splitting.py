@@ -24,7 +24,7 @@ class BatchSplitter:
         self._failed: list[Batch] = []  # this rank's failed batches since the last `report`
 
     def halves(self, batch: Batch, unreadable: list[Unreadable]) -> list[Batch]:
-        """Read the batch again as two half batches, and return them.
+        """Read the batch's items again, and return them as up to two half batches. Record the split for `report`.
 
         A batch of one item cannot be split: the item is added to `unreadable`, and the result is empty.
         """
@@ -39,7 +39,7 @@ class BatchSplitter:
         return [*self._read(batch, slots[:middle], unreadable), *self._read(batch, slots[middle:], unreadable)]
 
     def reread_step(self, step: StepBatches, failed: Batch | None) -> StepBatches:
-        """Read a step's batches again for a retry, with `failed` split in halves and without dummy batches.
+        """Return the step with its batches read again for a retry: `failed` in halves, and no dummy batches.
 
         Every batch is read again, because models change their inputs in place.
         """
@@ -55,7 +55,7 @@ class BatchSplitter:
         return replace(step, batches=tuple(batches), unreadable=tuple(unreadable))
 
     def report(self) -> None:
-        """Add all ranks' split batches to the run's count, and warn if they are the run's first.
+        """Count the batches that any rank split after running out of memory, and warn if they are the run's first.
 
         All ranks must call it, after the halves have run.
         """
@@ -70,7 +70,7 @@ class BatchSplitter:
         self._state.batches_split += len(sizes)
 
     def _read(self, batch: Batch, slots: list[int], unreadable: list[Unreadable]) -> list[Batch]:
-        """Read these slots of the batch as a smaller batch. Return it in a list, which is empty if none is readable."""
+        """Read some of the batch's items again as a smaller batch. Return it in a list, or [] if none is readable."""
         assert batch.seed is not None
         part = self._reader.read_slots({slot: batch.slots[slot] for slot in slots}, batch.seed, unreadable)
         if part is None:

@@ -51,9 +51,9 @@ class StepCounts:
     def pack(
         step: StepBatches, weight: torch.Tensor, engine: Engine, flags: StepFlags, *, out_of_memory: bool
     ) -> torch.Tensor:
-        """Return this rank's counts as a vector on the device, in the order of the fields, for the all-reduce.
+        """Return this rank's counts and flags as a vector on the device, in the order of the fields, to all-reduce.
 
-        The weight is never copied to the host.
+        At stage 0, rank 0 also measures the gradient norm. The step's loss weight is never copied to the host.
         """
         real_batches = [batch for batch in step.batches if not batch.is_dummy]
         items = sum(len(batch.keys) for batch in real_batches)
@@ -111,10 +111,10 @@ class _Attempt:
 def run_step(
     runner: BatchRunner, step: StepBatches, read_flags: Callable[[], StepFlags], splitter: BatchSplitter | None
 ) -> StepOutcome:
-    """Run the forward and backward passes of a step's batches, and update the weights.
+    """Run a step's batches forward and backward, update the weights, and return the step's stats and outcome.
 
-    With a splitter, all ranks retry the step when one runs out of memory. The flags are read as late as possible, so
-    that a signal during this step takes effect right after it. All ranks must call it.
+    With a splitter, all ranks retry the step when one runs out of memory. The stop and save flags are read as late as
+    possible, so that a signal during this step takes effect right after it. All ranks must call it.
     """
     engine = runner.engine
     seconds = dict.fromkeys(_PHASES, 0.0)
@@ -157,7 +157,7 @@ def run_step(
 def _run_batches(
     runner: BatchRunner, step: StepBatches, rounds: int, seconds: dict[str, float], *, may_fail: bool
 ) -> _Attempt:
-    """Run this rank's batches forward and backward, and return their totals.
+    """Run this rank's batches forward and backward, and return their summed stats, loss weight and losses.
 
     Every rank joins the collectives of `rounds` backward passes, even if it has fewer batches or has run out of memory.
     With `may_fail`, running out of memory is recorded in the result where possible, and not raised.
@@ -183,7 +183,7 @@ def _run_batches(
 def _run_batch(
     runner: BatchRunner, batch: Batch, attempt: _Attempt, seconds: dict[str, float], *, is_last: bool, is_empty: bool
 ) -> None:
-    """Run one batch forward and backward, and add its loss, weight and stats to `attempt`."""
+    """Run one batch forward and backward, and add its loss, loss weight and stats to `attempt`."""
     with runner.running(batch):
         with _timed(seconds, "forward_time"):
             output = runner.forward(batch, attempt.totals)
@@ -206,7 +206,7 @@ def _update(engine: Engine, counts: StepCounts) -> Update:
 
 
 def _explain_skip(engine: Engine, step: StepBatches, losses: list[torch.Tensor]) -> Skip:
-    """Work out why the update was not applied, and name the utterances involved. All ranks must call it."""
+    """Return why the optimizer update was skipped, naming any utterances involved. All ranks must call it."""
     keys: list[str] = []
     keys_with_bad_loss: list[str] = []
     for batch, loss in zip(step.batches, losses, strict=True):

@@ -53,7 +53,7 @@ def launchers() -> list[psutil.Process]:
 
 
 def stop_signal(interrupted: bool, terminated: bool, out_of_time: bool) -> int | None:
-    """Return the signal number for the first of these reasons to stop that is true, or None."""
+    """Return SIGINT if interrupted, else SIGTERM if terminated, else SIGALRM if out of time, or else None."""
     if interrupted:
         return signal.SIGINT
     if terminated:
@@ -93,7 +93,7 @@ class StopRequest:
         return signals.listening(self._on_signal, self._watch)
 
     def agreed_signal(self) -> int | None:
-        """Return the stop signal that any rank has received, or None. All ranks must call it."""
+        """Return the signal number for a stop request or time limit on any rank, or None. All ranks must call it."""
         by_rank = distributed.all_gather_object((self.interrupted, self.terminated, self.out_of_time))
         return stop_signal(*map(any, zip(*by_rank, strict=True)))
 
@@ -129,6 +129,7 @@ class StopRequest:
 
 
 def _is_alive(process: psutil.Process) -> bool:
+    """Return whether the process is still running, and is not a zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

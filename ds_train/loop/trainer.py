@@ -303,7 +303,7 @@ class Trainer:
         self.hooks.emit("after_step", self._step_report(step, outcome, lr, seconds), step=state.progress.step)
 
     def _read_flags(self) -> StepFlags:
-        """Return this rank's flags, which the step's all-reduce shares with the other ranks."""
+        """Return this rank's flags for the step's all-reduce: stop requests, a finished save, a failed compile."""
         return StepFlags(
             interrupted=self._stop_request.interrupted,
             terminated=self._stop_request.terminated,
@@ -321,7 +321,7 @@ class Trainer:
             self._compiled.give_up()
 
     def _count_skips(self, skip: Skip | None) -> None:
-        """Log a skipped step, and raise a RunError after `MAX_SKIPPED_IN_A_ROW` of them in a row."""
+        """Count and log a skipped step, or reset the count. Raise a RunError at `MAX_SKIPPED_IN_A_ROW` in a row."""
         if skip is None:
             self._skipped_in_a_row = 0
             return
@@ -380,7 +380,7 @@ class Trainer:
     def _score_for_early_stopping(self, scores: Scores) -> tuple[str, float | None]:
         """Return the name and the value of the stat for early stopping, negated if higher is better.
 
-        As in FunASR, a run that is ranked by accuracy stops on the loss.
+        It is the ranking stat, or the loss if that is not reported. As in FunASR, it is also the loss for accuracy.
         """
         stats = first_set(scores)
         stat = self.train_conf.avg_keep_nbest_models_type
@@ -436,7 +436,10 @@ class Trainer:
             return replace(result, signal=self.signal or self._stop_request.agreed_signal())
 
     def _make_final_weights(self) -> None:
-        """Update old scores, and make the average, the blend and the library's copy, unless a signal arrives."""
+        """Rescore outdated checkpoints, and write the average, the blend and the copy such as model.safetensors.
+
+        A stop request interrupts this, and sets `signal`.
+        """
         try:
             self._ending.run()
             self._copy_recommended_weights()

@@ -116,7 +116,10 @@ class Validator:
     def _decode(
         self, decoder: Decoder, corpus: Corpus, weights: Weights, are_initial: bool
     ) -> tuple[dict[str, float], list[Transcript]]:
-        """Decode the corpus, and return its stats and examples. `weights` override the engine's of the same name."""
+        """Transcribe the corpus, and return its error rates and other stats, and a few example transcripts.
+
+        `weights` override the engine's tensors of the same name.
+        """
         live = self._engine.each_weight()
         named = ((name, weights.get(name, value)) for names, value in live for name in names)
         try:
@@ -147,7 +150,10 @@ class Validator:
         self._stop_request.check()
 
     def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
-        """Run a validation set's batches, and return the mean stats over all ranks, without decoding."""
+        """Run a validation set's batches, and return a report of the mean stats over all ranks, without decoding.
+
+        Unreadable items go to the bad-data log.
+        """
         totals = DeviceTotals(self._engine.device)
         unreadable: list[Unreadable] = []
         splitter = self._splitters.get(name)

@@ -1,4 +1,4 @@
-"""Ends a job that has stalled, and writes every rank's stack to the log."""
+"""Ends a run that has stalled, and writes every rank's stack to the log."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _NOTE_POLL_SECONDS = 0.05
 
 
 class _Note(NamedTuple):
-    """A rank's report of its own state after the job has stalled.
+    """A rank's report of its own state after the run has stalled.
 
     The smallest note marks the likely cause: a rank that is not waiting for the others, or else the one that made the
     least progress.
@@ -42,7 +42,7 @@ class _Note(NamedTuple):
 
 
 class Watchdog:
-    """Ends the job, and names the stalled rank, if `beat` is not called for `train_conf.timeout` seconds.
+    """Ends the run, and names the stalled rank, if `beat` is not called for `train_conf.timeout` seconds.
 
     Ranks cannot communicate once one has stalled, so each writes a note to the output folder and reads the others'.
     """
@@ -70,7 +70,7 @@ class Watchdog:
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """Extend the time-out tenfold, and to at least an hour, inside this block. It is for slow work on the disk."""
+        """Extend the stall time-out tenfold, and to at least an hour, inside this block. It is for slow disk work."""
         self._patient_depth += 1
         try:
             yield
@@ -81,7 +81,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch the block for a stall from another thread, and log any error that only this rank may have had."""
+        """Exit the process if the block stalls, and log any error in it that only this rank may have had."""
         if distributed.is_master():
             for earlier_notes in self._notes_folder.parent.glob(".stalled-*"):
                 files.remove(earlier_notes)
@@ -125,7 +125,7 @@ class Watchdog:
         return self._patient_depth > 0 and self._notes_folder.exists()
 
     def _report_stall(self, main_thread: int) -> None:
-        """Log the main thread's stack and exchange notes with the other ranks. One rank then prints the error."""
+        """Log the main thread's stack, and find the stalled ranks through files. One rank then reports the error."""
         frame = sys._current_frames()[main_thread]
         stack = "".join(traceback.format_stack(frame))
         is_waiting = any(package in stack for package in _COLLECTIVE_PACKAGES) or self._waits_for_its_device()
@@ -134,7 +134,7 @@ class Watchdog:
         speaker = min(notes, default=self._rank)
         if self._rank == speaker:
             culprits = self._culprits(notes)
-            self._print_error(f"{culprits} stalled: no progress within train_conf.timeout={self._timeout:g} s")
+            self._report_fatal_error(f"{culprits} stalled: no progress within train_conf.timeout={self._timeout:g} s")
 
     def _waits_for_its_device(self) -> bool:
         """Return whether this rank's GPU is still busy, or does not answer in time.
@@ -160,7 +160,10 @@ class Watchdog:
             print(printable(f"rank {self._rank} failed while {self.activity}"), file=sys.stderr)
 
     def _exchange_notes(self, stack: str, *, is_waiting: bool) -> dict[int, _Note]:
-        """Log this rank's stack and write its note. Return, by rank, the notes that appear within the grace period."""
+        """Log this rank's stack, and write a note (a file) with its progress and whether it waits for other ranks.
+
+        Return, by rank, the notes that appear within the grace period.
+        """
         log.write_from_any_rank(f"stack of rank {self._rank}:\n{stack}")
         with suppress(OSError):
             self._notes_folder.mkdir(exist_ok=True)
@@ -171,12 +174,12 @@ class Watchdog:
         notes: dict[int, _Note] = {}
         while len(notes) < self._world_size and time.monotonic() < deadline:
             time.sleep(_NOTE_POLL_SECONDS)
-            with suppress(OSError):  # the disk may be what has stalled the job
+            with suppress(OSError):  # the disk may be what has stalled the run
                 notes = self._read_notes()
         return notes
 
     def _read_notes(self) -> dict[int, _Note]:
-        """Return the notes that the ranks have written so far, by rank."""
+        """Read the files in which the ranks have reported their state after a stall, and return the reports by rank."""
         notes = {}
         for path in self._notes_folder.glob("[0-9]*"):  # a note that is still being written starts with a dot
             rank = int(path.name)
@@ -184,15 +187,15 @@ class Watchdog:
         return notes
 
     def _culprits(self, notes: dict[int, _Note]) -> str:
-        """Name the stalled ranks: those that wrote no note, or else the likeliest by their notes."""
+        """Return text such as "rank 1, 3" for the stalled ranks: those that did not answer, or else the likeliest."""
         ranks = [rank for rank in range(self._world_size) if rank not in notes]
         if not ranks:
             least = min(notes.values())
             ranks = [rank for rank in sorted(notes) if notes[rank] == least]
         return "rank " + ", ".join(str(rank) for rank in ranks)
 
-    def _print_error(self, message: str) -> None:
-        """Write the error to train.log, to stderr and to the run's status."""
+    def _report_fatal_error(self, message: str) -> None:
+        """Write the error to train.log and stderr, and record it as the run's failure for `ds-train status`."""
         log.write_from_any_rank(f"error: {message}")
         # Write directly to the file descriptor, because the stalled thread may hold the lock of sys.stderr.
         with suppress(OSError):

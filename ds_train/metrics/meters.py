@@ -69,18 +69,21 @@ class SmoothedValue:
 
     @property
     def median(self) -> float:
+        """The median of the last `window_size` values."""
         if not self._window:
             return math.nan
         return statistics.median(self._window)
 
     @property
     def avg(self) -> float:
+        """The unweighted mean of the last `window_size` values."""
         if not self._window:
             return math.nan
         return sum(self._window) / len(self._window)
 
     @property
     def max(self) -> float:
+        """The largest of the last `window_size` values."""
         return max(self._window, default=math.nan)
 
     @property

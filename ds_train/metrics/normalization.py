@@ -105,7 +105,7 @@ def paired_words(reference: str, hypothesis: str) -> tuple[list[str], list[str]]
 
 
 def _strip_greek_accents(sides: list[list[str]], texts: list[str]) -> list[list[str]]:
-    """Remove the accents from each Greek word that either text has in capitals.
+    """Return both texts' word lists, without accents on each Greek word that either text has in capitals.
 
     Greek capitals are written without accents. If a whole text is in capitals, every word loses its accents.
     """
@@ -125,7 +125,7 @@ def _strip_greek_accents(sides: list[list[str]], texts: list[str]) -> list[list[
 
 
 def _lower_capital_i(sides: list[list[str]], *, is_turkish: bool) -> tuple[list[str], list[str]]:
-    """Convert each capital I to lower case: dotless for Turkish and Azerbaijani, and otherwise to "i".
+    """Return both texts' word lists with each capital I in lower case: dotless for Turkish and Azerbaijani, else "i".
 
     Even in those languages it becomes "i" if the other text has the same word with a dotted "i".
     """

@@ -53,7 +53,7 @@ def metric(name: str, *, higher_is_better: bool = False) -> Metric:
 
 
 def was_decoded(stats: Collection[str]) -> bool:
-    """Return whether these stats of a validation set include the results of decoding it."""
+    """Return whether a validation set's stats include a result of transcribing it: CER, or inserted words."""
     return CER.name in stats or INSERTED_WORDS in stats
 
 

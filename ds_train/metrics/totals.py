@@ -34,7 +34,7 @@ class DeviceTotals:
         self.sums: dict[str, torch.Tensor] = {}  # each holds Σ weight * value, then Σ weight
 
     def add(self, stats: Mapping[str, torch.Tensor], weight: torch.Tensor) -> None:
-        """Add one batch's stats, each with the batch's weight."""
+        """Add one batch's stats to the sums, weighted by the batch's loss weight. Skip values that are not finite."""
         values = torch.stack(list(stats.values()))
         pairs = torch.stack([values * weight, weight.expand_as(values)], dim=1)
         # Leave out NaN and infinity, so that one bad batch does not ruin the mean.
@@ -66,7 +66,10 @@ class TotalsReducer:
         self._names: list[str] = []
 
     def all_reduce(self, totals: DeviceTotals, counts: torch.Tensor) -> Reduced:
-        """Sum `totals` and `counts`, a float64 vector on the device, over all ranks. All ranks must call it."""
+        """Sum the stats' `totals` and the vector `counts` over all ranks. Return the sums, and this rank's own totals.
+
+        `counts` must be float64 and on the device. All ranks must call it.
+        """
         new_names = [name for name in totals.sums if name not in self._names]
         no_value = torch.zeros(2, dtype=torch.float64, device=totals.device)
         pairs = [totals.sums.get(name, no_value) for name in self._names]
