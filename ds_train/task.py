@@ -22,7 +22,10 @@ class ModelOutput:
 
     @classmethod
     def parse(cls, returned: object) -> "ModelOutput":
-        """Check a model's return value against the contract. Stats that are not single numbers are dropped."""
+        """Return a model's `(loss, stats, weight)` as a `ModelOutput`, or raise a UserError if it has another form.
+
+        Stats that are not single numbers are dropped.
+        """
         if not (isinstance(returned, tuple | list) and len(returned) == 3):
             raise UserError(f"the model returned a {type(returned).__name__}; it must return (loss, stats, weight)")
         loss, stats, weight = returned

@@ -65,7 +65,7 @@ def all_arrive(seconds: float) -> bool:
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """Return whether an error only means that another rank has died."""
+    """Return whether an error looks like a lost connection or a time-out, as when another rank has died."""
     if world_size() == 1 or not isinstance(error, RuntimeError):
         return False
     return any(phrase in str(error) for phrase in _LOST_PEER)
@@ -75,8 +75,8 @@ def lost_a_peer(error: BaseException) -> bool:
 def together() -> Iterator[None]:
     """Make an error on one rank an error on all ranks. All ranks must enter the block.
 
-    If the block raises a `RunError` or an `OSError` anywhere, every rank raises it. Otherwise the others would wait for
-    ever in their next collective. The block itself must hold no collective.
+    If the block raises a `RunError` or an `OSError` anywhere, every rank raises it as a `RunError`. Otherwise the
+    others would wait for ever in their next collective. The block itself must hold no collective.
     """
     failure: RunError | None = None
     try:

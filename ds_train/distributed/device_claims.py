@@ -20,7 +20,7 @@ class Claim:
 
 
 def claim(device: torch.device, *, rank: int, local_rank: int, variables: Iterable[str]) -> Claim:
-    """Describe this rank's device for comparison.
+    """Return this rank's host and the identity of its GPU, to find ranks that share one.
 
     `variables` are the environment variables that choose which devices a process sees.
     """

@@ -54,7 +54,10 @@ def host_group() -> dist.ProcessGroup | None:
 
 
 def make_host_group() -> None:
-    """Make the gloo group for objects and for waits on the disk, which NCCL's watchdog would cut short."""
+    """Make the gloo group for objects and for waits on the disk, which NCCL's watchdog would cut short.
+
+    It also remembers the local rank, and sets LOCAL_RANK if that is unset. All ranks must call it.
+    """
     global _host_group, _launchers_local_rank
     _host_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
     _launchers_local_rank = local_rank()  # the variable may later be changed to the device's number

@@ -34,7 +34,10 @@ def initialize(backend: str | None = None) -> None:
 
 
 def join(backend: str) -> None:
-    """Join or make the process group, without selecting a device. `initialize` does both."""
+    """Join or make the process group and the gloo group, and divide the CPU cores among the ranks.
+
+    Unlike `initialize`, it selects no GPU.
+    """
     rendezvous.let_gloo_follow_nccl()
     if not dist.is_initialized():
         _make_default_group(discover(), backend)
@@ -74,7 +77,10 @@ def _make_default_group(place: Placement, backend: str) -> None:
 
 
 def _share_cores() -> None:
-    """Divide the CPU cores among the ranks that run on them, unless OMP_NUM_THREADS is set."""
+    """Limit torch's threads to this rank's share of the CPU cores, unless OMP_NUM_THREADS is set.
+
+    All ranks must call it.
+    """
     cores = usable_cores()
     host_and_cores = (socket.gethostname(), cores)
     # Every rank must enter the collective, also one that has the variable set.

@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 2
 
 
 def let_gloo_follow_nccl() -> None:
-    """Make gloo use the network interface that NCCL_SOCKET_IFNAME names.
+    """Set GLOO_SOCKET_IFNAME, if it is unset, to the network interface that NCCL_SOCKET_IFNAME names.
 
     Gloo otherwise takes the address of the host's name, which on many clusters is loopback or a slow network.
     """
@@ -33,7 +33,7 @@ def let_gloo_follow_nccl() -> None:
 
 
 def interface_for(rule: str, interfaces: list[str]) -> str | None:
-    """Return the first interface that a value of NCCL_SOCKET_IFNAME allows.
+    """Return the first network interface that a value of NCCL_SOCKET_IFNAME allows, or None.
 
     The value lists prefixes, or exact names after `=`. A leading `^` excludes them.
     """
@@ -63,7 +63,7 @@ def usable_interfaces() -> list[str]:
 
 
 def _can_be_reached(family: int, address: str) -> bool:
-    """Return whether an address is an IP address that another machine could connect to."""
+    """Return whether an address is an IP address, other than a link-local IPv6 one."""
     is_link_local = address.startswith("fe80")
     return family in (socket.AF_INET, socket.AF_INET6) and not is_link_local
 
@@ -92,7 +92,7 @@ def open_store(placement: Placement, timeout: timedelta) -> dist.Store:
 
 
 def call_roll(placement: Placement, timeout: timedelta) -> RollCall:
-    """Connect to the other ranks, and report which did not connect in time.
+    """Connect to the other ranks, and return those that did not connect in time and the shared key-value store.
 
     `open_store` may follow on the same port.
     """
@@ -112,7 +112,7 @@ def _torchrun_hosts_the_store() -> bool:
 
 
 def _call_roll_in(store: dist.Store, placement: Placement, timeout: timedelta) -> RollCall:
-    """Find out through the store which ranks have connected."""
+    """Wait for the other ranks in a key-value store. Return those that are absent, and a store with fresh keys."""
     # torchrun's store outlives the ranks. After a restart it still holds the addresses of the dead ones, so each
     # attempt gets keys of its own. torchrun's count of restarts cannot name them: it can differ between nodes.
     if placement.rank == 0:
@@ -121,7 +121,7 @@ def _call_roll_in(store: dist.Store, placement: Placement, timeout: timedelta) -
 
 
 def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCall:
-    """Ask rank 0 for the keys of this start of the job, and register under them.
+    """Ask rank 0 for the key prefix of this start of the job, register under it, and return the roll call.
 
     The answer comes under a new key, so it cannot be left over from before a restart.
     """
@@ -137,7 +137,7 @@ def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCa
 
 
 def _announce_attempt(store: dist.Store, world_size: int, timeout: timedelta) -> RollCall:
-    """On rank 0, give every rank the keys of this start of the job, and note who registers in time.
+    """On rank 0, give every rank a new key prefix, wait for them to register, and return the roll call.
 
     A request may come from a dead rank, so each is answered again until its rank has registered.
     """

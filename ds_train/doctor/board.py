@@ -12,7 +12,7 @@ _ALARM = "alarm"
 
 
 class Board:
-    """A message board on which each rank can post one note per topic, and read the other ranks' notes."""
+    """A message board on which each rank can post one message per topic, and read those of the other ranks."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: list[int]) -> None:
         self.ranks = ranks
@@ -20,7 +20,7 @@ class Board:
         self._rank = rank
 
     def exchange(self, topic: str, note: object, seconds: float = math.inf) -> dict[int, Any]:
-        """Post this rank's note on a topic, and return by rank all the notes that are posted in time."""
+        """Post this rank's message on a topic, wait for the others, and return by rank those that come in time."""
         self._store.set(f"{topic}/{self._rank}", json.dumps(note))
         deadline = time.monotonic() + seconds
         keys = {rank: f"{topic}/{rank}" for rank in self.ranks}

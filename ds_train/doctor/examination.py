@@ -60,30 +60,33 @@ class _Examination:
         return self._report
 
     def _meet(self) -> Board:
-        """Check that all ranks can reach each other, and return their shared message board."""
+        """Check that all ranks can reach each other, and return their shared message board. Exit if one is missing."""
         with self._supervisor.checking("ranks", _TIMEOUTS_TO_MEET * self._timeout, _MEETING_ADVICE):
             place = launcher.discover()
             roll = call_roll(place, timedelta(seconds=self._timeout))
         if roll.store is None:
-            self._supervisor.give_up(self._absence(roll.absent))
+            self._supervisor.give_up(self._missing_ranks_finding(roll.absent))
 
         present = [rank for rank in range(place.world_size) if rank not in roll.absent]
         board = Board(roll.store, place.rank, present)
         self._supervisor.board = board
         if roll.absent:
-            self._supervisor.give_up(self._absence(roll.absent))
+            self._supervisor.give_up(self._missing_ranks_finding(roll.absent))
         self._supervisor.listen_for_alarms()
         self._findings.append(Finding("ranks", "ok", f"{len(present)} of {place.world_size} arrived"))
         return board
 
-    def _absence(self, ranks: list[int]) -> Finding:
-        """Return the failure for ranks that did not connect in time."""
+    def _missing_ranks_finding(self, ranks: list[int]) -> Finding:
+        """Return a failed finding that names the ranks that did not connect in time."""
         host, port = launcher.master_address()
         detail = f"{name_ranks(ranks)} did not arrive at {host}:{port} within {self._timeout:g} s"
         return Finding("ranks", "failed", detail, _ABSENCE_ADVICE)
 
     def _describe_machines(self, board: Board) -> None:
-        """Collect every rank's hardware and package versions, and add the findings about them."""
+        """Add every rank's hardware and package versions to the report, with the findings about them.
+
+        Exit if the ranks have different kinds of device.
+        """
         with self._supervisor.checking("installation", self._timeout + _IMPORT_SECONDS, _IMPORT_ADVICE):
             from ds_train.doctor import machines, versions
 
@@ -119,7 +122,10 @@ class _Examination:
             self._findings.append(links.check_device(runtime.device()))
 
     def _check_folder(self, folder: Path | None) -> Path | None:
-        """Check that all ranks can write in the folder. Return it if so, and otherwise None."""
+        """Check that all ranks share the folder and can write in it, and record the finding.
+
+        Return the folder if they can, and otherwise None.
+        """
         from ds_train.doctor import folders
 
         if folder is None:
@@ -133,7 +139,7 @@ class _Examination:
         return folder
 
     def _train(self, shared_folder: Path | None) -> None:
-        """Run the training self-test at each ZeRO stage and precision."""
+        """Run the training self-test at each ZeRO stage and precision, and record the findings."""
         from ds_train.doctor import folders, self_test
 
         with self._supervisor.checking("self-test", self._timeout + _LOOKING_SECONDS, folders.SCRATCH_ADVICE):

@@ -24,7 +24,10 @@ class Scratch:
 
 
 def check(folder: Path) -> Finding:
-    """Check that every rank can write in the folder, and sees what rank 0 writes there. All ranks must call it."""
+    """Return a finding on whether every rank can write in the folder, and sees rank 0's files there.
+
+    All ranks must call it.
+    """
     problems = ranks_by_value(dict(enumerate(distributed.all_gather_object(_problem_with(folder)))))
     details = [f"{name_ranks(ranks)} {problem}" for problem, ranks in problems.items() if problem]
     if details:
@@ -36,9 +39,9 @@ def check(folder: Path) -> Finding:
 
 
 def make_scratch(shared_folder: Path | None, cleanup: ExitStack) -> Scratch:
-    """Make the self-test's folder, inside the shared folder or else the system's temporary one.
+    """Make and return the self-test's folder, inside the shared folder or else the system's temporary one.
 
-    All ranks must call it.
+    `cleanup` deletes it. All ranks must call it.
     """
     parent = shared_folder or Path(tempfile.gettempdir())
     path = parent / distributed.from_master(f"ds-train-doctor-{uuid.uuid4().hex}")

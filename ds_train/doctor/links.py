@@ -24,7 +24,7 @@ _TIMED_ROUNDS = 3
 
 
 def check_gloo() -> Finding:
-    """Test an all-reduce over gloo. All ranks must call it."""
+    """Test an all-reduce over gloo, and return the finding. All ranks must call it."""
     group = dist.new_group(backend="gloo")
     return _check("gloo", group, torch.empty(_HOST_BYTES // 4), GLOO_ADVICE)
 
@@ -35,12 +35,15 @@ def device_backend() -> str:
 
 
 def check_device(device: torch.device) -> Finding:
-    """Test an all-reduce on the GPUs, over the group that carries the gradients. All ranks must call it."""
+    """Test an all-reduce on the GPUs, over the group that carries the gradients, and return the finding.
+
+    All ranks must call it.
+    """
     return _check(device_backend(), None, torch.empty(_DEVICE_BYTES // 4, device=device), DEVICE_ADVICE)
 
 
 def _check(backend: str, group: dist.ProcessGroup | None, values: torch.Tensor, advice: str) -> Finding:
-    """Run an all-reduce of `values` over the group, verify the sum, and time it."""
+    """Run an all-reduce of `values` over the group, and return a finding: a wrong sum, or else the bandwidth."""
     count = distributed.world_size()
     values.fill_(distributed.rank() + 1)
     dist.all_reduce(values, group=group)  # the first also connects, so it is not timed

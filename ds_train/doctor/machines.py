@@ -24,7 +24,7 @@ _NVIDIA_SMI_SECONDS = 20
 
 
 def this_machine() -> Machine:
-    """Describe this rank's device, memory, limits and versions.
+    """Return a `Machine` with this rank's device, memory, limits and package versions.
 
     It needs no process group, so that it works when none can be made.
     """

@@ -27,13 +27,13 @@ class Printer:
     def show(self, report: Report) -> None:
         """Print the report on the original standard output."""
         if self._as_json:
-            text = _json(report)
+            text = _as_json_line(report)
         else:
             text = printable(_table(report))
         print(text, file=self._stream, flush=True)
 
 
-def _json(report: Report) -> str:
+def _as_json_line(report: Report) -> str:
     """Format the report as one line of JSON."""
     ranks = [asdict(machine) for machine in report.machines]
     checks = [asdict(finding) for finding in report.findings]

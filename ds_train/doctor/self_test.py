@@ -81,7 +81,10 @@ class SelfTest:
         torch.set_float32_matmul_precision("highest")
 
     def run(self, case: Case) -> Finding:
-        """Train, save and resume in one case, and return whether the weights are right. All ranks must call it."""
+        """Train, save and resume at one stage and precision, and return a finding on whether the weights are right.
+
+        It saves and resumes only if the ranks share a folder. All ranks must call it.
+        """
         lacking = [rank for rank, has in enumerate(distributed.all_gather_object(_device_has(case))) if not has]
         if lacking:
             return Finding(case.name, "skipped", f"the device of {name_ranks(lacking)} does not have it")
@@ -136,7 +139,7 @@ class SelfTest:
 
 
 def _device_has(case: Case) -> bool:
-    """Return whether this rank's device supports the case's precision.
+    """Return whether this rank's device supports the test case's precision.
 
     A CPU emulates all but fp16 weights, which DeepSpeed refuses.
     """

@@ -42,7 +42,7 @@ def make_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
 
 
 def make_batches(count: int) -> list[Batch]:
-    """Return random batches of uneven sizes, so that their weights matter and no two gradients are alike."""
+    """Return random batches of uneven sizes, so that a wrongly weighted mean shows and no two gradients are alike."""
     generator = torch.Generator().manual_seed(0)
     batches = []
     for number in range(count):

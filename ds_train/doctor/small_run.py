@@ -23,7 +23,7 @@ STEPS = 2
 
 
 def make_job(model: SmallModel, batches: list[Batch], zero_json: Path, output_dir: Path) -> Job:
-    """Return a job that trains the small model on these batches, in order, with this DeepSpeed JSON."""
+    """Return a `Job` that trains the doctor's small model on these batches, in order, with this DeepSpeed JSON."""
     recipe: dict[str, Any] = {
         "output_dir": output_dir,
         "train_conf": {"max_epoch": 1, "accum_grad": ACCUM_GRAD, "grad_clip": 0},  # clipping would hide a wrong scale
@@ -41,7 +41,7 @@ def make_job(model: SmallModel, batches: list[Batch], zero_json: Path, output_di
 
 
 def take_steps(job: Job, *, save: bool) -> Weights:
-    """Resume if there is a checkpoint, take `STEPS` steps, and return the weights as this rank sees them.
+    """Resume if there is a checkpoint, take `STEPS` steps, save if asked, and return this rank's view of the weights.
 
     The job needs more batches than the steps use, because the end of an epoch always saves. All ranks must call it.
     """

@@ -105,7 +105,7 @@ class Supervisor:
         findings = _merged(failures)
         silent = [rank for rank in board.ranks if rank not in failures]
         if silent:
-            findings.append(_silence_of(silent))
+            findings.append(_silent_ranks_finding(silent))
         if self._rank == min(failures):
             self._show_with(findings)
         _try_for(_GRACE_SECONDS, self.cleanup.close)
@@ -117,7 +117,7 @@ class Supervisor:
             time.sleep(2 * _LISTEN_SECONDS)  # the store may end with this process, and the others are reading it
 
     def _end_without_a_store(self, failure: Finding | None) -> None:
-        """Report a failure when the ranks cannot communicate.
+        """Report a failure and clean up, when the ranks cannot communicate.
 
         Ranks 0 and 1 print the whole report, in case rank 0 has died, and the others print one line.
         """
@@ -125,7 +125,7 @@ class Supervisor:
         if failure:
             findings.append(failure)
         if self.board is not None:
-            findings.append(_silence_of([0]))
+            findings.append(_silent_ranks_finding([0]))
         if self._rank <= 1:
             self._show_with(findings)
         else:
@@ -155,8 +155,8 @@ def _merged(failures: dict[int, Finding | None]) -> list[Finding]:
     return merged
 
 
-def _silence_of(ranks: list[int]) -> Finding:
-    """Return the failure for ranks that have stopped answering."""
+def _silent_ranks_finding(ranks: list[int]) -> Finding:
+    """Return a failed finding that names the ranks that have stopped answering."""
     return Finding("ranks", "failed", f"{name_ranks(ranks)} stopped answering", _SILENCE_ADVICE)
 
 

@@ -34,7 +34,7 @@ def check_config(config: EngineConfig) -> None:
 
 
 def check_model(model: nn.Module, config: EngineConfig) -> None:
-    """Raise a UserError if the model has nothing to train, or cannot be trained at this ZeRO stage."""
+    """Raise a UserError if the model has nothing to train, or skips layers at random at ZeRO stage 3."""
     if not trained_parameters(model):
         raise UserError("every parameter is frozen, so there is nothing to train")
     if config.stage == 3:
@@ -95,6 +95,7 @@ def _largest_size_within(model: nn.Module, budget: int) -> int:
 
 
 def _default_bucket_size(model: nn.Module) -> int:
+    """Return a 32nd of the model's size in elements, within fixed bounds."""
     whole_model = count_parameters(model) + _ROOM_FOR_PADDING
     return min(max(whole_model // _BUCKETS_IN_A_MODEL, _SMALLEST_DEFAULT_BUCKET), _LARGEST_DEFAULT_BUCKET)
 
@@ -126,7 +127,7 @@ def _refuse_layer_drop(model: nn.Module) -> None:
 
 
 def _zero_section(config: EngineConfig, model: nn.Module) -> dict[str, Any]:
-    """Return the `zero_optimization` section: the user's options over our defaults."""
+    """Return DeepSpeed's `zero_optimization` section: our defaults and the user's options, with buckets that fit."""
     # Overlap needs a second stream, whose races only a real GPU shows. `ds-train doctor` tries it on the machine.
     section = {"overlap_comm": False, **config.zero_options, "stage": config.stage, "elastic_checkpoint": False}
     for option in _BUCKET_OPTIONS:

@@ -55,7 +55,7 @@ def warn_of_other_kind(setting: str | None, kind: str) -> None:
 
 
 def tell_deepspeed(index: int) -> None:
-    """Write the GPU's index into the variables for the local rank, which DeepSpeed takes as the device's number."""
+    """Write the GPU's index into the environment variables for the local rank. DeepSpeed picks its GPU by them."""
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
         if name in os.environ:
             os.environ[name] = str(index)

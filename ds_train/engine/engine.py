@@ -154,9 +154,10 @@ class Engine:
         return torch.nn.utils.get_total_norm(gradients, self.config.grad_clip_type).to(self.device)
 
     def step(self, total_weight: float, measured: float | None = None) -> Update:
-        """Divide the gradient by the weight of all batches on all ranks, clip it, and run the optimizer.
+        """Divide the gradient by the total weight of all ranks' batches, clip it, and step the optimizer and scheduler.
 
-        A caller that has already read `measure_gradient` passes it as `measured`, which saves a wait for the device.
+        Return the gradient's norm and whether the step was applied, which it is not if the gradient is not finite. A
+        caller that has already read `measure_gradient` passes it as `measured`, which saves a wait for the device.
         """
         if not total_weight > 0:
             total_weight = 1.0
@@ -176,14 +177,17 @@ class Engine:
         return update
 
     def _step_sharded(self, divisor: float) -> Update:
-        """Take the optimizer step at ZeRO stages 1 to 3, where DeepSpeed clips and checks the gradient."""
+        """Take the optimizer step at ZeRO stages 1 to 3, where DeepSpeed clips and checks. Return the `Update`."""
         stepping.step_with_gradients_divided(self._deepspeed, divisor)
         if not self._deepspeed.was_step_applied():
             return Update(applied=False, grad_norm=math.inf)
         return Update(applied=True, grad_norm=float(self._deepspeed.get_global_grad_norm()))
 
     def _step_unsharded(self, divisor: float, measured: float | None) -> Update:
-        """Check, clip and apply the gradient at stage 0. DeepSpeed itself would apply one that is not finite."""
+        """Clip and apply the gradient at stage 0, or skip the step if it is not finite. Return the `Update`.
+
+        DeepSpeed itself would apply such a gradient.
+        """
         if measured is None:
             measured = self.measure_gradient().item()
         gradients = self._gradients()
@@ -213,10 +217,10 @@ class Engine:
         return gradients
 
     def _opened_gate(self, is_last: bool) -> Gate | LoneGate | None:
-        """Open and return the gate if this backward averages gradients, and otherwise return None.
+        """Begin a round of gradient averaging and return its `Gate`, or return None if this backward needs none.
 
         Stage 2 averages in every backward. Stages 0 and 1 add up whole gradients, and average in the step's last
-        backward.
+        backward. Stage 3 has no gate.
         """
         if self._gate is None or not (is_last or self.config.stage == 2):
             return None
@@ -224,9 +228,9 @@ class Engine:
         return self._gate
 
     def _unit_for(self, weight: torch.Tensor) -> float:
-        """Return the power of two by which batch weights are divided, so that fp16 does not overflow.
+        """Return the power of two by which the batches' loss weights are divided, so that fp16 does not overflow.
 
-        It is about the weight of one step. All ranks must make the first call.
+        It is about the weight of one step, and 1 in other precisions. All ranks must make the first call.
         """
         if self._weight_unit is None:
             step_weight = distributed.from_master(weight.nan_to_num(1.0).item()) * self.config.accum_grad
@@ -249,9 +253,9 @@ class Engine:
     # Weights and checkpoints
 
     def gather_weights(self, *, on_every_rank: bool = False) -> Weights:
-        """Return the exact fp32 weights on the CPU: on rank 0, or on all ranks with `on_every_rank`.
+        """Return the model's exact fp32 weights on the CPU. All ranks must call it.
 
-        All ranks must call it.
+        Ranks other than 0 get an empty dict, unless `on_every_rank` is set.
         """
         return live_weights.copy_to_host(self.each_weight(), keep=on_every_rank or distributed.is_master())
 
@@ -278,7 +282,7 @@ class Engine:
         runtime.synchronize()  # stage 3 gathers on a stream of its own, which would not wait for these copies
 
     def save(self, folder: Path, run_state: dict[str, Any]) -> WrittenShards:
-        """Write a tagged DeepSpeed checkpoint, with our state under one key of `client_state`.
+        """Write a DeepSpeed checkpoint with our state in its `client_state`. Return this rank's file sizes and errors.
 
         All ranks must call it.
         """
@@ -299,14 +303,14 @@ class Engine:
         self._is_closed = True
 
     def restore_plain_model(self, weights: Weights) -> None:
-        """Close, and leave the model an ordinary fp32 module that holds these weights."""
+        """Close the engine, and leave the model an ordinary fp32 module that holds these weights."""
         self.close()
         live_weights.make_parameters_plain(self.model, weights, self.device, self._own_attributes)
 
     # Setting up
 
     def _set_up_optimizer(self, optimization: Optimization, saved: SavedState | None) -> None:
-        """Build the optimizer and its schedule, and note which parameters it steps."""
+        """Cast the trained parameters to fp32, build the optimizer and its schedule, and note what it steps."""
         for parameter in trained_parameters(self.model):  # a frozen LLM may stay in the half precision that it came in
             parameter.data = in_fp32(parameter.data)
         has_masters = self.config.stage > 0 or self.precision.half_weights

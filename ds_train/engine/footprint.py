@@ -27,7 +27,7 @@ class Footprint:
 
 
 def footprint_of(model: nn.Module, config: EngineConfig, precision: Precision, moments: int) -> Footprint:
-    """Estimate one rank's memory for weights, gradients, optimizer state and buffers.
+    """Estimate one rank's bytes of device memory, without activations, at rest, in backward and in the optimizer step.
 
     `moments` is how many numbers the optimizer keeps for each weight.
     """
@@ -60,7 +60,7 @@ def footprint_of(model: nn.Module, config: EngineConfig, precision: Precision, m
 
 
 def _at_stage_3(model: nn.Module, config: EngineConfig, shards: float, element: int) -> Footprint:
-    """Estimate the memory at ZeRO stage 3, given the bytes of this rank's shards."""
+    """Return the `Footprint` at ZeRO stage 3, given the bytes of this rank's part of the training state."""
     limits = gathering_limits(config, model)
     sizes = [parameter.numel() for parameter in model.parameters()]
     persistent = sum(size for size in sizes if size <= limits["stage3_param_persistence_threshold"])

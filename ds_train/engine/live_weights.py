@@ -48,7 +48,10 @@ def each_weight(model: nn.Module, local_masters: Masters, sharded_masters: set[A
 
 
 def copy_to_host(weights: Iterable[LiveWeight], *, keep: bool) -> Weights:
-    """Copy the weights to the CPU in fp32, or only go through them if `keep` is false. Tied names share a tensor."""
+    """Return fp32 copies of the weights on the CPU, by name. Tied names share a tensor.
+
+    If `keep` is false, only take part in gathering them, and return an empty dict.
+    """
     copies: Weights = {}
     for names, value in weights:  # every rank has to go through all, since they may be gathered
         if not keep:

@@ -17,7 +17,10 @@ _device_index = 0
 
 
 def start(backend: str | None = None, device_setting: str | None = None) -> None:
-    """Select this rank's device, and join the process group. It is safe to call again. All ranks must call it."""
+    """Select this rank's device, join the process group, and start DeepSpeed's communication.
+
+    It is safe to call again. All ranks must call it.
+    """
     log.capture(deepspeed.utils.logger.name)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     set_up.skip_shared_memory_op()
@@ -44,6 +47,7 @@ def _join_on_an_accelerator(backend: str, device_setting: str | None) -> None:
 
 
 def warn_of_untested_version() -> None:
+    """Warn if the installed DeepSpeed is not the version that ds-train is tested with."""
     release = deepspeed.__version__.partition("+")[0]  # a build from source adds its commit
     if release != TESTED_DEEPSPEED_VERSION:
         log.log.warning(
@@ -57,6 +61,7 @@ def is_cpu() -> bool:
 
 
 def device() -> torch.device:
+    """Return the device that this rank trains on."""
     return torch.device(get_accelerator().device_name(_device_index))
 
 

@@ -64,5 +64,8 @@ class WrittenShards:
 
 
 def engine_record(extras: dict[str, Any]) -> dict[str, Any]:
-    """Return the engine's own notes in a checkpoint. They are empty if another trainer wrote it."""
+    """Return the dict that `Engine.save` put in a checkpoint, such as the ZeRO stage.
+
+    It is empty for another trainer's.
+    """
     return extras.get(CLIENT_KEY, {}).get("engine", {})

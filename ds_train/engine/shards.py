@@ -15,7 +15,10 @@ __all__ = ["read_shards", "read_whole_weights", "with_frozen_weights"]
 
 
 def read_whole_weights(folder: Path, name: str) -> Weights:
-    """Load a weight file of a model folder, and add from the shards any frozen tensors that it was saved without."""
+    """Return all the weights of a named checkpoint in a model folder, which may be a file or a DeepSpeed checkpoint.
+
+    Frozen tensors that a file was saved without are read from the run's DeepSpeed checkpoint.
+    """
     run = RunFolder(folder)
     path = run.locate(name)
     if not path.exists():
@@ -56,9 +59,9 @@ def with_frozen_weights(path: Path, weights: Weights, *, shapes_only: bool = Fal
 
 
 def _frozen_weights(run: RunFolder, weights: Weights, *, shapes_only: bool = False) -> Weights | None:
-    """Read from the run's shards the tensors that these weights lack.
+    """Return the tensors that these weights lack, read from the run's DeepSpeed checkpoints.
 
-    Return None if the shards are gone, or if those tensors have been trained since.
+    Return None if those are gone or damaged, or if the tensors have been trained since.
     """
     for point in run.ledger.resume:
         path = run.locate(f"{SHARDS}/{point.tag}")

@@ -8,7 +8,7 @@ from torch import nn
 def outermost_blocks(
     module: nn.Module, is_taken_whole: Callable[[nn.Module], bool] = lambda module: False
 ) -> Iterator[nn.Module]:
-    """Yield the model's blocks, without those inside other blocks.
+    """Yield the members of the model's ModuleLists and Sequentials that have layers, but not those nested in them.
 
     A module for which `is_taken_whole` is true counts as one block, wherever it is.
     """

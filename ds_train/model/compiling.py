@@ -63,7 +63,7 @@ class CompiledBlocks:
         self._compiled = None
 
     def _wrap_blocks(self, model: nn.Module, patches: Patches) -> None:
-        """Find the repeated blocks, and route their forwards through `_run`."""
+        """Route repeated blocks' forwards through `_run`, configure torch.compile, and turn off key-value caches."""
         self._kinds = _repeated_blocks(model)
         self._not_yet_run = set(range(len(self._kinds)))
         for kind, blocks in enumerate(self._kinds):
@@ -121,7 +121,10 @@ def _make_replaced_forwards_alike(block: nn.Module, patches: Patches) -> None:
 
 
 def _repeated_blocks(model: nn.Module) -> list[list[nn.Module]]:
-    """Return the model's blocks in groups of the same class and shapes, leaving out those that occur only once."""
+    """Return the model's blocks in groups of the same class and shapes.
+
+    Blocks that occur only once, or have stochastic depth, are left out.
+    """
     kinds = defaultdict(list)
     for block in dict.fromkeys(outermost_blocks(model)):
         if getattr(block, "stochastic_depth_rate", 0):

@@ -27,7 +27,10 @@ class Conditions:
 
 
 def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Conditions) -> list[str]:
-    """Run one batch forward and backward, and return the parameters' names in the order that their gradients came."""
+    """Run one batch forward and backward under the engine's memory use, and leave the model unchanged.
+
+    Return the parameters' names in the order that their gradients came.
+    """
     precision = conditions.precision
     device = conditions.device
     own_values = [parameter.data for parameter in model.parameters()]
@@ -39,7 +42,7 @@ def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Condition
     ):
         reserved = reserve(conditions.state_bytes, device, held=[*own_values, *model.parameters()])
         model.train()
-        output = ModelOutput.parse(model(**_copied_to(inputs, device)))
+        output = ModelOutput.parse(model(**_copy_batch(inputs, device)))
         output.loss.backward()
         del reserved
     return _with_absent_ones(model, arrivals)
@@ -104,5 +107,6 @@ def _with_absent_ones(model: nn.Module, arrivals: list[str]) -> list[str]:
     return sorted(names, key=positions.__getitem__)
 
 
-def _copied_to(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def _copy_batch(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """Return a copy of a batch with all its tensors copied to the device."""
     return map_tensors(tensors, lambda tensor: tensor.to(device, copy=True))

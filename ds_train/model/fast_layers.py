@@ -33,6 +33,7 @@ def _use_channels_last_conv2d(model: nn.Module, patches: Patches) -> None:
 
 
 def _channels_last_conv2d(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tensor:
+    """Compute a 2-D convolution with a channels-last copy of its weight."""
     # The parameter itself keeps its layout, which ZeRO's flat partitions rely on.
     weight = layer.weight.to(memory_format=torch.channels_last)
     return functional.conv2d(inputs, weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
@@ -115,6 +116,7 @@ def _pooled_dropout(layer: nn.Dropout, inputs: torch.Tensor) -> torch.Tensor:
 
 @lru_cache
 def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    """Return the strides of a contiguous tensor of this shape."""
     return torch.empty(shape, device="meta").stride()
 
 

@@ -12,7 +12,7 @@ _copies = WeakIdKeyDictionary()
 
 
 def input_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """Move a tensor of a batch to the device without waiting. Of an integer tensor, a CPU copy is kept."""
+    """Return a batch's tensor on the device, without waiting for the copy. Of an integer tensor, a CPU copy is kept."""
     if tensor.is_cpu and tensor.dtype in _INTEGERS and tensor.layout == torch.strided:
         return upload(tensor, device)
     return tensor.to(device, non_blocking=True)

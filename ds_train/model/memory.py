@@ -25,7 +25,7 @@ class StateBytes:
 
 
 def bytes_per_element(precision: Precision) -> int:
-    """Return the size of one element of a trained weight, which is also that of its gradient."""
+    """Return the bytes in one element of a trained parameter, or of its gradient."""
     if precision.half_weights:
         return precision.dtype.itemsize
     return FP32_BYTES
@@ -34,7 +34,7 @@ def bytes_per_element(precision: Precision) -> int:
 def estimate_state(
     model: nn.Module, precision: Precision, *, stage: int, ranks: int, offloads: bool, moments: int = 2
 ) -> StateBytes:
-    """Estimate one rank's memory for weights, gradients and optimizer state at this ZeRO stage.
+    """Estimate one rank's bytes of device memory for weights, gradients and optimizer state at this ZeRO stage.
 
     `moments` is how many numbers the optimizer keeps for each weight.
     """
@@ -58,7 +58,7 @@ def estimate_state(
 
 
 def _frozen_bytes(parameter: nn.Parameter, precision: Precision) -> int:
-    """Return the memory of a frozen parameter. A frozen LLM may stay in the half precision that it came in."""
+    """Return the bytes that a frozen parameter takes. A frozen LLM may stay in the half precision that it came in."""
     if precision.half_weights:
         return parameter.numel() * precision.dtype.itemsize
     return parameter.numel() * parameter.element_size()

@@ -25,7 +25,7 @@ _OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 def is_large(parameter: torch.Tensor) -> bool:
-    """Return whether a parameter is a matrix large enough to be worth leaving out."""
+    """Return whether a parameter is a float matrix large enough to leave out of a model built without weights."""
     return parameter.is_floating_point() and parameter.dim() > 1 and parameter.numel() >= _SMALLEST_LARGE_PARAMETER
 
 
@@ -43,6 +43,7 @@ def is_on_meta_device(model: nn.Module) -> bool:
 
 
 def _is_placeholder(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a large parameter's placeholder, which has a shape but no values."""
     return is_large(tensor) and not any(tensor.stride())
 
 
@@ -64,9 +65,9 @@ def drop_weights(model: nn.Module) -> None:
 
 
 def build_on_meta_device(build: Callable[[], T], module_of: Callable[[T], nn.Module]) -> T:
-    """Call `build` without allocating the large parameters, and return its result.
+    """Call `build`, and return its result with placeholders for the model's large parameters.
 
-    If the code needs their values, it is run again with them, and they are dropped afterwards.
+    They are never allocated, unless the code needs their values: then it is run again, and they are dropped afterwards.
     """
     try:
         with _large_parameters_on_meta():

@@ -24,7 +24,10 @@ class Pass:
 
 @contextmanager
 def applied(model: nn.Module, passes: Iterable[Pass], device: torch.device) -> Iterator[list[str]]:
-    """Apply the passes in order, and undo them when the block ends. Yield the names of those that changed something."""
+    """Apply the passes to the model in order, and undo them when the block ends.
+
+    Yield a list of the names of those that replaced an attribute.
+    """
     names = []
     with Patches() as patches:
         for model_pass in passes:

@@ -89,7 +89,7 @@ def _in_the_dtype_of_its_weights(
 
 
 def _cast_layer_inputs(dtype: torch.dtype, model: nn.Module, patches: Patches) -> None:
-    """Make layers cast their inputs to the half-precision type of their weights.
+    """Make layers cast their inputs to the half-precision type of their weights, and cast BatchNorm's statistics.
 
     Otherwise fp32 values would reach them wherever autocast does not apply.
     """

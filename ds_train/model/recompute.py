@@ -31,11 +31,12 @@ def _recompute_blocks(model: nn.Module, patches: Patches) -> None:
 
 
 def _has_own_checkpointing(module: nn.Module) -> bool:
-    """Return whether this is a Hugging Face model, which does its own activation checkpointing.."""
+    """Return whether this is a Hugging Face model, which does its own activation checkpointing."""
     return bool(getattr(module, "supports_gradient_checkpointing", False))
 
 
 def _enable_own_checkpointing(model: Any, patches: Patches) -> None:
+    """Turn on a Hugging Face model's own activation checkpointing, until `patches` is closed."""
     model.gradient_checkpointing_enable({"use_reentrant": False})
     patches.callback(model.gradient_checkpointing_disable)
     # Enabling may also hook the embeddings to require gradients. That is needless here, and forbids writing into them.

@@ -36,7 +36,10 @@ class Placement:
 
 
 def discover(environ: Mapping[str, str] = os.environ) -> Placement:
-    """Return the rank, world size and local rank that deepspeed, torchrun, Open MPI or SLURM has set, if any."""
+    """Return the rank, world size and local rank that deepspeed, torchrun, Open MPI or SLURM has set.
+
+    Without a launcher, that is rank 0 of 1.
+    """
     for rank_name, size_name, local_name in _LAUNCHERS:
         if size_name == "SLURM_NTASKS" and _is_slurm_batch_script(environ):
             continue
@@ -75,7 +78,10 @@ def master_address(environ: Mapping[str, str] = os.environ) -> tuple[str, int]:
 
 
 def _master_host(environ: Mapping[str, str]) -> str:
-    """Return rank 0's host: MASTER_ADDR, or SLURM's first node, or else this machine."""
+    """Return rank 0's host: MASTER_ADDR, or SLURM's first node, or else this machine.
+
+    mpirun on several nodes without either raises a UserError.
+    """
     if "MASTER_ADDR" in environ:
         return environ["MASTER_ADDR"]
     nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")

@@ -65,7 +65,7 @@ class _File(logging.Handler):
             self.waiting.clear()
 
     def _is_repeated(self, record: logging.LogRecord) -> bool:
-        """Return whether a library has logged this warning before. Some repeat one at every batch."""
+        """Return whether a library has logged this warning before, and remember it. Some repeat one at every batch."""
         if record.name == log.name or record.levelno != logging.WARNING:
             return False
         message = record.getMessage()
@@ -160,7 +160,7 @@ def muted() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Send whatever is printed inside the block to train.log, and not to the screen."""
+    """Send whatever is printed to stdout inside the block to train.log, and not to the screen."""
     printed = io.StringIO()
     try:
         with redirect_stdout(printed):

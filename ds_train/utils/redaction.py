@@ -132,5 +132,6 @@ def _redacted_text(text: str) -> str:
 
 
 def _redacted_url(match: re.Match[str]) -> str:
+    """Return a matched URL with its user, password and query masked."""
     without_password = _USER_AND_PASSWORD.sub(f"://{_MASK}@", match.group())
     return _QUERY.sub(f"?{_MASK}", without_password)

@@ -32,7 +32,7 @@ def exit_code(number: int) -> int:
 
 
 def exiting_on_a_signal() -> AbstractContextManager[None]:
-    """Return a context in which a stop signal ends the process at once.
+    """Return a context in which a stop signal raises SystemExit, and ends the process by force a few seconds later.
 
     It is for all that a command does outside the training loop, where nothing needs saving.
     """
@@ -91,6 +91,7 @@ def _listen(pipe: int, watch: Callable[[bytes], None]) -> None:
 
 
 def _raise_system_exit(number: int) -> None:
+    """Raise SystemExit with the exit code for this signal."""
     raise SystemExit(exit_code(number))
 
 

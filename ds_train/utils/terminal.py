@@ -14,7 +14,7 @@ _LABEL = re.compile(r"\S.{0,14}?  +")  # as in the overview's "model    Paraform
 
 
 def width() -> int:
-    """Return the terminal's width in columns."""
+    """Return the terminal's width in characters."""
     return shutil.get_terminal_size().columns
 
 
@@ -31,16 +31,16 @@ def bar(**options: Any) -> tqdm:
     return tqdm(file=sys.stdout, disable=None, leave=False, ncols=size.columns - 1, nrows=size.lines, **options)
 
 
-def wrapped(text: str, columns: int) -> str:
+def wrapped(text: str, max_width: int) -> str:
     """Break long lines at spaces to fit the width. A continuation is indented under the text that it continues."""
-    return "\n".join(_wrapped_line(line, columns) for line in text.split("\n"))
+    return "\n".join(_wrapped_line(line, max_width) for line in text.split("\n"))
 
 
-def _wrapped_line(line: str, columns: int) -> str:
+def _wrapped_line(line: str, max_width: int) -> str:
     """Wrap one line to the width, and indent its continuation."""
-    if line.isascii() and len(line.expandtabs()) <= columns:
+    if line.isascii() and len(line.expandtabs()) <= max_width:
         return line
-    # Unlike textwrap, rich knows that a Chinese character takes two columns. It is slow to import.
+    # Unlike textwrap, rich knows that a Chinese character is twice as wide. It is slow to import.
     from rich.cells import cell_len
     from rich.console import Console
     from rich.text import Text
@@ -49,19 +49,19 @@ def _wrapped_line(line: str, columns: int) -> str:
         return [piece.plain for piece in Text(text).wrap(Console(), max(room, 2))]
 
     line = line.expandtabs()
-    first, *others = pieces(line, columns)
+    first, *others = pieces(line, max_width)
     if not others:
         return line
     label = _LABEL.match(line.lstrip())
     indent = len(line) - len(line.lstrip()) + (cell_len(label.group()) if label else 2)
-    rest = pieces(line[len(first) :].lstrip(), columns - indent)
+    rest = pieces(line[len(first) :].lstrip(), max_width - indent)
     return "\n".join([first.rstrip(), *(" " * indent + piece.rstrip() for piece in rest)])
 
 
-def table(rows: list[list[str]], columns: int = sys.maxsize, *, justify: Literal["left", "right"] = "right") -> str:
+def table(rows: list[list[str]], max_width: int = sys.maxsize, *, justify: Literal["left", "right"] = "right") -> str:
     """Format rows of cells as a table, with the first cell of each row as its label.
 
-    A table that is wider than `columns` is split into blocks, one below the other, which repeat the labels.
+    A table that is wider than `max_width` is split into blocks, one below the other, which repeat the labels.
     """
     from rich.cells import cell_len
     from rich.console import Console
@@ -73,7 +73,7 @@ def table(rows: list[list[str]], columns: int = sys.maxsize, *, justify: Literal
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     console = Console(width=sum(widths) + _COLUMN_GAP * len(widths), height=len(rows), color_system=None)
     blocks = []
-    for numbers in _blocks(widths, columns):
+    for numbers in _blocks(widths, max_width):
         grid = Table.grid(Column(), *(Column(justify=justify) for _ in numbers), padding=(0, _COLUMN_GAP, 0, 0))
         for row in rows:
             grid.add_row(*(Text(row[number]) for number in [0, *numbers]))  # as Text, a cell is never read as markup
@@ -82,13 +82,13 @@ def table(rows: list[list[str]], columns: int = sys.maxsize, *, justify: Literal
     return "\n\n".join(blocks)
 
 
-def _blocks(widths: list[int], columns: int) -> list[list[int]]:
-    """Divide the columns after the first into groups that each fit beside it. Return their indices."""
+def _blocks(widths: list[int], max_width: int) -> list[list[int]]:
+    """Split a table's columns after the first into groups that fit `max_width` beside it. Return their indices."""
     blocks: list[list[int]] = [[]]
     used = widths[0]
     for number, column_width in enumerate(widths[1:], start=1):
         needed = _COLUMN_GAP + column_width
-        if blocks[-1] and used + needed > columns:
+        if blocks[-1] and used + needed > max_width:
             blocks.append([])
             used = widths[0]
         blocks[-1].append(number)

@@ -25,10 +25,12 @@ GROWTH_TRACKER = "_growth_tracker"
 
 
 def cpu_has_bf16() -> bool:
+    """Return whether the CPU has instructions for bfloat16."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def cpu_has_fp16() -> bool:
+    """Return whether the CPU has instructions for float16."""
     return torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 

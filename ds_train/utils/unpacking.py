@@ -56,9 +56,9 @@ class UnpackingLimit:
 
 
 def unpacked_size(gzipped: Path) -> int:
-    """Return the size of a gzipped file after decompression.
+    """Return a gzipped file's size in bytes once unpacked. Raise a UserError if it is damaged or too large.
 
-    That is quick, so a file that is damaged or past the limit is refused before it is parsed.
+    That is quick, so a bad file is refused before it is parsed.
     """
     limit = UnpackingLimit(gzipped)
     try:

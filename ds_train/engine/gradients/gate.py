@@ -68,7 +68,7 @@ class Gate:
                 self._hook(parameter)
 
     def close(self) -> None:
-        """Pass on the gradients that are left, and end the round. All ranks must call it."""
+        """Give the remaining gradients to the reducer, and wait until all are averaged. All ranks must call it."""
         while self._queue:
             self._pass_on_next()
         self._passed.clear()
@@ -123,7 +123,10 @@ class Gate:
             parameter.grad = self._late.get(parameter)
 
     def _after_accumulating(self, parameter: nn.Parameter) -> None:
-        """Note that a parameter's gradient is complete, and pass on all those whose turn has come."""
+        """Mark a parameter's gradient as ready, and give the reducer all those whose turn has come.
+
+        If this parameter's was already sent, keep the new part as a late gradient.
+        """
         if parameter in self._passed:
             if parameter.grad is not None:
                 self._late[parameter] = parameter.grad

@@ -40,6 +40,7 @@ class ZeroReducer:
         self._own_elements = sum(parameter.numel() for group in zero.params_in_partition for parameter in group)
 
     def begin(self, *, is_last: bool) -> None:
+        """Tell DeepSpeed whether this is the last backward before the optimizer step."""
         self._zero.set_gradient_accumulation_boundary(is_last)
 
     def bytes_to_add(self, parameter: nn.Parameter) -> int:
@@ -56,10 +57,12 @@ class ZeroReducer:
         return elements * parameter.element_size()
 
     def add(self, parameter: nn.Parameter) -> None:
+        """Put a parameter's gradient into DeepSpeed's bucket, which is averaged over the ranks when it is full."""
         self._zero.setup_buckets()
         self._zero.reduce_independent_p_g_buckets_and_remove_grads(parameter, self._groups[parameter])
 
     def finish(self) -> None:
+        """Average the last bucket, and keep this rank's part of the gradients."""
         self._zero.overlapping_partition_gradients_reduce_epilogue()
 
     def discard(self) -> None:

@@ -25,7 +25,10 @@ def skip_shared_memory_op() -> None:
 
 
 def use_long_timeouts() -> None:
-    """Give the process groups that DeepSpeed makes our long time-out. NCCL's default is ten minutes."""
+    """Make DeepSpeed create its process groups through `distributed.new_group`, so that they get our time-outs.
+
+    NCCL's default is ten minutes.
+    """
     patching.replace(deepspeed.comm.comm.cdb, "new_group", distributed.new_group)
 
 

@@ -81,9 +81,10 @@ def _load_by_rank(folder: Path, pattern: str) -> list[Any]:
 
 
 def _read_unsharded_optimizer(model: dict[str, Any]) -> tuple[Weights, OptimizerState | None]:
-    """Read the fp32 masters and the optimizer's state from a stage 0 checkpoint.
+    """Return the fp32 masters and the optimizer's state of a stage 0 checkpoint, by parameter name.
 
-    The state is stored by number, and only our own record says which parameter each number is.
+    The state is stored by number, and only our own record says which parameter each number is. So another trainer's
+    checkpoint gives no masters and None.
     """
     names = engine_record(model).get("trained")
     if names is None:
@@ -110,7 +111,7 @@ def _shared_state(states: dict[Any, Any]) -> dict[str, Any]:
 def _read_sharded_optimizer(
     model: dict[str, Any], shards: list[dict[str, Any]], join: _Join
 ) -> tuple[Weights, OptimizerState]:
-    """Join all ranks' shards into whole fp32 weights and optimizer state, by parameter name."""
+    """Join all ranks' optimizer files, and return the whole fp32 weights and optimizer state by parameter name."""
     shapes = {name: shape for group in model["param_shapes"] for name, shape in group.items()}
     masters: dict[str, SplitTensor] = defaultdict(SplitTensor)
     by_name: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -139,12 +140,13 @@ def _read_sharded_optimizer(
 
 
 def _has_a_value_for_each_element(value: object, master: torch.Tensor) -> bool:
+    """Return whether a piece of optimizer state is a flat tensor that covers the whole master, as Adam's moments do."""
     # At stages 1 and 2 the master is saved without its padding, and the state with it.
     return isinstance(value, torch.Tensor) and value.dim() == 1 and len(value) >= len(master)
 
 
 def _fragments_at_stages_1_and_2(shard: dict[str, Any]) -> Iterator[_Fragment]:
-    """Yield where each parameter's part lies in one rank's flat masters, as the shard lists it."""
+    """Yield where each parameter's part lies in one rank's flat fp32 masters, as its optimizer file lists it."""
     for group, addresses in enumerate(shard["param_slice_mappings"]):
         for name, address in addresses.items():
             yield _Fragment(name, group, slice(address.start, address.start + address.numel))

@@ -24,9 +24,10 @@ _MOST_GATHERED = "_PartitionedParameterCoordinator__max_n_available_params"
 def shard_rank_0s_weights(
     model: nn.Module, config: dict[str, Any], device: torch.device, half: torch.dtype | None
 ) -> dict[nn.Parameter, torch.Tensor]:
-    """Distribute rank 0's weights as stage 3 shards, one parameter at a time. All ranks must call it.
+    """Distribute rank 0's weights as stage 3 shards, one parameter at a time, and move the buffers to the device.
 
-    With `half` weights, return this rank's exact fp32 part of each trained parameter, on the CPU.
+    With `half` weights, return this rank's exact fp32 part of each trained parameter, on the CPU, and otherwise an
+    empty dict. All ranks must call it.
     """
     kept_in_fp32 = _kept_in_fp32(model, config, half)
     exact_parts = {}
@@ -69,7 +70,7 @@ def _own_part(values: torch.Tensor) -> torch.Tensor:
 def _kept_in_fp32(model: nn.Module, config: dict[str, Any], half: torch.dtype | None) -> set[torch.Tensor]:
     """Return the parameters that a Hugging Face model asks to keep in fp32.
 
-    DeepSpeed cannot do that for offloaded weights.
+    With offloaded weights there are none, because DeepSpeed cannot do it there.
     """
     pattern = keep_in_fp32.keep_in_fp32_pattern(model, None, half)
     offload = config["zero_optimization"].get("offload_param") or {}

@@ -42,13 +42,16 @@ _ROUNDING = 2e-6  # of a tensor's norm
 def is_known(optimizer: Optimizer) -> bool:
     """Return whether this is a stock optimizer that treats each element on its own.
 
-    Those also draw no random numbers, and keep no state in their groups.
+    Those also draw no random numbers, and keep no state in their parameter groups.
     """
     return type(optimizer) in _ELEMENTWISE  # a subclass may do anything
 
 
 def check_optimizer(optimizer: Optimizer, model: nn.Module, config: EngineConfig) -> None:
-    """Raise a UserError if the optimizer's parameters are wrong, or if it cannot run at this ZeRO stage."""
+    """Raise a UserError if the optimizer has wrong parameters, needs a closure, or cannot run at this ZeRO stage.
+
+    Warn if it has step hooks under ZeRO.
+    """
     _check_parameters(optimizer, model)
     _check_step(optimizer)
     if config.stage > 0 and not (is_known(optimizer) or _is_compiled_for_zero(optimizer)):
@@ -96,7 +99,7 @@ def _is_compiled_for_zero(optimizer: Optimizer) -> bool:
 
 
 def _try_flattened(optimizer: Optimizer, model: nn.Module, config: EngineConfig) -> None:
-    """Test whether the optimizer takes the same steps on ZeRO's flat tensors, and raise a UserError if not."""
+    """Raise a UserError if the optimizer takes other steps on ZeRO's flat tensors. Warn if that cannot be tested."""
     name = type(optimizer).__name__
     layout = ZeroLayout(config.stage, distributed.world_size(), config.offloads, sub_group_size(config, model))
     device = runtime.device()
@@ -173,7 +176,7 @@ def state_keys(optimizer: Optimizer, device: torch.device) -> set[str]:
 
 @contextmanager
 def _on_scratch_values(optimizer: Optimizer, device: torch.device) -> Iterator[None]:
-    """Give the optimizer's parameters small random values inside the block.
+    """Replace the data of the optimizer's parameters by small random tensors inside the block.
 
     They stay the same objects, because an optimizer may recognise some by identity or by an attribute.
     """
@@ -225,7 +228,10 @@ def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _copy_of(optimizer: Optimizer) -> Optimizer:
-    """Return a copy of the optimizer over the same parameters, without calling its constructor."""
+    """Return a copy of the optimizer over the same parameters, for test steps.
+
+    It has no hooks, and a learning rate of at least 0.01. Its constructor is not called.
+    """
     originals = optimizers_within(optimizer)
     # What deepcopy finds in its memo, it takes as the copy. Left to itself it would drop a subclass's attributes.
     memo: dict[int, Any] = {id(parameter): parameter for parameter in parameters_of(optimizer)}

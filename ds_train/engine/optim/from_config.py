@@ -53,7 +53,7 @@ _WARM_UP_TYPES = (lr_schedules.WARMUP_LOG_RATE, lr_schedules.WARMUP_LINEAR_RATE)
 def named_optimization(
     settings: Settings, optimizers: Classes = _OPTIMIZERS, schedulers: Classes = _SCHEDULERS
 ) -> Optimization:
-    """Return how to build the optimizer and the scheduler that the recipe names.
+    """Return the factories for the optimizer and the scheduler that the recipe names, or raise a UserError.
 
     A back end may pass its library's classes. `linear` and `cosine` are always available.
     """
@@ -71,7 +71,7 @@ def named_optimization(
 
 
 def overridden_by_json(optimization: Optimization, config: EngineConfig, total_steps: int | None) -> Optimization:
-    """Replace the optimizer and the scheduler by those of the DeepSpeed JSON, where it names them.
+    """Return the `Optimization` with the optimizer and the scheduler of the DeepSpeed JSON, where it names them.
 
     `total_steps` is None if the run's length is not known.
     """
@@ -168,7 +168,7 @@ def _scheduler_class(json: ZeroJson, name: str) -> type:
 
 
 def _checked(json: ZeroJson, section: str, kind: type, options: dict[str, Any]) -> dict[str, Any]:
-    """Check options against a class's signature, and return them in the types of its defaults.
+    """Return a class's options in the types of its defaults, or raise a UserError for one that it does not take.
 
     The class's own errors would not name the key, or would come in the middle of the run.
     """

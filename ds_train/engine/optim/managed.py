@@ -86,9 +86,10 @@ class ManagedOptimizer:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Wrap DeepSpeed's step.
+        """Return a context to enter around DeepSpeed's optimizer step.
 
-        For an unknown optimizer, this tracks state in its groups and seeds its random draws.
+        For a custom optimizer, it tracks state in the parameter groups, and at stage 0 gives all ranks the same random
+        draws.
         """
         with ExitStack() as stack:
             if not is_known(self.optimizer):
@@ -110,7 +111,7 @@ class ManagedOptimizer:
         }
 
     def changed_options(self) -> list[str]:
-        """Describe how the optimizer and the scheduler differ from those that wrote the checkpoint."""
+        """Return a phrase for each option of the optimizer or the scheduler that differs from the checkpoint's."""
         then = self._saved_record.get("options", {})
         return [
             f"{name} was {then[name]} and is now {value}"
@@ -119,7 +120,7 @@ class ManagedOptimizer:
         ]
 
     def _options(self) -> dict[str, str]:
-        """Return the first options of the optimizer and the scheduler as texts, to compare them on a resume."""
+        """Return the optimizer's and scheduler's initial options as strings by name, to compare on a resume."""
         if self.schedule.rate_sum:
             return self._first_options | {"the sum of the scheduled rates": f"{self.schedule.rate_sum:.6g}"}
         return self._first_options
@@ -135,9 +136,9 @@ class ManagedOptimizer:
                 log.warning("the scheduler belongs to another optimizer, so the learning rate stays constant")
 
     def _hide_groups(self, hides_frozen: bool) -> None:
-        """Hide empty groups from DeepSpeed, and frozen parameters too if asked.
+        """Hide empty parameter groups from DeepSpeed, and frozen parameters too if asked. The scheduler still sees all.
 
-        Those stay where they can, because a caller may unfreeze them during the run.
+        Frozen parameters stay where they can, because a caller may unfreeze them during the run.
         """
         all_groups = list(self.optimizer.param_groups)
         if hides_frozen:
@@ -210,7 +211,7 @@ class ManagedOptimizer:
         return self._difference_in_keys(saved, names_its_kind=saved_kind is not None)
 
     def _difference_in_keys(self, saved: OptimizerState, *, names_its_kind: bool) -> str | None:
-        """Describe how the saved state's keys differ from those that this optimizer needs, or return None."""
+        """Return why the saved state's keys, such as `exp_avg`, do not fit this optimizer, or None if they do."""
         kind = type(self.optimizer).__name__
         saved_keys = {key for state in saved.by_name.values() for key, value in state.items() if value is not None}
         if names_its_kind and not (saved_keys and is_known(self.optimizer)):
@@ -232,7 +233,10 @@ class ManagedOptimizer:
         return is_unchanged and saved.state_dict is not None and restoring.has_own_format(self.optimizer)
 
     def _resume(self, partitions: list[Partition], saved: OptimizerState) -> None:
-        """Load the checkpoint's state into the optimizer and its groups."""
+        """Load the checkpoint's state into the optimizer and its parameter groups.
+
+        If the optimizer refuses it, warn.
+        """
         if self._loads_own_format(saved):
             assert saved.state_dict is not None
             try:
@@ -263,7 +267,7 @@ class ManagedOptimizer:
 
 
 def _numeric_options(optimizer: Optimizer, scheduler: Any) -> dict[str, str]:
-    """Return the kinds of a new optimizer and scheduler, and the numbers that they were given, by name."""
+    """Return the class names and the numeric options of an optimizer and a scheduler, as strings by readable name."""
     options: dict[str, Any] = {}
     for number, group in enumerate(optimizer.param_groups):
         owner = "the optimizer's" if number == 0 else f"parameter group {number}'s"
@@ -278,7 +282,7 @@ def _numeric_options(optimizer: Optimizer, scheduler: Any) -> dict[str, str]:
 
 
 def _numbers_in(value: Any) -> Iterator[str]:
-    """Yield the numbers in an option as texts, also those in a nested scheduler and in the keys of milestones."""
+    """Yield the numbers in an option as strings, also those in a nested scheduler and in the keys of milestones."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, LRScheduler):

@@ -27,7 +27,7 @@ _SETTING_ERRORS = (TypeError, ValueError, KeyError, ArithmeticError)
 
 
 def parameter_groups(model: nn.Module, groups: Sequence[GroupSettings]) -> list[dict[str, Any]]:
-    """Sort the trained parameters into the groups of `optim_groups`.
+    """Return the optimizer's parameter groups: the trained parameters, sorted by the patterns of `optim_groups`.
 
     Those that match no pattern come first, because the first group's rate is the one that is logged.
     """
@@ -164,7 +164,7 @@ class Optimization:
         return optimizer
 
     def make_schedule(self, optimizer: Optimizer) -> "Schedule":
-        """Build the scheduler for this optimizer. One that cannot be used raises a UserError."""
+        """Build the scheduler for this optimizer, and return it in a `Schedule`. An unusable one raises a UserError."""
         if self.scheduler is None:
             return Schedule(None, optimizer)
         has_several_rates = bool(self.groups) and len(_rates(optimizer)) > 1
@@ -200,6 +200,7 @@ class Schedule:
 
     @property
     def lr(self) -> float:
+        """The current learning rate of the first parameter group."""
         return float(self._optimizer.param_groups[0].get("lr") or 0.0)  # some optimizers choose their own
 
     def advance(self, updates: int = 1) -> None:

@@ -27,7 +27,7 @@ _first_states: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def options_of(group: Group) -> Group:
-    """Return a copy of a group without its parameters. Tensors are cloned, because schedulers change them in place."""
+    """Return a copy of a parameter group without `params`. Tensors are cloned, as schedulers change them in place."""
     options = {}
     for key, value in group.items():
         if isinstance(value, torch.Tensor):
@@ -39,7 +39,7 @@ def options_of(group: Group) -> Group:
 
 @contextmanager
 def groups_returned_afterwards(optimizer: Optimizer) -> Iterator[None]:
-    """Restore the groups' dicts when the block ends, so that they can be used for another run.
+    """Restore the dicts of the optimizer's parameter groups when the block ends, so that another run can use them.
 
     The optimizer goes on with copies that hold the last values.
     """
@@ -81,7 +81,7 @@ def empty_groups_hidden(optimizer: Optimizer) -> Iterator[None]:
 
 
 def show_all_groups_to(scheduler: Any, optimizer: Optimizer, groups: list[Group], patches: Patches) -> None:
-    """Let the scheduler see all groups when it steps, also the hidden ones. It knows them by their position."""
+    """Let the scheduler see all parameter groups when it steps, also the hidden ones. It knows them by position."""
     if scheduler is not None and len(groups) != len(optimizer.param_groups):
         patches.wrap(scheduler, "step", partial(_call_showing, optimizer, groups))
 
@@ -120,7 +120,7 @@ class GroupState:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Note which entries of the groups change inside the block. Enter it around the optimizer's step."""
-        before = {name: _frozen(self._settings(name)) for name in self._groups}
+        before = {name: _with_tensors_cloned(self._settings(name)) for name in self._groups}
         yield
         for name, old in before.items():
             for key, value in self._settings(name).items():
@@ -151,7 +151,7 @@ class GroupState:
         return {key: value for key, value in self._groups[name].items() if key not in not_settings}
 
 
-def _frozen(settings: Group) -> Group:
+def _with_tensors_cloned(settings: Group) -> Group:
     """Return a copy of a group's entries in which tensors are cloned."""
     return map_leaves(settings, lambda leaf: _copy(leaf, device=None))
 
@@ -197,18 +197,18 @@ def rewind_scheduler(scheduler: Any, *, is_resuming: bool) -> None:
     # There may be no scheduler, and one of the caller's own need not have a state that can be copied.
     with suppress(AttributeError, TypeError, NotImplementedError):
         if is_resuming and scheduler in _first_states:
-            scheduler.load_state_dict(_copied(_first_states[scheduler]))
+            scheduler.load_state_dict(_copy_containers(_first_states[scheduler]))
         else:
-            _first_states[scheduler] = _copied(scheduler.state_dict())
+            _first_states[scheduler] = _copy_containers(scheduler.state_dict())
 
 
-def _copied(state: Any) -> Any:
+def _copy_containers(state: Any) -> Any:
     """Copy nested dicts and lists, but not the values in them, which may be large objects of the caller's."""
     if isinstance(state, dict):
         copied = copy.copy(state)
         for key, value in state.items():
-            copied[key] = _copied(value)
+            copied[key] = _copy_containers(value)
         return copied
     if isinstance(state, list):
-        return [_copied(value) for value in state]
+        return [_copy_containers(value) for value in state]
     return state

@@ -83,7 +83,7 @@ def state_holder(optimizer: Optimizer) -> Optimizer:
 def load_own_format(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Load a `state_dict` through the optimizer's own method, but keep its current parameter groups."""
     with _groups_kept(optimizer):
-        optimizer.load_state_dict(map_leaves(state_dict, partial(_copied_to, None)))
+        optimizer.load_state_dict(map_leaves(state_dict, partial(_copy_if_tensor, None)))
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def _groups_by_master(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]
 def _restore_shared(optimizer: Optimizer, partitions: list[Partition], saved: OptimizerState) -> None:
     """Load the saved state that belongs to no single parameter."""
     device = next((partition.master.device for partition in partitions), None)
-    optimizer.state.update(map_leaves(saved.shared, partial(_copied_to, device)))
+    optimizer.state.update(map_leaves(saved.shared, partial(_copy_if_tensor, device)))
 
 
 def _moment_keys(saved: OptimizerState, shapes: Shapes) -> set[str]:
@@ -144,25 +144,27 @@ def _joined_moment(key: str, members: list[Partition], saved: OptimizerState) ->
 
 
 def _steps_counted(state: dict[str, Any]) -> float:
+    """Return the step count in a parameter's optimizer state, or 0 if it has none."""
     return float(state.get("step", 0))
 
 
 def _is_array(value: object) -> bool:
+    """Return whether a value is a tensor with more than one element."""
     return isinstance(value, torch.Tensor) and value.numel() > 1
 
 
 def _placed(optimizer: Optimizer, options: dict[str, Any], master: torch.Tensor, key: str, value: Any) -> Any:
-    """Return a copy of a saved value, on the device where torch's own loading would put it."""
+    """Return a copy of a saved piece of optimizer state, on the device where torch's own loading would put it."""
     if key != "step":
-        return map_leaves(value, partial(_copied_to, master.device))
+        return map_leaves(value, partial(_copy_if_tensor, master.device))
     if type(optimizer).__module__.startswith("torch."):
         value = torch.as_tensor(value, dtype=torch.float32)  # DeepSpeed's Adam, and old torch, count in an int
     if options.get("fused") or options.get("capturable"):
-        return _copied_to(master.device, value)
-    return _copied_to(torch.device("cpu"), value)
+        return _copy_if_tensor(master.device, value)
+    return _copy_if_tensor(torch.device("cpu"), value)
 
 
-def _copied_to(device: torch.device | None, value: Any) -> Any:
+def _copy_if_tensor(device: torch.device | None, value: Any) -> Any:
     """Copy a tensor to the device, and return other values as they are.
 
     A saved tensor is mapped from a file that will be deleted.

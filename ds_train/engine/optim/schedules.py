@@ -79,7 +79,7 @@ DECAYS = {"linear": LinearDecay, "cosine": CosineDecay}
 
 
 def fitted_to_run(optimization: Optimization, total_steps: int) -> Optimization:
-    """Give the scheduler the run's length if it decays, and turn its `warmup_ratio` into a number of steps."""
+    """Return the `Optimization` with the run's length given to a decaying scheduler, and `warmup_ratio` made steps."""
     scheduler = optimization.scheduler
     if not (isinstance(scheduler, partial) and inspect.isclass(scheduler.func)):
         return optimization
