@@ -144,14 +144,17 @@ def train(
 
 
 def _record_start(model: nn.Module, settings: Settings) -> StartRecord:
-    """Return the record of the model's initial weights, which is empty if `resume` names a checkpoint."""
+    """Return the record of the model's initial weights, which is empty if the run resumes from a checkpoint.
+
+    Raise a UserError if the output folder's run started from clearly different weights.
+    """
     if isinstance(settings.train_conf.resume, str):  # that checkpoint's weights replace the model's
         return StartRecord()
     return record_first_weights(model, RunFolder(settings.output_dir))
 
 
 def _device_chosen_for(model: nn.Module) -> str | None:
-    """Return the GPU that the caller put the model on, in a single process. Otherwise return None, for the default."""
+    """Return the name of the GPU that the caller put the model on, in a single process, and otherwise None."""
     devices = {parameter.device for parameter in model.parameters()}
     if distributed.is_alone() and len(devices) == 1 and torch.device("cpu") not in devices:
         return str(devices.pop())

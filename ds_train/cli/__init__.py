@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """Set up logging, import the command's module, and run it."""
+    """Set up logging, import the command's module, run it, and return its exit code."""
     log.set_up(capture_libraries=True)
     if arguments.command in _SLOW_TO_START:
         log.announce_import("torch", "PyTorch")
@@ -49,7 +49,10 @@ def _run_without_torch(arguments: argparse.Namespace) -> int:
 
 
 def _run_on_ranks(arguments: argparse.Namespace) -> int:
-    """Run a command that may have several ranks, and turn its errors into a message and an exit code."""
+    """Run a command that may have several ranks, and turn its errors into a message and an exit code.
+
+    If it returns without an error, wait for the other ranks and leave the process group.
+    """
     try:
         exit_code = _run(arguments)
     except RunError as error:

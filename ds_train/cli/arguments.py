@@ -195,7 +195,7 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
 
 
 def _column(text: str) -> tuple[str, str | None]:
-    """Parse the value of `--column ROLE=NAME`."""
+    """Parse `--column ROLE=NAME` into (role, name of the corpus's column). The name "null" becomes None."""
     role, _, name = text.partition("=")
     if not name:
         raise argparse.ArgumentTypeError("write ROLE=NAME, as in target=clean or start=null")
@@ -236,6 +236,7 @@ def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that `evaluate` and `transcribe` share, which choose a model and how it decodes."""
     parser.add_argument("model", help="an output folder or a file in one, an export, or a name on a hub")
     parser.add_argument(
         "--checkpoint", metavar="NAME", help="a weight file in the folder (default: the recommended checkpoint)"

@@ -9,7 +9,7 @@ from ds_train.utils.text import counted
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Check the command line's recipe and data without training.
+    """Check the command line's recipe, data and disk space without training, and print memory estimates.
 
     Return 0, or raise a UserError that lists the problems.
     """

@@ -70,7 +70,7 @@ def _train(corpus: Path, output: Path) -> None:
 
 
 def _launcher() -> list[str]:
-    """Return the start of a command that trains on one rank.
+    """Return the first words of a command line that trains on one rank.
 
     DeepSpeed's launcher would discard the user's CUDA_VISIBLE_DEVICES when told how many GPUs to take, so it is not
     used if that is set.

@@ -8,7 +8,7 @@ from ds_train.doctor.examination import examine
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Run all the checks and print their findings. Return 1 if one has failed, and otherwise 0."""
+    """Test the machine or cluster, and print the findings. Return 1 if a check has failed, and otherwise 0."""
     if arguments.folder is not None:
         require_writable_place(arguments.folder, "The test writes files, so name another folder.")
     printer = output.Printer(as_json=arguments.json)

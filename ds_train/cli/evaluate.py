@@ -28,7 +28,7 @@ Transcripts = dict[int, Transcript]
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Decode the corpus, print the error rates, save the hypotheses, and return the exit code."""
+    """Decode the corpus with one model or two, print the error rates, save the hypotheses, and return the exit code."""
     # A wrong path should not have to wait for a model.
     names = [models.split_name(arguments.model, arguments.checkpoint)]
     if arguments.against is not None:
@@ -68,7 +68,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _decode(
     named: NamedModel, arguments: argparse.Namespace, by: str | None
 ) -> tuple[Transcripts, Corpus[SpeechDataset], Groups]:
-    """Decode the corpus with one model. Return its transcripts, the corpus as it reads it, and the groups of `by`."""
+    """Load one model and decode the corpus with it.
+
+    Return its transcripts by utterance id, the corpus as this model reads it, and the ids for each value of the field
+    `by`.
+    """
     loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
     corpus = Corpus([loaded.model.open_for_decoding(arguments.manifest, loaded.settings)])
     grouped = groups.group(corpus, by) if by is not None else {}  # first, since the field may be misspelt

@@ -68,7 +68,7 @@ class Result:
 
     @cached_property
     def primary_metric(self) -> str:
-        """The error rate that decides: WER if a model is usually judged by it and the text has spaces, else CER."""
+        """ "wer" if either model is usually judged by WER and the text has spaces or is empty, and otherwise "cer"."""
         if not self.has_rates:
             return WER.name  # its errors are the inserted words
         goes_by_words = any(side.named.backend.primary_metric == WER.name for side in self.sides)
@@ -92,7 +92,11 @@ class Result:
         return self.theirs.better_than(self.ours, self.primary_metric, _CHANGES_SHOWN)
 
     def scored_groups(self) -> Groups:
-        """Return the groups, the worst first unless they are durations. Those that have no rate come last."""
+        """Return the ids of the scored utterances in each group of `--by`, as a dict by the group's label.
+
+        Groups by duration keep their order. Others are sorted from the highest error rate down, and those without a
+        rate come last.
+        """
         scored = {label: [each for each in ids if each in self.ours.transcripts] for label, ids in self.groups.items()}
         labels = [label for label, ids in scored.items() if ids]
         if str(self.field).casefold() != DURATION:
@@ -100,7 +104,7 @@ class Result:
         return {label: scored[label] for label in labels}
 
     def row(self, item_id: int) -> dict[str, Any]:
-        """Return one utterance as the hypotheses file and the JSON output give it."""
+        """Return a dict of one utterance's texts, audio location and error counts, for the hypotheses file and JSON."""
         characters, words = (self.ours.errors[rate][item_id] for rate in ERROR_RATES)
         row = asdict(self.ours.transcripts[item_id]) | self.origins[item_id].values()
         row |= {"characters": characters.length, "character_errors": characters.total}
@@ -140,7 +144,7 @@ def print_json(result: Result) -> None:
 
 
 def _scores(evaluation: Evaluation, ids: list[int] | None = None) -> dict[str, float | None]:
-    """Return both rates. For empty references they are None, and the number of inserted words is added."""
+    """Return a dict of CER and WER in percent. For empty references both are None, and inserted words are added."""
     scores = {rate: evaluation.total(rate, ids).percent for rate in ERROR_RATES}
     if scores[WER.name] is None:
         scores[INSERTED_WORDS] = evaluation.total(WER.name, ids).insertions
@@ -253,7 +257,7 @@ def _print_groups(result: Result) -> None:
 
 
 def _rate_cells(evaluation: Evaluation, ids: list[int]) -> list[str]:
-    """Return the CER and the WER of these utterances as table cells."""
+    """Return the CER and WER of these utterances as two table cells, or inserted words if references are empty."""
     scores = _scores(evaluation, ids)
     if INSERTED_WORDS in scores:
         return ["-", f"{counted(evaluation.total(WER.name, ids).insertions, 'word')} inserted"]

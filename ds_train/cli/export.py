@@ -21,7 +21,10 @@ weights = torch.load("{NEWEST}")["state_dict"]  # for your own module's load_sta
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Export the recommended or the named checkpoint, and return the exit code."""
+    """Export the recommended or the named checkpoint as a model folder, and return the exit code.
+
+    Raise a UserError if tuning made the model worse, unless a checkpoint is named.
+    """
     path = arguments.output_dir
     checkpoint = arguments.checkpoint
     if path.is_file() and path.name.startswith(NEWEST) and not checkpoint:  # as the closing summary prints it
@@ -58,7 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse.Namespace) -> Sequence[str]:
-    """Write the export, and return the list of what was checked. The destination appears only once it is complete."""
+    """Write the model folder with its README, and return phrases that say what was checked.
+
+    The destination appears only once it is complete.
+    """
     with quietly():  # these import DeepSpeed, which is slow, and prints
         from ds_train import backends
         from ds_train.backends.base import Exported, ExportOptions
@@ -93,9 +99,9 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 def _compact(weights: Weights) -> Weights:
-    """Return copies of the weights that own their memory, keeping ties.
+    """Return copies of the weights that own their memory, with tied tensors still shared.
 
-    A tensor read from shards may be a view of a far larger buffer, which torch would save whole.
+    A tensor read from a sharded checkpoint may be a view of a far larger buffer, which torch would save whole.
     """
     owners = tie_owners(weights)
     copies = {owner: plain_copy(weights[owner]) for owner in set(owners.values())}

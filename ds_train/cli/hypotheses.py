@@ -29,7 +29,7 @@ def check_path(path: Path, corpus: Path) -> None:
 
 
 def default_path(models: Sequence[NamedModel], corpus: Path, corpus_fingerprint: str) -> Path | None:
-    """Return a path under the current folder, or None if that is in an export or a hub's cache.
+    """Return a path in ./evaluation for the hypotheses, or warn and return None if that is in an export or hub cache.
 
     The name ends with a hash of the corpus, the weights and the decoding settings, so only a repeat replaces a file.
     """
@@ -61,7 +61,7 @@ def _label(model: NamedModel) -> str:
 
 
 def _identity(model: NamedModel) -> list[object]:
-    """List what a model's hypotheses depend on. The file's time changes when its weights are trained further."""
+    """Return the values that identify a model's hypotheses: the weight file's path and time, and decoding settings."""
     weights = model.folder.resolve() / model.weight_file
     identity: list[object] = [weights, model.decoding_settings]
     with suppress(OSError):  # the weights may be in shards
@@ -70,6 +70,6 @@ def _identity(model: NamedModel) -> list[object]:
 
 
 def _plain(name: str) -> str:
-    """Return a short form of a name, without the characters of a glob."""
+    """Shorten a name for use in a file name, with "_" in place of spaces and glob characters."""
     short = name.encode(errors="replace")[:_BYTES_OF_A_NAME].decode(errors="ignore")
     return re.sub(r"[*?\[\]\s]+", "_", short).lstrip(".")

@@ -53,16 +53,17 @@ class NamedModel:
 
     @property
     def weight_file(self) -> str:
+        """The name of the weight file to load: the chosen checkpoint, or else the recipe's `init_param`."""
         return self.checkpoint or Path(self.recipe["init_param"]).name
 
     @property
     def decoding_settings(self) -> Recipe:
         """The language, task and tags that the model's recipe sets."""
-        return _stated(self.recipe, ["language", *chain(*_TAG_KEYS)])
+        return _values_set(self.recipe, ["language", *chain(*_TAG_KEYS)])
 
     @property
     def label(self) -> str:
-        """The model's name for messages, with its weight file if it has several."""
+        """The model's name for messages, with its weight file if one was named or the model is a training run's."""
         if self.checkpoint or self.recommended:
             return str(Path(self.name) / self.weight_file)
         return self.name
@@ -78,9 +79,9 @@ class LoadedModel:
 
 
 def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | None]:
-    """Split a command's MODEL argument into a folder or a hub name, and the weight file if one is named.
+    """Split a command's MODEL argument into (folder or hub name, weight file's name or None).
 
-    It is quick, and raises a UserError for a wrong path.
+    Raise a UserError for a wrong path or an ONNX export. Nothing is downloaded or loaded.
     """
     path = Path(given).expanduser()
     if path.is_file():
@@ -91,7 +92,7 @@ def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | No
         return split_name(str(path.parent), path.name)
     if path.is_dir():
         if (path / "model.onnx").is_file() and not (path / NEWEST).is_file():
-            raise UserError(f"{given} is an ONNX export, which funasr_onnx runs. Give the folder that it was made of.")
+            raise UserError(f"{given} is an ONNX export, which funasr_onnx runs. Give the folder it was exported from.")
         return str(path), checkpoint
     if not given or given.startswith((".", "/", "~")) or Path(path.parts[0]).exists() or len(path.parts) > 2:
         raise UserError(f"model folder not found: {given}")
@@ -111,7 +112,10 @@ def find(names: Sequence[tuple[str, str | None]], arguments: argparse.Namespace)
 
 
 def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
-    """Locate or download one model, read its recipe, and choose its checkpoint."""
+    """Locate or download one model, and return it with its checkpoint and its recipe, without length limits.
+
+    Warn if tuning made the model worse.
+    """
     backend = backends.for_model(name, hub)
     folder = backend.find_model(name, hub)
     recipe = backend.read_model_folder(folder)
@@ -129,8 +133,12 @@ def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
 
 
 def set_columns(models: Sequence[NamedModel], corpus: Path, given: Mapping[str, str | None]) -> None:
-    """Apply the `--column` flags. A run's choice to ignore a column holds only for that run's own sets."""
-    own_sets = {path.resolve() for each in models for path in _sets_of(each.folder)}
+    """Set `dataset_conf.columns`, the names of the corpus's fields, in each model's recipe from the `--column` flags.
+
+    Stored names stay unless a flag replaces them. A stored null, which ignores a field, stays only if the corpus is a
+    training or validation set of one of the models.
+    """
+    own_sets = {path.resolve() for each in models for path in _corpus_paths_of_run(each.folder)}
     for each in models:
         conf = each.recipe["dataset_conf"]
         columns = conf.get("columns") or {}
@@ -139,7 +147,7 @@ def set_columns(models: Sequence[NamedModel], corpus: Path, given: Mapping[str, 
         conf["columns"] = {**columns, **given}
 
 
-def _sets_of(folder: Path) -> list[Path]:
+def _corpus_paths_of_run(folder: Path) -> list[Path]:
     """Return the paths of the training and validation sets of the run in this folder."""
     stored = recipe_in(folder)
     settings = parse_settings({key: stored[key] for key in _DATA_KEYS if stored.get(key)})
@@ -147,20 +155,21 @@ def _sets_of(folder: Path) -> list[Path]:
 
 
 def _stored_hub(folder: Path) -> str | None:
-    """Return the hub that the recipe of an output folder or an export names."""
+    """Return the hub that the recipe of an output folder or an export names, or None."""
     hub = recipe_in(folder).get("hub")
     return hub if hub in HUBS else None
 
 
 def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | None) -> None:
-    """Give all models the same language, tags and columns: the command line's, or else the first model's that has any.
+    """Set the same language, task tags and `dataset_conf.columns` in the recipes of all the models.
 
-    A tuned model stores these settings, and its base model should not score worse only because it lacks them.
+    They come from the command line, or else from the first model that has them. Tags are shared only within one back
+    end. A tuned model stores these settings, and its base model should not score worse only because it lacks them.
     """
     _share_language(models)
     if len({type(each.backend) for each in models}) == 1:  # one library's tags mean nothing to another
         for keys in _TAG_KEYS:
-            tags = next(filter(None, (_stated(each.recipe, keys) for each in models)), {})
+            tags = next(filter(None, (_values_set(each.recipe, keys) for each in models)), {})
             for each in models:
                 for key in keys:
                     each.recipe.pop(key, None)
@@ -178,8 +187,8 @@ def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | No
 
 
 def _share_language(models: list[NamedModel]) -> None:
-    """Give every model the language of the first one that states a language, in a form that it can read."""
-    leader = next((each for each in models if _stated(each.recipe, ["language"])), None)
+    """Copy the first language that a model's recipe sets to the other recipes, where those models can read it."""
+    leader = next((each for each in models if _values_set(each.recipe, ["language"])), None)
     if leader is None:
         return
     language = leader.recipe["language"]
@@ -194,13 +203,16 @@ def _share_language(models: list[NamedModel]) -> None:
             each.recipe["language"] = code
 
 
-def _stated(recipe: Recipe, keys: Sequence[str]) -> Recipe:
-    """Return those of these keys that the recipe sets, with their values."""
+def _values_set(recipe: Recipe, keys: Sequence[str]) -> Recipe:
+    """Return a dict of those of these keys whose value in the recipe is not None."""
     return {key: recipe[key] for key in keys if recipe.get(key) is not None}
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
-    """Build the model, and load its weights onto the device for decoding. Call `start_process` first."""
+    """Build the model, load its weights onto the device, and return it with its settings and decoder.
+
+    The model's own code is imported only with `trusts_code`. Call `start_process` first.
+    """
     from ds_train.engine import runtime  # it imports DeepSpeed, which prints unless `start_process` was first
 
     announce(f"loading {named.label}")

@@ -40,10 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None]:
-    """Load and check the command line's recipe, and return it with the error that was found, if any.
+    """Load and check the command line's recipe, and return (recipe, None), or ({}, error) if it has a mistake.
 
-    A single process raises the error at once. With several ranks, `start` raises it later, so that it is printed only
-    once.
+    A single process raises the error at once instead. With several ranks, `start` raises it later, so that it is
+    printed only once.
     """
     try:
         recipe = load_recipe(arguments.config_path, arguments.config_name, arguments.overrides)

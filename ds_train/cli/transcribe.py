@@ -23,7 +23,7 @@ _PROGRESS = "transcribing: {n:,.0f} s of audio in {elapsed}{postfix}"
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Transcribe each file, print a line for it, and return the exit code."""
+    """Transcribe each audio file, print a line for it, and return 0. Raise a UserError at the end if any failed."""
     # A wrong path should not have to wait for the model.
     name = models.split_name(arguments.model, arguments.checkpoint)
     sources = [source for given in arguments.audio for source in _find_audio(given)]

@@ -137,7 +137,10 @@ def _merge_number(json: ZeroJson, key: str, train_conf: TrainSettings, setting: 
 
 
 def _merge_optimizer(json: ZeroJson, settings: Settings) -> Component | None:
-    """Return the JSON's optimizer, or None, and warn of the recipe's values that it overrides."""
+    """Return the name and options of the JSON's optimizer, or None, and warn of recipe values that it overrides.
+
+    A missing `lr` is taken from the recipe.
+    """
     optimizer = _read_component(json, "optimizer", settings)
     if optimizer is None:
         return None
@@ -153,7 +156,7 @@ def _merge_optimizer(json: ZeroJson, settings: Settings) -> Component | None:
 
 
 def _merge_scheduler(json: ZeroJson, settings: Settings) -> Component | None:
-    """Return the JSON's scheduler, or None, and warn of the recipe's values that it overrides."""
+    """Return the name and options of the JSON's scheduler, or None, and warn of recipe values that it overrides."""
     scheduler = _read_component(json, "scheduler", settings)
     if scheduler is None:
         return None
@@ -180,7 +183,10 @@ def _dropped_values(section: str, in_recipe: dict[str, Any], in_effect: dict[str
 
 
 def _read_component(json: ZeroJson, key: str, settings: Settings) -> Component | None:
-    """Return the JSON's optimizer or scheduler with the recipe's values in place of "auto", or None if it has none."""
+    """Return the name and options of the JSON's optimizer or scheduler, or None if it has none.
+
+    An option that is "auto" takes the recipe's value.
+    """
     section = json.section(key)
     if not section:
         return None

@@ -51,7 +51,10 @@ def _training_sets(value: object) -> object:
 
 
 def _validation_sets(value: object) -> object:
-    """Convert one manifest, or a list of them, to `{name: path}`. Sets in a list are named after their files."""
+    """Convert one manifest, or a list of them, to `{name: path}`.
+
+    One is named "valid", and those in a list after their files.
+    """
     if isinstance(value, list):
         by_stem = {Path(str(path)).stem: path for path in value}
         if len(by_stem) == len(value):
@@ -70,7 +73,7 @@ def _options(value: object) -> object:
 
 
 def _column_names(value: object) -> object:
-    """Check `dataset_conf.columns`: any role may be null, for no column, except `source` and `target`."""
+    """Check and return the value of `dataset_conf.columns`, in which `source` and `target` may not be null."""
     if not isinstance(value, Mapping):
         return _options(value)
     for role in ("source", "target"):

@@ -18,9 +18,10 @@ _REPLACES = (
 
 
 def laid_over(base: Recipe, overrides: Recipe) -> Recipe:
-    """Return `base` merged with `overrides`, key by key.
+    """Return the recipe `base` merged recursively with `overrides`, which win.
 
-    If the optimizer or the scheduler changes, the old one's options are dropped.
+    If the optimizer or the scheduler changes, the old one's options are dropped, except `lr`. So is a setting whose
+    alternative is given, such as `max_epoch` for `max_steps`.
     """
     base = dict(base)
     # Every optimizer takes a learning rate, and torch's default would ruin a trained model.

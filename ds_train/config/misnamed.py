@@ -107,7 +107,7 @@ def refuse_misnamed_settings(recipe: Recipe, overrides: Sequence[str], is_read: 
 
 
 def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
-    """Raise a UserError for a keyword argument of `ds_train.train` that is another name for one of our settings."""
+    """Raise a UserError for an unknown keyword of `ds_train.train` that stands for a setting, such as `epochs`."""
     for key in unknown_keys({"train_conf": keywords}):
         for _, ours in _intended_settings(key, None):
             section, _, name = ours.rpartition(".")
@@ -116,7 +116,10 @@ def refuse_misnamed_keywords(keywords: Mapping[str, Any]) -> None:
 
 
 def our_name_for(key: str) -> str | None:
-    """Return the setting that the last part of a dotted name stands for, even if slightly misspelled, or None."""
+    """Return our dotted name for a key such as `learning_rate`, even if it is slightly misspelled, or None.
+
+    Only the last part of a dotted key counts.
+    """
     name = key.rpartition(".")[2]
     match = closest(name, _OUR_NAME, cutoff=1.0 if len(name) <= _LONGEST_WORD_TAKEN_AS_TYPED else 0.87)
     return _OUR_NAME[match] if match else None
@@ -133,7 +136,7 @@ def _intended_settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _misplaced_in_components(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Yield (name, our setting) for each component option, such as `model_conf.lr`, that can only mean ours."""
+    """Yield (name, our setting) for each trainer setting that is in a model's section, such as `model_conf.lr`."""
     for section, options in recipe.items():
         is_component = str(section).rpartition("_")[2] == "conf" and section not in _TRAINERS_SECTIONS
         if not (is_component and isinstance(options, Mapping)):

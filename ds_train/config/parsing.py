@@ -96,6 +96,7 @@ def _section(recipe: Mapping[str, Any], name: str) -> Recipe:
 
 
 def _unknown_train_keys(train_conf: Recipe) -> list[str]:
+    """Return the keys of `train_conf` that are neither settings nor FunASR keys that are safe to ignore."""
     known = {*TrainSettings.model_fields, *_HARMLESS_TRAIN_KEYS, "disable_gpu_cache"}
     return [key for key in train_conf if key not in known]
 

@@ -83,7 +83,10 @@ def listed_name(name: str) -> str | None:
 
 
 def class_of(name: str) -> SettingClass:
-    """Return the `SettingClass` of any dotted name. A key that configures nothing, such as a note, is free."""
+    """Return the `SettingClass` of a dotted name, which says whether a resumed run may change it.
+
+    A key that configures nothing is free to change.
+    """
     listed = listed_name(name)
     if listed:
         return CLASS_OF_SETTING[listed]

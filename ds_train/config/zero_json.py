@@ -137,7 +137,7 @@ def _is_invalid_number(key: str, value: Any) -> bool:
 
 
 def _normalised(value: Any) -> Any:
-    """Return the JSON without "auto" and null entries, and with "16", 16.0 and "true" converted to 16 and True."""
+    """Return the JSON without "auto" and null entries, and with "16" and 16.0 converted to 16, and "true" to True."""
     if isinstance(value, dict):
         return {key: _normalised(item) for key, item in value.items() if item not in ("auto", None)}
     if isinstance(value, list):

@@ -21,7 +21,7 @@ _EXAMPLES_IN_AN_ERROR = 3
 
 
 def is_too_many(bad: int, total: int, max_fraction: float) -> bool:
-    """Return whether all items are bad, or more than `max_fraction` of them. A few bad items are always allowed."""
+    """Return whether all items are bad, or more than `max_fraction` of them and more than a small fixed number."""
     if bad >= total:
         return True
     return bad > _ALWAYS_TOLERATED and bad > max_fraction * total

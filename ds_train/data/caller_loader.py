@@ -60,7 +60,7 @@ def _borrow_if_any_rank_lacks(spare: Batch | None) -> Batch | None:
 
 
 def _as_batch(inputs: Mapping[str, Any]) -> Batch:
-    """Wrap a caller's dict of model arguments in a `Batch`, with numbers for the items' keys."""
+    """Wrap a caller's dict of model arguments in a `Batch`, whose items are named "item 0", "item 1" and so on."""
     require_keyword_arguments(inputs)
     keys = tuple(f"item {number}" for number in range(_batch_size(inputs)))
     return Batch(inputs, seed=None, keys=keys)

@@ -36,7 +36,7 @@ class _Share:
     repeat: float  # how many times an epoch uses each, on average
 
     def draw(self, seed: int, epoch: int) -> np.ndarray:
-        """Return the ids that this epoch uses, given the repeat factor.
+        """Return the item ids that this epoch uses: some repeated if the repeat factor is over 1, a subset if under.
 
         Epochs take consecutive parts of one fixed shuffle, so a factor of 0.1 gives a different tenth each time.
         """
@@ -115,7 +115,7 @@ class Corpus(Generic[AnyDataset]):
         return self.datasets[0].collate(items)
 
     def location(self, item_id: int) -> Location:
-        """Return the file and line that an item came from."""
+        """Return an item's key, and the file and line that it came from."""
         dataset, row = self.find(item_id)
         return dataset.location(row)
 
@@ -138,6 +138,7 @@ def _check_repeat(dataset: Dataset, repeat: float) -> None:
 
 
 def _count_items(shares: list[_Share]) -> int:
+    """Return the number of items in a data slice, before repeat factors."""
     return sum(len(share.ids) for share in shares)
 
 
@@ -149,7 +150,7 @@ def _concatenate(columns: list[np.ndarray]) -> np.ndarray:
 
 
 def _usable_rows(dataset: Dataset) -> np.ndarray:
-    """Return the rows that pass all of a dataset's filters, or raise a UserError if there are none."""
+    """Return the numbers of the rows that pass all of a dataset's filters, or raise a UserError if there are none."""
     is_usable = np.ones(len(dataset.source_len), bool)
     for limit in dataset.filters:
         is_usable[limit.rows] = False
@@ -160,7 +161,7 @@ def _usable_rows(dataset: Dataset) -> np.ndarray:
 
 
 def _cut_into_slices(dataset: Dataset, slices: int) -> list[np.ndarray]:
-    """Split a dataset's usable rows into `slices` parts.
+    """Split the numbers of a dataset's usable rows into `slices` arrays, some of which may be empty.
 
     The cuts fall between manifest files. With fewer files than slices, the rows are split evenly.
     """

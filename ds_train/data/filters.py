@@ -33,10 +33,10 @@ class Limit(NamedTuple):
 def length_filters(
     settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray, reader_filters: list[Filter] | None = None
 ) -> list[Filter]:
-    """Return the rows that each of the recipe's length limits leaves out.
+    """Return a `Filter` (a reason and row numbers) for each of the recipe's length limits that leaves out rows.
 
-    A manifest reader that applies its own limits passes them as `reader_filters`, and only the sampler's limit is
-    added to them.
+    A manifest reader that applies its own limits passes them as `reader_filters`, and only the sampler's limit is added
+    to them.
     """
     limits = []
     if reader_filters is None:
@@ -47,7 +47,7 @@ def length_filters(
 
 
 def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[Filter] = ()) -> list[Filter]:
-    """Return the `earlier` filters, and one for each limit that leaves out more rows.
+    """Return the `earlier` filters, and a `Filter` with the row numbers of each length limit that leaves out more.
 
     A row is listed only under the first limit that excludes it.
     """
@@ -65,7 +65,7 @@ def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[F
 
 
 def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len: np.ndarray) -> list[Limit]:
-    """Return the limits on source, target and total length that FunASR applies when it reads a manifest."""
+    """Return the limits on audio, transcript and total length that FunASR applies when it reads a manifest."""
     max_total_length = settings.max_token_length or _DEFAULT_MAX_TOTAL_LENGTH
     return [
         Limit("under", "min_source_length", settings.min_source_length, source_len),
@@ -77,7 +77,7 @@ def _manifest_limits(settings: DataSettings, source_len: np.ndarray, target_len:
 
 
 def _sampler_limit(settings: DataSettings, source_len: np.ndarray) -> Limit:
-    """Return the limit on source length that FunASR's `BatchSampler` applies."""
+    """Return the limit on audio length that FunASR's `BatchSampler` applies."""
     if settings.batch_type == "example":
         scaled_lengths = source_len / settings.length_scale_source
         return Limit("over", "max_token_length", settings.max_token_length or math.inf, scaled_lengths)

@@ -62,7 +62,7 @@ class TrainingLoader:
             first_slice = 0
 
     def _plan(self, epoch: int, data_slice: int) -> Plan:
-        """Return the batch plan of one data slice. Those of the first epoch are already made."""
+        """Return the batch plan of one data slice: a stored one in the first epoch, and a new one after it."""
         if epoch == 0:
             return self.first_epoch_plans[data_slice]
         return self.planner.plan_training(self.corpus, epoch, data_slice)
@@ -130,7 +130,7 @@ def _cut_into_steps(
     data_slice: int = 0,
     is_last_slice: bool = True,
 ) -> Iterator[PlannedStep]:
-    """Yield a plan's batches in steps of `batches_per_step`, skipping the first `batches_done`."""
+    """Yield each step's position and the item ids of its `batches_per_step` batches, after the first `batches_done`."""
     # A user's own sampler may plan fewer batches than a stopped run had done; the slice still has to end.
     start = min(batches_done, len(plan) - 1)
     for first in range(start, len(plan), batches_per_step):

@@ -62,7 +62,7 @@ class Plan:
         return Plan(self.ids, self.starts[batches], self.ends[batches])
 
     def per_batch(self, reduction: np.ufunc, lengths: np.ndarray) -> np.ndarray:
-        """Reduce the items' lengths over each batch. For example, `np.maximum` gives each batch's longest."""
+        """Return an array with the items' lengths reduced over each batch. `np.maximum` gives each batch's longest."""
         as_stored = np.argsort(self.starts)  # `reduceat` also walks from each batch's end to the next one's start
         bounds = np.stack([self.starts, self.ends], axis=1)[as_stored]
         up_to_the_last_end = np.append(lengths[self.ids], lengths[:1])
@@ -129,7 +129,7 @@ class StockPlanner:
         return self.settings.batch_type == "example"
 
     def _sort_and_pack(self, corpus: Corpus, ids: np.ndarray) -> Plan:
-        """Sort `ids` by length in place, if the sampler sorts, and pack them into batches.
+        """Sort `ids` by length in place, if the sampler sorts, and return them packed into a plan of batches.
 
         No batch spans two sort buffers.
         """

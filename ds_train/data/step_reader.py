@@ -66,7 +66,7 @@ class StepReader(torch.utils.data.Dataset):
         return self.read_slots(dict(enumerate(ids.tolist())), seed, unreadable)
 
     def read_slots(self, slots: Mapping[int, int], seed: int, unreadable: list[Unreadable]) -> Batch | None:
-        """Load and collate a part of a batch, given as item ids by slot, like `read_batch`.
+        """Load and collate a part of a batch, given as item ids by position in the whole batch, like `read_batch`.
 
         Each item gets the same random draws as it would in the whole batch.
         """
@@ -116,7 +116,7 @@ class StepReader(torch.utils.data.Dataset):
         return None
 
     def _any_readable_item(self, unreadable: list[Unreadable]) -> Batch | None:
-        """Return a batch of the corpus's first readable item. If there is none, add all items to `unreadable`."""
+        """Return a batch of the corpus's first readable item, or else add all items to `unreadable` and return None."""
         failures: list[Unreadable] = []
         for item_id in self.corpus.usable_ids():
             batch = self.read_batch(np.array([item_id]), self._seed, failures)
@@ -129,7 +129,10 @@ class StepReader(torch.utils.data.Dataset):
 def read_ahead(
     reader: StepReader, steps: Iterable[PlannedStep], settings: DataSettings
 ) -> Generator[StepBatches, None, None]:
-    """Yield the steps in order, loaded ahead by worker processes. Closing the generator stops the workers."""
+    """Yield the loaded batches of each planned step in order, read ahead by worker processes if there are any.
+
+    Raise a UserError if no item can be read. Closing the generator stops the workers.
+    """
     with _without_collecting_garbage():
         iterator = iter(_data_loader(reader, steps, settings))
     try:

@@ -68,7 +68,7 @@ class TorchDataset:
         return fingerprint_of(self.contents_fingerprint, sorted(first) if first == second else None)
 
     def _describe_row(self, row: int) -> str:
-        """Load an item under a fixed seed, and return a short text that identifies it."""
+        """Load an item under a fixed seed, and return a short text that identifies it, or "" if it cannot be read."""
         seed_host(0)
         with suppress(Exception):  # training reports an item that cannot be read
             return _describe_item(self._dataset[row])

@@ -77,7 +77,7 @@ def _is_locked(path: Path, byte: int) -> bool | None:
 
 
 def _saved_step(folder: RunFolder) -> int:
-    """Return the step of the newest resume point, or 0 if there is none."""
+    """Return the step of the newest checkpoint that can be resumed from, or 0 if there is none."""
     return folder.ledger.resume[0].step if folder.ledger.resume else 0
 
 

@@ -91,7 +91,7 @@ def start_note(folder: Path) -> Path:
 
 @contextmanager
 def recording_startup(folder: Path) -> Iterator[None]:
-    """Show the run as starting during the block, through a locked status file in the user's cache.
+    """Make `ds-train status` show the run as starting during the block, through a locked file in the user's cache.
 
     The file is deleted afterwards. If the block fails, it stays and holds the error.
     """

@@ -9,9 +9,10 @@ from ds_train.metrics.stats import LOSS, SHOWN_STATS, metric, primary_metric
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
-    """Return the name and the scores of the run's best weight file, or (None, {}) if it has none.
+    """Return the name and scores of the weight file to use: the blend, or else the best checkpoint or average.
 
-    Every command that chooses a file uses this. The base model may be better still: see `regression_from_start`.
+    Return (None, {}) if there is none. Every command that chooses a file uses this. The base model may be better still:
+    see `regression_from_start`.
     """
     if ledger.blend:
         return BLEND, ledger.blend.scores
@@ -80,7 +81,7 @@ def scores_of(ledger: Ledger, name: str) -> Scores:
 
 
 def start_scores(ledger: Ledger) -> Scores:
-    """Return the scores of the starting weights.
+    """Return the validation scores of the starting weights, by set and stat.
 
     For a validation set that was added after the run began, they come from the blend's first candidate.
     """
@@ -173,7 +174,7 @@ def _title(set_name: str, stat: str) -> str:
 
 
 def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str, str]]:
-    """Return each (validation set, stat) pair of the shown stats that any row has, in the order first seen."""
+    """Return a score table's columns, as (validation set, stat) pairs that any row has, in the order first seen."""
     columns = []
     for scores in rows.values():
         for set_name, stats in scores.items():

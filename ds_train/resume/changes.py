@@ -46,7 +46,10 @@ def require_same_vocabulary(then: Fingerprints, now: Fingerprints, source: Path)
 
 
 def adapt_to_changed_scoring(state: RunState, ledger: Ledger, now: Fingerprints) -> None:
-    """Reset early stopping and the starting scores, if the validation set or its decoding has changed."""
+    """Reset early stopping and the starting scores, with a warning, if the validation set or its decoding changed.
+
+    While the ledger's ranking is still valid, the state takes the starting scores from the ledger.
+    """
     then = state.fingerprints
     state_is_valid = not then.validation or (
         then.validation == now.validation and is_same_decoding(then.decoding, now.decoding)
@@ -81,6 +84,7 @@ def adapt_to_changed_plan(state: RunState, now: Fingerprints, slices: int) -> No
 
 
 def _warn_of_changed_plan(state: RunState) -> None:
+    """Warn that the training data, the batching or the seed has changed since the checkpoint."""
     message = "the training data, the batching or the seed has changed since the checkpoint"
     if state.progress.batches_done:
         message += f"; epoch {state.progress.epoch + 1} starts its data slice again"

@@ -16,16 +16,16 @@ _LONGEST_VALUE_SHOWN = 80
 
 
 def require_same_run(then: SettingsRecord, now: SettingsRecord, folder: Path) -> None:
-    """Raise a UserError if the starting weights, labels or features differ from those of the folder's run."""
+    """Raise a UserError if the starting weights, or a setting that defines the run, differ from the stored run's."""
     changes = list(_start_differences(then.start, now.start))
     changes += [
         _describe_change(name, then, now) for name in _changed_settings(then, now) if _contradicts(name, then, now)
     ]
     if changes:
-        raise another_run(folder, changes)
+        raise another_run_error(folder, changes)
 
 
-def another_run(folder: Path, changes: list[str]) -> UserError:
+def another_run_error(folder: Path, changes: list[str]) -> UserError:
     """Return the error for a command that differs from the output folder's run in the listed ways."""
     return UserError(
         f"{folder} holds another run: {_join_changes(changes)}.\n"
@@ -36,9 +36,9 @@ def another_run(folder: Path, changes: list[str]) -> UserError:
 def require_nothing_left_to_apply(
     then: SettingsRecord, now: SettingsRecord, folder: Path, limit: str = "max_epoch"
 ) -> None:
-    """Raise a UserError for any change that only further steps could apply.
+    """Raise a UserError if a finished run is started again with other training settings or data.
 
-    Call it for a finished run. `limit` names the setting that ended the run.
+    `limit` names the setting that ended the run.
     """
     changes = [_describe_change(name, then, now) for name in _changed_settings(then, now)]
     if then.training_data and now.training_data and then.training_data != now.training_data:
@@ -46,10 +46,10 @@ def require_nothing_left_to_apply(
     if then.start.fingerprint and now.start.fingerprint == "":
         changes.insert(0, f"it started from {then.start.name}, and this command names no weights")
     if changes:
-        raise no_steps_left(folder, changes, limit)
+        raise no_steps_left_error(folder, changes, limit)
 
 
-def no_steps_left(folder: Path, changes: list[str], limit: str) -> UserError:
+def no_steps_left_error(folder: Path, changes: list[str], limit: str) -> UserError:
     """Return the error for changes that cannot apply, because the run has reached the setting named by `limit`."""
     return UserError(
         f"the run in {folder} has no steps left, so nothing would be trained with these settings: "
@@ -70,11 +70,11 @@ def _start_differences(then: StartRecord, now: StartRecord) -> Iterator[str]:
             yield f"{was}, and {now.name} has other weights"
     if now.is_missing and now.name not in (then.name, *then.paths):
         yield f"{was}, and {now.name} is not found"
-    if now.resumed_from and not _may_be_the_same(then.resumed_from, now.resumed_from):
+    if now.resumed_from and not _may_be_same_checkpoint(then.resumed_from, now.resumed_from):
         yield f"it did not begin at train_conf.resume={now.resumed_from}"
 
 
-def _may_be_the_same(then: str, now: str) -> bool:
+def _may_be_same_checkpoint(then: str, now: str) -> bool:
     """Return whether two values of `train_conf.resume` may name one checkpoint.
 
     An earlier path that no longer exists may have been moved, so it counts as the same.
@@ -101,7 +101,7 @@ def _changed_settings(then: SettingsRecord, now: SettingsRecord) -> list[str]:
 
 
 def _contradicts(name: str, then: SettingsRecord, now: SettingsRecord) -> bool:
-    """Return whether a changed setting defines the run and is certainly different.
+    """Return whether a changed setting is one that must stay fixed for the whole run, and is certainly different.
 
     It may be unchanged if one run leaves it to a class's default, or if only one of the two values is a file on this
     machine.

@@ -18,7 +18,7 @@ _DIGEST_IN_NAME = re.compile(r"-([a-f0-9]{8,})\.")
 
 
 def newest_intact_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
-    """Return the folder of shards of the run's newest undamaged checkpoint, or raise a UserError.
+    """Return the path of the run's newest undamaged sharded checkpoint, or raise a UserError.
 
     With `drop_damaged`, newer damaged ones are removed from the ledger. All ranks must call it.
     """
@@ -40,7 +40,7 @@ def newest_intact_checkpoint(folder: RunFolder, *, drop_damaged: bool) -> Path:
 def named_checkpoint(name: str) -> Path:
     """Return the path of the checkpoint that `train_conf.resume` names, downloading it if needed.
 
-    `name` is a URL, a file, a folder of shards, or an output folder of ds_train or FunASR. All ranks must call it.
+    `name` is a URL, a file, a sharded checkpoint, or an output folder of ds_train or FunASR. All ranks must call it.
     """
     if "://" in name:
         with distributed.together():
@@ -66,7 +66,10 @@ def _damage_on_any_rank(path: Path, point: ResumePoint) -> str | None:
 
 
 def _drop_newest(folder: RunFolder, count: int) -> None:
-    """Remove the newest `count` resume points from the ledger. All ranks must call it."""
+    """Remove the newest `count` sharded checkpoints from the ledger, and mark them for deletion.
+
+    All ranks must call it.
+    """
     with distributed.together():
         if distributed.is_master():
             folder.commit(folder.draft().with_resume_points(count))
@@ -74,7 +77,10 @@ def _drop_newest(folder: RunFolder, count: int) -> None:
 
 
 def _download(url: str) -> Path:
-    """Download a checkpoint into torch's hub cache, check it against the hash in its name, and return its path."""
+    """Return a checkpoint's path in torch's hub cache, first downloading it over https if it is not there.
+
+    A download is checked against the hash in its file name.
+    """
     name = Path(urlparse(url).path).name
     digest = _DIGEST_IN_NAME.search(name)
     if not url.startswith("https://") or digest is None:

@@ -18,7 +18,7 @@ from ds_train.checkpoint.folder import NEWEST, RunFolder
 from ds_train.checkpoint.ledger import StartRecord, TensorSketch
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.data.dataset import evenly_spaced
-from ds_train.resume.contradictions import another_run
+from ds_train.resume.contradictions import another_run_error
 
 _TENSORS_SKETCHED = 8
 _VALUES_SAMPLED = 64
@@ -26,12 +26,12 @@ _ROUNDING = 1e-5
 _STANDARD_ERRORS = 8  # two draws of one distribution are practically never this far apart in scale
 _CORRELATION_BY_CHANCE = 0.8
 
-# The folder of each model whose run has not ended well. Its weights are that run's, but no file may hold them.
+# The output folder of each model whose last run failed. The model has that run's weights, perhaps never saved.
 _last_folder: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
 
 
 def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
-    """Return the record of a new run's initial weights, or an empty record for a resumed run.
+    """Return a record with samples of a new run's initial weights, or an empty record for a resumed run.
 
     Raise a UserError if a resumed run started from clearly different weights.
     """
@@ -42,13 +42,15 @@ def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
     if not is_new and folder.ledger.settings and _last_folder.get(model) != folder.path.resolve():
         name = _contradicting_tensor(folder.ledger.settings.start, now)
         if name and not _is_saved_in(folder, now):
-            raise another_run(folder.path, [f"it started from other weights than this model's, such as in {name}"])
+            raise another_run_error(
+                folder.path, [f"it started from other weights than this model's, such as in {name}"]
+            )
     _last_folder[model] = folder.path.resolve()
     return now if is_new else StartRecord()
 
 
 def note_run_ended(model: nn.Module) -> None:
-    """Check this model's weights again at its next run. They are saved now, so they can be recognised by that."""
+    """Forget which output folder this model was training in, so that its next run checks its weights again."""
     _last_folder.pop(model, None)
 
 
@@ -92,7 +94,7 @@ def _is_equal(one: TensorSketch, other: TensorSketch) -> bool:
 
 
 def _could_share_a_distribution(one: TensorSketch, other: TensorSketch) -> bool:
-    """Return whether two different tensors could be random draws alike: close in scale, and not both constant."""
+    """Return whether two tensors could be drawn from one distribution: close in scale, and not both constant."""
     if one.size == 1:
         return True
     if len(set(one.samples)) == 1 == len(set(other.samples)):

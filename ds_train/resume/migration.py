@@ -32,10 +32,10 @@ _MAY_HAVE_COME_FROM_A_JSON = ("train_conf.accum_grad", "train_conf.grad_clip")
 
 
 def migrate(folder: RunFolder, state: RunState | None, identity: Identity) -> SettingsRecord | None:
-    """Update the fingerprints in the folder's ledger and in a checkpoint's state, and return the run's settings.
+    """Convert an earlier release's fingerprints in the ledger and `state`, and return the stored run's settings.
 
-    Nothing is written to disk. The result is None if the folder has no run yet, or if the current command has no
-    record to compare it with.
+    Nothing is written to disk. The result is None if the folder has no run yet, or if the current command has no record
+    to compare it with.
     """
     migration = _Migration(folder, identity)
     scoring = migration.updated(Fingerprints(validation=folder.ledger.scored_on, decoding=folder.ledger.decoded_as))
@@ -61,7 +61,7 @@ class _Migration:
     identity: Identity
 
     def updated(self, stored: Fingerprints) -> Fingerprints:
-        """Replace each fingerprint that an earlier release computed for the current data by this release's."""
+        """Return the stored fingerprints, with this release's hash for each old one that matches the current data."""
         now, loaders = self.identity.fingerprints, self.identity.loaders
         training = loaders.training
         if training and stored.plan == fingerprint_of(
@@ -76,9 +76,9 @@ class _Migration:
 
     def record_from_recipe(self, now: SettingsRecord) -> SettingsRecord:
         """Build a record of settings from the folder's config.yaml. What the file does not say counts as unchanged."""
-        if self._stored is None:
+        if self._stored_recipe is None:
             return SettingsRecord(values=now.values, files=now.files)
-        recipe, settings = self._stored
+        recipe, settings = self._stored_recipe
         run_defining = self.identity.run_defining_settings(recipe)
         stored = as_texts(values_in_effect(recipe, settings) | run_defining)
         unknown = [*_NOT_IN_THE_STORED_RECIPE, *_MAY_HAVE_COME_FROM_A_JSON]
@@ -96,9 +96,9 @@ class _Migration:
         provenance = self.folder.ledger.provenance
         if provenance and provenance.utterances != self.identity.utterances:
             return True
-        if self._stored is None:
+        if self._stored_recipe is None:
             return False
-        _, settings = self._stored
+        _, settings = self._stored_recipe
         return settings.train_data_set_list != self.identity.settings.train_data_set_list
 
     def _former_decoding(self, corpus: Corpus) -> str:
@@ -106,11 +106,11 @@ class _Migration:
         has_decoded = any(CER.name in first_set(entry.scores) for entry in self.folder.ledger.checkpoints)
         if not (has_decoded and self.identity.fingerprints.decoding):
             return ""
-        settings = self._stored[1] if self._stored else self.identity.settings
+        settings = self._stored_recipe[1] if self._stored_recipe else self.identity.settings
         return decoding_fingerprint(corpus, settings.train_conf.decode_max_utterances, choices="")
 
     @cached_property
-    def _stored(self) -> tuple[Recipe, Settings] | None:
+    def _stored_recipe(self) -> tuple[Recipe, Settings] | None:
         """The folder's config.yaml and its settings. None if it is lost or damaged, which the later repair reports."""
         with suppress(UserError), logs.muted():
             if recipe := self.folder.recipe():

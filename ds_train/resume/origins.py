@@ -61,7 +61,10 @@ class Origins:
             )
 
     def _source_of_each(self, model: nn.Module) -> dict[str, str]:
-        """Return the source of each parameter, by name. A tied tensor counts as loaded under any of its names."""
+        """Return the file that each parameter was loaded from, or "random values", by the parameter's name.
+
+        A tied tensor counts as loaded under any of its names.
+        """
         by_tensor = {}
         for name, tensor in model.named_parameters(remove_duplicate=False):
             if name in self.sources:

@@ -53,7 +53,7 @@ def record_settings(
 
 
 def as_texts(in_effect: Mapping[str, Any]) -> dict[str, str]:
-    """Return the settings that a record compares, each as JSON text in which equal values are spelled alike."""
+    """Return the settings that a resumed run compares by value, as a dict of dotted names to canonical JSON text."""
     return _as_json(_compared_by_value(in_effect))
 
 
@@ -63,13 +63,13 @@ def _as_json(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def values_in_effect(recipe: Recipe, settings: Settings) -> dict[str, Any]:
-    """Return a whole recipe by dotted names, with the trainer's own settings parsed and their defaults filled in."""
+    """Return the recipe as a flat dict by dotted name, with the trainer's settings parsed and defaults filled in."""
     values = dict(flattened(recipe)) | dict(flattened(settings.model_dump()))
     return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
 
 
 def fingerprint_of_weights(weights: Weights) -> str:
-    """Hash the values of the tensors, so that the same weights match under other names or in another file format."""
+    """Return one hash of the floating-point tensors' values, which does not depend on their names or file format."""
     digests = set()
     for name in set(tie_owners(weights).values()):
         if weights[name].is_floating_point():

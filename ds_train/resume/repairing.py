@@ -17,7 +17,8 @@ def repair_folder(
 ) -> None:
     """Repair the output folder on rank 0, and give every rank the new ledger.
 
-    A missing or damaged copy of the weights in the library's format is written again. All ranks must call it.
+    The copy of the weights in the model library's format, such as model.safetensors, is written again if it is missing
+    or damaged. All ranks must call it.
     """
     with distributed.together():
         if distributed.is_master():
@@ -29,7 +30,7 @@ def repair_folder(
 
 
 def copy_recommended_weights(folder: RunFolder, copy: LibraryWeights) -> None:
-    """Write the recommended checkpoint in the library's format, unless that file already holds it.
+    """Write the recommended checkpoint in the model library's format (model.safetensors), unless it is up to date.
 
     The caller must hold the folder's lock.
     """
@@ -43,7 +44,10 @@ def copy_recommended_weights(folder: RunFolder, copy: LibraryWeights) -> None:
 
 
 def _write_copy(copy: LibraryWeights, folder: RunFolder, name: str) -> None:
-    """Write the checkpoint `name` in the library's format and record that in the ledger. Warn if it cannot be read."""
+    """Write the checkpoint `name` in the model library's format, and record that in the ledger.
+
+    If the checkpoint cannot be read, only warn.
+    """
     try:
         weights = read_whole_weights(folder.path, name)
     except UserError as error:

@@ -33,10 +33,11 @@ class Start:
 
 
 def find_start(folder: RunFolder, model: nn.Module, identity: Identity) -> Start:
-    """Find the checkpoint to resume from, if any, load its weights into the model, and return the run's state.
+    """Find the checkpoint to resume from, if any, load its weights into the model, and return it with the run's state.
 
-    The folder's own checkpoints come first, then those that FunASR left in it, and then the one that
-    `train_conf.resume` names. Raise a UserError if the command contradicts the folder's run. All ranks must call it.
+    The folder's own checkpoints come first, then those that FunASR left in it (which are moved to a subfolder), and
+    then the one that `train_conf.resume` names. Raise a UserError if the command contradicts the folder's run. All
+    ranks must call it.
     """
     resume = identity.settings.train_conf.resume
     fingerprints = identity.fingerprints
@@ -111,7 +112,10 @@ def _require_no_change_if_finished(
 
 
 def _adapt_to_changes(state: RunState, stored: SettingsRecord | None, folder: RunFolder, identity: Identity) -> None:
-    """Update a resumed state and the ledger for any data that has changed since the checkpoint."""
+    """Update a resumed state and the ledger for any data that has changed since the checkpoint.
+
+    Raise a UserError if the run is finished and its training settings or data have changed.
+    """
     now = identity.fingerprints
     folder.ledger = folder.ledger.with_other_sets(now.other_sets)
     changes.adapt_to_changed_scoring(state, folder.ledger, now)

@@ -82,7 +82,7 @@ class RunState:
         return _ADAPTER.validate_python(values)
 
     def record_step(self, step: StepBatches, totals: Totals, settings: TrainSettings) -> None:
-        """Advance the position past a finished step, add its totals, and set the validation and save that are due."""
+        """Advance the position past a finished step, add its totals, and note whether to validate or save next."""
         position = step.position
         batches_in_epoch = self.progress.step_in_epoch + len(step.batches)
         self.progress = Progress(

@@ -21,7 +21,7 @@ _FUNASR_FILES = ("model.pt.*", "config.yaml", "configuration.json", "tensorboard
 
 
 def find_checkpoint(folder: RunFolder) -> Path | None:
-    """Return the newest checkpoint that FunASR's trainer left in the folder (a file or shards), or None."""
+    """Return the path of the model.pt (a file or a sharded folder) that FunASR's trainer left here, or None."""
     if _is_funasr_folder(folder):
         return folder.path / NEWEST
     moved = folder.path / ORIGINALS / NEWEST  # by a take-over that was cut short before its first save
@@ -43,9 +43,9 @@ def move_originals(folder: RunFolder) -> None:
 
 
 def read_single_file(path: Path, model: nn.Module) -> SavedState:
-    """Read a `model.pt*` file of either trainer.
+    """Return the weights, optimizer state and other contents of a `model.pt*` file from ds_train or FunASR.
 
-    FunASR's also holds the optimizer's state, by parameter number. That state is used only if the model has as many
+    Only FunASR's holds the optimizer's state, by parameter number. That state is used only if the model has as many
     parameters.
     """
     contents = load_file(path)

@@ -47,7 +47,10 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
 
 
 def _ledger_to_resume(job: Job) -> Ledger:
-    """Return the ledger of the run to resume: the output folder's, or that of the folder in `train_conf.resume`."""
+    """Return the ledger of the run to resume: the output folder's, or that of the folder in `train_conf.resume`.
+
+    A new run gets the output folder's empty ledger.
+    """
     own = RunFolder(job.settings.output_dir).ledger
     resume = job.settings.train_conf.resume
     if own.resume or not isinstance(resume, str):
@@ -58,7 +61,7 @@ def _ledger_to_resume(job: Job) -> Ledger:
 
 
 def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision]:
-    """Search for the largest batch size that fits on every rank, and return it with the confirmed precision.
+    """Return the largest batch size that fits on every rank, less a safety margin, and the confirmed precision.
 
     The longest items are tried, because attention makes them the most expensive way to fill a batch. All ranks must
     call it.
@@ -88,7 +91,7 @@ def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision
 
 
 def _activation_limit(state_bytes: float) -> float:
-    """Return how many bytes of activations the search may use on CPU, or infinity on a GPU.
+    """Return how many bytes of activations the batch size search may use on CPU, or infinity on a GPU.
 
     A GPU raises an error when it is full, but a host kills the process. All ranks must call it.
     """

@@ -27,7 +27,10 @@ def check_engine(job: Job) -> None:
 
 
 def check_data(job: PlannedJob) -> None:
-    """Raise a UserError if the ranks see different data, or if the training audio is silent. All ranks must call it."""
+    """Raise a UserError if the ranks see different data, or if the training audio is silent.
+
+    Silent clips and empty transcripts in a validation set are only logged. All ranks must call it.
+    """
     if len(set(distributed.all_gather_object(job.fingerprints))) > 1:
         raise UserError("the ranks do not see the same data or token list. Give every node the same files.")
     if job.data is None or not isinstance(job.data.training.datasets[0], SpeechDataset):

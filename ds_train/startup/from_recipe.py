@@ -129,7 +129,10 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
 
 
 def _resolve(recipe: Recipe, json_path: str | None) -> _ResolvedRecipe:
-    """Choose the back end, merge the recipe with its base model's, and parse and check it. All ranks must call it."""
+    """Choose the back end, merge the recipe with its base model's, and return it parsed and checked.
+
+    It also sets the CUDA flags, imports trusted `remote_code` and adds `new_tokens`. All ranks must call it.
+    """
     with distributed.together():
         with logs.muted():
             typed_settings = _check_without_backend(recipe, json_path)
@@ -155,7 +158,7 @@ def _resolve(recipe: Recipe, json_path: str | None) -> _ResolvedRecipe:
 
 
 def _check_without_backend(recipe: Recipe, json_path: str | None) -> Settings:
-    """Check the user's own settings and data paths, and return those settings.
+    """Check the user's own settings and data paths, and return the parsed settings.
 
     This comes first because importing a back end takes many seconds.
     """
@@ -183,6 +186,7 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> Settings:
 
 
 def _set_cuda_flags(settings: Settings) -> None:
+    """Set torch's global cuDNN and TF32 flags from the settings."""
     torch.backends.cudnn.enabled = settings.cudnn_enabled
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     torch.backends.cudnn.deterministic = settings.cudnn_deterministic
@@ -218,7 +222,10 @@ def _require_weights_for_blending(recipe: Recipe, settings: Settings) -> None:
 
 
 def _build_model(resolved: _ResolvedRecipe) -> tuple[SpeechModel, Origins]:
-    """Build the model, load its initial weights and freeze what the recipe asks. Also return the weights' origins."""
+    """Build the model, load its initial weights and freeze what the recipe asks.
+
+    Return it with the record of which file each tensor came from. At ZeRO stage 3, only rank 0 allocates the weights.
+    """
     settings = resolved.settings
     # At stage 3 only rank 0 holds the whole model, and the engine sends the other ranks their shards.
     if resolved.engine_config.stage == 3 and not distributed.is_master():
@@ -237,7 +244,7 @@ def _build_on_meta_device(resolved: _ResolvedRecipe) -> SpeechModel:
 
 
 def _read_starting_weights(resolved: _ResolvedRecipe) -> Weights:
-    """Build the model again and return its weights before training, with any that were random or converted."""
+    """Build the model again and return its state dict as it was before training, including random tensors."""
     with logs.muted():
         model = resolved.backend.build_model(resolved.recipe)
         model.load_initial_weights(resolved.settings, resumes=False)
@@ -251,7 +258,7 @@ def _base_window(resolved: _ResolvedRecipe) -> float | None:
 
 
 def _make_decoder(resolved: _ResolvedRecipe, model: SpeechModel) -> SpeechDecoder:
-    """Build the decoder for validation. It uses a second model, which has weights only while it decodes."""
+    """Build the transcriber for validation. It uses a second model, which has weights only while it decodes."""
     settings = resolved.settings
     second_model = _build_on_meta_device(resolved)
     meta_device.copy_loose_tensors(model.module, second_model.module)
@@ -316,7 +323,7 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
 
 
 def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: Settings) -> None:
-    """Warn of characters that the tokenizer cannot encode.
+    """Warn of characters in a sample of the transcripts that the tokenizer cannot encode.
 
     Raise a UserError if they are most of the text and the run is new.
     """

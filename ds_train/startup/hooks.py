@@ -17,7 +17,7 @@ from ds_train.startup.job import Job
 
 
 def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
-    """Return the built-in hooks, then the recipe's, then the caller's.
+    """Return the training loop's hooks: the built-in ones, then the recipe's, then the caller's.
 
     Hooks of equal priority run in this order. All ranks must call it.
     """
@@ -28,7 +28,7 @@ def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
 
 
 def _built_in_hooks(job: Job) -> list[Hook]:
-    """Create the hooks for logging, metrics files and resource use that the job's settings ask for.
+    """Return the hooks for logs, metrics, resource use and the report, with the profiler and W&B if they are on.
 
     Checkpoints store each hook's state under its class name, so renaming a class needs a migration.
     """

@@ -110,7 +110,7 @@ def plan_batches(job: Job) -> PlannedJob:
 
 
 def _make_loaders(job: Job) -> Loaders:
-    """Build the training loader and a loader for each validation set, which plans their batches."""
+    """Return the training and validation loaders, with their batches planned. There are none without `job.data`."""
     if job.data is None:
         return Loaders()
     planner, conf, seed = job.data.planner, job.settings.dataset_conf, job.settings.seed
@@ -120,7 +120,7 @@ def _make_loaders(job: Job) -> Loaders:
 
 
 def _fingerprints(job: Job, loaders: Loaders) -> Fingerprints:
-    """Hash the batch plan, the validation sets, the decoding settings and the token list."""
+    """Return separate hashes of the batch plan, the validation sets, the decoding settings and the token list."""
     plan = loaders.training.fingerprint if loaders.training else ""
     if not loaders.validation:
         return Fingerprints(plan, vocabulary=job.vocabulary)

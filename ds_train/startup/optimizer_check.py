@@ -61,9 +61,9 @@ def _stand_ins(parameters: list[Any]) -> list[Any]:
 
 
 def _forecast_learning_rate(schedule: Schedule, wanted: float, steps: int) -> RateForecast:
-    """Step the schedule through the run, and describe the highest learning rate that it reaches.
+    """Step the scheduler through the run, and return a sentence about the highest learning rate that it reaches.
 
-    `wanted` is the rate in the optimizer's settings.
+    The result also says whether the run ends in its warm-up, below `wanted`, the rate in the optimizer's settings.
     """
     highest = schedule.lr
     is_still_rising = False

@@ -31,7 +31,10 @@ _AMPLE_SORT_SIZE = 1024
 
 
 def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast | None) -> None:
-    """Log a summary of the model, engine, data, run length and output folder. All ranks must call it."""
+    """Log a table of the model, engine, data, run length and output folder, and then warnings about them.
+
+    All ranks must call it.
+    """
     rows = [("model", _describe_model(job.model)), ("engine", _describe_engine(job.engine_config, precision))]
     rows += _device_rows()
     warnings = [note for corpus in job.loaders.corpora for note in _filter_warnings(corpus)]
@@ -83,7 +86,7 @@ def _describe_engine(config: EngineConfig, precision: Precision) -> str:
 
 
 def _device_rows() -> list[tuple[str, str]]:
-    """Return a row that describes each rank's accelerator, or no rows on CPU. All ranks must call it."""
+    """Return a table row for each rank, with its accelerator and host, or none on CPU. All ranks must call it."""
     own = f"{devices.describe(runtime.device())} on {socket.gethostname()}"
     by_rank = distributed.all_gather_object(own)
     if runtime.is_cpu():
@@ -92,7 +95,7 @@ def _device_rows() -> list[tuple[str, str]]:
 
 
 def _cpu_binding_warnings(workers: int) -> list[str]:
-    """Return a warning if Open MPI has bound this rank and its loader workers to a single core."""
+    """Return a list with one warning if Open MPI has bound this rank and its loader workers to one core, or []."""
     cores = len(distributed.usable_cores())
     is_bound_by_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and cores <= _THREADS_OF_A_CORE < (os.cpu_count() or 1)
     if workers and is_bound_by_mpi:
@@ -116,7 +119,7 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
 
 
 def _file_rows(corpus: Corpus) -> list[tuple[str, str]]:
-    """Return a row that names the files from which a speech corpus was read, or no rows for other data."""
+    """Return a list with one table row that names a speech corpus's files, or [] for other data."""
     datasets = [dataset for dataset in corpus.datasets if isinstance(dataset, SpeechDataset)]
     return [("", f"from {describe_files(datasets)}")] if datasets else []
 

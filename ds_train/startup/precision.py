@@ -15,7 +15,10 @@ _SPELLINGS_OF_BF16 = ("bfloat16", "bf16", "torch.bfloat16")
 
 
 def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precision:
-    """Return the precision that the settings ask for, in the form that this device and ZeRO stage support."""
+    """Return the precision that the settings ask for, in the form that this device and ZeRO stage support.
+
+    `train_conf.fast` turns the default fp32 into bf16 autocast, if the device is fast at that.
+    """
     precision = _requested_precision(train_conf, config.json)
 
     if precision == FP32 and train_conf.fast and not _is_bf16_refused(train_conf, config.json):
@@ -34,9 +37,9 @@ def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precisi
 
 
 def confirm_precision(precision: Precision, dry_run: Callable[[Precision], None]) -> Precision:
-    """Call `dry_run`, and return the precision to train in.
+    """Call `dry_run` with the precision, and return the precision to train in.
 
-    If the model cannot run on bf16 weights on any rank, all ranks fall back to bf16 autocast. All ranks must call it.
+    If the model cannot run on bf16 weights on some rank, all ranks fall back to bf16 autocast. All ranks must call it.
     """
     with distributed.together():
         try:
@@ -83,7 +86,10 @@ def _precision_in_recipe(train_conf: TrainSettings) -> Precision:
 
 
 def _precision_in_json(json: ZeroJson, in_recipe: Precision) -> Precision | None:
-    """Return the precision that the DeepSpeed JSON asks for, or None if it leaves the choice to the recipe."""
+    """Return the precision that the DeepSpeed JSON asks for, or None if it leaves the choice to the recipe.
+
+    It is fp32 if the JSON only turns off the precision that the recipe asks for.
+    """
     fp16 = json.is_enabled("fp16")
     if "bf16" in json.values:
         bf16 = json.is_enabled("bf16")

@@ -124,7 +124,7 @@ class MemoryProbe:
         return max(1, int(_SAFETY_FACTOR * count))
 
     def _has_room(self, total_bytes: float) -> bool:
-        """Return whether the device can hold this many bytes, by trying to allocate them."""
+        """Return whether the GPU can allocate this many bytes, the model's parameters included. Always True on CPU."""
         try:
             reserve(total_bytes, runtime.device(), held=self._job.model.parameters())
         except RuntimeError as error:

@@ -40,10 +40,11 @@ def start_process(*, keep_freed_memory: bool, device: str | None = None, dist_ba
 
 
 def make_allocator_keep_freed_memory() -> None:
-    """Make glibc keep freed memory for reuse, which speeds up training on CPU.
+    """Make glibc keep freed memory for reuse, which speeds up training on CPU, and shrink the CPU kernel caches.
 
-    By default it returns each large tensor to the kernel, and the next step pays a page fault for every page. The
-    change affects the whole process and cannot be undone, so the commands make it and the library only on request.
+    By default glibc returns each large tensor to the kernel, and the next step pays a page fault for every page. The
+    change affects the whole process, so the commands make it and the library only on request. Nothing is changed if the
+    user has set a `MALLOC_M*` variable.
     """
     user_has_chosen = any(name.startswith("MALLOC_M") for name in os.environ)
     if user_has_chosen or platform.libc_ver()[0] != "glibc":
@@ -60,9 +61,10 @@ def make_allocator_keep_freed_memory() -> None:
 
 
 def give_large_blocks_back() -> None:
-    """Make glibc return large freed blocks to the kernel again, for ZeRO stage 3.
+    """Make glibc return large freed blocks to the kernel again, if `make_allocator_keep_freed_memory` stopped that.
 
-    Stage 3 gathers and frees weights all the time, and in the heap they would add up to several copies of the model.
+    ZeRO stage 3 gathers and frees weights all the time, and in the heap they would add up to several copies of the
+    model.
     """
     if _keeps_freed_memory:
         libc = ctypes.CDLL(None)

@@ -23,7 +23,7 @@ def provenance_of(
     base_window: float | None,
     sets_without_spaces: list[str],
 ) -> Provenance:
-    """Return the base model's name and the size of the training data.
+    """Return a record of the base model's name and audio window, and of the size of the training data.
 
     `recipe` is the user's own, in which `model` may still be a hub name.
     """

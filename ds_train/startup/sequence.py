@@ -22,7 +22,7 @@ from ds_train.model.passes import DENSE_GRADIENTS, applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
 from ds_train.monitoring import status
-from ds_train.resume.contradictions import no_steps_left
+from ds_train.resume.contradictions import no_steps_left_error
 from ds_train.resume.start import Start, check_resumable, find_start
 from ds_train.resume.state import PendingWork
 from ds_train.startup import checks
@@ -44,7 +44,7 @@ from ds_train.utils.log import announce, log
 def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Trainer]:
     """Check the job, lock its output folder, resume it if possible, start the engine, and yield the trainer.
 
-    Leaving the block closes the engine, unlocks the folder and undoes the changes to the model. All ranks must call it.
+    Leaving the block closes the engine, unlocks the folder and removes the model passes. All ranks must call it.
     """
     train_conf = job.settings.train_conf
     with ExitStack() as cleanup:
@@ -138,7 +138,10 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Pl
 
 
 def _resume(job: PlannedJob, folder: RunFolder) -> Start:
-    """Load the checkpoint to resume from, if there is one, and return the state that the loop starts in."""
+    """Load the checkpoint to resume from, if any, and return it with the state that the training loop starts in.
+
+    Raise a UserError if a tensor is left random by mistake. A new run from trained weights starts with a validation.
+    """
     train_conf = job.settings.train_conf
     start = find_start(folder, job.model, job.identity)
     state = start.state
@@ -153,7 +156,7 @@ def _resume(job: PlannedJob, folder: RunFolder) -> Start:
 
 
 def _start_engine(job: PlannedJob, start: Start, precision: Precision, optimization: Optimization) -> Engine:
-    """Run the memory probe if there are steps left, and then build the engine and its optimizer."""
+    """Run the memory probe if there are steps left, and return the engine, with any saved optimizer state restored."""
     gradient_order: list[str] = []
     if start.state.has_steps_left(job.settings.train_conf):
         precision, gradient_order = _run_memory_probe(job, precision, optimization)
@@ -167,7 +170,7 @@ def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:
     with distributed.together():
         changes = trainer.engine.changed_optimizer_options
         if job.has_callers_optimizer and limit and changes and trainer.folder.ledger.resume:
-            raise no_steps_left(trainer.folder.path, changes, limit)
+            raise no_steps_left_error(trainer.folder.path, changes, limit)
 
 
 def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
@@ -179,7 +182,7 @@ def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
 
 
 def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:
-    """Apply the model passes that the job asks for, until `cleanup` closes.
+    """Apply the model passes (temporary changes such as fast layers and compiling), until `cleanup` closes.
 
     Later passes wrap earlier ones. The engine adds the outermost, for precision.
     """
@@ -197,7 +200,10 @@ def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> Non
 
 
 def _lock_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
-    """Lock the output folder until `cleanup` closes, and give every rank its ledger. All ranks must call it."""
+    """Lock the output folder until `cleanup` closes, and return it with rank 0's ledger.
+
+    Raise a UserError if some rank cannot see the folder. All ranks must call it.
+    """
     with distributed.together():
         folder = RunFolder(job.settings.output_dir)
         if distributed.is_master():
@@ -208,7 +214,7 @@ def _lock_output_folder(job: Job, cleanup: ExitStack) -> RunFolder:
 
 
 def _check_origins(job: Job, start: Start) -> None:
-    """Check that no tensor is left random by mistake, now that all weights are loaded. All ranks must call it."""
+    """Raise a UserError if a tensor is left random by mistake, once all weights are loaded. All ranks must call it."""
     if job.origins is None:
         return
     if start.saved is not None:
@@ -218,9 +224,10 @@ def _check_origins(job: Job, start: Start) -> None:
 
 
 def _run_memory_probe(job: PlannedJob, precision: Precision, optimization: Optimization) -> tuple[Precision, list[str]]:
-    """Run the memory probe, and return the confirmed precision and the order in which gradients arrived on rank 0.
+    """Check that the largest batch fits in memory, and return the confirmed precision and rank 0's gradient order.
 
-    A model that cannot run on bf16 weights gets bf16 autocast here. All ranks must call it.
+    The order is a list of parameter names. A model that cannot run on bf16 weights gets bf16 autocast here. Nothing is
+    checked if the caller supplies the batches. All ranks must call it.
     """
     if job.loaders.training is None:
         return precision, []

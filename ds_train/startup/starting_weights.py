@@ -20,7 +20,7 @@ from ds_train.utils.redaction import redacted
 def record_start(
     given: Recipe, recipe: Recipe, settings: Settings, backend: Backend, model: SpeechModel
 ) -> StartRecord:
-    """Read and hash the starting weights, and return the record that the ledger keeps of them.
+    """Return the ledger's record of the starting weights: their name and, if they can be read, their hash.
 
     `given` is the user's recipe, and `recipe` is the resolved one.
     """
@@ -79,7 +79,7 @@ def with_own_copy_of_a_deleted_base(recipe: Recipe, settings: Settings) -> Recip
 
 
 def _read_weights(path: Path, settings: Settings, backend: Backend, model: SpeechModel) -> Weights:
-    """Read the starting weights from a base model's folder, a folder of shards or a weight file."""
+    """Read the starting weights from a base model's folder, a sharded checkpoint or a weight file."""
     if not settings.init_param:
         return backend.read_weights(path, model.library_weights.name if model.library_weights else NEWEST)
     if path.is_dir():

@@ -9,7 +9,7 @@ from pathlib import Path
 from ds_train import distributed
 from ds_train.checkpoint.ledger import SettingsRecord, first_set
 from ds_train.loop.trainer import Trainer
-from ds_train.resume.contradictions import another_run
+from ds_train.resume.contradictions import another_run_error
 from ds_train.startup.job import PlannedJob
 from ds_train.utils.log import log
 
@@ -18,7 +18,7 @@ _SAME_SMALL_LOSS = 0.005  # or by less than this much
 
 
 def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord | None) -> None:
-    """Raise a UserError if the command's starting weights are not those of an earlier release's run.
+    """Raise a UserError if a run that an earlier release began is resumed with other starting weights.
 
     They are compared by their validation loss if possible, and otherwise by name. `stored` holds the run's settings.
     All ranks must call it.
@@ -34,7 +34,7 @@ def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord
             change = f"it started from {base or 'random weights'}, and {given} has another name"
             if base:
                 change += " (if you only renamed it, give it the old name again)"
-            raise another_run(trainer.folder.path, [change])
+            raise another_run_error(trainer.folder.path, [change])
     if then is None:
         return
 
@@ -43,11 +43,11 @@ def require_same_start(job: PlannedJob, trainer: Trainer, stored: SettingsRecord
     with distributed.together():
         if not math.isclose(then, now, rel_tol=_SAME_LOSS, abs_tol=_SAME_SMALL_LOSS):
             change = f"its starting weights had a loss of {then:.4f}, and those of {given} have {now:.4f}"
-            raise another_run(trainer.folder.path, [change])
+            raise another_run_error(trainer.folder.path, [change])
 
 
 def _comparable_start_loss(job: PlannedJob, trainer: Trainer, stored: SettingsRecord) -> float | None:
-    """Return the stored validation loss of the starting weights, or None if a changed setting could alter it."""
+    """Return the stored validation loss of the starting weights, or None if there is none that can be compared."""
     assert job.record is not None
     ledger = trainer.folder.ledger
     for name in {*stored.values, *job.record.values}:
@@ -60,7 +60,7 @@ def _comparable_start_loss(job: PlannedJob, trainer: Trainer, stored: SettingsRe
 
 
 def _has_the_stored_name(job: PlannedJob, trainer: Trainer, given: str) -> bool:
-    """Return whether the base model has the name in the ledger, in whatever folder. Return True if none is known."""
+    """Return whether the base model's name, ignoring its folder, is the ledger's. Return True if one is unknown."""
     then = trainer.folder.ledger.provenance
     if then is None or job.provenance is None or job.provenance.base is None:
         return True
