@@ -21,7 +21,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(processes.ROOT), os
 SLOWEST_FIRST = (
     "tests/model/test_compiling.py",
     "tests/checkpoint/test_damage.py",
-    *(f"tests/{folder}/" for folder in ("backends", "cli", "doctor", "cuda", "promises", "resume", "loop", "engine")),
+    *(f"tests/{folder}/" for folder in ("cuda", "backends", "cli", "doctor", "loop", "resume", "promises", "engine")),
 )
 
 

@@ -12,7 +12,7 @@ HUBS = ("hf", "huggingface", "ms", "modelscope")  # as FunASR spells them
 
 _COMMANDS = {
     "train": "train a FunASR recipe, or tune Whisper (the default command)",
-    "check": "check a recipe and its data, without training",
+    "check": "check the settings and the data, without training",
     "doctor": "test this machine or cluster: versions, devices, network and a small training run",
     "demo": "train and decode a tiny model on generated speech",
     "status": "show whether a run is still going, its progress and its scores",
@@ -44,12 +44,12 @@ examples:
 the settings that people change most (docs/settings.md lists them all):
   ++model=NAME                   the model to start from: a hub name or a folder
   ++train_data_set_list=PATH     the training data
-  ++valid_data_set_list=PATH     the validation data, which ranks checkpoints
+  ++valid_data_set_list=PATH     the data on which the best checkpoint is chosen
   ++output_dir=DIR               where the run is saved (default: exp)
   ++language=CODE                the spoken language, for Whisper
-  ++optim_conf.lr=RATE           the learning rate
-  ++train_conf.max_epoch=N       the number of passes over the training data
-  ++dataset_conf.batch_size=N    the batch size per GPU, or auto to fill memory
+  ++optim_conf.lr=RATE           the learning rate (whisper-tiny: 3e-5)
+  ++train_conf.max_epoch=N       passes over the training data (Whisper: 3)
+  ++dataset_conf.batch_size=N    per GPU, or auto (Whisper: 8 recordings)
   ++train_conf.accum_grad=N      the batches per GPU in one optimizer step
   ++train_conf.use_bf16=true     train in bfloat16
 
@@ -179,12 +179,16 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export.add_argument("output_dir", type=Path, help=_OUTPUT_DIR_HELP)
     export.add_argument("dest", type=Path, help="the folder to write, which must be new or empty")
     export.add_argument(
-        "--checkpoint", metavar="NAME", help="a weight file in the folder (default: the recommended checkpoint)"
+        "--checkpoint",
+        metavar="NAME",
+        help="a weight file in the folder (default: the recommended one, which `ds-train status` shows)",
     )
     export.add_argument(
-        "--format", choices=["funasr", "onnx"], help="the format to write (default: that of the model's own library)"
+        "--format",
+        choices=["funasr", "onnx"],
+        help="the format to write (default: transformers for Whisper, otherwise funasr)",
     )
-    export.add_argument("--merge-lora", action="store_true", help="add LoRA's tensors to the weights that they adapt")
+    export.add_argument("--merge-lora", action="store_true", help="merge the LoRA adapters into the base weights")
     export.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
     report = commands["report"]
@@ -214,7 +218,7 @@ def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         type=_column,
         default=[],
         metavar="ROLE=NAME",
-        help="sets dataset_conf.columns.ROLE for this corpus, as in target=clean or start=null",
+        help="which column to use: target=clean reads the transcripts from `clean`, and start=null ignores times",
     )
     parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -231,22 +235,26 @@ def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("audio", nargs="+", help="files, or folders of them")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")
     parser.add_argument(
-        "--window", type=_positive, metavar="SECONDS", help="the longest piece that the model is given at once"
+        "--window", type=_positive, metavar="SECONDS", help="split audio that is longer than this, at its pauses"
     )
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments that `evaluate` and `transcribe` share, which choose a model and how it decodes."""
-    parser.add_argument("model", help="an output folder or a file in one, an export, or a name on a hub")
     parser.add_argument(
-        "--checkpoint", metavar="NAME", help="a weight file in the folder (default: the recommended checkpoint)"
+        "model", help="a run's folder, a checkpoint file, an export, or a hub name such as openai/whisper-tiny"
+    )
+    parser.add_argument(
+        "--checkpoint",
+        metavar="NAME",
+        help="a weight file in the folder (default: the recommended one, which `ds-train status` shows)",
     )
     parser.add_argument("--hub", choices=HUBS, help="where to fetch a model by its name (default: the run's hub)")
-    parser.add_argument("--language", help="the spoken language, where the data names none (default: the run's)")
+    parser.add_argument("--language", help="the spoken language, unless a corpus states it (default: as in training)")
     parser.add_argument(
         "--itn",
         action=argparse.BooleanOptionalAction,
-        help="SenseVoice and Fun-ASR-Nano: write punctuation and digits, unless the data says (default: the run's)",
+        help="SenseVoice and Fun-ASR-Nano: write punctuation and digits (default: as in training)",
     )
     parser.add_argument(
         "--batch-size", type=_positive, help="utterances decoded at once (default: the recipe's decode_batch_size)"

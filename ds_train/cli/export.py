@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = RunFolder.existing(path)
     destination = arguments.dest.resolve()
     if destination.exists() and not _is_empty_folder(destination):
-        raise UserError(f"{arguments.dest} exists and is not an empty folder")
+        raise UserError(f"{arguments.dest} exists and is not an empty folder. Choose another destination.")
     require_writable_place(destination, "Choose another destination.")
 
     recommended, _ = summary.recommended(folder.ledger)

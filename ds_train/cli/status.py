@@ -49,7 +49,7 @@ def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
     recommended, _ = summary.recommended(folder.ledger)
     so_far = "" if status.state == "finished" else ", so far"
     if summary.regression_from_start(folder.ledger):
-        yield "keep", f"{summary.base_name(folder.ledger)}, which no checkpoint beats{so_far}"
+        yield "keep", f"{summary.base_name(folder.ledger)}, which is better than every checkpoint{so_far}"
     elif recommended:
         yield "use", f"{folder.path / recommended}{so_far}"
     for change in summary.changes(folder.ledger):

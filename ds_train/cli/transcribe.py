@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             return 0
         loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
         window = arguments.window or named.backend.window_seconds(named.folder)
-        log.info(f"transcribing with {named.label}, in windows of up to {window:,.0f} s")
+        log.info(f"transcribing with {named.label}; audio that is longer than {window:,.0f} s is split")
 
         failures = 0
         with terminal.bar(bar_format=_PROGRESS) as bar:

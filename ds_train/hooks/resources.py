@@ -105,7 +105,7 @@ def _speed_advice(shares: Mapping[str, float], settings: Settings, could_compile
     if shares["data_load"] > _MAX_DATA_WAIT:
         return _advice_for_slow_data(settings)
     if shares["validation"] > _MAX_PAUSES:
-        return "Use a smaller validation set: it is scored at each save and at the end of each epoch."
+        return "In a long run, a smaller validation set saves time: it is scored at each save and after each epoch."
     if shares["save_pause"] > _MAX_PAUSES:
         return "Put output_dir on a faster disk."
     if not train_conf.fast:

@@ -1,5 +1,6 @@
 """The work after the last step: updating old scores, the average, the blend, and the closing summary."""
 
+import shlex
 from functools import partial
 
 from ds_train.checkpoint.folder import RunFolder
@@ -89,5 +90,6 @@ def print_summary(folder: RunFolder, recommended: str) -> None:
         log.info(f"use {folder.path / recommended}")
         if note := summary.single_source_note(ledger):
             log.info(note)
+        log.info(f"to deploy it, run: ds-train export {shlex.quote(str(folder.path))} NEW_FOLDER")
     for message in summary.setbacks(ledger):
         log.warning(message)

@@ -32,7 +32,8 @@ def regression_from_start(ledger: Ledger) -> str | None:
         return None
     ranking = metric(stat)
     then, best = ranking.with_unit(start), ranking.with_unit(first_set(scores).get(stat))
-    return f"tuning made the model worse. Its {ranking.label} was {then} at the start, and is {best} at its best"
+    change = f"{ranking.label} was {then} at the start, and is {best} at the best checkpoint"
+    return f"tuning made the model worse. Its {change}"
 
 
 def base_name(ledger: Ledger) -> str:

@@ -72,7 +72,7 @@ def _describe_model(model: nn.Module) -> str:
     text = f"{type(model).__name__}, {_short_count(count_parameters(model))} parameters"
     frozen_sizes = [parameter.numel() for parameter in model.parameters() if not parameter.requires_grad]
     if frozen_sizes:
-        text += f"; {counted(len(frozen_sizes), 'tensor')} frozen, with {_short_count(sum(frozen_sizes))} of them"
+        text += f"; {counted(len(frozen_sizes), 'tensor')} frozen ({_short_count(sum(frozen_sizes))} parameters)"
     return text
 
 

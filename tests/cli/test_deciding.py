@@ -162,7 +162,7 @@ def test_transcribe_covers_the_whole_of_a_long_recording(tmp_path, trained, line
         cli("export", trained, tmp_path / "export").ok()
         settings = (f"++train_data_set_list={manifest}", "++train_conf.max_steps=1", "++optim_conf.lr=1e-7")
         cli(f"++model={tmp_path}/export", f"++output_dir={model}", *settings).ok()
-        assert "in windows of up to 2 s" in cli("transcribe", model, lines[0]["source"]).ok().output
+        assert "longer than 2 s is split" in cli("transcribe", model, lines[0]["source"]).ok().output
     (result,) = printed_json("transcribe", model, tmp_path / "long.flac")
     assert result["seconds"] == pytest.approx(len(samples) / 16000, abs=0.001)
     assert result["seconds"] > 60

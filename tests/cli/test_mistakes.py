@@ -76,3 +76,9 @@ def test_what_would_hang_fill_the_memory_or_turn_a_limit_off(tmp_path, corpus, o
     shutil.copy(corpus / "train.jsonl", tmp_path)
     finished = run(with_memory_capped, *recipe(corpus, tmp_path / "out", override), cwd=tmp_path)
     finished.refused(WOULD_NEVER_END[override])
+
+
+def test_a_missing_folder_with_a_bare_name_is_not_looked_up_on_a_hub(corpus):
+    finished = cli("transcribe", "tuned", next(corpus.rglob("*.wav")))
+    finished.refused("model folder not found: tuned")
+    assert "fetching" not in finished.output

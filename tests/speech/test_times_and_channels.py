@@ -158,7 +158,9 @@ def test_times_that_are_not_clear_are_refused_unless_the_user_opts_out(folder, w
 def test_several_texts_of_one_clip_that_differ_in_an_unused_number_are_refused(folder, write, column):
     rows = [{"text": "a", column: 1, "age": 30}, {"path": "mono.wav", column: 1, "age": 31}]
     path = write(folder, [*rows, {"text": "b", column: 2, "age": 30}])
-    with pytest.raises(UserError, match=rf"call.wav has another text on line \d, and the two rows differ in {column},"):
+    with pytest.raises(
+        UserError, match=rf"call.wav has a different text on line \d, and the two rows differ in {column},"
+    ):
         ManifestIndex(path)
     assert len(heard(path, start=None)) == 3
 

@@ -98,7 +98,7 @@ class ManifestIndex:
         return self.columns[self._manifest_of(row)]
 
     def missing_shards(self) -> list[str]:
-        """Return a warning for each incomplete series of corpus files, such as `train-00000-of-00003`.."""
+        """Return a warning for each incomplete series of corpus files, such as `train-00000-of-00003`."""
         if self.path.expanduser().is_file():
             return []
         return [

@@ -74,7 +74,7 @@ class RepeatedClips:
                         listing,
                         line,
                         "the same audio is listed with two transcripts: "
-                        f"{utterance.clip.name} has another text on line {first_line}, and the two rows differ in "
+                        f"{utterance.clip.name} has a different text on line {first_line}, and the two rows differ in "
                         f"{' and '.join(differing)}, which is not used.\n"
                         "  If that is a time or a channel, name the columns in dataset_conf.columns: "
                         "{start: START, end: END} or {channel: CHANNEL}.\n"

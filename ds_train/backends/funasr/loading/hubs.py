@@ -22,6 +22,8 @@ def fetch(recipe: Mapping[str, Any]) -> Path:
     that the model's own config.yaml trusts.
     """
     name = recipe["model"]
+    if "/" not in name and name not in name_maps_ms and name not in name_maps_hf:
+        raise UserError(f"model folder not found: {name}. For a model on a hub, give its full name, as in OWNER/NAME.")
     download, look_in_cache = _ways_to_fetch(name, recipe.get("hub") or "ms", recipe.get("model_revision", "master"))
     announce(f"fetching {name}")
     try:

@@ -132,7 +132,8 @@ class Columns:
             wanted = f"named {self._options.columns[key]}"
         raise ValueError(
             f"found no column {wanted} among: {seen}\n"
-            "  Name the columns in a header, or with ++dataset_conf.columns='{source: AUDIO, target: TEXT}'."
+            "  It needs a column of audio files and one of transcripts. Call them `source` and `target` in the header, "
+            "or give their names with ++dataset_conf.columns='{source: AUDIO, target: TEXT}'."
         )
 
 
