@@ -141,6 +141,7 @@ class StartRecord(Record):
     paths: tuple[str, ...] = ()  # every file or folder in which these weights have been found
     resumed_from: str = ""  # `train_conf.resume`, if that named a checkpoint outside the output folder
     sketches: dict[str, TensorSketch] = {}  # of the largest tensors of a model that was passed to `ds_train.train`
+    difference: str = ""  # for a resumed run: how such a model's weights differ from those sketched at first
 
 
 class SettingsRecord(Record):

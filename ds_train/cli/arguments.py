@@ -56,11 +56,13 @@ the settings that people change most (docs/settings.md lists them all):
 To resume a run, give the same command again. To try other settings, choose a
 new output_dir.
 """
+_CHECKPOINT_HELP = "a weight file in the folder (default: the one that `ds-train status` recommends)"
 _OUTPUT_DIR_HELP = "the output folder of a training run"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        """Print the usage and the error, with secrets masked, and exit with code 2."""
         super().error(printable(message))  # it quotes the arguments
 
 
@@ -181,7 +183,7 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export.add_argument(
         "--checkpoint",
         metavar="NAME",
-        help="a weight file in the folder (default: the recommended one, which `ds-train status` shows)",
+        help=_CHECKPOINT_HELP,
     )
     export.add_argument(
         "--format",
@@ -247,7 +249,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         metavar="NAME",
-        help="a weight file in the folder (default: the recommended one, which `ds-train status` shows)",
+        help=_CHECKPOINT_HELP,
     )
     parser.add_argument("--hub", choices=HUBS, help="where to fetch a model by its name (default: the run's hub)")
     parser.add_argument("--language", help="the spoken language, unless a corpus states it (default: as in training)")

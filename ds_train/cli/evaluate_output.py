@@ -59,6 +59,7 @@ class Result:
 
     @property
     def is_comparison(self) -> bool:
+        """Whether a second model was given with `--against`."""
         return len(self.sides) > 1
 
     @cached_property

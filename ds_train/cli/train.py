@@ -77,6 +77,7 @@ def _words_in_own_code(recipe: Recipe) -> set[str]:
 
 
 def _words_in(file: Path) -> set[str]:
+    """Return the set of words and identifiers in a source file."""
     return set(re.findall(r"\w+", file.read_text(encoding="utf-8", errors="replace")))
 
 

@@ -81,6 +81,7 @@ class Corpus(Generic[AnyDataset]):
 
     @property
     def name(self) -> str:
+        """The names of the corpus's datasets, joined with commas."""
         return ", ".join(dataset.name for dataset in self.datasets)
 
     @property

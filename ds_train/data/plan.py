@@ -121,6 +121,7 @@ class StockPlanner:
 
     @property
     def _is_espnet(self) -> bool:
+        """Whether the recipe's batch sampler is the ESPnet-style one."""
         return self.settings.batch_sampler == ESPNET_SAMPLER
 
     @property

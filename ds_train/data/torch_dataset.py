@@ -41,9 +41,11 @@ class TorchDataset:
         self._collate = collate
 
     def load(self, row: int) -> Any:
+        """Return the caller's item at this index."""
         return self._dataset[row]
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Join items with the caller's `collate_fn`, and check that the result is a dict of arguments."""
         batch = self._collate(items)
         require_keyword_arguments(batch)
         return batch

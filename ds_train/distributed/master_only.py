@@ -70,6 +70,7 @@ class RankLogger(logging.LoggerAdapter):
     """A standard logger that can also log on rank 0 alone. `get_logger` makes one."""
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Pass a log call's message and arguments on unchanged."""
         return msg, kwargs  # the base class would drop the caller's `extra`
 
     def info_on_master(self, message: object, *args: object) -> None:

@@ -46,6 +46,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether no check has failed. Warnings do not count."""
         return all(finding.status != "failed" for finding in self.findings)
 
 

@@ -73,12 +73,14 @@ def _gpus_that_the_driver_lists() -> int:
 
 
 def _free_shared_memory() -> int | None:
+    """Return the free bytes in /dev/shm, or None if there is no such folder."""
     if not _SHARED_MEMORY.is_dir():
         return None
     return shutil.disk_usage(_SHARED_MEMORY).free
 
 
 def _open_file_limit() -> int | None:
+    """Return how many files this process may have open, or None if there is no limit."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return None

@@ -56,6 +56,7 @@ class Case:
 
     @property
     def name(self) -> str:
+        """The case's label in the report, such as "stage 2, fp32"."""
         name = f"stage {self.stage}, {self.format.name}"
         if self.overlap_comm:
             return f"{name}, overlap_comm"

@@ -29,6 +29,7 @@ class SmallModel(nn.Module):
         )
 
     def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, dict[str, float], int]:
+        """Return the mean squared error, no stats, and the batch size as the weight."""
         outputs = self.layers(inputs).to(targets.dtype)
         return nn.functional.mse_loss(outputs, targets), {}, len(inputs)
 

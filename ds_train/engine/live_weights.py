@@ -82,6 +82,7 @@ class WeightSnapshot:
         self._copies = [(tensor, tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
 
     def restore(self) -> None:
+        """Copy the saved values back into the model's tensors."""
         for tensor, data, values in self._copies:
             tensor.data = data.copy_(values)
 

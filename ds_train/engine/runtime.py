@@ -57,6 +57,7 @@ def warn_of_untested_version() -> None:
 
 
 def is_cpu() -> bool:
+    """Return whether training runs on the CPU, and not on a GPU."""
     return get_accelerator().device_name() == "cpu"
 
 

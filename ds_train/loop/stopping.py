@@ -86,6 +86,7 @@ class StopRequest:
 
     @property
     def out_of_time(self) -> bool:
+        """Whether the deadline from `max_hours` has passed."""
         return time.monotonic() >= self.deadline
 
     def listening(self) -> AbstractContextManager[None]:

@@ -24,7 +24,7 @@ from ds_train.loop.stopping import StopRequest
 from ds_train.metrics.stats import ERROR_RATES, LOSS, NON_FINITE_BATCHES, STANDARD_METRICS
 from ds_train.metrics.totals import DeviceTotals
 from ds_train.task import ModelOutput
-from ds_train.utils.errors import unknown_name
+from ds_train.utils.errors import unknown_name_error
 from ds_train.utils.log import log
 
 # A model's own error rates are teacher-forced fractions, so they are renamed. The decoder's keep the plain names.
@@ -111,7 +111,7 @@ class Validator:
                 reported.update(_RENAMED_STATS.get(name, name) for name in distributed.all_gather_lists(totals.sums))
                 if stat in reported:
                     return
-        raise unknown_name("train_conf.avg_keep_nbest_models_type", stat, reported | STANDARD_METRICS.keys())
+        raise unknown_name_error("train_conf.avg_keep_nbest_models_type", stat, reported | STANDARD_METRICS.keys())
 
     def _decode(
         self, decoder: Decoder, corpus: Corpus, weights: Weights, are_initial: bool

@@ -38,6 +38,7 @@ def memory_use() -> MemoryUse:
 
 
 def _peak_resident_bytes() -> int:
+    """Return the most RAM that this process has used so far, in bytes."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # macOS counts in bytes, and Linux in kilobytes.
     if sys.platform == "darwin":

@@ -1,4 +1,4 @@
-"""The passes of `train_conf.fast` for torch's own layers. Each computes the same, with other rounding or draws."""
+"""The passes of `train_conf.fast` for torch's own layers. Only rounding and random numbers change."""
 
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial

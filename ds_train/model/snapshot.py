@@ -138,5 +138,6 @@ class BufferSnapshot:
         self._copies = [(module, name, getattr(module, name).clone()) for module, name in slots]
 
     def restore(self) -> None:
+        """Put the saved values back into the modules' buffers."""
         for module, name, values in self._copies:
             getattr(module, name).data = values

@@ -45,6 +45,8 @@ def require_nothing_left_to_apply(
         changes.insert(0, "the training data (train_data_set_list) is not what it was trained on")
     if then.start.fingerprint and now.start.fingerprint == "":
         changes.insert(0, f"it started from {then.start.name}, and this command names no weights")
+    if now.start.difference:
+        changes.insert(0, now.start.difference)
     if changes:
         raise no_steps_left_error(folder, changes, limit)
 

@@ -19,6 +19,7 @@ from ds_train.checkpoint.ledger import StartRecord, TensorSketch
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.data.dataset import evenly_spaced
 from ds_train.resume.contradictions import another_run_error
+from ds_train.utils.log import log
 
 _TENSORS_SKETCHED = 8
 _VALUES_SAMPLED = 64
@@ -31,22 +32,25 @@ _last_folder: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
 
 
 def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
-    """Return a record with samples of a new run's initial weights, or an empty record for a resumed run.
+    """Return the record of a new run's initial weights, or for a resumed run a record of how the model's differ.
 
-    Raise a UserError if a resumed run started from clearly different weights.
+    Raise a UserError if the model is a differently tuned copy of the run's start. Unrelated weights are only recorded,
+    because a script that resumes may skip loading its base model. They are refused if the run has no steps left.
     """
     weights = {name: each for name, each in model.named_parameters() if _can_be_sketched(each)}
     largest = sorted(weights, key=lambda name: -weights[name].numel())[:_TENSORS_SKETCHED]
     now = StartRecord(fingerprint="", sketches={name: _sketch(weights[name]) for name in largest})
-    is_new = not folder.ledger.resume
-    if not is_new and folder.ledger.settings and _last_folder.get(model) != folder.path.resolve():
-        name = _contradicting_tensor(folder.ledger.settings.start, now)
-        if name and not _is_saved_in(folder, now):
-            raise another_run_error(
-                folder.path, [f"it started from other weights than this model's, such as in {name}"]
-            )
+    record = StartRecord() if folder.ledger.resume else now
+    if folder.ledger.resume and folder.ledger.settings and _last_folder.get(model) != folder.path.resolve():
+        tuned, unrelated = _contradicting_tensors(folder.ledger.settings.start, now)
+        if (tuned or unrelated) and not _is_saved_in(folder, now):
+            difference = f"it started from other weights than this model's, such as in {(tuned or unrelated)[0]}"
+            if tuned:
+                raise another_run_error(folder.path, [difference])
+            log.warning(f"the checkpoint in {folder.path} replaces the model's weights: {difference}")
+            record = StartRecord(difference=difference)
     _last_folder[model] = folder.path.resolve()
-    return now if is_new else StartRecord()
+    return record
 
 
 def note_run_ended(model: nn.Module) -> None:
@@ -71,21 +75,21 @@ def _sketch(tensor: torch.Tensor) -> TensorSketch:
     )
 
 
-def _contradicting_tensor(then: StartRecord, now: StartRecord) -> str | None:
-    """Return the name of a tensor which shows that these are other weights, and not a new random draw, or None."""
+def _contradicting_tensors(then: StartRecord, now: StartRecord) -> tuple[list[str], list[str]]:
+    """Return two lists of tensor names: those that look like tuned copies of the start's, and those of another scale.
+
+    Both are empty for the same weights, and for a new random draw of them.
+    """
     # A tensor of another name or size means another model altogether, which loading the checkpoint reports.
     pairs = {name: (old, now.sketches[name]) for name, old in then.sketches.items() if name in now.sketches}
     changed = {
         name: (old, new) for name, (old, new) in pairs.items() if old.size == new.size and not _is_equal(old, new)
     }
-    for name, (old, new) in changed.items():
-        if not _could_share_a_distribution(old, new):
-            return name
+    unrelated = [name for name, (old, new) in changed.items() if not _could_share_a_distribution(old, new)]
     # Most of a tuned copy correlates with its base. A new draw does so only where it is partly constant.
-    correlated = [name for name, (old, new) in changed.items() if _is_correlated(old, new)]
-    if sum(then.sketches[name].size for name in correlated) > sum(old.size for old in then.sketches.values()) / 2:
-        return correlated[0]
-    return None
+    tuned = [name for name, (old, new) in changed.items() if _is_correlated(old, new)]
+    is_most = sum(then.sketches[name].size for name in tuned) > sum(old.size for old in then.sketches.values()) / 2
+    return tuned if is_most else [], unrelated
 
 
 def _is_equal(one: TensorSketch, other: TensorSketch) -> bool:

@@ -39,7 +39,7 @@ def check_data(job: PlannedJob) -> None:
         if distributed.is_master():
             silence.check_training_data(job.data.training, job.settings.seed)
             for corpus in job.data.validation.values():
-                silence.count_in_validation_set(corpus)
+                silence.log_validation_faults(corpus)
 
 
 def require_shared_disk(output_dir: Path) -> None:

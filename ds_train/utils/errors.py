@@ -35,7 +35,7 @@ def closest(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
     return by_lowercase[matches[0]]
 
 
-def unknown_name(setting: str, name: object, known: Iterable[str]) -> UserError:
+def unknown_name_error(setting: str, name: object, known: Iterable[str]) -> UserError:
     """Return the error for a setting whose value is not a known name. It suggests one, or lists them all."""
     names = sorted(known)
     match = closest(str(name), names, cutoff=0.7)

@@ -53,6 +53,7 @@ class _File(logging.Handler):
         self._library_warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Append a log record to train.log on rank 0, unless it is a library's repeated warning."""
         if launcher.rank() == 0 and not self._is_repeated(record):
             self.write(printable(self.format(record)))
 

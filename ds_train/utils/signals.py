@@ -36,7 +36,7 @@ def exiting_on_a_signal() -> AbstractContextManager[None]:
 
     It is for all that a command does outside the training loop, where nothing needs saving.
     """
-    return listening(_raise_system_exit, _exit_if_still_running)
+    return listening(_raise_system_exit, _start_exit_timer)
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def _raise_system_exit(number: int) -> None:
     raise SystemExit(exit_code(number))
 
 
-def _exit_if_still_running(numbers: bytes) -> None:
+def _start_exit_timer(numbers: bytes) -> None:
     """Start a timer that forces the process to exit, if a stop signal is among these numbers.
 
     The main thread may be waiting for other ranks, or be inside a library that swallows SystemExit.

@@ -111,15 +111,16 @@ def second_calls(folder):
         "the trained weights": again(loaded),
         "another order": again(drawn(0), items()[::-1]),
         "augmented at random": outcome(folder / "jittered", drawn(1), Jittered(items())),
-        "another base": again(drawn(1, scale=2), max_epoch=2),
+        "another base": again(drawn(1, scale=2)),
         "another base in the trained model": again(reloaded(trained, drawn(1, scale=2))),
-        "a tuned copy of the base": again(drawn(0, noise=0.005)),
+        "a tuned copy of the base": again(drawn(0, noise=0.005), max_epoch=2),
         "one changed tensor": again(small_change),
         "another rate": again(drawn(0), lr=0.2),
         "another schedule": again(drawn(0), decay=0.5),
         "other items": again(drawn(0), items(seed=1)),
         "one corrected label": again(drawn(0), one_label),
         "another rate, and more steps": again(drawn(0), lr=0.2, max_epoch=2),
+        "a model without its base, and more steps": again(drawn(1, scale=2), lr=0.2, max_epoch=3),
     }
 
 
@@ -166,6 +167,10 @@ def test_the_library_refuses_another_experiment(outcomes, case, words):
 
 def test_the_library_applies_another_rate_to_further_steps(outcomes):
     assert outcomes["another rate, and more steps"] == 4
+
+
+def test_a_script_that_resumes_need_not_load_its_base_model(outcomes):
+    assert outcomes["a model without its base, and more steps"] == 6
 
 
 @dataclass

@@ -251,7 +251,7 @@ def test_data_without_speech_is_counted_and_refused_only_as_most_of_the_training
         silence.check_training_data(Corpus([sound, faulty]), seed=0)
 
     silence.check_training_data(Corpus([sound, faulty], repeats=[1, 0.5]), seed=0)
-    silence.count_in_validation_set(Corpus([faulty]))
+    silence.log_validation_faults(Corpus([faulty]))
     assert len(said) == 2
     assert f"3 of 7 utterances {fault}" in said[0]
     assert f"6 of 6 utterances {fault}" in said[1]

@@ -10,7 +10,7 @@ from ds_train.backends.base import Backend, Exported, ExportOptions, SpeechModel
 from ds_train.backends.funasr import decoding_options, fit, passes, registry
 from ds_train.backends.funasr.data import frontend
 from ds_train.backends.funasr.data.datasets import FunasrDataset
-from ds_train.backends.funasr.data.own_sampler import OwnSamplerPlanner
+from ds_train.backends.funasr.data.own_sampler import UserSamplerPlanner
 from ds_train.backends.funasr.export import assets, funasr_folder, lora, onnx_folder
 from ds_train.backends.funasr.loading import model_folder, trust
 from ds_train.backends.funasr.loading.initial_weights import load_initial_weights
@@ -55,6 +55,7 @@ class FunasrModel(SpeechModel):
         return super().run_defining_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
+        """Load `init_param` into the model, and return where each tensor's values came from."""
         return load_initial_weights(self._parts, settings, resumes=resumes)
 
     def freeze(self, settings: Settings) -> None:
@@ -84,9 +85,10 @@ class FunasrModel(SpeechModel):
             return StockPlanner(settings.dataset_conf, settings.seed)
         if settings.dataset_conf.batch_size == "auto":
             raise UserError(f"dataset_conf.batch_size=auto needs a stock batch_sampler, and {name} is your own")
-        return OwnSamplerPlanner(name, self._parts.dataset_conf, settings.seed)
+        return UserSamplerPlanner(name, self._parts.dataset_conf, settings.seed)
 
     def vocabularies(self) -> list[FunasrVocabulary]:
+        """Return the model's tokenizers, wrapped so that their loss of text can be measured."""
         return vocabularies_of(self._parts)
 
     def decode_as(self, trained: SpeechModel) -> None:
@@ -95,6 +97,7 @@ class FunasrModel(SpeechModel):
         self.training_sets = trained.training_sets
 
     def as_transcriber(self, device: torch.device, batch_size: int) -> FunasrTranscriber:
+        """Wrap the model for decoding, with the tags or the prompt that it was trained on."""
         return FunasrTranscriber(self._parts, device, batch_size, self._decoding_from_training())
 
     def assets(self, output_dir: Path) -> Assets:
@@ -129,6 +132,7 @@ class FunasrBackend(Backend):
         return recipe
 
     def find_model(self, name: str, hub: str | None = None) -> Path:
+        """Return the local folder of a model's path or hub name, downloading it if needed."""
         return model_folder.find({"model": name, "hub": hub} if hub else {"model": name})
 
     def window_seconds(self, folder: Path) -> float:
@@ -136,6 +140,7 @@ class FunasrBackend(Backend):
         return model_folder.window_seconds(folder)
 
     def read_model_folder(self, folder: Path) -> Recipe:
+        """Return the recipe that builds the model in this folder."""
         return model_folder.read_folder(folder)
 
     def import_remote_code(self, recipe: Recipe) -> Path | None:
@@ -144,6 +149,7 @@ class FunasrBackend(Backend):
         return registry.import_remote_code(recipe)
 
     def refuse_untrusted_code(self, recipe: Recipe) -> None:
+        """Raise a UserError if the recipe would run the model folder's code. Skip this if the user trusts it."""
         trust.refuse_own_code(recipe, trust.FLAG)
         trust.refuse_hidden_code(recipe, trust.FLAG)
 
@@ -154,6 +160,7 @@ class FunasrBackend(Backend):
             token_list.warn_of_blank_line()
 
     def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
+        """Write tokenizer files that have these words, and return a recipe that uses them."""
         return with_new_words(recipe, words)
 
     def optimization(self, settings: Settings) -> Optimization:
@@ -161,6 +168,7 @@ class FunasrBackend(Backend):
         return registry.optimization(settings)
 
     def build_model(self, recipe: Recipe) -> FunasrModel:
+        """Build the recipe's model, tokenizer and frontend, without loading `init_param`."""
         return FunasrModel(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:

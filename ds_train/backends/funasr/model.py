@@ -44,14 +44,17 @@ class ModelParts:
 
     @property
     def family(self) -> Family:
+        """The record of what is special about this model's class, such as its dataset class and how it decodes."""
         return family_of(type(self.model))
 
     @property
     def tokenizer(self) -> Any:
+        """The tokenizer that FunASR built from the recipe."""
         return self.options["tokenizer"]
 
     @property
     def frontend(self) -> Any:
+        """The object that FunASR built to turn audio into features."""
         return self.options["frontend"]
 
     @property
@@ -67,6 +70,7 @@ class ModelParts:
 
     @property
     def dataset_conf(self) -> dict[str, Any]:
+        """The recipe's `dataset_conf` section, or an empty dict."""
         return self.options.get("dataset_conf") or {}
 
 

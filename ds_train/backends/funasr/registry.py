@@ -17,7 +17,7 @@ from ds_train.backends.funasr.loading.own_code import OwnCode, code_file
 from ds_train.config.settings import Settings
 from ds_train.engine.optim.from_config import named_optimization
 from ds_train.engine.optim.optimizers import Optimization
-from ds_train.utils.errors import UserError, one_line, unknown_name
+from ds_train.utils.errors import UserError, one_line, unknown_name_error
 from ds_train.utils.log import log, quietly
 
 # For each setting that names a class, FunASR's table of such classes.
@@ -58,7 +58,7 @@ def look_up(setting: str, name: str) -> Any:
         words_of_module = module.lower().replace("_", "").split(".")
         if name.lower() in words_of_module:
             raise UserError(f"{setting}={name} is not available, because {module} did not import: {cause}")
-    raise unknown_name(setting, name, table)
+    raise unknown_name_error(setting, name, table)
 
 
 def check_names(recipe: Mapping[str, Any]) -> None:

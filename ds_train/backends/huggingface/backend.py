@@ -57,6 +57,7 @@ class WhisperBackend(Backend):
         return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width)
 
     def find_model(self, name: str, hub: str | None = None) -> Path:
+        """Return the local folder of a model's path or hub name, downloading it if needed."""
         return model_folder.find(name)
 
     def window_seconds(self, folder: Path) -> float:
@@ -99,6 +100,7 @@ class WhisperBackend(Backend):
         """Do nothing, because Whisper's classes come with transformers."""
 
     def check_for_training(self, recipe: Recipe) -> None:
+        """Raise a UserError if the recipe has settings that do not suit Whisper."""
         recipes.check_for_training(recipe)
 
     def with_new_tokens(self, recipe: Recipe, words: list[str]) -> Recipe:
@@ -110,6 +112,7 @@ class WhisperBackend(Backend):
         return named_optimization(settings)
 
     def build_model(self, recipe: Recipe) -> WhisperModel:
+        """Build the recipe's Whisper and its tokenizer, without loading the weights."""
         return WhisperModel(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:

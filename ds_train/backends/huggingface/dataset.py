@@ -118,6 +118,7 @@ class WhisperDataset(SpeechDataset):
         return features.input_features[0], torch.tensor(labels)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Stack the utterances' features and pad their labels, to make one batch."""
         features, labels = zip(*items, strict=True)
         padded_labels = pad_sequence(list(labels), batch_first=True, padding_value=PADDING_LABEL)
         return {"input_features": torch.stack(features), "labels": padded_labels}

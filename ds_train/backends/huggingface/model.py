@@ -25,7 +25,7 @@ from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
-from ds_train.utils.errors import UserError, unknown_name
+from ds_train.utils.errors import UserError, unknown_name_error
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
@@ -60,6 +60,7 @@ class WhisperModel(SpeechModel):
         self.library_weights = weights.as_library_weights(settings.lora)
 
     def vocabulary_fingerprint(self) -> str:
+        """Return a hash of the tokenizer's tokens and their ids."""
         return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
@@ -126,7 +127,7 @@ class WhisperModel(SpeechModel):
         """Return the stock batch planner. Raise a UserError if the recipe names another sampler."""
         sampler = settings.dataset_conf.batch_sampler
         if sampler not in STOCK_SAMPLERS:
-            raise unknown_name("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
+            raise unknown_name_error("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
         return StockPlanner(settings.dataset_conf, settings.seed)
 
     def vocabularies(self) -> list[Vocabulary]:
@@ -139,6 +140,7 @@ class WhisperModel(SpeechModel):
         self._decoding = trained.tuned_generation()
 
     def as_transcriber(self, device: torch.device, batch_size: int) -> WhisperTranscriber:
+        """Wrap the model for decoding on this device, in batches of this size."""
         return WhisperTranscriber(self.module, self._prompts, self._decoding, device, batch_size)
 
     def assets(self, output_dir: Path) -> Assets:

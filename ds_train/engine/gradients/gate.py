@@ -54,6 +54,7 @@ class Gate:
 
     @property
     def has_late_gradients(self) -> bool:
+        """Whether backward has added to a gradient after it was sent to be averaged."""
         return bool(self._late)
 
     def open(self, *, is_last: bool) -> None:
@@ -125,7 +126,7 @@ class Gate:
     def _after_accumulating(self, parameter: nn.Parameter) -> None:
         """Mark a parameter's gradient as ready, and give the reducer all those whose turn has come.
 
-        If this parameter's was already sent, keep the new part as a late gradient.
+        If this gradient was already sent, keep the new part as a late gradient.
         """
         if parameter in self._passed:
             if parameter.grad is not None:

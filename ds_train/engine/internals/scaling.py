@@ -15,9 +15,11 @@ class LossScaler:
 
     @property
     def scale(self) -> float:
+        """The factor by which the loss is multiplied, which here is always 1."""
         return 1.0
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the scaler's state for a checkpoint, which here is empty."""
         return {}
 
 
@@ -42,9 +44,11 @@ class UnshardedLossScaler(LossScaler):
 
     @property
     def scale(self) -> float:
+        """The current fp16 loss scale."""
         return self._scaler.get_scale()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the loss scale and the steps since it changed, for a checkpoint."""
         return {"scale": self.scale, "good_steps": self._scaler.state_dict()[GROWTH_TRACKER]}
 
 
@@ -62,8 +66,10 @@ class ZeroLossScaler(LossScaler):
 
     @property
     def scale(self) -> float:
+        """The current fp16 loss scale."""
         return self._scaler.cur_scale
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the loss scale and DeepSpeed's overflow counters, for a checkpoint."""
         counters = {name: value for name, value in vars(self._scaler).items() if name in _ZERO_COUNTERS}
         return {"scale": self.scale, "counters": counters}

@@ -55,6 +55,7 @@ class _ErrorHoldingWriter(TorchCheckpointEngine):
         self.written = WrittenShards()
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        """Create the checkpoint's folder, and record any OSError instead of raising it."""
         with self._holding_errors():
             Path(path).mkdir(parents=True, exist_ok=True)
 

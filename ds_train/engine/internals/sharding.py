@@ -83,6 +83,7 @@ class _HooksWhereWeightsAre(DeepSpeedZeRoOffload):
     """DeepSpeed's stage 3 hooks, left off the modules that have no parameters."""
 
     def _register_deepspeed_module(self, module: Any, *args: Any, **kwargs: Any) -> None:
+        """Install stage 3's hooks on a module, unless it has no parameters within it."""
         if any(each.ds_external_parameters() or list(each.parameters(recurse=False)) for each in module.modules()):
             super()._register_deepspeed_module(module, *args, **kwargs)
 

@@ -24,7 +24,7 @@ from ds_train.engine.optim.optimizers import (
     fused_if_possible,
 )
 from ds_train.engine.optim.schedules import DECAYS, InverseSquareRoot
-from ds_train.utils.errors import UserError, closest, unknown_name
+from ds_train.utils.errors import UserError, closest, unknown_name_error
 
 Classes = Mapping[str, Callable[..., Any]]
 
@@ -58,14 +58,14 @@ def named_optimization(
     A back end may pass its library's classes. `linear` and `cosine` are always available.
     """
     if settings.optim not in optimizers:
-        raise unknown_name("optim", settings.optim, optimizers)
+        raise unknown_name_error("optim", settings.optim, optimizers)
     optimizer = fused_if_possible(optimizers[settings.optim], settings.optim_conf)
     if settings.scheduler is None:
         return Optimization(optimizer, groups=settings.optim_groups)
 
     schedulers = {**DECAYS, **schedulers}
     if settings.scheduler not in schedulers:
-        raise unknown_name("scheduler", settings.scheduler, schedulers)
+        raise unknown_name_error("scheduler", settings.scheduler, schedulers)
     scheduler = partial(schedulers[settings.scheduler], **settings.scheduler_conf)
     return Optimization(optimizer, scheduler, groups=settings.optim_groups)
 
@@ -132,7 +132,7 @@ def _optimizer_name(json: ZeroJson, given: str) -> str:
         raise UserError(
             f"{json.name}: optimizer.type={given} is not supported. Use one of: {', '.join(_JSON_OPTIMIZERS)}."
         )
-    raise unknown_name(f"{json.name}: optimizer.type", given, _JSON_OPTIMIZERS)
+    raise unknown_name_error(f"{json.name}: optimizer.type", given, _JSON_OPTIMIZERS)
 
 
 def _pop_switch(json: ZeroJson, options: dict[str, Any], key: str) -> bool:
@@ -145,7 +145,7 @@ def _scheduler(json: ZeroJson, scheduler: Component, total_steps: int | None) ->
     kind = _scheduler_class(json, scheduler.name)
     options = _checked(json, "scheduler", kind, scheduler.options)
     if options.get("warmup_type", _WARM_UP_TYPES[0]) not in _WARM_UP_TYPES:
-        raise unknown_name(f"{json.name}: scheduler.params.warmup_type", options["warmup_type"], _WARM_UP_TYPES)
+        raise unknown_name_error(f"{json.name}: scheduler.params.warmup_type", options["warmup_type"], _WARM_UP_TYPES)
 
     if "total_num_steps" in inspect.signature(kind).parameters and "total_num_steps" not in options:
         if total_steps is None:
@@ -164,7 +164,7 @@ def _scheduler_class(json: ZeroJson, name: str) -> type:
     kind = getattr(lr_scheduler, name, None)
     if inspect.isclass(kind) and lr_scheduler.LRScheduler in kind.__mro__[1:]:
         return kind
-    raise unknown_name(f"{json.name}: scheduler.type", name, lr_schedules.VALID_LR_SCHEDULES)
+    raise unknown_name_error(f"{json.name}: scheduler.type", name, lr_schedules.VALID_LR_SCHEDULES)
 
 
 def _checked(json: ZeroJson, section: str, kind: type, options: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ds_train.config.settings import GroupSettings
 from ds_train.model.parameters import matching_parameters, trained_parameters
-from ds_train.utils.errors import UserError, one_line, unknown_name
+from ds_train.utils.errors import UserError, one_line, unknown_name_error
 from ds_train.utils.log import warn_once
 
 _NOT_FOR_ONE_GROUP = {"fused", "foreach", "capturable", "differentiable"}
@@ -61,7 +61,7 @@ def check_options(optimizer: Optimizer, groups: Sequence[GroupSettings]) -> None
         where = f"optim_groups: in the group of {group.match}"
         for name in group.options:
             if name not in known:
-                raise unknown_name(f"{where}, option", name, known)
+                raise unknown_name_error(f"{where}, option", name, known)
         options = {name: optimizer.defaults[name] for name in known & inspect.signature(kind).parameters.keys()}
         try:
             kind([nn.Parameter(torch.zeros(1))], **options | group.options)
@@ -217,9 +217,9 @@ class Schedule:
 
 
 def fused_if_possible(kind: Callable[..., Optimizer], options: dict[str, Any]) -> MakeOptimizer:
-    """Return a factory for the optimizer that uses torch's fused kernel if it has one.
+    """Return a factory for the optimizer, with `fused=True` added for Adam, AdamW and SGD.
 
-    Those need no compiler, and run on CPU and CUDA.
+    Options that set `fused` or `foreach` are left as they are. Fused kernels need no compiler, and run on CPU and CUDA.
     """
     user_has_chosen = "fused" in options or "foreach" in options
     if kind in _WITH_FUSED_KERNELS and not user_has_chosen:
@@ -248,6 +248,7 @@ def _is_known_adam(kind: Any) -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """Return the parameters of all the optimizer's groups, in one list."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

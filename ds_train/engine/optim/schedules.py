@@ -23,6 +23,7 @@ class _Scaled(LRScheduler, ABC):
         """Return the factor for the learning rate after this many updates."""
 
     def get_lr(self) -> list[Any]:
+        """Return each group's base rate times the current factor."""
         return [rate * self.factor(self.last_epoch) for rate in self.base_lrs]
 
 
@@ -41,6 +42,7 @@ class _Decay(_Scaled):
         """Return the share of the rate that is left, which falls from 1 to 0 as `progress` goes from 0 to 1."""
 
     def factor(self, updates: int) -> float:
+        """Return the factor for the learning rate after this many updates: a linear warm-up, and then the decay."""
         if updates < self._warmup_steps:
             return updates / self._warmup_steps
         progress = (updates - self._warmup_steps) / max(1, self._total_steps - self._warmup_steps)
@@ -51,6 +53,7 @@ class LinearDecay(_Decay):
     """`scheduler=linear`: a warm-up, and then a straight line down to zero."""
 
     def remaining(self, progress: float) -> float:
+        """Return the share of the rate that is left, which falls in a straight line as `progress` goes to 1."""
         return 1 - progress
 
 
@@ -58,6 +61,7 @@ class CosineDecay(_Decay):
     """`scheduler=cosine`: a warm-up, and then half a cosine down to zero."""
 
     def remaining(self, progress: float) -> float:
+        """Return the share of the rate that is left, which falls along half a cosine as `progress` goes to 1."""
         return (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -71,6 +75,7 @@ class InverseSquareRoot(_Scaled):
         super().__init__(optimizer)
 
     def factor(self, updates: int) -> float:
+        """Return the factor for the learning rate: a linear warm-up to 1, and then an inverse square root decay."""
         share_of_warm_up = (updates + 1) / self._warmup_steps
         return min(share_of_warm_up, share_of_warm_up**-0.5)
 

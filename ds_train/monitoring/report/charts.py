@@ -32,10 +32,12 @@ class _Line:
 
     @property
     def steps(self) -> list[int]:
+        """The step of each point on the curve."""
         return [step for step, _ in self.points]
 
     @property
     def values(self) -> list[float]:
+        """The value of each point on the curve."""
         return [value for _, value in self.points]
 
 

@@ -167,6 +167,7 @@ class SoundFileRecording:
             raise BadUtterance(f"audio is cut short: {clip.name}")
 
     def _seek_to_span_start(self) -> None:
+        """Move to the span's first sample, by reading up to it if the file cannot seek."""
         if self._sound.seekable():
             self._sound.seek(self._first)
         else:  # some codecs, such as GSM, cannot seek

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ds_train.utils.errors import unknown_name
+from ds_train.utils.errors import unknown_name_error
 
 _PREEMPHASIS = 0.97
 _LOWEST_HZ = 20.0
@@ -125,7 +125,7 @@ def _window(name: str, size: int) -> torch.Tensor:
         "rectangular": torch.ones_like(phase),
     }
     if name not in windows:
-        raise unknown_name("frontend_conf.window", name, windows)
+        raise unknown_name_error("frontend_conf.window", name, windows)
     return windows[name].float()
 
 

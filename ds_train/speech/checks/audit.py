@@ -140,9 +140,7 @@ def _with_progress(tasks: list[Future]) -> Iterable[Future]:
     """Iterate over the tasks while showing progress: a bar on a terminal, and otherwise log lines."""
     if sys.stdout.isatty():
         return terminal.bar(iterable=tasks, desc="  reading audio", unit_scale=_FILES_PER_TASK, unit=" files")
-    return MetricLogger(emit=log.info).log_every(
-        tasks, 20, f"  reading the audio, in groups of {_FILES_PER_TASK} files"
-    )
+    return MetricLogger(emit=log.info).log_every(tasks, 20, f"  reading audio in groups of {_FILES_PER_TASK} files")
 
 
 def _check_text(corpus: SpeechCorpus, vocabulary: Vocabulary) -> Iterator[str]:

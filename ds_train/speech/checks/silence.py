@@ -59,7 +59,7 @@ def check_training_data(corpus: Corpus[SpeechDataset], seed: int) -> None:
         log.warning(f"{corpus.name}: {finding}")
 
 
-def count_in_validation_set(corpus: Corpus[SpeechDataset]) -> None:
+def log_validation_faults(corpus: Corpus[SpeechDataset]) -> None:
     """Log how many sampled utterances have an empty target, silent audio or channels that cancel.
 
     This is never an error, because a set of silence measures how much a model hallucinates.

@@ -35,7 +35,7 @@ class Measurer:
 
     @property
     def kept(self) -> list[Measurement]:
-        """The measurements to store in the index: the unreadable clips, and the sample of the rest."""
+        """A limited selection of the measurements, for a later start to check again: unreadable clips, and a sample."""
         return self._unreadable + self._sample
 
     def measure(self, manifest: int, clip: Clip, folders: Folders) -> int:

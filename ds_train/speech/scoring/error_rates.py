@@ -37,6 +37,7 @@ class Errors:
 
     @property
     def total(self) -> int:
+        """The sum of substitutions, deletions and insertions."""
         return self.substitutions + self.deletions + self.insertions
 
     @property

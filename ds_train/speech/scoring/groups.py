@@ -9,7 +9,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.speech.audio.reading import FRAMES_PER_SECOND
 from ds_train.speech.corpus import languages
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.utils.errors import unknown_name
+from ds_train.utils.errors import unknown_name_error
 
 DURATION = "duration"
 
@@ -38,7 +38,7 @@ def group(corpus: Corpus[SpeechDataset], field: str) -> Groups:
         value = " ".join(_value_of(_normalize_name(field), fields).split()) or _NOT_STATED
         groups[first_spelling.setdefault(value.casefold(), value)].append(item_id)
     if groups.keys() == {_NOT_STATED}:
-        raise unknown_name("--by", field, known - {field})
+        raise unknown_name_error("--by", field, known - {field})
     return dict(groups)
 
 

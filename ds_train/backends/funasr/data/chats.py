@@ -288,9 +288,11 @@ class ChatIndex:
         return entry
 
     def get_source_len(self, entry: Mapping[str, Any]) -> int:
+        """Return a chat's planned length, which counts its audio and its text."""
         return entry["source_len"]
 
     def get_target_len(self, entry: Mapping[str, Any]) -> int:
+        """Return 0, because a chat's text is counted in its source length."""
         return 0
 
     def _record(self, row: int) -> dict[str, Any]:

@@ -141,6 +141,7 @@ class FunasrDataset(SpeechDataset):
         raise BadUtterance(f"{name} turns it down: its audio or its target is over that class's limits")
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Join loaded utterances into a batch, with the FunASR dataset's own collator."""
         return self._dataset.collator(items)
 
     def verify(self, row: int) -> None:

@@ -15,7 +15,7 @@ from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
 
 
-class OwnSamplerPlanner:
+class UserSamplerPlanner:
     """A `Planner` that asks a user's sampler for each rank's batches, and merges them.
 
     All ranks must call its methods.
@@ -27,14 +27,19 @@ class OwnSamplerPlanner:
         self._options = options
         self._seed = seed
         log.warning(
-            f"{name} is your own sampler, and is used as it is. These promises lapse unless it keeps them: the same "
+            f"{name} is your own sampler, and is used as it is. So ds_train cannot guarantee the same "
             "result on any number of ranks, each utterance once an epoch and in validation, and exact resume."
         )
 
     def plan_training(self, corpus: Corpus, epoch: int, data_slice: int) -> Plan:
+        """Run the user's sampler on a data slice, and return all ranks' batches as one plan. All ranks must call it."""
         return self._plan(corpus, corpus.slice_ids(self._seed, epoch, data_slice), epoch)
 
     def plan_validation(self, corpus: Corpus) -> Plan:
+        """Run the user's sampler on a validation set, and return all ranks' batches as one plan.
+
+        All ranks must call it.
+        """
         return self._plan(corpus, corpus.usable_ids(), epoch=0, is_training=False)
 
     def _plan(self, corpus: Corpus, ids: np.ndarray, epoch: int, **more_options: Any) -> Plan:

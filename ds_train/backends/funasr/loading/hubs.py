@@ -8,7 +8,7 @@ from typing import Any
 from funasr.download.download_model_from_hub import get_or_download_model_dir, get_or_download_model_dir_hf
 from funasr.download.name_maps_from_hub import name_maps_hf, name_maps_ms
 
-from ds_train.utils.errors import UserError, one_line, unknown_name
+from ds_train.utils.errors import UserError, one_line, unknown_name_error
 from ds_train.utils.log import announce, log, quietly
 
 _MODELSCOPE = ("ms", "modelscope")
@@ -60,4 +60,4 @@ def _ways_to_fetch(name: str, hub: str, revision: str | None) -> tuple[Callable[
             partial(get_or_download_model_dir_hf, repository),
             partial(snapshot_download, repository, local_files_only=True),
         )
-    raise unknown_name("hub", hub, [*_MODELSCOPE, *_HUGGING_FACE])
+    raise unknown_name_error("hub", hub, [*_MODELSCOPE, *_HUGGING_FACE])

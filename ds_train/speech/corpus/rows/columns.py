@@ -132,7 +132,7 @@ class Columns:
             wanted = f"named {self._options.columns[key]}"
         raise ValueError(
             f"found no column {wanted} among: {seen}\n"
-            "  It needs a column of audio files and one of transcripts. Call them `source` and `target` in the header, "
+            "  It needs a column of audio files and one of transcripts. Call them `source` and `target` in a header, "
             "or give their names with ++dataset_conf.columns='{source: AUDIO, target: TEXT}'."
         )
 
