@@ -44,7 +44,7 @@ class Steps(ds_train.Hook):
 
 def ours(turns, _, options, losses):
     settings = f"""model={options.model} language=en train_data_set_list={options.manifest}
-        dataset_conf={{batch_size:{options.batch_size},shuffle:false,num_workers:0}} train_conf.max_epoch=1
+        dataset_conf={{batch_size:{options.batch_size},pack:false,shuffle:false,num_workers:0}} train_conf.max_epoch=1
         optim_conf.lr={RATE} scheduler_conf.warmup_steps={WARMUP_STEPS}"""
     with suppress(Enough):
         train_ours(None, [f"++{setting}" for setting in settings.split()], Steps(turns, losses))

@@ -31,7 +31,7 @@ _REMAINING_STEPS = """
     dataset_conf.batch_size_sample_max dataset_conf.sort_size dataset_conf.shuffle dataset_conf.drop_last
     dataset_conf.data_split_num dataset_conf.min_source_length dataset_conf.max_source_length
     dataset_conf.min_target_length dataset_conf.max_target_length dataset_conf.max_token_length
-    dataset_conf.length_scale_source
+    dataset_conf.length_scale_source dataset_conf.pack
 """.split()
 # The limits on a run's length are free: they decide how many steps remain.
 _FREE = """

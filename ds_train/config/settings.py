@@ -342,6 +342,10 @@ class DataSettings(Section):
         default=False,
         description="Drop the last batch if it is not full. This applies only with `batch_type: example`.",
     )
+    pack: bool = Field(
+        default=False,
+        description="Whisper only, where it is on by default: [join utterances](whisper.md#packing) into 30 s windows.",
+    )
     data_split_num: int = Field(
         default=1,
         ge=1,

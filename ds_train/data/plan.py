@@ -26,7 +26,7 @@ STOCK_SAMPLERS = (ESPNET_SAMPLER, *BUFFER_SAMPLERS)
 # `columns` and `remeasure` are listed because their effect shows in the corpus's own fingerprint.
 _SETTINGS_THAT_DO_NOT_CHANGE_THE_PLAN = set(
     "num_workers prefetch_factor pin_memory max_bad_fraction index_ds columns remeasure noise reverb new_tokens".split()
-)
+) | {"pack"}  # a planner that packs says so in its own fingerprint
 _ESPNET_COST_PER_TOKEN = 1.2
 _PACKING_CHUNK = 65536  # packing walks this many items at a time, to keep Python's lists small
 

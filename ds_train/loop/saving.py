@@ -35,6 +35,7 @@ from ds_train.engine.saved_state import CLIENT_KEY
 from ds_train.hooks.base import Hooks
 from ds_train.hooks.events import SaveReport
 from ds_train.metrics.stats import LOSS
+from ds_train.monitoring import summary
 from ds_train.resume.state import RunState
 from ds_train.utils import files
 from ds_train.utils.errors import RunError
@@ -175,9 +176,12 @@ class Saver:
             log.warning("there is no average, because the best checkpoints are all missing or damaged")
             return
 
-        with distributed.together():  # every rank has the file open before the commit moves it
-            weights = load_weights(staged)
-        average = average.model_copy(update={"scores": score(weights)})
+        scores = summary.scores_of(folder.ledger, average.sources[0]) if len(average.sources) == 1 else {}
+        if not scores:  # the average of one checkpoint has been scored already
+            with distributed.together():  # every rank has the file open before the commit moves it
+                weights = load_weights(staged)
+            scores = score(weights)
+        average = average.model_copy(update={"scores": scores})
 
         with self._failing_together():
             if distributed.is_master():

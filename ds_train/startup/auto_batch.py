@@ -42,7 +42,8 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
 
     conf = conf.model_copy(update={"batch_size": batch_size})
     settings = job.settings.model_copy(update={"dataset_conf": conf})
-    data = replace(job.data, planner=StockPlanner(conf, settings.seed))
+    assert isinstance(job.data.planner, StockPlanner)
+    data = replace(job.data, planner=replace(job.data.planner, settings=conf))
     return replace(job, settings=settings, data=data, auto_batch_size={conf.batch_type: batch_size}), precision
 
 

@@ -156,6 +156,8 @@ class FunasrBackend(Backend):
     def check_for_training(self, recipe: Recipe) -> None:
         """Raise a UserError if the model class cannot be trained, and warn of blank lines in its token lists."""
         fit.require_trainable(recipe)
+        if (recipe.get("dataset_conf") or {}).get("pack"):
+            raise UserError("dataset_conf.pack is for Whisper. FunASR's models take batches of any length. Remove it.")
         for token_list in TokenizerFiles(recipe).token_lists.values():
             token_list.warn_of_blank_line()
 

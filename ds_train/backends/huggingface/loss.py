@@ -34,11 +34,17 @@ def _forward(
     /,
     input_features: torch.Tensor,
     labels: torch.Tensor,
+    decoder_input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor], torch.Tensor]:
     """Run Whisper's forward, and return its loss, its token accuracy and the number of label tokens."""
     inputs = {"input_features": input_features, "labels": labels}
     if detect:
         inputs = detect(forward, input_features, labels)
+    if decoder_input_ids is not None:  # a packed batch, whose inputs also hold previous text that has no labels
+        # Each label is the next position's input, so a detected language has to replace the placeholder there too.
+        is_detected = inputs["labels"][:, :1] != labels[:, :1]
+        second = torch.where(is_detected, inputs["labels"][:, :1], decoder_input_ids[:, 1:2])
+        inputs["decoder_input_ids"] = torch.cat([decoder_input_ids[:, :1], second, decoder_input_ids[:, 2:]], dim=1)
     output = forward(**inputs, use_cache=False)
 
     tokens = (labels != PADDING_LABEL).sum()

@@ -11,6 +11,8 @@ from ds_train.backends.base import SpeechModel
 from ds_train.backends.huggingface import generation, loss, model_folder, recipes, weights
 from ds_train.backends.huggingface.dataset import WhisperDataset
 from ds_train.backends.huggingface.generation import Generation, TrainingText, TrainingTokens
+from ds_train.backends.huggingface.packed_dataset import PackedWhisperDataset
+from ds_train.backends.huggingface.packing_plan import PackingPlanner
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import WhisperSettings
 from ds_train.backends.huggingface.transcriber import WhisperTranscriber
@@ -106,7 +108,8 @@ class WhisperModel(SpeechModel):
         if not training and self._prompts.is_multilingual:
             language = self._training_text.only_language or language
         training_text = self._training_text if training else None
-        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, training_text=training_text)
+        kind = PackedWhisperDataset if training and settings.dataset_conf.pack else WhisperDataset
+        dataset = kind(path, self._prompts, settings.dataset_conf, language, training_text=training_text)
         _warn_of_unknown_languages(dataset, language)
         if dataset.lacks_language:
             log.warning(
@@ -124,10 +127,12 @@ class WhisperModel(SpeechModel):
         return dataset
 
     def planner(self, settings: Settings) -> Planner:
-        """Return the stock batch planner. Raise a UserError if the recipe names another sampler."""
+        """Return the batch planner, with or without packing. Raise a UserError for a sampler that is not stock."""
         sampler = settings.dataset_conf.batch_sampler
         if sampler not in STOCK_SAMPLERS:
             raise unknown_name_error("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
+        if settings.dataset_conf.pack:
+            return PackingPlanner(settings.dataset_conf, settings.seed, self._prompts.feature_extractor.nb_max_frames)
         return StockPlanner(settings.dataset_conf, settings.seed)
 
     def vocabularies(self) -> list[Vocabulary]:

@@ -10,6 +10,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from ds_train.backends.huggingface import generation, model_folder
 from ds_train.backends.huggingface.generation import Generation
+from ds_train.backends.huggingface.packing import WindowFormat
 from ds_train.backends.huggingface.recipes import FolderLanguage, WhisperSettings
 from ds_train.config.recipe import Recipe
 from ds_train.speech.corpus import languages
@@ -45,7 +46,19 @@ class Prompts:
         self.language_ids: dict[str, int] = self.generation.get("lang_to_id", {})  # by tag
         self.max_labels = config.max_target_positions
         self.unknown_language_id = config.decoder_start_token_id  # a placeholder for the detected language
+        self.start_id: int = config.decoder_start_token_id
+        self.previous_text_id: int | None = self.generation.get("prev_sot_token_id")
+        self.no_speech_id: int | None = vocabulary.get("<|nospeech|>", vocabulary.get("<|nocaptions|>"))
         self._end_id = config.eos_token_id
+        no_timestamps_id = vocabulary[_NO_TIMESTAMPS]
+        self.window_format = WindowFormat(
+            rate=self.feature_extractor.sampling_rate,
+            samples=self.feature_extractor.n_samples,
+            max_labels=self.max_labels,
+            end_id=self._end_id,
+            no_timestamps_id=no_timestamps_id,
+            has_timestamps=no_timestamps_id + 1 + config.max_source_positions < config.vocab_size,
+        )
         # Tokens that were added to the tokenizer come after the timestamps, so transformers treats them as timestamps.
         self.added_ids = {
             number
@@ -93,13 +106,19 @@ class Prompts:
 
     def labels(self, text: str, language: str | None) -> list[int]:
         """Return the token ids of the prompt, the text and the end token. The model adds the start token itself."""
-        prompt = [self.generation["no_timestamps_token_id"]]
-        if self.is_multilingual:
-            language_id = self.language_ids[language] if language else self.unknown_language_id
-            prompt = [language_id, self.generation["task_to_id"][self.task], *prompt]
-        # Whisper was trained with a space before every word, including the first.
-        text_ids = self.encode_plain(f" {text.strip()}") if text.strip() else []
-        return [*prompt, *text_ids, self._end_id]
+        no_timestamps_id = self.generation["no_timestamps_token_id"]
+        return [*self.language_and_task(language), no_timestamps_id, *self.text_ids(text), self._end_id]
+
+    def language_and_task(self, language: str | None) -> list[int]:
+        """Return the ids of the language and the task tokens. A model that knows only English has neither."""
+        if not self.is_multilingual:
+            return []
+        language_id = self.language_ids[language] if language else self.unknown_language_id
+        return [language_id, self.generation["task_to_id"][self.task]]
+
+    def text_ids(self, text: str) -> list[int]:
+        """Return a transcript's token ids. Whisper was trained with a space before every word, including the first."""
+        return self.encode_plain(f" {text.strip()}") if text.strip() else []
 
     def encode_plain(self, text: str) -> list[int]:
         """Encode text with ordinary BPE pieces only.

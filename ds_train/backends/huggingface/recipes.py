@@ -7,7 +7,7 @@ from typing import Literal
 import yaml
 from pydantic import ConfigDict, Field, ValidationError
 
-from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
+from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder, has_ledger
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.field_types import Names
 from ds_train.config.inheriting import laid_over, without_keys
@@ -26,6 +26,8 @@ LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 # The default learning rate is lower for a wider model. These are for tiny, base, small, medium and large.
 _RATE_UP_TO_WIDTH = {384: 3e-5, 512: 2e-5, 768: 1e-5, 1024: 6e-6}
 _RATE_OF_THE_WIDEST = 5e-6
+_BATCH_SIZE_PACKED = 6  # about one window of sentences; more steps gain more than larger ones
+_BATCH_SIZE_UNPACKED = 8
 _LORA_RATE = 1e-3
 _WITH_A_WARM_UP = ("linear", "cosine", "warmuplr")
 
@@ -100,12 +102,17 @@ def normalize_recipe(recipe: Recipe) -> Recipe:
     return moved
 
 
-def with_defaults(recipe: Recipe, width: int) -> Recipe:
-    """Return the recipe with Whisper's defaults filled in. The default learning rate depends on the model's `width`."""
+def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
+    """Return the recipe with Whisper's defaults filled in.
+
+    The default learning rate depends on the model's `width`. `packs` is the default of `dataset_conf.pack`.
+    """
     rate = next((rate for limit, rate in _RATE_UP_TO_WIDTH.items() if width <= limit), _RATE_OF_THE_WIDEST)
     if WhisperSettings.of(recipe).lora:
         rate = _LORA_RATE
     scheduler = recipe.get("scheduler")
+    packs = (recipe.get("dataset_conf") or {}).get("pack", packs)
+    batch_size = _BATCH_SIZE_PACKED if packs else _BATCH_SIZE_UNPACKED
     defaults = {
         "optim": "adamw",
         "optim_conf": {"lr": rate, "weight_decay": 0.0},
@@ -119,7 +126,13 @@ def with_defaults(recipe: Recipe, width: int) -> Recipe:
             "avg_nbest_model": 2,
             "avg_keep_nbest_models_type": "wer",
         },
-        "dataset_conf": {"batch_size": 8, "num_workers": 2, "max_source_length": 3000, "max_token_length": 10_000},
+        "dataset_conf": {
+            "pack": packs,
+            "batch_size": batch_size,
+            "num_workers": 2,
+            "max_source_length": 3000,
+            "max_token_length": 10_000,
+        },
     }
     return laid_over(defaults, recipe)
 
@@ -137,6 +150,24 @@ def check_for_training(recipe: Recipe) -> None:
             f"dataset_conf.batch_type={batch_type} does not suit Whisper, which pads every clip "
             "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
         )
+
+
+def packs_by_default(recipe: Recipe, output_dir: Path) -> bool:
+    """Return True for a new run, and for a resumed one whether it has packed so far.
+
+    The resumed run is in the output folder, or around the path in `train_conf.resume`.
+    """
+    folders = [output_dir]
+    resume = (recipe.get("train_conf") or {}).get("resume")
+    if isinstance(resume, str):
+        folders += [Path(resume).expanduser(), *Path(resume).expanduser().parents[:2]]
+    for folder in filter(has_ledger, folders):
+        with suppress(UserError):  # start-up reports or repairs a damaged folder
+            run = RunFolder(folder)
+            if run.ledger.resume:
+                # An earlier release kept no record of the settings, and did not pack.
+                return bool(run.ledger.settings and run.ledger.settings.values.get("dataset_conf.pack") == "true")
+    return True
 
 
 def stored_in(folder: Path) -> Recipe:

@@ -99,3 +99,16 @@ def _vowel(formants: np.ndarray, pitch: float, seconds: float) -> np.ndarray:
     # A vowel that began or ended at full loudness would click.
     envelope = np.sin(np.pi * times / seconds) ** 0.5
     return wave * envelope
+
+
+def background_noise(length: int, rate: int, generator: np.random.Generator) -> np.ndarray:
+    """Return samples without speech: digital silence, or noise of a random colour and level, at times with a hum."""
+    if generator.random() < 0.2:
+        return np.zeros(length, np.float32)
+    frequencies = np.fft.rfftfreq(length, 1 / rate).clip(min=20)
+    slope = generator.uniform(0, 1)  # from white noise to brown
+    noise = np.fft.irfft(np.fft.rfft(generator.standard_normal(length)) / frequencies**slope, length)
+    noise /= noise.std()
+    if generator.random() < 0.25:
+        noise += generator.uniform(0, 3) * np.sin(2 * np.pi * generator.uniform(50, 400) * np.arange(length) / rate)
+    return (noise * 10 ** generator.uniform(-3.5, -1)).astype(np.float32)

@@ -1,0 +1,231 @@
+"""Whisper's training set under `dataset_conf.pack`: it loads utterances one by one, and packs each batch."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec import structs
+from torch.nn.utils.rnn import pad_sequence
+
+from ds_train.backends.huggingface.dataset import PADDING_LABEL, WhisperDataset
+from ds_train.backends.huggingface.packing import SECONDS_PER_TIMESTAMP, Piece, Segment, Window, fill_windows
+from ds_train.data.seeds import host_seed
+from ds_train.speech.audio.activity import loudest_level, speech_bounds
+from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.reading import FRAMES_PER_SECOND, read_audio
+from ds_train.speech.audio.synthetic import background_noise
+
+_SHARE_WITH_TIMESTAMPS = 0.5
+_SHARE_WITH_PREVIOUS_TEXT = 0.25
+_WINDOWS_OF_SPEECH_PER_SILENCE = 10
+_LONGEST_REAL_PAUSE_SECONDS = 3.0
+_QUIET = 0.1  # a pause that is louder than this share of the speech may hold words that have no label
+_MOST_PREVIOUS_TEXTS = 6
+_TRIES_TO_FIND_A_ROW = 8
+_TIMESTAMP = re.compile(r"<\|(\d{1,2}\.\d+)\|>")
+
+
+class _Loaded(NamedTuple):
+    """An utterance as `load` returns it."""
+
+    piece: Piece
+    dataset: "PackedWhisperDataset"
+
+
+class _Example(NamedTuple):
+    """One window as the model takes it."""
+
+    audio: np.ndarray
+    labels: list[int]  # those after the start token
+    previous_text: list[int]
+
+
+class PackedWhisperDataset(WhisperDataset):
+    """A training set whose batches hold windows of several utterances.
+
+    A batch is packed from the audio as it really is. So any part of a planned batch can be packed, as when a clip is
+    unreadable, or the batch is split to fit in memory.
+    """
+
+    @cached_property
+    def layout(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two arrays by row, for planning: a number for its language (-1: unknown), and the pause before it.
+
+        The pause counts frames, and is -1 unless the row continues the recording of the row before.
+        """
+        numbers = {tag: number for number, tag in enumerate([*self._prompts.language_ids, "<|en|>"])}
+        languages = np.full(len(self), -1, np.int16)
+        pauses = np.full(len(self), -1, np.int16)
+        previous = None
+        for row in self._usable_rows.tolist():
+            utterance = self.index[row]
+            if utterance.text.strip():
+                languages[row] = numbers.get(self.language(row) or "", -1)
+            if previous and previous[0] == row - 1 and (pause := _pause(previous[1], utterance.clip)) is not None:
+                pauses[row] = round(pause * FRAMES_PER_SECOND)
+            previous = row, utterance.clip
+        return languages, pauses
+
+    def load(self, row: int) -> Any:
+        """Return the row's audio, after any augmentation, with its timed tokens."""
+        return _Loaded(self._piece(row), self)
+
+    def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Pack the utterances into windows, add any window of silence that is due, and return the model's inputs."""
+        generator = np.random.default_rng(host_seed())
+        datasets = {dataset.name: dataset for _, dataset in items}
+        windows = fill_windows([piece for piece, _ in items], self._prompts.window_format)
+        examples = [datasets[window.pieces[0].corpus]._example(window, generator) for window in windows]  # noqa: SLF001
+        if self._prompts.no_speech_id is not None:
+            silences = sum(dataset.brings_silence(piece.row) for piece, dataset in items)
+            examples += [self._silence(self._prompts.no_speech_id, generator) for _ in range(silences)]
+        return self._model_inputs(examples)
+
+    def brings_silence(self, row: int) -> bool:
+        """Return whether this row adds a window of silence to its batch. Such rows lie evenly through the audio."""
+        return row in self._rows_with_silence
+
+    @cached_property
+    def _usable_rows(self) -> np.ndarray:
+        """The rows that no filter leaves out."""
+        return np.setdiff1d(np.arange(len(self)), np.concatenate([[], *(each.rows for each in self.filters)]))
+
+    @cached_property
+    def _rows_with_silence(self) -> set[int]:
+        """The rows that each add a window of silence to their batch."""
+        frames = _WINDOWS_OF_SPEECH_PER_SILENCE * self._window_seconds * FRAMES_PER_SECOND
+        stretches = self.source_len[self._usable_rows].cumsum(dtype=np.int64) // frames
+        return set(self._usable_rows[np.unique(stretches, return_index=True)[1]].tolist())
+
+    def _piece(self, row: int) -> Piece:
+        """Read a row's audio and the pause before it, time its text, and apply any augmentation."""
+        samples = self._samples_within_window(row)
+        timed = self._given_segments(self.text(row), len(samples) / self._rate)
+        segments = timed
+        if not timed and (tokens := self._prompts.text_ids(_TIMESTAMP.sub(" ", self.text(row)))):
+            segments = [Segment(*speech_bounds(samples, self._rate), tokens)]
+
+        lead_in = self._lead_in(row, samples)
+        if self.augmentation:
+            before = 0 if lead_in is None else len(lead_in)
+            whole = self.augmentation(samples if lead_in is None else np.concatenate([lead_in, samples]), self._rate)
+            samples, lead_in = whole[before:], None if lead_in is None else whole[:before]
+        return Piece(samples, segments, self.language(row), self.name, row, lead_in, has_own_times=bool(timed))
+
+    def _given_segments(self, text: str, seconds: float) -> list[Segment]:
+        """Return the segments of a target such as `<|0.40|> text<|3.10|>`, or none if it has no timestamps.
+
+        Raise BadUtterance if the times do not rise, or lie outside the audio.
+        """
+        parts = _TIMESTAMP.split(text)
+        if len(parts) == 1:
+            return []
+        times = [0.0, *map(float, parts[1::2]), seconds]
+        segments = []
+        for start, end, words in zip(times, times[1:], parts[::2], strict=False):
+            if start > end + SECONDS_PER_TIMESTAMP:
+                raise BadUtterance(f"the timestamps in its text must rise, and end within its {seconds:.2f} s of audio")
+            if tokens := self._prompts.text_ids(words):
+                segments.append(Segment(min(start, end, seconds), min(end, seconds), tokens))
+        return segments
+
+    def _lead_in(self, row: int, samples: np.ndarray) -> np.ndarray | None:
+        """Return the audio between the previous row and this one, if they share a recording and it is quiet."""
+        if self.layout[1][row] < 0:
+            return None
+        clip, start = self.clip(row), self.clip(row - 1).end
+        assert start is not None
+        if clip.start - start < SECONDS_PER_TIMESTAMP:
+            return samples[:0]
+        with suppress(BadUtterance):
+            pause = read_audio(structs.replace(clip, start=start, end=clip.start), self._rate, min_seconds=0)
+            if loudest_level(pause, self._rate) <= _QUIET * loudest_level(samples, self._rate):
+                return pause
+        return None
+
+    def _example(self, window: Window, generator: np.random.Generator) -> _Example:
+        """Choose at random how to label a window, and return its audio, its labels and any previous text."""
+        first = window.pieces[0]
+        window.spread_out(generator)
+        is_timed = generator.random() < _SHARE_WITH_TIMESTAMPS or any(each.has_own_times for each in window.pieces)
+        is_timed &= window.can_have_timestamps
+        if is_timed and first.language:
+            self._add_cut_off_utterance(window, generator)
+        labels = [*self._prompts.language_and_task(first.language), *window.labels(with_timestamps=is_timed)]
+
+        previous: list[int] = []
+        if generator.random() < _SHARE_WITH_PREVIOUS_TEXT and first.language and self._prompts.previous_text_id:
+            limit = self._prompts.max_labels
+            room = min(limit // 2 - 1, limit - len(labels) - 1)
+            previous = self._previous_text(first, generator)[-room:] if room > 0 else []
+        return _Example(window.audio(), labels, previous)
+
+    def _add_cut_off_utterance(self, window: Window, generator: np.random.Generator) -> None:
+        """End a nearly full window in the middle of an utterance, as most windows of a long recording end.
+
+        That is the recording's next utterance if there is one, and otherwise a random one of the same language.
+        """
+        last = window.pieces[-1]
+        rows = self._random_rows(last.language, generator)
+        if last.corpus == self.name and last.row + 1 < len(self) and self.layout[1][last.row + 1] >= 0:
+            rows.insert(0, last.row + 1)
+        frames_left = (window.format.samples - window.length) / self._rate * FRAMES_PER_SECOND
+        for row in rows:
+            with suppress(BadUtterance):
+                if self.source_len[row] > frames_left and window.end_with(self._piece(row)):
+                    return
+
+    def _previous_text(self, first: Piece, generator: np.random.Generator) -> list[int]:
+        """Return the tokens of what was said before a window: really, if that is known, or else in random rows."""
+        count = generator.integers(1, _MOST_PREVIOUS_TEXTS + 1)
+        rows = self._random_rows(first.language, generator)[:count]
+        if first.lead_in is not None:
+            rows = [first.row - 1]
+            while len(rows) < count and self.layout[1][rows[0]] >= 0:
+                rows.insert(0, rows[0] - 1)
+        return [token for row in rows for token in self._prompts.text_ids(_TIMESTAMP.sub(" ", self.text(row)))]
+
+    def _random_rows(self, language: str | None, generator: np.random.Generator) -> list[int]:
+        """Return a few random usable rows in this language."""
+        rows = generator.choice(self._usable_rows, _TRIES_TO_FIND_A_ROW).tolist()
+        return [row for row in rows if self.language(row) == language]
+
+    def _silence(self, no_speech_id: int, generator: np.random.Generator) -> _Example:
+        """Return a window of silence or noise, labelled as having no speech."""
+        window = self._prompts.window_format
+        audio = np.zeros(window.samples, np.float32)
+        length = (
+            window.samples if generator.random() < 0.5 else generator.integers(window.samples // 10, window.samples)
+        )
+        audio[:length] = background_noise(int(length), self._rate, generator)
+        return _Example(audio, [no_speech_id, window.end_id], previous_text=[])
+
+    def _model_inputs(self, examples: list[_Example]) -> dict[str, torch.Tensor]:
+        """Return the windows' features, decoder inputs and labels. The previous text carries no loss."""
+        prompts = self._prompts
+        inputs, labels = [], []
+        for example in examples:
+            context = [prompts.previous_text_id, *example.previous_text] if example.previous_text else []
+            tokens = torch.tensor([*context, prompts.start_id, *example.labels])
+            inputs.append(tokens[:-1])
+            labels.append(tokens[1:].clone())
+            labels[-1][: len(example.previous_text)] = PADDING_LABEL
+        audio = [example.audio for example in examples]
+        features = prompts.feature_extractor(audio, sampling_rate=self._rate, return_tensors="pt").input_features
+        return {
+            "input_features": features,
+            "decoder_input_ids": pad_sequence(inputs, batch_first=True, padding_value=prompts.window_format.end_id),
+            "labels": pad_sequence(labels, batch_first=True, padding_value=PADDING_LABEL),
+        }
+
+
+def _pause(earlier: Clip, later: Clip) -> float | None:
+    """Return the seconds between two spans of one recording, or None unless the second follows the first closely."""
+    if earlier.end is None or structs.replace(earlier, start=later.start, end=later.end) != later:
+        return None
+    pause = later.start - earlier.end
+    return max(pause, 0.0) if -SECONDS_PER_TIMESTAMP < pause <= _LONGEST_REAL_PAUSE_SECONDS else None
