@@ -20,7 +20,7 @@ OPENAI_WHISPER = Path(sys.prefix) / "openai_whisper"  # installed by `make test-
 _PROMPT = "startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps".split()
 
 
-def write(folder, seconds=3, multilingual=True):
+def write(folder, seconds=3, multilingual=True, max_labels=MAX_LABELS):
     """Write the model and its processor. `seconds` is the length of its window."""
     import transformers
 
@@ -39,7 +39,7 @@ def write(folder, seconds=3, multilingual=True):
         vocab_size=len(tokenizer),
         d_model=32,
         max_source_positions=50 * seconds,
-        max_target_positions=MAX_LABELS,
+        max_target_positions=max_labels,
         init_std=0.1,
         begin_suppress_tokens=None,
         **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
@@ -54,7 +54,7 @@ def write(folder, seconds=3, multilingual=True):
     if multilingual:
         prompt["lang_to_id"] = {tag: ids[tag] for tag in ("<|en|>", "<|zh|>", "<|de|>")}
         prompt["task_to_id"] = {task: ids[f"<|{task}|>"] for task in ("transcribe", "translate")}
-    model.generation_config = transformers.GenerationConfig(max_length=MAX_LABELS, **special, **prompt)
+    model.generation_config = transformers.GenerationConfig(max_length=max_labels, **special, **prompt)
     model.save_pretrained(folder)
     extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
     transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
@@ -71,10 +71,12 @@ def edited_copy(model, folder, **files):
     return folder
 
 
-def tune(model, corpus, output, *overrides, train="train.jsonl", val="val.jsonl", language="en"):
+def tune(model, corpus, output, *overrides, train="train.jsonl", val="val.jsonl", language="en", pack=False):
+    """Return a command that tunes the model. Without `pack`, a plain loop over the utterances trains alike."""
     sets = (f"++train_data_set_list={corpus / train}", f"++valid_data_set_list={corpus / val}")
     settings = (f"++output_dir={output}", f"++seed={SEED}", f"++language={language}", "++dataset_conf.num_workers=0")
-    return (f"++model={model}", *sets, *settings, "++train_conf.max_epoch=1", *overrides)
+    packing = () if pack else ("++dataset_conf.pack=false",)
+    return (f"++model={model}", *sets, *settings, *packing, "++train_conf.max_epoch=1", *overrides)
 
 
 def with_openai_whisper(function, *args, **kwargs):

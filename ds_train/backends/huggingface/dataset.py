@@ -156,20 +156,25 @@ class WhisperDataset(SpeechDataset):
         for row in np.flatnonzero(is_usable).tolist():
             utterance = self.index[row]
             labels = _language_labels(utterance)
+            text = self._as_trained(utterance.text)
             try:
                 language = self.language_for(labels)
                 if not is_only_decoded:
-                    self._require_fit(row, utterance.text, language)
+                    self._require_fit(row, text, language)
             except BadUtterance as error:
                 rows_by_reason[str(error)].append(row)
                 continue
             self.label_counts[labels] += 1
             if training_text:
                 training_text.languages.add(language)
-                training_text.tokens.add(utterance.text)
+                training_text.tokens.add(text)
         if is_only_decoded and self.label_counts:  # `evaluate` counts the lines that it could not decode
             return []
         return [Filter(reason, np.array(rows)) for reason, rows in rows_by_reason.items()]
+
+    def _as_trained(self, text: str) -> str:
+        """Return the part of a target that is encoded as text, which here is all of it."""
+        return text
 
     def _require_fit(self, row: int, text: str, language: str | None) -> None:
         """Raise BadUtterance if the row's audio exceeds Whisper's window, or its text the decoder's limit."""

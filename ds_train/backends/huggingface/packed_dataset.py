@@ -101,12 +101,16 @@ class PackedWhisperDataset(WhisperDataset):
         stretches = self.source_len[self._usable_rows].cumsum(dtype=np.int64) // frames
         return set(self._usable_rows[np.unique(stretches, return_index=True)[1]].tolist())
 
+    def _as_trained(self, text: str) -> str:
+        """Return a target without its timestamps, which are not encoded as text."""
+        return " ".join(filter(None, map(str.strip, _TIMESTAMP.split(text)[::2])))
+
     def _piece(self, row: int) -> Piece:
         """Read a row's audio and the pause before it, time its text, and apply any augmentation."""
         samples = self._samples_within_window(row)
         timed = self._given_segments(self.text(row), len(samples) / self._rate)
         segments = timed
-        if not timed and (tokens := self._prompts.text_ids(_TIMESTAMP.sub(" ", self.text(row)))):
+        if not timed and (tokens := self._prompts.text_ids(self._as_trained(self.text(row)))):
             segments = [Segment(*speech_bounds(samples, self._rate), tokens)]
 
         lead_in = self._lead_in(row, samples)
@@ -187,7 +191,7 @@ class PackedWhisperDataset(WhisperDataset):
             rows = [first.row - 1]
             while len(rows) < count and self.layout[1][rows[0]] >= 0:
                 rows.insert(0, rows[0] - 1)
-        return [token for row in rows for token in self._prompts.text_ids(_TIMESTAMP.sub(" ", self.text(row)))]
+        return [token for row in rows for token in self._prompts.text_ids(self._as_trained(self.text(row)))]
 
     def _random_rows(self, language: str | None, generator: np.random.Generator) -> list[int]:
         """Return a few random usable rows in this language."""
