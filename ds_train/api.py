@@ -144,9 +144,10 @@ def train(
 
 
 def _record_start(model: nn.Module, settings: Settings) -> StartRecord:
-    """Return the record of the model's initial weights, which is empty if the run resumes from a checkpoint.
+    """Return the `StartRecord` of a run: a new run's initial weights, or how a resumed run's model differs from them.
 
-    Raise a UserError if the output folder's run started from clearly different weights.
+    The record is empty if `resume` names a checkpoint by its path. Otherwise, raise a UserError if the model is a
+    differently tuned copy of the run's initial weights. Unrelated weights only get a warning here.
     """
     if isinstance(settings.train_conf.resume, str):  # that checkpoint's weights replace the model's
         return StartRecord()
@@ -179,7 +180,7 @@ def _warn_of_unused_arguments(config: EngineConfig, optimizer: object, scheduler
 
 
 def _valid_sets_by_name(valid_set: Any) -> dict[str, Any]:
-    """Return the `valid_set` argument as a dict of datasets by name."""
+    """Return the `valid_set` argument as a dict by name: {} for None, and `DEFAULT_SET` names a single dataset."""
     if valid_set is None:
         return {}
     if isinstance(valid_set, dict):

@@ -60,7 +60,7 @@ class SpeechModel(ABC):
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
         """Return the settings that decide labels and features, which must not change when a run is resumed.
 
-        For most models `language` affects only decoding, and so counts as unset.
+        By default `language` and `task` are always returned as None, because for most models they affect only decoding.
 
         Args:
             recipe: The recipe to read the values from. It may be the stored recipe of an earlier start.
@@ -168,7 +168,7 @@ class Backend(ABC):
         return read_whole_weights(folder, name)
 
     def library_weights(self, output_dir: Path) -> LibraryWeights | None:
-        """Describe an output folder's extra weight file in the library's format, or return None if it has none."""
+        """Return the `LibraryWeights` of an output folder, or None if the library needs no weight file but model.pt."""
         return None
 
     @abstractmethod

@@ -51,7 +51,10 @@ class FunasrModel(SpeechModel):
         return hashlib.sha256(description.encode()).hexdigest()[:16]
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
-        """Return the frontend's options, which must not change on resume. `language` and `task` count as unset."""
+        """Return the settings that must not change on resume: the frontend's options, by dotted name.
+
+        `language` and `task` are included too, always as None, so that changing them does not prevent a resume.
+        """
         return super().run_defining_settings(recipe) | frontend.frontend_options(self._parts.frontend, recipe)
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
@@ -149,7 +152,10 @@ class FunasrBackend(Backend):
         return registry.import_remote_code(recipe)
 
     def refuse_untrusted_code(self, recipe: Recipe) -> None:
-        """Raise a UserError if the recipe would run the model folder's code. Skip this if the user trusts it."""
+        """Raise a UserError if the recipe needs or would run the model folder's code.
+
+        Call it only when the user has not trusted the model: it does not check that itself.
+        """
         trust.refuse_own_code(recipe, trust.FLAG)
         trust.refuse_hidden_code(recipe, trust.FLAG)
 

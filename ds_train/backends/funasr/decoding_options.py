@@ -101,8 +101,9 @@ def for_line(dataset: FunasrDataset, row: int, family: Family, default_options: 
 def from_training_data(parts: ModelParts, repeats: Mapping[FunasrDataset, float]) -> Options:
     """Return the decoding options that follow from the training sets, where they differ from the model's defaults.
 
-    A language is used if every line has it. Text normalization or a prompt is used if most lines have it. `repeats`
-    maps each training set to its repeat factor.
+    Only a sample of each set's lines is read. A language is used if all of them have it, and text normalization if most
+    do, unless the recipe sets that option. A prompt is used if most have it. `repeats` maps each training set to its
+    repeat factor.
     """
     recipe, family = parts.options, parts.family
     found: Options = {}

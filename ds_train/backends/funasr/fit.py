@@ -24,9 +24,10 @@ _SENSEVOICE_TAG_COUNT = 4
 
 
 def require_trainable(recipe: Recipe) -> None:
-    """Raise a UserError if the recipe's model class cannot be trained.
+    """Raise a UserError if the recipe's model class cannot be trained, or its loss needs a missing package.
 
-    Call it before building the model, because the recipe of such a model has no data settings to build with.
+    An unregistered name passes, and so does a class with a user's own forward. Call it before building the model,
+    because the recipe of an untrainable model has no data settings to build with.
     """
     if not registry.is_registered("model", recipe["model"]):
         return  # building the model reports the unknown name
@@ -62,7 +63,7 @@ def dataset_advice(model: nn.Module) -> str:
 
 
 def batch_mismatch_pass(recipe: Recipe) -> Pass:
-    """Return a pass that turns a forward's failure on the wrong kind of batch into a clear UserError.
+    """Return a `Pass` that patches the model's forward to raise a clear UserError on the wrong kind of batch.
 
     The batch is inspected only after the forward has failed, because a user's subclass may not need every key.
     """

@@ -82,8 +82,9 @@ def in_memory(samples: np.ndarray) -> Iterator[str]:
 def load(source: Any, fs: int = 16000, **options: Any) -> Any:
     """Read audio at the rate `fs`, apply any `with_audio_transform`, and return the samples as a tensor.
 
-    This replaces FunASR's loader, and so takes the same arguments. Anything but an audio path is passed on to FunASR's
-    loader. A BadUtterance is recorded in `last_failure` before it is raised.
+    This replaces FunASR's loader, and so takes the same arguments. The samples of `in_memory` are returned unchanged.
+    Anything else but an audio path is passed on to FunASR's loader. A BadUtterance is recorded in `last_failure` before
+    it is raised.
     """
     is_audio_path = isinstance(source, str) and options.get("data_type", "sound") == "sound"
     if not is_audio_path:

@@ -47,7 +47,7 @@ class Turn(NamedTuple):
 
     @property
     def prompt(self) -> str:
-        """The system message and the user's message together."""
+        """The system message and the user's message, joined by a newline."""
         return f"{self.system}\n{self.user}"
 
     @property
@@ -160,7 +160,10 @@ class ChatLines:
             )
 
     def _match_lines(self, file: Path, count: int, entry_at: Callable[[int], Mapping[str, Any]]) -> None:
-        """Match one manifest's lines to the next chats, and record their line numbers and the skipped lines."""
+        """Record the line number of each chat that came from this manifest, and count the lines that gave no chat.
+
+        Call it for the manifests in order: matching continues from the first chat that has no line yet.
+        """
         with file.open(encoding="utf-8", errors="replace") as lines:
             for number, line in enumerate(lines, start=1):
                 row = len(self._numbers)
@@ -197,7 +200,7 @@ def _contents_of_role(role: str, record: Mapping[str, Any]) -> list[Any]:
 
 
 def _length(record: Mapping[str, Any], name: str) -> int:
-    """Return a length field of a chat record, such as `speech_length`, or 0 if it is missing."""
+    """Return a length field of a chat record, such as `speech_length`: the first of a list, or 0 if it is missing."""
     length = record.get(name, 0)
     if isinstance(length, list):  # one for each turn, of which the reader takes the first
         length = length[0]
@@ -259,7 +262,7 @@ class ChatIndex:
         return {"index_ds": _REGISTERED_NAME, "ds_train_index": self}
 
     def location(self, row: int) -> Location:
-        """Return a row's key, manifest and line."""
+        """Return a row's `Location`: its key, manifest and line."""
         return self._index.location(row)
 
     def fields(self, row: int) -> dict[str, str]:
@@ -312,7 +315,10 @@ class ChatIndex:
         return record
 
     def _content(self, message: Mapping[str, Any]) -> Any:
-        """Return a message's content as FunASR's reader does: in a list with its `prev_content`, if it has that."""
+        """Return a message's content, or `[content, {"prev_content": ...}]` for an answer that has `prev_content`.
+
+        The list is returned only under the rules of Fun-ASR-Nano's reader (`has_context`).
+        """
         if self._rules.has_context and message["role"] == "assistant" and "prev_content" in message:
             return [message["content"], {"prev_content": message["prev_content"]}]
         return message["content"]

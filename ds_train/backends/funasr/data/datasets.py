@@ -185,7 +185,11 @@ class FunasrDataset(SpeechDataset):
             require_planned_length(self.index, row, seconds)
 
     def _read_item(self, row: int) -> Any:
-        """Return the dataset class's item for a row. A failure that suggests the wrong class becomes a BadUtterance."""
+        """Return the dataset class's item for a row, which is None if the class rejects the row.
+
+        If FunASR's own loading code fails in a way that suggests the wrong `dataset` or `index_ds`, raise BadUtterance
+        with advice. Other errors are raised unchanged.
+        """
         try:
             return self._dataset[row]
         except fit.MISMATCH_ERRORS as error:

@@ -108,7 +108,7 @@ def _with_our_fbank(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def _our_fbank_if_possible(fbank: Callable[..., Any], waveform: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Compute the features with our filterbank if it supports these options, and otherwise with FunASR's `fbank`."""
+    """Compute the features with our filterbank, or with FunASR's `fbank` for other options or a waveform on a GPU."""
     if options.keys() <= _FBANK_DEFAULTS.keys() and waveform.is_cpu:
         return kaldi_fbank(waveform, **options)
 

@@ -49,9 +49,11 @@ class IndexDsAdapter:
         }
 
     def get_source_len(self, item: Mapping[str, Any]) -> int:
+        """Return an entry's `source_len`, the length of its audio that batches are planned with."""
         return item["source_len"]
 
     def get_target_len(self, item: Mapping[str, Any]) -> int:
+        """Return an entry's `target_len`, the length of its transcript."""
         return item["target_len"]
 
 
@@ -78,7 +80,7 @@ class IndexFromDataset:
             self._lines.warn_of_lines_left_out()
 
     def location(self, row: int) -> Location:
-        """Return a row's key and manifest, and its line if that can be found."""
+        """Return a row's `Location`. If its line is unknown, the line is None and the manifest is the corpus's path."""
         entry = entry_of(self._dataset, row)
         key = entry.get("key") or default_key(audio_of(entry) or str(row))
         found = self._lines and self._lines.find(row)

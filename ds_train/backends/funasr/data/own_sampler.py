@@ -76,9 +76,11 @@ class _DatasetForSampler:
         return len(self._ids)
 
     def get_source_len(self, index: int) -> int:
+        """Return the planned source length of the utterance at this position in the slice."""
         return int(self._corpus.source_len[self._ids[index]])
 
     def get_target_len(self, index: int) -> int:
+        """Return the planned target length of the utterance at this position in the slice."""
         return int(self._corpus.target_len[self._ids[index]])
 
 

@@ -191,10 +191,10 @@ def _set_nested(tree: Any, keys: KeyPath, value: str | None) -> None:
 
 
 def _shaped_like(metas: Any, config: Any) -> Any:
-    """Return the `file_path_metas` tree with each dict of list positions turned into a list, as in the recipe.
+    """Return a copy of `metas` in which a dict keyed by list position becomes a list, wherever `config` has a list.
 
-    FunASR replaces a list as a whole, so only a list that holds nothing but paths can be overridden. Any other list is
-    left out.
+    `metas` is the `file_path_metas` of configuration.json. FunASR replaces a list as a whole, so only a list that holds
+    nothing but paths can be overridden. Any other list is left out.
     """
     if not isinstance(metas, dict):
         return metas

@@ -48,7 +48,11 @@ _USUAL_CLASSES = {"dataset": "AudioDataset", "index_ds": "IndexDSJsonl", "batch_
 
 
 def only_needed(recipe: Recipe, own_code: OwnCode) -> Recipe:
-    """Return the recipe without the keys that nothing reads, at the top level and in each `*_conf` section."""
+    """Return the recipe without the keys that nothing reads, at the top level and in `*_conf` sections.
+
+    A section whose readers are not all known is kept whole. Top-level keys that would make FunASR decode differently
+    from validation, such as `fp16`, are dropped too.
+    """
     read = own_code.mentioned_names.union(*map(_keys_read_by, _classes_named_in([recipe, _USUAL_CLASSES])))
     # The user's code may open a file from a setting whose name it never spells out.
     read |= {
@@ -135,7 +139,7 @@ def _keys_read_by(registered: Any) -> set[str]:
 
 @cache
 def _keys_read_in(module: ModuleType) -> set[str]:
-    """Return the recipe keys that a module's code looks up, and the argument names of the FunASR classes in it."""
+    """Return one set: the recipe keys that a module's code looks up, and the argument names of its FunASR classes."""
     keys = set()
     with suppress(TypeError, OSError):  # it has no source
         source = inspect.getsource(module)

@@ -16,10 +16,10 @@ _HUGGING_FACE = ("hf", "huggingface")
 
 
 def fetch(recipe: Mapping[str, Any]) -> Path:
-    """Download the recipe's `model` from its `hub` at its `model_revision`, and return the folder.
+    """Download the recipe's `model` from its `hub`, and return the folder. `model_revision` applies only to ModelScope.
 
-    If the download fails, the cached copy is used. FunASR's `download_model` is avoided, because it also runs any code
-    that the model's own config.yaml trusts.
+    If the download fails, use the cached copy, or raise a UserError if there is none. FunASR's `download_model` is
+    avoided, because it also runs any code that the model's own config.yaml trusts.
     """
     name = recipe["model"]
     if "/" not in name and name not in name_maps_ms and name not in name_maps_hf:

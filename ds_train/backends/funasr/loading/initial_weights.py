@@ -65,7 +65,11 @@ def _note_pretrained_components(parts: ModelParts, origins: Origins) -> None:
 
 
 def _load_init_param(path: Path, parts: ModelParts, settings: Settings, origins: Origins, *, resumes: bool) -> None:
-    """Load the weights at `path` into the model, and record them in `origins`. A resumed run usually skips this."""
+    """Load the weights at `path` into the model, and record them in `origins`.
+
+    A resumed run loads nothing, unless the file exists and the model has `on_pretrained_model_loaded`. For a new run, a
+    missing file is a UserError, unless it is the model.pt that this run will write.
+    """
     on_loaded = getattr(parts.model, "on_pretrained_model_loaded", None)
     # A resumed run has its own weights. Fun-ASR-Nano still needs init_param: it drops the parts that the file lacks.
     if resumes and not (on_loaded and path.exists()):

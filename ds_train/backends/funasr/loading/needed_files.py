@@ -93,7 +93,7 @@ def setting_name(keys: KeyPath) -> str:
 
 
 def is_read_by_funasr(keys: KeyPath) -> bool:
-    """Return whether FunASR reads a file or a folder from this setting."""
+    """Return whether this is one of the settings in which FunASR accepts a path, judging by its name alone."""
     return setting_name(keys) in (*_FILE_KEYS, *_FOLDER_KEYS)
 
 
@@ -108,7 +108,10 @@ def _absolute(path: Path) -> Path:
 
 
 def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
-    """Return whether FunASR's own classes read this path from this setting."""
+    """Return whether FunASR's own classes read this path, because the setting takes its kind: a file or a folder.
+
+    A folder with a bare name counts only for `init_param_path`. In `encoder`, such a value is a class name.
+    """
     name = setting_name(keys)
     if not path.is_dir():
         return name in _FILE_KEYS
@@ -117,10 +120,11 @@ def _is_needed_by_funasr(keys: KeyPath, path: Path) -> bool:
 
 
 def _is_needed_by_own_code(keys: KeyPath, path: Path, own_code: OwnCode) -> bool:
-    """Return whether the user's code opened this path, or has a class that names its setting.
+    """Return whether the user's code needs the file or the folder that this setting holds.
 
-    A folder needs both. The name alone finds files that are opened only in decoding, or by a library outside Python,
-    and counts only for an absolute path.
+    A file is needed if the code opened it, or if its path is absolute and one of the code's classes names the setting.
+    The latter finds files that are opened only in decoding, or by a library outside Python. A folder is needed if a
+    class names the setting and the code opened a file in the folder. Names in `dataset_conf` do not count.
     """
     is_named = setting_name(keys) in own_code.setting_names and keys[0] != "dataset_conf"
     if path.is_dir():

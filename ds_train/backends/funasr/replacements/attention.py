@@ -46,9 +46,9 @@ def fuse(model: nn.Module, patches: Patches) -> None:
 
 
 def has_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Return whether any optional argument is set, such as a cache or a streaming mask.
+    """Return whether any argument is other than None or False, such as a cache or a streaming mask.
 
-    Such calls are left to FunASR's own code.
+    Pass it only a call's optional arguments. Calls that set one are left to FunASR's own code.
     """
     return any(option is not None and option is not False for option in (*args, *kwargs.values()))
 
@@ -100,7 +100,10 @@ def _merge_heads(heads: Tensor) -> Tensor:
 
 
 def _self_attention(layer: Any, stock: Callable[..., Any], x: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
-    """Compute SANM self-attention with the fused kernel, and add its FSMN memory."""
+    """Compute SANM self-attention with the fused kernel, and add its FSMN memory.
+
+    A call that sets an optional argument goes to `stock`, FunASR's own forward.
+    """
     if has_options(args, kwargs):
         return stock(x, mask, *args, **kwargs)
     batch, time, _ = x.shape
@@ -112,7 +115,10 @@ def _self_attention(layer: Any, stock: Callable[..., Any], x: Tensor, mask: Any,
 def _cross_attention(
     layer: Any, stock: Callable[..., Any], x: Tensor, memory: Tensor, memory_mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Compute the decoder's attention over `memory` with the fused kernel."""
+    """Compute the decoder's attention over `memory` with the fused kernel.
+
+    A call that sets an optional argument goes to `stock`, FunASR's own forward.
+    """
     if has_options(args, kwargs):
         return stock(x, memory, memory_mask, *args, **kwargs)
     query, key, value = layer.forward_qkv(x, memory)
