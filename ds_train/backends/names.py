@@ -45,7 +45,10 @@ def is_whisper_folder(folder: Path) -> bool:
 
 
 def hub_name_of_whisper(name: str) -> str:
-    """Return the Hugging Face repository for a model name, such as openai/whisper-tiny for Whisper-tiny."""
+    """Return the Hugging Face repository for a model name, such as openai/whisper-tiny for Whisper-tiny.
+
+    A name with a slash is returned as it is. The repository is not checked to exist.
+    """
     if "/" in name:
         return name
     size = name[len(_FUNASR_NAME_PREFIX) :].lower()

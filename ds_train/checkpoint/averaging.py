@@ -20,6 +20,7 @@ _MIN_CHUNK_ELEMENTS = 2**20
 
 
 def _do_nothing() -> None:
+    """Do nothing. This is the default for `between_reads`."""
     pass
 
 
@@ -189,7 +190,7 @@ def _shapes(weights: Weights) -> dict[str, object]:
 
 
 def _chunks(sizes: dict[str, int]) -> list[dict[str, int]]:
-    """Split the tensors, given as name -> size, into groups with about the same number of elements."""
+    """Split a {tensor name: size} dict into a list of such dicts, each with about the same number of elements."""
     limit = max(_MIN_CHUNK_ELEMENTS, sum(sizes.values()) // _CHUNKS_PER_MODEL)
     chunks: list[dict[str, int]] = [{}]
     filled = 0

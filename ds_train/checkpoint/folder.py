@@ -156,10 +156,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self, *, for_training: bool = False) -> Iterator[None]:
-        """Lock the folder for this block, after creating it and finishing any interrupted commit.
+        """Create the folder if needed, lock it for this block, reload the ledger and finish any interrupted commit.
 
-        Raise FolderInUse if another process holds the lock. The lock ends with the process, and data loader workers do
-        not inherit it.
+        Raise FolderInUse if another process holds the lock. `for_training` lets other processes see that the owner is a
+        training run. The lock ends with the process, and data loader workers do not inherit it.
         """
         try:
             self.path.mkdir(parents=True, exist_ok=True)

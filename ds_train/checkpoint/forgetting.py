@@ -14,9 +14,10 @@ _ROUNDING = 1e-9  # the tolerance for the difference of two error rates
 
 
 def choose(candidates: Sequence[BlendCandidate], metric: str, limit: float) -> BlendCandidate:
-    """Return the blend that scores best on the first validation set, among those that forget at most `limit`.
+    """Return the candidate with the lowest error rate on the first validation set, among those within `limit`.
 
-    The first candidate must be the starting weights, which always qualify. Ties go to the lower loss.
+    `limit` is the most points by which the error rate may rise on each of the other sets. The first candidate must be
+    the starting weights, which always qualify. Ties go to the lower loss.
     """
     start = candidates[0]
     allowed = [each for each in candidates[1:] if is_within_limit(each.scores, start.scores, metric, limit)]
@@ -48,7 +49,10 @@ def stat_for(stats: Mapping[str, float | None], metric: str) -> str:
 
 
 def _errors(stats: Mapping[str, float | None], metric: str) -> float:
-    """Return a set's error rate, or its count of inserted words. A missing value counts as infinity."""
+    """Return a set's `metric`, or its count of inserted words if all its references are empty.
+
+    A missing value counts as infinity.
+    """
     return _inf_if_none(stats.get(stat_for(stats, metric)))
 
 

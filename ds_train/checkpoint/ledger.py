@@ -207,7 +207,11 @@ class Ledger(Record):
         return self.updated(provenance=provenance)
 
     def with_settings(self, settings: SettingsRecord | None) -> "Ledger":
-        """Return a copy that records these settings. The record of the starting weights only gains new paths."""
+        """Return a copy that records these settings, or this ledger if they are None.
+
+        If the ledger already has a fingerprint of the starting weights, `settings.start` does not replace the stored
+        `start`: only its paths are added.
+        """
         if settings is None:
             return self
         if self.settings and self.settings.start.fingerprint is not None:
@@ -279,7 +283,8 @@ class Ledger(Record):
     def choose(self, count: int, by: str = "best") -> tuple[str, ...]:
         """Return the names of the best or the last `count` checkpoints, for averaging.
 
-        Lost checkpoints are not replaced by worse ones, unless all of the chosen ones are lost.
+        The names may include lost checkpoints: others take their places only if all the chosen ones are lost. For
+        "best", checkpoints without a score are used only if none has one.
         """
         if by == "best":
             ranking = self._ranking_with_lost()
@@ -297,8 +302,9 @@ class Ledger(Record):
     ) -> "Ledger":
         """Return a copy of the ledger with a new checkpoint, ranked by `metric`, and without the average and the blend.
 
-        Older checkpoints below the best `keep` are discarded, unless they still lack `metric`. A `keep` of 0 or less
-        discards none.
+        Older checkpoints below the best `keep` are marked for deletion, unless they were scored without `metric`. A
+        `keep` of 0 or less marks none. If the validation set or its decoding has changed (`scored_on`, `decoded_as`),
+        all older checkpoints leave the ledger, but their files stay.
         """
         # Scores from another validation set cannot be compared with the new one, so they leave the ranking.
         earlier = []

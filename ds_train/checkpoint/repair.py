@@ -89,7 +89,10 @@ def _copy_if_damaged(folder: RunFolder, name: str, original: Checkpoint) -> dict
 
 
 def _assets_to_rewrite(folder: RunFolder, assets: Assets) -> dict[str, str | Path]:
-    """Return {name: text, or file to copy} for the recipe and other assets that are missing, damaged or outdated."""
+    """Return {name: text, or file to copy} for the assets that are missing or damaged.
+
+    configuration.json is also included if it is outdated.
+    """
     lost = {}
     for name, source in assets.items():
         path = folder.path / name
@@ -106,7 +109,10 @@ def _assets_to_rewrite(folder: RunFolder, assets: Assets) -> dict[str, str | Pat
 
 
 def _is_outdated(path: Path, source: str | Path, written_size: int | None) -> bool:
-    """Return whether a file that nobody has edited differs from the text that this release would write."""
+    """Return whether a file still has the size it was written with, but differs from the text `source`.
+
+    The unchanged size is taken to mean that nobody has edited the file. If `source` is a path, return False.
+    """
     return isinstance(source, str) and path.stat().st_size == written_size and path.read_bytes() != source.encode()
 
 

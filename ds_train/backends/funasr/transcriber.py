@@ -71,7 +71,10 @@ class FunasrTranscriber:
         meta_device.drop_weights(self._model)
 
     def decoding_choices(self, corpus: Corpus[FunasrDataset]) -> str:
-        """Return a string that lists how decoding differs from FunASR's defaults in a sample of the corpus, or ""."""
+        """Return the options with which the corpus is decoded differently from stock FunASR, as "name=value, ...".
+
+        The result is "" if there are none. Only an evenly spaced sample of the lines is examined.
+        """
         ids = corpus.usable_ids()
         choices = set()
         for item_id in ids[evenly_spaced(len(ids), _LINES_DESCRIBED)]:
@@ -142,7 +145,7 @@ class FunasrTranscriber:
         return {item_id: texts.get(str(item_id), "") for item_id in inputs}
 
     def _infer_with_fallback(self, inputs: Mapping[int, Any], options: Options) -> dict[str, str]:
-        """Decode the inputs as one batch, and fall back to one at a time if that does not work.
+        """Return the texts by `str(id)`, decoding the inputs as one batch or, if that fails, one at a time.
 
         A user's `inference` may fail on a batch, or return a result only for the first utterance.
         """

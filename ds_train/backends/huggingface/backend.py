@@ -108,7 +108,7 @@ class WhisperBackend(Backend):
         raise UserError(NEEDS_NO_NEW_TOKENS)
 
     def optimization(self, settings: Settings) -> Optimization:
-        """Return the optimizer and the scheduler that the settings name."""
+        """Return the factories for the optimizer and the scheduler that the settings name."""
         return named_optimization(settings)
 
     def build_model(self, recipe: Recipe) -> WhisperModel:
@@ -116,7 +116,10 @@ class WhisperBackend(Backend):
         return WhisperModel(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """Write a plain Whisper model, with any LoRA merged, in the format of transformers or of FunASR."""
+        """Write a plain Whisper model, with any LoRA merged, into `folder` in the format of transformers or of FunASR.
+
+        Return the code that loads the export, and the checks that it passed. Raise a UserError for the ONNX format.
+        """
         if options.kind == "onnx":
             raise UserError("--format onnx is for Paraformer and SenseVoiceSmall, and this model is Whisper")
         recipe = self.read_model_folder(output_dir)

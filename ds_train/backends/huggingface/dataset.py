@@ -144,10 +144,11 @@ class WhisperDataset(SpeechDataset):
         return f"over Whisper's window of {self._window_seconds:g} s"
 
     def _scan(self, is_only_decoded: bool, training_text: TrainingText | None) -> list[Filter]:
-        """Return filters for the lines that are too long or whose language is unknown.
+        """Return one `Filter` (a reason and the rows to leave out) for each reason that makes lines unusable.
 
-        The same pass counts the stated languages, and adds the usable lines to `training_text`. A corpus that is only
-        decoded gets no filters, unless none of its lines is usable.
+        A line is unusable if it is too long, or if its language is unknown and there is no default. The same pass
+        counts the stated languages, and adds the usable lines to `training_text`. A corpus that is only decoded gets no
+        filters, unless none of its lines is usable.
         """
         is_usable = np.ones(len(self), bool)
         for each in self.filters:

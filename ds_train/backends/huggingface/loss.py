@@ -15,7 +15,7 @@ from ds_train.utils.patching import Patches
 
 
 def loss_pass(prompts: Prompts, detects_languages: Callable[[], bool]) -> Pass:
-    """Return the pass that makes Whisper's forward return `(loss, stats, weight)`.
+    """Return the `Pass` (a reversible model patch) that makes Whisper's forward return `(loss, stats, weight)`.
 
     If `detects_languages()` is true, the decoder runs once more to detect languages. It does so for all batches or for
     none, because ZeRO stage 3 needs every rank to run the same layers.

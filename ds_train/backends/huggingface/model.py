@@ -76,9 +76,10 @@ class WhisperModel(SpeechModel):
         return labels | {f"lora_conf.{name}": value for name, value in lora.items()}
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
-        """Load `init_param` or the pretrained weights, and return each tensor's origin.
+        """Load `init_param` or the pretrained weights, and return a record of where each tensor came from.
 
-        A resumed run loads no weights here, and reads its stored decoding settings instead.
+        A resumed run loads no weights here: it reads its stored decoding settings, and records the output folder as the
+        source. A model on the meta device loads none either.
         """
         origins = Origins(starts_trained=True)
         source = settings.init_param or self._recipe["model"]
@@ -135,7 +136,7 @@ class WhisperModel(SpeechModel):
         return []
 
     def decode_as(self, trained: SpeechModel) -> None:
-        """Use the decoding settings that `trained` derived from its training data."""
+        """Copy the decoding settings from `trained`, another `WhisperModel` whose training sets have been opened."""
         assert isinstance(trained, WhisperModel)
         self._decoding = trained.tuned_generation()
 
@@ -188,7 +189,10 @@ class WhisperModel(SpeechModel):
 
 
 def _warn_of_unknown_languages(dataset: WhisperDataset, language: str | None) -> None:
-    """Warn if the dataset names languages that the model does not know, for which `language` is used instead."""
+    """Warn that the default tag `language` stands in for the dataset's languages that the model does not know.
+
+    Do nothing if there are no such languages, or if `language` is None.
+    """
     unknown = dataset.unknown_labels()
     if not (unknown and language):
         return

@@ -78,10 +78,11 @@ class Prompts:
         return self.tag_of([str(settings["language"])]) if "language" in settings else None
 
     def decoding_defaults(self, recipe: Recipe) -> Generation:
-        """Return the decoding settings that the model's users get: the folder's, with a default language and task.
+        """Return the folder's generation_config.json settings, with the default language and task filled in.
 
-        `recipe` comes from `read_model_folder`. Older runs kept the base model's generation_config.json, so for them
-        the recipe decides.
+        Both come from `recipe` (see `read_model_folder`), or from the file if the recipe has neither. If a run set the
+        file's language, that wins over a language read from the folder, but not over one that the user gave. Older runs
+        kept the base model's file, so for them the recipe decides.
         """
         own = self.generation
         language, task = self.language, self.task

@@ -64,7 +64,10 @@ def _convolve(layer: nn.Conv1d, inputs: Tensor, padding: int = 0) -> Tensor:
 
 
 def _encoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
-    """Compute an encoder layer's FSMN memory, or call FunASR's function if there is no mask or an option is set."""
+    """Return an encoder layer's FSMN memory.
+
+    Without a mask, or with an optional argument set (such as a streaming mask), call FunASR's function instead.
+    """
     if mask is None or has_options(args, kwargs):
         return stock(inputs, mask, *args, **kwargs)
     return _memory(layer, inputs, mask)
@@ -73,7 +76,7 @@ def _encoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask:
 def _decoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
     """Return a decoder layer's FSMN memory, and None for its cache.
 
-    Outside training, without a mask or with an option set, call FunASR's forward instead.
+    Outside training, without a mask, or with an optional argument set (such as a cache), call FunASR's forward instead.
     """
     if mask is None or has_options(args, kwargs) or not layer.training:  # in evaluation it also returns a cache
         return stock(inputs, mask, *args, **kwargs)

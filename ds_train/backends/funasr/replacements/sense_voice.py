@@ -70,7 +70,10 @@ def _encode(model: Any, speech: Tensor, speech_lengths: Tensor, text: Tensor, **
 
 
 def _language_or_any(model: Any, tag: int) -> int:
-    """Return the embedding row for a language tag, or at random (20% of calls) the row for any language."""
+    """Return the index of the language embedding for a tag's token id.
+
+    For an unknown tag, and at random in 20% of calls, return the index of `auto` (any language) instead.
+    """
     if torch.rand(1) > _SHARE_WITHOUT_LANGUAGE:
         return model.lid_int_dict.get(tag, _ANY_LANGUAGE)
     return _ANY_LANGUAGE

@@ -54,7 +54,8 @@ class TokenList:
     def is_read_correctly_by_funasr(self, unknown: str) -> bool:
         """Return whether FunASR would read the same tokens from this file.
 
-        FunASR keeps a byte-order mark as part of the first token, which is harmless if that token is not text.
+        In a .txt file the first token may differ, unless it is `unknown`. FunASR keeps a byte-order mark as part of
+        that token, which is harmless for a special token such as <blank>.
         """
         try:
             text = self.path.read_text(encoding="utf-8")
@@ -243,7 +244,10 @@ class TokenizerFiles:
 
 
 def _file_settings(recipe: Recipe, key: str) -> Iterator[_FileSetting]:
-    """Yield each place in the recipe where a stock tokenizer gets a file for `key` (token_list or seg_dict)."""
+    """Yield a `_FileSetting` for each recipe entry that names a stock tokenizer's token_list or seg_dict file.
+
+    `key` says which of the two to look for.
+    """
     names = recipe.get("tokenizer") or []
     if isinstance(names, str):
         names = names.split(",")

@@ -247,5 +247,5 @@ def _write_lines(path: Path, lines: list[str]) -> str:
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory:
-    """Return a temporary folder that lasts as long as the process."""
+    """Return the process's temporary folder. Every call returns the same one, and it is deleted at exit."""
     return tempfile.TemporaryDirectory(prefix="ds_train_")

@@ -86,7 +86,10 @@ def _whole_word_pattern(word: str) -> str:
 def _tokenize_with_added_words(
     text2tokens: Callable[[str], list[str]], seg_dict: dict[str, str], pattern: re.Pattern, text: str
 ) -> list[str]:
-    """Tokenize text after putting spaces around the added words that `pattern` finds in it."""
+    """Lower-case the text, put spaces around the added words that `pattern` finds, and return its tokens.
+
+    Text that touches an added word is split into characters. A word that the seg_dict has is left whole.
+    """
     spaced = []
     for stretch in text.strip().lower().split(" "):
         if stretch in seg_dict or not pattern.search(stretch):
