@@ -79,7 +79,10 @@ def without_wrapper_prefix(weights: Weights) -> Weights:
 
 
 def require_equal(loaded: Weights, saved: Weights) -> None:
-    """Raise a UserError if a tensor that was loaded back from an export differs from the saved one."""
+    """Raise a UserError if a tensor in `loaded` is missing from `saved`, or differs from the saved one.
+
+    Saved tensors are cast to the loaded dtype first. Names that only `saved` has are not checked.
+    """
     for name, tensor in loaded.items():
         if not isinstance(tensor, torch.Tensor):
             continue
@@ -118,7 +121,10 @@ def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def tie_owners(weights: Weights) -> dict[str, str]:
-    """Map each tensor's name to the first name that shares its memory. An untied tensor maps to its own name."""
+    """Return a dict from each tensor's name to the first name with the same memory, shape, strides and dtype.
+
+    An untied tensor maps to its own name.
+    """
     owners = {}
     owner_by_view: dict[object, str] = {}
     for name, value in weights.items():

@@ -79,7 +79,10 @@ def _run_on_ranks(arguments: argparse.Namespace) -> int:
 
 
 def _report(message: str, *, on_every_rank: bool) -> None:
-    """Print an error. One that all ranks share is printed by rank 0 alone."""
+    """Print an error message: on this rank if `on_every_rank` is set, and otherwise on rank 0 alone.
+
+    In the second case the ranks wait for each other. If one does not arrive, the others print the message too.
+    """
     from ds_train import distributed
 
     line = f"error: {message}"

@@ -136,6 +136,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
 
 
 def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that `train` and `check` share: the recipe, its overrides and the DeepSpeed JSON."""
     parser.add_argument(
         "overrides", nargs="*", metavar="++KEY=VALUE", help="a setting, which overrides the recipe's value"
     )
@@ -153,6 +154,7 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of the `doctor` command to its parser."""
     parser.add_argument("folder", type=Path, nargs="?", help="a folder that all ranks must see and be able to write in")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
@@ -209,6 +211,7 @@ def _column(text: str) -> tuple[str, str | None]:
 
 
 def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of the `evaluate` command to its parser."""
     _add_model_arguments(parser)
     parser.add_argument(
         "manifest", type=Path, metavar="corpus", help="recordings with their transcripts, in any training format"
@@ -233,6 +236,7 @@ def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of the `transcribe` command to its parser."""
     _add_model_arguments(parser)
     parser.add_argument("audio", nargs="+", help="files, or folders of them")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")

@@ -88,7 +88,7 @@ def _override(key: str, path: Path) -> str:
 
 
 def _decode(weights: Path, rows: list[dict[str, Any]]) -> list[Transcript]:
-    """Transcribe the rows' audio with these weights, through FunASR's own `AutoModel`."""
+    """Transcribe the rows' audio with FunASR's own `AutoModel` and these weights. Return a `Transcript` per row."""
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     model = load_as_users_do(weights.parent, init_param=str(weights.resolve()))

@@ -69,7 +69,10 @@ class Result:
 
     @cached_property
     def primary_metric(self) -> str:
-        """ "wer" if either model is usually judged by WER and the text has spaces or is empty, and otherwise "cer"."""
+        """The name of the error rate that decides the verdict and the order of groups: "wer" or "cer".
+
+        It is "wer" if all references are empty, or if they have spaces and either model is usually judged by WER.
+        """
         if not self.has_rates:
             return WER.name  # its errors are the inserted words
         goes_by_words = any(side.named.backend.primary_metric == WER.name for side in self.sides)
@@ -85,11 +88,11 @@ class Result:
         }
 
     def improved(self) -> list[int]:
-        """Return the ids of the utterances on which the first model gains most over the second."""
+        """Return the ids of the few utterances on which the first model beats the second by the most."""
         return self.ours.better_than(self.theirs, self.primary_metric, _CHANGES_SHOWN)
 
     def harmed(self) -> list[int]:
-        """Return the ids of the utterances on which the first model loses most to the second."""
+        """Return the ids of the few utterances on which the second model beats the first by the most."""
         return self.theirs.better_than(self.ours, self.primary_metric, _CHANGES_SHOWN)
 
     def scored_groups(self) -> Groups:
@@ -145,7 +148,10 @@ def print_json(result: Result) -> None:
 
 
 def _scores(evaluation: Evaluation, ids: list[int] | None = None) -> dict[str, float | None]:
-    """Return a dict of CER and WER in percent. For empty references both are None, and inserted words are added."""
+    """Return a dict of CER and WER in percent, over the utterances `ids` or else over all.
+
+    If all those references are empty, both rates are None, and a third key holds the number of inserted words.
+    """
     scores = {rate: evaluation.total(rate, ids).percent for rate in ERROR_RATES}
     if scores[WER.name] is None:
         scores[INSERTED_WORDS] = evaluation.total(WER.name, ids).insertions

@@ -21,9 +21,10 @@ weights = torch.load("{NEWEST}")["state_dict"]  # for your own module's load_sta
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Export the recommended or the named checkpoint as a model folder, and return the exit code.
+    """Export the recommended or the named checkpoint as a model folder, and return 0.
 
-    Raise a UserError if tuning made the model worse, unless a checkpoint is named.
+    Raise a UserError if the destination is not new or empty, or if tuning made the model worse and no checkpoint is
+    named.
     """
     path = arguments.output_dir
     checkpoint = arguments.checkpoint
@@ -95,11 +96,12 @@ def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse
 
 
 def _is_empty_folder(path: Path) -> bool:
+    """Return whether the path is an existing folder with nothing in it."""
     return path.is_dir() and not any(path.iterdir())
 
 
 def _compact(weights: Weights) -> Weights:
-    """Return copies of the weights that own their memory, with tied tensors still shared.
+    """Return the weights as CPU copies, in fp32 if they are floating point, with tied tensors still shared.
 
     A tensor read from a sharded checkpoint may be a view of a far larger buffer, which torch would save whole.
     """

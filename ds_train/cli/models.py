@@ -209,9 +209,9 @@ def _values_set(recipe: Recipe, keys: Sequence[str]) -> Recipe:
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
-    """Build the model, load its weights onto the device, and return it with its settings and decoder.
+    """Build the model, load its weights onto the device, and return a `LoadedModel`: model, settings and decoder.
 
-    The model's own code is imported only with `trusts_code`. Call `start_process` first.
+    A recipe that needs the model's own code is refused unless `trusts_code` is set. Call `start_process` first.
     """
     from ds_train.engine import runtime  # it imports DeepSpeed, which prints unless `start_process` was first
 

@@ -9,7 +9,7 @@ from ds_train.utils.log import log
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Write the report, and return the exit code."""
+    """Write an HTML report of the runs in the given output folders, and return 0."""
     path = arguments.output
     if path is None:
         path = RunFolder.existing(arguments.output_dirs[0]).path / REPORT

@@ -94,7 +94,7 @@ def start(recipe: Recipe, mistake: UserError | None) -> None:
 
 
 def _output_dir(recipe: Recipe) -> Path:
-    """Return the output folder of a recipe that has not been checked yet.
+    """Return `output_dir` from an unchecked recipe's top level or its `train_conf`, or else the default folder.
 
     FunASR's script for Whisper sets it in `train_conf`.
     """

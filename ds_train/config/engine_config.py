@@ -177,7 +177,7 @@ def _sets_own_rate(scheduler: Component) -> bool:
 
 
 def _dropped_values(section: str, in_recipe: dict[str, Any], in_effect: dict[str, Any]) -> list[str]:
-    """Return `section.name=value` for each of the recipe's options that is not in effect."""
+    """Return a list of `section.name=value`, for each option in `in_recipe` that `in_effect` lacks or changes."""
     dropped = [name for name, value in in_recipe.items() if in_effect.get(name) != value]
     return [f"{section}.{name}={in_recipe[name]}" for name in dropped]
 

@@ -42,7 +42,10 @@ def _scope_pairs(value: object) -> object:
 
 
 def _training_sets(value: object) -> object:
-    """Convert one manifest, or a list of them, to `{path: repeat factor}`."""
+    """Convert one manifest, or a list of them, to `{path: repeat factor}`. Return any other value unchanged.
+
+    The repeat factor is the number of times that the path is listed.
+    """
     if isinstance(value, str | Path):
         return {value: 1}
     if isinstance(value, list):
@@ -51,9 +54,9 @@ def _training_sets(value: object) -> object:
 
 
 def _validation_sets(value: object) -> object:
-    """Convert one manifest, or a list of them, to `{name: path}`.
+    """Convert one manifest, or a list of them, to `{name: path}`. Return a mapping unchanged.
 
-    One is named "valid", and those in a list after their files.
+    A single manifest is named "valid". Those in a list are named by file stem, or by whole path if stems repeat.
     """
     if isinstance(value, list):
         by_stem = {Path(str(path)).stem: path for path in value}

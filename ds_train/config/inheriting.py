@@ -35,6 +35,7 @@ def laid_over(base: Recipe, overrides: Recipe) -> Recipe:
 
 
 def without_keys(values: Mapping[str, Any], keys: Collection[str]) -> Recipe:
+    """Return a shallow copy of the mapping without these top-level keys."""
     return {key: value for key, value in values.items() if key not in keys}
 
 
@@ -49,7 +50,7 @@ def without_settings(recipe: Mapping[str, Any], names: Collection[str]) -> Recip
 
 
 def inheritable(base: Recipe, names: Collection[str], resumed: Recipe) -> Recipe:
-    """Return a base model's recipe without the named settings, which describe that model's own training.
+    """Return the recipe `base` without the settings in `names`, which a new run should not take from a base model.
 
     `resumed` is the stored recipe of the run being resumed, or empty. A setting that has the same value there is kept,
     because that run has been using it.

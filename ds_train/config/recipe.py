@@ -49,7 +49,10 @@ def load_recipe(config_path: str | None, config_name: str | None, overrides: Seq
 
 
 def refers_to(name: str, config_path: str | None, config_name: str | None, overrides: Sequence[str]) -> bool:
-    """Return whether any value in the recipe refers to the key `name`, as `lr: ${base_lr}` does."""
+    """Return whether a `${...}` in the recipe or its overrides refers to the dotted key `name`.
+
+    A reference to a section that holds the key, or to a key below it, counts too.
+    """
     unresolved = OmegaConf.to_yaml(_compose(config_path, config_name, list(overrides)))
     references = re.findall(r"\$\{\s*\.*([\w.]+)", unresolved)
     return any(f".{each}." in f".{name}." or f".{name}." in f".{each}." for each in references)

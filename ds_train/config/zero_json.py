@@ -119,8 +119,9 @@ def _entries(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_invalid_number(key: str, value: Any) -> bool:
-    """Return whether a value is NaN, or is infinite where that is not allowed.
+    """Return whether a value is NaN or infinite, as a number or as a string such as "nan".
 
+    Positive infinity is valid for the keys in `_MAY_BE_INFINITE`, and any string is valid for a key that holds text.
     Python reads NaN and Infinity in JSON, and pydantic reads them in strings too.
     """
     if isinstance(value, str) and _HOLDS_TEXT.fullmatch(key):

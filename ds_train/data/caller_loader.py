@@ -50,9 +50,9 @@ def steps_from(
 
 
 def _borrow_if_any_rank_lacks(spare: Batch | None) -> Batch | None:
-    """Return a batch to use as a dummy, taken from another rank if any rank's loader was empty from the start.
+    """Return a batch to use as a dummy: this rank's `spare`, if every rank has one.
 
-    All ranks must call it.
+    Otherwise every rank gets the spare of the first rank that has one. All ranks must call it.
     """
     if all(distributed.all_gather_object(spare is not None)):
         return spare

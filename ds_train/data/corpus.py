@@ -116,12 +116,12 @@ class Corpus(Generic[AnyDataset]):
         return self.datasets[0].collate(items)
 
     def location(self, item_id: int) -> Location:
-        """Return an item's key, and the file and line that it came from."""
+        """Return a `Location` with the item's key, and the file and line that the item came from."""
         dataset, row = self.find(item_id)
         return dataset.location(row)
 
     def filtered_out(self) -> Iterator[LeftOut]:
-        """Yield every item that is left out before training, with the reason."""
+        """Yield a `LeftOut` (location and reason) for each item that is dropped or filtered out before training."""
         for dataset in self.datasets:
             yield from getattr(dataset, "dropped", tuple)()  # rows of a speech corpus that give no utterance
             for limit in dataset.filters:

@@ -52,7 +52,7 @@ class Dataset(Protocol):
         """Combine loaded items into a batch: a dict of the model's keyword arguments."""
 
     def location(self, row: int) -> Location:
-        """Return where the item in this row came from, for messages."""
+        """Return a `Location` with the key, file and line of the item in this row, for messages."""
 
 
 def require_keyword_arguments(batch: object) -> None:

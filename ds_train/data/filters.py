@@ -47,9 +47,9 @@ def length_filters(
 
 
 def filters_for(limits: list[Limit], source_len: np.ndarray, earlier: Sequence[Filter] = ()) -> list[Filter]:
-    """Return the `earlier` filters, and a `Filter` with the row numbers of each length limit that leaves out more.
+    """Return the `earlier` filters, followed by a `Filter` for each limit that excludes further rows.
 
-    A row is listed only under the first limit that excludes it.
+    A row is listed only under the first limit that excludes it. Rows of unknown (negative) length pass every limit.
     """
     remaining = source_len >= 0  # an item of unknown length is unreadable, and is listed as such when it is loaded
     filters = list(earlier)

@@ -130,7 +130,10 @@ def _cut_into_steps(
     data_slice: int = 0,
     is_last_slice: bool = True,
 ) -> Iterator[PlannedStep]:
-    """Yield each step's position and the item ids of its `batches_per_step` batches, after the first `batches_done`."""
+    """Yield a `PlannedStep` (position and item ids) for each `batches_per_step` batches of the plan.
+
+    The first `batches_done` batches are skipped, but never the plan's last batch. The last step may be shorter.
+    """
     # A user's own sampler may plan fewer batches than a stopped run had done; the slice still has to end.
     start = min(batches_done, len(plan) - 1)
     for first in range(start, len(plan), batches_per_step):

@@ -99,7 +99,11 @@ class StockPlanner:
         return str((self.seed, sorted(values.items())))
 
     def plan_training(self, corpus: Corpus, epoch: int, data_slice: int) -> Plan:
-        """Shuffle, sort and pack the items of one data slice into batches."""
+        """Return the plan of batches for one data slice of one epoch, shuffled and sorted as the settings ask.
+
+        With `drop_last` and a `batch_size` that counts items, batches that are not full are dropped, unless none is
+        full.
+        """
         ids = corpus.slice_ids(self.seed, epoch, data_slice)
         shuffler = np.random.default_rng(derive_seed(self.seed, "plan", epoch, data_slice))
         if self.settings.shuffle:

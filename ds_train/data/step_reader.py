@@ -93,7 +93,7 @@ class StepReader(torch.utils.data.Dataset):
         return Batch(self.corpus.collate(items), seed, keys, length, slots=loaded)
 
     def _read_planned(self, step: PlannedStep, number: int, unreadable: list[Unreadable]) -> Batch | None:
-        """Load the step's batch with this number, or return None if it has no such batch or none of it is readable.
+        """Load and return `step.batches[number]`, or None if there is no such batch or none of its items is readable.
 
         The seed depends on the batch's position in the plan, and not on the rank that reads it.
         """
@@ -129,9 +129,9 @@ class StepReader(torch.utils.data.Dataset):
 def read_ahead(
     reader: StepReader, steps: Iterable[PlannedStep], settings: DataSettings
 ) -> Generator[StepBatches, None, None]:
-    """Yield the loaded batches of each planned step in order, read ahead by worker processes if there are any.
+    """Yield each planned step with its batches loaded, in order, read ahead by worker processes if there are any.
 
-    Raise a UserError if no item can be read. Closing the generator stops the workers.
+    Raise a UserError if no item in the whole corpus can be read. Closing the generator stops the workers.
     """
     with _without_collecting_garbage():
         iterator = iter(_data_loader(reader, steps, settings))

@@ -77,7 +77,7 @@ class TorchDataset:
         return ""
 
     def location(self, row: int) -> Location:
-        """Return an item's row number and the dataset's name, for messages."""
+        """Return a `Location` whose key is the row number and whose manifest is the dataset's name."""
         return Location(key=str(row), manifest=self.name, line=None)
 
 

@@ -65,7 +65,7 @@ def all_arrive(seconds: float) -> bool:
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """Return whether an error looks like a lost connection or a time-out, as when another rank has died."""
+    """Return whether an error looks like a lost connection to another rank, or a time-out. False with one rank."""
     if world_size() == 1 or not isinstance(error, RuntimeError):
         return False
     return any(phrase in str(error) for phrase in _LOST_PEER)

@@ -20,9 +20,9 @@ class Claim:
 
 
 def claim(device: torch.device, *, rank: int, local_rank: int, variables: Iterable[str]) -> Claim:
-    """Return this rank's host and the identity of its GPU, to find ranks that share one.
+    """Return a `Claim` with this rank's host and the identity of its GPU, to find ranks that share one.
 
-    `variables` are the environment variables that choose which devices a process sees.
+    Nothing is reserved. `variables` are the environment variables that choose which devices a process sees.
     """
     count = torch.get_device_module(device).device_count()
     # The slices of one MIG card share its UUID. Under SLURM's cgroups, every rank's variable says 0.

@@ -47,7 +47,10 @@ def join(backend: str) -> None:
 
 
 def shortage_of_devices(device: torch.device, variables: Iterable[str]) -> str | None:
-    """Return a message if several ranks have taken the same GPU, and otherwise None. All ranks must call it."""
+    """Return a message if ranks share a GPU because their host has too few, and otherwise None.
+
+    All ranks must call it.
+    """
     mine = device_claims.claim(device, rank=rank(), local_rank=local_rank(), variables=variables)
     return device_claims.shortage(all_gather_object(mine))
 
