@@ -108,6 +108,7 @@ def call_roll(placement: Placement, timeout: timedelta) -> RollCall:
 
 
 def _torchrun_hosts_the_store() -> bool:
+    """Return whether torchrun's agent, rather than rank 0, serves the key-value store."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
@@ -121,9 +122,10 @@ def _call_roll_in(store: dist.Store, placement: Placement, timeout: timedelta) -
 
 
 def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCall:
-    """Ask rank 0 for the key prefix of this start of the job, register under it, and return the roll call.
+    """Ask rank 0 for this launch's key prefix and register under it. Return the absent ranks and the prefixed store.
 
-    The answer comes under a new key, so it cannot be left over from before a restart.
+    If rank 0 does not answer in time, it counts as absent and there is no store. The answer comes under a new key, so
+    it cannot be left over from before a restart.
     """
     reply_key = f"ds_train/{uuid.uuid4().hex}"
     store.set(f"ds_train/question/{rank}", reply_key)
@@ -137,7 +139,7 @@ def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCa
 
 
 def _announce_attempt(store: dist.Store, world_size: int, timeout: timedelta) -> RollCall:
-    """On rank 0, give every rank a new key prefix, wait for them to register, and return the roll call.
+    """On rank 0, give all ranks a new key prefix. Return those that do not register in time, and the prefixed store.
 
     A request may come from a dead rank, so each is answered again until its rank has registered.
     """

@@ -113,7 +113,7 @@ class _Examination:
             self._findings.append(links.check_gloo())
 
     def _check_device_links(self) -> None:
-        """Test an all-reduce between the GPUs, if there are any."""
+        """Test an all-reduce on the GPUs, even with one rank, and record the finding. Do nothing on the CPU."""
         from ds_train.engine import runtime
 
         if runtime.is_cpu():

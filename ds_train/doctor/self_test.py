@@ -126,9 +126,9 @@ class SelfTest:
         return path
 
     def _errors(self, weights: Weights, step: int) -> list[float]:
-        """Return each rank's largest relative distance from the plain loop's weights at that step.
+        """Return each rank's worst error against the plain loop's weights at that step. All ranks must call it.
 
-        All ranks must call it.
+        A tensor's error is its distance from the plain loop's, divided by how far the plain loop has moved that tensor.
         """
         worst = 0.0
         for name, expected in self._expected[step].items():

@@ -75,4 +75,5 @@ def plain_loop(batches: list[Batch], batches_per_step: int) -> list[Weights]:
 
 
 def _copy_of_weights(model: nn.Module) -> Weights:
+    """Return a clone of each tensor in the model's `state_dict`, by name."""
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -161,9 +161,9 @@ def _silent_ranks_finding(ranks: list[int]) -> Finding:
 
 
 def _try_for(seconds: float, action: Callable[[], object]) -> None:
-    """Run an action in a thread, and give up on it after some seconds or on an error.
+    """Run an action in a thread, and wait for it at most this long. Ignore a RuntimeError or an OSError from it.
 
-    The store or the disk that it uses may be the very thing that is broken.
+    A late action keeps running. The store or the disk that it uses may be the very thing that is broken.
     """
 
     def attempt() -> None:

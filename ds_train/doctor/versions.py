@@ -40,6 +40,7 @@ def _version_of(package: str) -> str | None:
 
 
 def _nccl_version() -> str | None:
+    """Return the version of torch's NCCL, such as "2.27.3", or None if torch was built without CUDA or NCCL."""
     if torch.version.cuda is None or not torch.distributed.is_nccl_available():
         return None
     return ".".join(map(str, torch.cuda.nccl.version()))

@@ -85,7 +85,10 @@ def gathering_limits(config: EngineConfig, model: nn.Module) -> dict[str, int]:
 
 
 def _largest_size_within(model: nn.Module, budget: int) -> int:
-    """Return the largest parameter size such that all parameters up to that size together fit the budget."""
+    """Return the largest size limit such that all parameters within it together have at most `budget` elements.
+
+    The result is never above DeepSpeed's default threshold for the parameters that stay whole.
+    """
     total = 0
     for size, count in sorted(Counter(parameter.numel() for parameter in model.parameters()).items()):
         total += size * count

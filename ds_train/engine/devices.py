@@ -14,7 +14,10 @@ _DEVICE_SETTING = re.compile(r"([a-z]+)(?::(\d+))?")
 
 
 def choose_index(setting: str | None) -> int:
-    """Return the index of the GPU that this rank should take. `setting` is the recipe's `device`."""
+    """Return the index of this rank's GPU: the local rank, modulo the number of visible GPUs.
+
+    A process that runs alone takes the GPU named in `setting`, the recipe's `device`, if that GPU exists.
+    """
     count = get_accelerator().device_count()
     wanted = _index_in(setting)
     if wanted is not None and wanted < count and distributed.is_alone():
@@ -23,9 +26,10 @@ def choose_index(setting: str | None) -> int:
 
 
 def check_choice(setting: str | None, index: int) -> None:
-    """Raise a UserError if ranks share a GPU, or if the recipe's `device` cannot be followed.
+    """Raise a UserError if ranks share a GPU, or if the recipe's `device` names a GPU that the run cannot use.
 
-    All ranks must call it.
+    One rank may name any visible GPU. Several may name only GPU 0, which is ignored with a warning. All ranks must call
+    it.
     """
     accelerator = get_accelerator()
     device = torch.device(accelerator.device_name(index))
@@ -55,7 +59,10 @@ def warn_of_other_kind(setting: str | None, kind: str) -> None:
 
 
 def tell_deepspeed(index: int) -> None:
-    """Write the GPU's index into the environment variables for the local rank. DeepSpeed picks its GPU by them."""
+    """Overwrite the local rank with the GPU's index, in those of its environment variables that are set.
+
+    DeepSpeed picks its GPU by them.
+    """
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
         if name in os.environ:
             os.environ[name] = str(index)

@@ -104,7 +104,10 @@ class Engine:
             return ModelOutput.parse(self._deepspeed(**on_device))
 
     def backward(self, loss: torch.Tensor, weight: torch.Tensor, *, is_last: bool) -> None:
-        """Add weight * ∇loss to the gradient. A loss that is not finite, or a weight of NaN, skips the step."""
+        """Add weight * ∇loss to the gradient. `is_last` marks the last backward before `step`.
+
+        A loss that is not finite, or a weight of NaN, makes the gradient NaN, so that `step` skips the update.
+        """
         factor = (weight / self._unit_for(weight)).float()
         # An infinite loss can have a finite gradient. NaN reaches every rank through the reduction.
         factor = factor.where(loss.isfinite(), math.nan)
@@ -274,9 +277,9 @@ class Engine:
         return live_weights.each_weight(self.model, local_masters, sharded_masters)
 
     def load_for_validation(self, weights: Weights) -> None:
-        """Put other weights into the model, to score them.
+        """Overwrite the model's weights with these, to score them. All ranks must call it.
 
-        Load its own again before the next step. All ranks must call it.
+        The caller must put the training weights back before the next step.
         """
         live_weights.overwrite_weights(self.model, weights)
         runtime.synchronize()  # stage 3 gathers on a stream of its own, which would not wait for these copies
@@ -325,7 +328,7 @@ class Engine:
         self._not_stepped = [each for name, each in self.model.named_parameters() if name not in self._trained]
 
     def _start_deepspeed(self) -> None:
-        """Apply the precision passes, and initialize DeepSpeed for this ZeRO stage."""
+        """Clear the model's gradients, patch the model for the run's precision, and initialize DeepSpeed."""
         model = self.model
         model.zero_grad()  # what the caller's model came with is no part of the first step
         self._patches.enter_context(set_up.stage_3_attributes_removed_afterwards(model))

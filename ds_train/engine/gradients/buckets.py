@@ -33,7 +33,7 @@ class BucketReducer:
         pass
 
     def bytes_to_add(self, parameter: nn.Parameter) -> int:
-        """Return the size of the bucket that adding this parameter would send, or 0 if it would not fill one."""
+        """Return the bytes of the bucket that adding this parameter would send, or 0 if it would not fill one."""
         elements = self._elements + parameter.numel()
         if elements < self._bucket_size:
             return 0

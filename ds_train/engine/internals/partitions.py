@@ -24,7 +24,7 @@ class Partition:
     offset: int = 0  # within the master
 
     def write(self, target: torch.Tensor, values: torch.Tensor) -> None:
-        """Write to this partition's place in the master, or in optimizer state of the same shape."""
+        """Copy `values` to this partition's place in `target`, which is the master or optimizer state of its shape."""
         if target.dim() == 1:
             target.data[self.offset : self.offset + self.count] = values
         else:

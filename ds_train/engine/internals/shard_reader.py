@@ -171,7 +171,7 @@ def _fragments_at_stage_3(
 
 
 def _read_frozen_parameters(model_files: list[dict[str, Any]], join: _Join) -> Weights:
-    """Join the frozen parameters of a stage 3 checkpoint.
+    """Return the frozen parameters of a stage 3 checkpoint by name, each joined from the ranks' parts.
 
     They have no master, so each rank's part is in its model file.
     """

@@ -286,7 +286,7 @@ def _piece_count(parameters: list[torch.Tensor], layout: ZeroLayout) -> int:
 
 
 def _step_whole(clone: Optimizer, gradients: list[list[torch.Tensor]]) -> None:
-    """Step the optimizer's copy through these gradients, on whole parameters."""
+    """Step the optimizer's copy once for each test gradient, on whole parameters, which change in place."""
     for step in range(_STEPS):
         for group, by_step in zip(clone.param_groups, gradients, strict=True):
             parts = by_step[step].split([parameter.numel() for parameter in group["params"]])
@@ -304,9 +304,9 @@ def _step_flat(
     gradients: list[list[torch.Tensor]],
     places: list[list[torch.Tensor]],
 ) -> None:
-    """Step the optimizer's copy through these gradients on flat pieces, as one ZeRO rank does.
+    """Replace the parameters in the copy's groups by flat pieces of `starts`, and step those as one ZeRO rank does.
 
-    `places` holds the element indices of each piece of each group.
+    There is one step for each test gradient. `places` holds the element indices of each piece of each group.
     """
     pieces = []
     for group, start, by_step, indices in zip(clone.param_groups, starts, gradients, places, strict=True):
@@ -343,7 +343,10 @@ def _flatten_state(clone: Optimizer, parameters: list[torch.Tensor], master: tor
 
 @contextmanager
 def _showing_only(clone: Optimizer, group: dict[str, Any], master: torch.Tensor, stage: int) -> Iterator[None]:
-    """Hide all but one flat piece from the optimizer inside the block, as ZeRO does for each call of `step`."""
+    """Hide other parameters from the optimizer inside the block, as ZeRO does for each call of `step`.
+
+    At stage 3 all groups stay, empty but for `master`. At stages 1 and 2 only `group` stays.
+    """
     groups = clone.param_groups
     members = [each["params"] for each in groups]
     if stage == 3:

@@ -168,9 +168,10 @@ def _scheduler_class(json: ZeroJson, name: str) -> type:
 
 
 def _checked(json: ZeroJson, section: str, kind: type, options: dict[str, Any]) -> dict[str, Any]:
-    """Return a class's options in the types of its defaults, or raise a UserError for one that it does not take.
+    """Return the JSON's options for a class, converted where the class's default is a bool, a pair or a number.
 
-    The class's own errors would not name the key, or would come in the middle of the run.
+    Raise a UserError for an unknown option, or a value that cannot be converted. The class's own errors would not name
+    the key, or would come in the middle of the run.
     """
     _, *accepted = inspect.signature(kind).parameters.values()  # the first takes the parameters, or the optimizer
     defaults = {parameter.name: parameter.default for parameter in accepted}

@@ -75,7 +75,10 @@ class ManagedOptimizer:
         self._own_states = [(holder, self._take_state(holder, names)) for holder in optimizers_within(self.optimizer)]
 
     def attach(self, partitions: list[Partition]) -> None:
-        """Give DeepSpeed's new fp32 masters the state that the optimizer came with, or the checkpoint's."""
+        """Load the optimizer's initial state, and then the checkpoint's if any, for the tensors that DeepSpeed steps.
+
+        Closing the patches later calls `_detach`.
+        """
         self._patches.callback(self._detach, partitions)
         for holder, state in self._own_states:
             self._restore(holder, partitions, state)
@@ -120,7 +123,10 @@ class ManagedOptimizer:
         ]
 
     def _options(self) -> dict[str, str]:
-        """Return the optimizer's and scheduler's initial options as strings by name, to compare on a resume."""
+        """Return the optimizer's and scheduler's initial options as strings by name, to compare on a resume.
+
+        Under a `LambdaLR`, the sum of the rates so far is included.
+        """
         if self.schedule.rate_sum:
             return self._first_options | {"the sum of the scheduled rates": f"{self.schedule.rate_sum:.6g}"}
         return self._first_options

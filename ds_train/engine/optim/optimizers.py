@@ -27,9 +27,10 @@ _SETTING_ERRORS = (TypeError, ValueError, KeyError, ArithmeticError)
 
 
 def parameter_groups(model: nn.Module, groups: Sequence[GroupSettings]) -> list[dict[str, Any]]:
-    """Return the optimizer's parameter groups: the trained parameters, sorted by the patterns of `optim_groups`.
+    """Split the trained parameters into groups, each parameter by the first pattern of `optim_groups` that it matches.
 
-    Those that match no pattern come first, because the first group's rate is the one that is logged.
+    Return the groups that are not empty. Parameters that match no pattern come first, because the first group's rate is
+    the one that is logged.
     """
     remaining = trained_parameters(model)
     matched_groups = []
@@ -88,6 +89,7 @@ class UncorrectedAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Update each parameter that has a gradient. `closure` is ignored, and nothing is returned."""
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
@@ -242,7 +244,10 @@ def _has_one_rate_for_all(scheduler: Any, optimizer: Optimizer) -> bool:
 
 
 def _is_known_adam(kind: Any) -> bool:
-    """Return whether this is an Adam class with two fp32 moments. Another package's may keep them in 8 bits."""
+    """Return whether this class has "Adam" in its name and is from torch, DeepSpeed, FunASR or ds_train.
+
+    Those keep two fp32 moments. Another package's may keep them in 8 bits.
+    """
     package = getattr(kind, "__module__", "").partition(".")[0]
     return package in _KNOWN_PACKAGES and "Adam" in getattr(kind, "__name__", "")
 

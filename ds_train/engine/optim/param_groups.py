@@ -39,9 +39,9 @@ def options_of(group: Group) -> Group:
 
 @contextmanager
 def groups_returned_afterwards(optimizer: Optimizer) -> Iterator[None]:
-    """Restore the dicts of the optimizer's parameter groups when the block ends, so that another run can use them.
+    """When the block ends, reset the original parameter group dicts to what they held at its start.
 
-    The optimizer goes on with copies that hold the last values.
+    The caller may build another run's optimizer from those dicts. This optimizer gets copies with the last values.
     """
     given = [(group, dict(group), options_of(group)) for group in optimizer.param_groups]
     try:
@@ -164,7 +164,7 @@ def _copy(leaf: Any, device: torch.device | None) -> Any:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """Return whether two nested values are equal, comparing tensors by their contents."""
+    """Return whether two nested values have the same leaves: equal tensors or numbers, or else the same objects."""
     old_leaves = list(leaves(old))
     new_leaves = list(leaves(new))
     if len(old_leaves) != len(new_leaves):

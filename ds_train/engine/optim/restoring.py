@@ -73,7 +73,10 @@ def has_own_format(optimizer: Optimizer) -> bool:
 
 
 def state_holder(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer that holds the state: this one, or the one inside it if it is a wrapper."""
+    """Return the outermost of this optimizer and those it wraps that saves its state with torch's own methods.
+
+    If there is none, return this optimizer.
+    """
     for candidate in optimizers_within(optimizer):
         if not has_own_format(candidate):
             return candidate
