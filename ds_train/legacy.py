@@ -364,7 +364,10 @@ def average_checkpoints(output_dir: str | Path, last_n: int = 5, **kwargs: Any) 
 
 
 def _parse_arguments(output_dir: str | Path, use_fsdp: bool, use_fp16: bool, keywords: dict[str, Any]) -> Settings:
-    """Convert the arguments of `Trainer` to settings. Raise a UserError if they ask for error rates."""
+    """Convert the arguments of `Trainer` to `Settings`.
+
+    Raise a UserError if a setting is invalid, or needs decoding (as WER and CER do), which this trainer cannot do.
+    """
     train_conf = {key: value for key, value in keywords.items() if key not in _IGNORED_KEYWORDS}
     # False is only the default, so it is left unset. Otherwise it would be reported as a conflict with a JSON.
     if use_fsdp:
@@ -381,9 +384,9 @@ def _parse_arguments(output_dir: str | Path, use_fsdp: bool, use_fp16: bool, key
 
 
 def _funasr_passes() -> tuple[Sequence[Pass], Sequence[Pass]]:
-    """Return FunASR's required and fast model passes, or none if it is not installed.
+    """Return two sequences of `Pass`, which change how FunASR's layers compute: required ones, and ones for speed.
 
-    They leave other models unchanged.
+    Both are empty if FunASR is not installed. The passes leave other models unchanged.
     """
     if not _HAS_FUNASR:
         return (), ()
@@ -393,7 +396,10 @@ def _funasr_passes() -> tuple[Sequence[Pass], Sequence[Pass]]:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model without its DDP wrapper. Raise a UserError if it is wrapped in FSDP."""
+    """Return the model without its DDP wrapper, and turn off that wrapper's gradient reduction.
+
+    Raise a UserError if any of the model's modules is wrapped in FSDP.
+    """
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise UserError("the model is wrapped in FSDP. Pass the plain model, with use_fsdp=True for ZeRO stage 3.")
     if isinstance(model, DistributedDataParallel):

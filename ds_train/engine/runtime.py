@@ -87,10 +87,12 @@ def is_busy() -> bool:
 
 
 def empty_cache() -> None:
+    """Release the unused device memory that torch's allocator has cached."""
     get_accelerator().empty_cache()
 
 
 def supports_fp16() -> bool:
+    """Return whether DeepSpeed can train in fp16 on this device."""
     return bool(get_accelerator().is_fp16_supported())
 
 

@@ -26,7 +26,7 @@ class SplitTensor:
         return torch.cat(taken)
 
     def read_whole(self, shape: torch.Size) -> torch.Tensor:
-        """Return the whole tensor in this shape, without any padding at its end."""
+        """Join the parts, drop the padding after the first `shape.numel()` elements, and reshape to `shape`."""
         return self.read(0, shape.numel()).view(shape)
 
 

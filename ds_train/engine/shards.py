@@ -39,9 +39,10 @@ def read_whole_weights(folder: Path, name: str) -> Weights:
 
 
 def with_frozen_weights(path: Path, weights: Weights, *, shapes_only: bool = False) -> Weights | None:
-    """Return a file's weights together with the frozen tensors that its run left out of it.
+    """Return `weights`, which were read from `path`, plus any frozen tensors that the run left out of that file.
 
-    Return None if those can no longer be found. `shapes_only` is as for `read_shards`.
+    Return None if the run's ledger is damaged, or if the frozen tensors can no longer be found. `shapes_only` is passed
+    to `read_shards`.
     """
     path = path.resolve()
     if not path.name.startswith(NEWEST):

@@ -55,7 +55,7 @@ class Console(Hook):
             log.info(f"{_train_line(run, report)}, eta: {eta}", extra=on_terminal(""))
 
     def before_validation(self, run: Run) -> None:
-        """Label the progress bar "validating"."""
+        """Set the progress bar's label to "validating"."""
         if not self._bar.disable:
             self._bar.set_description_str("validating")
 

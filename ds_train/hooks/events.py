@@ -23,7 +23,7 @@ class Progress:
 
     @property
     def epoch_number(self) -> int:
-        """The epoch, counted from 1, that the last step belonged to."""
+        """The epoch, counted from 1, that the last step belonged to. It is 0 before the first step."""
         if self.step_in_epoch == 0:
             return self.epoch
         return self.epoch + 1

@@ -121,7 +121,7 @@ def _parse(text: str) -> tuple[list[Row], bool]:
 
 
 def _with_decimal_point(cell: str) -> str:
-    """Convert a number with a decimal comma, such as 0,5, to 0.5. Return other cells unchanged."""
+    """Return the cell's text with a decimal comma replaced: "0,5" becomes "0.5". Other cells are unchanged."""
     if _DECIMAL_COMMA.fullmatch(cell):
         return cell.replace(",", ".")
     return cell

@@ -74,9 +74,9 @@ class MetricsJsonl(Hook):
         self._sums = state.get("sums", {})  # earlier releases kept none
 
     def _matches_checkpoint(self) -> bool:
-        """Return whether a record of metrics.jsonl ends at the size that the checkpoint stored, or that size is 0.
+        """Return whether cutting metrics.jsonl to its size at the checkpoint would leave only whole records.
 
-        It does not if the file has been truncated or edited.
+        The answer is False if the file is now shorter, or if an edit has moved the end of that last record.
         """
         if self._saved_size == 0:
             return True

@@ -35,7 +35,7 @@ class Pace:
 
 
 def _share_done(run: Run, slices_done: float) -> float:
-    """Return the fraction of the run that is done, by `max_epoch` or `max_steps`, whichever is nearer."""
+    """Return the fraction of the run that is done: the larger of the shares of `max_epoch` and of `max_steps`."""
     share = (run.progress.epoch + slices_done / run.data_slices) / max(1, run.max_epoch)
     if run.max_steps:
         share = max(share, run.progress.step / run.max_steps)

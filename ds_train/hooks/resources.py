@@ -76,7 +76,7 @@ class Timing(Hook):
             log.info(_time_summary(seconds, self._settings, could_compile=self._could_compile))
 
     def _warn_if_data_is_slow(self) -> None:
-        """Warn if too large a share of the steps' time has gone to waiting for data."""
+        """Warn if more than `_MAX_DATA_WAIT` of the steps' time has gone to waiting for data."""
         meters = self.phases.meters
         share = meters["data_load"].total / meters["total_time"].total
         if share > _MAX_DATA_WAIT:

@@ -106,4 +106,5 @@ class StatusKeeper(Hook):
 
 
 def _finite_or_none(value: float) -> float | None:
+    """Return the value, or None if it is NaN or infinite."""
     return value if math.isfinite(value) else None

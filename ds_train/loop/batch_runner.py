@@ -34,7 +34,8 @@ class BatchRunner:
     def forward(self, batch: Batch, totals: DeviceTotals) -> ModelOutput:
         """Run the forward pass, add the batch's stats to `totals`, and return the model's output.
 
-        A dummy batch adds nothing, and gets a loss weight of 0. With `equal_weights`, any other gets `batch.share`.
+        A dummy batch adds no stats, and its output's loss weight is 0. If the runner was built with `equal_weights`, a
+        real batch's loss weight is `batch.share` in place of the model's own.
         """
         if batch.seed is not None:
             seed_all(batch.seed, self.engine.device)
@@ -47,7 +48,7 @@ class BatchRunner:
         return output
 
     def snapshot_buffers(self) -> BufferSnapshot:
-        """Copy the model's buffers, such as BatchNorm's statistics, so that they can be restored."""
+        """Return a copy of the model's buffers, such as BatchNorm's statistics, with a `restore` method."""
         return BufferSnapshot(self._buffers)
 
     @contextmanager

@@ -49,9 +49,10 @@ class Blender:
         return must_be_remade(self._folder.path / BLEND)
 
     def save(self, score: Callable[[Weights], Scores]) -> None:
-        """Score each candidate blend, choose one, and commit it as `model.pt.blend`.
+        """Score blends of the starting and the tuned weights, and commit the chosen one as `model.pt.blend`.
 
-        If only the limit or the metric has changed, the stored scores are reused. `score` may raise to cancel the work.
+        The stored scores are reused unless the tuned weights, the validation sets or the decoding settings have
+        changed. `score` may raise to cancel the work.
         """
         folder = self._folder
         earlier = folder.ledger.blend

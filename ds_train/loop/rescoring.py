@@ -41,7 +41,7 @@ class Rescorer:
     def save(self, score: Callable[[Weights], Scores], score_start: Callable[[Weights], Scores]) -> None:
         """Score the weights whose scores are out of date, rank the checkpoints again, and commit the ledger.
 
-        `score_start` scores the starting weights. Either function may raise to cancel the work.
+        `score` scores a checkpoint, and `score_start` the starting weights. Either may raise to cancel the work.
         """
         folder = self._folder
         ledger = folder.draft()
@@ -79,10 +79,10 @@ class Rescorer:
         return entry.model_copy(update={"scores": score(weights)})
 
     def _with_new_ranking(self, ledger: Ledger, checkpoints: tuple[Checkpoint, ...]) -> Ledger:
-        """Return the ledger with the rescored checkpoints, ranked by the settings' stat, or by loss if none has it.
+        """Return the ledger with these checkpoints, ranked by the settings' stat, or by loss if none has that stat.
 
-        The average leaves the ledger, and is made again next. A blend with old scores leaves it too, but its file
-        stays.
+        The average's entry is removed, so that the average is made again. The blend's entry is removed if its scores
+        are from other data or decoding. No file is deleted.
         """
         stat = self._settings.avg_keep_nbest_models_type
         is_reported = any(stat in first_set(entry.scores) for entry in checkpoints)

@@ -78,7 +78,7 @@ class Saver:
 
     @property
     def has_committed(self) -> bool:
-        """Whether a background save has just ended, so that `wait` can complete it at once. True only on rank 0."""
+        """Whether a background save has ended, even with an error, and still needs `wait`. True only on rank 0."""
         if self._unfinished is None or self._unfinished.commit is None:
             return False
         return self._unfinished.commit.done()
@@ -240,7 +240,10 @@ class Saver:
         return distributed.from_master(files.unused_name(usual, taken=taken).name)
 
     def _with_ranked_checkpoint(self, ledger: Ledger, state: RunState, scores: Scores) -> Ledger:
-        """Return the ledger with a checkpoint for the current step, without those that are no longer kept."""
+        """Return the ledger with this step's checkpoint added, and those beyond `keep_nbest_models` dropped.
+
+        All ranks must call it.
+        """
         progress = state.progress
         name = checkpoint_name(progress.epoch, progress.step_in_epoch)
         if distributed.is_master():
@@ -318,7 +321,7 @@ class Saver:
         self._folder.set_aside(about_to_be_written - ours)
 
     def _clear_uncommitted(self) -> None:
-        """Reload the ledger from disk, finish its commit, and delete the staged files that were not committed."""
+        """Reload the ledger from disk, move its committed files into place, and delete the other staged files."""
         self._folder.reload()
         self._folder.finish_commit()
 

@@ -55,7 +55,7 @@ class BatchSplitter:
         return replace(step, batches=tuple(batches), unreadable=tuple(unreadable))
 
     def report(self) -> None:
-        """Count the batches that any rank split after running out of memory, and warn if they are the run's first.
+        """Add all ranks' newly split batches to the run's `batches_split`, and warn if they are the run's first.
 
         All ranks must call it, after the halves have run.
         """

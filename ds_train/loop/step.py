@@ -197,7 +197,10 @@ def _run_batch(
 
 
 def _update(engine: Engine, counts: StepCounts) -> Update:
-    """Check that all ranks ran the same layers, finish reducing the gradients, and take the optimizer step."""
+    """Take the optimizer step, and return the gradient norm and whether the update was applied.
+
+    First check that all ranks ran the same layers, and finish reducing the gradients.
+    """
     require_same_layer_order(counts.layer_checksums, counts.squared_layer_checksums)
     if counts.has_late_gradients:
         engine.reduce_late_gradients()

@@ -259,9 +259,10 @@ class Trainer:
             self.state.due = replace(self.state.due, validation=True, save=True)
 
     def _check_ranking_stat(self) -> None:
-        """Raise a UserError if the model does not report the custom ranking stat, or if its direction is unknown.
+        """Raise a UserError if checkpoints are ranked by a custom stat that the model does not report.
 
-        A misspelt name would otherwise be noticed only at the first save, hours later.
+        A misspelt name would otherwise be noticed only at the first save. Also raise if the run has no checkpoint yet,
+        and does not know whether higher is better. For a standard stat, only warn of a conflicting `higher_is_better`.
         """
         conf = self.train_conf
         stat = conf.avg_keep_nbest_models_type
@@ -378,9 +379,10 @@ class Trainer:
             self.save(scores)
 
     def _score_for_early_stopping(self, scores: Scores) -> tuple[str, float | None]:
-        """Return the name and the value of the stat for early stopping, negated if higher is better.
+        """Return the name and value of the stat that early stopping minimizes. The value is None if missing.
 
-        It is the ranking stat, or the loss if that is not reported. As in FunASR, it is also the loss for accuracy.
+        The stat is the ranking stat, but the loss if that is not reported or, as in FunASR, is the accuracy. If higher
+        is better, the value is negated and the name starts with "(higher)".
         """
         stats = first_set(scores)
         stat = self.train_conf.avg_keep_nbest_models_type

@@ -152,7 +152,7 @@ class Validator:
     def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
         """Run a validation set's batches, and return a report of the mean stats over all ranks, without decoding.
 
-        Unreadable items go to the bad-data log.
+        If `corpus` is given, unreadable items go to the bad-data log.
         """
         totals = DeviceTotals(self._engine.device)
         unreadable: list[Unreadable] = []

@@ -148,7 +148,10 @@ class Watchdog:
         return answers != [False]
 
     def _report_failure(self, error: Exception) -> None:
-        """Log this rank's error. If it only shows that another rank has died, raise one that names that rank."""
+        """Log this rank's error and stack.
+
+        If the cause is a lost connection, raise a RankError naming the dead rank.
+        """
         stack = "".join(traceback.format_exception(error)) + self.activity
         if distributed.lost_a_peer(error):
             notes = self._exchange_notes(stack, is_waiting=True)
@@ -187,7 +190,10 @@ class Watchdog:
         return notes
 
     def _culprits(self, notes: dict[int, _Note]) -> str:
-        """Return text such as "rank 1, 3" for the stalled ranks: those that did not answer, or else the likeliest."""
+        """Return text such as "rank 1, 3" that names the ranks that wrote no note.
+
+        If all wrote one, name those with the least progress, preferring ranks that are not waiting for the others.
+        """
         ranks = [rank for rank in range(self._world_size) if rank not in notes]
         if not ranks:
             least = min(notes.values())

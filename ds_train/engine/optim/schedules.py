@@ -84,7 +84,11 @@ DECAYS = {"linear": LinearDecay, "cosine": CosineDecay}
 
 
 def fitted_to_run(optimization: Optimization, total_steps: int) -> Optimization:
-    """Return the `Optimization` with the run's length given to a decaying scheduler, and `warmup_ratio` made steps."""
+    """Return the `Optimization` with its scheduler's `total_steps` and `warmup_steps` set for a run of this length.
+
+    Only the linear and cosine schedulers get `total_steps`, unless it is already set. `warmup_ratio` is converted to
+    `warmup_steps` for a scheduler class that accepts only the latter.
+    """
     scheduler = optimization.scheduler
     if not (isinstance(scheduler, partial) and inspect.isclass(scheduler.func)):
         return optimization
