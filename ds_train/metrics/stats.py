@@ -60,8 +60,8 @@ def was_decoded(stats: Collection[str]) -> bool:
 def primary_metric(ranked_by: str, stats: Collection[str], *, has_spaces: bool = True) -> str:
     """Return the name of the stat that best tells a user how a model does on a validation set.
 
-    That is an error rate if there is one, even when the checkpoints are ranked by loss or accuracy. WER needs
-    references with spaces between their words.
+    A run that is ranked by WER gets WER, or CER if the references have no spaces between words. Any other run gets CER
+    if `stats` has it, and otherwise `ranked_by`.
     """
     if ranked_by == WER.name:
         return WER.name if has_spaces else CER.name

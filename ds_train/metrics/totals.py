@@ -66,7 +66,7 @@ class TotalsReducer:
         self._names: list[str] = []
 
     def all_reduce(self, totals: DeviceTotals, counts: torch.Tensor) -> Reduced:
-        """Sum the stats' `totals` and the vector `counts` over all ranks. Return the sums, and this rank's own totals.
+        """Sum `totals` and the vector `counts` over all ranks, and return both sums with this rank's own totals.
 
         `counts` must be float64 and on the device. All ranks must call it.
         """

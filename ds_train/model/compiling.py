@@ -41,7 +41,10 @@ class CompiledBlocks:
         self._compiled: Callable[..., Any] | None = None
 
     def start(self) -> None:
-        """Turn compiling on. Call it after the engine has moved the weights to their final place."""
+        """Turn compiling on, except for the kinds of block whose weights are unaligned.
+
+        Call this after the engine has moved the weights to their final place.
+        """
         if not self._kinds:
             log.warning(
                 "train_conf.compile found nothing to compile: it looks for repeated blocks without stochastic depth, "
@@ -75,7 +78,11 @@ class CompiledBlocks:
             _drop_key_value_cache(layer, patches)
 
     def _run(self, kind: int, optional: set[int], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run one block's forward compiled if possible, and otherwise as it is. A failure to compile is recorded."""
+        """Run one block's forward, compiled if possible, and return its output.
+
+        It runs uncompiled when gradients are off, or the first input has a dimension of size 1. If compiling fails, the
+        error is kept in `failure` and the forward runs uncompiled.
+        """
         if self._compiled is None or kind in self._left_out:
             return forward(*args, **kwargs)
         if not torch.is_grad_enabled() or _has_a_size_of_one(args, kwargs):

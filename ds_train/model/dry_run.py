@@ -49,7 +49,10 @@ def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Condition
 
 
 def reserve(total_bytes: float, device: torch.device, held: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Allocate device memory so that, with the `held` tensors, `total_bytes` are in use. Return the allocation."""
+    """Return a tensor that, together with the `held` tensors, takes `total_bytes` of the device's memory.
+
+    The tensor is empty on a CPU, or if `held` already takes that much.
+    """
     if device.type == "cpu":
         return torch.empty(0)  # the host grants memory that is never touched, so reserving it would show nothing
     storages = [tensor.untyped_storage() for tensor in held if tensor.device == device]
@@ -76,9 +79,9 @@ def activations_limited(model: nn.Module, limit: float) -> AbstractContextManage
 
 @contextmanager
 def _noting_gradients(model: nn.Module, *, keep: bool) -> Iterator[list[str]]:
-    """Yield a list that fills with parameters' names as their gradients arrive.
+    """Give a `with` block a list that fills with parameters' names as their gradients arrive.
 
-    Without `keep`, each is freed at once.
+    Without `keep`, each gradient is freed at once.
     """
     arrivals: list[str] = []
 

@@ -19,7 +19,10 @@ def input_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a CPU tensor to the device without waiting, and remember its values for `on_host`."""
+    """Return a CPU tensor's copy on the device, without waiting, and remember its values for `on_host`.
+
+    If the device is the CPU, return the tensor itself.
+    """
     if device.type == "cpu":
         return tensor
     own_copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)

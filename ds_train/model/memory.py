@@ -21,6 +21,7 @@ class StateBytes:
 
     @property
     def total(self) -> float:
+        """The bytes of the weights, the gradients and the optimizer state together."""
         return self.weights + self.gradients + self.optimizer
 
 
@@ -65,5 +66,6 @@ def _frozen_bytes(parameter: nn.Parameter, precision: Precision) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an error means that the GPU's or the host's memory ran out."""
     # torch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

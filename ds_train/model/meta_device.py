@@ -67,7 +67,8 @@ def drop_weights(model: nn.Module) -> None:
 def build_on_meta_device(build: Callable[[], T], module_of: Callable[[T], nn.Module]) -> T:
     """Call `build`, and return its result with placeholders for the model's large parameters.
 
-    They are never allocated, unless the code needs their values: then it is run again, and they are dropped afterwards.
+    `module_of` finds the model in that result. If `build` fails with those parameters on the meta device, it is called
+    again with real ones, which are then replaced by placeholders.
     """
     try:
         with _large_parameters_on_meta():
@@ -96,7 +97,10 @@ def load_weights_into(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 def fill(model: nn.Module, weights: Iterable[tuple[str, Any]], device: torch.device) -> set[str]:
-    """Copy weights into the model, straight to the device and one at a time. Return the names that were given."""
+    """Copy (name, tensor) pairs into the model, and return all their names, including those that the model lacks.
+
+    Parameters go straight to the device, one at a time.
+    """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     others = {}
     names = set()
@@ -122,7 +126,10 @@ def copy_loose_tensors(source: nn.Module, target: nn.Module) -> None:
 
 
 def take_loose_tensors_from_rank_0(model: nn.Module) -> None:
-    """Copy rank 0's buffers and tensor attributes to the other ranks' models, one at a time. All ranks must call it."""
+    """Copy rank 0's buffers and tensor attributes to the other ranks' models, one at a time.
+
+    Raise a RunError if the ranks' parameters differ in name, shape or type. All ranks must call it.
+    """
     layout = [(name, parameter.shape, parameter.dtype) for name, parameter in model.named_parameters()]
     if not all(distributed.all_gather_object(layout == distributed.from_master(layout))):
         raise RunError("the ranks have built different models. Give every node the same files, or use ZeRO stage 2.")

@@ -11,14 +11,17 @@ _WRAPPED_MODEL = "model."  # Hugging Face's names start so, and a pattern may le
 
 
 def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that require gradients."""
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def count_parameters(model: nn.Module) -> int:
+    """Return the number of elements in all parameters, including frozen ones."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_trained_parameters(model: nn.Module) -> int:
+    """Return the number of elements in the parameters that require gradients."""
     return sum(parameter.numel() for parameter in trained_parameters(model))
 
 

@@ -52,7 +52,10 @@ def on_device_and_back(
 
 @contextmanager
 def _attributes_kept(module: nn.Module) -> Iterator[None]:
-    """Restore a module's plain attributes when the block ends, such as `training` or a count of calls."""
+    """Restore a module's plain attributes when the block ends, such as `training` or a count of calls.
+
+    If the module has gained parameters in the block, only `training` and its random generators are restored.
+    """
     attributes = vars(module)
     own = dict(attributes)
     contents = [(value, value.copy()) for value in own.values() if type(value) in _CONTAINERS]

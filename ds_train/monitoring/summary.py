@@ -20,7 +20,10 @@ def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
 
 
 def regression_from_start(ledger: Ledger) -> str | None:
-    """Return a message if the best weight file is worse than the starting weights by the ranking stat, or else None."""
+    """Return a message if the best weight file is worse than the starting weights by the ranking stat, or else None.
+
+    A run with a blend always gives None. Without a starting score, return the message that the ledger kept, if any.
+    """
     name, scores = recommended(ledger)
     stat = ledger.ranked_by
     start = first_set(ledger.start_scores).get(stat)
@@ -94,7 +97,8 @@ def start_scores(ledger: Ledger) -> Scores:
 def score_table(ledger: Ledger) -> list[list[str]]:
     """Return the cells of the table that compares the starting weights, the best checkpoint and the average.
 
-    An average of one checkpoint gets no row, because it would repeat that checkpoint's.
+    A checkpoint that ties with the best and wins by its lower loss gets a row too. An average of one checkpoint gets no
+    row, because it would repeat that checkpoint's.
     """
     rows = {"start": ledger.start_scores}
     if ledger.best:
@@ -108,7 +112,10 @@ def score_table(ledger: Ledger) -> list[list[str]]:
 
 
 def single_source_note(ledger: Ledger) -> str | None:
-    """Return an explanation if the recommended file is an average of one checkpoint, which the table leaves out."""
+    """Return a note that names the only checkpoint in the recommended average, or None if that is not the case.
+
+    The score table has no row for such an average.
+    """
     name, _ = recommended(ledger)
     if ledger.average and ledger.average.name == name and len(ledger.average.sources) == 1:
         return f"{name} has the same weights as {ledger.average.sources[0]}, the only checkpoint in the average"
@@ -204,7 +211,7 @@ class Change:
 
 
 def changes(ledger: Ledger) -> list[Change]:
-    """Return each validation set's change in its primary metric, from the start to the recommended checkpoint."""
+    """Return a `Change` for each validation set: its primary metric at the start and in the recommended file."""
     _, scores = recommended(ledger)
     without_spaces = ledger.provenance.sets_without_spaces if ledger.provenance else ()
     found = []
@@ -227,7 +234,10 @@ def _direction(badness_before: float, badness_after: float) -> str:
 
 
 def setbacks(ledger: Ledger) -> list[str]:
-    """Return a message for each validation set on which the recommended checkpoint is worse than the start."""
+    """Return a message for each validation set on which the recommended checkpoint is worse than the start.
+
+    A run with a blend gives none.
+    """
     if ledger.blend:  # a blend is within the user's own limit, and its table shows what was forgotten
         return []
     by_set = changes(ledger)

@@ -17,7 +17,10 @@ _HOW_TO_START_ANEW = "To start from its weights, choose a new output_dir and set
 
 
 def require_same_model(model: nn.Module, saved: Weights, source: Path) -> None:
-    """Raise a UserError if the model's tensor names or shapes differ from those saved in `source`."""
+    """Raise a UserError if the model's tensor names or shapes differ from those saved in `source`.
+
+    A single file, unlike a sharded checkpoint, may lack frozen parameters and buffers.
+    """
     state = model.state_dict(keep_vars=True)
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     may_lack_frozen = not source.is_dir()  # shards always hold every tensor; see `effective_save_name_excludes`
@@ -74,7 +77,11 @@ def adapt_to_changed_scoring(state: RunState, ledger: Ledger, now: Fingerprints)
 
 
 def adapt_to_changed_plan(state: RunState, now: Fingerprints, slices: int) -> None:
-    """Restart the current data slice if the batch plan has changed, since the saved position no longer applies."""
+    """Restart the current data slice if the batch plan has changed, since the saved position no longer applies.
+
+    The slice is not restarted if the checkpoint is at an epoch's end. Warn of the change, if the checkpoint recorded a
+    plan.
+    """
     if state.fingerprints.plan == now.plan:
         return
     if state.fingerprints.plan:

@@ -36,9 +36,9 @@ def another_run_error(folder: Path, changes: list[str]) -> UserError:
 def require_nothing_left_to_apply(
     then: SettingsRecord, now: SettingsRecord, folder: Path, limit: str = "max_epoch"
 ) -> None:
-    """Raise a UserError if a finished run is started again with other training settings or data.
+    """Raise a UserError if the training settings, data or starting weights differ from the stored run's.
 
-    `limit` names the setting that ended the run.
+    Call this only for a run that has no steps left. `limit` names the setting that ended the run.
     """
     changes = [_describe_change(name, then, now) for name in _changed_settings(then, now)]
     if then.training_data and now.training_data and then.training_data != now.training_data:
@@ -103,10 +103,10 @@ def _changed_settings(then: SettingsRecord, now: SettingsRecord) -> list[str]:
 
 
 def _contradicts(name: str, then: SettingsRecord, now: SettingsRecord) -> bool:
-    """Return whether a changed setting is one that must stay fixed for the whole run, and is certainly different.
+    """Return whether a setting that looks changed must stay fixed for the whole run, and certainly differs.
 
-    It may be unchanged if one run leaves it to a class's default, or if only one of the two values is a file on this
-    machine.
+    Return False if either run has no recorded value, or if both set it and only one value was found as a file: the
+    setting may then be the same.
     """
     if name not in then.values or name not in now.values:
         return False
@@ -115,7 +115,7 @@ def _contradicts(name: str, then: SettingsRecord, now: SettingsRecord) -> bool:
 
 
 def _old_and_new(name: str, then: SettingsRecord, now: SettingsRecord) -> tuple[str, str]:
-    """Return a setting's old and new value, as JSON."""
+    """Return a setting's old and new value as two JSON texts. A missing value is "null"."""
     return then.values.get(name, "null"), now.values.get(name, "null")
 
 
@@ -126,7 +126,7 @@ def _describe_change(name: str, then: SettingsRecord, now: SettingsRecord) -> st
 
 
 def _format_value(value: str) -> str:
-    """Format a JSON value for a message, cut short if it is long."""
+    """Format a JSON text for a message: without quotes, cut short if it is long, and "not set" for null."""
     if value == "null":
         return "not set"
     return value.strip('"')[:_LONGEST_VALUE_SHOWN]

@@ -32,10 +32,11 @@ _last_folder: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
 
 
 def record_first_weights(model: nn.Module, folder: RunFolder) -> StartRecord:
-    """Return the record of a new run's initial weights, or for a resumed run a record of how the model's differ.
+    """Return sketches of a new run's initial weights. For a resumed run, check the model against the stored ones.
 
-    Raise a UserError if the model is a differently tuned copy of the run's start. Unrelated weights are only recorded,
-    because a script that resumes may skip loading its base model. They are refused if the run has no steps left.
+    A resumed run's record is empty if the weights pass. Raise a UserError if they are a differently tuned copy of the
+    run's start. Unrelated weights only cause a warning and a `difference` in the record, because a script that resumes
+    may skip loading its base model. That difference is refused later if the run has no steps left.
     """
     weights = {name: each for name, each in model.named_parameters() if _can_be_sketched(each)}
     largest = sorted(weights, key=lambda name: -weights[name].numel())[:_TENSORS_SKETCHED]
@@ -76,9 +77,10 @@ def _sketch(tensor: torch.Tensor) -> TensorSketch:
 
 
 def _contradicting_tensors(then: StartRecord, now: StartRecord) -> tuple[list[str], list[str]]:
-    """Return two lists of tensor names: those that look like tuned copies of the start's, and those of another scale.
+    """Return two lists of tensor names: those that look like tuned copies of the start's, and unrelated ones.
 
-    Both are empty for the same weights, and for a new random draw of them.
+    Unrelated ones have another scale, or another constant value. The first list is empty unless it covers over half of
+    the sketched elements. Both are empty for the same weights, and for a new random draw of them.
     """
     # A tensor of another name or size means another model altogether, which loading the checkpoint reports.
     pairs = {name: (old, now.sketches[name]) for name, old in then.sketches.items() if name in now.sketches}

@@ -17,8 +17,8 @@ def repair_folder(
 ) -> None:
     """Repair the output folder on rank 0, and give every rank the new ledger.
 
-    The copy of the weights in the model library's format, such as model.safetensors, is written again if it is missing
-    or damaged. All ranks must call it.
+    If the copy in the model library's format, such as model.safetensors, is missing or damaged, it is written again
+    from the newest checkpoint. All ranks must call it.
     """
     with distributed.together():
         if distributed.is_master():

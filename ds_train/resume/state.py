@@ -34,7 +34,10 @@ class Plateau:
     epochs: int = 0  # since the best
 
     def after_epoch(self, metric: str, value: float | None) -> "Plateau":
-        """Return the plateau after an epoch that ended with this score. A new metric discards the best score so far."""
+        """Return the plateau after an epoch that ended with this score, of which lower is better.
+
+        A score of None counts as no improvement. A new metric discards the best score so far.
+        """
         best = self.best
         if metric != self.metric:
             best = None
@@ -102,7 +105,10 @@ class RunState:
         self.due = PendingWork(validation, save, position.ends_slice, position.ends_epoch)
 
     def reached_interval(self, interval: int, step: StepBatches) -> bool:
-        """Return whether the step that was just recorded reached or passed a multiple of `interval` batches."""
+        """Return whether the step that was just recorded reached or passed a multiple of `interval` batches.
+
+        Batches are counted from the epoch's start. An interval of 0 is never reached.
+        """
         return interval > 0 and self.progress.step_in_epoch % interval < len(step.batches)
 
     def end_slice(self) -> None:

@@ -45,8 +45,8 @@ def move_originals(folder: RunFolder) -> None:
 def read_single_file(path: Path, model: nn.Module) -> SavedState:
     """Return the weights, optimizer state and other contents of a `model.pt*` file from ds_train or FunASR.
 
-    Only FunASR's holds the optimizer's state, by parameter number. That state is used only if the model has as many
-    parameters.
+    The optimizer state is None unless the file is FunASR's, and its optimizer has as many parameters as the model: that
+    state is stored by parameter number.
     """
     contents = load_file(path)
     weights = without_wrapper_prefix(weights_in(contents, path))

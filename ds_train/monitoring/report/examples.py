@@ -32,7 +32,7 @@ def read_examples(folder: Path) -> Examples:
 
 
 def add_examples(folder: Path, set_name: str, newest: list[Example]) -> None:
-    """Store a validation set's newest examples, keeping each utterance's first hypothesis for comparison."""
+    """Replace a validation set's stored examples by `newest`, keeping each utterance's first hypothesis too."""
     examples = read_examples(folder)
     earlier = {(each.key, each.reference): each.hypotheses for each in examples.get(set_name, [])}
     examples[set_name] = [_with_first_hypothesis(each, earlier.get((each.key, each.reference), {})) for each in newest]
@@ -41,9 +41,9 @@ def add_examples(folder: Path, set_name: str, newest: list[Example]) -> None:
 
 
 def _with_first_hypothesis(example: Example, earlier: dict[int, str]) -> Example:
-    """Return the example with the first of its `earlier` hypotheses added.
+    """Return the example with the oldest of the `earlier` hypotheses, which are keyed by step, added.
 
-    That one is dropped if it is not from an earlier step, as when the run has resumed from an older checkpoint.
+    The example is unchanged unless that step is before its own. It may not be, after resuming from an older checkpoint.
     """
     if not earlier or min(earlier) >= min(example.hypotheses):
         return example

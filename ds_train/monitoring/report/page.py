@@ -40,7 +40,7 @@ mark { background: #ffd8d3; color: #82071e; border-radius: 3px; padding: 0 2px }
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
-    """Write one page about the runs in these output folders."""
+    """Write one HTML page to `path` about the runs in these output folders."""
     runs = []
     for folder, label in zip(folders, _labels(folders), strict=True):
         runs.append(RunRecord.read(folder, label))
@@ -215,7 +215,7 @@ def table(rows: list[list[str]], kind: str = "text") -> str:
 
 
 def marked(reference: str, hypothesis: str) -> str:
-    """Return the hypothesis as HTML, with wrong words highlighted and missing words struck out."""
+    """Return the normalised hypothesis as HTML, with wrong or extra words highlighted and missing ones struck out."""
     return " ".join(map(_marked_word, align_words(reference, hypothesis)))
 
 

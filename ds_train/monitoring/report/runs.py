@@ -63,7 +63,10 @@ class RunRecord:
         return cls(label, run.ledger, metrics, settings, left_out, examples, read_examples(folder), is_unfinished)
 
     def curve(self, kind: str, stat: str, set_name: str | None = None) -> list[tuple[int, float]]:
-        """Return one stat's (step, value) points. `kind` is "train", or "val" with the name of a validation set."""
+        """Return one stat's (step, value) points, using its mean over the logging interval where that was recorded.
+
+        `kind` is "train", or "val" with the name of a validation set.
+        """
         points = []
         for row in self.metrics:
             is_wanted = row.get("kind") == kind and row.get("set") == set_name

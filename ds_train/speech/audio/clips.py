@@ -60,10 +60,12 @@ class Clip(msgspec.Struct, frozen=True, array_like=True):
 
 
 def is_url(path: str) -> bool:
+    """Return whether the path contains "://". Any scheme counts, although only http and https can be opened."""
     return "://" in path
 
 
 def has_audio_suffix(path: str) -> bool:
+    """Return whether the path ends in one of `AUDIO_SUFFIXES`, in upper or lower case."""
     return os.path.splitext(path)[1].lower() in AUDIO_SUFFIXES  # noqa: PTH122  (several times as fast)
 
 
@@ -157,17 +159,20 @@ class _ByteRange(io.RawIOBase):
         return True
 
     def seek(self, distance: int, whence: int = os.SEEK_SET) -> int:
+        """Move to a position that is counted from the range's start, and return that position."""
         origin = (0, self._position, self._size)[whence]
         self._position = max(0, origin + distance)
         return self._position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        """Read into the buffer, stopping at the range's end, and return the number of bytes read."""
         left = max(0, self._size - self._position)
         count = os.preadv(self._file.fileno(), [memoryview(buffer)[:left]], self._offset + self._position)
         self._position += count
         return count
 
     def close(self) -> None:
+        """Close this range and the underlying file."""
         self._file.close()
         super().close()
 

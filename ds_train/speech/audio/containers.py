@@ -69,11 +69,11 @@ class ContainerRecording:
         self.channels = len(first_frame.layout.channels)
 
     def count(self) -> int:
-        """Return the number of samples in the clip's span, by decoding it."""
+        """Return the number of samples in the clip's span, by decoding it. Raise `BadUtterance` if it is too long."""
         return sum(map(len, self._blocks_within_limit()))
 
     def read(self) -> np.ndarray:
-        """Return the clip's span as mono float32 samples."""
+        """Return the clip's span as mono float32 samples. Raise `BadUtterance` if it is too long."""
         return np.concatenate([np.empty(0, np.float32), *self._blocks_within_limit()])
 
     def blocks(self) -> Iterator[np.ndarray]:
@@ -101,7 +101,7 @@ class ContainerRecording:
             yield block
 
     def _decode(self) -> Iterator[av.AudioFrame]:
-        """Yield decoded frames from the container's current position."""
+        """Yield decoded frames from the container's current position. In an MP3, invalid packets are skipped."""
         for packet in self._container.demux(self._stream):
             try:
                 yield from self._stream.decode(packet)

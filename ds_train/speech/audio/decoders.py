@@ -66,7 +66,10 @@ def require_within_limit(clip: Clip, seconds: float) -> None:
 
 
 def to_mono(clip: Clip, samples: np.ndarray) -> np.ndarray:
-    """Return the clip's channel of a (samples, channels) array, or the mean of all if the clip names none."""
+    """Return the clip's channel of a (samples, channels) array, or the mean of all if the clip names none.
+
+    Mono audio is returned whichever channel is named. Otherwise, raise `BadUtterance` if that channel is missing.
+    """
     channels = samples.shape[1]
     if channels == 1:
         return np.ascontiguousarray(samples[:, 0])
@@ -133,7 +136,7 @@ class SoundFileRecording:
         return last - self._first
 
     def read(self) -> np.ndarray:
-        """Return the clip's span as mono float32 samples."""
+        """Return the clip's span as mono float32 samples. Raise `BadUtterance` if it is too long."""
         require_within_limit(self._clip, self.count() / self.rate)
         (samples,) = self._read_blocks([self.count()])
         return samples

@@ -35,7 +35,11 @@ def count_frames(seconds: float) -> int:
 
 
 def duration(clip: Clip, raw_rate: int = USUAL_RATE) -> float:
-    """Return the clip's duration in seconds. A `.pcm` file has no header, so its rate is taken to be `raw_rate`."""
+    """Return the clip's duration in seconds.
+
+    A `.pcm` file has no header, so its rate is taken to be `raw_rate`. Audio that only PyAV reads is decoded to measure
+    it, and raises `BadUtterance` if it is over the length limit.
+    """
     with _open(clip, raw_rate) as recording:
         return recording.count() / recording.rate
 
