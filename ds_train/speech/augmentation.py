@@ -69,6 +69,7 @@ def reverberate(speech: np.ndarray, response: np.ndarray) -> np.ndarray:
 
 
 def _mean_power(samples: np.ndarray) -> float:
+    """Return the mean of the squared samples."""
     return float(np.square(samples, dtype=np.float64).mean())
 
 

@@ -137,7 +137,7 @@ def _verify_each(corpus: SpeechCorpus, ids: np.ndarray) -> list[_Failure]:
 
 
 def _with_progress(tasks: list[Future]) -> Iterable[Future]:
-    """Iterate over the tasks while showing progress: a bar on a terminal, and otherwise log lines."""
+    """Return an iterable of the same futures that shows progress: a bar on a terminal, and otherwise log lines."""
     if sys.stdout.isatty():
         return terminal.bar(iterable=tasks, desc="  reading audio", unit_scale=_FILES_PER_TASK, unit=" files")
     return MetricLogger(emit=log.info).log_every(tasks, 20, f"  reading audio in groups of {_FILES_PER_TASK} files")
@@ -182,7 +182,10 @@ def _check_overlap(training: SpeechCorpus, validation: Mapping[str, SpeechCorpus
 
 
 def _audio_identities(corpus: SpeechCorpus) -> Iterator[tuple[str, int, int, float]]:
-    """Yield what identifies each utterance's audio: its absolute path, byte offset, channel and start time."""
+    """Yield (absolute path, byte offset, channel, start time) for each utterance that has a clip.
+
+    A clip that mixes all channels counts as channel 0.
+    """
     for dataset in corpus.datasets:
         for row in range(len(dataset)):
             clip = dataset.clip(row)

@@ -15,7 +15,10 @@ _FILES_IN_A_CHECK = 200
 
 
 def describe_files(datasets: Iterable[SpeechDataset]) -> str:
-    """Return one line that lists the manifests or shards of these datasets, for the overview at start-up."""
+    """Return one line that lists the files that these datasets were read from, for the overview at start-up.
+
+    A dataset without manifests is listed by its name.
+    """
     described = []
     for dataset in datasets:
         if dataset.manifests is None:

@@ -69,9 +69,9 @@ def log_validation_faults(corpus: Corpus[SpeechDataset]) -> None:
 
 
 def _count_faults(corpus: Corpus[SpeechDataset], ids: np.ndarray, max_clips: int) -> list[_Finding]:
-    """Sample the utterances, and return a `_Finding` with the count of each fault that occurs.
+    """Sample the utterances, and return a list with one `_Finding` for each kind of fault found.
 
-    The faults are an empty target, silent audio and channels that cancel. An utterance counts under its first only.
+    The faults are an empty target, silent audio and channels that cancel. Each utterance counts under at most one.
     """
     texts = _sample(ids, _TEXTS_SAMPLED)
     faults = [(_EMPTY, item_id) for item_id in texts if _has_empty_text(*corpus.find(item_id))]
@@ -96,7 +96,7 @@ def _count_faults(corpus: Corpus[SpeechDataset], ids: np.ndarray, max_clips: int
 
 
 def _sample(ids: np.ndarray, count: int) -> list[int]:
-    """Return up to `count` of the ids, drawn at random with a fixed seed.
+    """Return `count` of the ids, drawn at random with a fixed seed, or all of them if there are no more.
 
     Evenly spaced ids could mislead, because every second row may be the silent side of a call.
     """

@@ -50,8 +50,8 @@ class WrongLength(BadUtterance):
 def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> None:
     """Raise `WrongLength` if audio of `seconds` is too long for the length that its batch was planned with.
 
-    Audio may be up to 2.5 times as long as the manifest states. A measured length must be right: if it is not, the
-    cached index is deleted too, so that the next start measures again.
+    Audio may be up to 2.5 times as long as the manifest states. If the length was measured instead, any growth beyond
+    rounding raises, and deletes the cached index so that the next start measures again.
     """
     frames = seconds * FRAMES_PER_SECOND
     planned = int(index.source_len[row])

@@ -134,7 +134,10 @@ class TextLoss:
             self._first_stray_unknown = _Example(str(dataset.location(row)), text, decoded)
 
     def _lost_in_target(self, text: str, decoded: str) -> list[str]:
-        """Return the characters of `text` that are missing from `decoded`."""
+        """Return a list of the characters of `text` that are missing from `decoded`, with repeats.
+
+        For a word that the tokenizer respells, as into phones, one character counts as lost per unknown token.
+        """
         kept = self._without_special_tokens(decoded, text)
         if not _is_respelt(text, kept):
             return _lost_characters(text, kept)

@@ -38,9 +38,9 @@ class Folders:
         return self._candidates()[self.choice]
 
     def choose(self, sample: Sequence[str]) -> None:
-        """Set the base folder for relative paths: the first candidate in which most of these paths exist.
+        """Set the base folder for relative paths: the candidate that holds the most of these paths, the first on a tie.
 
-        Raise a UserError if a path could mean two different files.
+        Raise a UserError if a path could mean two different files, unless the manifest's format defines the folder.
         """
         self.choice = None
         most = 0
@@ -56,9 +56,9 @@ class Folders:
                 self._refuse_ambiguous_path(path)
 
     def locate(self, path: str) -> str:
-        """Resolve a path from the manifest to the file that it means.
+        """Return the path of the file that a manifest's `path` means. URLs and absolute paths are returned unchanged.
 
-        If there is no such file, return the path where it was expected, for the error message.
+        If there is no such file, return the path where the file was expected, for the error message.
         """
         if is_url(path) or (path.startswith("/") and "\\" not in path):
             return path

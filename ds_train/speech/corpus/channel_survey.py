@@ -46,7 +46,7 @@ class ChannelSurvey:
         return any(channel > channels for channel, (_, channels) in self._found.items())
 
     def add(self, line: int, clip: Clip) -> None:
-        """Open the clip's file, and record it if it has several channels.
+        """Open the file of a clip that selects a channel, and record the line and channel count if there are several.
 
         Do nothing if such a file was already found for the clip's channel, or if enough files were tried.
         """
@@ -90,10 +90,10 @@ def is_channel_ambiguous(notes: Notes, utterances: Sequence[Utterance], options:
 def resolve_channel_column(
     manifest: Manifest, notes: Notes, rows: Iterable[tuple[int, Utterance]], folders: Folders
 ) -> Manifest:
-    """Choose the channel column from the values of all rows, and return a manifest that reads that column.
+    """Choose the channel column from the rows' values, and return the manifest, with changed options if needed.
 
-    For example, `channel_num` is a channel and not a count if it holds a 0, and `channel_id` is not a channel if it
-    holds 12 for a stereo file.
+    For example, `channel_num` is a channel and not a count if it holds a 0. If `channel_id` holds 12 for a stereo file,
+    no column is chosen and the channels are mixed.
     """
 
     def with_channel(column: str | None) -> Manifest:
@@ -126,7 +126,10 @@ def _are_channels_clear(notes: Notes) -> bool:
 
 
 def refuse_unclear_channels(listing: Path, notes: Notes, survey: ChannelSurvey) -> None:
-    """Raise a UserError if a channel column mixes channels with other values, or holds only `FR` or only `FL`."""
+    """Raise a UserError if a channel column mixes channels with other values, unless those are names.
+
+    Also raise if the column holds only `FR` or only `FL`, and the survey found a file with several channels.
+    """
     for name, values in notes.channel_values.items():
         is_used = notes.verdicts[name]
         if not values.channels or (values.are_names and not is_used):

@@ -85,7 +85,7 @@ class ManifestIndex:
         return index_file.decode_utterance(os.pread(self._file.fileno(), end - start, start))
 
     def location(self, row: int) -> Location:
-        """Return the utterance's key, and the manifest and line that list it."""
+        """Return a `Location` with the utterance's key, and the manifest and line that list the utterance."""
         listing = self._listings[self._manifest_of(row)]
         return Location(self[row].key, str(listing), self._read_cell("lines", row) or None)
 

@@ -29,7 +29,7 @@ def stated_in(fields: Mapping[str, str]) -> str:
 def code_of(language: str) -> str:
     """Return the code that a speech model's language tag uses: `de` for de, de-AT, deu, German and <|de|>.
 
-    For a label that is not a language, return its first word.
+    For a label that is not a language, return its first word in lower case.
     """
     label = language.strip("<|> ").lower().replace("_", "-")
     if label in _CANTONESE_IN_COMMON_VOICE:
@@ -48,7 +48,7 @@ def wider_code_of(language: str) -> str | None:
 
 
 def _parse(label: str) -> langcodes.Language | None:
-    """Parse a language tag or a language's name. Return None if the label is neither."""
+    """Return the `langcodes.Language` for a language tag or a language's name, or None if the label is neither."""
     if " " not in label and len(label.partition("-")[0]) <= _LONGEST_CODE:
         with suppress(ValueError):
             return langcodes.Language.get(label)

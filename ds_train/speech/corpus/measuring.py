@@ -39,7 +39,7 @@ class Measurer:
         return self._unreadable + self._sample
 
     def measure(self, manifest: int, clip: Clip, folders: Folders) -> int:
-        """Return the clip's length in 10 ms frames, or `UNREADABLE`. The result may be added to `kept`."""
+        """Return the clip's length in 10 ms frames, or `UNREADABLE`, and keep some of the measurements in `kept`."""
         frames = _measure_frames(clip, folders, self._raw_rate)
         is_loose_file = clip.size is None and "://" not in clip.path  # the index's stamp detects changed archives
         if frames == UNREADABLE and len(self._unreadable) < _MAX_UNREADABLE_KEPT:

@@ -53,7 +53,7 @@ def plain_name(column: str) -> str:
 def field_of(fields: Mapping[str, str], column: str) -> str | None:
     """Return an utterance's value in one of the corpus's extra columns, or None.
 
-    It may be stored under the column's name, its normalized name, or that with `other_` in front.
+    The value is looked up under the column's name, its normalized name, and that with `other_` in front.
     """
     plain = plain_name(column)
     return fields.get(column) or fields.get(plain) or fields.get(f"other_{plain}")

@@ -36,7 +36,7 @@ class RepeatedClips:
         self._rows = array("q")
 
     def add(self, first_row: int, utterances: Sequence[Utterance]) -> None:
-        """Record a hash of the clip of each row that has extra columns, to find repeats later.
+        """Record a hash of the clip and the chat prompts of each row that has extra columns, to find repeats later.
 
         `first_row` is the row number of the first utterance.
         """

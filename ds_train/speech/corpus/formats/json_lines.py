@@ -55,8 +55,7 @@ def first_row(path: Path) -> dict[str, Any]:
 def read_rows(path: Path, fraction: type[str] | type[float] = str) -> Iterator[tuple[int, Any]]:
     """Yield the line number and the parsed value of each row of a JSON lines file or a JSON array.
 
-    Numbers with a fraction become `fraction`. By default they stay strings, so that a transcript of 1.50 is not read
-    as 1.5.
+    `fraction` is the type for numbers such as 1.50. The default, `str`, keeps such a transcript from becoming 1.5.
     """
     fast = msgspec.json.Decoder(float_hook=fraction)
     lenient = json.JSONDecoder(parse_float=fraction)
@@ -149,7 +148,11 @@ class JsonTableSource(Source):
     """
 
     def recognises(self, path: Path) -> bool:
-        """Return whether the first JSON row lacks FunASR's keys, or has other keys that must be read instead."""
+        """Return whether the first JSON row lacks `source` or `target`, so that its keys are matched like a header.
+
+        Also True if the row has a key, other than a time or a channel, that `dataset_conf.columns` names, or if
+        `source` only holds an origin such as "youtube". False if there is no first row.
+        """
         row = first_row(path)
         named = with_audio_column(self.options, row).columns
         names = {plain_name(name) for role, name in named.items() if name and role not in CLIP_ROLES}

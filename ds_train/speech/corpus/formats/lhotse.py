@@ -27,7 +27,10 @@ class LhotseSource(Source):
         return "source" not in row and (is_cut or is_other_manifest)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
-        """Yield an utterance for each supervision, with its cut's line number. A cut without one is dropped."""
+        """Yield (the cut's line number, utterance) for each supervision. A cut without one is recorded as dropped.
+
+        If no text is needed, yield one utterance for each whole cut instead.
+        """
         for number, cut in read_rows(path):
             try:
                 parts = list(self._supervision_rows(cut))
@@ -43,7 +46,10 @@ class LhotseSource(Source):
                 yield number, structs.replace(utterance, clip=clip)
 
     def _supervision_rows(self, cut: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int | None]]:
-        """Yield a row for each supervision of the cut, with its channel in the audio file."""
+        """Yield (row, channel) for each supervision of the cut. The channel is the one in the audio file, or None.
+
+        If no text is needed, yield one row for the whole cut instead.
+        """
         if not self.options.needs_text and "sources" in cut:  # noise corpora list recordings and not cuts
             cut = cut | {"start": 0, "channel": cut["sources"][0]["channels"][0], "supervisions": [], "recording": cut}
         _require_plain_audio(cut)
@@ -85,9 +91,9 @@ def _require_plain_audio(cut: dict[str, Any]) -> None:
 
 
 def _require_channel_of_cut(cut: dict[str, Any], supervision: dict[str, Any]) -> None:
-    """Raise `ValueError` if a supervision is on another channel than its cut.
+    """Raise `ValueError` if a cut of one channel of a multi-channel recording has a supervision on another channel.
 
-    Its text would be paired with the audio of the other side of a call.
+    The text would be paired with the audio of the other side of a call.
     """
     stated = supervision.get("channel", cut["channel"])
     if isinstance(cut["channel"], list) or cut["channel"] in (stated if isinstance(stated, list) else [stated]):

@@ -93,7 +93,7 @@ class ParquetSource(Source):
     def _find_columns(self, table: ParquetTable, notes: Notes) -> tuple[Columns, str]:
         """Return the table's `Columns`, and the name of its audio column.
 
-        A column with embedded audio takes precedence over one that only names a file.
+        Unless `dataset_conf.columns` names that column, the only column with embedded audio is preferred to file names.
         """
         options = self.options
         is_named = plain_name(options.columns.get("source") or "?") in map(plain_name, table.names)

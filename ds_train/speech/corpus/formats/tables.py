@@ -221,7 +221,10 @@ def _check_text_overflow(rows: Iterable[_Row], path: Path, header: _Header, text
 
 
 def _text_overflows(row: _Row, separator: str, text_position: int) -> bool:
-    """Return whether an unquoted text seems to continue into the next cells: only those start with a space."""
+    """Return whether an unquoted text seems to continue into the next cells.
+
+    The sign is that the cells right after the text start with a space, and the row's other cells do not.
+    """
     if f"{separator} " not in row.text or len(row.cells) <= text_position + 1:
         return False
     # Splitting gives the cells with their spaces, once each quoted cell is a lone quote.

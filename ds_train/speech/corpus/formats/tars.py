@@ -79,7 +79,11 @@ class TarSource(Source):
             self.notes.drop(name, path, 0, "the text has no audio file of its key")
 
     def _values(self, file: BinaryIO, key: str, companions: list[_Member]) -> dict[str, Any]:
-        """Read the `.json` and the `.txt` of one key, and return their values as the columns of a row."""
+        """Return the keys of an utterance's `.json` and the text of its `.txt` as one dict of columns.
+
+        The `.txt` is skipped if the JSON has the text key that `dataset_conf.columns` names. If no text is needed, only
+        the channel keys are returned.
+        """
         values = with_nested_columns(
             _read_json(file, _member_with_suffix(companions, ".json")), audio_column_names(self.options)
         )
@@ -139,7 +143,7 @@ def _to_first_dot(name: str) -> str:
 
 
 def _list_members(path: Path, file: BinaryIO) -> list[_Member]:
-    """Return the name, byte offset and size of each file in a tar.
+    """Return the name, byte offset and size of each file in a tar, apart from macOS's `._` files.
 
     Raise a UserError if the tar is damaged or compressed, or if a name repeats.
     """

@@ -106,7 +106,8 @@ def columns_that_label_a_channel(columns: list[str]) -> list[str]:
 def parse_channel(value: Any) -> int | None:
     """Parse a value such as 1, "B" or "left" into a channel counted from 0.
 
-    Return None for a value that selects no single channel, such as "mono". Raise `ValueError` for any other value.
+    Return None for a value that selects no single channel: "mono", `[0, 1]`, or a whole number outside 0 to 63.
+    Raise `ValueError` for any other value.
     """
     if isinstance(value, list) and len(value) == 1:
         value = value[0]

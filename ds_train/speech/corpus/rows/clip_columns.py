@@ -248,9 +248,9 @@ class ClipColumns:
         return time
 
     def _refuse_empty_end(self, row: Mapping[str, Any], span: Mapping[str, float]) -> None:
-        """Raise `ValueError` if the row has one end of a span, and the cell of the other end is empty.
+        """Raise `ValueError` if the row has an end and an empty start cell, or a start above 0 and an empty end cell.
 
-        An empty cell could mean the edge of the file, but could also be a lost value.
+        A duration can replace the end. An empty cell could mean the edge of the file, but could also be a lost value.
         """
         if "start" not in span and "end" in span:
             role, other, edge, empty = "start", "end", "0 for the start", _NOT_STATED
@@ -295,10 +295,10 @@ class ClipColumns:
                 )
 
     def _is_fingerprinted(self, start_column: str) -> bool:
-        """Return whether the start times in this column go into the fingerprint.
+        """Return whether the start times in this column go into the fingerprint that depends on the rows' order.
 
-        Earlier releases read the usual and the named columns without hashing their starts, and stored fingerprints must
-        stay valid.
+        False for a column with a standard name such as `start`, or one named in `dataset_conf.columns`: earlier
+        releases read those without hashing their starts, and stored fingerprints must stay valid.
         """
         if self._named_column("start"):
             return False

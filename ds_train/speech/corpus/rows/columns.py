@@ -69,7 +69,10 @@ class Columns:
         self.time_keys = self._clip_columns.time_keys
 
     def row(self, cells: Sequence[Any]) -> dict[str, Any]:
-        """Return the cells as a dict under their columns' keys. Empty cells are left out, except for the text."""
+        """Return the cells as a dict under their columns' keys. Empty cells are left out, except for the text.
+
+        If no text is needed, the text is always "".
+        """
         row = {key: cell for key, cell in zip(self.keys, cells, strict=False) if cell != "" or key == "target"}
         if not self._options.needs_text:
             row["target"] = ""
