@@ -86,6 +86,7 @@ def _map_fields(instance: Any, function: Any) -> Any:
 
 
 def _is_scalar(value: object) -> bool:
+    """Return whether a value is a real number, or a tensor of any shape with exactly one element."""
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
     return isinstance(value, Real)

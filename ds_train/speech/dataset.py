@@ -122,7 +122,7 @@ def fingerprint_of_audio(dataset: SpeechDataset) -> str:
 
 
 def _rows_with_first_key(dataset: SpeechDataset, rows: list[int]) -> list[int]:
-    """Return those of the rows whose key sorts first."""
+    """Return the rows, among `rows`, that have the alphabetically first utterance key. Keys may repeat."""
     keys = {row: dataset.location(row).key for row in rows}
     first = min(keys.values())
     return [row for row, key in keys.items() if key == first]

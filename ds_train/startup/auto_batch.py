@@ -47,9 +47,9 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
 
 
 def _ledger_to_resume(job: Job) -> Ledger:
-    """Return the ledger of the run to resume: the output folder's, or that of the folder in `train_conf.resume`.
+    """Return the output folder's ledger, or that of the run that `train_conf.resume` names by path.
 
-    A new run gets the output folder's empty ledger.
+    The output folder's own checkpoint comes first, if there is one. A new run gets the output folder's empty ledger.
     """
     own = RunFolder(job.settings.output_dir).ledger
     resume = job.settings.train_conf.resume

@@ -129,9 +129,10 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
 
 
 def _resolve(recipe: Recipe, json_path: str | None) -> _ResolvedRecipe:
-    """Choose the back end, merge the recipe with its base model's, and return it parsed and checked.
+    """Return the back end, the recipe as given and as merged with its base model's, and the parsed settings.
 
-    It also sets the CUDA flags, imports trusted `remote_code` and adds `new_tokens`. All ranks must call it.
+    This also checks the recipe, loads the DeepSpeed config, sets the CUDA flags, imports trusted `remote_code` and adds
+    `new_tokens`. All ranks must call it.
     """
     with distributed.together():
         with logs.muted():
@@ -258,7 +259,10 @@ def _base_window(resolved: _ResolvedRecipe) -> float | None:
 
 
 def _make_decoder(resolved: _ResolvedRecipe, model: SpeechModel) -> SpeechDecoder:
-    """Build the transcriber for validation. It uses a second model, which has weights only while it decodes."""
+    """Return the `SpeechDecoder` that transcribes and scores the validation sets.
+
+    The decoder uses a second model, which has weights only during decoding.
+    """
     settings = resolved.settings
     second_model = _build_on_meta_device(resolved)
     meta_device.copy_loose_tensors(model.module, second_model.module)
@@ -274,7 +278,10 @@ def _ranks_by_wer_by_default(resolved: _ResolvedRecipe) -> bool:
 
 
 def _switch_to_cer(resolved: _ResolvedRecipe, assets: Assets) -> tuple[_ResolvedRecipe, Assets]:
-    """Return copies in which CER ranks the checkpoints: in the recipe, the settings and the folder's config.yaml."""
+    """Return copies of `resolved` and `assets` in which CER ranks the checkpoints.
+
+    The recipe, the settings and the output folder's config.yaml all get the change.
+    """
 
     def with_cer(recipe: Recipe) -> Recipe:
         return recipe | {"train_conf": recipe.get("train_conf", {}) | {_RANKING: CER.name}}
@@ -299,7 +306,11 @@ def _require_given_columns(data: Data, given: Recipe) -> None:
 
 
 def _open_data(model: SpeechModel, settings: Settings) -> Data:
-    """Open the training and validation sets, set up augmentation, and check that the tokenizer covers the text."""
+    """Return the training and validation corpora with their batch planner, as `Data`.
+
+    This also sets up augmentation, adds a hash of the audio to each dataset's fingerprint, and checks that the
+    tokenizer covers the training text.
+    """
     datasets = [model.open_dataset(path, settings, training=True) for path in settings.train_data_set_list]
     if settings.dataset_conf.noise or settings.dataset_conf.reverb:
         augmentation = Augmentation(settings.dataset_conf)

@@ -65,7 +65,8 @@ class Job:
     def splits_batches(self) -> bool:
         """Whether a batch that runs out of memory is run again in halves.
 
-        That is not possible if the forward pass has collectives, as with ZeRO stage 3 or SyncBatchNorm.
+        That needs `train_conf.split_on_oom`, and batches that the caller does not supply. It is not possible if the
+        forward pass has collectives, as with ZeRO stage 3 or SyncBatchNorm.
         """
         synchronizes = any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules())
         if self.engine_config.stage == 3 or synchronizes:
@@ -110,7 +111,7 @@ def plan_batches(job: Job) -> PlannedJob:
 
 
 def _make_loaders(job: Job) -> Loaders:
-    """Return the training and validation loaders, with their batches planned. There are none without `job.data`."""
+    """Return the training and validation loaders with their batches planned, or empty `Loaders` without `job.data`."""
     if job.data is None:
         return Loaders()
     planner, conf, seed = job.data.planner, job.settings.dataset_conf, job.settings.seed

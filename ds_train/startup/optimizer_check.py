@@ -61,9 +61,10 @@ def _stand_ins(parameters: list[Any]) -> list[Any]:
 
 
 def _forecast_learning_rate(schedule: Schedule, wanted: float, steps: int) -> RateForecast:
-    """Step the scheduler through the run, and return a sentence about the highest learning rate that it reaches.
+    """Step the scheduler through the run, and return a `RateForecast` that describes the highest learning rate.
 
-    The result also says whether the run ends in its warm-up, below `wanted`, the rate in the optimizer's settings.
+    `ends_in_warm_up` is set if the rate is still rising at the last step, and is well below `wanted`, the optimizer's
+    configured rate. At most `_LONGEST_REPLAY` steps are tried.
     """
     highest = schedule.lr
     is_still_rising = False

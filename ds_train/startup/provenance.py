@@ -55,7 +55,10 @@ def _has_outside_init_param(settings: Settings) -> bool:
 
 
 def _base_name(recipe: Recipe) -> str:
-    """Return a name for the base model that can be published: a hub name, or the last part of its path."""
+    """Return a name for the starting weights that can be published: a hub name, or a file's or folder's name.
+
+    `init_param` comes before `model`. A weight file in a model folder gets that folder's name.
+    """
     if recipe.get("init_param"):
         weights = Path(recipe["init_param"]).expanduser().absolute()
         if (weights.parent / RECIPE).is_file():

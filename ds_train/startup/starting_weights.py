@@ -67,7 +67,8 @@ def is_written_by_the_run(path: Path, output_dir: Path) -> bool:
 def with_own_copy_of_a_deleted_base(recipe: Recipe, settings: Settings) -> Recipe:
     """Return the recipe with the output folder as its `model`, if the run's base model folder has been deleted.
 
-    The output folder has copies of everything that a resumed run needs. Any other recipe is returned unchanged.
+    The output folder has copies of everything that a resumed run needs. Any other recipe is returned unchanged, and so
+    is one with `max_forgetting`, which needs the starting weights.
     """
     record = RunFolder(settings.output_dir).ledger.settings
     name = recipe.get("model")

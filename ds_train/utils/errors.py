@@ -46,7 +46,10 @@ def unknown_name_error(setting: str, name: object, known: Iterable[str]) -> User
 
 
 def one_line(error: BaseException) -> str:
-    """Return an error's text as one short line without secrets, to quote in a message of ours."""
+    """Return an error as one short line without secrets, to quote in a message of ours.
+
+    The line starts with the error's class name, unless the error is a `RunError`.
+    """
     text = " ".join(str(error).split())
     text = redacted(text)[:_MAX_QUOTED_LENGTH]  # in this order, since half a secret would not be recognised
     if isinstance(error, RunError):

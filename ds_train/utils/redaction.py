@@ -35,7 +35,10 @@ _known_secrets: set[str] = set()
 
 
 def remember_secrets(settings: Any) -> None:
-    """Note the secret values in these nested settings, so that they are masked in any text from now on."""
+    """Note the secret values in these nested settings, so that they are masked in any text from now on.
+
+    Values shorter than `_SHORTEST_SECRET_IN_TEXT` are not noted.
+    """
     for _, value in _find_secrets(settings):
         _known_secrets.update(text for text in _texts_in(value) if len(text) >= _SHORTEST_SECRET_IN_TEXT)
 

@@ -38,7 +38,7 @@ def read_table_lines(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    """Return the whole text of a file, which may be gzipped, and in UTF-8, UTF-16 or UTF-32."""
+    """Return a file's whole text, without trailing white space. The file may be gzipped, and in UTF-8, -16 or -32."""
     text = "".join(_decoded_lines(path, _NO_LIMIT))
     return text.lstrip(_BYTE_ORDER_MARK).rstrip(_PADDING)
 

@@ -50,9 +50,10 @@ def multiply_all(tensors: Sequence[torch.Tensor], factor: float) -> None:
 
 
 def compiling_for_any_shape(most_variants: int) -> ExitStack:
-    """Return a context in which torch.compile makes one graph for all input sizes.
+    """Configure torch.compile for inputs of varying size, and return the stack that undoes this when closed.
 
-    The backward is compiled together with the forward, so that any failure shows in the forward.
+    A function is compiled at most `most_variants` times. If this version of torch allows, the backward is compiled
+    together with the forward, so that any failure shows in the forward.
     """
     # Not at the top: they take seconds to import.
     import torch._dynamo.config
@@ -118,6 +119,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def set_group_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
+    """Change how long the collectives of an existing process group wait before they fail."""
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 

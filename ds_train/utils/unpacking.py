@@ -16,6 +16,7 @@ _BLOCK_BYTES = 2**20
 
 
 def is_gzipped(path: Path) -> bool:
+    """Return whether a file starts with gzip's magic bytes, whatever its name is."""
     with path.open("rb") as file:
         return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 

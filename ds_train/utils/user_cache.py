@@ -12,7 +12,11 @@ _KEEP_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path:
-    """Return the cache folder, creating it if needed: DS_TRAIN_CACHE, ~/.cache/ds_train, or else a temporary one."""
+    """Return a writable cache folder, creating it if needed. Raise a UserError if there is none.
+
+    The folder is DS_TRAIN_CACHE if set, or else ds_train in XDG_CACHE_HOME or ~/.cache. If that is not writable, a
+    folder in the system's temporary folder is used.
+    """
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     preferred = Path(os.environ.get("DS_TRAIN_CACHE") or user_cache / "ds_train")
     temporary = Path(tempfile.gettempdir()) / f"ds_train{os.getuid()}"  # a cluster's home may be read-only

@@ -72,6 +72,7 @@ _DATES_AND_VERSIONS = [
 
 
 def is_glob(path: Path) -> bool:
+    """Return whether the path contains `*`, `?` or `[`, even if a file of that exact name exists."""
     return any(character in str(path) for character in "*?[")
 
 
@@ -223,7 +224,10 @@ def _name_without_numbers(name: Path) -> str:
 
 
 def _edition_of_metadata(name: Path) -> tuple[str, frozenset[str]]:
-    """Return what must match for metadata files to be merged: the name without numbers, and the folder's edition."""
+    """Return a metadata file's name without numbers, and the edition marks (such as `v2`) in its folder's path.
+
+    Metadata files are merged only if both are the same for all of them.
+    """
     return _name_without_numbers(Path(name.name)), frozenset(_EDITION_OF_A_FOLDER.findall(str(name.parent).lower()))
 
 
@@ -275,6 +279,6 @@ def _refuse_unpacked_copies(folder: Path, shards: list[Path]) -> None:
 
 
 def _split_of(name: Path) -> frozenset[str]:
-    """Return the split names in a path, such as "train" or "test"."""
+    """Return the split names in a path, such as "train" or "test". "other" counts only if it is the only one."""
     words = _SPLITS.intersection(re.findall("[a-z]+", str(name).lower()))
     return words - {"other"} or words  # Common Voice has a split of that name, and LibriSpeech has train-other

@@ -131,16 +131,20 @@ class Difference:
 
     @property
     def verdict(self) -> str:
-        """`BETTER` or `WORSE` if the first model differs significantly from the second, and otherwise `TOO_CLOSE`."""
+        """`BETTER` or `WORSE` if the first model has significantly fewer or more errors than the second.
+
+        The verdict is `TOO_CLOSE` if the interval includes zero, or with fewer than `FEWEST_UTTERANCES` utterances.
+        """
         if self.utterances < FEWEST_UTTERANCES or self.low <= 0 <= self.high:
             return TOO_CLOSE
         return BETTER if self.high < 0 else WORSE
 
 
 def difference(ours: Sequence[Errors], theirs: Sequence[Errors]) -> Difference:
-    """Return our error rate minus theirs, with a 95% interval from a paired percentile bootstrap.
+    """Return our error rate minus theirs in percentage points, with a 95% interval from a paired percentile bootstrap.
 
-    Both sequences hold the errors of the same utterances, in the same order.
+    Both sequences hold the errors of the same utterances, in the same order. If all references are empty, the
+    difference is in numbers of errors.
     """
     extra_errors = np.array([one.total - other.total for one, other in zip(ours, theirs, strict=True)])
     lengths = np.array([errors.length for errors in ours])

@@ -77,6 +77,7 @@ class FileTranscriber:
             transcript.failure = str(error)
 
     def _seconds_in_batch(self) -> float:
+        """Return the total duration of the windows that wait to be decoded, without padding."""
         return sum(len(samples) for _, samples in self._batch) / self._transcriber.rate
 
     def _batch_is_full(self) -> bool:

@@ -135,7 +135,10 @@ class _Basics(msgspec.Struct):
 
 
 def _basics_of(row: Any) -> _Basics:
-    """Convert a row that msgspec rejected, such as one with numbers as strings. Raise `ValueError` if it is invalid."""
+    """Return the source, target, key and lengths of a row. Raise `ValueError` if the row is invalid.
+
+    This is the slow path for rows that msgspec rejected, such as those with numbers as strings.
+    """
     if not isinstance(row, dict):
         raise ValueError('expected an object such as {"source": "a.wav", "target": "text"}')
     key = None if row.get("key") is None else text_in(row, "key")
