@@ -13,7 +13,7 @@ def scores(cer, loss):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "average", "advised"),
+    ("first", "second", "average", "expected"),
     [
         ((5, 1.0), (4, 2.0), (6, 0.5), "model.pt.best"),
         ((5, 1.0), (4, 2.0), (3, 9.0), "model.pt.avg2"),

@@ -59,12 +59,12 @@ def growth_over_many_shapes():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 2, 3, 2))
     sizes = []
-    for frames in torch.randperm(200).add(300).tolist():
+    for frames in torch.randperm(280).add(220).tolist():
         model(torch.randn(8, 1, frames, 80)).sum().backward()
         sizes.append(resident())
-    return (sizes[-1] - sizes[80]) / MB  # until then, it grows by an amount that depends on the heap it began with
+    return (sizes[-1] - sizes[160]) / MB  # until then, it grows by an amount that depends on the heap it began with
 
 
 def test_keeping_freed_memory_does_not_grow_the_heap_with_each_new_shape():
-    """With oneDNN's default cache it grows by 70 to 200 MB."""
+    """With oneDNN's default cache it grows by over 150 MB in the last 120 shapes."""
     assert run(growth_over_many_shapes, env=ON_CPU).value < 50

@@ -96,7 +96,7 @@ def test_a_hub_name_is_downloaded_once_per_node_and_nothing_else_asks_the_networ
     ).ok()
     assert calls.read_text() == "download\n", finished.output
     assert_close(tmp_path / "out/model.pt", parent / "model.pt")
-    run(offline_with_a_mock_hub, parent, calls, *tune(corpus, "Paraformr", tmp_path / "none"), ranks=2).refused(
+    run(offline_with_a_mock_hub, parent, calls, *tune(corpus, "someone/Paraformr", tmp_path / "none"), ranks=2).refused(
         "Paraformr", "no such model"
     )
 
@@ -309,7 +309,7 @@ def test_a_users_own_model_and_sampler(tmp_path, corpus):
         f"++remote_code={tmp_path}/mine.py",
     )
     assert (
-        "These promises lapse" in cli(*recipe(corpus, tmp_path / "out", *own, name="paraformer"), ranks=2).ok().output
+        "cannot guarantee" in cli(*recipe(corpus, tmp_path / "out", *own, name="paraformer"), ranks=2).ok().output
     )
     assert [(row["step"], row["utterances"], row["mine"]) for row in metrics(tmp_path / "out", "val")] == [
         (3, 7, 7),
