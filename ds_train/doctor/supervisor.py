@@ -83,7 +83,7 @@ class Supervisor:
             os._exit(1)
 
     def _listen(self, board: Board) -> None:
-        """Poll the board until the checks have finished, and give up if another rank has failed."""
+        """Poll the ranks' shared store until the checks end. Exit if another rank fails, or the store is lost."""
         with suppress(RuntimeError):  # the store has gone, which is as bad
             while not board.has_alarm():
                 if self._finished.wait(_LISTEN_SECONDS):

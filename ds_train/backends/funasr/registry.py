@@ -106,7 +106,7 @@ def find_remote_code(recipe: Mapping[str, Any]) -> Path | None:
 
 
 def _name_of_remote_code(recipe: Mapping[str, Any]) -> str:
-    """Return the file name of the recipe's `remote_code`, which is model.py by default."""
+    """Return the recipe's `remote_code` as a path that ends in .py, or model.py if it is not set."""
     return str(recipe.get("remote_code", "model")).removesuffix(".py") + ".py"
 
 

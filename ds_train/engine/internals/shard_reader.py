@@ -111,7 +111,10 @@ def _shared_state(states: dict[Any, Any]) -> dict[str, Any]:
 def _read_sharded_optimizer(
     model: dict[str, Any], shards: list[dict[str, Any]], join: _Join
 ) -> tuple[Weights, OptimizerState]:
-    """Join all ranks' optimizer files, and return the whole fp32 weights and optimizer state by parameter name."""
+    """Return the fp32 weights and the optimizer's state by parameter name, from all ranks' loaded shards.
+
+    `join` makes each weight from its parts. State with a value for each element stays a `SplitTensor`.
+    """
     shapes = {name: shape for group in model["param_shapes"] for name, shape in group.items()}
     masters: dict[str, SplitTensor] = defaultdict(SplitTensor)
     by_name: dict[str, dict[str, Any]] = defaultdict(dict)

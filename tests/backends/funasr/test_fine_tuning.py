@@ -308,9 +308,7 @@ def test_a_users_own_model_and_sampler(tmp_path, corpus):
         "++trust_remote_code=true",
         f"++remote_code={tmp_path}/mine.py",
     )
-    assert (
-        "cannot guarantee" in cli(*recipe(corpus, tmp_path / "out", *own, name="paraformer"), ranks=2).ok().output
-    )
+    assert "cannot guarantee" in cli(*recipe(corpus, tmp_path / "out", *own, name="paraformer"), ranks=2).ok().output
     assert [(row["step"], row["utterances"], row["mine"]) for row in metrics(tmp_path / "out", "val")] == [
         (3, 7, 7),
         (6, 7, 7),

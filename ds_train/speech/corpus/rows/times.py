@@ -181,7 +181,7 @@ def may_hold_a_whole_span(column: str) -> bool:
 
 
 def is_whole_span(value: Any) -> bool:
-    """Return whether one value holds both ends of a span, as `[1.5, 3]` and `0:01-0:05` do."""
+    """Return whether one value looks like a span: `[1.5, 3]`, `0:01-0:05`, or a dict with a key for a time."""
     if isinstance(value, dict):
         return any(map(usual_time_name, value))
     if isinstance(value, list):
