@@ -239,7 +239,17 @@ def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of the `transcribe` command to its parser."""
     _add_model_arguments(parser)
     parser.add_argument("audio", nargs="+", help="files, or folders of them")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument(
+        "--format",
+        choices=["text", "json", "srt", "vtt"],
+        default="text",
+        help="srt and vtt are subtitles (default: text)",
+    )
+    output.add_argument("--json", dest="format", action="store_const", const="json", help="the same as --format json")
+    parser.add_argument(
+        "--output-dir", type=Path, metavar="DIR", help="write one file for each recording, and print none"
+    )
     parser.add_argument(
         "--window", type=_positive, metavar="SECONDS", help="split audio that is longer than this, at its pauses"
     )

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TextIO
@@ -9,49 +11,114 @@ from typing import TextIO
 from tqdm import tqdm
 
 from ds_train import distributed
+from ds_train.checkpoint.exports import require_writable_place
 from ds_train.cli import models
-from ds_train.speech.audio.clips import exists, has_audio_suffix, is_url
+from ds_train.speech.audio.clips import default_key, exists, has_audio_suffix, is_url
 from ds_train.speech.corpus.shards import visible_files
+from ds_train.speech.scoring import subtitles
+from ds_train.speech.scoring.decoding import SpeechDecoder
 from ds_train.speech.scoring.transcribing import FileTranscriber, FileTranscript
 from ds_train.startup.process import start_process
-from ds_train.utils import terminal
+from ds_train.utils import files, terminal
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
-from ds_train.utils.text import json_line, printable
+from ds_train.utils.text import counted, json_line, printable
 
 _PROGRESS = "transcribing: {n:,.0f} s of audio in {elapsed}{postfix}"
+_SECONDS_BETWEEN_LOG_LINES = 30
+_SUBTITLES = {"srt": subtitles.as_srt, "vtt": subtitles.as_vtt}
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Transcribe each audio file, print a line for it, and return 0. Raise a UserError at the end if any failed."""
+    """Transcribe each file, print or write its text, and return the exit code. Ranks share the files among them."""
     # A wrong path should not have to wait for the model.
     name = models.split_name(arguments.model, arguments.checkpoint)
-    sources = [source for given in arguments.audio for source in _find_audio(given)]
+    found = [(given, source) for given in arguments.audio for source in _find_audio(given)]
+    sources = [source for _, source in found]
+    as_subtitles = arguments.format in _SUBTITLES
+    destinations = _destinations(found, arguments.output_dir, arguments.format) if arguments.output_dir else {}
+    if as_subtitles and len(sources) > 1 and not destinations:
+        raise UserError(f"each of the {len(sources):,} recordings needs its own subtitle file. Add --output-dir DIR.")
 
-    results = sys.stdout
+    stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # the transcripts alone go to standard output
         start_process(keep_freed_memory=True)
         (named,) = models.find([name], arguments)
-        if not distributed.is_master():
-            return 0
         loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)
         window = arguments.window or named.backend.window_seconds(named.folder)
         log.info(f"transcribing with {named.label}; audio that is longer than {window:,.0f} s is split")
 
         failures = 0
-        with terminal.bar(bar_format=_PROGRESS) as bar:
-            transcripts = FileTranscriber(loaded.decoder, window, bar.update).transcribe(sources)
-            for done, result in enumerate(transcripts, start=1):
-                bar.set_postfix_str(f"{done:,} of {len(sources):,} files", refresh=False)
-                if result.failure:
-                    failures += 1
-                    log.warning(result.failure)
-                else:
-                    line = _as_json(result, named.weight_file) if arguments.json else _as_text(result)
-                    _write(line, results, wraps=not arguments.json)
+        for result in _transcribe_on_all_ranks(sources, loaded.decoder, window, as_subtitles):
+            if result.failure:
+                failures += 1
+                log.warning(result.failure)
+            elif destinations and distributed.is_master():
+                _write_file(_formatted(result, arguments.format, named.weight_file), destinations[result.source])
+            elif distributed.is_master():
+                text = (
+                    _as_text(result)
+                    if arguments.format == "text"
+                    else _formatted(result, arguments.format, named.weight_file)
+                )
+                _write(text.removesuffix("\n"), stdout, wraps=arguments.format == "text")
+        if destinations:
+            log.info(f"wrote {counted(len(sources) - failures, 'file')} into {arguments.output_dir}")
     if failures:
         raise UserError(f"{failures:,} of the {len(sources):,} files could not be transcribed")
     return 0
+
+
+def _transcribe_on_all_ranks(
+    sources: list[str], decoder: SpeechDecoder, window: float, as_subtitles: bool
+) -> Iterator[FileTranscript]:
+    """Yield every file's transcript in order, on every rank, and show the progress. All ranks must call it."""
+    ranks = distributed.world_size()
+    logged = time.monotonic()
+    with terminal.bar(bar_format=_PROGRESS, disable=None if distributed.is_master() else True) as bar:
+        transcriber = FileTranscriber(decoder, window, bar.update, as_subtitles=as_subtitles)
+        own = transcriber.transcribe(sources[distributed.rank() :: ranks])
+        for first in range(0, len(sources), ranks):
+            yield from filter(None, distributed.all_gather_object(next(own, None)))
+            done = f"{min(first + ranks, len(sources)):,} of {len(sources):,} files"
+            bar.set_postfix_str(done, refresh=False)
+            if bar.disable and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
+                log.info(f"transcribed {done}")
+                logged = time.monotonic()
+
+
+def _destinations(found: list[tuple[str, str]], folder: Path, kind: str) -> dict[str, Path]:
+    """Return the file to write for each recording, given with the argument that named it. A folder's tree is kept.
+
+    Raise a UserError if a file exists already, or if two recordings would get the same one.
+    """
+    require_writable_place(folder, "Choose another --output-dir.")
+    sources_by_path: dict[Path, str] = {}
+    for given, source in found:
+        root = Path(given).expanduser()
+        stem = Path(source).relative_to(root).with_suffix("") if root.is_dir() else default_key(source)
+        path = folder / f"{stem}.{'txt' if kind == 'text' else kind}"
+        if sources_by_path.setdefault(path, source) != source:
+            raise UserError(
+                f"{sources_by_path[path]} and {source} would both be written to {path}. Rename one of them."
+            )
+        if path.exists():
+            raise UserError(f"{path} exists, and would be replaced. Move it, or choose another --output-dir.")
+    return {source: path for path, source in sources_by_path.items()}
+
+
+def _formatted(result: FileTranscript, kind: str, checkpoint: str) -> str:
+    """Return the contents of a recording's output file, as plain text, JSON or subtitles."""
+    if kind == "json":
+        return _as_json(result, checkpoint) + "\n"
+    return printable(_SUBTITLES[kind](result.cues) if kind in _SUBTITLES else result.text + "\n")
+
+
+def _write_file(text: str, path: Path) -> None:
+    """Write an output file, and any folders above it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic_write(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def _find_audio(given: str) -> list[str]:

@@ -28,7 +28,8 @@ def clock(seconds: float) -> str:
 def bar(**options: Any) -> tqdm:
     """Return a tqdm progress bar that shows only on a terminal, and is erased when it ends."""
     size = shutil.get_terminal_size()  # tqdm's own would hide the bar on a terminal that reports no size
-    return tqdm(file=sys.stdout, disable=None, leave=False, ncols=size.columns - 1, nrows=size.lines, **options)
+    options.setdefault("disable", None)
+    return tqdm(file=sys.stdout, leave=False, ncols=size.columns - 1, nrows=size.lines, **options)
 
 
 def wrapped(text: str, max_width: int) -> str:

@@ -10,6 +10,7 @@ import pytest
 import soundfile
 from scipy import stats
 
+from ds_train.speech.scoring import subtitles
 from tests.support.marks import matrix
 from tests.support.processes import cli, run
 from tests.support.runs import LEARNS, assert_close, json_lines, recipe, stock_decode, write_lines
@@ -183,6 +184,48 @@ def test_transcribe_takes_folders_and_carries_on_past_a_bad_file(tmp_path, train
     rows = [line.split("\t") for line in finished.output.splitlines() if "\t" in line]
     expected = dict(zip(map(str, paths), heard_by(trained, recommended, lines[:2]), strict=True))
     assert {source: text.replace(" ", "") for source, text in rows} == expected
+
+
+def cues_in(text):
+    """Parse subtitles into (start, end, text)."""
+    clock = r"(\d\d):(\d\d):(\d\d)[,.](\d{3})"
+    found = re.findall(rf"{clock} --> {clock}\n(.+)\n\n", text)
+    return [
+        (*(np.dot(np.array(cue[at : at + 4], int), [3600, 60, 1, 0.001]) for at in (0, 4)), cue[8]) for cue in found
+    ]
+
+
+def test_subtitles_follow_the_pauses_and_two_ranks_share_the_files(tmp_path, trained, lines):
+    (tmp_path / "talks/june").mkdir(parents=True)
+    clips = [soundfile.read(line["source"])[0] for line in lines[:6]]
+    pauses = np.random.default_rng(0).normal(0, 0.002, (6, 12000))
+    talks = {"a": range(3), "june/b.2": range(3, 5), "june/c": range(5, 6)}
+    for name, numbers in talks.items():
+        samples = np.concatenate([part for number in numbers for part in (clips[number], pauses[number])])
+        soundfile.write(tmp_path / f"talks/{name}.wav", samples, 16000)
+
+    command = ("transcribe", trained, tmp_path / "talks", "--window", 20, "--format", "srt")
+    cli(*command).refused("3 recordings", "--output-dir")
+    cli(*command, "--output-dir", tmp_path / "out", ranks=2).ok()
+    for name, numbers in talks.items():
+        cues = cues_in((tmp_path / f"out/{name}.srt").read_text())
+        ends = np.cumsum([len(clips[number]) / 16000 + 0.75 for number in numbers])
+        expected = [
+            (end - 0.75 - len(clips[each]) / 16000, end - 0.75) for each, end in zip(numbers, ends, strict=True)
+        ]
+        assert np.array([cue[:2] for cue in cues]) == pytest.approx(np.array(expected), abs=0.25)
+        assert jiwer.cer([lines[each]["target"] for each in numbers], [cue[2].replace(" ", "") for cue in cues]) < 0.3
+
+    printed = cli("transcribe", trained, tmp_path / "talks/a.wav", "--window", 20, "--format", "vtt").ok().output
+    assert "WEBVTT\n\n" in printed
+    assert cues_in(printed) == cues_in((tmp_path / "out/a.srt").read_text())
+    cli(*command, "--output-dir", tmp_path / "out").refused("a.srt exists")
+
+
+def test_a_text_cannot_pose_as_subtitle_markup():
+    cues = [subtitles.Cue(3661.5, 3662.0004, "a --> <b> & c")]
+    assert subtitles.as_srt(cues) == "1\n01:01:01,500 --> 01:01:02,000\na -> <b> & c\n\n"
+    assert subtitles.as_vtt(cues) == "WEBVTT\n\n01:01:01.500 --> 01:01:02.000\na --&gt; &lt;b&gt; &amp; c\n\n"
 
 
 def test_a_wrong_path_is_refused_before_any_model_loads(tmp_path, trained):

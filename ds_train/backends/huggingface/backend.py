@@ -54,8 +54,7 @@ class WhisperBackend(Backend):
         if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
             inherited["language"] = language
         width = model_folder.read_config(folder).d_model
-        packs = recipes.packs_by_default(recipe, output_dir)
-        return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width, packs=packs)
+        return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width)
 
     def find_model(self, name: str, hub: str | None = None) -> Path:
         """Return the local folder of a model's path or hub name, downloading it if needed."""

@@ -7,7 +7,7 @@ from typing import Literal
 import yaml
 from pydantic import ConfigDict, Field, ValidationError
 
-from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder, has_ledger
+from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.field_types import Names
 from ds_train.config.inheriting import laid_over, without_keys
@@ -102,16 +102,13 @@ def normalize_recipe(recipe: Recipe) -> Recipe:
     return moved
 
 
-def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
-    """Return the recipe with Whisper's defaults filled in.
-
-    The default learning rate depends on the model's `width`. `packs` is the default of `dataset_conf.pack`.
-    """
+def with_defaults(recipe: Recipe, width: int) -> Recipe:
+    """Return the recipe with Whisper's defaults filled in. The default learning rate depends on the model's `width`."""
     rate = next((rate for limit, rate in _RATE_UP_TO_WIDTH.items() if width <= limit), _RATE_OF_THE_WIDEST)
     if WhisperSettings.of(recipe).lora:
         rate = _LORA_RATE
     scheduler = recipe.get("scheduler")
-    packs = (recipe.get("dataset_conf") or {}).get("pack", packs)
+    packs = (recipe.get("dataset_conf") or {}).get("pack")
     batch_size = _BATCH_SIZE_PACKED if packs else _BATCH_SIZE_UNPACKED
     defaults = {
         "optim": "adamw",
@@ -127,7 +124,6 @@ def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
             "avg_keep_nbest_models_type": "wer",
         },
         "dataset_conf": {
-            "pack": packs,
             "batch_size": batch_size,
             "num_workers": 2,
             "max_source_length": 3000,
@@ -150,24 +146,6 @@ def check_for_training(recipe: Recipe) -> None:
             f"dataset_conf.batch_type={batch_type} does not suit Whisper, which pads every clip "
             "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
         )
-
-
-def packs_by_default(recipe: Recipe, output_dir: Path) -> bool:
-    """Return True for a new run, and for a resumed one whether it has packed so far.
-
-    The resumed run is in the output folder, or around the path in `train_conf.resume`.
-    """
-    folders = [output_dir]
-    resume = (recipe.get("train_conf") or {}).get("resume")
-    if isinstance(resume, str):
-        folders += [Path(resume).expanduser(), *Path(resume).expanduser().parents[:2]]
-    for folder in filter(has_ledger, folders):
-        with suppress(UserError):  # start-up reports or repairs a damaged folder
-            run = RunFolder(folder)
-            if run.ledger.resume:
-                # An earlier release kept no record of the settings, and did not pack.
-                return bool(run.ledger.settings and run.ledger.settings.values.get("dataset_conf.pack") == "true")
-    return True
 
 
 def stored_in(folder: Path) -> Recipe:

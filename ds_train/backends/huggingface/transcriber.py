@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
 from ds_train.speech.audio.clips import BadUtterance
+from ds_train.speech.scoring.subtitles import Cue
 
 # Language labels that count as standard, besides Whisper's own codes and names. Runs store `decoding_choices`,
 # which leaves standard labels out, so this list must not change.
@@ -78,6 +80,17 @@ class WhisperTranscriber:
         texts = self._transcribe(dict(enumerate(clips)), self._decoding.get("language") or self._prompts.language)
         return [texts[number] for number in range(len(clips))]
 
+    def transcribe_with_times(self, clips: Sequence[np.ndarray]) -> list[list[Cue]]:
+        """Return the segments between Whisper's timestamps for each array of samples, in the default language."""
+        language = self._decoding.get("language") or self._prompts.language
+        decode = partial(self._prompts.tokenizer.decode, skip_special_tokens=True)
+        results = []
+        for samples in clips:
+            inputs = self._inputs([samples], language, is_long=len(samples) > self._prompts.feature_extractor.n_samples)
+            (segments,) = self._model.generate(**inputs, return_timestamps=True, return_segments=True)["segments"]
+            results.append([Cue(float(each["start"]), float(each["end"]), decode(each["tokens"])) for each in segments])
+        return results
+
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
         """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""
         prompts = self._prompts
@@ -107,8 +120,18 @@ class WhisperTranscriber:
 
     def _generate(self, clips: list[np.ndarray], language: str | None, *, is_long: bool) -> list[str]:
         """Compute the clips' features, run `generate`, and return one text for each clip."""
+        options: dict[str, Any] = {"return_timestamps": is_long}
+        if not is_long and self._prompts.added_ids - set(self._model.generation_config.suppress_tokens or ()):
+            # Two added tokens in a row would be read as the timestamps that end a segment, and cut the text.
+            options["force_unique_generate_call"] = True
+        tokens = self._model.generate(**self._inputs(clips, language, is_long=is_long), **options)
+        texts = self._prompts.tokenizer.batch_decode(tokens.cpu(), skip_special_tokens=True)
+        return [text.strip() for text in texts]
+
+    def _inputs(self, clips: list[np.ndarray], language: str | None, *, is_long: bool) -> dict[str, Any]:
+        """Return the arguments of `generate` that hold the clips' features, the language and the task."""
         extractor = self._prompts.feature_extractor
-        inputs = extractor(
+        features = extractor(
             clips,
             sampling_rate=extractor.sampling_rate,
             truncation=False,
@@ -116,15 +139,8 @@ class WhisperTranscriber:
             return_attention_mask=True,
             return_tensors="pt",
         )
-        options: dict[str, Any] = {"return_timestamps": is_long}
-        if self._prompts.is_multilingual:
-            options |= {"language": language, "task": self._decoding["task"]}
-        if not is_long and self._prompts.added_ids - set(self._model.generation_config.suppress_tokens or ()):
-            # Two added tokens in a row would be read as the timestamps that end a segment, and cut the text.
-            options["force_unique_generate_call"] = True
-        tokens = self._model.generate(**inputs.to(self.device), **options)
-        texts = self._prompts.tokenizer.batch_decode(tokens.cpu(), skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        prompt = {"language": language, "task": self._decoding["task"]} if self._prompts.is_multilingual else {}
+        return {**features.to(self.device), **prompt}
 
 
 def _is_standard_label(label: str, tag: str | None) -> bool:

@@ -5,7 +5,7 @@ Validation and `ds-train evaluate` both use it.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ds_train.metrics.former_normalization import was_scored_differently
 from ds_train.metrics.normalization import words
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import stats_of
+from ds_train.speech.scoring.subtitles import Cue
 
 _EXAMPLES = 5
 _NEW_SCORING = "scoring 2"  # do not change: runs store it in the fingerprint of their validation set
@@ -57,6 +58,14 @@ class Transcriber(Protocol):
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
         """Return the hypothesis for each array of samples. This is for audio that is not in a corpus."""
+
+
+@runtime_checkable
+class TimedTranscriber(Protocol):
+    """A `Transcriber` whose model also says when each part of its text was spoken."""
+
+    def transcribe_with_times(self, clips: Sequence[np.ndarray]) -> list[list[Cue]]:
+        """Return the timed parts of the hypothesis for each array of samples."""
 
 
 @dataclass(frozen=True)

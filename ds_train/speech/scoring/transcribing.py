@@ -7,10 +7,12 @@ import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
+from ds_train.speech.audio.activity import speech_bounds, split_at_pauses
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
-from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.speech.scoring.decoding import SpeechDecoder, TimedTranscriber
+from ds_train.speech.scoring.subtitles import Cue
 
 _SECONDS_IN_A_BATCH = 600
 
@@ -21,35 +23,44 @@ class FileTranscript:
 
     source: str
     seconds: float = 0.0
-    pieces: list[str] = field(default_factory=list)
+    cues: list[Cue] = field(default_factory=list)
     failure: str = ""  # why the file could not be read to its end
 
     @property
     def text(self) -> str:
         """The hypotheses of all windows, joined."""
-        return join_pieces(self.pieces)
+        return join_pieces([cue.text for cue in self.cues])
 
 
 class FileTranscriber:
     """Cuts files into windows, and transcribes the windows of several files in one batch.
 
-    `on_progress` is called with the seconds of audio in each finished batch.
+    `on_progress` is called with the seconds of audio in each finished batch. With `as_subtitles`, the cues are short:
+    they follow the model's own timestamps, or else the audio is cut at its pauses. Otherwise each window is one cue.
     """
 
-    def __init__(self, decoder: SpeechDecoder, window_seconds: float, on_progress: Callable[[float], object]) -> None:
+    def __init__(
+        self,
+        decoder: SpeechDecoder,
+        window_seconds: float,
+        on_progress: Callable[[float], object],
+        *,
+        as_subtitles: bool = False,
+    ) -> None:
+        self._as_subtitles = as_subtitles
         self._transcriber = decoder.transcriber
         self._seed = decoder.seed
         self._window_seconds = window_seconds
         self._on_progress = on_progress
-        self._batch: list[tuple[FileTranscript, np.ndarray]] = []
+        self._batch: list[tuple[FileTranscript, float, np.ndarray]] = []  # each window with its start in seconds
 
     def transcribe(self, sources: Iterable[str]) -> Iterator[FileTranscript]:
         """Yield the transcript of each file in order, as soon as all its windows are decoded."""
         pending: list[FileTranscript] = []  # files that are fully read, but still have windows in the batch
         for source in sources:
             transcript = FileTranscript(source)
-            for samples in self._windows(transcript):
-                self._batch.append((transcript, samples))
+            for start, samples in self._windows(transcript):
+                self._batch.append((transcript, start, samples))
                 if self._batch_is_full():
                     self._decode_batch()
                     yield from pending
@@ -61,24 +72,23 @@ class FileTranscriber:
         self._decode_batch()
         yield from pending
 
-    def _windows(self, transcript: FileTranscript) -> Iterator[np.ndarray]:
-        """Yield an audio file's samples in windows that are short enough for the model.
-
-        Record its duration, and any failure to read it, in `transcript`.
-        """
+    def _windows(self, transcript: FileTranscript) -> Iterator[tuple[float, np.ndarray]]:
+        """Yield a file's windows with their starts, and record its duration or any failure in `transcript`."""
         rate = self._transcriber.rate
+        cuts_at_pauses = self._as_subtitles and not isinstance(self._transcriber, TimedTranscriber)
         try:
-            for samples in cut_into_windows(stream_audio(Clip(transcript.source), rate), rate, self._window_seconds):
-                transcript.seconds += len(samples) / rate
-                if len(samples) < MIN_SECONDS * rate:
+            for window in cut_into_windows(stream_audio(Clip(transcript.source), rate), rate, self._window_seconds):
+                if len(window) < MIN_SECONDS * rate:
                     raise BadUtterance(f"audio is too short (under {MIN_SECONDS} s): {transcript.source}")
-                yield samples
+                for samples in split_at_pauses(window, rate) if cuts_at_pauses else [window]:
+                    yield transcript.seconds, samples
+                    transcript.seconds += len(samples) / rate
         except BadUtterance as error:
             transcript.failure = str(error)
 
     def _seconds_in_batch(self) -> float:
         """Return the total duration of the windows that wait to be decoded, without padding."""
-        return sum(len(samples) for _, samples in self._batch) / self._transcriber.rate
+        return sum(len(samples) for _, _, samples in self._batch) / self._transcriber.rate
 
     def _batch_is_full(self) -> bool:
         """Return whether the waiting windows reach the batch size, or the limit on seconds of audio."""
@@ -89,8 +99,20 @@ class FileTranscriber:
         if not self._batch:
             return
         seed_all(derive_seed(self._seed, "transcribe"), self._transcriber.device)  # a frontend may dither
-        texts = self._transcriber.transcribe_samples([samples for _, samples in self._batch])
-        for (transcript, _), text in zip(self._batch, texts, strict=True):
-            transcript.pieces.append(text)
+        cues = self._cues_of([samples for _, _, samples in self._batch])
+        for (transcript, offset, samples), of_window in zip(self._batch, cues, strict=True):
+            seconds = len(samples) / self._transcriber.rate
+            for start, end, text in of_window:
+                if line := join_pieces([text]):
+                    # A model may predict a time in the padding after the audio.
+                    transcript.cues.append(Cue(offset + min(start, seconds), offset + min(end, seconds), line))
         self._on_progress(self._seconds_in_batch())
         self._batch.clear()
+
+    def _cues_of(self, windows: list[np.ndarray]) -> list[list[Cue]]:
+        """Transcribe the windows, and return the cues of each, timed from its own start."""
+        transcriber = self._transcriber
+        if self._as_subtitles and isinstance(transcriber, TimedTranscriber):
+            return transcriber.transcribe_with_times(windows)
+        texts = transcriber.transcribe_samples(windows)
+        return [[Cue(*speech_bounds(each, transcriber.rate), text)] for each, text in zip(windows, texts, strict=True)]

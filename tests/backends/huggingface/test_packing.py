@@ -19,7 +19,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.step_reader import StepReader
 from tests.support import tiny_whisper, toy
 from tests.support.processes import cli, run
-from tests.support.runs import assert_close, hook, metrics, recipe, write_lines
+from tests.support.runs import assert_close, hook, json_lines, metrics, recipe, write_lines
 from tests.support.tiny_whisper import PLAIN_SGD, WITHOUT_DECODING, tune
 
 RATE = 16000
@@ -49,7 +49,7 @@ def packed_epoch(model, folder, rows, epoch=0, seed=0, **dataset_conf):
 
     backend = WhisperBackend()
     given = {"model": str(model), "output_dir": str(folder / "out"), "language": "en", "seed": seed}
-    resolved = backend.resolve_recipe(given | {"dataset_conf": dataset_conf})
+    resolved = backend.resolve_recipe(given | {"dataset_conf": {"pack": True, **dataset_conf}})
     parsed = parse_settings(resolved)
     whisper = backend.build_model(resolved)
     dataset = whisper.open_dataset(write_lines(folder / "rows.jsonl", rows), parsed, training=True)
@@ -210,3 +210,25 @@ def test_lines_without_a_language_are_trained_under_the_detected_one(tmp_path, m
 
 def test_funasrs_models_refuse_it(tmp_path, corpus):
     cli(*recipe(corpus, tmp_path, "++dataset_conf.pack=true")).refused("dataset_conf.pack is for Whisper")
+
+
+def stock_segments(folder, source):
+    whisper, processor = tiny_whisper.load(folder)
+    inputs = tiny_whisper.features(processor, [{"source": source}], truncation=False, return_attention_mask=True)
+    options = {"language": "en", "task": "transcribe", "return_timestamps": True, "return_segments": True}
+    (segments,) = whisper.generate(**inputs, **options)["segments"]
+    return [(float(each["start"]), processor.decode(each["tokens"], skip_special_tokens=True)) for each in segments]
+
+
+def test_subtitles_have_the_timestamps_of_stock_transformers(tmp_path, model, corpus):
+    cli(*tune(model, corpus, tmp_path / "out", WITHOUT_DECODING, "++optim_conf.lr=0.01", pack=True)).ok()
+    source = tmp_path / "long.wav"
+    clips = [soundfile.read(row["source"])[0] for row in json_lines(corpus / "train.jsonl")[:12]]
+    soundfile.write(source, np.concatenate(clips), RATE)
+    cli("transcribe", tmp_path / "out", source, "--format", "srt", "--output-dir", tmp_path).ok()
+    cues = re.findall(r"00:00:(\d\d),(\d+) --> .*\n(.*)\n", (tmp_path / "long.srt").read_text())
+    expected = [
+        (round(start, 2), " ".join(text.split())) for start, text in run(stock_segments, tmp_path / "out", source).value
+    ]
+    assert [(float(f"{whole}.{part}"), text) for whole, part, text in cues] == [each for each in expected if each[1]]
+    assert len(cues) > 1
