@@ -79,7 +79,7 @@ class PackedWhisperDataset(WhisperDataset):
         generator = np.random.default_rng(host_seed())
         datasets = {dataset.name: dataset for _, dataset in items}
         windows = fill_windows([piece for piece, _ in items], self._prompts.window_format)
-        examples = [datasets[window.pieces[0].corpus]._example(window, generator) for window in windows]  # noqa: SLF001
+        examples = [datasets[window.pieces[0].corpus].example_of(window, generator) for window in windows]
         if self._prompts.no_speech_id is not None:
             silences = sum(dataset.brings_silence(piece.row) for piece, dataset in items)
             examples += [self._silence(self._prompts.no_speech_id, generator) for _ in range(silences)]
@@ -151,7 +151,7 @@ class PackedWhisperDataset(WhisperDataset):
                 return pause
         return None
 
-    def _example(self, window: Window, generator: np.random.Generator) -> _Example:
+    def example_of(self, window: Window, generator: np.random.Generator) -> _Example:
         """Choose at random how to label a window, and return its audio, its labels and any previous text."""
         first = window.pieces[0]
         window.spread_out(generator)
