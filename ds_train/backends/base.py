@@ -19,7 +19,7 @@ from ds_train.model.passes import Pass
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.scoring.decoding import Transcriber
+from ds_train.speech.scoring.decoding import SpeechDecoder, Transcriber
 
 NEEDS_NO_NEW_TOKENS = (
     "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and can encode any word. "
@@ -140,6 +140,11 @@ class SpeechModel(ABC):
         Raises:
             UserError: This kind of model cannot transcribe.
         """
+
+    def as_decoder(self, device: torch.device, settings: Settings) -> SpeechDecoder:
+        """Return the decoder with which validation scores a run. Like `as_transcriber`, it takes over `module`."""
+        transcriber = self.as_transcriber(device, settings.train_conf.decode_batch_size)
+        return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)
 
     @abstractmethod
     def assets(self, output_dir: Path) -> Assets:

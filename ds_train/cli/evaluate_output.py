@@ -81,7 +81,7 @@ class Result:
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
-        """For each error rate, the difference between the two models with its confidence interval."""
+        """The difference between the two models in each error rate, with its confidence interval."""
         return {
             rate: difference(list(self.ours.errors[rate].values()), list(self.theirs.errors[rate].values()))
             for rate in ERROR_RATES

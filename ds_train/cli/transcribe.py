@@ -29,6 +29,32 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 _SUBTITLES = {"srt": subtitles.as_srt, "vtt": subtitles.as_vtt}
 
 
+class _Progress:
+    """Shows the files done by all ranks and the audio done by this one: in a bar, or without a terminal in the log."""
+
+    def __init__(self, bar: tqdm, total_files: int) -> None:
+        self._bar = bar
+        self._total_files = total_files
+        self._files = 0
+        self._seconds = 0.0
+        self._logged = time.monotonic()
+
+    def add_file(self) -> None:
+        """Count one finished file."""
+        self._files += 1
+        self.add_seconds(0)
+
+    def add_seconds(self, seconds: float) -> None:
+        """Count transcribed audio, and show the progress."""
+        self._seconds += seconds
+        files_done = f"{self._files:,} of {counted(self._total_files, 'file')}"
+        self._bar.set_postfix_str(files_done, refresh=False)
+        self._bar.update(seconds)
+        if self._bar.disable and time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES:
+            log.info(f"transcribed {self._seconds:,.0f} s of audio, {files_done}")
+            self._logged = time.monotonic()
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Transcribe each file, print or write its text, and return the exit code. Ranks share the files among them."""
     # A wrong path should not have to wait for the model.
@@ -53,15 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
             if result.failure:
                 failures += 1
                 log.warning(result.failure)
-            elif destinations and distributed.is_master():
-                _write_file(_formatted(result, arguments.format, named.weight_file), destinations[result.source])
             elif distributed.is_master():
-                text = (
-                    _as_text(result)
-                    if arguments.format == "text"
-                    else _formatted(result, arguments.format, named.weight_file)
-                )
-                _write(text.removesuffix("\n"), stdout, wraps=arguments.format == "text")
+                _deliver(result, arguments.format, named.weight_file, destinations.get(result.source), stdout)
         if destinations:
             log.info(f"wrote {counted(len(sources) - failures, 'file')} into {arguments.output_dir}")
     if failures:
@@ -74,17 +93,14 @@ def _transcribe_on_all_ranks(
 ) -> Iterator[FileTranscript]:
     """Yield every file's transcript in order, on every rank, and show the progress. All ranks must call it."""
     ranks = distributed.world_size()
-    logged = time.monotonic()
     with terminal.bar(bar_format=_PROGRESS, disable=None if distributed.is_master() else True) as bar:
-        transcriber = FileTranscriber(decoder, window, bar.update, as_subtitles=as_subtitles)
+        progress = _Progress(bar, len(sources))
+        transcriber = FileTranscriber(decoder, window, progress.add_seconds, as_subtitles=as_subtitles)
         own = transcriber.transcribe(sources[distributed.rank() :: ranks])
-        for first in range(0, len(sources), ranks):
-            yield from filter(None, distributed.all_gather_object(next(own, None)))
-            done = f"{min(first + ranks, len(sources)):,} of {len(sources):,} files"
-            bar.set_postfix_str(done, refresh=False)
-            if bar.disable and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
-                log.info(f"transcribed {done}")
-                logged = time.monotonic()
+        for _ in range(0, len(sources), ranks):
+            for transcript in filter(None, distributed.all_gather_object(next(own, None))):
+                yield transcript
+                progress.add_file()
 
 
 def _destinations(found: list[tuple[str, str]], folder: Path, kind: str) -> dict[str, Path]:
@@ -105,6 +121,16 @@ def _destinations(found: list[tuple[str, str]], folder: Path, kind: str) -> dict
         if path.exists():
             raise UserError(f"{path} exists, and would be replaced. Move it, or choose another --output-dir.")
     return {source: path for path, source in sources_by_path.items()}
+
+
+def _deliver(result: FileTranscript, kind: str, checkpoint: str, path: Path | None, stdout: TextIO) -> None:
+    """Write a recording's transcript to its own file, or print it if `path` is None."""
+    if path:
+        _write_file(_formatted(result, kind, checkpoint), path)
+    elif kind == "text":
+        _write(_as_text(result), stdout, wraps=True)
+    else:
+        _write(_formatted(result, kind, checkpoint).removesuffix("\n"), stdout, wraps=False)
 
 
 def _formatted(result: FileTranscript, kind: str, checkpoint: str) -> str:

@@ -344,7 +344,7 @@ class DataSettings(Section):
     )
     pack: bool = Field(
         default=False,
-        description="Whisper only: [join utterances](whisper.md#pack-utterances-into-windows) into 30 s windows.",
+        description="Whisper only, and on by default for it: [join utterances](whisper.md#packing) into 30 s windows.",
     )
     data_split_num: int = Field(
         default=1,

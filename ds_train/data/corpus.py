@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ds_train.data.dataset import Dataset, Location, hours
+from ds_train.data.dataset import Dataset, Location, hours, rows_left
 from ds_train.data.seeds import derive_seed, fingerprint_of
 from ds_train.utils.errors import UserError
 
@@ -152,13 +152,11 @@ def _concatenate(columns: list[np.ndarray]) -> np.ndarray:
 
 def _usable_rows(dataset: Dataset) -> np.ndarray:
     """Return the numbers of the rows that pass all of a dataset's filters, or raise a UserError if there are none."""
-    is_usable = np.ones(len(dataset.source_len), bool)
-    for limit in dataset.filters:
-        is_usable[limit.rows] = False
-    if not is_usable.any():
+    rows = rows_left(len(dataset.source_len), dataset.filters)
+    if len(rows) == 0:
         causes = "; ".join(f"{len(limit.rows):,} {limit.reason}" for limit in dataset.filters)
         raise UserError(f"{dataset.name}: every utterance is left out: {causes or 'it is empty'}")
-    return np.flatnonzero(is_usable).astype(np.int32)
+    return rows
 
 
 def _cut_into_slices(dataset: Dataset, slices: int) -> list[np.ndarray]:

@@ -1,6 +1,6 @@
 """The interface that the trainer needs from a dataset, and helpers for items' lengths."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,6 +65,14 @@ def hours(lengths: np.ndarray) -> float:
     """Return the sum of lengths in 10 ms frames, in hours. Negative lengths mean unknown, and are skipped."""
     total = float(lengths.sum(dtype=np.int64, where=lengths > 0))
     return total / LENGTH_PER_SECOND / 3600
+
+
+def rows_left(count: int, filters: Iterable[Filter]) -> np.ndarray:
+    """Return the numbers of those of `count` rows that none of the filters leaves out."""
+    is_usable = np.ones(count, bool)
+    for each in filters:
+        is_usable[each.rows] = False
+    return np.flatnonzero(is_usable).astype(np.int32)
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:

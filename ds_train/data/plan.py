@@ -38,6 +38,7 @@ class Plan:
     ids: np.ndarray
     starts: np.ndarray  # of each batch, in `ids`
     ends: np.ndarray
+    costs: np.ndarray | None = None  # each batch's relative need of memory, if its lengths do not tell that
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -59,7 +60,9 @@ class Plan:
 
     def select(self, batches: np.ndarray) -> "Plan":
         """Return a plan with only these batches, given as positions (in their new order) or as a mask."""
-        return Plan(self.ids, self.starts[batches], self.ends[batches])
+        return Plan(
+            self.ids, self.starts[batches], self.ends[batches], None if self.costs is None else self.costs[batches]
+        )
 
     def per_batch(self, reduction: np.ufunc, lengths: np.ndarray) -> np.ndarray:
         """Return an array with the items' lengths reduced over each batch. `np.maximum` gives each batch's longest."""

@@ -139,7 +139,7 @@ def _ask_for_attempt(store: dist.Store, rank: int, timeout: timedelta) -> RollCa
 
 
 def _announce_attempt(store: dist.Store, world_size: int, timeout: timedelta) -> RollCall:
-    """On rank 0, give all ranks a new key prefix. Return those that do not register in time, and the prefixed store.
+    """Send a new key prefix from rank 0 to all ranks. Return those that do not register in time, and the new store.
 
     A request may come from a dead rank, so each is answered again until its rank has registered.
     """

@@ -132,7 +132,7 @@ class Memory(Hook):
 
 
 class Profile(Hook):
-    """For `train_conf.profile`: writes a torch.profiler trace of three steps, after two to warm up."""
+    """Writes a torch.profiler trace of three steps, after two to warm up, if `train_conf.profile` is set."""
 
     def __init__(self) -> None:
         self._profiler: Any = None

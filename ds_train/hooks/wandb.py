@@ -13,7 +13,7 @@ from ds_train.utils.redaction import has_secret, redacted
 
 
 class WeightsAndBiases(Hook):
-    """For `train_conf.use_wandb`: logs the curves to W&B. A resumed run continues the same W&B run."""
+    """Logs the curves to W&B, if `train_conf.use_wandb` is set. A resumed run continues the same W&B run."""
 
     def __init__(self, settings: TrainSettings) -> None:
         try:

@@ -1,6 +1,6 @@
 """Runs the model on one batch, for training and for validation alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -15,6 +15,8 @@ from ds_train.model.memory import is_out_of_memory
 from ds_train.model.snapshot import BufferSnapshot, saved_buffers
 from ds_train.task import ModelOutput
 from ds_train.utils.errors import RankError, one_line
+
+Forward = Callable[[Batch], ModelOutput]
 
 
 class OutOfMemory(RankError):
@@ -31,15 +33,16 @@ class BatchRunner:
         self._equal_weights = equal_weights
         self._buffers = saved_buffers(engine.model)
 
-    def forward(self, batch: Batch, totals: DeviceTotals) -> ModelOutput:
+    def forward(self, batch: Batch, totals: DeviceTotals, instead: Forward | None = None) -> ModelOutput:
         """Run the forward pass, add the batch's stats to `totals`, and return the model's output.
 
         A dummy batch adds no stats, and its output's loss weight is 0. If the runner was built with `equal_weights`, a
-        real batch's loss weight is `batch.share` in place of the model's own.
+        real batch's loss weight is `batch.share` in place of the model's own. If `instead` is given, it runs the batch,
+        and the engine does not.
         """
         if batch.seed is not None:
             seed_all(batch.seed, self.engine.device)
-        output = self.engine.forward(batch.inputs)
+        output = instead(batch) if instead else self.engine.forward(batch.inputs)
         if batch.is_dummy:
             return replace(output, weight=torch.zeros_like(output.weight))
         if self._equal_weights:

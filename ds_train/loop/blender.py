@@ -1,4 +1,4 @@
-"""For `train_conf.max_forgetting`: scores blends of the starting and the tuned weights, and saves the best one."""
+"""Scores blends of the starting and the tuned weights for `train_conf.max_forgetting`, and saves the best one."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -13,6 +13,7 @@ from ds_train.config.settings import TrainSettings
 from ds_train.data.loaders import Loaders
 from ds_train.data.seeds import fingerprint_of
 from ds_train.loop.saving import must_be_remade
+from ds_train.metrics.stats import was_decoded
 from ds_train.monitoring import summary
 from ds_train.utils.log import log
 
@@ -28,12 +29,16 @@ class Blender:
         read_start: Callable[[], Weights],
         metric: str,
         decoding_choices: str,
+        *,
+        decodes_start_alike: bool,
     ) -> None:
         assert settings.max_forgetting is not None
         self._folder = folder
         self._limit = settings.max_forgetting
         self._metric = metric
         self._read_start = read_start
+        self._decodes_start_alike = decodes_start_alike
+        self._set_names = list(loaders.validation)
         sets = [(name, loader.corpus.fingerprint) for name, loader in loaders.validation.items()]
         self._scoring = str((sets, settings.decode_max_utterances, settings.decode_batch_size)) + decoding_choices
 
@@ -78,6 +83,8 @@ class Blender:
 
     def _score_candidate(self, share: float, score: Callable[[Weights], Scores]) -> BlendCandidate:
         """Return the blend with this share of the tuned weights as a scored candidate, using a temporary file."""
+        if scores := self._known_scores(share):
+            return BlendCandidate(share=share, scores=scores)
         log.info(f"scoring the blend with {share:.0%} of the tuned weights")
         staged = self._folder.staging / f"{BLEND}{share}"
         with distributed.together():
@@ -93,6 +100,19 @@ class Blender:
         if distributed.is_master():
             staged.unlink()
         return BlendCandidate(share=share, scores=scores)
+
+    def _known_scores(self, share: float) -> Scores:
+        """Return the ledger's scores of a blend that is just the start or the tuned weights, if they cover every set.
+
+        Otherwise return {}. Outdated scores have been replaced or removed by now.
+        """
+        ledger = self._folder.ledger
+        scores: Scores = {}
+        if share == 0 and self._decodes_start_alike:
+            scores = ledger.start_scores
+        elif share == 1:
+            _, scores = summary.best_tuned(ledger)
+        return scores if list(scores) == self._set_names and all(map(was_decoded, scores.values())) else {}
 
     def _write(self, share: float, path: Path) -> None:
         """Write to `path` a blend of `share` times the tuned weights and `1 - share` times the starting weights."""

@@ -83,6 +83,8 @@ def print_summary(folder: RunFolder, recommended: str) -> None:
     if ledger.blend:
         log_table(summary.blend_table(ledger.blend))
         log.info(summary.blend_verdict(ledger.blend))
+    for check in summary.checks(ledger):
+        log.info(str(check))
     regression = summary.regression_from_start(ledger)
     if regression:
         log.info(f"keep {summary.base_name(ledger)}: {regression}")

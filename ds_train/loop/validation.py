@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -18,7 +19,7 @@ from ds_train.data.corpus import Corpus
 from ds_train.data.loaders import ValidationLoader
 from ds_train.data.step_reader import StepReader
 from ds_train.hooks.events import Transcript, ValidationReport
-from ds_train.loop.batch_runner import BatchRunner, OutOfMemory
+from ds_train.loop.batch_runner import BatchRunner, Forward, OutOfMemory
 from ds_train.loop.splitting import BatchSplitter, free_memory
 from ds_train.loop.stopping import StopRequest
 from ds_train.metrics.stats import ERROR_RATES, LOSS, NON_FINITE_BATCHES, STANDARD_METRICS
@@ -46,10 +47,27 @@ class Decoder(Protocol):
         It is empty for the default way of scoring.
         """
 
+    def decodes_start_alike(self) -> bool:
+        """Return whether `are_initial` makes no difference to decoding."""
+
     def score(self, corpus: Corpus, after_batch: Callable[[], None]) -> tuple[dict[str, float], list[Transcript]]:
         """Decode the corpus, and return its stats and a few example transcripts.
 
         All ranks must call it, and each must call `after_batch` the same number of times.
+        """
+
+
+@runtime_checkable
+class OnePassDecoder(Protocol):
+    """A `Decoder` that also computes the loss, so that what the two have in common is computed once."""
+
+    def validate(
+        self, corpus: Corpus, run_batches: Callable[[Forward], ValidationReport], *, with_checks: bool
+    ) -> ValidationReport:
+        """Return a set's report, with its loss and its error rates. All ranks must call it.
+
+        `run_batches` passes this rank's batches to the given function, and reports the means of what that returns.
+        `with_checks` adds the stats that are listed in `metrics.stats.CHECKS`.
         """
 
 
@@ -80,10 +98,18 @@ class Validator:
         Pass `weights` if the model holds other weights than the engine's master copies, such as an average.
         `are_initial` marks the weights that the run started from. All ranks must call it.
         """
-        for name, loader in self._loaders.items():
-            report = self._score(name, loader.steps(), loader.corpus)
-            if self._decoder:
-                stats, examples = self._decode(self._decoder, loader.corpus, weights or {}, are_initial)
+        decoder = self._decoder
+        for number, (name, loader) in enumerate(self._loaders.items()):
+            run_batches = partial(self._score, name, loader.steps(), loader.corpus)
+            if decoder is None:
+                report = run_batches()
+            elif isinstance(decoder, OnePassDecoder):
+                with self._loaded(decoder, weights or {}, are_initial):
+                    report = decoder.validate(loader.corpus, run_batches, with_checks=number == 0)
+            else:
+                report = run_batches()
+                with self._loaded(decoder, weights or {}, are_initial):
+                    stats, examples = decoder.score(loader.corpus, self._after_batch)
                 report = replace(report, stats=report.stats | stats, examples=examples)
             yield report
 
@@ -113,18 +139,14 @@ class Validator:
                     return
         raise unknown_name_error("train_conf.avg_keep_nbest_models_type", stat, reported | STANDARD_METRICS.keys())
 
-    def _decode(
-        self, decoder: Decoder, corpus: Corpus, weights: Weights, are_initial: bool
-    ) -> tuple[dict[str, float], list[Transcript]]:
-        """Transcribe the corpus, and return its error rates and other stats, and a few example transcripts.
-
-        `weights` override the engine's tensors of the same name.
-        """
+    @contextmanager
+    def _loaded(self, decoder: Decoder, weights: Weights, are_initial: bool) -> Iterator[None]:
+        """Give the decoder the engine's weights for the block. `weights` override the tensors of the same name."""
         live = self._engine.each_weight()
         named = ((name, weights.get(name, value)) for names, value in live for name in names)
         try:
             decoder.load(named, are_initial=are_initial)
-            return decoder.score(corpus, self._after_batch)
+            yield
         finally:
             decoder.unload()
 
@@ -149,16 +171,18 @@ class Validator:
         self._runner.watchdog.beat()
         self._stop_request.check()
 
-    def _score(self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None) -> ValidationReport:
-        """Run a validation set's batches, and return a report of the mean stats over all ranks, without decoding.
+    def _score(
+        self, name: str, steps: Iterable[StepBatches], corpus: Corpus | None = None, instead: Forward | None = None
+    ) -> ValidationReport:
+        """Run a validation set's batches, and return a report of the mean stats over all ranks.
 
-        If `corpus` is given, unreadable items go to the bad-data log.
+        If `corpus` is given, unreadable items go to the bad-data log. `instead` runs the batches in the engine's place.
         """
         totals = DeviceTotals(self._engine.device)
         unreadable: list[Unreadable] = []
         splitter = self._splitters.get(name)
         with self._evaluating():
-            counts = self._run_batches(steps, totals, unreadable, splitter)
+            counts = self._run_batches(steps, totals, unreadable, splitter, instead)
         if splitter:
             splitter.report()
 
@@ -186,12 +210,14 @@ class Validator:
         totals: DeviceTotals,
         unreadable: list[Unreadable],
         splitter: BatchSplitter | None,
+        instead: Forward | None = None,
     ) -> torch.Tensor:
         """Run the batches forward, adding to `totals` and `unreadable`, and return a tensor of two counts.
 
         They are the number of batches whose loss is not finite, and the number of items.
         """
-        needs_dummies = self._engine.config.stage == 3  # only at stage 3 does a forward pass run collectives
+        # Only the engine's forward pass at stage 3 runs collectives.
+        needs_dummies = self._engine.config.stage == 3 and instead is None
         non_finite_batches = torch.zeros(1, dtype=torch.float64, device=self._engine.device)
         items = 0
         for step in steps:
@@ -199,7 +225,7 @@ class Validator:
             batches = [batch for batch in step.batches if needs_dummies or not batch.is_dummy]
             while batches:
                 batch = batches.pop(0)
-                output = self._forward(batch, totals, may_fail=splitter is not None)
+                output = self._forward(batch, totals, instead, may_fail=splitter is not None)
                 if output is None and splitter:
                     free_memory()
                     batches += splitter.halves(batch, unreadable)
@@ -209,14 +235,16 @@ class Validator:
             self._after_batch()
         return torch.cat([non_finite_batches, torch.full_like(non_finite_batches, items)])
 
-    def _forward(self, batch: Batch, totals: DeviceTotals, *, may_fail: bool) -> ModelOutput | None:
+    def _forward(
+        self, batch: Batch, totals: DeviceTotals, instead: Forward | None, *, may_fail: bool
+    ) -> ModelOutput | None:
         """Run one validation batch, and return the model's output.
 
         Return None on out-of-memory if `may_fail` is set.
         """
         try:
             with self._runner.running(batch):
-                return self._runner.forward(batch, totals)
+                return self._runner.forward(batch, totals, instead)
         except OutOfMemory:
             if not may_fail:
                 raise

@@ -40,6 +40,14 @@ ACCURACY = Metric("acc", "accuracy", higher_is_better=True, title="Accuracy (tea
 CER = Metric("cer", "CER", unit="%", number_format=".2f", title="Character error rate")
 WER = Metric("wer", "WER", unit="%", number_format=".2f", title="Word error rate")
 
+# Tuning can harm what a validation set of short clips does not test. These checks are stats of the first set.
+LONG_CER = Metric("long_cer", "long-form CER", unit="%", number_format=".2f", title="CER of long-form decoding")
+LONG_WER = Metric("long_wer", "long-form WER", unit="%", number_format=".2f", title="WER of long-form decoding")
+NO_SPEECH = Metric(
+    "no_speech", "P(no speech)", higher_is_better=True, number_format=".2f", title="P(no speech) on silence and noise"
+)
+CHECKS = {each.name: each for each in (LONG_CER, LONG_WER, NO_SPEECH)}
+
 ERROR_RATES = (CER.name, WER.name)
 STANDARD_METRICS = {each.name: each for each in (LOSS, ACCURACY, CER, WER)}
 SHOWN_STATS = (*STANDARD_METRICS, INSERTED_WORDS)  # in the console and in tables, in this order
@@ -49,7 +57,7 @@ def metric(name: str, *, higher_is_better: bool = False) -> Metric:
     """Return the `Metric` for any stat's name. `higher_is_better` applies only to a model's custom stat."""
     if name == INSERTED_WORDS:
         return Metric(name, "inserted words", number_format=",.0f", title="Words inserted in audio without speech")
-    return STANDARD_METRICS.get(name) or Metric(name, name, higher_is_better, title=name)
+    return STANDARD_METRICS.get(name) or CHECKS.get(name) or Metric(name, name, higher_is_better, title=name)
 
 
 def was_decoded(stats: Collection[str]) -> bool:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
 from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
-from ds_train.metrics.stats import LOSS, SHOWN_STATS, metric, primary_metric
+from ds_train.metrics.stats import LONG_CER, LONG_WER, LOSS, NO_SPEECH, SHOWN_STATS, WER, metric, primary_metric
+
+# The checks are made on little audio, so a smaller change than this may be chance, and counts as none.
+_CHECK_MARGINS = {LONG_CER.name: 3.0, LONG_WER.name: 5.0, NO_SPEECH.name: 0.1}
+_HARM = {
+    **dict.fromkeys((LONG_CER.name, LONG_WER.name), "tuning made the model worse on long recordings"),
+    NO_SPEECH.name: "tuning made the model worse at recognising silence, so it may make up words for noise",
+}
 
 
 def recommended(ledger: Ledger) -> tuple[str | None, Scores]:
@@ -194,13 +201,13 @@ def _columns(rows: dict[str, Scores], shown_stats: list[str]) -> list[tuple[str,
 
 @dataclass(frozen=True)
 class Change:
-    """How the recommended checkpoint scores on one validation set, compared with the starting weights."""
+    """How the recommended checkpoint scores on a validation set or a check, compared with the starting weights."""
 
-    set_name: str
+    set_name: str  # or the check's label
     stat: str
     start: float | None  # None for a run from random weights
     end: float | None
-    direction: str  # "better", "worse" or "the same"; empty without a start
+    direction: str  # "better", "worse" or "(about) the same"; empty without a start
 
     def __str__(self) -> str:
         shown = metric(self.stat)
@@ -226,6 +233,25 @@ def changes(ledger: Ledger) -> list[Change]:
     return found
 
 
+def checks(ledger: Ledger) -> list[Change]:
+    """Return a `Change` for each check that the model has: of long-form decoding, and of recognising silence."""
+    start, end = first_set(start_scores(ledger)), first_set(recommended(ledger)[1])
+    has_spaces = any(change.stat == WER.name for change in changes(ledger)[:1])
+    found = []
+    for label, check in (("long recording", LONG_WER if has_spaces else LONG_CER), ("silence", NO_SPEECH)):
+        before, after = start.get(check.name), end.get(check.name)
+        if after is None:
+            continue
+        direction = ""
+        if before is not None:
+            is_better = (after > before) == check.higher_is_better
+            direction = "better" if is_better else "worse"
+            if abs(after - before) < _CHECK_MARGINS[check.name]:
+                direction = "about the same"
+        found.append(Change(label, check.name, before, after, direction))
+    return found
+
+
 def _direction(badness_before: float, badness_after: float) -> str:
     """Return "better", "worse" or "the same" for two values of which the lower is better."""
     if badness_after == badness_before:
@@ -236,12 +262,12 @@ def _direction(badness_before: float, badness_after: float) -> str:
 def setbacks(ledger: Ledger) -> list[str]:
     """Return a message for each validation set on which the recommended checkpoint is worse than the start.
 
-    A run with a blend gives none.
+    Each check that got worse adds one. A run with a blend gives only those.
     """
-    if ledger.blend:  # a blend is within the user's own limit, and its table shows what was forgotten
-        return []
-    by_set = changes(ledger)
-    return [_setback(change, names_set=len(by_set) > 1) for change in by_set if change.direction == "worse"]
+    # A blend is within the user's own limit, and its table shows what was forgotten.
+    by_set = [] if ledger.blend else changes(ledger)
+    messages = [_setback(change, names_set=len(by_set) > 1) for change in by_set if change.direction == "worse"]
+    return messages + [_HARM[change.stat] for change in checks(ledger) if change.direction == "worse"]
 
 
 def _setback(change: Change, *, names_set: bool) -> str:

@@ -3,18 +3,16 @@
 import math
 import socket
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 from ds_train import distributed
-from ds_train.checkpoint.folder import RunFolder, has_ledger
-from ds_train.checkpoint.ledger import Ledger
 from ds_train.data.plan import StockPlanner
 from ds_train.engine import runtime
 from ds_train.engine.optim.from_config import overridden_by_json
 from ds_train.model.precision import Precision
+from ds_train.resume.finding import ledger_to_resume
 from ds_train.startup.job import Job
 from ds_train.startup.precision import confirm_precision
 from ds_train.startup.probe import IF_ONE_DOES_NOT_FIT, MemoryProbe
@@ -32,7 +30,7 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
     assert job.data is not None
     conf = job.settings.dataset_conf
     with distributed.together():
-        ledger = _ledger_to_resume(job)
+        ledger = ledger_to_resume(job.settings.output_dir, job.settings.train_conf.resume)
     batch_size = distributed.from_master(ledger.auto_batch_size.get(conf.batch_type))
     if batch_size:
         log.info(f"dataset_conf.batch_size=auto stays {batch_size}, as at the run's first start")
@@ -45,20 +43,6 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
     assert isinstance(job.data.planner, StockPlanner)
     data = replace(job.data, planner=replace(job.data.planner, settings=conf))
     return replace(job, settings=settings, data=data, auto_batch_size={conf.batch_type: batch_size}), precision
-
-
-def _ledger_to_resume(job: Job) -> Ledger:
-    """Return the output folder's ledger, or that of the run that `train_conf.resume` names by path.
-
-    The output folder's own checkpoint comes first, if there is one. A new run gets the output folder's empty ledger.
-    """
-    own = RunFolder(job.settings.output_dir).ledger
-    resume = job.settings.train_conf.resume
-    if own.resume or not isinstance(resume, str):
-        return own
-    source = Path(resume).expanduser()
-    folder = next(filter(has_ledger, [source, *source.parents[:2]]), None)
-    return RunFolder(folder).ledger if folder else own
 
 
 def _search_on_all_ranks(job: Job, precision: Precision) -> tuple[int, Precision]:

@@ -263,12 +263,10 @@ def _make_decoder(resolved: _ResolvedRecipe, model: SpeechModel) -> SpeechDecode
 
     The decoder uses a second model, which has weights only during decoding.
     """
-    settings = resolved.settings
     second_model = _build_on_meta_device(resolved)
     meta_device.copy_loose_tensors(model.module, second_model.module)
     second_model.decode_as(model)
-    transcriber = second_model.as_transcriber(runtime.device(), settings.train_conf.decode_batch_size)
-    return SpeechDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)
+    return second_model.as_decoder(runtime.device(), resolved.settings)
 
 
 def _ranks_by_wer_by_default(resolved: _ResolvedRecipe) -> bool:

@@ -136,22 +136,26 @@ class MemoryProbe:
         return True
 
     def _largest_batch(self, plans: Sequence[Plan]) -> np.ndarray:
-        """Return the item ids of the batch that should need the most memory, longest item first."""
+        """Return the item ids of the batch that should need the most memory.
+
+        The longest item comes first, unless the plan has its own costs, which hold only for its own order.
+        """
         candidates = [self._costliest(plan) for plan in plans]
         _, ids = max(candidates, key=lambda cost_and_ids: cost_and_ids[0])
-        return ids[np.argsort(-self._lengths[ids], kind="stable")]
+        return ids if plans[0].costs is not None else ids[np.argsort(-self._lengths[ids], kind="stable")]
 
     def _costliest(self, plan: Plan) -> tuple[float, np.ndarray]:
         """Return the estimated memory cost and the item ids of a plan's most expensive batch."""
         plan = plan.select(np.argsort(plan.starts))  # so that a tie does not depend on the shuffle
-        longest = plan.per_batch(np.maximum, self._lengths).astype(float)
-        padded_lengths = longest * plan.batch_sizes
-        costs = padded_lengths * (1 + longest / _LENGTH_THAT_DOUBLES_THE_COST)
+        costs = plan.costs
+        if costs is None:
+            longest = plan.per_batch(np.maximum, self._lengths).astype(float)
+            costs = longest * plan.batch_sizes * (1 + longest / _LENGTH_THAT_DOUBLES_THE_COST)
         return costs.max(), plan[int(costs.argmax())]
 
     def _out_of_memory_message(self, largest: np.ndarray, count_that_fits: int) -> str:
         """Return the message for a batch that does not fit, with a batch size that would."""
-        longest = int(self._lengths[largest[0]])
+        longest = int(self._lengths[largest].max())
         problem = f"out of memory on the largest batch: {len(largest)} utterances of up to {longest} frames."
         if count_that_fits == 0:
             return f"{problem} Its longest does not fit alone. {IF_ONE_DOES_NOT_FIT}"

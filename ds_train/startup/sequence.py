@@ -178,7 +178,9 @@ def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
     if job.read_start is None or job.settings.train_conf.max_forgetting is None:
         return None
     choices = "".join(job.decoding_choices(loader.corpus) for loader in job.loaders.validation.values())
-    return Blender(folder, job.settings.train_conf, job.loaders, job.read_start, job.blend_metric, choices)
+    alike = job.decoder is not None and job.decoder.decodes_start_alike()
+    conf = job.settings.train_conf
+    return Blender(folder, conf, job.loaders, job.read_start, job.blend_metric, choices, decodes_start_alike=alike)
 
 
 def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:

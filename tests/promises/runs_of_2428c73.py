@@ -79,6 +79,13 @@ def write_run(name):
     kept.rename(ROOT / name)
 
 
+def unpacked(folder):
+    """Unpack the stored runs into a folder, and return it."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 def main():
     subprocess.run(["git", "diff", "--quiet", "2428c73", "--", "ds_train"], check=True)
     if ARCHIVE.exists():

@@ -1,22 +1,19 @@
 """Runs stored by 2428c73 resume, export and report. runs_of_2428c73.py says how they were made."""
 
 import json
-import tarfile
 
 import pytest
 
 from tests.promises import tones
 from tests.promises.outputs import assert_close, assert_identical, weights_in
-from tests.promises.runs_of_2428c73 import ARCHIVE, CARRYING_ON, COMMANDS
+from tests.promises.runs_of_2428c73 import CARRYING_ON, COMMANDS, unpacked
 from tests.support import tiny_whisper
 from tests.support.processes import cli, run
 
 
 @pytest.fixture
 def root(tmp_path):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked(tmp_path)
 
 
 def checkpoints(folder):

@@ -1,7 +1,6 @@
 """Another experiment in a used output folder is refused, and the same experiment never is."""
 
 import random
-import tarfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, SequentialLR
 
 import ds_train
 from ds_train.data.torch_dataset import TorchDataset
-from tests.promises.runs_of_2428c73 import ARCHIVE, COMMANDS
+from tests.promises.runs_of_2428c73 import COMMANDS, unpacked
 from tests.support.processes import cli, run
 
 
@@ -200,9 +199,7 @@ def test_items_of_any_kind_are_told_apart(one, other, is_same):
 
 @pytest.fixture
 def earlier(tmp_path):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked(tmp_path)
 
 
 def test_a_run_of_an_earlier_release_refuses_other_weights_under_the_same_name(earlier):

@@ -75,7 +75,7 @@ def tune(model, corpus, output, *overrides, train="train.jsonl", val="val.jsonl"
     """Return a command that tunes the model. Without `pack`, a plain loop over the utterances trains alike."""
     sets = (f"++train_data_set_list={corpus / train}", f"++valid_data_set_list={corpus / val}")
     settings = (f"++output_dir={output}", f"++seed={SEED}", f"++language={language}", "++dataset_conf.num_workers=0")
-    packing = ("++dataset_conf.pack=true",) if pack else ()
+    packing = () if pack else ("++dataset_conf.pack=false",)
     return (f"++model={model}", *sets, *settings, *packing, "++train_conf.max_epoch=1", *overrides)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import yaml
 
+from ds_train import distributed
 from ds_train.backends.base import NEEDS_NO_NEW_TOKENS, Backend, Exported, ExportOptions
 from ds_train.backends.huggingface import funasr_format, generation, model_folder, recipes, weights
 from ds_train.backends.huggingface.model import WhisperModel
@@ -54,7 +55,9 @@ class WhisperBackend(Backend):
         if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
             inherited["language"] = language
         width = model_folder.read_config(folder).d_model
-        return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width)
+        with distributed.together():
+            packs = recipes.uses_packing(recipe)
+        return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width, packs=packs)
 
     def find_model(self, name: str, hub: str | None = None) -> Path:
         """Return the local folder of a model's path or hub name, downloading it if needed."""

@@ -1,5 +1,6 @@
 """Loads utterances for Whisper: features padded to its whole window, and labels that start with the prompt."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ds_train.backends.huggingface.generation import TrainingText
 from ds_train.backends.huggingface.prompts import ENGLISH, Prompts
 from ds_train.config.settings import DataSettings
-from ds_train.data.dataset import Filter
+from ds_train.data.dataset import Filter, rows_left
 from ds_train.data.filters import length_filters
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import count_frames, read_audio
@@ -24,6 +25,7 @@ from ds_train.speech.corpus.source import ReadOptions, Utterance
 from ds_train.speech.dataset import SpeechDataset
 
 PADDING_LABEL = -100
+TIMESTAMP = re.compile(r"<\|(\d{1,2}\.\d+)\|>")
 
 LanguageLabels = tuple[str, ...]  # the values of a line's language fields; usually there is one, or none
 
@@ -54,6 +56,7 @@ class WhisperDataset(SpeechDataset):
         self._rate = prompts.feature_extractor.sampling_rate
         self._window_seconds = prompts.feature_extractor.chunk_length
         self._default_language = default_language
+        self._reads_timestamps = settings.pack  # without packing they are ordinary text
         self._tags: dict[LanguageLabels, str | None] = {}
         self.label_counts: Counter[LanguageLabels] = Counter()  # of its usable utterances
 
@@ -99,7 +102,7 @@ class WhisperDataset(SpeechDataset):
 
     def language(self, row: int) -> str | None:
         """Return the row's language tag, or None if the model must detect the language."""
-        return self.language_for(_language_labels(self.index[row]))
+        return self.language_for(language_labels(self.index[row]))
 
     def samples(self, row: int) -> np.ndarray:
         """Read the row's audio at the model's sample rate."""
@@ -113,9 +116,7 @@ class WhisperDataset(SpeechDataset):
         samples = self._samples_within_window(row)
         if self.augmentation:
             samples = self.augmentation(samples, self._rate)
-        features = self._prompts.feature_extractor(samples, sampling_rate=self._rate, return_tensors="pt")
-        labels = self._prompts.labels(self.text(row), self.language(row))
-        return features.input_features[0], torch.tensor(labels)
+        return self._features_and_labels(row, samples)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
         """Stack the utterances' features and pad their labels, to make one batch."""
@@ -150,13 +151,10 @@ class WhisperDataset(SpeechDataset):
         counts the stated languages, and adds the usable lines to `training_text`. A corpus that is only decoded gets no
         filters, unless none of its lines is usable.
         """
-        is_usable = np.ones(len(self), bool)
-        for each in self.filters:
-            is_usable[each.rows] = False
         rows_by_reason = defaultdict(list)
-        for row in np.flatnonzero(is_usable).tolist():
+        for row in rows_left(len(self), self.filters).tolist():
             utterance = self.index[row]
-            labels = _language_labels(utterance)
+            labels = language_labels(utterance)
             text = self._as_trained(utterance.text)
             try:
                 language = self.language_for(labels)
@@ -174,20 +172,53 @@ class WhisperDataset(SpeechDataset):
         return [Filter(reason, np.array(rows)) for reason, rows in rows_by_reason.items()]
 
     def _as_trained(self, text: str) -> str:
-        """Return the part of a target that is encoded as text, which here is all of it."""
-        return text
+        """Return the part of a target that is encoded as text. Under packing, that leaves out its timestamps."""
+        if not self._reads_timestamps:
+            return text
+        return " ".join(filter(None, map(str.strip, TIMESTAMP.split(text)[::2])))
 
     def _require_fit(self, row: int, text: str, language: str | None) -> None:
         """Raise BadUtterance if the row's audio exceeds Whisper's window, or its text the decoder's limit."""
         if self.source_len[row] > count_frames(self._window_seconds):
             raise BadUtterance(self._too_long_reason)
+        if not self._labels_fit(text, language):
+            raise BadUtterance(f"over the decoder's limit of {self._prompts.max_labels} tokens")
+
+    def _labels_fit(self, text: str, language: str | None) -> bool:
+        """Return whether the text's labels are within the decoder's limit."""
         limit = self._prompts.max_labels
         # A token is at least a byte, so few texts have to be encoded here.
-        may_be_too_long = len(text.encode(errors="replace")) + _LABELS_BESIDE_THE_TEXT > limit
-        if may_be_too_long and len(self._prompts.labels(text, language)) > limit:
-            raise BadUtterance(f"over the decoder's limit of {limit} tokens")
+        is_short = len(text.encode(errors="replace")) + _LABELS_BESIDE_THE_TEXT <= limit
+        return is_short or len(self._prompts.labels(text, language)) <= limit
+
+    def _features_and_labels(self, row: int, samples: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the log-mel features of the samples, and the row's label ids."""
+        features = self._prompts.feature_extractor(samples, sampling_rate=self._rate, return_tensors="pt")
+        labels = self._prompts.labels(self._as_trained(self.text(row)), self.language(row))
+        return features.input_features[0], torch.tensor(labels)
 
 
-def _language_labels(utterance: Utterance) -> LanguageLabels:
+class DecodedDataset(WhisperDataset):
+    """A validation set that is decoded. An utterance that is too long for the loss stays in it, without labels."""
+
+    def load(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the row's log-mel features and label ids, or placeholders if its audio or its text is too long."""
+        samples = self.samples(row)
+        extractor = self._prompts.feature_extractor
+        if len(samples) > extractor.n_samples or not self._labels_fit(
+            self._as_trained(self.text(row)), self.language(row)
+        ):
+            return torch.zeros(extractor.feature_size, extractor.nb_max_frames), torch.tensor([PADDING_LABEL])
+        return self._features_and_labels(row, samples)
+
+    def verify(self, row: int) -> None:
+        """Read the row's audio, and raise BadUtterance if it is unreadable."""
+        self.samples(row)
+
+    def _require_fit(self, row: int, text: str, language: str | None) -> None:
+        """Accept audio and text of any length."""
+
+
+def language_labels(utterance: Utterance) -> LanguageLabels:
     """Return the languages that an utterance's fields state, as they are written there."""
     return tuple(languages.all_stated_in(utterance.fields))

@@ -22,14 +22,15 @@ def loss_pass(prompts: Prompts, detects_languages: Callable[[], bool]) -> Pass:
     """
 
     def apply(model: nn.Module, patches: Patches) -> None:
-        detect = partial(_with_detected_languages, model, prompts) if detects_languages() else None
-        patches.wrap(model, "forward", partial(_forward, detect))
+        patches.wrap(model, "forward", partial(with_loss, model, prompts, detects_languages()))
 
     return Pass("Whisper's loss", apply)
 
 
-def _forward(
-    detect: Callable[..., dict[str, Any]] | None,
+def with_loss(
+    model: nn.Module,
+    prompts: Prompts,
+    detects_languages: bool,
     forward: Callable[..., Any],
     /,
     input_features: torch.Tensor,
@@ -38,8 +39,8 @@ def _forward(
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor], torch.Tensor]:
     """Run Whisper's forward, and return its loss, its token accuracy and the number of label tokens."""
     inputs = {"input_features": input_features, "labels": labels}
-    if detect:
-        inputs = detect(forward, input_features, labels)
+    if detects_languages:
+        inputs = _with_detected_languages(model, prompts, forward, input_features, labels)
     if decoder_input_ids is not None:  # a packed batch, whose inputs also hold previous text that has no labels
         # Each label is the next position's input, so a detected language has to replace the placeholder there too.
         is_detected = inputs["labels"][:, :1] != labels[:, :1]

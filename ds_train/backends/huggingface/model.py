@@ -1,5 +1,6 @@
 """A Whisper model with its tokenizer and features, built from a recipe."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,18 +10,19 @@ from transformers.initialization import no_init_weights
 
 from ds_train.backends.base import SpeechModel
 from ds_train.backends.huggingface import generation, loss, model_folder, recipes, weights
-from ds_train.backends.huggingface.dataset import WhisperDataset
+from ds_train.backends.huggingface.dataset import DecodedDataset, WhisperDataset
 from ds_train.backends.huggingface.generation import Generation, TrainingText, TrainingTokens
 from ds_train.backends.huggingface.packed_dataset import PackedWhisperDataset
-from ds_train.backends.huggingface.packing_plan import PackingPlanner
+from ds_train.backends.huggingface.planning import PackingPlanner, WhisperPlanner
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.backends.huggingface.recipes import WhisperSettings
 from ds_train.backends.huggingface.transcriber import WhisperTranscriber
+from ds_train.backends.huggingface.validation import WhisperDecoder
 from ds_train.checkpoint.folder import RECIPE, Assets
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
-from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
+from ds_train.data.plan import STOCK_SAMPLERS, Planner
 from ds_train.data.seeds import derive_seed, fingerprint_of, seed_host
 from ds_train.engine.shards import with_frozen_weights
 from ds_train.model.meta_device import is_on_meta_device, load_weights_into
@@ -32,6 +34,7 @@ from ds_train.utils.log import log
 from ds_train.utils.text import counted
 
 _LABELS_SHOWN = 5
+_NO_UPPER_LIMITS = dict.fromkeys(("max_source_length", "max_target_length", "max_token_length"), math.inf)
 
 
 class WhisperModel(SpeechModel):
@@ -109,13 +112,17 @@ class WhisperModel(SpeechModel):
         if not training and self._prompts.is_multilingual:
             language = self._training_text.only_language or language
         training_text = self._training_text if training else None
-        kind = PackedWhisperDataset if training and settings.dataset_conf.pack else WhisperDataset
-        dataset = kind(path, self._prompts, settings.dataset_conf, language, training_text=training_text)
+        kind, conf = WhisperDataset, settings.dataset_conf
+        if training and conf.pack:
+            kind = PackedWhisperDataset
+        elif not training and settings.train_conf.decodes:
+            kind, conf = DecodedDataset, conf.model_copy(update=_NO_UPPER_LIMITS)
+        dataset = kind(path, self._prompts, conf, language, training_text=training_text)
         _warn_of_unknown_languages(dataset, language)
         if dataset.lacks_language:
             log.warning(
                 f"{dataset.name}: {dataset.lacks_language:,} utterances name no language, so the model guesses it for "
-                "each. If you know it, say so, as with ++language=en."
+                "each, and they cannot share windows. If you know it, say so, as with ++language=en."
             )
         self._datasets.append(dataset)
         return dataset
@@ -132,9 +139,11 @@ class WhisperModel(SpeechModel):
         sampler = settings.dataset_conf.batch_sampler
         if sampler not in STOCK_SAMPLERS:
             raise unknown_name_error("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
-        if settings.dataset_conf.pack:
-            return PackingPlanner(settings.dataset_conf, settings.seed, self._prompts.feature_extractor.nb_max_frames)
-        return StockPlanner(settings.dataset_conf, settings.seed)
+        kind = PackingPlanner if settings.dataset_conf.pack else WhisperPlanner
+        decoded_at_once = settings.train_conf.decode_batch_size if settings.train_conf.decodes else None
+        return kind(
+            settings.dataset_conf, settings.seed, self._prompts.feature_extractor.nb_max_frames, decoded_at_once
+        )
 
     def vocabularies(self) -> list[Vocabulary]:
         """Return no tokenizers to check, because Whisper's byte-level tokenizer never loses text."""
@@ -148,6 +157,11 @@ class WhisperModel(SpeechModel):
     def as_transcriber(self, device: torch.device, batch_size: int) -> WhisperTranscriber:
         """Wrap the model for decoding on this device, in batches of this size."""
         return WhisperTranscriber(self.module, self._prompts, self._decoding, device, batch_size)
+
+    def as_decoder(self, device: torch.device, settings: Settings) -> WhisperDecoder:
+        """Wrap the model for validation, which gets the loss and the transcripts from one pass of the encoder."""
+        transcriber = self.as_transcriber(device, settings.train_conf.decode_batch_size)
+        return WhisperDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)
 
     def assets(self, output_dir: Path) -> Assets:
         """Return the config, tokenizer and recipe files that go beside the weights in the output folder."""

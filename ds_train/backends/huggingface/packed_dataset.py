@@ -1,6 +1,5 @@
 """Whisper's training set under `dataset_conf.pack`: it loads utterances one by one, and packs each batch."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,10 +10,12 @@ import torch
 from msgspec import structs
 from torch.nn.utils.rnn import pad_sequence
 
-from ds_train.backends.huggingface.dataset import PADDING_LABEL, WhisperDataset
+from ds_train.backends.huggingface.dataset import PADDING_LABEL, TIMESTAMP, WhisperDataset, language_labels
 from ds_train.backends.huggingface.packing import SECONDS_PER_TIMESTAMP, Piece, Segment, Window, fill_windows
+from ds_train.backends.huggingface.prompts import ENGLISH
+from ds_train.data.dataset import rows_left
 from ds_train.data.seeds import host_seed
-from ds_train.speech.audio.activity import loudest_level, speech_bounds
+from ds_train.speech.audio.activity import is_pause, speech_bounds
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import FRAMES_PER_SECOND, read_audio
 from ds_train.speech.audio.synthetic import background_noise
@@ -22,18 +23,28 @@ from ds_train.speech.audio.synthetic import background_noise
 _SHARE_WITH_TIMESTAMPS = 0.5
 _SHARE_WITH_PREVIOUS_TEXT = 0.25
 _WINDOWS_OF_SPEECH_PER_SILENCE = 10
-_LONGEST_REAL_PAUSE_SECONDS = 3.0
-_QUIET = 0.1  # a pause that is louder than this share of the speech may hold words that have no label
+_SHARE_OF_DIGITAL_SILENCE = 0.1  # among the windows of silence
+_LONGEST_REAL_PAUSE_SECONDS = 10.0
 _MOST_PREVIOUS_TEXTS = 6
 _TRIES_TO_FIND_A_ROW = 8
-_TIMESTAMP = re.compile(r"<\|(\d{1,2}\.\d+)\|>")
 
 
-class _Loaded(NamedTuple):
-    """An utterance as `load` returns it."""
+class Layout(NamedTuple):
+    """What the planner needs to know of the utterances. Each array has one value for each row."""
 
-    piece: Piece
-    dataset: "PackedWhisperDataset"
+    frames: np.ndarray
+    languages: np.ndarray  # a number for each language; -1 if the utterance needs a window of its own
+    pauses: np.ndarray  # frames since the row before, if this one continues that recording, and otherwise -1
+    silences: np.ndarray  # 1 if the row adds a window of silence to its batch; such rows lie evenly through the audio
+
+    @classmethod
+    def joined(cls, layouts: list["Layout"]) -> "Layout":
+        """Return the layout of several datasets, one after the other."""
+        return cls(*map(np.concatenate, zip(*layouts, strict=True)))
+
+    def pauses_in(self, rows: np.ndarray) -> np.ndarray:
+        """Return the pause before each row of this sequence, or -1 where it does not continue the previous one."""
+        return np.where(np.diff(rows, prepend=rows[0]) == 1, self.pauses[rows], -1)
 
 
 class _Example(NamedTuple):
@@ -52,80 +63,68 @@ class PackedWhisperDataset(WhisperDataset):
     """
 
     @cached_property
-    def layout(self) -> tuple[np.ndarray, np.ndarray]:
-        """Two arrays by row, for planning: a number for its language (-1: unknown), and the pause before it.
-
-        The pause counts frames, and is -1 unless the row continues the recording of the row before.
-        """
-        numbers = {tag: number for number, tag in enumerate([*self._prompts.language_ids, "<|en|>"])}
+    def layout(self) -> Layout:
+        """The languages and pauses of the rows, and the places of the windows of silence."""
+        rows = self._usable_rows
+        numbers = {tag: number for number, tag in enumerate([*self._prompts.language_ids, ENGLISH])}
         languages = np.full(len(self), -1, np.int16)
         pauses = np.full(len(self), -1, np.int16)
         previous = None
-        for row in self._usable_rows.tolist():
+        for row in rows.tolist():
             utterance = self.index[row]
             if utterance.text.strip():
-                languages[row] = numbers.get(self.language(row) or "", -1)
+                languages[row] = numbers.get(self.language_for(language_labels(utterance)) or "", -1)
             if previous and previous[0] == row - 1 and (pause := _pause(previous[1], utterance.clip)) is not None:
                 pauses[row] = round(pause * FRAMES_PER_SECOND)
             previous = row, utterance.clip
-        return languages, pauses
+
+        silences = np.zeros(len(self), np.int32)
+        if self._prompts.no_speech_id is not None:
+            frames = _WINDOWS_OF_SPEECH_PER_SILENCE * self._window_seconds * FRAMES_PER_SECOND
+            stretches = self.source_len[rows].clip(min=0).cumsum(dtype=np.int64) // frames
+            silences[rows[np.unique(stretches, return_index=True)[1]]] = 1
+        return Layout(self.source_len, languages, pauses, silences)
 
     def load(self, row: int) -> Any:
-        """Return the row's audio, after any augmentation, with its timed tokens."""
-        return _Loaded(self._piece(row), self)
+        """Return the row as a `Piece`: its augmented audio, the pause before it, and its timed text."""
+        samples = self._samples_within_window(row)
+        text = self.text(row)
+        segments = self._given_segments(text, len(samples) / self._rate)
+        has_own_times = bool(segments)
+        if not has_own_times and (tokens := self._prompts.text_ids(self._as_trained(text))):
+            segments = [Segment(*speech_bounds(samples, self._rate), tokens)]
+        lead_in, samples = self._augmented(self._lead_in(row, samples), samples)
+        return Piece(samples, segments, self.language(row), self, row, lead_in, has_own_times)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
         """Pack the utterances into windows, add any window of silence that is due, and return the model's inputs."""
         generator = np.random.default_rng(host_seed())
-        datasets = {dataset.name: dataset for _, dataset in items}
-        windows = fill_windows([piece for piece, _ in items], self._prompts.window_format)
-        examples = [datasets[window.pieces[0].corpus].example_of(window, generator) for window in windows]
-        if self._prompts.no_speech_id is not None:
-            silences = sum(dataset.brings_silence(piece.row) for piece, dataset in items)
-            examples += [self._silence(self._prompts.no_speech_id, generator) for _ in range(silences)]
-        return self._model_inputs(examples)
-
-    def brings_silence(self, row: int) -> bool:
-        """Return whether this row adds a window of silence to its batch. Such rows lie evenly through the audio."""
-        return row in self._rows_with_silence
+        windows = fill_windows(items, self._prompts.window_format)
+        examples = [window.pieces[0].dataset.example_of(window, generator) for window in windows]
+        silences = sum(int(piece.dataset.layout.silences[piece.row]) for piece in items)
+        return self._model_inputs(examples + [self._silence(generator) for _ in range(silences)])
 
     @cached_property
     def _usable_rows(self) -> np.ndarray:
         """The rows that no filter leaves out."""
-        return np.setdiff1d(np.arange(len(self)), np.concatenate([[], *(each.rows for each in self.filters)]))
+        return rows_left(len(self), self.filters)
 
-    @cached_property
-    def _rows_with_silence(self) -> set[int]:
-        """The rows that each add a window of silence to their batch."""
-        frames = _WINDOWS_OF_SPEECH_PER_SILENCE * self._window_seconds * FRAMES_PER_SECOND
-        stretches = self.source_len[self._usable_rows].cumsum(dtype=np.int64) // frames
-        return set(self._usable_rows[np.unique(stretches, return_index=True)[1]].tolist())
-
-    def _as_trained(self, text: str) -> str:
-        """Return a target without its timestamps, which are not encoded as text."""
-        return " ".join(filter(None, map(str.strip, _TIMESTAMP.split(text)[::2])))
-
-    def _piece(self, row: int) -> Piece:
-        """Read a row's audio and the pause before it, time its text, and apply any augmentation."""
-        samples = self._samples_within_window(row)
-        timed = self._given_segments(self.text(row), len(samples) / self._rate)
-        segments = timed
-        if not timed and (tokens := self._prompts.text_ids(self._as_trained(self.text(row)))):
-            segments = [Segment(*speech_bounds(samples, self._rate), tokens)]
-
-        lead_in = self._lead_in(row, samples)
-        if self.augmentation:
-            before = 0 if lead_in is None else len(lead_in)
-            whole = self.augmentation(samples if lead_in is None else np.concatenate([lead_in, samples]), self._rate)
-            samples, lead_in = whole[before:], None if lead_in is None else whole[:before]
-        return Piece(samples, segments, self.language(row), self.name, row, lead_in, has_own_times=bool(timed))
+    def _augmented(self, lead_in: np.ndarray | None, samples: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """Apply any augmentation to an utterance together with the pause before it, and return the two again."""
+        if not self.augmentation:
+            return lead_in, samples
+        if lead_in is None:
+            return None, self.augmentation(samples, self._rate)
+        whole = self.augmentation(np.concatenate([lead_in, samples]), self._rate)
+        return whole[: len(lead_in)], whole[len(lead_in) :]
 
     def _given_segments(self, text: str, seconds: float) -> list[Segment]:
         """Return the segments of a target such as `<|0.40|> text<|3.10|>`, or none if it has no timestamps.
 
-        Raise BadUtterance if the times do not rise, or lie outside the audio.
+        A last start time without text marks speech that is cut off, and gives a segment without tokens. Raise
+        BadUtterance if the times do not rise, or lie outside the audio.
         """
-        parts = _TIMESTAMP.split(text)
+        parts = TIMESTAMP.split(text)
         if len(parts) == 1:
             return []
         times = [0.0, *map(float, parts[1::2]), seconds]
@@ -135,11 +134,13 @@ class PackedWhisperDataset(WhisperDataset):
                 raise BadUtterance(f"the timestamps in its text must rise, and end within its {seconds:.2f} s of audio")
             if tokens := self._prompts.text_ids(words):
                 segments.append(Segment(min(start, end, seconds), min(end, seconds), tokens))
+        if segments and len(parts) > 3 and not (parts[-1].strip() or parts[-3].strip()):
+            segments.append(Segment(min(times[-2], seconds), seconds, []))
         return segments
 
     def _lead_in(self, row: int, samples: np.ndarray) -> np.ndarray | None:
-        """Return the audio between the previous row and this one, if they share a recording and it is quiet."""
-        if self.layout[1][row] < 0:
+        """Return the audio between the previous row and this one, if they share a recording and it has no speech."""
+        if self.layout.pauses[row] < 0:
             return None
         clip, start = self.clip(row), self.clip(row - 1).end
         assert start is not None
@@ -147,7 +148,7 @@ class PackedWhisperDataset(WhisperDataset):
             return samples[:0]
         with suppress(BadUtterance):
             pause = read_audio(structs.replace(clip, start=start, end=clip.start), self._rate, min_seconds=0)
-            if loudest_level(pause, self._rate) <= _QUIET * loudest_level(samples, self._rate):
+            if is_pause(pause, samples, self._rate):
                 return pause
         return None
 
@@ -157,7 +158,7 @@ class PackedWhisperDataset(WhisperDataset):
         window.spread_out(generator)
         is_timed = generator.random() < _SHARE_WITH_TIMESTAMPS or any(each.has_own_times for each in window.pieces)
         is_timed &= window.can_have_timestamps
-        if is_timed and first.language:
+        if is_timed and first.language and not window.is_closed:
             self._add_cut_off_utterance(window, generator)
         labels = [*self._prompts.language_and_task(first.language), *window.labels(with_timestamps=is_timed)]
 
@@ -175,12 +176,12 @@ class PackedWhisperDataset(WhisperDataset):
         """
         last = window.pieces[-1]
         rows = self._random_rows(last.language, generator)
-        if last.corpus == self.name and last.row + 1 < len(self) and self.layout[1][last.row + 1] >= 0:
+        if last.dataset is self and last.row + 1 < len(self) and self.layout.pauses[last.row + 1] >= 0:
             rows.insert(0, last.row + 1)
         frames_left = (window.format.samples - window.length) / self._rate * FRAMES_PER_SECOND
         for row in rows:
             with suppress(BadUtterance):
-                if self.source_len[row] > frames_left and window.end_with(self._piece(row)):
+                if self.source_len[row] > frames_left and window.end_with(self.load(row)):
                     return
 
     def _previous_text(self, first: Piece, generator: np.random.Generator) -> list[int]:
@@ -189,7 +190,7 @@ class PackedWhisperDataset(WhisperDataset):
         rows = self._random_rows(first.language, generator)[:count]
         if first.lead_in is not None:
             rows = [first.row - 1]
-            while len(rows) < count and self.layout[1][rows[0]] >= 0:
+            while len(rows) < count and self.layout.pauses[rows[0]] >= 0:
                 rows.insert(0, rows[0] - 1)
         return [token for row in rows for token in self._prompts.text_ids(self._as_trained(self.text(row)))]
 
@@ -198,14 +199,14 @@ class PackedWhisperDataset(WhisperDataset):
         rows = generator.choice(self._usable_rows, _TRIES_TO_FIND_A_ROW).tolist()
         return [row for row in rows if self.language(row) == language]
 
-    def _silence(self, no_speech_id: int, generator: np.random.Generator) -> _Example:
+    def _silence(self, generator: np.random.Generator) -> _Example:
         """Return a window of silence or noise, labelled as having no speech."""
-        window = self._prompts.window_format
+        window, no_speech_id = self._prompts.window_format, self._prompts.no_speech_id
+        assert no_speech_id is not None
         audio = np.zeros(window.samples, np.float32)
-        length = (
-            window.samples if generator.random() < 0.5 else generator.integers(window.samples // 10, window.samples)
-        )
-        audio[:length] = background_noise(int(length), self._rate, generator)
+        if generator.random() >= _SHARE_OF_DIGITAL_SILENCE:
+            length = min(window.samples, int(window.samples * generator.uniform(0.1, 1.3)))
+            audio[:length] = background_noise(length, self._rate, generator)
         return _Example(audio, [no_speech_id, window.end_id], previous_text=[])
 
     def _model_inputs(self, examples: list[_Example]) -> dict[str, torch.Tensor]:

@@ -7,7 +7,7 @@ text, and as silence.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _TOKENS_BESIDE_THE_SEGMENTS = 4  # the language, the task, a last lone timestamp
 
 
 class Segment(NamedTuple):
-    """A stretch of speech: its start and end in seconds, and its token ids."""
+    """A stretch of speech: its start and end in seconds, and its token ids. It has none if it is cut off."""
 
     start: float
     end: float
@@ -33,14 +33,14 @@ class Piece:
     samples: np.ndarray
     segments: list[Segment]  # timed from the start of `samples`; empty if there is no text
     language: str | None  # None if the model must detect it
-    corpus: str = ""  # these two identify the utterance
-    row: int = 0
+    dataset: Any  # these two identify the utterance
+    row: int
     lead_in: np.ndarray | None = None  # the real pause after the previous row, if this one continues that recording
     has_own_times: bool = False  # the corpus gave its timestamps
 
     def continues(self, other: "Piece") -> bool:
         """Return whether this utterance comes right after the other one in the same recording."""
-        return self.lead_in is not None and (self.corpus, self.row) == (other.corpus, other.row + 1)
+        return self.lead_in is not None and self.dataset is other.dataset and self.row == other.row + 1
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,11 @@ class Window:
         """Whether there is text, and both the model and the limit on labels allow timestamps around it."""
         return self.format.has_timestamps and bool(self.pieces[0].segments) and self._labels_fit(0)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the last utterance ends in speech that its own timestamps mark as cut off, so nothing may follow."""
+        return any(not segment.tokens for segment in self.pieces[-1].segments)
+
     def has_room_for(self, piece: Piece) -> bool:
         """Return whether the utterance has this window's language, and its audio and its labels both fit.
 
@@ -92,6 +97,8 @@ class Window:
         """
         first = self.pieces[0]
         if piece.language is None or piece.language != first.language or not (piece.segments and first.segments):
+            return False
+        if self.is_closed:
             return False
         labels = sum(len(segment.tokens) + 2 for segment in piece.segments)
         return self._next_offset(piece) + len(piece.samples) <= self.format.samples and self._labels_fit(labels)
@@ -144,9 +151,11 @@ class Window:
 
         labels = []
         for number, (start, end, tokens) in enumerate(segments):
-            if number == 0:
+            if number == 0 and not self.pieces[0].has_own_times:
                 start = min(start, _LATEST_FIRST_TIMESTAMP)
-            labels += [self.format.timestamp(start), *tokens, self.format.timestamp(end)]
+            labels.append(self.format.timestamp(start))
+            if tokens:
+                labels += [*tokens, self.format.timestamp(end)]
         if self.cut_off:
             # A start without an end tells a decoder to begin its next window after the last whole utterance.
             start = self.cut_off_offset / self.format.rate + self.cut_off.segments[0].start

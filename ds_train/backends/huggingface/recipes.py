@@ -11,11 +11,12 @@ from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.field_types import Names
 from ds_train.config.inheriting import laid_over, without_keys
-from ds_train.config.parsing import describe_mistake
+from ds_train.config.parsing import describe_mistake, parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Section
+from ds_train.resume.finding import ledger_to_resume
 from ds_train.utils.errors import UserError
-from ds_train.utils.log import log
+from ds_train.utils.log import log, muted
 from ds_train.utils.redaction import redacted
 from ds_train.utils.text import read_text
 
@@ -102,13 +103,15 @@ def normalize_recipe(recipe: Recipe) -> Recipe:
     return moved
 
 
-def with_defaults(recipe: Recipe, width: int) -> Recipe:
-    """Return the recipe with Whisper's defaults filled in. The default learning rate depends on the model's `width`."""
+def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
+    """Return the recipe with Whisper's defaults filled in.
+
+    The default learning rate depends on the model's `width`, and the batch size on whether the run `packs`.
+    """
     rate = next((rate for limit, rate in _RATE_UP_TO_WIDTH.items() if width <= limit), _RATE_OF_THE_WIDEST)
     if WhisperSettings.of(recipe).lora:
         rate = _LORA_RATE
     scheduler = recipe.get("scheduler")
-    packs = (recipe.get("dataset_conf") or {}).get("pack")
     batch_size = _BATCH_SIZE_PACKED if packs else _BATCH_SIZE_UNPACKED
     defaults = {
         "optim": "adamw",
@@ -124,6 +127,7 @@ def with_defaults(recipe: Recipe, width: int) -> Recipe:
             "avg_keep_nbest_models_type": "wer",
         },
         "dataset_conf": {
+            "pack": packs,
             "batch_size": batch_size,
             "num_workers": 2,
             "max_source_length": 3000,
@@ -146,6 +150,18 @@ def check_for_training(recipe: Recipe) -> None:
             f"dataset_conf.batch_type={batch_type} does not suit Whisper, which pads every clip "
             "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
         )
+
+
+def uses_packing(recipe: Recipe) -> bool:
+    """Return `dataset_conf.pack`. If that is not set, a new run packs, and a resumed one carries on as it began."""
+    with muted():  # start-up parses the finished recipe, and warns then
+        settings = parse_settings(recipe)
+    if "pack" in settings.dataset_conf.model_fields_set:
+        return settings.dataset_conf.pack
+    ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
+    if not ledger.resume:
+        return True
+    return ledger.settings is not None and ledger.settings.values.get("dataset_conf.pack") == "true"
 
 
 def stored_in(folder: Path) -> Recipe:

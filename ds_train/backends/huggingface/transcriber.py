@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,9 @@ import torch
 from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from ds_train.backends.huggingface import loss
 from ds_train.backends.huggingface.dataset import WhisperDataset
+from ds_train.backends.huggingface.encoder_cache import encoding_once
 from ds_train.backends.huggingface.generation import CHANGES_KEY, Generation
 from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.config.inheriting import without_keys
@@ -20,10 +22,14 @@ from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.scoring.subtitles import Cue
+from ds_train.task import ModelOutput
 
 # Language labels that count as standard, besides Whisper's own codes and names. Runs store `decoding_choices`,
 # which leaves standard labels out, so this list must not change.
 _OTHER_STANDARD_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
+# Whisper writes something even for silence. So a window is skipped if the model gives "no speech" a high probability,
+# unless it is also sure of the text. transformers applies this rule only if it is told the temperature.
+_SKIPPING_SILENCE = {"no_speech_threshold": 0.6, "logprob_threshold": -0.3, "temperature": 0.0}
 
 
 class WhisperTranscriber:
@@ -39,6 +45,9 @@ class WhisperTranscriber:
         self.device = device
         self.batch_size = batch_size
         self.rate: int = prompts.feature_extractor.sampling_rate
+        self.window_samples: int = prompts.feature_extractor.n_samples
+        self.has_timestamps = prompts.window_format.has_timestamps
+        self.changed_settings: list[str] = decoding[CHANGES_KEY]  # how tuning changed the base model's
         self._model = model
         self._prompts = prompts
         self._decoding = decoding
@@ -61,7 +70,7 @@ class WhisperTranscriber:
     def decoding_choices(self, corpus: Corpus) -> str:
         """Return a string that lists the decoding settings that tuning changed, and the languages that are inferred."""
         languages = {choice for dataset in corpus.datasets for choice in self._language_choices(dataset)}
-        return "; ".join([*self._decoding[CHANGES_KEY], *sorted(languages)])
+        return "; ".join([*self.changed_settings, *sorted(languages)])
 
     def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
         """Return the hypothesis for each utterance id. Utterances that cannot be read are left out."""
@@ -76,20 +85,49 @@ class WhisperTranscriber:
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        """Return one hypothesis for each array of samples, decoded in the default language."""
-        texts = self._transcribe(dict(enumerate(clips)), self._decoding.get("language") or self._prompts.language)
+        """Return one hypothesis for each array of samples, in the default language. Windows of noise give no text."""
+        texts = self._transcribe(dict(enumerate(clips)), self._default_language, **_SKIPPING_SILENCE)
         return [texts[number] for number in range(len(clips))]
 
-    def transcribe_with_times(self, clips: Sequence[np.ndarray]) -> list[list[Cue]]:
-        """Return the segments between Whisper's timestamps for each array of samples, in the default language."""
-        language = self._decoding.get("language") or self._prompts.language
+    def transcribe_with_times(self, samples: np.ndarray, on_progress: Callable[[float], None]) -> list[Cue]:
+        """Return the segments between Whisper's timestamps, in the default language. Windows of noise give none."""
+        options = {"return_segments": True, **_SKIPPING_SILENCE}
+        (segments,) = self._generate_long_form(samples, self._default_language, on_progress, **options)["segments"]
         decode = partial(self._prompts.tokenizer.decode, skip_special_tokens=True)
-        results = []
-        for samples in clips:
-            inputs = self._inputs([samples], language, is_long=len(samples) > self._prompts.feature_extractor.n_samples)
-            (segments,) = self._model.generate(**inputs, return_timestamps=True, return_segments=True)["segments"]
-            results.append([Cue(float(each["start"]), float(each["end"]), decode(each["tokens"])) for each in segments])
-        return results
+        return [Cue(float(each["start"]), float(each["end"]), decode(each["tokens"])) for each in segments]
+
+    def transcribe_long_form(
+        self, samples: np.ndarray, language: str | None, on_progress: Callable[[float], None], **options: Any
+    ) -> str:
+        """Decode a recording window after window, and return its text. `options` go to `generate`."""
+        (text,) = self._texts(self._generate_long_form(samples, language, on_progress, **options))
+        return text
+
+    @torch.no_grad()
+    def score(
+        self, features: torch.Tensor, labels: torch.Tensor, language: str | None, *, decodes: bool
+    ) -> tuple[ModelOutput, list[str]]:
+        """Return the loss of a batch of windows in one language and, with `decodes`, their hypotheses."""
+        model = self._model
+        features, labels = features.to(self.device), labels.to(self.device)
+        detects_language = language is None
+        with encoding_once(model):
+            output = ModelOutput.parse(loss.with_loss(model, self._prompts, detects_language, model, features, labels))
+            return output, self._decode_windows(features, language) if decodes else []
+
+    @torch.no_grad()
+    def no_speech_probabilities(self, clips: list[np.ndarray]) -> list[float]:
+        """Return the probability that the model gives "no speech" for each short clip, or [] if it lacks that token."""
+        if self._prompts.no_speech_id is None:
+            return []
+        start = torch.full((len(clips), 1), self._prompts.start_id, device=self.device)
+        logits = self._model(self._features(clips), decoder_input_ids=start).logits[:, 0]
+        return logits.softmax(-1)[:, self._prompts.no_speech_id].tolist()
+
+    @property
+    def _default_language(self) -> str | None:
+        """The language of audio that is not in a corpus, or None if the model must detect it."""
+        return self._decoding.get("language") or self._prompts.language
 
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
         """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""
@@ -102,45 +140,61 @@ class WhisperTranscriber:
             elif not labels and has_no_default and (tag or "language" in prompts.generation):
                 yield f"lines without a language are {tag or 'detected'}"
 
-    def _transcribe(self, clips: dict[int, np.ndarray], language: str | None) -> dict[int, str]:
-        """Transcribe clips of one language, and return the texts by clip id.
+    def _transcribe(self, clips: dict[int, np.ndarray], language: str | None, **options: Any) -> dict[int, str]:
+        """Transcribe clips of one language, and return the texts by clip id. `options` go to `generate`.
 
         Short clips are decoded as one batch, and clips longer than the window one at a time.
         """
         texts = {}
         short = {}
         for number, samples in clips.items():
-            if len(samples) > self._prompts.feature_extractor.n_samples:
-                (texts[number],) = self._generate([samples], language, is_long=True)
+            if len(samples) > self.window_samples:
+                texts[number] = self.transcribe_long_form(samples, language, lambda _: None, **options)
             else:
                 short[number] = samples
         if short:
-            texts.update(zip(short, self._generate(list(short.values()), language, is_long=False), strict=True))
+            with encoding_once(self._model):
+                decoded = self._decode_windows(self._features(list(short.values())), language, **options)
+            texts.update(zip(short, decoded, strict=True))
         return texts
 
-    def _generate(self, clips: list[np.ndarray], language: str | None, *, is_long: bool) -> list[str]:
-        """Compute the clips' features, run `generate`, and return one text for each clip."""
-        options: dict[str, Any] = {"return_timestamps": is_long}
-        if not is_long and self._prompts.added_ids - set(self._model.generation_config.suppress_tokens or ()):
+    def _decode_windows(self, features: torch.Tensor, language: str | None, **options: Any) -> list[str]:
+        """Decode a batch of single windows without timestamps, and return one text for each."""
+        if self._prompts.added_ids - set(self._model.generation_config.suppress_tokens or ()):
             # Two added tokens in a row would be read as the timestamps that end a segment, and cut the text.
             options["force_unique_generate_call"] = True
-        tokens = self._model.generate(**self._inputs(clips, language, is_long=is_long), **options)
-        texts = self._prompts.tokenizer.batch_decode(tokens.cpu(), skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        return self._texts(self._generate(features, language, return_timestamps=False, **options))
 
-    def _inputs(self, clips: list[np.ndarray], language: str | None, *, is_long: bool) -> dict[str, Any]:
-        """Return the arguments of `generate` that hold the clips' features, the language and the task."""
-        extractor = self._prompts.feature_extractor
-        features = extractor(
-            clips,
-            sampling_rate=extractor.sampling_rate,
-            truncation=False,
-            padding="longest" if is_long else "max_length",
-            return_attention_mask=True,
-            return_tensors="pt",
-        )
-        prompt = {"language": language, "task": self._decoding["task"]} if self._prompts.is_multilingual else {}
-        return {**features.to(self.device), **prompt}
+    def _generate_long_form(
+        self, samples: np.ndarray, language: str | None, on_progress: Callable[[float], None], **options: Any
+    ) -> Any:
+        """Run `generate` with timestamps over a whole recording. Before each window, report the seconds done."""
+        seconds_per_frame = self._prompts.feature_extractor.hop_length / self.rate
+
+        def report(frames_done_and_in_all: torch.Tensor) -> None:
+            on_progress(int(frames_done_and_in_all[0, 0]) * seconds_per_frame)
+
+        features = self._features([samples])
+        with encoding_once(self._model):
+            return self._generate(features, language, return_timestamps=True, monitor_progress=report, **options)
+
+    def _generate(self, features: torch.Tensor, language: str | None, **options: Any) -> Any:
+        """Run `generate` on these features, with the language and the task in the prompt."""
+        if self._prompts.is_multilingual:
+            options |= {"language": language, "task": self._decoding["task"]}
+        # Whisper ignores the mask unless long recordings share a batch, but `generate` warns if there is none.
+        mask = torch.ones_like(features[:, 0], dtype=torch.long)
+        return self._model.generate(input_features=features, attention_mask=mask, **options)
+
+    def _features(self, clips: list[np.ndarray]) -> torch.Tensor:
+        """Return the clips' log-mel features on the device, padded to at least one window."""
+        padding = "longest" if max(map(len, clips)) > self.window_samples else "max_length"
+        extract = partial(self._prompts.feature_extractor, sampling_rate=self.rate, return_tensors="pt")
+        return extract(clips, truncation=False, padding=padding).input_features.to(self.device)
+
+    def _texts(self, tokens: torch.Tensor) -> list[str]:
+        """Return the text of each row of token ids, without special tokens."""
+        return [self._prompts.tokenizer.decode(row, skip_special_tokens=True).strip() for row in tokens.tolist()]
 
 
 def _is_standard_label(label: str, tag: str | None) -> bool:

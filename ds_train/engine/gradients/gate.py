@@ -118,7 +118,7 @@ class Gate:
         self._hooked.add(parameter)
 
     def _before_accumulating(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
-        """If this parameter's gradient was already sent, set it aside, so that the new one accumulates apart."""
+        """Set this parameter's gradient aside if it was already sent, so that the new one accumulates apart."""
         if parameter in self._passed:  # its `grad` is the reducer's now, and may be on the wire
             self._set_aside = parameter.grad
             parameter.grad = self._late.get(parameter)

@@ -77,7 +77,7 @@ def _share(masters: list[torch.Tensor], partitions: list[torch.Tensor]) -> None:
 
 @contextmanager
 def stage_3_attributes_removed_afterwards(model: nn.Module) -> Iterator[None]:
-    """When the block ends, remove the attributes that stage 3 has put on the modules.
+    """Remove the attributes that stage 3 has put on the modules, when the block ends.
 
     A later engine would pick them up.
     """

@@ -39,7 +39,7 @@ def options_of(group: Group) -> Group:
 
 @contextmanager
 def groups_returned_afterwards(optimizer: Optimizer) -> Iterator[None]:
-    """When the block ends, reset the original parameter group dicts to what they held at its start.
+    """Reset the original parameter group dicts after the block to what they held at its start.
 
     The caller may build another run's optimizer from those dicts. This optimizer gets copies with the last values.
     """

@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from ds_train.metrics.stats import ACCURACY, CER, INSERTED_WORDS, LOSS, STANDARD_METRICS, WER, metric
+from ds_train.metrics.stats import (
+    ACCURACY,
+    CER,
+    INSERTED_WORDS,
+    LONG_WER,
+    LOSS,
+    NO_SPEECH,
+    STANDARD_METRICS,
+    WER,
+    metric,
+)
 from ds_train.monitoring.report.runs import RunRecord
 
 if TYPE_CHECKING:
@@ -45,6 +55,8 @@ _CHARTS = (
     Chart(LOSS.title, LOSS.name, LOSS.name, is_logarithmic=True),
     *(Chart(f"{rate.title} ({rate.unit})", validation_stat=rate.name) for rate in (WER, CER)),
     Chart(metric(INSERTED_WORDS).title, validation_stat=INSERTED_WORDS),
+    Chart(f"{LONG_WER.title} ({LONG_WER.unit})", validation_stat=LONG_WER.name),
+    Chart(NO_SPEECH.title, validation_stat=NO_SPEECH.name),
     Chart(ACCURACY.title, ACCURACY.name, ACCURACY.name),
     Chart("Learning rate", "lr"),
     Chart("Throughput (seconds of audio per second)", "audio_seconds_per_second"),

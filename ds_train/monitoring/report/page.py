@@ -93,6 +93,8 @@ def _verdict_html(run: RunRecord, *, is_named: bool) -> Iterator[str]:
         yield f"<p><b>{escape(run.label)}</b></p>"
     for change in summary.changes(run.ledger):
         yield f'<p class="change {change.direction}">{escape(str(change))}</p>'
+    for check in summary.checks(run.ledger):
+        yield f'<p class="{check.direction}">{escape(str(check))}</p>'
     name, _ = summary.recommended(run.ledger)
     regression = summary.regression_from_start(run.ledger)
     if regression:

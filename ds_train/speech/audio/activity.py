@@ -1,11 +1,19 @@
 """Finds where a clip has speech, by its loudness alone."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 _FRAME_SECONDS = 0.02
 _SPEECH_LEVEL = 0.1  # of the loudest frame; speech starts and ends where it passes this
 _SHORTEST_PAUSE_SECONDS = 0.5  # a shorter one may lie within a phrase
 _MARGIN_SECONDS = 0.1  # for soft consonants at the edges
+
+_SILENT_PEAK = 1e-4  # about three steps of 16-bit audio
+_SHORTEST_STEADY_SECONDS = 1.0  # one short syllable, trimmed closely, may be steady too
+_BAND_EDGES_HZ = (100, 500, 1000, 1500, 2200, 3000, 4000)
+_SMOOTHED_FRAMES = 10
+_STEADY_DECIBELS = 5.0
+_POWER_IN_A_TONE = 0.99
 
 
 def speech_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:
@@ -21,14 +29,41 @@ def split_at_pauses(samples: np.ndarray, rate: int) -> list[np.ndarray]:
     """Cut a clip in the middle of each pause between stretches of speech. No sample is lost."""
     levels = _frame_levels(samples, rate)
     loud = np.flatnonzero(levels >= _SPEECH_LEVEL * levels.max())
-    is_pause = np.diff(loud) * _FRAME_SECONDS > _SHORTEST_PAUSE_SECONDS
-    middles = (loud[:-1][is_pause] + loud[1:][is_pause] + 1) // 2
+    is_cut = np.diff(loud) * _FRAME_SECONDS > _SHORTEST_PAUSE_SECONDS
+    middles = (loud[:-1][is_cut] + loud[1:][is_cut] + 1) // 2
     return np.split(samples, middles * round(_FRAME_SECONDS * rate))
 
 
-def loudest_level(samples: np.ndarray, rate: int) -> float:
-    """Return the root mean square of the clip's loudest 20 ms."""
-    return float(_frame_levels(samples, rate).max())
+def is_steady(samples: np.ndarray, rate: int) -> bool:
+    """Return whether a clip is silence or an unchanging noise, such as hiss or mains hum, and so cannot hold speech.
+
+    Even under loud noise, speech makes some band of frequencies rise well above its usual level. A pure tone,
+    such as a beep, does not count as noise, because a model may have been taught a word for it.
+    """
+    if np.abs(samples).max() <= _SILENT_PEAK:
+        return True
+    if len(samples) < _SHORTEST_STEADY_SECONDS * rate:
+        return False
+    frame = round(_FRAME_SECONDS * rate)
+    frames = samples[: len(samples) // frame * frame].reshape(-1, frame)
+    power = np.abs(np.fft.rfft(frames * np.hanning(frame).astype(np.float32))) ** 2
+    edges = [round(hertz * _FRAME_SECONDS) for hertz in _BAND_EDGES_HZ]
+    spectrum = power.mean(axis=0)
+    peak = int(spectrum.argmax())
+    if peak > edges[0] and spectrum[peak - 2 : peak + 3].sum() > _POWER_IN_A_TONE * spectrum.sum():
+        return False
+    bands = np.add.reduceat(power[:, : edges[-1]], edges[:-1], axis=1)
+    levels = sliding_window_view(bands, _SMOOTHED_FRAMES, axis=0).mean(axis=-1) + _SILENT_PEAK**2 * frame
+    return bool((levels.max(axis=0) < np.quantile(levels, 0.25, axis=0) * 10 ** (_STEADY_DECIBELS / 10)).all())
+
+
+def is_pause(gap: np.ndarray, speech: np.ndarray, rate: int) -> bool:
+    """Return whether the audio in a gap is surely no speech, judged beside an utterance of the same recording.
+
+    It must be much quieter than that. A long gap must also be steady, because it might hold a distant speaker.
+    """
+    is_quiet = _frame_levels(gap, rate).max() <= _SPEECH_LEVEL * _frame_levels(speech, rate).max()
+    return bool(is_quiet) and (len(gap) < _SHORTEST_STEADY_SECONDS * rate or is_steady(gap, rate))
 
 
 def _frame_levels(samples: np.ndarray, rate: int) -> np.ndarray:

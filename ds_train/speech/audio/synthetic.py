@@ -102,13 +102,23 @@ def _vowel(formants: np.ndarray, pitch: float, seconds: float) -> np.ndarray:
 
 
 def background_noise(length: int, rate: int, generator: np.random.Generator) -> np.ndarray:
-    """Return samples without speech: digital silence, or noise of a random colour and level, at times with a hum."""
-    if generator.random() < 0.2:
-        return np.zeros(length, np.float32)
-    frequencies = np.fft.rfftfreq(length, 1 / rate).clip(min=20)
-    slope = generator.uniform(0, 1)  # from white noise to brown
-    noise = np.fft.irfft(np.fft.rfft(generator.standard_normal(length)) / frequencies**slope, length)
+    """Return noise of a random colour and level, which may also swell, buzz like an engine, or crackle."""
+    times = np.arange(length) / rate
+    octaves = np.log2(np.fft.rfftfreq(length, 1 / rate).clip(min=20) / 20)
+    decibels = _random_curve(octaves, generator) * 6 - octaves * generator.uniform(0, 6)  # from white noise to brown
+    noise = np.fft.irfft(np.fft.rfft(generator.standard_normal(length)) * 10 ** (decibels / 20), length)
     noise /= noise.std()
-    if generator.random() < 0.25:
-        noise += generator.uniform(0, 3) * np.sin(2 * np.pi * generator.uniform(50, 400) * np.arange(length) / rate)
-    return (noise * 10 ** generator.uniform(-3.5, -1)).astype(np.float32)
+    if generator.random() < 0.4:
+        pitch = generator.uniform(40, 200) * 2 ** (_random_curve(times / 2, generator) / 4)
+        noise += generator.uniform(1, 6) * (np.cumsum(pitch / rate) % 1 - 0.5)  # a sawtooth
+    if generator.random() < 0.4:
+        noise *= 1 + generator.exponential(20, length) * (generator.random(length) < 10 / rate)
+    if generator.random() < 0.5:
+        noise *= 2 ** _random_curve(times * generator.uniform(0.3, 3), generator)
+    return (noise / noise.std() * 10 ** generator.uniform(-3, -0.8)).clip(-1, 1).astype(np.float32)
+
+
+def _random_curve(places: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Return the values, at these rising places, of a line through a random normal value at each whole number."""
+    knots = np.arange(places[-1] + 2)
+    return np.interp(places, knots, generator.standard_normal(len(knots)))

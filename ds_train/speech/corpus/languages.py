@@ -8,7 +8,8 @@ from functools import lru_cache
 import langcodes
 from langcodes.data_dicts import MACROLANGUAGES
 
-_FIELDS = ("text_language", "language", "lang", "locale")  # the first is FunASR's own
+from ds_train.speech.corpus.rows.utterances import LANGUAGE_FIELDS
+
 _LONGEST_CODE = 3
 # Whisper's tags, which SenseVoice shares, use these in place of the standard codes.
 _MODELS_CODES = {"jv": "jw", "fil": "tl", "nb": "no"}
@@ -17,7 +18,7 @@ _CANTONESE_IN_COMMON_VOICE = ("zh-hk", "chinese (hong kong)")
 
 def all_stated_in(fields: Mapping[str, str]) -> list[str]:
     """Return the values of a manifest row's language fields, in their order of precedence."""
-    return [fields[name] for name in _FIELDS if fields.get(name)]
+    return [fields[name] for name in LANGUAGE_FIELDS if fields.get(name)]
 
 
 def stated_in(fields: Mapping[str, str]) -> str:

@@ -21,7 +21,7 @@ from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import stats_of
 from ds_train.speech.scoring.subtitles import Cue
 
-_EXAMPLES = 5
+EXAMPLES = 5  # transcripts of each validation set that the report shows
 _NEW_SCORING = "scoring 2"  # do not change: runs store it in the fingerprint of their validation set
 
 IdBatches = list[list[int]]
@@ -57,15 +57,20 @@ class Transcriber(Protocol):
         """Return the hypothesis for each of these utterances, by id. Unreadable ones are left out."""
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        """Return the hypothesis for each array of samples. This is for audio that is not in a corpus."""
+        """Return the hypothesis for each array of samples. This is for audio that is not in a corpus.
+
+        If the model can tell that there is no speech, the hypothesis is empty.
+        """
 
 
 @runtime_checkable
 class TimedTranscriber(Protocol):
     """A `Transcriber` whose model also says when each part of its text was spoken."""
 
-    def transcribe_with_times(self, clips: Sequence[np.ndarray]) -> list[list[Cue]]:
-        """Return the timed parts of the hypothesis for each array of samples."""
+    window_samples: int  # a longer clip is decoded window after window
+
+    def transcribe_with_times(self, samples: np.ndarray, on_progress: Callable[[float], None]) -> list[Cue]:
+        """Return the timed parts of a clip's hypothesis. Call `on_progress` with the seconds that are done so far."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,10 @@ class SpeechDecoder:
         """Free the memory of the transcriber's weights."""
         self.transcriber.unload()
 
+    def decodes_start_alike(self) -> bool:
+        """Return True, because the initial weights are decoded with the same settings as the tuned ones."""
+        return True
+
     def score(
         self, corpus: Corpus[SpeechDataset], after_batch: Callable[[], None]
     ) -> tuple[dict[str, float], list[Transcript]]:
@@ -99,7 +108,7 @@ class SpeechDecoder:
                 after_batch()
 
         transcripts = list(gather_transcripts(self.transcribe_own_share(corpus, each_batch)).values())
-        return stats_of(transcripts), transcripts[:_EXAMPLES]
+        return stats_of(transcripts), transcripts[:EXAMPLES]
 
     def decoded_ids(self, corpus: Corpus) -> list[int]:
         """Return the ids of the utterances to decode, in the manifest's order. A limit takes evenly spaced ones."""

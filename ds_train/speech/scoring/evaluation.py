@@ -29,7 +29,7 @@ TOO_CLOSE = "too close to call"
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an utterance is listed, and where its audio is.
+    """The manifest line that lists an utterance, and the place of its audio.
 
     The key alone is not enough, because the spans of one file may share a key.
     """

@@ -7,7 +7,7 @@ import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
-from ds_train.speech.audio.activity import speech_bounds, split_at_pauses
+from ds_train.speech.audio.activity import is_steady, speech_bounds, split_at_pauses
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
@@ -35,8 +35,9 @@ class FileTranscript:
 class FileTranscriber:
     """Cuts files into windows, and transcribes the windows of several files in one batch.
 
-    `on_progress` is called with the seconds of audio in each finished batch. With `as_subtitles`, the cues are short:
-    they follow the model's own timestamps, or else the audio is cut at its pauses. Otherwise each window is one cue.
+    `on_progress` is called with the seconds of audio that were done since its last call. With `as_subtitles`, the cues
+    are short: they follow the model's own timestamps, or else the audio is cut at its pauses. A window of silence or of
+    steady noise is not given to the model, which might make up words for it.
     """
 
     def __init__(
@@ -106,13 +107,39 @@ class FileTranscriber:
                 if line := join_pieces([text]):
                     # A model may predict a time in the padding after the audio.
                     transcript.cues.append(Cue(offset + min(start, seconds), offset + min(end, seconds), line))
-        self._on_progress(self._seconds_in_batch())
         self._batch.clear()
 
     def _cues_of(self, windows: list[np.ndarray]) -> list[list[Cue]]:
         """Transcribe the windows, and return the cues of each, timed from its own start."""
-        transcriber = self._transcriber
-        if self._as_subtitles and isinstance(transcriber, TimedTranscriber):
-            return transcriber.transcribe_with_times(windows)
-        texts = transcriber.transcribe_samples(windows)
-        return [[Cue(*speech_bounds(each, transcriber.rate), text)] for each, text in zip(windows, texts, strict=True)]
+        transcriber, rate = self._transcriber, self._transcriber.rate
+        cues: list[list[Cue]] = [[] for _ in windows]
+        untimed = {}
+        for number, samples in enumerate(windows):
+            if is_steady(samples, rate):
+                self._on_progress(len(samples) / rate)
+            elif isinstance(transcriber, TimedTranscriber) and (
+                self._as_subtitles or len(samples) > transcriber.window_samples
+            ):
+                cues[number] = self._timed_cues(transcriber, samples)
+            else:
+                untimed[number] = samples
+        if untimed:
+            texts = transcriber.transcribe_samples(list(untimed.values()))
+            for (number, samples), text in zip(untimed.items(), texts, strict=True):
+                cues[number] = [Cue(*speech_bounds(samples, rate), text)]
+                self._on_progress(len(samples) / rate)
+        return cues
+
+    def _timed_cues(self, transcriber: TimedTranscriber, samples: np.ndarray) -> list[Cue]:
+        """Return the cues between the model's own timestamps, and report the progress as the model moves along."""
+        seconds = len(samples) / self._transcriber.rate
+        reported = 0.0
+
+        def report(done: float) -> None:
+            nonlocal reported
+            self._on_progress(min(done, seconds) - reported)
+            reported = min(done, seconds)
+
+        cues = transcriber.transcribe_with_times(samples, report)
+        report(seconds)
+        return cues

@@ -30,7 +30,8 @@ def start(tmp_path, backend, corpus):
     def start(base, *fields, resumes=False, **recipe):
         rows = [row | extra for row, extra in zip(json_lines(corpus / "val.jsonl"), fields, strict=False)]
         manifest = write_lines(tmp_path / f"{len(list(tmp_path.glob('*.jsonl')))}.jsonl", rows)
-        recipe = backend.resolve_recipe({"model": str(base), "output_dir": str(tmp_path / "out"), **recipe})
+        given = {"model": str(base), "output_dir": str(tmp_path / "out"), "dataset_conf": {"pack": False}}
+        recipe = backend.resolve_recipe(given | recipe)
         settings = parse_settings(recipe)
         model = backend.build_model(recipe)
         model.load_initial_weights(settings, resumes=resumes)

@@ -49,7 +49,7 @@ def packed_epoch(model, folder, rows, epoch=0, seed=0, **dataset_conf):
 
     backend = WhisperBackend()
     given = {"model": str(model), "output_dir": str(folder / "out"), "language": "en", "seed": seed}
-    resolved = backend.resolve_recipe(given | {"dataset_conf": {"pack": True, **dataset_conf}})
+    resolved = backend.resolve_recipe(given | {"dataset_conf": dataset_conf})
     parsed = parse_settings(resolved)
     whisper = backend.build_model(resolved)
     dataset = whisper.open_dataset(write_lines(folder / "rows.jsonl", rows), parsed, training=True)
@@ -176,6 +176,29 @@ def test_a_targets_own_timestamps_are_trained_as_timestamps(tmp_path, model):
     for seed in range(4):
         (window,) = speech_windows(packed_epoch(model, tmp_path, rows, seed=seed)[0])
         assert window.text.startswith("<|en|><|transcribe|><|0.40|> A<|1.00|><|2.50|> B<|4.20|>")
+
+
+def test_nothing_follows_a_target_whose_timestamps_end_in_cut_off_speech(tmp_path, model):
+    rows = [utterance(tmp_path, name, 2.5) | {"target": f"<|1.20|> {name}<|1.80|><|2.00|>"} for name in "AB"]
+    windows = speech_windows(packed_epoch(model, tmp_path, rows, shuffle=False)[0])
+    expected = [f"<|en|><|transcribe|>{row['target']}<|endoftext|>" for row in rows]
+    assert [window.text for window in windows] == expected
+    assert not any(window.samples[round(2.5 * RATE) :].any() for window in windows)
+
+
+@pytest.mark.parametrize(("drop_last", "steps"), [(False, 4), (True, 3)])
+def test_a_batch_size_gives_as_many_steps_as_without_packing(tmp_path, model, drop_last, steps):
+    rows = [utterance(tmp_path, name, 0.3) for name in NAMES]
+    assert len(packed_epoch(model, tmp_path, rows, batch_size=8, drop_last=drop_last)[0]) == steps
+
+
+def test_a_run_that_began_unpacked_resumes_so_with_its_batch_size(tmp_path, model, corpus):
+    options = (*PLAIN_SGD, WITHOUT_DECODING, "++train_conf.max_epoch=2")
+    cli(*tune(model, corpus, tmp_path / "whole", *options)).ok()
+    cli(*tune(model, corpus, tmp_path / "out", *PLAIN_SGD, WITHOUT_DECODING)).ok()
+    output = cli(*tune(model, corpus, tmp_path / "out", *options, pack=True)).ok().output  # which leaves it unset
+    assert "5 steps per epoch" in output
+    assert_close(tmp_path / "out/model.pt", tmp_path / "whole/model.pt", 0)
 
 
 def test_a_bad_clip_or_bad_times_cost_only_their_own_utterance(tmp_path, model):
