@@ -20,7 +20,7 @@ SPEAKERS = """
 HELD_OUT = SPEAKERS[3::6]
 TRAINING_UTTERANCES = 320
 GENERAL_CLIPS = 32
-LONG_SECONDS = 120
+LONG_RECORDINGS = 8
 
 
 def kaldi_table(path):
@@ -43,15 +43,10 @@ def general_rows(corpus):
 
 
 def joined(rows, path):
-    """Join the first rows into one recording of two minutes. Write it to `path`, and return its manifest rows."""
-    clips = []
-    for row in rows:
-        samples, rate = soundfile.read(row["source"])
-        clips.append(samples)
-        if sum(map(len, clips)) >= LONG_SECONDS * rate:
-            break
-    soundfile.write(path, np.concatenate(clips), rate)
-    return [{"key": path.stem, "source": str(path), "target": " ".join(row["target"] for row in rows[: len(clips)])}]
+    """Join the rows' clips into one recording. Write it to `path`, and return its manifest row."""
+    clips, rates = zip(*(soundfile.read(row["source"]) for row in rows), strict=True)
+    soundfile.write(path, np.concatenate(clips), rates[0])
+    return {"key": path.stem, "source": str(path), "target": " ".join(row["target"] for row in rows)}
 
 
 def main(speechocean, ljspeech, out):
@@ -62,8 +57,11 @@ def main(speechocean, ljspeech, out):
         "train": accented_rows(speechocean, set(SPEAKERS) - set(HELD_OUT))[::3][:TRAINING_UTTERANCES],
         "val": held_out,
         "general": general,
-        "long_accented": joined(held_out[::7], out / "long_accented.wav"),
-        "long_general": joined(general, out / "long_general.wav"),
+        "long_accented": [
+            joined([row for row in held_out if row["speaker"] == speaker], out / f"long_{speaker}.wav")
+            for speaker in HELD_OUT[:LONG_RECORDINGS]
+        ],
+        "long_general": [joined(general, out / "long_general.wav")],
     }
     for name, rows in manifests.items():
         (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Compare our fine-tuning of Whisper with transformers' Seq2SeqTrainer: the loss of each step, and the speed.
+"""Compare our unpacked tuning of Whisper with transformers' Seq2SeqTrainer: the loss of each step, and the speed.
 
     python -m benchmarks.whisper MANIFEST
 
@@ -50,18 +50,14 @@ def ours(turns, _, options, losses):
         train_ours(None, [f"++{setting}" for setting in settings.split()], Steps(turns, losses))
 
 
-def theirs(turns, _, options, losses, keeps_freed_memory=False):
+def seq2seq_trainer(name, manifest, batch_size, callback):
+    """Return transformers' trainer for one epoch of the manifest, in order, with the features computed already."""
     import transformers
 
-    from ds_train.startup.process import make_allocator_keep_freed_memory
-
-    if keeps_freed_memory:
-        make_allocator_keep_freed_memory()
-    processor = transformers.WhisperProcessor.from_pretrained(options.model, language="en", task="transcribe")
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(options.model)
+    processor = transformers.WhisperProcessor.from_pretrained(name, language="en", task="transcribe")
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     model.model.encoder.embed_positions.requires_grad_(False)  # a table of sines, which loading leaves trainable
     model.config.use_cache = False
-    steps = Steps(turns, losses)
 
     def item(row):
         samples, rate = soundfile.read(row["source"], dtype="float32")
@@ -73,23 +69,36 @@ def theirs(turns, _, options, losses, keeps_freed_memory=False):
         labels = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=-100)
         return {"input_features": torch.stack(features), "labels": labels}
 
-    class EachStep(transformers.TrainerCallback):
-        def on_log(self, *_, logs, **__):
-            steps.end_turn(logs["loss"])
-
     arguments = transformers.Seq2SeqTrainingArguments(
-        per_device_train_batch_size=options.batch_size,
+        per_device_train_batch_size=batch_size,
         train_sampling_strategy="sequential",
         num_train_epochs=1,
         optim="adamw_torch_fused",
         learning_rate=RATE,
         warmup_steps=WARMUP_STEPS,
         logging_steps=1,
+        save_strategy="no",
         remove_unused_columns=False,
     )
-    items = [item(json.loads(line)) for line in options.manifest.read_text(encoding="utf-8").splitlines()]
+    items = [item(json.loads(line)) for line in manifest.read_text(encoding="utf-8").splitlines()]
+    return transformers.Seq2SeqTrainer(model, arguments, collate, items, callbacks=[callback])
+
+
+def theirs(turns, _, options, losses, keeps_freed_memory=False):
+    import transformers
+
+    from ds_train.startup.process import make_allocator_keep_freed_memory
+
+    if keeps_freed_memory:
+        make_allocator_keep_freed_memory()
+    steps = Steps(turns, losses)
+
+    class EachStep(transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            steps.end_turn(logs["loss"])
+
     with suppress(Enough):
-        transformers.Seq2SeqTrainer(model, arguments, collate, items, callbacks=[EachStep()]).train()
+        seq2seq_trainer(options.model, options.manifest, options.batch_size, EachStep()).train()
 
 
 def main():

@@ -2,7 +2,7 @@
 
     python -m benchmarks.whisper_served MODEL SENTENCES LONG_RECORDINGS NOISE_FOLDER
 
-The two manifests are JSON lines with audio at 16 kHz. It needs the package faster-whisper, and no code of ours.
+The two manifests are JSON lines, and the noises are at 16 kHz. It needs the package faster-whisper, and no code of ours.
 """
 
 import json
@@ -14,6 +14,7 @@ import ctranslate2
 import jiwer
 import numpy as np
 import soundfile
+import soxr
 import transformers
 from faster_whisper import WhisperModel
 from faster_whisper.audio import pad_or_trim
@@ -26,12 +27,16 @@ def rows_of(manifest):
     return [json.loads(line) for line in Path(manifest).read_text(encoding="utf-8").splitlines()]
 
 
+def samples_of(row):
+    return soxr.resample(*soundfile.read(row["source"], dtype="float32"), RATE)
+
+
 def score(model, normalize, rows, **options):
     """Return the WER on these rows, and the number of segments that the model wrote."""
     hypotheses = []
     cues = 0
     for row in rows:
-        segments = list(model.transcribe(soundfile.read(row["source"], dtype="float32")[0], **GREEDY, **options)[0])
+        segments = list(model.transcribe(samples_of(row), **GREEDY, **options)[0])
         hypotheses.append(normalize(" ".join(segment.text for segment in segments)))
         cues += len(segments)
     return jiwer.wer([normalize(row["target"]) for row in rows], hypotheses), cues

@@ -13,6 +13,8 @@ from ds_train.model.host_copies import upload
 from ds_train.model.passes import Pass
 from ds_train.utils.patching import Patches
 
+_WEIGHT_OF_NO_SPEECH = 5  # a window of silence has this one label to learn from, and a window of speech dozens
+
 
 def loss_pass(prompts: Prompts, detects_languages: Callable[[], bool]) -> Pass:
     """Return the `Pass` (a reversible model patch) that makes Whisper's forward return `(loss, stats, weight)`.
@@ -37,20 +39,41 @@ def with_loss(
     labels: torch.Tensor,
     decoder_input_ids: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor], torch.Tensor]:
-    """Run Whisper's forward, and return its loss, its token accuracy and the number of label tokens."""
+    """Run Whisper's forward, and return its loss, its token accuracy and the total weight of its labels.
+
+    A packed batch has its own `decoder_input_ids`, because they also hold previous text that has no labels.
+    """
     inputs = {"input_features": input_features, "labels": labels}
     if detects_languages:
         inputs = _with_detected_languages(model, prompts, forward, input_features, labels)
-    if decoder_input_ids is not None:  # a packed batch, whose inputs also hold previous text that has no labels
-        # Each label is the next position's input, so a detected language has to replace the placeholder there too.
-        is_detected = inputs["labels"][:, :1] != labels[:, :1]
-        second = torch.where(is_detected, inputs["labels"][:, :1], decoder_input_ids[:, 1:2])
-        inputs["decoder_input_ids"] = torch.cat([decoder_input_ids[:, :1], second, decoder_input_ids[:, 2:]], dim=1)
-    output = forward(**inputs, use_cache=False)
+    targets = inputs["labels"]
+    is_label = labels != PADDING_LABEL
 
-    tokens = (labels != PADDING_LABEL).sum()
-    correct = (output.logits.argmax(-1) == inputs["labels"]).sum()
-    return output.loss, {"acc": correct / tokens}, tokens
+    if decoder_input_ids is None:
+        output = forward(**inputs, use_cache=False)
+        loss, weight = output.loss, is_label.sum()
+    else:
+        # Each label is the next position's input, so a detected language has to replace the placeholder there too.
+        second = torch.where(targets[:, :1] != labels[:, :1], targets[:, :1], decoder_input_ids[:, 1:2])
+        inputs["decoder_input_ids"] = torch.cat([decoder_input_ids[:, :1], second, decoder_input_ids[:, 2:]], dim=1)
+        del inputs["labels"]
+        output = forward(**inputs, use_cache=False)
+        loss, weight = _loss_with_weighted_silence(output.logits, targets, prompts.no_speech_id)
+
+    accuracy = (output.logits.argmax(-1) == targets).sum() / is_label.sum()
+    return loss, {"acc": accuracy}, weight
+
+
+def _loss_with_weighted_silence(
+    logits: torch.Tensor, labels: torch.Tensor, no_speech_id: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the mean cross-entropy, in which "no speech" counts as several labels, and the labels' total weight."""
+    labels = labels.flatten()
+    losses = nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="none")
+    weights = (labels != PADDING_LABEL).long()
+    if no_speech_id is not None:
+        weights = weights.masked_fill(labels == no_speech_id, _WEIGHT_OF_NO_SPEECH)
+    return (losses * weights).sum() / weights.sum(), weights.sum()
 
 
 def _with_detected_languages(

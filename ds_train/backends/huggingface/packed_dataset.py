@@ -205,7 +205,8 @@ class PackedWhisperDataset(WhisperDataset):
         assert no_speech_id is not None
         audio = np.zeros(window.samples, np.float32)
         if generator.random() >= _SHARE_OF_DIGITAL_SILENCE:
-            length = min(window.samples, int(window.samples * generator.uniform(0.1, 1.3)))
+            # About half of the noises are under a third of a window long, and one in six fills it.
+            length = min(window.samples, int(window.samples * 2 ** generator.uniform(-3.5, 0.7)))
             audio[:length] = background_noise(length, self._rate, generator)
         return _Example(audio, [no_speech_id, window.end_id], previous_text=[])
 

@@ -55,9 +55,6 @@ class PackingPlanner(WhisperPlanner):
 
         ends = self._window_ends(ids, layout, generator)
         batch_count = self._batch_count(len(ids))
-        if len(ends) < batch_count:  # part-filled windows keep the number of steps
-            places = np.setdiff1d(np.arange(1, len(ids)), ends)
-            ends = np.union1d(ends, generator.choice(places, batch_count - len(ends), replace=False))
         windows = np.split(ids, ends[:-1])
         order = generator.permutation(len(windows)) if self.settings.shuffle else np.arange(len(windows))
         edges = np.arange(batch_count + 1) * len(windows) // batch_count
@@ -80,18 +77,24 @@ class PackingPlanner(WhisperPlanner):
         return ids[np.lexsort((places, layout.languages[ids]))]
 
     def _window_ends(self, ids: np.ndarray, layout: Layout, generator: np.random.Generator) -> np.ndarray:
-        """Fill windows with the utterances in this order, and return the position in `ids` at which each one ends."""
+        """Fill windows with the utterances in this order, and return the position in `ids` at which each one ends.
+
+        A window holds at most `batch_size` utterances, so that there is one for every batch. Windows are ended early at
+        random only if a batch has several, because a step on very little speech is noisy, and harms the model.
+        """
+        batch_size = int(self.settings.batch_size)
+        has_short_windows = batch_size * layout.frames[ids].mean() >= 2 * self.window_frames
         lengths = (layout.frames[ids] + 1).tolist()  # they were rounded down to whole frames
         pauses = layout.pauses_in(ids).clip(min=0).tolist()
-        starts = []
+        starts: list[int] = []
         room, window_language = 0, -1
         for position, language in enumerate(layout.languages[ids].tolist()):
             needed = pauses[position] + lengths[position]
-            if language == window_language and language >= 0 and needed <= room:
+            if language == window_language and language >= 0 and needed <= room and position - starts[-1] < batch_size:
                 room -= needed
                 continue
             starts.append(position)
-            is_short = generator.random() < _SHARE_OF_SHORT_WINDOWS
+            is_short = has_short_windows and generator.random() < _SHARE_OF_SHORT_WINDOWS
             room = int(self.window_frames * (generator.random() / 2 if is_short else 1)) - lengths[position]
             window_language = language
         return np.array([*starts[1:], len(ids)])

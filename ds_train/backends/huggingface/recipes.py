@@ -27,7 +27,7 @@ LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 # The default learning rate is lower for a wider model. These are for tiny, base, small, medium and large.
 _RATE_UP_TO_WIDTH = {384: 3e-5, 512: 2e-5, 768: 1e-5, 1024: 6e-6}
 _RATE_OF_THE_WIDEST = 5e-6
-_BATCH_SIZE_PACKED = 6  # about one window of sentences; more steps gain more than larger ones
+_BATCH_SIZE_PACKED = 5  # this many sentences nearly always fit one window, and more steps gain more than larger ones
 _BATCH_SIZE_UNPACKED = 8
 _LORA_RATE = 1e-3
 _WITH_A_WARM_UP = ("linear", "cosine", "warmuplr")
