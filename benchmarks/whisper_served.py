@@ -2,7 +2,7 @@
 
     python -m benchmarks.whisper_served MODEL SENTENCES LONG_RECORDINGS NOISE_FOLDER
 
-The two manifests are JSON lines, and the noises are at 16 kHz. It needs the package faster-whisper, and no code of ours.
+The manifests are JSON lines, and the noises are at 16 kHz. It needs the package faster-whisper, and no code of ours.
 """
 
 import json

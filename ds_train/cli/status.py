@@ -52,7 +52,7 @@ def _rows(status: Status, folder: RunFolder) -> Iterator[tuple[str, str]]:
         yield "keep", f"{summary.base_name(folder.ledger)}, which is better than every checkpoint{so_far}"
     elif recommended:
         yield "use", f"{folder.path / recommended}{so_far}"
-    for change in summary.changes(folder.ledger):
+    for change in [*summary.changes(folder.ledger), *summary.checks(folder.ledger)]:
         yield "", str(change)
 
 

@@ -74,13 +74,17 @@ def run(arguments: argparse.Namespace) -> int:
         window = arguments.window or named.backend.window_seconds(named.folder)
         log.info(f"transcribing with {named.label}; audio that is longer than {window:,.0f} s is split")
 
-        failures = 0
+        failures = silent = 0
         for result in _transcribe_on_all_ranks(sources, loaded.decoder, window, as_subtitles):
             if result.failure:
                 failures += 1
                 log.warning(result.failure)
-            elif distributed.is_master():
+                continue
+            silent += not result.cues
+            if distributed.is_master():
                 _deliver(result, arguments.format, named.weight_file, destinations.get(result.source), stdout)
+        if silent:
+            log.info(f"no speech was found in {counted(silent, 'file')}")
         if destinations:
             log.info(f"wrote {counted(len(sources) - failures, 'file')} into {arguments.output_dir}")
     if failures:

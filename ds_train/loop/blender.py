@@ -1,7 +1,8 @@
 """Scores blends of the starting and the tuned weights for `train_conf.max_forgetting`, and saves the best one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from ds_train import distributed
@@ -16,6 +17,8 @@ from ds_train.loop.saving import must_be_remade
 from ds_train.metrics.stats import was_decoded
 from ds_train.monitoring import summary
 from ds_train.utils.log import log
+
+Score = Callable[[Weights, Collection[str]], Scores]  # scores weights on all validation sets but the named ones
 
 
 class Blender:
@@ -53,7 +56,7 @@ class Blender:
             return True
         return must_be_remade(self._folder.path / BLEND)
 
-    def save(self, score: Callable[[Weights], Scores]) -> None:
+    def save(self, score: Score) -> None:
         """Score blends of the starting and the tuned weights, and commit the chosen one as `model.pt.blend`.
 
         The stored scores are reused unless the tuned weights, the validation sets or the decoding settings have
@@ -81,10 +84,11 @@ class Blender:
                 folder.commit(folder.draft().updated(blend=blend))
         folder.ledger = distributed.from_master(folder.ledger)
 
-    def _score_candidate(self, share: float, score: Callable[[Weights], Scores]) -> BlendCandidate:
+    def _score_candidate(self, share: float, score: Score) -> BlendCandidate:
         """Return the blend with this share of the tuned weights as a scored candidate, using a temporary file."""
-        if scores := self._known_scores(share):
-            return BlendCandidate(share=share, scores=scores)
+        known = self._known_scores(share)
+        if len(known) == len(self._set_names):
+            return BlendCandidate(share=share, scores=known)
         log.info(f"scoring the blend with {share:.0%} of the tuned weights")
         staged = self._folder.staging / f"{BLEND}{share}"
         with distributed.together():
@@ -92,19 +96,19 @@ class Blender:
                 self._write(share, staged)
         with distributed.together():
             weights = load_weights(staged)
-        scores = score(weights)
+        scores = known | score(weights, known)
 
         # A network file system keeps a deleted file in its folder for as long as any rank has it mapped.
         del weights
         distributed.all_gather_object(None)  # a barrier
         if distributed.is_master():
             staged.unlink()
-        return BlendCandidate(share=share, scores=scores)
+        return BlendCandidate(share=share, scores={name: scores[name] for name in self._set_names})
 
     def _known_scores(self, share: float) -> Scores:
-        """Return the ledger's scores of a blend that is just the start or the tuned weights, if they cover every set.
+        """Return the ledger's scores of a blend that is just the start or the tuned weights, and otherwise {}.
 
-        Otherwise return {}. Outdated scores have been replaced or removed by now.
+        They may lack sets that were added later. Outdated scores have been replaced or removed by now.
         """
         ledger = self._folder.ledger
         scores: Scores = {}
@@ -112,7 +116,11 @@ class Blender:
             scores = ledger.start_scores
         elif share == 1:
             _, scores = summary.best_tuned(ledger)
-        return scores if list(scores) == self._set_names and all(map(was_decoded, scores.values())) else {}
+        if not ledger.other_sets:  # nothing tells which data any other sets had
+            scores = dict(islice(scores.items(), 1))
+        # Only the first set's data is known by its place. The fingerprint of the others includes their names.
+        is_same_order = list(scores) == self._set_names[: len(scores)]
+        return {name: stats for name, stats in scores.items() if is_same_order and was_decoded(stats)}
 
     def _write(self, share: float, path: Path) -> None:
         """Write to `path` a blend of `share` times the tuned weights and `1 - share` times the starting weights."""

@@ -1,6 +1,7 @@
 """The work after the last step: updating old scores, the average, the blend, and the closing summary."""
 
 import shlex
+from collections.abc import Collection
 from functools import partial
 
 from ds_train.checkpoint.folder import RunFolder
@@ -68,11 +69,11 @@ class Ending:
             self._stop_request.check()
             self._blender.save(self._score)
 
-    def _score(self, weights: Weights, *, are_initial: bool = False) -> Scores:
-        """Load these weights into the model, and return their scores on every validation set."""
+    def _score(self, weights: Weights, skipped: Collection[str] = (), *, are_initial: bool = False) -> Scores:
+        """Load these weights into the model, and return their scores on every validation set that is not `skipped`."""
         self.has_replaced_weights = True
         self._engine.load_for_validation(weights)
-        reports = self._validator.reports(weights, are_initial=are_initial)
+        reports = self._validator.reports(weights, are_initial=are_initial, skipped=skipped)
         return finite_scores({report.set_name: report.stats for report in reports})
 
 

@@ -1,7 +1,7 @@
 """Scores the model on the validation sets: each item once, in batches that do not depend on the number of ranks."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -62,12 +62,17 @@ class OnePassDecoder(Protocol):
     """A `Decoder` that also computes the loss, so that what the two have in common is computed once."""
 
     def validate(
-        self, corpus: Corpus, run_batches: Callable[[Forward], ValidationReport], *, with_checks: bool
+        self,
+        corpus: Corpus,
+        run_batches: Callable[[Forward], ValidationReport],
+        on_progress: Callable[[], None],
+        *,
+        with_checks: bool,
     ) -> ValidationReport:
         """Return a set's report, with its loss and its error rates. All ranks must call it.
 
         `run_batches` passes this rank's batches to the given function, and reports the means of what that returns.
-        `with_checks` adds the stats that are listed in `metrics.stats.CHECKS`.
+        `on_progress` is called while one batch takes long. `with_checks` adds the stats in `metrics.stats.CHECKS`.
         """
 
 
@@ -92,20 +97,25 @@ class Validator:
         self._stop_request = stop_request
         self._splitters = {name: splitter_for(loader.reader) for name, loader in loaders.items()}
 
-    def reports(self, weights: Weights | None = None, *, are_initial: bool = False) -> Iterator[ValidationReport]:
-        """Score each validation set in turn, and yield its report.
+    def reports(
+        self, weights: Weights | None = None, *, are_initial: bool = False, skipped: Collection[str] = ()
+    ) -> Iterator[ValidationReport]:
+        """Score each validation set in turn, except those named in `skipped`, and yield its report.
 
         Pass `weights` if the model holds other weights than the engine's master copies, such as an average.
         `are_initial` marks the weights that the run started from. All ranks must call it.
         """
         decoder = self._decoder
         for number, (name, loader) in enumerate(self._loaders.items()):
+            if name in skipped:
+                continue
             run_batches = partial(self._score, name, loader.steps(), loader.corpus)
             if decoder is None:
                 report = run_batches()
             elif isinstance(decoder, OnePassDecoder):
                 with self._loaded(decoder, weights or {}, are_initial):
-                    report = decoder.validate(loader.corpus, run_batches, with_checks=number == 0)
+                    beat = self._runner.watchdog.beat
+                    report = decoder.validate(loader.corpus, run_batches, beat, with_checks=number == 0)
             else:
                 report = run_batches()
                 with self._loaded(decoder, weights or {}, are_initial):

@@ -122,7 +122,7 @@ class WhisperModel(SpeechModel):
         if dataset.lacks_language:
             log.warning(
                 f"{dataset.name}: {dataset.lacks_language:,} utterances name no language, so the model guesses it for "
-                "each, and they cannot share windows. If you know it, say so, as with ++language=en."
+                "each. If you know it, say so, as with ++language=en."
             )
         self._datasets.append(dataset)
         return dataset

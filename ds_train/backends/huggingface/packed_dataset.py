@@ -53,6 +53,7 @@ class _Example(NamedTuple):
     audio: np.ndarray
     labels: list[int]  # those after the start token
     previous_text: list[int]
+    no_speech_id: int | None = None  # if set, it is the first label, though the decoder is given the first of `labels`
 
 
 class PackedWhisperDataset(WhisperDataset):
@@ -134,7 +135,7 @@ class PackedWhisperDataset(WhisperDataset):
                 raise BadUtterance(f"the timestamps in its text must rise, and end within its {seconds:.2f} s of audio")
             if tokens := self._prompts.text_ids(words):
                 segments.append(Segment(min(start, end, seconds), min(end, seconds), tokens))
-        if segments and len(parts) > 3 and not (parts[-1].strip() or parts[-3].strip()):
+        if segments and [bool(words.strip()) for words in parts[::2][-3:]] == [True, False, False]:
             segments.append(Segment(min(times[-2], seconds), seconds, []))
         return segments
 
@@ -161,12 +162,14 @@ class PackedWhisperDataset(WhisperDataset):
         if is_timed and first.language and not window.is_closed:
             self._add_cut_off_utterance(window, generator)
         labels = [*self._prompts.language_and_task(first.language), *window.labels(with_timestamps=is_timed)]
+        if not first.segments and first.language:  # the user's own noise teaches both "no speech" and an empty text
+            return _Example(window.audio(), labels, [], self._prompts.no_speech_id)
 
         previous: list[int] = []
         if generator.random() < _SHARE_WITH_PREVIOUS_TEXT and first.language and self._prompts.previous_text_id:
             limit = self._prompts.max_labels
             room = min(limit // 2 - 1, limit - len(labels) - 1)
-            previous = self._previous_text(first, generator)[-room:] if room > 0 else []
+            previous = self._previous_text(window, generator)[-room:] if room > 0 else []
         return _Example(window.audio(), labels, previous)
 
     def _add_cut_off_utterance(self, window: Window, generator: np.random.Generator) -> None:
@@ -184,15 +187,24 @@ class PackedWhisperDataset(WhisperDataset):
                 if self.source_len[row] > frames_left and window.end_with(self.load(row)):
                     return
 
-    def _previous_text(self, first: Piece, generator: np.random.Generator) -> list[int]:
-        """Return the tokens of what was said before a window: really, if that is known, or else in random rows."""
+    def _previous_text(self, window: Window, generator: np.random.Generator) -> list[int]:
+        """Return the tokens of what was said before a window: really, if that is known, or else in other rows."""
+        first = window.pieces[0]
         count = generator.integers(1, _MOST_PREVIOUS_TEXTS + 1)
-        rows = self._random_rows(first.language, generator)[:count]
-        if first.lead_in is not None:
+        if first.lead_in is None:
+            own_texts = {piece.dataset.text(piece.row) for piece in window.pieces}
+            rows = [row for row in self._random_rows(first.language, generator) if self.text(row) not in own_texts]
+        else:
             rows = [first.row - 1]
-            while len(rows) < count and self.layout.pauses[rows[0]] >= 0:
+            while len(rows) < count and self._continues_recording(rows[0]):
                 rows.insert(0, rows[0] - 1)
-        return [token for row in rows for token in self._prompts.text_ids(self._as_trained(self.text(row)))]
+        return [token for row in rows[:count] for token in self._prompts.text_ids(self._as_trained(self.text(row)))]
+
+    def _continues_recording(self, row: int) -> bool:
+        """Return whether only a pause lies between the previous row and this one."""
+        with suppress(BadUtterance):
+            return self.layout.pauses[row] >= 0 and self._lead_in(row, self.samples(row)) is not None
+        return False
 
     def _random_rows(self, language: str | None, generator: np.random.Generator) -> list[int]:
         """Return a few random usable rows in this language."""
@@ -220,6 +232,8 @@ class PackedWhisperDataset(WhisperDataset):
             inputs.append(tokens[:-1])
             labels.append(tokens[1:].clone())
             labels[-1][: len(example.previous_text)] = PADDING_LABEL
+            if example.no_speech_id is not None:
+                labels[-1][0] = example.no_speech_id
         audio = [example.audio for example in examples]
         features = prompts.feature_extractor(audio, sampling_rate=self._rate, return_tensors="pt").input_features
         return {

@@ -50,6 +50,8 @@ class PackingPlanner(WhisperPlanner):
         layout = Layout.joined([dataset.layout for dataset in corpus.datasets])
         generator = np.random.default_rng(derive_seed(self.seed, "plan", epoch, data_slice))
         ids = corpus.slice_ids(self.seed, epoch, data_slice)
+        copies = np.arange(len(ids)) - np.searchsorted(ids, ids)  # a repeat factor gives 0, 0, 1, 1, and so on
+        ids = ids[np.argsort(copies, kind="stable")]
         if self.settings.shuffle:
             ids = self._shuffled(ids, layout, generator)
 

@@ -20,6 +20,7 @@ from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
+from ds_train.speech.audio.activity import speech_bounds
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.scoring.subtitles import Cue
 from ds_train.task import ModelOutput
@@ -29,7 +30,8 @@ from ds_train.task import ModelOutput
 _OTHER_STANDARD_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
 # Whisper writes something even for silence. So a window is skipped if the model gives "no speech" a high probability,
 # unless it is also sure of the text. transformers applies this rule only if it is told the temperature.
-_SKIPPING_SILENCE = {"no_speech_threshold": 0.6, "logprob_threshold": -0.3, "temperature": 0.0}
+_SKIPPING_SILENCE: dict[str, Any] = {"no_speech_threshold": 0.6, "logprob_threshold": -0.5, "temperature": 0.0}
+_BRIEF_SECONDS = 1.5  # the rule would lose one in five clips of a single word, so it spares a sound that is this brief
 
 
 class WhisperTranscriber:
@@ -72,8 +74,13 @@ class WhisperTranscriber:
         languages = {choice for dataset in corpus.datasets for choice in self._language_choices(dataset)}
         return "; ".join([*self.changed_settings, *sorted(languages)])
 
-    def transcribe(self, corpus: Corpus[WhisperDataset], ids: Sequence[int]) -> dict[int, str]:
-        """Return the hypothesis for each utterance id. Utterances that cannot be read are left out."""
+    def transcribe(
+        self, corpus: Corpus[WhisperDataset], ids: Sequence[int], on_progress: Callable[[float], None] = lambda _: None
+    ) -> dict[int, str]:
+        """Return the hypothesis for each utterance id. Utterances that cannot be read are left out.
+
+        `on_progress` is called before each window of a long recording.
+        """
         by_language: dict[str | None, dict[int, np.ndarray]] = defaultdict(dict)
         for item_id in ids:
             dataset, row = corpus.find(item_id)
@@ -81,17 +88,20 @@ class WhisperTranscriber:
                 by_language[dataset.language(row)][item_id] = dataset.samples(row)
         texts: dict[int, str] = {}
         for language, clips in by_language.items():
-            texts |= self._transcribe(clips, language)
+            texts |= self._transcribe(clips, language, on_progress)
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
         """Return one hypothesis for each array of samples, in the default language. Windows of noise give no text."""
-        texts = self._transcribe(dict(enumerate(clips)), self._default_language, **_SKIPPING_SILENCE)
+        brief = {number: samples for number, samples in enumerate(clips) if self._is_brief(samples)}
+        others = {number: samples for number, samples in enumerate(clips) if number not in brief}
+        texts = self._transcribe(brief, self._default_language)
+        texts |= self._transcribe(others, self._default_language, **_SKIPPING_SILENCE)
         return [texts[number] for number in range(len(clips))]
 
     def transcribe_with_times(self, samples: np.ndarray, on_progress: Callable[[float], None]) -> list[Cue]:
         """Return the segments between Whisper's timestamps, in the default language. Windows of noise give none."""
-        options = {"return_segments": True, **_SKIPPING_SILENCE}
+        options = {"return_segments": True} | ({} if self._is_brief(samples) else _SKIPPING_SILENCE)
         (segments,) = self._generate_long_form(samples, self._default_language, on_progress, **options)["segments"]
         decode = partial(self._prompts.tokenizer.decode, skip_special_tokens=True)
         return [Cue(float(each["start"]), float(each["end"]), decode(each["tokens"])) for each in segments]
@@ -129,6 +139,11 @@ class WhisperTranscriber:
         """The language of audio that is not in a corpus, or None if the model must detect it."""
         return self._decoding.get("language") or self._prompts.language
 
+    def _is_brief(self, samples: np.ndarray) -> bool:
+        """Return whether a clip fits one window, and all its sound lasts about as long as a word."""
+        start, end = speech_bounds(samples, self.rate)
+        return len(samples) <= self.window_samples and end - start < _BRIEF_SECONDS
+
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
         """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""
         prompts = self._prompts
@@ -140,7 +155,13 @@ class WhisperTranscriber:
             elif not labels and has_no_default and (tag or "language" in prompts.generation):
                 yield f"lines without a language are {tag or 'detected'}"
 
-    def _transcribe(self, clips: dict[int, np.ndarray], language: str | None, **options: Any) -> dict[int, str]:
+    def _transcribe(
+        self,
+        clips: dict[int, np.ndarray],
+        language: str | None,
+        on_progress: Callable[[float], None] = lambda _: None,
+        **options: Any,
+    ) -> dict[int, str]:
         """Transcribe clips of one language, and return the texts by clip id. `options` go to `generate`.
 
         Short clips are decoded as one batch, and clips longer than the window one at a time.
@@ -149,7 +170,7 @@ class WhisperTranscriber:
         short = {}
         for number, samples in clips.items():
             if len(samples) > self.window_samples:
-                texts[number] = self.transcribe_long_form(samples, language, lambda _: None, **options)
+                texts[number] = self.transcribe_long_form(samples, language, on_progress, **options)
             else:
                 short[number] = samples
         if short:
@@ -194,7 +215,8 @@ class WhisperTranscriber:
 
     def _texts(self, tokens: torch.Tensor) -> list[str]:
         """Return the text of each row of token ids, without special tokens."""
-        return [self._prompts.tokenizer.decode(row, skip_special_tokens=True).strip() for row in tokens.tolist()]
+        rows = tokens.long().tolist()  # `generate` returns floats if it has skipped all of a clip
+        return [self._prompts.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
 
 
 def _is_standard_label(label: str, tag: str | None) -> bool:

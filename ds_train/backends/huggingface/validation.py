@@ -40,6 +40,19 @@ class _Stuck(Exception):
     """Long-form decoding hardly moves through the recording, because the model's timestamps are broken."""
 
 
+@dataclass
+class _PassLimit:
+    """Counts the passes of long-form decoding over a recording."""
+
+    passes_left: int
+
+    def count(self, seconds_done: float) -> None:
+        """Count one pass, and raise `_Stuck` if there were too many."""
+        self.passes_left -= 1
+        if self.passes_left < 0:
+            raise _Stuck
+
+
 @dataclass(frozen=True)
 class WhisperDecoder(SpeechDecoder):
     """The training loop's `OnePassDecoder` for Whisper."""
@@ -51,11 +64,16 @@ class WhisperDecoder(SpeechDecoder):
         return not self.transcriber.changed_settings
 
     def validate(
-        self, corpus: Corpus[WhisperDataset], run_batches: Callable[[Forward], ValidationReport], *, with_checks: bool
+        self,
+        corpus: Corpus[WhisperDataset],
+        run_batches: Callable[[Forward], ValidationReport],
+        on_progress: Callable[[], None],
+        *,
+        with_checks: bool,
     ) -> ValidationReport:
         """Return a set's report: its loss, its error rates and, if asked, the checks. All ranks must call it."""
         own: Transcripts = {}
-        report = run_batches(partial(self._forward, corpus, set(self.decoded_ids(corpus)), own))
+        report = run_batches(partial(self._forward, corpus, set(self.decoded_ids(corpus)), own, on_progress))
         transcripts = gather_transcripts(own)
         in_order = list(transcripts.values())
         stats = report.stats | stats_of(in_order)
@@ -66,7 +84,12 @@ class WhisperDecoder(SpeechDecoder):
         return replace(report, stats=stats, examples=in_order[:EXAMPLES])
 
     def _forward(
-        self, corpus: Corpus[WhisperDataset], to_decode: set[int], found: Transcripts, batch: Batch
+        self,
+        corpus: Corpus[WhisperDataset],
+        to_decode: set[int],
+        found: Transcripts,
+        on_progress: Callable[[], None],
+        batch: Batch,
     ) -> ModelOutput:
         """Return a batch's loss and stats, and add to `found` the transcripts of those of its ids in `to_decode`.
 
@@ -78,10 +101,11 @@ class WhisperDecoder(SpeechDecoder):
         groups = defaultdict(list)  # of positions in the batch; one call of `generate` takes one language
         for position, item_id in enumerate(ids):
             dataset, row = corpus.find(item_id)
-            if labels[position, 0] != PADDING_LABEL:
+            has_labels = labels[position, 0] != PADDING_LABEL  # see `DecodedDataset`
+            if has_labels:
                 groups[dataset.language(row), item_id in to_decode].append(position)
             elif item_id in to_decode:
-                hypotheses |= self.transcriber.transcribe(corpus, [item_id])
+                hypotheses |= self.transcriber.transcribe(corpus, [item_id], lambda _: on_progress())
 
         outputs = []
         for (language, decodes), positions in groups.items():
@@ -130,20 +154,16 @@ class WhisperDecoder(SpeechDecoder):
         ids = [item_id for item_id in ids if languages[item_id] == language]
         count = math.ceil(_WINDOWS_OF_JOINED_CLIPS * window_frames / max(corpus.source_len[ids].mean(), 1))
         ids = [ids[position] for position in evenly_spaced(len(ids), count)]
+        ids *= window_frames // max(int(corpus.source_len[ids].sum()), 1) + 1  # so that it is longer than a window
         try:
             samples = np.concatenate([dataset.samples(row) for dataset, row in map(places.__getitem__, ids)])
         except BadUtterance:  # a file has gone since the set was loaded
             return []
 
-        passes = iter(range(_MOST_PASSES_PER_WINDOW * math.ceil(len(samples) / self.transcriber.window_samples)))
-
-        def count_pass(_: float) -> None:
-            if next(passes, None) is None:
-                raise _Stuck
-
+        limit = _PassLimit(_MOST_PASSES_PER_WINDOW * math.ceil(len(samples) / self.transcriber.window_samples))
         hypothesis = ""
         with suppress(_Stuck):
-            hypothesis = self.transcriber.transcribe_long_form(samples, language, count_pass)
+            hypothesis = self.transcriber.transcribe_long_form(samples, language, limit.count)
         return [Transcript("joined", " ".join(transcripts[item_id].reference for item_id in ids), hypothesis)]
 
 

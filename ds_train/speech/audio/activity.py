@@ -12,6 +12,7 @@ _SILENT_PEAK = 1e-4  # about three steps of 16-bit audio
 _SHORTEST_STEADY_SECONDS = 1.0  # one short syllable, trimmed closely, may be steady too
 _BAND_EDGES_HZ = (100, 500, 1000, 1500, 2200, 3000, 4000)
 _SMOOTHED_FRAMES = 10
+_STEADY_BLOCK_SECONDS = 5
 _STEADY_DECIBELS = 5.0
 _POWER_IN_A_TONE = 0.99
 
@@ -32,6 +33,22 @@ def split_at_pauses(samples: np.ndarray, rate: int) -> list[np.ndarray]:
     is_cut = np.diff(loud) * _FRAME_SECONDS > _SHORTEST_PAUSE_SECONDS
     middles = (loud[:-1][is_cut] + loud[1:][is_cut] + 1) // 2
     return np.split(samples, middles * round(_FRAME_SECONDS * rate))
+
+
+def split_off_steady(samples: np.ndarray, rate: int) -> list[np.ndarray]:
+    """Cut a recording so that each long stretch of silence or steady noise is a part of its own. No sample is lost."""
+    block = _STEADY_BLOCK_SECONDS * rate
+    margin = round(_SHORTEST_PAUSE_SECONDS * rate)  # stays with the speech on either side
+    steady = [is_steady(samples[first : first + block], rate) for first in range(0, len(samples) - block + 1, block)]
+    cuts = []
+    for edge in np.flatnonzero(np.diff([False, *steady, False])).tolist():
+        begins = edge < len(steady) and steady[edge]
+        cuts.append(edge * block + (margin if begins else -margin))
+    if steady and steady[0]:  # no speech lies before it
+        del cuts[0]
+    if steady and steady[-1] and is_steady(samples[-block:], rate):
+        del cuts[-1]
+    return np.split(samples, cuts)
 
 
 def is_steady(samples: np.ndarray, rate: int) -> bool:

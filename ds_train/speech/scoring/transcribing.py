@@ -7,7 +7,7 @@ import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
-from ds_train.speech.audio.activity import is_steady, speech_bounds, split_at_pauses
+from ds_train.speech.audio.activity import is_steady, speech_bounds, split_at_pauses, split_off_steady
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
@@ -30,6 +30,15 @@ class FileTranscript:
     def text(self) -> str:
         """The hypotheses of all windows, joined."""
         return join_pieces([cue.text for cue in self.cues])
+
+    def add(self, cue: Cue) -> None:
+        """Append a cue that has text. One that takes no time would never be shown, so its text joins the last cue."""
+        if not cue.text:
+            return
+        if cue.end <= cue.start and self.cues:
+            last = self.cues.pop()
+            cue = Cue(last.start, max(last.end, cue.end), join_pieces([last.text, cue.text]))
+        self.cues.append(cue)
 
 
 class FileTranscriber:
@@ -76,16 +85,22 @@ class FileTranscriber:
     def _windows(self, transcript: FileTranscript) -> Iterator[tuple[float, np.ndarray]]:
         """Yield a file's windows with their starts, and record its duration or any failure in `transcript`."""
         rate = self._transcriber.rate
-        cuts_at_pauses = self._as_subtitles and not isinstance(self._transcriber, TimedTranscriber)
         try:
             for window in cut_into_windows(stream_audio(Clip(transcript.source), rate), rate, self._window_seconds):
                 if len(window) < MIN_SECONDS * rate:
                     raise BadUtterance(f"audio is too short (under {MIN_SECONDS} s): {transcript.source}")
-                for samples in split_at_pauses(window, rate) if cuts_at_pauses else [window]:
+                for samples in self._parts_of(window):
                     yield transcript.seconds, samples
                     transcript.seconds += len(samples) / rate
         except BadUtterance as error:
             transcript.failure = str(error)
+
+    def _parts_of(self, window: np.ndarray) -> list[np.ndarray]:
+        """Cut a window further: around long silences for long-form decoding, and at pauses for untimed subtitles."""
+        transcriber = self._transcriber
+        if not isinstance(transcriber, TimedTranscriber):
+            return split_at_pauses(window, transcriber.rate) if self._as_subtitles else [window]
+        return split_off_steady(window, transcriber.rate) if len(window) > transcriber.window_samples else [window]
 
     def _seconds_in_batch(self) -> float:
         """Return the total duration of the windows that wait to be decoded, without padding."""
@@ -104,9 +119,8 @@ class FileTranscriber:
         for (transcript, offset, samples), of_window in zip(self._batch, cues, strict=True):
             seconds = len(samples) / self._transcriber.rate
             for start, end, text in of_window:
-                if line := join_pieces([text]):
-                    # A model may predict a time in the padding after the audio.
-                    transcript.cues.append(Cue(offset + min(start, seconds), offset + min(end, seconds), line))
+                # A model may predict a time in the padding after the audio.
+                transcript.add(Cue(offset + min(start, seconds), offset + min(end, seconds), join_pieces([text])))
         self._batch.clear()
 
     def _cues_of(self, windows: list[np.ndarray]) -> list[list[Cue]]:

@@ -43,7 +43,7 @@ def utterance(folder, name, seconds, letters=1, **fields):
     return {"source": str(folder / f"{name}.wav"), "target": name * letters, **fields}
 
 
-def packed_epoch(model, folder, rows, epoch=0, seed=0, **dataset_conf):
+def packed_epoch(model, folder, rows, epoch=0, seed=0, repeat=1, **dataset_conf):
     """Return an epoch's batches, each a list of windows with their samples and their labels as text."""
     from ds_train.backends.huggingface.backend import WhisperBackend
 
@@ -53,7 +53,7 @@ def packed_epoch(model, folder, rows, epoch=0, seed=0, **dataset_conf):
     parsed = parse_settings(resolved)
     whisper = backend.build_model(resolved)
     dataset = whisper.open_dataset(write_lines(folder / "rows.jsonl", rows), parsed, training=True)
-    corpus = Corpus([dataset])
+    corpus = Corpus([dataset], [repeat])
     plan = whisper.planner(parsed).plan_training(corpus, epoch, 0)
     prompts = dataset._prompts
     prompts.feature_extractor = lambda audio, **_: SimpleNamespace(input_features=torch.tensor(np.stack(audio)))
@@ -71,12 +71,15 @@ def window_of(tokenizer, samples, inputs, labels):
         return "".join(tokenizer.convert_ids_to_tokens(ids.tolist())).replace("Ġ", " ")
 
     is_label = labels != -100
-    assert torch.equal(inputs[1:][is_label[:-1] & is_label[1:]], labels[:-1][is_label[:-1] & is_label[1:]])
+    is_fed = is_label[:-1] & is_label[1:] & (labels[:-1] != tokenizer.convert_tokens_to_ids("<|nospeech|>"))
+    assert torch.equal(inputs[1:][is_fed], labels[:-1][is_fed])
     assert len(labels) <= MAX_LABELS
     assert len(samples) == WINDOW_SECONDS * RATE
     first = int(is_label.int().argmax())
     text = spelt(labels[is_label]).removeprefix("<|startoftranscript|>")
-    return SimpleNamespace(samples=samples.numpy(), text=text, previous=spelt(inputs[1 : first + 1]))
+    return SimpleNamespace(
+        samples=samples.numpy(), text=text, previous=spelt(inputs[1 : first + 1]), inputs=spelt(inputs)
+    )
 
 
 def speech_windows(batches):
@@ -139,7 +142,8 @@ def test_short_clips_share_windows_in_every_form_and_anew_each_epoch(tmp_path, m
     assert [each.text for each in windows] != [each.text for each in speech_windows(second)]
 
 
-def test_spans_keep_their_order_pauses_and_previous_text_unless_a_pause_holds_sound(tmp_path, model):
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_spans_keep_their_order_pauses_and_previous_text_unless_a_pause_holds_sound(tmp_path, model, repeat):
     quiet, spans = 1 / 1024, {}
     audio = np.full(26 * 2 * RATE, quiet)
     for number, name in enumerate(NAMES):
@@ -153,22 +157,33 @@ def test_spans_keep_their_order_pauses_and_previous_text_unless_a_pause_holds_so
     audio[round(3.6 * RATE) : round(3.9 * RATE)] = 0.75  # a word without a label, between B and C
     soundfile.write(tmp_path / "talk.wav", audio, RATE)
 
-    windows = [
-        window
-        for seed in range(3)
-        for window in speech_windows(packed_epoch(model, tmp_path, list(spans.values()), seed=seed, shuffle=False)[0])
-    ]
+    epochs = [packed_epoch(model, tmp_path, list(spans.values()), 0, seed, repeat, shuffle=False) for seed in range(3)]
+    windows = [window for batches, _ in epochs for window in speech_windows(batches)]
     assert not any((window.samples == 0.75).any() for window in windows)
     for window in windows:
         names = "".join(re.findall(" ([A-Z])", window.text))
-        assert names in NAMES
-        if len(names) > 1 and "BC" not in names:
+        assert names in NAMES * repeat
+        if len(names) > 1 and "BC" not in names and "ZA" not in names:
             start = NAMES.index(names[0]) * 2 * RATE
             length = round((2 * len(names) - 0.5) * RATE)
             assert np.array_equal(window.samples[:length], audio[start : start + length])
         if window.previous and names[0] not in "AC":
-            assert window.previous.replace(" ", "") + names in NAMES
+            assert window.previous.replace(" ", "") + names in NAMES * repeat
+            assert "B C" not in window.previous
     assert any(window.previous for window in windows)
+
+
+def test_the_users_own_noise_teaches_no_speech_and_an_empty_text(tmp_path, model):
+    (batch,), _ = packed_epoch(model, tmp_path, [utterance(tmp_path, "A", 2) | {"target": ""}])
+    assert batch[0].inputs == "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    assert batch[0].text == "<|nospeech|><|transcribe|><|notimestamps|><|endoftext|>"
+
+
+def test_random_previous_text_does_not_give_the_answer_away(tmp_path, model):
+    rows = [utterance(tmp_path, name, 2) for name in "ABCD"] * 20
+    windows = [each for each in speech_windows(packed_epoch(model, tmp_path, rows)[0]) if each.previous]
+    assert windows
+    assert not any(set(each.previous.split()) & set(re.findall(" ([A-Z])", each.text)) for each in windows)
 
 
 def test_a_targets_own_timestamps_are_trained_as_timestamps(tmp_path, model):
@@ -253,5 +268,39 @@ def test_subtitles_have_the_timestamps_of_stock_transformers(tmp_path, model, co
     expected = [
         (round(start, 2), " ".join(text.split())) for start, text in run(stock_segments, tmp_path / "out", source).value
     ]
-    assert [(float(f"{whole}.{part}"), text) for whole, part, text in cues] == [each for each in expected if each[1]]
+    starts = [start for start, text in expected if text and start < soundfile.info(source).duration]
+    assert [float(f"{whole}.{part}") for whole, part, _ in cues] == starts
+    assert " ".join(text for _, _, text in cues) == " ".join(text for _, text in expected if text)
     assert len(cues) > 1
+
+
+def stock_no_speech(folder, rows):
+    whisper, processor = tiny_whisper.load(folder)
+    start = torch.full((len(rows), 1), whisper.config.decoder_start_token_id)
+    logits = whisper(tiny_whisper.features(processor, rows).input_features, decoder_input_ids=start).logits[:, 0]
+    return logits.softmax(-1)[:, processor.tokenizer.convert_tokens_to_ids("<|nospeech|>")].tolist()
+
+
+@pytest.mark.learns
+def test_silence_is_learnt_without_examples_and_then_gives_no_text(tmp_path, model, corpus):
+    train = write_lines(tmp_path / "train.jsonl", json_lines(corpus / "train.jsonl") * 60)
+    cli(*tune(model, corpus, tmp_path / "out", WITHOUT_DECODING, "++optim_conf.lr=0.003", train=train, pack=True)).ok()
+    speech = [soundfile.read(row["source"])[0] for row in json_lines(corpus / "val.jsonl")]
+    swelling = np.random.default_rng(0).normal(0, 0.02, 20 * RATE) * (1.5 + np.sin(np.arange(20 * RATE) / 4000))
+    clips = {
+        "speech": np.concatenate(speech)[: 4 * RATE],
+        "noise": swelling[: 4 * RATE],
+        "long_noise": swelling,
+        "silence": np.zeros(RATE),
+    }
+    rows = [{"source": str(tmp_path / f"{name}.wav")} for name in clips]
+    for row, samples in zip(rows, clips.values(), strict=True):
+        soundfile.write(row["source"], samples, RATE)
+    on_speech, on_noise = run(stock_no_speech, tmp_path / "out", rows[:2]).value
+    assert on_speech < 0.3 < 0.6 < on_noise
+
+    for kind in ("text", "srt"):
+        sources = [row["source"] for row in rows]
+        done = cli("transcribe", tmp_path / "out", *sources, "--format", kind, "--output-dir", tmp_path / kind).ok()
+        assert [path.stem for path in (tmp_path / kind).iterdir() if path.read_text().strip()] == ["speech"]
+        assert "no speech was found in 3 files" in done.output

@@ -1,6 +1,7 @@
 """Whisper's validation: recordings of any length, the checks of long-form decoding and silence, and no work twice."""
 
 import json
+from collections import Counter
 
 import jiwer
 import numpy as np
@@ -109,6 +110,15 @@ def test_max_forgetting_guards_long_recordings_and_scores_no_weights_twice(tmp_p
     assert blends[0]["scores"]["long"]["cer"] == pytest.approx(stock_cer(base, json_lines(long)))
     chosen = next(each for each in blends if each["share"] == ledger(tmp_path / "out")["blend"]["share"])
     assert chosen["scores"]["long"]["cer"] == pytest.approx(stock_cer(tmp_path / "out", json_lines(long)))
+
+
+def test_a_finished_run_that_gets_a_second_set_keeps_its_scores_on_the_first(tmp_path, base, corpus):
+    short = write_lines(tmp_path / "short.jsonl", json_lines(corpus / "train.jsonl")[:2])
+    command = tune(base, corpus, tmp_path / "out")
+    cli(*command).ok()
+    sets = f"++valid_data_set_list={{valid:{corpus / 'val.jsonl'},other:{short}}}"
+    windows = run(windows_encoded_by, (*command, sets, "++train_conf.max_forgetting=1")).value
+    assert set(Counter(windows).values()) == {3, 5}  # of five blends, the two ends see only the new set
 
 
 def windows_encoded_by(arguments):
