@@ -26,7 +26,9 @@ LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 
 # The default learning rate is lower for a wider model. These are for tiny, base, small, medium and large.
 _RATE_UP_TO_WIDTH = {384: 3e-5, 512: 2e-5, 768: 1e-5, 1024: 6e-6}
+_PACKED_RATE_UP_TO_WIDTH = _RATE_UP_TO_WIDTH | {384: 4e-5}
 _RATE_OF_THE_WIDEST = 5e-6
+_PACKED_BETAS = [0.5, 0.999]  # a short run gains from less momentum than Adam's usual 0.9
 _BATCH_SIZE_PACKED = 5  # this many sentences nearly always fit one window, and more steps gain more than larger ones
 _BATCH_SIZE_UNPACKED = 8
 _LORA_RATE = 1e-3
@@ -106,16 +108,18 @@ def normalize_recipe(recipe: Recipe) -> Recipe:
 def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
     """Return the recipe with Whisper's defaults filled in.
 
-    The default learning rate depends on the model's `width`, and the batch size on whether the run `packs`.
+    The default learning rate depends on the model's `width`. A run that `packs` has its own batch size and optimizer
+    options.
     """
-    rate = next((rate for limit, rate in _RATE_UP_TO_WIDTH.items() if width <= limit), _RATE_OF_THE_WIDEST)
+    rates = _PACKED_RATE_UP_TO_WIDTH if packs else _RATE_UP_TO_WIDTH
+    rate = next((rate for limit, rate in rates.items() if width <= limit), _RATE_OF_THE_WIDEST)
     if WhisperSettings.of(recipe).lora:
         rate = _LORA_RATE
     scheduler = recipe.get("scheduler")
     batch_size = _BATCH_SIZE_PACKED if packs else _BATCH_SIZE_UNPACKED
     defaults = {
         "optim": "adamw",
-        "optim_conf": {"lr": rate, "weight_decay": 0.0},
+        "optim_conf": {"lr": rate, "weight_decay": 0.0} | ({"betas": _PACKED_BETAS} if packs else {}),
         "scheduler": scheduler if scheduler in _WITH_A_WARM_UP else "linear",
         "scheduler_conf": {"warmup_ratio": 0.1},
         "train_conf": {
