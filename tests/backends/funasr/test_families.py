@@ -171,7 +171,8 @@ def test_each_family_transcribes_a_file_as_it_does_a_corpus(tmp_path, families, 
         ("transcribe", untrained(name), line["source"], "--trust-remote-code"),
         ("evaluate", untrained(name), manifest, "--trust-remote-code", "--hypotheses", tmp_path / "heard"),
     )
-    assert words(printed.split(f"{line['source']}\t")[1]) == words(json_lines(tmp_path / "heard")[0]["hypothesis"])
+    text = printed.split(f"{line['source']}\t")[1].partition("\n")[0]  # log lines may follow the file's line
+    assert words(text) == words(json_lines(tmp_path / "heard")[0]["hypothesis"])
 
 
 def test_a_keyword_spotter_says_why_it_has_no_error_rate(tmp_path, corpus):
