@@ -47,9 +47,9 @@ the settings that people change most (docs/settings.md lists them all):
   ++valid_data_set_list=PATH     the data on which the best checkpoint is chosen
   ++output_dir=DIR               where the run is saved (default: exp)
   ++language=CODE                the spoken language, for Whisper
-  ++optim_conf.lr=RATE           the learning rate (whisper-tiny: 3e-5)
+  ++optim_conf.lr=RATE           the learning rate (whisper-tiny: 4e-5)
   ++train_conf.max_epoch=N       passes over the training data (Whisper: 3)
-  ++dataset_conf.batch_size=N    per GPU, or auto (Whisper: 8 recordings)
+  ++dataset_conf.batch_size=N    per GPU, or auto (Whisper: 6 utterances)
   ++train_conf.accum_grad=N      the batches per GPU in one optimizer step
   ++train_conf.use_bf16=true     train in bfloat16
 

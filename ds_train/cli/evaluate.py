@@ -11,20 +11,17 @@ from ds_train.cli import hypotheses, models
 from ds_train.cli.evaluate_output import ModelResult, Result, print_json, print_text
 from ds_train.cli.models import NamedModel
 from ds_train.data.corpus import Corpus
-from ds_train.hooks.events import Transcript
 from ds_train.metrics.meters import MetricLogger
 from ds_train.speech.corpus.formats import find_paths
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring import groups
-from ds_train.speech.scoring.decoding import gather_transcripts
+from ds_train.speech.scoring.decoding import Transcripts, gather_transcripts
 from ds_train.speech.scoring.evaluation import Evaluation, Origin
 from ds_train.speech.scoring.groups import Groups
 from ds_train.startup.process import start_process
 from ds_train.utils import terminal
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
-
-Transcripts = dict[int, Transcript]
 
 
 def run(arguments: argparse.Namespace) -> int:

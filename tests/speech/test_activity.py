@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech.audio.activity import is_pause, is_steady, split_off_steady
+from ds_train.speech.audio.activity import is_pause, is_steady, sound_bounds, split_at_pauses, split_off_steady
 from tests.support.runs import json_lines
 
 RATE = 16000
@@ -50,3 +50,24 @@ def test_a_gap_with_a_distant_speaker_is_no_pause(speech):
     room = hiss(3, speech.std() / 300)
     assert is_pause(room, speech, RATE)
     assert not is_pause(room + speech / 30, speech, RATE)
+
+
+def test_a_distant_word_in_a_short_gap_is_no_pause(speech):
+    room = hiss(0.6, speech.std() / 100)
+    assert is_pause(room, speech, RATE)
+    assert not is_pause(room + speech[: len(room)] / 15, speech, RATE)
+
+
+def test_a_soft_speaker_beside_a_loud_one_is_cut_and_timed_alike(speech):
+    pause = np.zeros(RATE)
+    samples = np.concatenate([speech, pause, speech / 15, pause, speech]) + hiss(11, speech.std() / 300)
+    parts = split_at_pauses(samples, RATE)
+    assert np.cumsum([len(part) / RATE for part in parts]) == pytest.approx([3.5, 7.5, 11], abs=0.2)
+    assert sound_bounds(samples[: 8 * RATE], RATE) == pytest.approx((0, 7), abs=0.25)
+
+
+def test_one_word_in_noise_is_found(speech):
+    word = speech[: RATE // 3]
+    assert sound_bounds(np.pad(word, 2 * RATE) + hiss(4 + 1 / 3, word.std() / 3), RATE) == pytest.approx(
+        (2, 2.4), abs=0.2
+    )

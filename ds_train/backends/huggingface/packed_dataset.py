@@ -135,7 +135,9 @@ class PackedWhisperDataset(WhisperDataset):
                 raise BadUtterance(f"the timestamps in its text must rise, and end within its {seconds:.2f} s of audio")
             if tokens := self._prompts.text_ids(words):
                 segments.append(Segment(min(start, end, seconds), min(end, seconds), tokens))
-        if segments and [bool(words.strip()) for words in parts[::2][-3:]] == [True, False, False]:
+        texts = [words.strip() for words in parts[::2]]
+        ends_with_two_times = len(texts) >= 3 and texts[-3] and not any(texts[-2:])
+        if ends_with_two_times and segments:
             segments.append(Segment(min(times[-2], seconds), seconds, []))
         return segments
 

@@ -20,7 +20,7 @@ from ds_train.backends.huggingface.prompts import Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
-from ds_train.speech.audio.activity import speech_bounds
+from ds_train.speech.audio.activity import sound_bounds, speech_bounds
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.scoring.subtitles import Cue
 from ds_train.task import ModelOutput
@@ -140,9 +140,11 @@ class WhisperTranscriber:
         return self._decoding.get("language") or self._prompts.language
 
     def _is_brief(self, samples: np.ndarray) -> bool:
-        """Return whether a clip fits one window, and all its sound lasts about as long as a word."""
-        start, end = speech_bounds(samples, self.rate)
-        return len(samples) <= self.window_samples and end - start < _BRIEF_SECONDS
+        """Return whether a clip fits one window, and what stands out in it lasts about as long as a word."""
+        if len(samples) > self.window_samples:
+            return False
+        bounds = speech_bounds(samples, self.rate), sound_bounds(samples, self.rate)
+        return any(end - start < _BRIEF_SECONDS for start, end in bounds)
 
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
         """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""

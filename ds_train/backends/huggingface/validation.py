@@ -23,7 +23,7 @@ from ds_train.metrics.stats import CER, LONG_CER, LONG_WER, LOSS, NO_SPEECH, WER
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.audio.reading import count_frames
 from ds_train.speech.audio.synthetic import background_noise
-from ds_train.speech.scoring.decoding import EXAMPLES, SpeechDecoder, gather_transcripts
+from ds_train.speech.scoring.decoding import EXAMPLES, SpeechDecoder, Transcripts, gather_transcripts, transcripts_of
 from ds_train.speech.scoring.error_rates import stats_of
 from ds_train.task import ModelOutput
 
@@ -32,8 +32,6 @@ _MOST_PASSES_PER_WINDOW = 3  # a sound model needs little more than one, and a b
 _NOISE_CLIPS = 3
 _NOISE_SECONDS = 10
 _LONG_FORM = {CER.name: LONG_CER.name, WER.name: LONG_WER.name}
-
-Transcripts = dict[int, Transcript]
 
 
 class _Stuck(Exception):
@@ -113,9 +111,7 @@ class WhisperDecoder(SpeechDecoder):
             outputs.append(output)
             hypotheses.update(zip([ids[position] for position in positions], texts, strict=False))
 
-        for item_id, hypothesis in hypotheses.items():
-            dataset, row = corpus.find(item_id)
-            found[item_id] = Transcript(dataset.location(row).key, dataset.text(row), hypothesis)
+        found |= transcripts_of(corpus, hypotheses)
         return _combined(outputs, self.transcriber.device)
 
     def _checks(self, corpus: Corpus[WhisperDataset], transcripts: Transcripts) -> dict[str, float]:

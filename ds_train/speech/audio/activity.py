@@ -5,8 +5,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 _FRAME_SECONDS = 0.02
 _SPEECH_LEVEL = 0.1  # of the loudest frame; speech starts and ends where it passes this
-_SHORTEST_PAUSE_SECONDS = 0.5  # a shorter one may lie within a phrase
+_SHORTEST_PAUSE_SECONDS = 0.4  # a shorter one may lie within a phrase
 _MARGIN_SECONDS = 0.1  # for soft consonants at the edges
+
+_FRAMES_AVERAGED = 5
+_SHARE_OF_BACKGROUND = 0.1  # at least this much of a clip is taken to have no speech
+_OVER_THE_BACKGROUND = 2.5  # 8 dB
+_SOUND_LEVELS = (0.01, 0.4)  # of the loudest frame; the level that counts as sound lies between these
+_SHORTEST_WORD_SECONDS = 0.16
 
 _SILENT_PEAK = 1e-4  # about three steps of 16-bit audio
 _SHORTEST_STEADY_SECONDS = 1.0  # one short syllable, trimmed closely, may be steady too
@@ -18,27 +24,34 @@ _POWER_IN_A_TONE = 0.99
 
 
 def speech_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:
-    """Return the seconds at which the speech in a clip starts and ends. A clip without a quiet edge counts whole."""
+    """Return the seconds at which the speech in one utterance starts and ends. Without a quiet edge, all counts."""
     levels = _frame_levels(samples, rate)
-    loud = np.flatnonzero(levels >= _SPEECH_LEVEL * levels.max())
-    start = loud[0] * _FRAME_SECONDS - _MARGIN_SECONDS
-    end = (loud[-1] + 1) * _FRAME_SECONDS + _MARGIN_SECONDS
-    return max(0.0, float(start)), min(len(samples) / rate, float(end))
+    return _bounds(levels >= _SPEECH_LEVEL * levels.max(), len(samples) / rate)
+
+
+def sound_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:
+    """Return the seconds at which a clip first and last rises above its background. A soft speaker counts too."""
+    return _bounds(_has_sound(samples, rate), len(samples) / rate)
+
+
+def find_pauses(samples: np.ndarray, rate: int, shortest: float) -> list[tuple[float, float]]:
+    """Return the start and the end, in seconds, of each pause between sounds that lasts over `shortest` seconds."""
+    loud = np.flatnonzero(_has_sound(samples, rate)) * _FRAME_SECONDS
+    starts, ends = loud[:-1] + _FRAME_SECONDS, loud[1:]
+    is_long = ends - starts > shortest
+    return list(zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True))
 
 
 def split_at_pauses(samples: np.ndarray, rate: int) -> list[np.ndarray]:
     """Cut a clip in the middle of each pause between stretches of speech. No sample is lost."""
-    levels = _frame_levels(samples, rate)
-    loud = np.flatnonzero(levels >= _SPEECH_LEVEL * levels.max())
-    is_cut = np.diff(loud) * _FRAME_SECONDS > _SHORTEST_PAUSE_SECONDS
-    middles = (loud[:-1][is_cut] + loud[1:][is_cut] + 1) // 2
-    return np.split(samples, middles * round(_FRAME_SECONDS * rate))
+    pauses = find_pauses(samples, rate, _SHORTEST_PAUSE_SECONDS)
+    return np.split(samples, [round((start + end) / 2 * rate) for start, end in pauses])
 
 
 def split_off_steady(samples: np.ndarray, rate: int) -> list[np.ndarray]:
     """Cut a recording so that each long stretch of silence or steady noise is a part of its own. No sample is lost."""
     block = _STEADY_BLOCK_SECONDS * rate
-    margin = round(_SHORTEST_PAUSE_SECONDS * rate)  # stays with the speech on either side
+    margin = rate // 2  # stays with the speech on either side
     steady = [is_steady(samples[first : first + block], rate) for first in range(0, len(samples) - block + 1, block)]
     cuts = []
     for edge in np.flatnonzero(np.diff([False, *steady, False])).tolist():
@@ -77,10 +90,32 @@ def is_steady(samples: np.ndarray, rate: int) -> bool:
 def is_pause(gap: np.ndarray, speech: np.ndarray, rate: int) -> bool:
     """Return whether the audio in a gap is surely no speech, judged beside an utterance of the same recording.
 
-    It must be much quieter than that. A long gap must also be steady, because it might hold a distant speaker.
+    It must be much quieter than that. Because it might hold a distant speaker, a long gap must also be steady, and a
+    short one must not rise above the background for as long as a word takes.
     """
-    is_quiet = _frame_levels(gap, rate).max() <= _SPEECH_LEVEL * _frame_levels(speech, rate).max()
-    return bool(is_quiet) and (len(gap) < _SHORTEST_STEADY_SECONDS * rate or is_steady(gap, rate))
+    if _frame_levels(gap, rate).max() > _SPEECH_LEVEL * _frame_levels(speech, rate).max():
+        return False
+    if len(gap) >= _SHORTEST_STEADY_SECONDS * rate:
+        return is_steady(gap, rate)
+    frames = int(len(gap) / rate / _FRAME_SECONDS) - _FRAMES_AVERAGED // 2  # without those that the speech blurs into
+    with_sound = _has_sound(np.concatenate([gap, speech]), rate)[: max(frames, 0)].sum()
+    return bool(with_sound * _FRAME_SECONDS < _SHORTEST_WORD_SECONDS)
+
+
+def _bounds(is_loud: np.ndarray, seconds: float) -> tuple[float, float]:
+    """Return the seconds just before the first loud frame and just after the last, within a clip of this length."""
+    loud = np.flatnonzero(is_loud)
+    start = loud[0] * _FRAME_SECONDS - _MARGIN_SECONDS
+    end = (loud[-1] + 1) * _FRAME_SECONDS + _MARGIN_SECONDS
+    return max(0.0, float(start)), min(seconds, float(end))
+
+
+def _has_sound(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Return, for each 20 ms of the clip, whether it is clearly louder than the background. At least one is."""
+    power = np.pad(np.square(_frame_levels(samples, rate)), _FRAMES_AVERAGED // 2, mode="edge")
+    levels = np.sqrt(sliding_window_view(power, _FRAMES_AVERAGED).mean(axis=1))
+    lowest, highest = np.multiply(_SOUND_LEVELS, levels.max())
+    return levels >= np.clip(_OVER_THE_BACKGROUND * np.quantile(levels, _SHARE_OF_BACKGROUND), lowest, highest)
 
 
 def _frame_levels(samples: np.ndarray, rate: int) -> np.ndarray:

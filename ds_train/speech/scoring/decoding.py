@@ -25,6 +25,7 @@ EXAMPLES = 5  # transcripts of each validation set that the report shows
 _NEW_SCORING = "scoring 2"  # do not change: runs store it in the fingerprint of their validation set
 
 IdBatches = list[list[int]]
+Transcripts = dict[int, Transcript]  # by utterance id
 
 
 class Transcriber(Protocol):
@@ -131,7 +132,7 @@ class SpeechDecoder:
 
     def transcribe_own_share(
         self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]]
-    ) -> dict[int, Transcript]:
+    ) -> Transcripts:
         """Transcribe this rank's batches of the corpus, and return the transcripts by utterance id.
 
         `each_batch` wraps the iteration over the batches, for example to show progress.
@@ -141,14 +142,12 @@ class SpeechDecoder:
             batches.append([])  # all ranks need as many batches, because each may end in a collective
         own_batches = batches[distributed.rank() :: distributed.world_size()]
 
-        transcripts = {}
+        transcripts: Transcripts = {}
         for ids in each_batch(own_batches):
             if not ids:
                 continue
             seed_all(derive_seed(self.seed, "decode", ids[0]), self.transcriber.device)
-            for item_id, hypothesis in self.transcriber.transcribe(corpus, ids).items():
-                dataset, row = corpus.find(item_id)
-                transcripts[item_id] = Transcript(dataset.location(row).key, dataset.text(row), hypothesis)
+            transcripts |= transcripts_of(corpus, self.transcriber.transcribe(corpus, ids))
         return transcripts
 
     def _batches(self, corpus: Corpus) -> IdBatches:
@@ -158,7 +157,16 @@ class SpeechDecoder:
         return [ids[first : first + size] for first in range(0, len(ids), size)]
 
 
-def gather_transcripts(own_share: dict[int, Transcript]) -> dict[int, Transcript]:
+def transcripts_of(corpus: Corpus[Any], hypotheses: dict[int, str]) -> Transcripts:
+    """Return each hypothesis together with the key and the reference of its utterance."""
+    transcripts = {}
+    for item_id, hypothesis in hypotheses.items():
+        dataset, row = corpus.find(item_id)
+        transcripts[item_id] = Transcript(dataset.location(row).key, dataset.text(row), hypothesis)
+    return transcripts
+
+
+def gather_transcripts(own_share: Transcripts) -> Transcripts:
     """Return the transcripts of all ranks by id, in the manifest's order. All ranks must call it."""
     by_id = dict(distributed.all_gather_lists(own_share.items()))
     return {item_id: by_id[item_id] for item_id in sorted(by_id)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
-from ds_train.speech.audio.activity import is_steady, speech_bounds, split_at_pauses, split_off_steady
+from ds_train.speech.audio.activity import is_steady, sound_bounds, split_at_pauses, split_off_steady
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
@@ -140,7 +140,7 @@ class FileTranscriber:
         if untimed:
             texts = transcriber.transcribe_samples(list(untimed.values()))
             for (number, samples), text in zip(untimed.items(), texts, strict=True):
-                cues[number] = [Cue(*speech_bounds(samples, rate), text)]
+                cues[number] = [Cue(*sound_bounds(samples, rate), text)]
                 self._on_progress(len(samples) / rate)
         return cues
 

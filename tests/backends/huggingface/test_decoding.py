@@ -196,3 +196,24 @@ def test_whisper_tiny_learns_symbols_a_chinese_start_and_silence(tmp_path):
     cli("export", tmp_path / "out", tmp_path / "funasr", "--format=funasr").ok()
     decoded, _ = run(with_openai_whisper, stock_decode, sources(tmp_path), model=str(tmp_path / "funasr")).value
     assert decoded == texts
+
+
+def texts_if_everything_counts_as_no_speech(folder, sources, output):
+    from ds_train.backends.huggingface import transcriber
+    from ds_train.cli import main
+
+    transcriber._SKIPPING_SILENCE |= {"no_speech_threshold": 0.0, "logprob_threshold": 0.0}
+    main(["transcribe", str(folder), *map(str, sources), "--language", "en", "--output-dir", str(output)])
+    return [(output / f"{source.stem}.txt").read_text().strip() for source in sources]
+
+
+def test_a_single_word_is_never_skipped_as_noise(tmp_path, whisper, corpus):
+    speech = np.concatenate([soundfile.read(row["source"])[0] for row in json_lines(corpus / "val.jsonl")])
+    word = np.pad(speech[:5000], 16000)
+    clips = {"word": word, "in_noise": word + np.random.default_rng(0).normal(0, 0.04, len(word))}
+    clips["sentence"] = speech[:44000]
+    for name, samples in clips.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, 16000)
+    sources = [tmp_path / f"{name}.wav" for name in clips]
+    texts = run(texts_if_everything_counts_as_no_speech, whisper, sources, tmp_path / "out").value
+    assert list(map(bool, texts)) == [True, True, False]
