@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,6 +19,7 @@ from ds_train.engine.shards import read_whole_weights
 from ds_train.model.passes import Pass
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
+from ds_train.speech.corpus.source import ReadOptions
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.decoding import SpeechDecoder, Transcriber
 
@@ -90,13 +92,20 @@ class SpeechModel(ABC):
         """Turn off `requires_grad` for the parameters that the settings freeze."""
 
     @abstractmethod
-    def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> SpeechDataset:
+    def read_options(self, settings: Settings) -> ReadOptions:
+        """Return the options with which this model's datasets read a corpus."""
+
+    @abstractmethod
+    def open_dataset(
+        self, path: Path, settings: Settings, *, training: bool, rows: np.ndarray | None = None
+    ) -> SpeechDataset:
         """Open one training or validation set.
 
         Args:
             path: One entry of the recipe's training or validation sets.
             settings: The run's settings.
             training: True for a training set, False for a validation set.
+            rows: The sorted rows of the corpus to use, or None for all.
 
         Returns:
             A dataset that loads and batches utterances for this model.

@@ -16,7 +16,7 @@ from ds_train.utils.text import printable
 # How long a rank waits for the others before it exits.
 _WAIT_AT_END_SECONDS = 60
 _WAIT_AFTER_ERROR_SECONDS = 10
-_SLOW_TO_START = ("train", "check", "demo", "average", "export", "evaluate", "transcribe")
+_SLOW_TO_START = ("train", "check", "demo", "average", "export", "evaluate", "transcribe", "prepare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,6 +12,7 @@ HUBS = ("hf", "huggingface", "ms", "modelscope")  # as FunASR spells them
 
 _COMMANDS = {
     "train": "train a FunASR recipe, or tune Whisper (the default command)",
+    "prepare": "cut long recordings, find wrong labels, and transcribe audio that has no text",
     "check": "check the settings and the data, without training",
     "doctor": "test this machine or cluster: versions, devices, network and a small training run",
     "demo": "train and decode a tiny model on generated speech",
@@ -44,7 +45,7 @@ examples:
 the settings that people change most (docs/settings.md lists them all):
   ++model=NAME                   the model to start from: a hub name or a folder
   ++train_data_set_list=PATH     the training data
-  ++valid_data_set_list=PATH     the data on which the best checkpoint is chosen
+  ++valid_data_set_list=PATH     chooses the best checkpoint; auto holds out 5%
   ++output_dir=DIR               where the run is saved (default: exp)
   ++language=CODE                the spoken language, for Whisper
   ++optim_conf.lr=RATE           the learning rate (whisper-tiny: 4e-5)
@@ -130,6 +131,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         "--output-dir", type=Path, default=Path("demo_output"), help="where to write (default: %(default)s)"
     )
     _add_folder_arguments(commands)
+    _add_prepare_arguments(commands["prepare"])
     _add_evaluate_arguments(commands["evaluate"])
     _add_transcribe_arguments(commands["transcribe"])
     return commands
@@ -210,6 +212,34 @@ def _column(text: str) -> tuple[str, str | None]:
     return role, None if name == "null" else name
 
 
+def _add_column_argument(parser: argparse.ArgumentParser, more_help: str = "") -> None:
+    """Add `--column`, which stands for `dataset_conf.columns`."""
+    parser.add_argument(
+        "--column",
+        action="append",
+        type=_column,
+        default=[],
+        metavar="ROLE=NAME",
+        help="which column to use, by name or number: target=clean reads the transcripts from `clean`, and start=null "
+        f"ignores times{more_help}",
+    )
+
+
+def _add_prepare_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of the `prepare` command to its parser."""
+    _add_model_arguments(parser)
+    parser.add_argument(
+        "source", type=Path, help="a recording, a folder of recordings with or without texts, or a corpus in any format"
+    )
+    parser.add_argument("dest", type=Path, help="the folder for clean.jsonl, rejected.jsonl and review.html")
+    _add_column_argument(parser, "; target=null ignores all texts, so that the model writes new ones")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.epilog = (
+        "A long recording is cut into spans, each with its words of the transcript. A labelled clip is rejected if its "
+        "label is probably wrong. Audio without text is transcribed. To carry on after a stop, give the same command."
+    )
+
+
 def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of the `evaluate` command to its parser."""
     _add_model_arguments(parser)
@@ -217,14 +247,7 @@ def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         "manifest", type=Path, metavar="corpus", help="recordings with their transcripts, in any training format"
     )
     parser.add_argument("--against", metavar="MODEL", help="another model, to say whether this one is better")
-    parser.add_argument(
-        "--column",
-        action="append",
-        type=_column,
-        default=[],
-        metavar="ROLE=NAME",
-        help="which column to use: target=clean reads the transcripts from `clean`, and start=null ignores times",
-    )
+    _add_column_argument(parser)
     parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
@@ -256,7 +279,7 @@ def _add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments that `evaluate` and `transcribe` share, which choose a model and how it decodes."""
+    """Add the arguments that choose a model and how it decodes."""
     parser.add_argument(
         "model", help="a run's folder, a checkpoint file, an export, or a hub name such as openai/whisper-tiny"
     )

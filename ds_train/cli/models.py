@@ -1,4 +1,4 @@
-"""Finds and loads the MODEL that `evaluate` and `transcribe` are given."""
+"""Finds and loads the MODEL that `evaluate`, `transcribe` and `prepare` are given."""
 
 from __future__ import annotations
 

@@ -296,7 +296,8 @@ class DataSettings(Section):
     index_ds: str = Field(default="IndexDSJsonl", description="The class that reads manifests.")
     columns: ColumnNames = Field(
         default={},
-        description="The names of the corpus's columns, if they are not recognized: `{source: ..., target: ...}`. You "
+        description="The names of the corpus's columns, if they are not recognized: `{source: ..., target: ...}`. For "
+        "a table without a header, give their numbers. You "
         "can also name `key`, `start`, `end`, `duration`, `channel` and `language`. `start: null` ignores "
         "times, and `channel: null` mixes the channels.",
     )
@@ -402,8 +403,9 @@ class Settings(Section):
     )
     valid_data_set_list: ValidationSets = Field(
         default={},
-        description="The validation data, in the same formats. For several sets, give `{name: path, ...}`. "
-        "Checkpoints are ranked on the first.",
+        description="The validation data, in the same formats, or `auto` to "
+        "[hold out a part of the training data](data.md#hold-out-a-validation-set). For several sets, give "
+        "`{name: path, ...}`. Checkpoints are ranked on the first.",
     )
     dataset: str = Field(default="AudioDataset", description="FunASR's dataset class.")
     optim: str = Field(default="adam", description="The optimizer, by its name in FunASR.")

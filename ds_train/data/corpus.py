@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ds_train.data.dataset import Dataset, Location, hours, rows_left
+from ds_train.data.dataset import Dataset, Location, advice_on_long_recordings, hours, rows_left
 from ds_train.data.seeds import derive_seed, fingerprint_of
 from ds_train.utils.errors import UserError
 
@@ -155,7 +155,8 @@ def _usable_rows(dataset: Dataset) -> np.ndarray:
     rows = rows_left(len(dataset.source_len), dataset.filters)
     if len(rows) == 0:
         causes = "; ".join(f"{len(limit.rows):,} {limit.reason}" for limit in dataset.filters)
-        raise UserError(f"{dataset.name}: every utterance is left out: {causes or 'it is empty'}")
+        advice = advice_on_long_recordings(dataset, np.arange(len(dataset.source_len)))
+        raise UserError(f"{dataset.name}: every utterance is left out: {causes or 'it is empty'}{advice}")
     return rows
 
 

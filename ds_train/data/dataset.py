@@ -10,6 +10,9 @@ from ds_train.utils.errors import UserError
 
 # The lengths of audio items are in frames of 10 ms.
 LENGTH_PER_SECOND = 100
+HOW_TO_CUT = "`ds-train prepare` cuts long recordings, with their transcripts, into spans that can be trained on."
+
+_LONGEST_USUAL_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,13 @@ def hours(lengths: np.ndarray) -> float:
     """Return the sum of lengths in 10 ms frames, in hours. Negative lengths mean unknown, and are skipped."""
     total = float(lengths.sum(dtype=np.int64, where=lengths > 0))
     return total / LENGTH_PER_SECOND / 3600
+
+
+def advice_on_long_recordings(dataset: Dataset, rows: np.ndarray) -> str:
+    """Return the end of a message about rows that are left out: how to cut them, if they are long recordings."""
+    is_speech = hasattr(dataset, "clip")
+    is_long = is_speech and dataset.source_len[rows].max(initial=0) > _LONGEST_USUAL_SECONDS * LENGTH_PER_SECOND
+    return f". {HOW_TO_CUT}" if is_long else ""
 
 
 def rows_left(count: int, filters: Iterable[Filter]) -> np.ndarray:

@@ -8,6 +8,7 @@ import random
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -39,7 +40,7 @@ from ds_train.speech.dataset import SpeechDataset, fingerprint_of_audio
 from ds_train.speech.scoring.decoding import SpeechDecoder
 from ds_train.speech.scoring.error_rates import is_written_without_spaces
 from ds_train.speech.word_lists import read_words
-from ds_train.startup import starting_weights
+from ds_train.startup import held_out, starting_weights
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 from ds_train.startup.provenance import provenance_of
@@ -178,7 +179,7 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> Settings:
     if conf.new_tokens:
         read_words(conf.new_tokens)
     may_have_own_reader = settings.trust_remote_code or conf.index_ds != DataSettings().index_ds
-    for path in [*settings.train_data_set_list, *settings.valid_data_set_list.values()]:
+    for path in [*settings.train_data_set_list, *filterfalse(held_out.is_auto, settings.valid_data_set_list.values())]:
         if may_have_own_reader:
             find_paths(path)
         else:
@@ -309,7 +310,11 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
     This also sets up augmentation, adds a hash of the audio to each dataset's fingerprint, and checks that the
     tokenizer covers the training text.
     """
-    datasets = [model.open_dataset(path, settings, training=True) for path in settings.train_data_set_list]
+    splits = held_out.split_training_sets(model, settings)
+    datasets = [
+        model.open_dataset(path, settings, training=True, rows=splits[path].training if splits else None)
+        for path in settings.train_data_set_list
+    ]
     if settings.dataset_conf.noise or settings.dataset_conf.reverb:
         augmentation = Augmentation(settings.dataset_conf)
         for dataset in datasets:
@@ -318,17 +323,24 @@ def _open_data(model: SpeechModel, settings: Settings) -> Data:
     training = Corpus(datasets, repeats, slices=settings.dataset_conf.data_split_num)
 
     validation = {}
+    listings = {}
     for name, path in settings.valid_data_set_list.items():
-        validation[name] = Corpus([model.open_dataset(path, settings, training=False)])
+        if held_out.is_auto(path):
+            parts = {each: split.validation for each, split in splits.items() if len(split.validation)}
+            open_part = partial(model.open_dataset, settings=settings, training=False)
+            validation[name] = Corpus([open_part(each, rows=rows) for each, rows in parts.items()])
+            listings[held_out.FILE_NAME] = held_out.as_manifest(validation[name])
+        else:
+            validation[name] = Corpus([model.open_dataset(path, settings, training=False)])
 
     # A clean and a noisy copy of a corpus have the same texts and lengths, so some of the audio is hashed too.
-    for dataset in [*datasets, *(corpus.datasets[0] for corpus in validation.values())]:
+    for dataset in [*datasets, *(each for corpus in validation.values() for each in corpus.datasets)]:
         dataset.contents_fingerprint = fingerprint_of(dataset.contents_fingerprint, fingerprint_of_audio(dataset))
 
     for vocabulary in model.vocabularies():
         for dataset in datasets:
             _check_lost_text(vocabulary, dataset, settings)
-    return Data(training, validation, model.planner(settings), model.pads_to_longest)
+    return Data(training, validation, model.planner(settings), model.pads_to_longest, listings)
 
 
 def _check_lost_text(vocabulary: Vocabulary, dataset: SpeechDataset, settings: Settings) -> None:

@@ -1,7 +1,7 @@
 """Holds everything that a run is made of, before the engine starts or the output folder is touched."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,9 @@ class Data:
     validation: dict[str, Corpus]  # checkpoints are compared on the first set
     planner: Planner
     pads_to_longest: bool = True  # False if clips are padded to a fixed length, where sorting saves nothing
+    listings: Mapping[str, str] = field(
+        default_factory=dict
+    )  # texts about the data for the output folder, by file name
 
 
 @dataclass(frozen=True)

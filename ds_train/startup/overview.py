@@ -11,7 +11,7 @@ from ds_train import distributed
 from ds_train.config.engine_config import EngineConfig
 from ds_train.config.settings import DataSettings, TrainSettings
 from ds_train.data.corpus import Corpus
-from ds_train.data.dataset import hours
+from ds_train.data.dataset import advice_on_long_recordings, hours
 from ds_train.data.loaders import TrainingLoader
 from ds_train.data.plan import BUFFER_SAMPLERS
 from ds_train.engine import devices, runtime
@@ -59,7 +59,10 @@ def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast
             steps += f"; {forecast.text}"
         rows.append(("steps", steps))
         if not job.loaders.validation:
-            warnings.append("there is no validation set, so the newest checkpoints count as the best")
+            advice = ". To hold some of the training data out, add ++valid_data_set_list=auto." * _is_speech(
+                training.corpus
+            )
+            warnings.append(f"there is no validation set, so the newest checkpoints count as the best{advice}")
     rows.append(("output", _describe_output(job)))
 
     log.info(terminal.table([list(row) for row in rows], justify="left"))
@@ -118,6 +121,11 @@ def _describe_corpus(corpus: Corpus, seed: int) -> str:
     return text
 
 
+def _is_speech(corpus: Corpus) -> bool:
+    """Return whether the corpus was read from a recipe's manifests, and is not a caller's own dataset."""
+    return isinstance(corpus.datasets[0], SpeechDataset)
+
+
 def _file_rows(corpus: Corpus) -> list[tuple[str, str]]:
     """Return a list with one table row that names a speech corpus's files, or [] for other data."""
     datasets = [dataset for dataset in corpus.datasets if isinstance(dataset, SpeechDataset)]
@@ -168,6 +176,7 @@ def _filter_warnings(corpus: Corpus) -> Iterator[str]:
             yield (
                 f"{dataset.name}: {len(limit.rows):,} of {len(dataset.source_len):,} utterances "
                 f"({hours(dataset.source_len[limit.rows]):.2f} hours) are left out: {limit.reason}"
+                + advice_on_long_recordings(dataset, limit.rows)
             )
 
 

@@ -37,6 +37,7 @@ from ds_train.startup.process import give_large_blocks_back
 from ds_train.startup.unrecorded_start import require_same_start
 from ds_train.utils import log as logs
 from ds_train.utils.errors import UserError
+from ds_train.utils.files import atomic_write
 from ds_train.utils.log import announce, log
 
 
@@ -87,6 +88,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
         with status.recording_startup_failure(folder.path):
             require_same_start(job, trainer, start.record)
             _require_same_optimizer_if_finished(job, trainer)
+            _write_listings(job)
         yield trainer
 
 
@@ -104,6 +106,14 @@ def check_job(job: Job) -> tuple[PlannedJob, Precision]:
             job.origins.check(job.model)
         precision, _ = _run_memory_probe(job, precision, optimization)
         return job, precision
+
+
+def _write_listings(job: Job) -> None:
+    """Write the lists about the job's data into its output folder. All ranks must call it."""
+    with distributed.together():
+        for name, text in job.data.listings.items() if job.data and distributed.is_master() else ():
+            with atomic_write(job.settings.output_dir / name) as temporary:
+                temporary.write_text(text, encoding="utf-8")
 
 
 def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[PlannedJob, Precision, Optimization]:

@@ -6,11 +6,12 @@ This module does not import torch, so a command can print before torch has loade
 import io
 import logging
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -21,6 +22,9 @@ log = logging.getLogger("ds_train")
 # Values for the `extra` argument of a log call.
 FILE_ONLY = {"file_only": True}  # keeps the message off the screen
 _ASIDE = {"is_aside": True}  # sends the message to stderr if stdout is piped
+_SECONDS_BETWEEN_PROGRESS_LINES = 15
+
+_Step = TypeVar("_Step")
 
 
 class _Screen(logging.Handler):
@@ -117,6 +121,23 @@ def announce_import(module: str, library: str) -> None:
     """Tell the user that a slow library is being loaded, unless it is loaded already."""
     if module not in sys.modules:
         announce(f"loading {library}")
+
+
+def with_progress(steps: Sequence[_Step], work: str) -> Iterator[_Step]:
+    """Yield the steps of some work, and show how far it is: in a bar, or without a terminal in a line now and then."""
+    if not steps:
+        return
+    announce(work)
+    began = logged = time.monotonic()
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
+    bar = terminal.bar(iterable=steps, desc=work, bar_format=layout, disable=True if launcher.rank() else None)
+    for done, step in enumerate(bar, start=1):
+        yield step
+        now = time.monotonic()
+        if bar.disable and now - logged > _SECONDS_BETWEEN_PROGRESS_LINES:
+            left = (now - began) / done * (len(steps) - done)
+            log.info(f"{work}: {done / len(steps):.0%}, {terminal.clock(left)} left")
+            logged = now
 
 
 def log_table(rows: list[list[str]]) -> None:

@@ -4,12 +4,13 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ds_train.backends.base import Backend, Exported, ExportOptions, SpeechModel
 from ds_train.backends.funasr import decoding_options, fit, passes, registry
 from ds_train.backends.funasr.data import frontend
-from ds_train.backends.funasr.data.datasets import FunasrDataset
+from ds_train.backends.funasr.data.datasets import FunasrDataset, read_options_of
 from ds_train.backends.funasr.data.own_sampler import UserSamplerPlanner
 from ds_train.backends.funasr.export import assets, funasr_folder, lora, onnx_folder
 from ds_train.backends.funasr.loading import model_folder, trust
@@ -27,6 +28,7 @@ from ds_train.data.plan import STOCK_SAMPLERS, Planner, StockPlanner
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
+from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError
 
 
@@ -70,12 +72,18 @@ class FunasrModel(SpeechModel):
         if settings.lora_only:
             train_only_lora(self.module, settings.lora_bias)
 
-    def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> FunasrDataset:
+    def read_options(self, settings: Settings) -> ReadOptions:
+        """Return the options with which FunASR's datasets read a corpus."""
+        return read_options_of(self._parts, settings)
+
+    def open_dataset(
+        self, path: Path, settings: Settings, *, training: bool, rows: np.ndarray | None = None
+    ) -> FunasrDataset:
         """Open a corpus with the recipe's dataset class, and remember it if it is a training set."""
         loader = self._parts.dataset_conf.get("dataloader", "DataloaderMapStyle")
         if training and loader != "DataloaderMapStyle":
             raise UserError(f"dataset_conf.dataloader={loader} is not supported: batches are planned from a manifest")
-        dataset = FunasrDataset(path, self._parts, settings, training=training)
+        dataset = FunasrDataset(path, self._parts, settings, training=training, rows=rows)
         if training:
             self.training_sets[dataset] = settings.train_data_set_list.get(path, 1.0)
         return dataset

@@ -46,8 +46,9 @@ class WhisperDataset(SpeechDataset):
         *,
         is_only_decoded: bool = False,
         training_text: TrainingText | None = None,
+        rows: np.ndarray | None = None,
     ) -> None:
-        """Open a corpus.
+        """Open a corpus, or only these `rows` of it.
 
         `default_language` is the tag for lines that state no language, or one that the model does not know. With
         `is_only_decoded`, audio and text may have any length. A training set adds its usable lines to `training_text`.
@@ -60,7 +61,7 @@ class WhisperDataset(SpeechDataset):
         self._tags: dict[LanguageLabels, str | None] = {}
         self.label_counts: Counter[LanguageLabels] = Counter()  # of its usable utterances
 
-        index = ManifestIndex(path, ReadOptions.of(settings, self._rate))
+        index = ManifestIndex(path, ReadOptions.of(settings, self._rate), rows)
         check_sample(index, settings.max_bad_fraction)
         super().__init__(index, length_filters(settings, index.source_len, index.target_len))
         self.filters += self._scan(is_only_decoded, training_text)

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import WhisperForConditionalGeneration
 from transformers.initialization import no_init_weights
@@ -29,6 +30,7 @@ from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
+from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError, unknown_name_error
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
@@ -102,7 +104,13 @@ class WhisperModel(SpeechModel):
         """Freeze the parameters that `freeze_param` names."""
         freeze(self.module, settings.freeze_param)
 
-    def open_dataset(self, path: Path, settings: Settings, *, training: bool) -> WhisperDataset:
+    def read_options(self, settings: Settings) -> ReadOptions:
+        """Return the options with which Whisper's datasets read a corpus."""
+        return ReadOptions.of(settings.dataset_conf, self._prompts.feature_extractor.sampling_rate)
+
+    def open_dataset(
+        self, path: Path, settings: Settings, *, training: bool, rows: np.ndarray | None = None
+    ) -> WhisperDataset:
         """Open and return a training or validation set, and warn of lines with a missing or unknown language.
 
         A training set's tokens and languages are recorded. Start-up opens the training sets first, so if they have only
@@ -117,7 +125,7 @@ class WhisperModel(SpeechModel):
             kind = PackedWhisperDataset
         elif not training and settings.train_conf.decodes:
             kind, conf = DecodedDataset, conf.model_copy(update=_NO_UPPER_LIMITS)
-        dataset = kind(path, self._prompts, conf, language, training_text=training_text)
+        dataset = kind(path, self._prompts, conf, language, training_text=training_text, rows=rows)
         _warn_of_unknown_languages(dataset, language)
         if dataset.lacks_language:
             log.warning(

@@ -15,14 +15,14 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from ds_train.backends.huggingface import loss
 from ds_train.backends.huggingface.dataset import WhisperDataset
 from ds_train.backends.huggingface.encoder_cache import encoding_once
-from ds_train.backends.huggingface.generation import CHANGES_KEY, Generation
-from ds_train.backends.huggingface.prompts import Prompts
+from ds_train.backends.huggingface.generation import CHANGES_KEY, Generation, prompt_length
+from ds_train.backends.huggingface.prompts import ENGLISH, Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
 from ds_train.speech.audio.activity import sound_bounds, speech_bounds
 from ds_train.speech.audio.clips import BadUtterance
-from ds_train.speech.scoring.subtitles import Cue
+from ds_train.speech.audio.cues import Cue
 from ds_train.task import ModelOutput
 
 # Language labels that count as standard, besides Whisper's own codes and names. Runs store `decoding_choices`,
@@ -31,6 +31,7 @@ _OTHER_STANDARD_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
 # Whisper writes something even for silence. So a window is skipped if the model gives "no speech" a high probability,
 # unless it is also sure of the text. transformers applies this rule only if it is told the temperature.
 _SKIPPING_SILENCE: dict[str, Any] = {"no_speech_threshold": 0.6, "logprob_threshold": -0.5, "temperature": 0.0}
+_TOKENS_IN_A_LOOP = 60
 _BRIEF_SECONDS = 1.5  # the rule would lose one in five clips of a single word, so it spares a sound that is this brief
 
 
@@ -91,12 +92,16 @@ class WhisperTranscriber:
             texts |= self._transcribe(clips, language, on_progress)
         return texts
 
-    def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
-        """Return one hypothesis for each array of samples, in the default language. Windows of noise give no text."""
+    def transcribe_samples(
+        self, clips: Sequence[np.ndarray], language: str = "", *, ends_loops: bool = False
+    ) -> list[str]:
+        """Return one hypothesis for each array of samples. Windows of noise give no text."""
+        tag = self._tag_of(language)
+        options = {"logits_processor": [partial(_end_loops, self._model.config.eos_token_id)]} if ends_loops else {}
         brief = {number: samples for number, samples in enumerate(clips) if self._is_brief(samples)}
         others = {number: samples for number, samples in enumerate(clips) if number not in brief}
-        texts = self._transcribe(brief, self._default_language)
-        texts |= self._transcribe(others, self._default_language, **_SKIPPING_SILENCE)
+        texts = self._transcribe(brief, tag, **options)
+        texts |= self._transcribe(others, tag, **options, **_SKIPPING_SILENCE)
         return [texts[number] for number in range(len(clips))]
 
     def transcribe_with_times(self, samples: np.ndarray, on_progress: Callable[[float], None]) -> list[Cue]:
@@ -126,6 +131,21 @@ class WhisperTranscriber:
             return output, self._decode_windows(features, language) if decodes else []
 
     @torch.no_grad()
+    def evidence_for(self, clips: Sequence[np.ndarray], texts: Sequence[str], language: str = "") -> list[float]:
+        """Return how much more likely each text is after its clip than after silence, in nats for each token."""
+        encode = self._model.get_encoder()
+        silence = encode(self._features([np.zeros(self.rate, np.float32)]))
+        evidence = []
+        for samples, text in zip(clips, texts, strict=True):
+            heard = encode(self._features([samples[: self.window_samples]]))
+            tag = self._prompts.tag_of([self._tag_of(language) or self._detect_language(heard)])
+            # Whisper seldom writes in capitals, and would split such words into single letters.
+            labels = self._prompts.labels(text.lower() if text.isupper() else text, tag)[: self._prompts.max_labels]
+            gains = self._log_probabilities(heard, labels) - self._log_probabilities(silence, labels)
+            evidence.append(float(gains[prompt_length(self._prompts.generation) - 1 : -1].mean().nan_to_num()))
+        return evidence
+
+    @torch.no_grad()
     def no_speech_probabilities(self, clips: list[np.ndarray]) -> list[float]:
         """Return the probability that the model gives "no speech" for each short clip, or [] if it lacks that token."""
         if self._prompts.no_speech_id is None:
@@ -138,6 +158,22 @@ class WhisperTranscriber:
     def _default_language(self) -> str | None:
         """The language of audio that is not in a corpus, or None if the model must detect it."""
         return self._decoding.get("language") or self._prompts.language
+
+    def _tag_of(self, language: str) -> str | None:
+        """Return the tag of a language in any spelling. An empty or unknown one gives the default."""
+        return self._prompts.tag_of([language] if language else []) or self._default_language
+
+    def _detect_language(self, encoded: Any) -> str:
+        """Return the tag of the language that the model hears in one encoded window."""
+        if not self._prompts.is_multilingual:
+            return ENGLISH
+        return self._prompts.tokenizer.decode(self._model.detect_language(encoder_outputs=encoded))
+
+    def _log_probabilities(self, encoded: Any, labels: list[int]) -> torch.Tensor:
+        """Return the log-probability of each label, given one encoded window and the labels before it."""
+        tokens = torch.tensor([self._prompts.start_id, *labels], device=self.device)
+        logits = self._model(encoder_outputs=encoded, decoder_input_ids=tokens[None, :-1], use_cache=False).logits[0]
+        return -torch.nn.functional.cross_entropy(logits.float(), tokens[1:], reduction="none")
 
     def _is_brief(self, samples: np.ndarray) -> bool:
         """Return whether a clip fits one window, and what stands out in it lasts about as long as a word."""
@@ -219,6 +255,17 @@ class WhisperTranscriber:
         """Return the text of each row of token ids, without special tokens."""
         rows = tokens.long().tolist()  # `generate` returns floats if it has skipped all of a clip
         return [self._prompts.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
+
+
+def _end_loops(end_id: int, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Return the scores for the next token, in which a row that keeps repeating a few tokens can only end."""
+    if tokens.shape[1] < _TOKENS_IN_A_LOOP:
+        return scores
+    last = tokens[:, -_TOKENS_IN_A_LOOP:]
+    repeats = [(last[:, period:] == last[:, :-period]).all(dim=1) for period in range(1, _TOKENS_IN_A_LOOP // 3)]
+    only_the_end = torch.full_like(scores, -torch.inf)
+    only_the_end[:, end_id] = 0
+    return torch.where(torch.stack(repeats).any(dim=0)[:, None], only_the_end, scores)
 
 
 def _is_standard_label(label: str, tag: str | None) -> bool:

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
@@ -46,13 +46,17 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         runs.append(RunRecord.read(folder, label))
 
     labels = ", ".join(run.label for run in runs)
-    title = escape(f"Training report: {labels}")
-    top = f"{_HEAD}<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>"
-    parts = [top, *_sections(runs), "</html>"]
+    html = page(f"Training report: {labels}", _sections(runs))
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic_write(path) as temporary:
-        temporary.write_text("\n".join(parts), encoding="utf-8", errors="backslashreplace")
+        temporary.write_text(html, encoding="utf-8", errors="backslashreplace")
+
+
+def page(title: str, sections: Iterable[str], more_style: str = "") -> str:
+    """Return a whole HTML page. The title is plain text, and the sections are HTML."""
+    top = f"{_HEAD}<title>{escape(title)}</title><style>{_STYLE}{more_style}</style><h1>{escape(title)}</h1>"
+    return "\n".join([top, *sections, "</html>"])
 
 
 def _labels(folders: Sequence[Path]) -> list[str]:

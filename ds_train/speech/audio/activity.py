@@ -34,18 +34,17 @@ def sound_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:
     return _bounds(_has_sound(samples, rate), len(samples) / rate)
 
 
-def find_pauses(samples: np.ndarray, rate: int, shortest: float) -> list[tuple[float, float]]:
-    """Return the start and the end, in seconds, of each pause between sounds that lasts over `shortest` seconds."""
-    loud = np.flatnonzero(_has_sound(samples, rate)) * _FRAME_SECONDS
-    starts, ends = loud[:-1] + _FRAME_SECONDS, loud[1:]
-    is_long = ends - starts > shortest
-    return list(zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True))
+def find_sounds(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Return the start and the end, in seconds, of each stretch that rises above the background: one or more."""
+    edges = np.flatnonzero(np.diff(_has_sound(samples, rate), prepend=False, append=False))
+    return (edges * _FRAME_SECONDS).clip(max=len(samples) / rate).reshape(-1, 2)
 
 
 def split_at_pauses(samples: np.ndarray, rate: int) -> list[np.ndarray]:
     """Cut a clip in the middle of each pause between stretches of speech. No sample is lost."""
-    pauses = find_pauses(samples, rate, _SHORTEST_PAUSE_SECONDS)
-    return np.split(samples, [round((start + end) / 2 * rate) for start, end in pauses])
+    pauses = find_sounds(samples, rate).flatten()[1:-1].reshape(-1, 2)
+    middles = [(start + end) / 2 for start, end in pauses if end - start > _SHORTEST_PAUSE_SECONDS]
+    return np.split(samples, [round(seconds * rate) for seconds in middles])
 
 
 def split_off_steady(samples: np.ndarray, rate: int) -> list[np.ndarray]:

@@ -15,10 +15,10 @@ import requests
 from ds_train.utils.errors import RunError, one_line
 from ds_train.utils.redaction import redacted
 
-# These suffixes identify audio among other files. A file that a manifest names is read whatever its suffix.
+# These suffixes identify audio and video among other files. A file that a manifest names is read whatever its suffix.
 AUDIO_SUFFIXES = frozenset(
-    ".3gp .aac .aif .aiff .amr .ape .au .caf .flac .m4a .mka .mp3 .mp4 .oga .ogg .opus .pcm .sph .wav "
-    ".wave .webm .wma .wv".split()
+    ".3gp .aac .aif .aiff .amr .ape .au .avi .caf .flac .flv .m4a .m4b .m4v .mka .mkv .mov .mp3 .mp4 .mpeg .mpg .oga "
+    ".ogg .opus .pcm .sph .wav .wave .webm .wma .wmv .wv".split()
 )
 
 _IN_KALDI_ARCHIVE = re.compile(r"(.+):(\d{1,18})")

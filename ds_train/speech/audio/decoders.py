@@ -12,6 +12,7 @@ from typing import BinaryIO, Protocol
 import numpy as np
 import soundfile
 
+from ds_train.data.dataset import HOW_TO_CUT
 from ds_train.speech.audio.clips import BadUtterance, Clip
 
 MAX_SECONDS = 3600
@@ -62,7 +63,7 @@ def require_span_inside(clip: Clip, seconds_in_file: float) -> None:
 def require_within_limit(clip: Clip, seconds: float) -> None:
     """Raise `BadUtterance` if `seconds` is more than `MAX_SECONDS`."""
     if seconds > MAX_SECONDS:
-        raise BadUtterance(f"audio is longer than the limit of {MAX_SECONDS} s: {clip.name}")
+        raise BadUtterance(f"audio is longer than the limit of {MAX_SECONDS} s: {clip.name}. {HOW_TO_CUT}")
 
 
 def to_mono(clip: Clip, samples: np.ndarray) -> np.ndarray:

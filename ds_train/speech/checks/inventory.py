@@ -50,7 +50,11 @@ def require_named_columns(datasets: Iterable[SpeechDataset], named: Mapping[str,
 
     Otherwise another column would silently be used in its place.
     """
-    indexes = [dataset.manifests for dataset in datasets if dataset.manifests]
+    require_named_columns_in([dataset.manifests for dataset in datasets if dataset.manifests], named)
+
+
+def require_named_columns_in(indexes: Iterable[ManifestIndex], named: Mapping[str, str | None]) -> None:
+    """Raise a UserError if one of the named columns is in none of these corpora."""
     present = list(dict.fromkeys(name for index in indexes for columns in index.columns for name in columns))
     for role, name in named.items():
         if name is None or not present or plain_name(str(name)) in map(plain_name, present):

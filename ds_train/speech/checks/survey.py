@@ -66,10 +66,11 @@ def require_planned_length(index: ManifestIndex, row: int, seconds: float) -> No
         )
 
 
-def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
+def check_sample(index: ManifestIndex, max_bad_fraction: float | None) -> None:
     """Open a sample of the audio, and raise a UserError if the run would fail or would use wrong lengths or times.
 
-    Do not call it for a user's dataset class, which may cut the audio itself.
+    With no `max_bad_fraction`, any number of files may be unreadable. Do not call it for a user's dataset class, which
+    may cut the audio itself.
     """
     if index.ignored_spans:
         raise UserError(index.ignored_spans)
@@ -90,12 +91,13 @@ def check_sample(index: ManifestIndex, max_bad_fraction: float) -> None:
             if isinstance(error, SpanOutside):
                 outside.append(unreadable[-1])
 
-    if len(outside) > max(0.5, max_bad_fraction) * len(rows):
+    if len(outside) > max(0.5, max_bad_fraction or 0) * len(rows):
         raise UserError(
             f"{outside[0].location}: {outside[0].reason}, as are {len(outside)} of {len(rows)} sampled spans.\n"
             f"  {_HOW_TIMES_ARE_READ}"
         )
-    _refuse_too_many_unreadable(index, unreadable, len(rows), max_bad_fraction)
+    if max_bad_fraction is not None:
+        _refuse_too_many_unreadable(index, unreadable, len(rows), max_bad_fraction)
     _refuse_unused_times(index, seconds)
     _check_stated_lengths(index, {row: length for row, length in seconds.items() if length > 0})
 

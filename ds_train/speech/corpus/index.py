@@ -35,12 +35,14 @@ class ManifestIndex:
     They are stored in a cached file, which ranks, loader workers and later runs share through the page cache.
     """
 
-    def __init__(self, path: Path, options: ReadOptions = USUAL_OPTIONS) -> None:
+    def __init__(self, path: Path, options: ReadOptions = USUAL_OPTIONS, rows: np.ndarray | None = None) -> None:
         """Open the cached index of a manifest, a folder or a glob, and build it first if needed.
 
-        Raise a UserError if the corpus is malformed or empty.
+        With `rows`, which must be sorted, only those rows of the corpus are in this index. Raise a UserError if the
+        corpus is malformed or empty.
         """
         self.path = path
+        self._rows: np.ndarray | None = None
         self.options = options
         manifests = find_manifests(path, options)
         self._manifests = manifests
@@ -63,11 +65,15 @@ class ManifestIndex:
             raise UserError("; ".join([f"{path} holds no utterance", *self.dropped_counts]))
         self.source_len = self._map_column("source_len")
         self.target_len = self._map_column("target_len")
+        if rows is not None:
+            self._keep_only(rows)
         self.audio_len = self.source_len
 
         self._folders = [manifest.folders() for manifest in manifests]
         for folders, (_, choice) in zip(self._folders, footer["folders"], strict=True):
             folders.choice = choice
+        if rows is not None:
+            return  # the whole corpus has been opened before, to choose them
         self._log_folders()
         self._warn_of_columns_not_found()
         self._warn_of_dropped_rows()
@@ -78,6 +84,7 @@ class ManifestIndex:
         return self.boundaries[-1]
 
     def __getitem__(self, row: int) -> Utterance:
+        row = self._row_in_file(row)
         start = 0
         if row > 0:
             start = self._read_cell("ends", row - 1)
@@ -87,7 +94,7 @@ class ManifestIndex:
     def location(self, row: int) -> Location:
         """Return a `Location` with the utterance's key, and the manifest and line that list the utterance."""
         listing = self._listings[self._manifest_of(row)]
-        return Location(self[row].key, str(listing), self._read_cell("lines", row) or None)
+        return Location(self[row].key, str(listing), self._read_cell("lines", self._row_in_file(row)) or None)
 
     def fields(self, row: int) -> dict[str, str]:
         """Return the utterance's other fields in the corpus, such as its speaker."""
@@ -129,6 +136,22 @@ class ManifestIndex:
         """
         with FileLock(self._cached.with_suffix(".lock")):
             self._cached.unlink(missing_ok=True)
+
+    def _keep_only(self, rows: np.ndarray) -> None:
+        """Leave out all but these rows. The fingerprints then depend on these rows alone."""
+        self._rows = rows
+        self.boundaries = np.searchsorted(rows, self.boundaries).tolist()
+        self.source_len, self.target_len = self.source_len[rows], self.target_len[rows]
+        in_order, in_any_order = hashlib.sha256(), 0
+        for row, frames in enumerate(self.source_len.tolist()):
+            contents = index_file.hash_contents(self[row], frames)
+            in_order.update(f"{contents:x},".encode())
+            in_any_order += contents
+        self.fingerprint, self.contents_fingerprint = in_order.hexdigest(), f"{in_any_order:x}"
+
+    def _row_in_file(self, row: int) -> int:
+        """Return a row's number in the whole corpus."""
+        return row if self._rows is None else int(self._rows[row])
 
     def _manifest_of(self, row: int) -> int:
         """Return the position of the manifest that lists this row."""

@@ -292,7 +292,7 @@ class _Writer:
             self._footer["has_secrets"] = True
 
         self._add_to_fingerprint(utterances, frames)
-        self._sum_of_hashes += sum(map(_hash_contents, utterances, frames))
+        self._sum_of_hashes += sum(map(hash_contents, utterances, frames))
         text_lengths = [utterance.text_length for utterance in utterances]
         for name, values in zip(COLUMNS, (ends, lines, frames, text_lengths), strict=True):
             self._columns[name].write(array(COLUMNS[name], values))
@@ -325,7 +325,7 @@ def _require_named_columns_in_all_rows(listing: Path, notes: Notes, options: Rea
             )
 
 
-def _hash_contents(utterance: Utterance, frames: int) -> int:
+def hash_contents(utterance: Utterance, frames: int) -> int:
     """Return a hash of all that training uses of an utterance, apart from its audio's path.
 
     Runs store the sum of these hashes, so it must never change.
@@ -353,7 +353,7 @@ def _has_only_nested_channels(notes: Notes) -> bool:
 def _share_of_channel(utterance: Utterance, frames: int) -> int:
     """Return the utterance's hash minus the hash that it would have without a channel."""
     mixed = structs.replace(utterance, clip=structs.replace(utterance.clip, channel=None))
-    return _hash_contents(utterance, frames) - _hash_contents(mixed, frames)
+    return hash_contents(utterance, frames) - hash_contents(mixed, frames)
 
 
 def _in_chunks(rows: Iterator[tuple[int, Utterance]]) -> Iterator[tuple[Sequence[int], Sequence[Utterance]]]:

@@ -11,8 +11,12 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
+from ds_train.speech.audio.clips import has_audio_suffix
 from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError
+from ds_train.utils.text import head
+
+JOURNAL = ".hypotheses.jsonl"  # marks a folder that `ds-train prepare` wrote
 
 _ARCHIVES = (".tar", ".tgz", ".parquet", ".arrow")
 _TEXTS = (".jsonl", ".tsv", ".csv")
@@ -27,6 +31,8 @@ _SEARCHES = (
     ("*", (".json",)),
 )
 _SPLITS = frozenset("train training dev val valid validation test eval validated invalidated other".split())
+_SPLIT = re.compile(r"(?:train|dev|val|valid|validation|test|eval)(?:$|[-_\d])", re.IGNORECASE)  # as a folder's name
+_FILE_NAME = re.compile(r"\w\.\w+")  # the end of one
 # A number that tells editions of a corpus apart: a version, a copy, a fold, a run or a size.
 _EDITION = (
     r"(?:(?<!de|wa|cs|ts|no|mo)(?<!con)(?<![ct])v|(?<=set|est)v|(?<![a-z])v(?:er)?[-_. ]?"
@@ -109,7 +115,47 @@ def in_folder(folder: Path) -> list[Path]:
             _refuse_unpacked_copies(folder, shards)
             _refuse_missing_shards(shards)
             return shards
+    if any(has_audio_suffix(file.name) for file in visible_files(folder, "**/*")):
+        raise UserError(
+            f"{folder} is a folder of audio without text. Put a .srt, .vtt or .txt file beside each recording, give a "
+            "manifest, or let a model transcribe it with `ds-train prepare`."
+        )
     raise UserError(f"{folder} is a folder without wav.scp, metadata.csv or shards. Give a manifest.")
+
+
+def has_manifest(folder: Path) -> bool:
+    """Return whether a folder has an archive or a file that lists audio, at any depth. That then describes the corpus.
+
+    What other programs write beside a recording, such as `talk.info.json`, does not count. Nor does the output of
+    `ds-train prepare`, which may lie among the recordings that it was made from.
+    """
+    for pattern in ("*", "**/*"):
+        files = visible_files(folder, pattern)
+        recordings = {file.with_suffix("") for file in files if has_audio_suffix(file.name)}
+        for file in files:
+            suffix = unpacking.plain_suffix(file)
+            if suffix in _ARCHIVES:
+                return True
+            if suffix not in (*_TEXTS, ".json") or (file.parent / JOURNAL).exists():
+                continue
+            if not recordings.isdisjoint([file.with_suffix(""), file.with_suffix("").with_suffix("")]):
+                continue
+            if file.name.startswith("metadata.") or any(map(has_audio_suffix, _FILE_NAME.findall(head(file)))):
+                return True
+    return False
+
+
+def require_one_split(folder: Path, files: list[Path]) -> None:
+    """Raise a UserError if these files lie in subfolders of several splits, such as `train` and `test`."""
+    by_split: dict[frozenset[str], Path] = {}
+    for subfolder in dict.fromkeys(file.parent.relative_to(folder) for file in files):
+        named = [
+            Path(*subfolder.parts[: depth + 1]) for depth, part in enumerate(subfolder.parts) if _SPLIT.match(part)
+        ]
+        by_split.setdefault(_split_of(named[0]) if named else frozenset(), named[0] if named else subfolder)
+    if len(by_split) > 1:
+        examples = ", ".join(map(str, by_split.values()))
+        raise UserError(f"{folder} holds several splits: {examples}. Give one of them, or '{folder}/*' for all.")
 
 
 def describe_missing(shards: Iterable[Path]) -> Iterator[str]:
@@ -143,9 +189,13 @@ def visible_files(folder: Path, pattern: str) -> list[Path]:
     return _in_natural_order(file for file in files if file.is_file())
 
 
+def natural_key(name: str) -> tuple[str, str]:
+    """Return a key that sorts names with their numbers compared by value, so that shard 2 comes before shard 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+
 def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """Sort paths with their numbers compared by value, so that shard 2 comes before shard 10."""
-    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
+    return sorted(paths, key=lambda path: (natural_key(str(path))[0], path))
 
 
 def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[[Path], object]) -> None:

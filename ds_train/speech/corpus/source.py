@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -37,6 +38,7 @@ class ReadOptions:
     remeasure: bool = False
     raw_rate: int = USUAL_RATE  # the sample rate of audio without a header
     needs_text: bool = True  # False for noise and impulse responses
+    keeps_unlabelled: bool = False  # audio without text gives an utterance with an empty text, and not an error
     joins_aishell_words: bool = False  # FunASR's reader removes a target's spaces if its path holds "aishell"
 
     @classmethod
@@ -51,6 +53,8 @@ class ReadOptions:
 
 
 USUAL_OPTIONS = ReadOptions()
+
+_AnySource = TypeVar("_AnySource", bound="Source")
 
 
 class Source(ABC):
@@ -120,7 +124,7 @@ class Source(ABC):
         It runs at every start, even if the index is cached and `read` does not run.
         """
 
-    def with_options(self, options: ReadOptions) -> "Source":
+    def with_options(self: _AnySource, options: ReadOptions) -> _AnySource:
         """Return a copy of this format reader that reads with these options."""
         source = copy.copy(self)
         source.options = options

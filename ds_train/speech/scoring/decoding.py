@@ -17,9 +17,9 @@ from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.hooks.events import Transcript
 from ds_train.metrics.former_normalization import was_scored_differently
 from ds_train.metrics.normalization import words
+from ds_train.speech.audio.cues import Cue
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import stats_of
-from ds_train.speech.scoring.subtitles import Cue
 
 EXAMPLES = 5  # transcripts of each validation set that the report shows
 _NEW_SCORING = "scoring 2"  # do not change: runs store it in the fingerprint of their validation set
@@ -57,10 +57,14 @@ class Transcriber(Protocol):
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
         """Return the hypothesis for each of these utterances, by id. Unreadable ones are left out."""
 
-    def transcribe_samples(self, clips: Sequence[np.ndarray]) -> list[str]:
+    def transcribe_samples(
+        self, clips: Sequence[np.ndarray], language: str = "", *, ends_loops: bool = False
+    ) -> list[str]:
         """Return the hypothesis for each array of samples. This is for audio that is not in a corpus.
 
-        If the model can tell that there is no speech, the hypothesis is empty.
+        `language` may be in any spelling. If it is empty or unknown, the model's default is used. If the model can tell
+        that there is no speech, the hypothesis is empty. With `ends_loops`, a model that repeats itself may be
+        stopped early, which saves time.
         """
 
 
@@ -72,6 +76,14 @@ class TimedTranscriber(Protocol):
 
     def transcribe_with_times(self, samples: np.ndarray, on_progress: Callable[[float], None]) -> list[Cue]:
         """Return the timed parts of a clip's hypothesis. Call `on_progress` with the seconds that are done so far."""
+
+
+@runtime_checkable
+class TextWeigher(Protocol):
+    """A `Transcriber` whose model can also say how well a given text fits a clip."""
+
+    def evidence_for(self, clips: Sequence[np.ndarray], texts: Sequence[str], language: str = "") -> list[float]:
+        """Return how much more likely each text is after its clip than after silence, in nats for each token."""
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,8 @@
 
 import html
 from collections.abc import Iterable
-from typing import NamedTuple
 
-
-class Cue(NamedTuple):
-    """One subtitle: its start and end in seconds, and its text on one line."""
-
-    start: float
-    end: float
-    text: str
+from ds_train.speech.audio.cues import Cue
 
 
 def as_srt(cues: Iterable[Cue]) -> str:

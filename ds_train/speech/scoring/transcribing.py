@@ -9,10 +9,10 @@ from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
 from ds_train.speech.audio.activity import is_steady, sound_bounds, split_at_pauses, split_off_steady
 from ds_train.speech.audio.clips import BadUtterance, Clip
+from ds_train.speech.audio.cues import Cue
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
 from ds_train.speech.scoring.decoding import SpeechDecoder, TimedTranscriber
-from ds_train.speech.scoring.subtitles import Cue
 
 _SECONDS_IN_A_BATCH = 600
 

@@ -35,6 +35,12 @@ _MODULE_OF_PLAIN_MANIFEST_READERS = "funasr.datasets.audio_datasets.index_ds"
 _ROWS_CHECKED_AT_START = 5000
 
 
+def read_options_of(parts: ModelParts, settings: Settings) -> ReadOptions:
+    """Return the options with which a corpus is read for this model."""
+    options = ReadOptions.of(settings.dataset_conf, getattr(parts.frontend, "fs", USUAL_RATE))
+    return replace(options, joins_aishell_words=True)  # the AISHELL recipes rely on it
+
+
 class FunasrDataset(SpeechDataset):
     """One corpus, read with the recipe's `dataset` class.
 
@@ -42,31 +48,34 @@ class FunasrDataset(SpeechDataset):
     dataset.
     """
 
-    def __init__(self, path: Path, parts: ModelParts, settings: Settings, *, training: bool) -> None:
+    def __init__(
+        self, path: Path, parts: ModelParts, settings: Settings, *, training: bool, rows: np.ndarray | None = None
+    ) -> None:
         conf = settings.dataset_conf
         dataset_class = registry.look_up("dataset", settings.dataset)
         reader_module = registry.look_up("dataset_conf.index_ds", conf.index_ds).__module__
         options = _dataset_options(parts, training)
-        read_options = ReadOptions.of(conf, getattr(parts.frontend, "fs", USUAL_RATE))
-        read_options = replace(read_options, joins_aishell_words=True)  # the AISHELL recipes rely on it
+        read_options = read_options_of(parts, settings)
         is_stock = registry.is_stock(dataset_class)  # a user's class may mean anything by `source`
         self._languages = LanguageTags(parts.tokenizer) if parts.family.has_tags else None
 
         index: Index
         reader_filters: list[Filter] | None = None
         if reader_module == _MODULE_OF_PLAIN_MANIFEST_READERS:
-            index = ManifestIndex(path, read_options)
+            index = ManifestIndex(path, read_options, rows)
             if is_stock:
                 check_sample(index, conf.max_bad_fraction)
             self._warn_of_unknown_language(index)
             options |= IndexDsAdapter.dataset_options(index, self._languages)
             self._dataset = _instantiate(dataset_class, path, parts, options)
         elif reader_module in RULES_BY_MODULE and is_stock:
-            utterances = ManifestIndex(path, read_options)
+            utterances = ManifestIndex(path, read_options, rows)
             check_sample(utterances, conf.max_bad_fraction)
             index = ChatIndex(utterances, RULES_BY_MODULE[reader_module], parts.dataset_conf)
             reader_filters = index.filters
             self._dataset = _instantiate(dataset_class, path, parts, options | index.dataset_options())
+        elif rows is not None:
+            raise UserError("valid_data_set_list=auto cannot split what your own class reads. Give a validation set.")
         else:
             find_paths(path)  # raises a clearer error than FunASR's if the path is wrong
             self._dataset = _instantiate(dataset_class, path, parts, options)

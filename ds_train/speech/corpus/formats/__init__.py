@@ -5,18 +5,23 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from ds_train.speech.audio.clips import exists
+from ds_train.speech.audio.clips import exists, has_audio_suffix
 from ds_train.speech.corpus import shards
 from ds_train.speech.corpus.base_folder import Folders, sample_of_relative
 from ds_train.speech.corpus.formats.chats import ChatSource
+from ds_train.speech.corpus.formats.headerless import FleursSource, LjSpeechSource
 from ds_train.speech.corpus.formats.json_lines import JsonSource, JsonTableSource, NemoSource
 from ds_train.speech.corpus.formats.kaldi import KaldiSource
 from ds_train.speech.corpus.formats.lhotse import LhotseSource
 from ds_train.speech.corpus.formats.other_files import refuse_non_manifest
 from ds_train.speech.corpus.formats.parquet import ParquetSource
 from ds_train.speech.corpus.formats.recordings import RecordingsSource
+from ds_train.speech.corpus.formats.sidecars import SidecarSource
+from ds_train.speech.corpus.formats.speechbrain import SpeechBrainSource
+from ds_train.speech.corpus.formats.stm import StmSource
 from ds_train.speech.corpus.formats.tables import TableSource
 from ds_train.speech.corpus.formats.tars import TarSource
+from ds_train.speech.corpus.formats.transcript_files import AishellSource, LibriSpeechSource
 from ds_train.speech.corpus.source import USUAL_OPTIONS, Manifest, ReadOptions, Source
 from ds_train.utils.errors import UserError
 from ds_train.utils.text import read_lines, refuse_stream
@@ -25,8 +30,15 @@ from ds_train.utils.text import read_lines, refuse_stream
 SOURCES: tuple[Source, ...] = (
     KaldiSource(),
     RecordingsSource(),
+    LjSpeechSource(),
+    FleursSource(),
+    LibriSpeechSource(),
+    AishellSource(),
+    StmSource(),
+    SidecarSource(),
     TarSource(),
     ParquetSource(),
+    SpeechBrainSource(),
     ChatSource(),
     LhotseSource(),
     NemoSource(),
@@ -67,10 +79,14 @@ def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
     The list is empty for a file in no known format.
     """
     refuse_stream(path)
-    refuse_non_manifest(path, needs_text=sources[0].options.needs_text)
+    refuse_non_manifest(path)
     for source in sources:
         if source.recognises(path):
             return [Manifest(path, source)]
+    if has_audio_suffix(path.name) and path.is_file():
+        raise UserError(
+            f"{path} is audio, with no text file beside it. Give a manifest, which lists audio files with their text."
+        )
     if path.is_dir():
         found = [manifest for shard in shards.in_folder(path) for manifest in _manifests_or_json(shard, sources)]
         return [replace(manifest, merged_from=path) for manifest in found] if len(found) > 1 else found

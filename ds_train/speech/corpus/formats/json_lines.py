@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import structs
 
 from ds_train.speech.audio.reading import count_frames
 from ds_train.speech.corpus.notes import plain_name
@@ -22,6 +23,9 @@ from ds_train.utils import unpacking
 from ds_train.utils.errors import UserError
 from ds_train.utils.text import MAX_LINE_CHARACTERS, head, read_lines, read_text
 
+BYTE_RANGE = "source_bytes"  # the key of [offset, size], for audio inside an archive
+
+_Bytes = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 # Python's json writes NaN, Infinity and half surrogate pairs (\ud800). Its reader accepts them, and msgspec does not.
 _ONLY_IN_PYTHONS_JSON = re.compile(rb"NaN|Infinity|(?<=\\u)[dD]")
 _TRAILING_COMMA = re.compile(rb",\s*]\Z")
@@ -106,6 +110,15 @@ def _split_array(path: Path) -> Iterator[tuple[int, str]]:
         yield line, content[start:end].decode()
 
 
+def _in_archive(utterance: Utterance, byte_range: Any, path: Path, line: int) -> Utterance:
+    """Return the utterance with its audio at a range of bytes in its file. Raise a UserError for an invalid range."""
+    try:
+        offset, size = msgspec.convert(byte_range, tuple[_Bytes, _Bytes])
+    except msgspec.ValidationError:
+        raise error_at(path, line, f"{BYTE_RANGE} must be [offset, size], in bytes") from None
+    return structs.replace(utterance, clip=structs.replace(utterance.clip, offset=offset, size=size))
+
+
 class JsonSource(Source):
     """Reads FunASR's manifests, whose objects have `source` and `target`.
 
@@ -129,9 +142,11 @@ class JsonSource(Source):
             row = with_nested_columns(row)
             if ignored:
                 row = {f"other_{key}" if key in ignored else key: value for key, value in row.items()}
-            if not needs_text:
+            if not needs_text or (self.options.keeps_unlabelled and row.get("target") is None):
                 row["target"] = ""
-            yield number, find_columns(tuple(row)).utterance(row, path, number)
+            byte_range = row.pop(BYTE_RANGE, None)
+            utterance = find_columns(tuple(row)).utterance(row, path, number)
+            yield number, utterance if byte_range is None else _in_archive(utterance, byte_range, path, number)
 
     def _find_columns(self, keys: tuple[str, ...]) -> ClipColumns:
         """Record these JSON keys as the manifest's columns, and return a reader of the times and channels in them."""

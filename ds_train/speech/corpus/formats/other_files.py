@@ -20,15 +20,10 @@ _BY_FIRST_BYTES = {
 _HEAD_BYTES = 4096
 
 
-def refuse_non_manifest(path: Path, *, needs_text: bool) -> None:
-    """Raise a UserError with advice if the file cannot be a manifest, such as audio, a workbook or a zip.
-
-    Audio is accepted if `needs_text` is False.
-    """
-    if not path.is_file():
+def refuse_non_manifest(path: Path) -> None:
+    """Raise a UserError with advice if the file cannot be a manifest, such as a workbook or a zip."""
+    if not path.is_file() or has_audio_suffix(path.name):
         return
-    if needs_text and has_audio_suffix(path.name):
-        raise UserError(f"{path} is audio. Give a manifest, which lists audio files with their text.")
     if path.suffix.lower() == ".ark":
         raise UserError(f"{path} is a Kaldi archive. Give the folder with its wav.scp and its text.")
     try:

@@ -8,6 +8,12 @@ from ds_train.speech.corpus.shards import visible_files
 from ds_train.speech.corpus.source import Source, Utterance
 
 
+def audio_files(path: Path) -> list[Path]:
+    """Return the audio files under a folder, or the path itself if it is an audio file."""
+    files = visible_files(path, "**/*") if path.is_dir() else [path]
+    return [file for file in files if has_audio_suffix(file.name)]
+
+
 class RecordingsSource(Source):
     """Reads each audio file as an utterance with an empty text. It applies only if `needs_text` is False."""
 
@@ -16,9 +22,8 @@ class RecordingsSource(Source):
         return not self.options.needs_text and bool(self.files(path))
 
     def files(self, path: Path) -> list[Path]:
-        """Return the audio files under a folder, or the path itself if it is an audio file."""
-        files = visible_files(path, "**/*") if path.is_dir() else [path]
-        return [file for file in files if has_audio_suffix(file.name)]
+        """Return the audio files."""
+        return audio_files(path)
 
     def read(self, path: Path) -> Iterator[tuple[int, Utterance]]:
         """Yield an utterance with an empty text for each audio file, with line number 0."""

@@ -1,4 +1,7 @@
-"""Reads CSV and TSV files with a header, as in spreadsheets, Common Voice and Hugging Face audio folders."""
+"""Reads CSV and TSV files, as in spreadsheets, Common Voice and Hugging Face audio folders.
+
+A table without a header is read if `dataset_conf.columns` gives its columns' numbers.
+"""
 
 import csv
 import re
@@ -19,7 +22,7 @@ from ds_train.utils.errors import UserError
 from ds_train.utils.text import head, read_table_lines
 
 _SEPARATORS = "\t,;|"
-_LINES_ABOVE_THE_HEADER = 30
+LINES_ABOVE_THE_HEADER = 30
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _EXCEL_TEXT = re.compile(r'="([^"]*)"')  # how people keep Excel from dropping leading zeros
 _ROUNDED_BY_EXCEL = re.compile(r"\d([.,]\d+)?E\+\d\d")
@@ -30,6 +33,7 @@ class _Header(NamedTuple):
     line: int  # the header's last line, if a name has a line break
     separator: str
     names: list[str]
+    is_written: bool = True  # if not, the names are the columns' numbers, and `line` is the one before the first row
 
 
 class _Row(NamedTuple):
@@ -47,6 +51,10 @@ class TableSource(Source):
             return False
         if unpacking.plain_suffix(path) in (".csv", ".tsv"):
             return True
+        return self.has_header(path) or bool(self._numbered_header(head(path).splitlines()))
+
+    def has_header(self, path: Path) -> bool:
+        """Return whether one of a file's first lines names the audio and the text columns."""
         return any(map(self._has_required_columns, _possible_headers(head(path).splitlines(keepends=True))))
 
     def usual_folders(self, path: Path) -> list[Path]:
@@ -69,7 +77,8 @@ class TableSource(Source):
             columns = Columns(header.names, options, self.notes, needs_both_ends=True)
         except ValueError as error:
             raise error_at(path, header.line, error) from None
-        _refuse_rows_above(path, header)
+        if header.is_written:
+            _refuse_rows_above(path, header)
 
         text_position = columns.keys.index("target") if "target" in columns.keys else len(columns.keys)
         rows = self._rows_of_data(path, header, columns.keys.index("source"))
@@ -103,7 +112,8 @@ class TableSource(Source):
     def _find_header(self, path: Path) -> _Header:
         """Return the table's header: the first line that names the audio and text columns.
 
-        If there is none, return the first of the widest lines, for the error message to quote.
+        If there is none, return the columns' numbers if the user gave those. Otherwise return the first of the widest
+        lines, for the error message to quote.
         """
         headers = list(_possible_headers(read_table_lines(path)))
         if not headers:
@@ -111,7 +121,26 @@ class TableSource(Source):
         for header in headers:
             if self._has_required_columns(header):
                 return header
-        return max(headers, key=lambda header: sum(map(bool, header.names)))
+        widest = max(headers, key=lambda header: sum(map(bool, header.names)))
+        return self._numbered_header(list(islice(read_table_lines(path), LINES_ABOVE_THE_HEADER))) or widest
+
+    def _numbered_header(self, lines: list[str]) -> _Header | None:
+        """Return a header of column numbers, above the first line with audio in the column that the user gave, or None.
+
+        Columns count from 1, unless only counting from 0 finds the audio.
+        """
+        source = self.options.columns.get("source") or ""
+        if not source.isdecimal():
+            return None
+        for first, (above, line), separator in product((1, 0), enumerate(lines), "\t|;,"):
+            header = _Header(above, separator, [], is_written=False)
+            with suppress(UserError):
+                cells = next(_split_lines([line], header, Path())).cells
+                names = [str(number) for number in range(first, first + len(cells))]
+                has_all = all(name in names for name in self.options.columns.values() if name and name.isdecimal())
+                if has_all and has_audio_suffix(cells[names.index(source)]):
+                    return header._replace(names=names)
+        return None
 
     def _has_required_columns(self, header: _Header) -> bool:
         """Return whether a possible header has the audio and text columns, even if they are ambiguous."""
@@ -124,7 +153,7 @@ class TableSource(Source):
 
 def _possible_headers(lines: Iterable[str]) -> Iterator[_Header]:
     """Yield each of the first lines as a possible header, split once by each separator."""
-    first_lines = list(islice(lines, _LINES_ABOVE_THE_HEADER))
+    first_lines = list(islice(lines, LINES_ABOVE_THE_HEADER))
     for above, separator in product(range(len(first_lines)), _SEPARATORS):
         reader = csv.reader(first_lines[above:], delimiter=separator, skipinitialspace=True)
         with suppress(csv.Error):
@@ -195,7 +224,7 @@ def _check_text_overflow(rows: Iterable[_Row], path: Path, header: _Header, text
     This catches rows that are too short to have extra cells. The sign is a space at the start of the next cell. That
     space is accepted if the header has it too, or if all rows have a number there.
     """
-    header_line = next(islice(read_table_lines(path), header.line - 1, None))
+    header_line = next(islice(read_table_lines(path), header.line - 1, None)) if header.is_written else ""
     may_overflow = header.separator in ",;" and text_position < len(header.names) - 1
     if not may_overflow or _text_overflows(_Row(0, header.names, header_line), header.separator, text_position):
         yield from rows
@@ -245,19 +274,23 @@ def _has_uneven_spacing(line: str, separator: str) -> bool:
 
 def _read_cells(path: Path, header: _Header) -> Iterator[_Row]:
     """Yield each row under the header, split into cells."""
-    lines = islice(read_table_lines(path), header.line, None)
-    if header.separator == "\t":
-        return _split_at_tabs(lines, header)
+    return _split_lines(islice(read_table_lines(path), header.line, None), header, path)
+
+
+def _split_lines(lines: Iterable[str], header: _Header, path: Path) -> Iterator[_Row]:
+    """Yield the rows in these lines. With tabs, or with `|` and no header, a line is a row whatever its quotes."""
+    if header.separator == "\t" or (header.separator == "|" and not header.is_written):
+        return _split_each_line(lines, header)
     return _parse_csv(lines, header, path)
 
 
-def _split_at_tabs(lines: Iterable[str], header: _Header) -> Iterator[_Row]:
-    """Yield each line as a row of tab-separated cells. An unclosed quote cannot extend into the next line."""
+def _split_each_line(lines: Iterable[str], header: _Header) -> Iterator[_Row]:
+    """Yield each line as a row of cells. An unclosed quote cannot extend into the next line."""
     is_common_voice = "client_id" in header.names
     for number, line in enumerate(lines, start=header.line + 1):
         all_are_quoted = line.startswith('"')
         cells = []
-        for cell in map(str.strip, line.split("\t")):
+        for cell in map(str.strip, line.split(header.separator)):
             # Common Voice writes a sentence as it is. Its older releases quote one that holds quotes, and double those.
             is_literal = is_common_voice and not all_are_quoted and '""' not in cell
             cells.append(cell if is_literal else _unquoted(cell).strip())

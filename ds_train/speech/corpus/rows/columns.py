@@ -25,6 +25,7 @@ _USUAL_NAMES = {
 }
 _AUDIO_NAMES = frozenset(" ".join(_USUAL_NAMES["source"]).split())
 _MEANINGS = {"source": "audio", "target": "text"}
+_NEVER_TEXT = frozenset("duration source_len start end offset channel speaker".split())
 _COLUMNS_LISTED = 30
 
 
@@ -48,7 +49,9 @@ class Columns:
             if not options.ignores(key):
                 self._assign_usual(key)
         self._require_column("source")
-        if options.needs_text:
+        # A column of an unknown name may hold the text, which must not be lost in silence.
+        may_have_text = any(self._names[position] not in _NEVER_TEXT for position in self._free_positions())
+        if options.needs_text and (may_have_text or not options.keeps_unlabelled):
             self._require_column("target")
 
         # A column that is named like a role, but was not chosen for it, gets the prefix `other_`.
@@ -74,7 +77,7 @@ class Columns:
         If no text is needed, the text is always "".
         """
         row = {key: cell for key, cell in zip(self.keys, cells, strict=False) if cell != "" or key == "target"}
-        if not self._options.needs_text:
+        if not self._options.needs_text or (self._options.keeps_unlabelled and row.get("target") is None):
             row["target"] = ""
         return row
 
@@ -136,7 +139,8 @@ class Columns:
         raise ValueError(
             f"found no column {wanted} among: {seen}\n"
             "  It needs a column of audio files and one of transcripts. Call them `source` and `target` in a header, "
-            "or give their names with ++dataset_conf.columns='{source: AUDIO, target: TEXT}'."
+            "or give their names with ++dataset_conf.columns='{source: AUDIO, target: TEXT}'. If there is no header, "
+            "give their numbers, as in {source: 1, target: 2}."
         )
 
 

@@ -1,0 +1,147 @@
+"""Chooses the validation utterances for `valid_data_set_list=auto`.
+
+Utterances are held out in whole groups, such as speakers. A hash of a group's name decides its side, so adding other
+groups does not move it. Where the bounds have to step in, they go through the groups in the order of their names.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ds_train.data.seeds import derive_seed
+from ds_train.speech.audio.clips import default_key
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.notes import plain_name
+from ds_train.speech.corpus.shards import natural_key
+from ds_train.speech.corpus.source import Utterance
+from ds_train.utils.errors import UserError
+
+SHARE = 0.05
+FEWEST_UTTERANCES = 5
+MOST_UTTERANCES = 5000
+LARGEST_SHARE = 0.35
+
+# The first groups, up to both of these numbers, must give `FEWEST_UTTERANCES`. Later ones then never displace them.
+_FIRST_GROUPS = 20
+_FIRST_UTTERANCES = 100
+_SPEAKER_FIELDS = ("speaker", "speaker_id", "speaker_name", "spk", "spk_id", "spkid", "client_id")
+_HASH_RANGE = 2**32
+
+
+class Split(NamedTuple):
+    """The rows of one training set that are trained on, and those that are held out."""
+
+    training: np.ndarray
+    validation: np.ndarray
+    unit: str  # what was kept together, such as "speaker"
+    groups_held_out: int
+    groups: int
+
+
+def hold_out(indexes: Sequence[ManifestIndex]) -> list[Split]:
+    """Split each training set. Raise a UserError if none is large enough, or if one has nothing left to train on.
+
+    If a held-out speaker or recording is in another set too, it is not trained on there.
+    """
+    splits = [_split(index) for index in indexes]
+    if not any(len(split.validation) for split in splits):
+        raise UserError(
+            f"valid_data_set_list=auto: {indexes[0].path} is too small to hold a part out. If it is one long "
+            "recording, cut it with `ds-train prepare`."
+        )
+    if len(indexes) == 1:
+        return splits
+
+    held_out = {
+        mark
+        for index, split in zip(indexes, splits, strict=True)
+        for row in split.validation
+        for unit, mark in _marks(index, row)
+        if unit in ("clip", split.unit)
+    }
+    for number, (index, split) in enumerate(zip(indexes, splits, strict=True)):
+        rows = [row for row in split.training if held_out.isdisjoint(mark for _, mark in _marks(index, row))]
+        if not rows:
+            raise UserError(f"valid_data_set_list=auto would hold out all of {index.path}. Give a validation set.")
+        splits[number] = split._replace(training=np.array(rows))
+    return splits
+
+
+def _split(index: ManifestIndex) -> Split:
+    """Split one set by the widest unit that keeps within the bounds. A set that is too small is all trained on."""
+    for unit, name_of in _UNITS.items():
+        if unit == "speaker" and not any(plain_name(name) in _SPEAKER_FIELDS for name in _column_names(index)):
+            continue
+        names = [name_of(index[row]) for row in range(len(index))]
+        sizes = Counter(names)
+        chosen = _choose(sizes)
+        if chosen:
+            is_held_out = np.array([name in chosen for name in names])
+            return Split(np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out), unit, len(chosen), len(sizes))
+    return Split(np.arange(len(index)), np.arange(0), "", 0, 0)
+
+
+def _choose(sizes: Mapping[str, int]) -> set[str]:
+    """Return the names of the groups to hold out, given the number of utterances in each."""
+    names = sorted(sizes, key=natural_key)
+    ends = np.cumsum([sizes[name] for name in names])
+    first = max(_FIRST_GROUPS, int(np.searchsorted(ends, _FIRST_UTTERANCES)) + 1)
+    is_drawn = {name: derive_seed("held out", name) < SHARE * _HASH_RANGE for name in names}
+    chosen: set[str] = set()
+    count = 0
+
+    def take(candidates: Iterator[str], enough: int) -> None:
+        nonlocal count
+        for name in candidates:
+            if count < enough and count + sizes[name] <= LARGEST_SHARE * ends[-1]:
+                chosen.add(name)
+                count += sizes[name]
+
+    take((name for name in names[:first] if is_drawn[name]), MOST_UTTERANCES)
+    take((name for name in names[:first] if not is_drawn[name]), min(FEWEST_UTTERANCES, max(1, ends[-1] // 10)))
+    take((name for name in names[first:] if is_drawn[name]), MOST_UTTERANCES)
+    return chosen
+
+
+def _column_names(index: ManifestIndex) -> set[str]:
+    """Return the names of the corpus's columns, and of the fields that its first utterance has."""
+    return {name for columns in index.columns for name in columns} | index.fields(0).keys()
+
+
+def _speaker(utterance: Utterance) -> str:
+    """Return the speaker's name in lower case, or "" if it is not known."""
+    names = (value for field, value in utterance.fields.items() if plain_name(field) in _SPEAKER_FIELDS)
+    return next(names, "").strip().casefold()
+
+
+def _recording(utterance: Utterance) -> str:
+    """Return a name for the recording that stays the same when the corpus moves."""
+    clip = utterance.clip
+    is_in_an_archive = clip.size is not None or ".ark:" in clip.path
+    return utterance.key if is_in_an_archive else default_key(clip.path)
+
+
+def _minute(utterance: Utterance) -> str:
+    """Return a name for the minute of the recording in which the utterance starts."""
+    return f"{Path(utterance.clip.path).parent.name} {_recording(utterance)} {int(utterance.clip.start // 60)}"
+
+
+def _marks(index: ManifestIndex, row: int) -> Iterator[tuple[str, tuple[object, ...]]]:
+    """Yield what identifies a row's clip, its recording and its speaker in any set, each with its unit."""
+    clip = index.clip(row)
+    recording = (os.path.abspath(clip.path), clip.offset)  # noqa: PTH100  (`resolve` would access the disk each time)
+    yield "clip", (*recording, clip.channel, clip.start)
+    yield "recording", recording
+    if speaker := _speaker(index[row]):
+        yield "speaker", (speaker,)
+
+
+_UNITS: dict[str, Callable[[Utterance], str]] = {
+    "speaker": lambda utterance: _speaker(utterance) or f"/{_recording(utterance)}",
+    "recording": _recording,
+    "minute": _minute,
+}

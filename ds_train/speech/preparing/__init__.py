@@ -1,0 +1,1 @@
+"""Turns raw recordings into a clean corpus, for `ds-train prepare`. `pipeline` shows the steps."""

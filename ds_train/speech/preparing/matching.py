@@ -1,0 +1,90 @@
+"""Compares a text with a hypothesis letter by letter, without case, punctuation or spaces."""
+
+from itertools import accumulate, pairwise
+
+import regex
+from rapidfuzz.distance import Levenshtein
+
+from ds_train.metrics.normalization import CHINESE_AND_JAPANESE, SOUTHEAST_ASIAN, words
+
+_UNSPACED = CHINESE_AND_JAPANESE + SOUTHEAST_ASIAN
+_TOKEN = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|\d|(?:[^\W\d_{_UNSPACED}]|(?<=\w)['’.-](?=[^\W\d{_UNSPACED}]))+")
+_OPENING_MARKS = regex.compile(r"(?r)(?:[\p{Ps}\p{Pi}¿¡]\s*+|(?<=\s)\S++)*+$")  # matched from the end
+_END_OF_A_SENTENCE = regex.compile(r"[\p{STerm}…:]\W*$")
+_REPEATED = regex.compile(r"(.{1,80}?)\1{2,}")
+
+_SHORTEST_LOOP = 20  # letters
+_MOST_LETTERS_A_SECOND = 35  # fast speech has about 20
+_WEIGHT_OF_AGREEMENT = 0.7  # against a gap, for each letter
+
+
+def letters_of(text: str) -> str:
+    """Return a text as it is scored, without its spaces."""
+    return "".join(words(text))
+
+
+def similarity(first: str, second: str) -> float:
+    """Return 1 minus the edit distance of two texts' letters, as a share of the longer. Two empty texts give 0."""
+    return Levenshtein.normalized_similarity(first, second) if first or second else 0.0
+
+
+def without_loops(letters: str, seconds: float) -> str:
+    """Return a hypothesis's letters without long repetitions, and with no more than anyone can say in this time."""
+    once = _REPEATED.sub(lambda match: match[1] if len(match[0]) >= _SHORTEST_LOOP else match[0], letters)
+    return once[: round(_MOST_LETTERS_A_SECOND * max(seconds, 1))]
+
+
+def longest_gap(text: str, hypothesis: str) -> float:
+    """Return about how many letters in a row one of the two has and the other lacks, as when a sentence is missing.
+
+    A few letters that agree by chance do not end such a stretch.
+    """
+    longest = 0.0
+    for sign in (1, -1):
+        run = 0.0
+        for tag, start, end, other_start, other_end in Levenshtein.opcodes(text, hypothesis):
+            extra = sign * ((end - start) - (other_end - other_start))
+            run = max(0.0, run + extra - (end - start) * _WEIGHT_OF_AGREEMENT * (tag == "equal"))
+            longest = max(longest, run)
+    return longest
+
+
+class Transcript:
+    """A long text as a row of tokens, between which it may be cut.
+
+    A token is a word, a digit, or one character of a script without spaces.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        found = [(match.span(), letters) for match in _TOKEN.finditer(text) if (letters := letters_of(match[0]))]
+        between = (self._cut_between(end, start) for ((_, end), _), ((start, _), _) in pairwise(found))
+        self._cuts = [0, *between, len(text)]
+        self.letters = "".join(letters for _, letters in found)
+        self.offsets = [0, *accumulate(len(letters) for _, letters in found)]  # where each token starts in `letters`
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def token_length(self) -> float:
+        """The mean number of letters in a token."""
+        return len(self.letters) / max(1, len(self))
+
+    def letters_between(self, first: int, stop: int) -> str:
+        """Return the letters of the tokens from `first` up to `stop`."""
+        return self.letters[self.offsets[first] : self.offsets[stop]]
+
+    def text_between(self, first: int, stop: int) -> str:
+        """Return the tokens from `first` up to `stop` as they are written, with their punctuation."""
+        return self._text[self._cuts[first] : self._cuts[stop]].strip() if stop > first else ""
+
+    def ends_a_sentence(self, stop: int) -> bool:
+        """Return whether the text starts, ends, or has the mark of a sentence's end just before this token."""
+        return stop in (0, len(self)) or bool(_END_OF_A_SENTENCE.search(self.text_between(stop - 1, stop)))
+
+    def _cut_between(self, end: int, start: int) -> int:
+        """Return where to cut among the spaces and marks between two tokens: before whatever opens the second."""
+        opening = _OPENING_MARKS.search(self._text[end:start])
+        assert opening is not None
+        return end + opening.start()
