@@ -210,7 +210,75 @@ def jsonl_shards(folder, rows):
     return folder
 
 
+def lj_speech(folder, rows):
+    (folder / "wavs").mkdir()
+    for row in rows:
+        shutil.copy(row["source"], folder / f"wavs/{row['key']}.wav")
+    (folder / "metadata.csv").write_text("".join(f'{row["key"]}|"Raw, text|{row["target"]}\n' for row in rows))
+    return folder
+
+
+def librispeech(folder, rows):
+    for number, shard in in_shards(rows):
+        chapter = folder / f"dev-clean/{number}/7"
+        chapter.mkdir(parents=True)
+        lines = {f"{number}-7-{position:04}": row for position, row in enumerate(shard)}
+        for key, row in lines.items():
+            (chapter / f"{key}.flac").write_bytes(as_flac(row))
+        (chapter / f"{number}-7.trans.txt").write_text("".join(f"{k} {row['target']}\n" for k, row in lines.items()))
+    return folder / "dev-clean"
+
+
+def aishell(folder, rows):
+    """One transcript serves the splits."""
+    (folder / "transcript").mkdir()
+    lines = ["T0 12\n"]
+    for number, shard in in_shards(rows):
+        (folder / f"wav/train/S{number:04}").mkdir(parents=True)
+        for position, row in enumerate(shard):
+            shutil.copy(row["source"], folder / f"wav/train/S{number:04}/B{number}W{position}.wav")
+            lines.append(f"B{number}W{position}  {row['target']}\n")
+    (folder / "wav/test/S9").mkdir(parents=True)
+    shutil.copy(rows[0]["source"], folder / "wav/test/S9/T0.wav")
+    (folder / "transcript/all.txt").write_text("".join(reversed(lines)))
+    return folder / "wav/train"
+
+
+def fleurs(folder, rows):
+    names = copied(rows, folder / "audio/dev")
+    lines = [f"7\t{name}\t{row['target']}\tother\to t |\t16000\tMALE\n" for name, row in zip(names, rows, strict=True)]
+    (folder / "dev.tsv").write_text("".join(lines))
+    return folder / "dev.tsv"
+
+
+def stm(folder, rows):
+    (folder / "sph").mkdir()
+    (folder / "stm").mkdir()
+    lines = [";; a comment", "stereo A gap 0 0.25 ignore_time_segment_in_scoring"]
+    for row, (start, duration) in zip(rows, one_recording(rows, folder / "sph/long.wav"), strict=True):
+        lines.append(f"stereo B Ann {start} {start + duration} <o,f0,female> {row['target']}")
+    (folder / "stm/talk.stm").write_text("\n".join(lines))
+    return folder / "stm"
+
+
+def speechbrain(folder, rows):
+    entries = {}
+    for row, (start, duration) in zip(rows, one_recording(rows, folder / "long.wav"), strict=True):
+        span = {"start": round(start * 16000), "stop": round((start + duration) * 16000)}
+        entries[row["key"]] = {"wav": {"file": "{data_root}/long.wav"} | span, "words": row["target"], "spk_id": "Ann"}
+    (folder / "train.json").write_text(json.dumps(entries, indent=2))
+    return folder / "train.json"
+
+
+def texts_beside_audio(folder, rows):
+    for number, row in enumerate(rows):
+        shutil.copy(row["source"], folder / f"{number}.wav")
+        (folder / f"{number}{['.txt', '.lab'][number % 2]}").write_text(row["target"] + "\n")
+    return folder
+
+
 WRITERS = [
     *(table, common_voice, audio_folder, audio_folder_jsonl, nemo, nemo_spans, wenet_list, wenet_shards),
     *(webdataset, lhotse, kaldi_archive, parquet, jsonl_shards),
+    *(lj_speech, librispeech, aishell, fleurs, stm, speechbrain, texts_beside_audio),
 ]

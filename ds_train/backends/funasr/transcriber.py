@@ -20,6 +20,7 @@ from ds_train.data.dataset import evenly_spaced
 from ds_train.model import meta_device
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.corpus import languages
+from ds_train.speech.scoring.decoding import NO_HINTS, Hints
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import quietly, warn_once
 from ds_train.utils.patching import Patches
@@ -100,12 +101,10 @@ class FunasrTranscriber:
             texts |= self._transcribe(inputs, options)
         return {item_id: texts[item_id] for item_id in ids if item_id in texts}
 
-    def transcribe_samples(
-        self, clips: Sequence[np.ndarray], language: str = "", *, ends_loops: bool = False
-    ) -> list[str]:
+    def transcribe_samples(self, clips: Sequence[np.ndarray], hints: Hints = NO_HINTS) -> list[str]:
         """Return one hypothesis for each array of samples. Only a model with language tags is told the language."""
         if not self._family.decodes_chats:
-            tags = {"language": languages.code_of(language)} if language and self._family.has_tags else {}
+            tags = {"language": languages.code_of(hints.language)} if hints.language and self._family.has_tags else {}
             inputs = dict(enumerate(map(torch.from_numpy, clips)))
             return list(self._transcribe(inputs, self._default_options | tags).values())
         prompt = _chat_prompt(self._default_options) or decoding_options.stock_prompt(self._family)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ds_train.model import meta_device
 from ds_train.speech.audio.activity import sound_bounds, speech_bounds
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.audio.cues import Cue
+from ds_train.speech.scoring.decoding import NO_HINTS, Hints
 from ds_train.task import ModelOutput
 
 # Language labels that count as standard, besides Whisper's own codes and names. Runs store `decoding_choices`,
@@ -92,12 +93,13 @@ class WhisperTranscriber:
             texts |= self._transcribe(clips, language, on_progress)
         return texts
 
-    def transcribe_samples(
-        self, clips: Sequence[np.ndarray], language: str = "", *, ends_loops: bool = False
-    ) -> list[str]:
+    def transcribe_samples(self, clips: Sequence[np.ndarray], hints: Hints = NO_HINTS) -> list[str]:
         """Return one hypothesis for each array of samples. Windows of noise give no text."""
-        tag = self._tag_of(language)
-        options = {"logits_processor": [partial(_end_loops, self._model.config.eos_token_id)]} if ends_loops else {}
+        tag = self._tag_of(hints.language)
+        processors: list[Any] = [partial(_without_tokens, self._ids_of_digits)] if hints.spells_numbers else []
+        if hints.ends_loops:
+            processors.append(partial(_end_loops, self._model.config.eos_token_id))
+        options: dict[str, Any] = {"logits_processor": processors} if processors else {}
         brief = {number: samples for number, samples in enumerate(clips) if self._is_brief(samples)}
         others = {number: samples for number, samples in enumerate(clips) if number not in brief}
         texts = self._transcribe(brief, tag, **options)
@@ -158,6 +160,14 @@ class WhisperTranscriber:
     def _default_language(self) -> str | None:
         """The language of audio that is not in a corpus, or None if the model must detect it."""
         return self._decoding.get("language") or self._prompts.language
+
+    @cached_property
+    def _ids_of_digits(self) -> torch.Tensor:
+        """The ids of the text tokens that have a digit."""
+        vocabulary = self._prompts.tokenizer.get_vocab().items()
+        end_id = self._model.config.eos_token_id  # the special tokens start here
+        ids = [number for token, number in vocabulary if number < end_id and re.search("[0-9]", token)]
+        return torch.tensor(ids, dtype=torch.long, device=self.device)
 
     def _tag_of(self, language: str) -> str | None:
         """Return the tag of a language in any spelling. An empty or unknown one gives the default."""
@@ -255,6 +265,11 @@ class WhisperTranscriber:
         """Return the text of each row of token ids, without special tokens."""
         rows = tokens.long().tolist()  # `generate` returns floats if it has skipped all of a clip
         return [self._prompts.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
+
+
+def _without_tokens(ids: torch.Tensor, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Return the scores for the next token, with these tokens ruled out."""
+    return scores.index_fill(1, ids, -torch.inf)
 
 
 def _end_loops(end_id: int, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

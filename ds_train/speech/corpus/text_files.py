@@ -17,7 +17,7 @@ _TIMES = regex.compile(r"^.*\d\s*-+>\s*\d.*$", regex.MULTILINE)
 # pysubs2 reads WebVTT like SubRip, and so would take these for a cue's text or times.
 _TIME_OF_A_WORD = regex.compile(r"<[\d:.]+>")
 _COMMENT_OR_STYLE = regex.compile(r"(?<=\n\n)(?:NOTE|STYLE|REGION)\b.*(?:\n.+)*")
-_BEFORE_THE_TIMES = regex.compile(r"(?:(?<=\n\n).+\n)?^(?=[\d:.]+\s*-->)", regex.MULTILINE)  # a cue's name, if any
+_START_OF_A_CUE = regex.compile(r"(?:(?<=\n\n).+\n)?^([\d:.]+\s*-->)", regex.MULTILINE)  # with the cue's name
 
 _RUBY_TEXT = regex.compile(r"<rt>.*?</rt>")
 _TAG = regex.compile(r"</?[a-zA-Z][^<>]*>")
@@ -77,7 +77,7 @@ def _read_events(path: Path) -> list[pysubs2.SSAEvent]:
     text, kind = original, "srt"
     if original.lstrip().startswith(_WEBVTT):
         text, kind = _COMMENT_OR_STYLE.sub("", _TIME_OF_A_WORD.sub("", text)), "vtt"
-        text = _BEFORE_THE_TIMES.sub("\n0\n", text)
+        text = _START_OF_A_CUE.sub(r"\n0\n\1", text)
     # pysubs2 drops a number at the end of a cue, as being that of the next one. So the last cue gets one to drop.
     events = pysubs2.SSAFile.from_string(f"{text}\n\n0\n", kind, keep_html_tags=True).events
 

@@ -56,7 +56,7 @@ def align(hypotheses: Sequence[str], transcript: Transcript) -> list[Match]:
         if beam[0].score - best_score > max(_CLEAR_GAIN * len(hypothesis), transcript.token_length):
             reach = _SEARCHED_LETTERS[0]
         elif hypothesis:
-            reach = min(2 * reach, _SEARCHED_LETTERS[1])
+            reach = min(4 * reach, _SEARCHED_LETTERS[1])
 
     path: _Path | None = max(beam, key=lambda each: each.score - _cost_of_skip(each, len(transcript), transcript))
     matches = []

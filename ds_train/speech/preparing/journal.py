@@ -53,7 +53,7 @@ class Journal:
         if done := sum(each in self._results for each in ids):
             log.info(f"{title}: {done:,} of {len(ids):,} were done before")
 
-        failures = {}
+        failures: dict[str, BadUtterance] = {}
         size_of_a_round = batch_size * distributed.world_size()
         for first in with_progress(range(0, len(waiting), size_of_a_round), title):
             own_first = first + batch_size * distributed.rank()

@@ -16,16 +16,16 @@ from ds_train.speech.audio.clips import BadUtterance, Clip, file_of
 from ds_train.speech.audio.reading import change_speed, read_audio
 from ds_train.speech.preparing.journal import Journal
 from ds_train.speech.preparing.pieces import Piece, cut_at_pauses
-from ds_train.speech.scoring.decoding import TextWeigher, TimedTranscriber, Transcriber
+from ds_train.speech.scoring.decoding import Hints, TextWeigher, TimedTranscriber, Transcriber
 
 _LONGEST_SPAN_SECONDS = 20.0  # FunASR's recipes leave out longer utterances by default
 
 
 class Question(NamedTuple):
-    """A clip to ask the model about, with its language if the corpus states one, and a text to weigh."""
+    """A clip to ask the model about, with hints on how to transcribe it, and a text to weigh."""
 
     clip: Clip
-    language: str
+    hints: Hints
     text: str = ""
 
 
@@ -78,7 +78,7 @@ class Listener:
         def answer(clips: list[np.ndarray], asked: list[Question]) -> list[str | None]:
             sounding = {number: each for number, each in enumerate(clips) if not is_steady(each, rate)}
             played = [change_speed(samples, rate, speed) for samples in sounding.values()]
-            heard = transcriber.transcribe_samples(played, asked[0].language, ends_loops=True)
+            heard = transcriber.transcribe_samples(played, asked[0].hints)
             texts = dict(zip(sounding, heard, strict=True))
             return [join_pieces([texts[number]]) if number in texts else None for number in range(len(clips))]
 
@@ -89,15 +89,15 @@ class Listener:
 
         def answer(clips: list[np.ndarray], asked: list[Question]) -> list[float]:
             assert isinstance(self.transcriber, TextWeigher)
-            return self.transcriber.evidence_for(clips, [each.text for each in asked], asked[0].language)
+            return self.transcriber.evidence_for(clips, [each.text for each in asked], asked[0].hints.language)
 
         return self._ask("checking texts against the audio", questions, answer)
 
     def _ask(self, title: str, questions: Sequence[Question], answer: Callable[..., Sequence[Any]]) -> list[Any]:
-        """Return the answer to each question. `answer` gets the samples and the questions of one language."""
+        """Return the answer to each question. `answer` gets the samples and the questions that have the same hints."""
 
         def describe(question: Question) -> object:
-            return self.identity, _state(question.clip), question.language, question.text
+            return self.identity, _state(question.clip), question.hints, question.text
 
         return self.journal.run(title, questions, describe, partial(self._answers, answer), self.transcriber.batch_size)
 
@@ -111,8 +111,8 @@ class Listener:
                 samples[question] = read_audio(question.clip, self.transcriber.rate)
             except BadUtterance as error:
                 answers[question] = error
-        for language in dict.fromkeys(question.language for question in samples):
-            asked = [question for question in samples if question.language == language]
+        for hints in dict.fromkeys(question.hints for question in samples):
+            asked = [question for question in samples if question.hints == hints]
             answers.update(zip(asked, answer([samples[question] for question in asked], asked), strict=True))
         return [answers[question] for question in batch]
 

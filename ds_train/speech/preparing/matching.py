@@ -42,9 +42,10 @@ def longest_gap(text: str, hypothesis: str) -> float:
     longest = 0.0
     for sign in (1, -1):
         run = 0.0
-        for tag, start, end, other_start, other_end in Levenshtein.opcodes(text, hypothesis):
-            extra = sign * ((end - start) - (other_end - other_start))
-            run = max(0.0, run + extra - (end - start) * _WEIGHT_OF_AGREEMENT * (tag == "equal"))
+        for block in Levenshtein.opcodes(text, hypothesis):
+            in_text, heard = block.src_end - block.src_start, block.dest_end - block.dest_start
+            run += -_WEIGHT_OF_AGREEMENT * heard if block.tag == "equal" else sign * (in_text - heard)
+            run = max(0.0, run)
             longest = max(longest, run)
     return longest
 

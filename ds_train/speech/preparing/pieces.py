@@ -15,7 +15,9 @@ _SHORTEST_PAUSE_SECONDS = 0.05
 _SHORTEST_PIECE_SECONDS = 0.5  # a briefer sound, such as a breath or one word, stays with a close neighbour
 _CLOSE_SECONDS = 1.0
 _USUAL_PIECE_SECONDS = 10.0  # a longer piece is cut again, at its longest pause
-_MARGIN_SECONDS = 0.5  # of a pause stays with the sound on either side
+# This much of a pause stays with the sound on either side. A model of short clips has heard little silence.
+_MARGIN_SECONDS = (0.1, 0.5)
+_SHARE_OF_A_MARGIN = 1 / 40  # of the longest piece
 
 
 class Piece(NamedTuple):
@@ -35,11 +37,11 @@ def cut_at_pauses(recording: Clip, rate: int, longest: float) -> list[Piece]:
     if len(sounds) == 0:
         return []
     pauses = np.concatenate([[np.inf], sounds[1:, 0] - sounds[:-1, 1], [np.inf]])  # before each sound, and at the end
-    margins = np.minimum(pauses / 2, _MARGIN_SECONDS)
+    margins = np.minimum(pauses / 2, np.clip(_SHARE_OF_A_MARGIN * longest, *_MARGIN_SECONDS))
     starts = recording.start + np.maximum(sounds[:, 0] - margins[:-1], 0)
     ends = recording.start + np.minimum(sounds[:, 1] + margins[1:], seconds)
 
-    pieces = []
+    pieces: list[Piece] = []
     for first, stop in _runs_of_sounds(sounds, pauses):
         waiting = [(first, stop)]
         while waiting:

@@ -9,6 +9,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import regex
@@ -29,9 +30,11 @@ from ds_train.speech.preparing.listening import Listener, Question
 from ds_train.speech.preparing.pieces import Piece
 from ds_train.speech.preparing.spans import spans_of
 from ds_train.speech.preparing.verdicts import Verdict
+from ds_train.speech.scoring.decoding import Hints
 
 # What a long transcript has besides the words: notes such as [music], a model's tags, and times such as 00:01:02.
 _NOT_SPOKEN = regex.compile(r"\s*(?:\[[^\[\]]{0,200}\]|<\|[^|<>]*\|>|\(?\b\d\d?:\d\d:\d\d\b(?:[.,]\d+)?\)?)")
+_CHARACTERS_IN_A_TITLE = 100  # a title may have digits, even if the text spells its numbers out
 
 
 class Line(NamedTuple):
@@ -75,9 +78,17 @@ class _Item:
         """Its duration, which is infinite if the audio is too long or too damaged to be measured."""
         return math.inf if self.utterance.frames is None else self.utterance.frames / FRAMES_PER_SECOND
 
+    @cached_property
+    def hints(self) -> Hints:
+        """How to transcribe it. If its text has no digits, a hypothesis is comparable only if that has none either."""
+        text = _NOT_SPOKEN.sub("", self.utterance.text).strip()
+        body = text[_CHARACTERS_IN_A_TITLE:] if len(text) > 3 * _CHARACTERS_IN_A_TITLE else text
+        has_no_digits = bool(text) and not regex.search(r"\d", body)
+        return Hints(languages.stated_in(self.utterance.fields), ends_loops=True, spells_numbers=has_no_digits)
+
     def question(self, clip: Clip, text: str = "") -> Question:
         """Return a question about a part of this item's audio."""
-        return Question(clip, languages.stated_in(self.utterance.fields), text)
+        return Question(clip, self.hints, text)
 
     def clips(self) -> list[Clip]:
         """Return the clips that the model hears: one for each piece, or the whole."""

@@ -15,12 +15,16 @@ from ds_train.speech.preparing.matching import Transcript, letters_of, longest_g
 from ds_train.speech.preparing.pieces import Piece
 from ds_train.speech.preparing.verdicts import Verdict
 
+_LEAST_SIMILARITY = 0.3
+_LEAST_SIMILARITY_BESIDE_A_GAP = 0.45  # there, a piece can choose among many texts
 _SHIFTS_TRIED = (-3, -2, -1, 1, 2, 3)  # tokens
-_CLEAR_MARGIN = 1.5  # by which a cut must gain more than any shifted one
 _GAIN_OF_A_FULL_STOP = 1.5  # people pause between sentences
-_LEAST_SIMILARITY = 0.4
-_LEAST_SIMILARITY_AT_AN_EDGE = 0.5
-_TOKENS_IN_A_GAP = 2.5  # a longer stretch that only the text or only the hypothesis has is no slip of the model
+# These are multiplied by the mean length of a token, so that they suit words and Chinese characters alike.
+_CLEAR_MARGIN = 0.4  # a cut must gain this, and 1, more than any shifted one
+_MARGIN_BESIDE_A_GAP = 0.15  # there, only one side of a cut has a say
+_EDGE = 1.5  # the letters at an edge that are compared
+_LONGEST_GAP = 2.5  # a longer stretch that only the text or only the hypothesis has is no slip of the model
+_GAIN_BY_CHANCE = 2
 
 
 class Span(NamedTuple):
@@ -90,13 +94,9 @@ class _Aligned:
             return verdicts.NOT_IN_THE_TRANSCRIPT if heard else verdicts.NO_SPEECH
         if similarity(text, heard) < _LEAST_SIMILARITY:
             return verdicts.WRONG_TEXT
-        if longest_gap(text, heard) >= _TOKENS_IN_A_GAP * self._transcript.token_length:
+        if longest_gap(text, heard) >= _LONGEST_GAP * self._transcript.token_length:
             return verdicts.PARTLY_WRONG_TEXT
-        starts_clearly = self._continues(passage.first) or self._has_clear_edge(passage.first, at_the_end=False)
-        ends_clearly = self._continues(passage.stop) or self._has_clear_edge(passage.stop - 1, at_the_end=True)
-        if not (starts_clearly and ends_clearly) or self._seconds(passage) > self._longest:
-            return verdicts.UNCLEAR_CUT
-        return ""
+        return verdicts.UNCLEAR_CUT if self._seconds(passage) > self._longest else ""
 
     def _continues(self, cut: int) -> bool:
         """Return whether the pieces on both sides of a cut have text, with none left out between them."""
@@ -116,29 +116,55 @@ class _Aligned:
             return first_half + second_half + _GAIN_OF_A_FULL_STOP * self._transcript.ends_a_sentence(token)
 
         others = [before.stop + shift for shift in _SHIFTS_TRIED if before.first <= before.stop + shift <= after.stop]
-        return gain_at(before.stop) - max(map(gain_at, others)) >= _CLEAR_MARGIN
+        margin = gain_at(before.stop) - max(map(gain_at, others))
+        return margin >= 1 + _CLEAR_MARGIN * self._transcript.token_length
 
-    def _has_clear_edge(self, piece: int, *, at_the_end: bool) -> bool:
-        """Return whether a piece's text surely starts or ends where it was matched, though no neighbour confirms it."""
-        first, stop = self._matches[piece]
-        transcript, heard = self._transcript, self._heard[piece]
-        size = max(2, round(1.5 * transcript.token_length))
+    def _has_clear_edge(self, passage: _Passage, *, at_the_end: bool) -> bool:
+        """Return whether a passage's text surely starts or ends with its audio, with no neighbour to vouch for it."""
+        text, heard = self._letters(passage)
+        is_beside_a_gap = not self._continues(passage.stop if at_the_end else passage.first)
+        if is_beside_a_gap and not self._stands_alone(passage, at_the_end=at_the_end):
+            return False
+        size = max(2, round(_EDGE * self._transcript.token_length))
         edge = slice(-size, None) if at_the_end else slice(size)
-        agreement = similarity(transcript.letters_between(first, stop)[edge], heard[edge])
-        return agreement >= _LEAST_SIMILARITY_AT_AN_EDGE
+        return similarity(text[edge], heard[edge]) >= _LEAST_SIMILARITY
+
+    def _stands_alone(self, passage: _Passage, *, at_the_end: bool) -> bool:
+        """Return whether a passage's hypothesis fits its text well, and better than with one edge of that moved."""
+        transcript = self._transcript
+        (text, heard), (first, stop) = self._letters(passage), self._tokens(passage)
+        shifted = [(first, stop + shift) if at_the_end else (first + shift, stop) for shift in _SHIFTS_TRIED]
+        others = [transcript.letters_between(a, b) for a, b in shifted if 0 <= a <= b <= len(transcript)]
+        margin = gain(heard, text) - max(gain(heard, other) for other in others)
+        is_clear = margin >= _MARGIN_BESIDE_A_GAP * transcript.token_length
+        return is_clear and similarity(text, heard) >= _LEAST_SIMILARITY_BESIDE_A_GAP
 
     def _joined(self, passages: list[_Passage]) -> Iterator[_Passage]:
         """Yield the passages, with neighbours that are both accepted joined into spans."""
         run: list[_Passage] = []
         for passage in passages:
             if run and (passage.reason or not self._continues(passage.first)):
-                yield from self._cut_at_longest_pauses(run)
+                yield from self._spans_of_run(run)
                 run = []
             if passage.reason:
                 yield passage
             else:
                 run.append(passage)
-        yield from self._cut_at_longest_pauses(run)
+        yield from self._spans_of_run(run)
+
+    def _spans_of_run(self, run: list[_Passage]) -> Iterator[_Passage]:
+        """Yield the spans of a run of accepted passages. Those at its ends are rejected until it has clear edges."""
+        first, stop = 0, len(run)
+        while first < stop and not self._has_clear_edge(run[first], at_the_end=False):
+            first += 1
+        while first < stop and not self._has_clear_edge(run[stop - 1], at_the_end=True):
+            stop -= 1
+        total_gain = sum(gain(*self._letters(passage)) for passage in run[first:stop])
+        if total_gain < _GAIN_BY_CHANCE * self._transcript.token_length:
+            stop = first
+        yield from (passage._replace(reason=verdicts.UNCLEAR_CUT) for passage in run[:first])
+        yield from self._cut_at_longest_pauses(run[first:stop])
+        yield from (passage._replace(reason=verdicts.UNCLEAR_CUT) for passage in run[stop:])
 
     def _cut_at_longest_pauses(self, run: list[_Passage]) -> Iterator[_Passage]:
         """Yield a run of passages as spans. They are joined over the shortest pauses first, while they fit."""

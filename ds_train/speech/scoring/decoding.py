@@ -5,7 +5,7 @@ Validation and `ds-train evaluate` both use it.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -26,6 +26,17 @@ _NEW_SCORING = "scoring 2"  # do not change: runs store it in the fingerprint of
 
 IdBatches = list[list[int]]
 Transcripts = dict[int, Transcript]  # by utterance id
+
+
+class Hints(NamedTuple):
+    """How a caller would like clips to be transcribed. A model follows the hints that it can."""
+
+    language: str = ""  # in any spelling; if it is empty or unknown, the model's default is used
+    ends_loops: bool = False  # stop early if the model repeats itself, which saves time
+    spells_numbers: bool = False  # write "four", and not "4"
+
+
+NO_HINTS = Hints()
 
 
 class Transcriber(Protocol):
@@ -57,14 +68,10 @@ class Transcriber(Protocol):
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
         """Return the hypothesis for each of these utterances, by id. Unreadable ones are left out."""
 
-    def transcribe_samples(
-        self, clips: Sequence[np.ndarray], language: str = "", *, ends_loops: bool = False
-    ) -> list[str]:
+    def transcribe_samples(self, clips: Sequence[np.ndarray], hints: Hints = NO_HINTS) -> list[str]:
         """Return the hypothesis for each array of samples. This is for audio that is not in a corpus.
 
-        `language` may be in any spelling. If it is empty or unknown, the model's default is used. If the model can tell
-        that there is no speech, the hypothesis is empty. With `ends_loops`, a model that repeats itself may be
-        stopped early, which saves time.
+        If the model can tell that there is no speech, the hypothesis is empty.
         """
 
 

@@ -90,7 +90,7 @@ class FleursSource(_HeaderlessSource):
     layout = "id, file name, raw text and further columns, with tabs between them"
 
     def _audio(self, table: Path, cells: list[str]) -> Path:
-        return table.parent / "audio" / table.name.partition(".")[0] / cells[1]
+        return table.parent / f"audio/{table.name.partition('.')[0]}/{cells[1]}"
 
     def _text_column(self, cells: list[str]) -> int:
         return 3

@@ -1,0 +1,200 @@
+"""Subtitles and transcripts beside recordings, as people save them, and the traps of published layouts."""
+
+import random
+import shutil
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
+from tests.support import corpora, tone_speech
+from tests.support.runs import json_lines
+
+SPOKEN = tone_speech.sentences(12)
+TEXTS = [" ".join(words).capitalize() + "." for words in SPOKEN]
+
+
+@pytest.fixture
+def talk(tmp_path):
+    """A recording in a folder of its own, and the true start and end of each sentence."""
+    (tmp_path / "talks").mkdir()
+    middles = iter(time for _, time in tone_speech.speak(tmp_path / "talks/talk.wav", SPOKEN, pause=0.5))
+    times = [[next(middles) for _ in words] for words in SPOKEN]
+    return tmp_path / "talks/talk.wav", [(each[0] - 0.125, each[-1] + 0.125) for each in times]
+
+
+@pytest.fixture(scope="module")
+def rows(corpus):
+    return json_lines(corpus / "train.jsonl")[:6]
+
+
+def stamp(seconds, mark=","):
+    return f"00:{int(seconds // 60):02}:{seconds % 60:06.3f}".replace(".", mark)
+
+
+def srt(times, texts=TEXTS):
+    cues = enumerate(zip(times, texts, strict=True), start=1)
+    return "".join(f"{n}\n{stamp(start)} --> {stamp(end)}\n{text}\n\n" for n, ((start, end), text) in cues)
+
+
+def vtt(times, texts=TEXTS):
+    cues = zip(times, texts, strict=True)
+    body = "".join(f"cue\n{stamp(a, '.')[3:]} --> {stamp(b, '.')[3:]} align:start\n{text}\n\n" for (a, b), text in cues)
+    return f"WEBVTT\nKind: captions\n\nNOTE made in 2024\n\n{body}"
+
+
+def scrolling(times):
+    return vtt(times, [f"{before}\n{text}".strip() for before, text in zip(["", *TEXTS], TEXTS, strict=False)])
+
+
+def spans(path, **options):
+    index = ManifestIndex(path, ReadOptions(**options))
+    return [(index[row].text, index[row].clip.start, index[row].clip.end) for row in range(len(index))]
+
+
+def texts_of(path, **options):
+    return [text for text, _, _ in spans(path, **options)]
+
+
+SAVED = {
+    "windows": ("talk.srt", lambda times: srt(times).replace("\n", "\r\n").encode("utf-8-sig")),
+    "utf-16": ("talk.SRT", lambda times: srt(times).encode("utf-16")),
+    "no last line": ("talk.wav.srt", lambda times: srt(times).rstrip().encode()),
+    "vtt": ("talk.vtt", lambda times: vtt(times).encode()),
+    "scrolling": ("talk.en.vtt", lambda times: scrolling(times).encode()),
+    "two lines": ("talk.srt", lambda times: srt(times, [text.replace(" ", "\n", 1) for text in TEXTS]).encode()),
+    "markup": (
+        "talk.srt",
+        lambda times: srt(times, [f"{{\\an8}}<i>ANN: {text}</i> [laughs]" for text in TEXTS]).encode(),
+    ),
+    "voices": ("talk.vtt", lambda times: vtt(times, [f"<v Ann>- <c.red>{text}</c>" for text in TEXTS]).encode()),
+    "music": ("talk.srt", lambda times: srt([(0, 0.1), *times], ["[Music]", *TEXTS]).encode()),
+    "out of order": ("talk.srt", lambda times: srt(times[::-1], TEXTS[::-1]).encode()),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_subtitles_give_the_same_spans_however_they_are_saved(talk, way):
+    audio, times = talk
+    name, content = SAVED[way]
+    audio.with_name(name).write_bytes(content(times))
+    expected = [(text, round(start, 3), round(end, 3)) for text, (start, end) in zip(TEXTS, times, strict=True)]
+    assert spans(audio.parent) == expected
+    assert spans(audio) == spans(audio.with_name(name)) == spans(audio.parent)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_loose_times_are_moved_so_that_each_cue_has_all_of_its_words_and_no_others(talk, seed):
+    audio, times = talk
+    rng = random.Random(seed)
+    loose = [(max(0, start + rng.uniform(-0.5, 0.4)), end + rng.uniform(-0.4, 0.5)) for start, end in times]
+    audio.with_suffix(".srt").write_text(srt(loose))
+    found = spans(audio.parent)
+    assert [text for text, _, _ in found] == TEXTS
+    for (_, start, end), (first, last) in zip(found, times, strict=True):
+        assert first - 0.62 <= start <= first
+        assert last <= end <= last + 0.62
+
+
+def test_cues_with_no_pause_between_them_are_joined(tmp_path):
+    sound = 0.5 * np.sin(np.arange(64000) / 3) * (1.2 + np.sin(np.arange(64000) / 900)) / 2.2
+    soundfile.write(tmp_path / "a.wav", np.pad(sound, 16000), 16000)
+    (tmp_path / "a.srt").write_text(srt([(1, 3), (3, 5)], ["One half,", "and the other."]))
+    assert texts_of(tmp_path) == ["One half, and the other."]
+
+
+def test_the_audio_of_a_video_is_read(talk):
+    audio, times = talk
+    samples, rate = soundfile.read(audio, dtype="int16")
+    audio.unlink()
+    with av.open(audio.with_suffix(".mkv"), "w") as video:
+        pictures = video.add_stream("mpeg4", rate=1, width=16, height=16)
+        sound = video.add_stream("flac", rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], layout="mono")
+        frame.rate, frame.pts = rate, 0
+        picture = av.VideoFrame(16, 16)
+        picture.pts = 0
+        video.mux([*pictures.encode(picture), *pictures.encode(), *sound.encode(frame), *sound.encode()])
+    audio.with_suffix(".srt").write_text(srt(times))
+    assert texts_of(audio.parent) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\r\n\r\n".join(TEXTS).encode("utf-8-sig"),
+        "\n".join(TEXTS).encode("utf-16"),
+        " ".join(TEXTS).replace(" ", "\n", 9).encode(),
+        "\n".join(f"Speaker {number % 2}:\t{text}" for number, text in enumerate(TEXTS)).encode(),
+    ],
+    ids=["paragraphs", "utf-16", "wrapped", "speakers"],
+)
+def test_a_transcript_is_the_same_however_it_is_saved(talk, content):
+    talk[0].with_suffix(".txt").write_bytes(content)
+    assert texts_of(talk[0].parent) == [" ".join(TEXTS)]
+
+
+def test_wrapped_chinese_gets_no_spaces(talk):
+    talk[0].with_suffix(".txt").write_text("今天天\n气很好。\n我们用 GPU\nto train", encoding="utf-8")
+    assert texts_of(talk[0].parent) == ["今天天气很好。我们用 GPU to train"]
+
+
+def test_a_faulty_text_file_costs_only_its_own_recording(talk):
+    audio, times = talk
+    audio.with_suffix(".srt").write_text(srt(times))
+    faulty = {
+        "gbk.txt": "你好".encode("gbk"),
+        "reversed.srt": srt([(3, 1)], ["Hi"]).encode(),
+        "phones.lab": b"0 100 sil\n100 300 a\n",
+        "two.en.srt": b"",
+        "two.de.srt": b"",
+        "none.md": b"",
+    }
+    for name, content in faulty.items():
+        audio.with_name(name).write_bytes(content)
+        shutil.copy(audio, audio.with_name(name.partition(".")[0] + ".wav"))
+    index = ManifestIndex(audio.parent)
+    assert len(index) == len(TEXTS)
+    reasons = {row.key: row.reason for row in index.dropped()}
+    causes = {"gbk": "UTF-8", "reversed": "must rise", "phones": "two times", "two": "several", "none": "prepare"}
+    assert {key: cause in reasons[key] for key, cause in causes.items()} == dict.fromkeys(reasons, True)
+
+
+def test_a_manifest_in_the_folder_wins_over_texts_beside_the_audio(tmp_path, rows):
+    corpora.audio_folder_jsonl(tmp_path, rows)
+    next(tmp_path.glob("*.wav")).with_suffix(".txt").write_text("a note")
+    assert texts_of(tmp_path) == [row["target"] for row in rows]
+
+
+@pytest.mark.parametrize("write", [corpora.librispeech, corpora.aishell])
+def test_a_folder_of_several_splits_is_refused(tmp_path, rows, write):
+    split = write(tmp_path, rows)
+    shutil.copytree(split, split.with_name("test-other"))
+    with pytest.raises(UserError, match="several splits"):
+        ManifestIndex(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("write", "speakers"),
+    [(corpora.librispeech, {"0", "1"}), (corpora.aishell, {"S0000", "S0001"}), (corpora.stm, {"Ann"})],
+)
+def test_a_layout_names_its_speakers(tmp_path, rows, write, speakers):
+    index = ManifestIndex(write(tmp_path, rows))
+    assert {index.fields(row)["speaker"] for row in range(len(index))} == speakers
+
+
+def test_lj_speechs_raw_text_is_chosen_by_its_number(tmp_path, rows):
+    assert texts_of(corpora.lj_speech(tmp_path, rows), columns={"target": "2"}) == ['"Raw, text'] * len(rows)
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|"])
+def test_a_table_without_a_header_is_read_by_column_numbers(tmp_path, rows, separator):
+    path = tmp_path / "list.csv"
+    path.write_text("".join(separator.join(["Ann", row["source"], f"0{row['target']}"]) + "\n" for row in rows))
+    assert texts_of(path, columns={"source": "2", "target": "3"}) == [f"0{row['target']}" for row in rows]
+    with pytest.raises(UserError, match="give their numbers"):
+        ManifestIndex(path)
