@@ -10,8 +10,9 @@ from ds_train import distributed
 from ds_train.checkpoint.exports import require_writable_place
 from ds_train.cli import models
 from ds_train.cli.models import LoadedModel, NamedModel
-from ds_train.speech.checks.inventory import require_named_columns_in
+from ds_train.speech.checks.inventory import require_named_columns_in, unused_files
 from ds_train.speech.checks.survey import check_sample
+from ds_train.speech.corpus import languages
 from ds_train.speech.corpus.formats import find_paths
 from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.corpus.source import ReadOptions
@@ -23,9 +24,10 @@ from ds_train.speech.preparing.review import review_page
 from ds_train.startup.process import start_process
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import announce, log, log_table
-from ds_train.utils.text import json_line
+from ds_train.utils.text import counted, json_line
 
 _PROBLEMS_PRINTED = 10
+_TEXT_SUFFIXES = (".srt", ".vtt", ".txt", ".lab", ".ass", ".ssa", ".sbv", ".textgrid", ".doc", ".docx", ".rtf", ".pdf")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,6 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
         start_process(keep_freed_memory=True)
+        distributed.extend_timeouts()
         journal = outputs.open_folder(folder)
         (named,) = models.find([name], arguments)
         columns = dict(arguments.column)
@@ -49,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
             index = _open_source(arguments.source, loaded, folder, relabels=relabels)
             require_named_columns_in([index], columns)
             folder.mkdir(parents=True, exist_ok=True)
+        _warn_of_unused_texts(index)
+        _warn_of_other_languages(index, arguments.language)
 
         window = named.backend.window_seconds(named.folder)
         prepared = prepare(index, Listener(loaded.decoder.transcriber, _identity(named), window, journal))
@@ -82,6 +87,28 @@ def _open_source(path: Path, loaded: LoadedModel, folder: Path, *, relabels: boo
         raise UserError(f"{path} holds chats, whose prompts would be lost. Give a corpus of audio files and texts.")
     check_sample(index, max_bad_fraction=None)
     return index
+
+
+def _warn_of_unused_texts(index: ManifestIndex) -> None:
+    """Warn if the model will write labels, while the folder has text files that may have been meant for that."""
+    unused = [file for file in unused_files(index, index.files()) if file.suffix.lower() in _TEXT_SUFFIXES]
+    if unused and index.options.needs_text and not all(index[row].text for row in range(len(index))):
+        log.warning(
+            f"the model will label audio that has no text, and {counted(len(unused), 'text file')} will not be used, "
+            f"such as {unused[0]}. A .srt, .vtt, .txt or .lab file needs the name and the folder of its recording."
+        )
+
+
+def _warn_of_other_languages(index: ManifestIndex, language: str | None) -> None:
+    """Warn if the source states another language than the command line, since the source's is used."""
+    if not language:
+        return
+    stated = {languages.stated_in(index.fields(row)) for row in range(len(index))}
+    if others := sorted(each for each in stated if each and languages.code_of(each) != languages.code_of(language)):
+        log.warning(
+            f"{index.path} states the language {others[0][:40]} for some audio, which is used in place of {language}. "
+            "To ignore it, add --column language=null."
+        )
 
 
 def _identity(named: NamedModel) -> object:

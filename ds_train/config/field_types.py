@@ -82,6 +82,8 @@ def _column_names(value: object) -> object:
     for role in ("source", "target"):
         if role in value and value[role] is None:
             raise ValueError(f"{role} needs a column, and cannot be null")
+    if "source" in value and value["source"] == value.get("target"):
+        raise ValueError("source and target need a column each")
     return value
 
 

@@ -53,6 +53,7 @@ def raw(tmp_path_factory, rows):
     for number, row in enumerate(rows[40:60]):
         shutil.copy(row["source"], folder / f"clip{number}.wav")
         (folder / f"clip{number}.lab").write_text("60789" if number == 3 else row["target"])
+    (folder / "untold_transcript.txt").write_text("1")
     (folder / "broken.mp3").write_bytes(b"no audio")
     return folder, middles
 
@@ -82,6 +83,7 @@ def test_each_kind_of_item_gets_what_it_needs(prepared, raw):
     assert rejected["clip3"]["reason"] == "the text is not what is said"
     assert "broken.mp3" in rejected["broken"]["reason"]
     assert f"warning: {rejected['broken']['reason']}" in printed
+    assert "1 text file will not be used, such as" in printed
     assert {path.name for path in folder.iterdir()} == {*OUTPUTS, ".hypotheses.jsonl"}
 
 
@@ -130,6 +132,7 @@ def test_nothing_of_the_users_is_replaced(tmp_path, model, raw, prepared):
 def test_columns_are_given_by_number_and_a_null_target_is_written_anew(tmp_path, model, rows):
     table = tmp_path / "list.txt"
     table.write_text("".join(f"{row['target']}|{row['source']}|0000\n" for row in rows[:8]))
+    cli("prepare", model, table, tmp_path / "same", "--column=source=2", "--column=target=2").refused("a column each")
     for target in ("1", "null"):
         cli("prepare", model, table, tmp_path / target, "--column=source=2", f"--column=target={target}").ok()
         texts = {row["key"]: row["target"].replace(" ", "") for row in json_lines(tmp_path / target / "clean.jsonl")}

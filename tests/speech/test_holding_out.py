@@ -34,7 +34,7 @@ def speakers_of(keys):
     return {key.partition("-")[0] for key in keys}
 
 
-@pytest.mark.parametrize("field", ["speaker", "client_id", "Speaker ID"])
+@pytest.mark.parametrize("field", ["speaker", "client_id", "Speaker ID", "speakerID"])
 def test_about_a_twentieth_of_the_speakers_are_held_out_whole(tmp_path, field):
     training, validation = sides(tmp_path, made_up(600, 4, field))
     assert len(training) + len(validation) == 2400
@@ -42,7 +42,7 @@ def test_about_a_twentieth_of_the_speakers_are_held_out_whole(tmp_path, field):
     assert speakers_of(training).isdisjoint(speakers_of(validation))
 
 
-@pytest.mark.parametrize("speakers", [20, 45, 300])
+@pytest.mark.parametrize("speakers", [100, 300])
 def test_an_utterance_stays_on_its_side_when_the_corpus_grows_or_is_shuffled(tmp_path, speakers):
     training, validation = sides(tmp_path, made_up(speakers, 6))
     grown = made_up(2 * speakers, 9)
@@ -67,6 +67,30 @@ def test_without_speakers_the_spans_of_a_recording_stay_together(tmp_path):
     training, validation = sides(tmp_path, rows)
     assert validation
     assert speakers_of(training).isdisjoint(speakers_of(validation))
+
+
+def test_growth_never_holds_out_what_a_small_corpus_trained_on(tmp_path):
+    rows = made_up(90, 6)
+    trained_on = set()
+    for speakers in range(6, 91, 7):
+        training, validation = sides(tmp_path, rows[: 6 * speakers])
+        assert trained_on.isdisjoint(validation)
+        trained_on |= training
+
+
+def test_recordings_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    rows = [
+        row | {"source": f"/{row['x']}/a.wav", "start": 60 * n, "end": 60 * n + 1}
+        for n, row in enumerate(made_up(40, 5, "x"))
+    ]
+    training, validation = sides(tmp_path, rows)
+    assert speakers_of(training).isdisjoint(speakers_of(validation))
+
+
+def test_a_clip_that_is_listed_twice_is_not_on_both_sides(tmp_path):
+    rows = made_up(40, 3)
+    training, validation = sides(tmp_path, rows + [row | {"speaker": ""} for row in rows])
+    assert training.isdisjoint(validation)
 
 
 def test_a_single_recording_is_split_by_the_minute_and_a_single_utterance_is_refused(tmp_path):

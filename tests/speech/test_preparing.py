@@ -82,6 +82,12 @@ def test_a_long_recording_is_cut_into_spans_with_their_own_words_as_they_are_wri
         assert list(rejected(result).values()) == [verdicts.NOT_SPOKEN, verdicts.NOT_IN_THE_TRANSCRIPT]
 
 
+def test_notes_between_all_the_sentences_are_left_out(tmp_path):
+    spoken = sentences(20)
+    source, _ = recording(tmp_path, spoken, "\n(door opens) 00:01:02\n".join(written(spoken)))
+    assert " ".join(span.text for span in kept(prepared(source))) == " ".join(written(spoken))
+
+
 def test_chinese_is_cut_between_characters_and_gets_no_spaces(tmp_path):
     spoken = sentences(40, words=CHINESE)
     lines = ["".join(words) for words in spoken]
@@ -171,7 +177,7 @@ def test_audio_without_text_is_transcribed_without_its_silence_noise_loops_and_d
     (source / "broken.wav").write_bytes(b"not audio")
     result = prepared(source, Stuck())
     assert [span.text.split() for span in kept(result)] == [said_in(span.clip, times) for span in kept(result)]
-    assert len(kept(result)) == 12
+    assert [span.fields for span in kept(result)] == [{"labelled_by": "model"}] * 12
     expected = {"broken": verdicts.UNREADABLE, "hiss": verdicts.NO_SPEECH, "silence": verdicts.NO_SPEECH}
     assert rejected(result) == expected | {"loop": verdicts.LOOP}
 

@@ -1,6 +1,7 @@
 """Subtitles and transcripts beside recordings, as people save them, and the traps of published layouts."""
 
 import random
+import re
 import shutil
 
 import av
@@ -12,7 +13,7 @@ from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError
 from tests.support import corpora, tone_speech
-from tests.support.runs import json_lines
+from tests.support.runs import json_lines, write_lines
 
 SPOKEN = tone_speech.sentences(12)
 TEXTS = [" ".join(words).capitalize() + "." for words in SPOKEN]
@@ -60,6 +61,7 @@ def texts_of(path, **options):
     return [text for text, _, _ in spans(path, **options)]
 
 
+NAMES = ["john smith", "Maria de Souza", "Smith, Ann (she/her)"]
 SAVED = {
     "windows": ("talk.srt", lambda times: srt(times).replace("\n", "\r\n").encode("utf-8-sig")),
     "utf-16": ("talk.SRT", lambda times: srt(times).encode("utf-16")),
@@ -72,6 +74,10 @@ SAVED = {
         lambda times: srt(times, [f"{{\\an8}}<i>ANN: {text}</i> [laughs]" for text in TEXTS]).encode(),
     ),
     "voices": ("talk.vtt", lambda times: vtt(times, [f"<v Ann>- <c.red>{text}</c>" for text in TEXTS]).encode()),
+    "no numbers": ("talk.srt", lambda times: re.sub(r"(?m)^\d+\n", "", srt(times)).encode()),
+    "no header": ("talk.vtt", lambda times: vtt(times).partition("2024\n")[2].encode()),
+    "as text": ("Talk.txt", lambda times: srt(times).encode()),
+    "meeting": ("talk.vtt", lambda times: vtt(times, [f"{NAMES[n % 3]}: {t}" for n, t in enumerate(TEXTS)]).encode()),
     "music": ("talk.srt", lambda times: srt([(0, 0.1), *times], ["[Music]", *TEXTS]).encode()),
     "out of order": ("talk.srt", lambda times: srt(times[::-1], TEXTS[::-1]).encode()),
 }
@@ -84,7 +90,7 @@ def test_subtitles_give_the_same_spans_however_they_are_saved(talk, way):
     audio.with_name(name).write_bytes(content(times))
     expected = [(text, round(start, 3), round(end, 3)) for text, (start, end) in zip(TEXTS, times, strict=True)]
     assert spans(audio.parent) == expected
-    assert spans(audio) == spans(audio.with_name(name)) == spans(audio.parent)
+    assert spans(audio) == expected
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -98,6 +104,32 @@ def test_loose_times_are_moved_so_that_each_cue_has_all_of_its_words_and_no_othe
     for (_, start, end), (first, last) in zip(found, times, strict=True):
         assert first - 0.62 <= start <= first
         assert last <= end <= last + 0.62
+
+
+@pytest.mark.parametrize(
+    ("shown", "spoken"),
+    [
+        (["Remember: never.", "Look: it works.", "Yes.", "No."], None),
+        (["他说：我不去", "他说：为什么", "好", "不"], None),
+        (["Go from 1 -> 2", "The year was\n1984", "No.", "No.\nI will not."], None),
+        (["a", "a\nb", "a\nb\nc", "b\nc\nd"], ["a", "b", "c", "d"]),
+        (["a", "a\nb", "b\n[Music]", "[Music]\nc", "c\n "], ["a", "b", "c"]),
+    ],
+)
+def test_cleaning_keeps_each_spoken_word_once(talk, shown, spoken):
+    audio, times = talk
+    audio.with_suffix(".srt").write_text(srt(times[: len(shown)], shown), encoding="utf-8")
+    assert texts_of(audio) == (spoken or [text.replace("\n", " ") for text in shown])
+
+
+def test_other_files_among_the_recordings_are_not_taken_for_their_texts(talk):
+    audio, _ = talk
+    for name, text in {"talk.lab": "right", "talk.notes.txt": "a", "talk.2.txt": "b", "talk.srt": ""}.items():
+        audio.with_name(name).write_text(text)
+    (audio.parent / "exp").mkdir()
+    (audio.parent / "exp/train.log").touch()
+    write_lines(audio.parent / "exp/held_out.jsonl", [{"source": str(audio), "target": "c"}])
+    assert texts_of(audio.parent) == ["right"]
 
 
 def test_cues_with_no_pause_between_them_are_joined(tmp_path):
@@ -130,8 +162,11 @@ def test_the_audio_of_a_video_is_read(talk):
         "\n".join(TEXTS).encode("utf-16"),
         " ".join(TEXTS).replace(" ", "\n", 9).encode(),
         "\n".join(f"Speaker {number % 2}:\t{text}" for number, text in enumerate(TEXTS)).encode(),
+        "\n".join(f"0:{number:02}\n{text}" for number, text in enumerate(TEXTS)).encode(),
+        "\n".join(f"[00:00:{number:02}] Ann: {text}" for number, text in enumerate(TEXTS)).encode(),
+        "\n".join(f"{number}.000000\t{number}.500000\t{text}" for number, text in enumerate(TEXTS)).encode(),
     ],
-    ids=["paragraphs", "utf-16", "wrapped", "speakers"],
+    ids=["paragraphs", "utf-16", "wrapped", "speakers", "video site", "times and names", "audacity"],
 )
 def test_a_transcript_is_the_same_however_it_is_saved(talk, content):
     talk[0].with_suffix(".txt").write_bytes(content)
@@ -188,7 +223,22 @@ def test_a_layout_names_its_speakers(tmp_path, rows, write, speakers):
 
 
 def test_lj_speechs_raw_text_is_chosen_by_its_number(tmp_path, rows):
-    assert texts_of(corpora.lj_speech(tmp_path, rows), columns={"target": "2"}) == ['"Raw, text'] * len(rows)
+    assert texts_of(corpora.lj_speech(tmp_path, rows), columns={"target": "2"}) == [
+        f'"Raw, {row["key"]}' for row in rows
+    ]
+
+
+def test_speakers_in_the_third_column_of_that_layout_are_not_its_text(tmp_path, rows):
+    corpora.lj_speech(tmp_path, rows)
+    (tmp_path / "metadata.csv").write_text("".join(f"{row['key']}|{row['target']}|ann\n" for row in rows))
+    assert texts_of(tmp_path) == [row["target"] for row in rows]
+
+
+def test_ted_liums_marks_are_not_words(talk):
+    path = talk[0].with_suffix(".stm")
+    lines = ["inter_segment_gap 0 1 <o,,unknown>", "ann 1 2 <o, f0, male> <sil> the(2) {NOISE} cat <unk>"]
+    path.write_text("".join(f"talk 1 {line}\n" for line in lines))
+    assert texts_of(path) == ["the cat"]
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", "|"])

@@ -214,7 +214,7 @@ def lj_speech(folder, rows):
     (folder / "wavs").mkdir()
     for row in rows:
         shutil.copy(row["source"], folder / f"wavs/{row['key']}.wav")
-    (folder / "metadata.csv").write_text("".join(f'{row["key"]}|"Raw, text|{row["target"]}\n' for row in rows))
+    (folder / "metadata.csv").write_text("".join(f'{row["key"]}|"Raw, {row["key"]}|{row["target"]}\n' for row in rows))
     return folder
 
 

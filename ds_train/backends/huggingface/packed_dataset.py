@@ -15,7 +15,7 @@ from ds_train.backends.huggingface.packing import SECONDS_PER_TIMESTAMP, Piece, 
 from ds_train.backends.huggingface.prompts import ENGLISH
 from ds_train.data.dataset import rows_left
 from ds_train.data.seeds import host_seed
-from ds_train.speech.audio.activity import is_pause, speech_bounds
+from ds_train.speech.audio.activity import is_pause, utterance_bounds
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.reading import FRAMES_PER_SECOND, read_audio
 from ds_train.speech.audio.synthetic import background_noise
@@ -93,9 +93,13 @@ class PackedWhisperDataset(WhisperDataset):
         segments = self._given_segments(text, len(samples) / self._rate)
         has_own_times = bool(segments)
         if not has_own_times and (tokens := self._prompts.text_ids(self._as_trained(text))):
-            segments = [Segment(*speech_bounds(samples, self._rate), tokens)]
+            segments = [Segment(*utterance_bounds(samples, self._rate), tokens)]
         lead_in, samples = self._augmented(self._lead_in(row, samples), samples)
         return Piece(samples, segments, self.language(row), self, row, lead_in, has_own_times)
+
+    def verify(self, row: int) -> None:
+        """Raise BadUtterance if the row's audio is unreadable or too long, or its timestamps do not fit it."""
+        self._given_segments(self.text(row), len(self._samples_within_window(row)) / self._rate)
 
     def collate(self, items: list[Any]) -> Mapping[str, Any]:
         """Pack the utterances into windows, add any window of silence that is due, and return the model's inputs."""

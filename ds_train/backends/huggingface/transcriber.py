@@ -20,7 +20,7 @@ from ds_train.backends.huggingface.prompts import ENGLISH, Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
-from ds_train.speech.audio.activity import sound_bounds, speech_bounds
+from ds_train.speech.audio.activity import is_word_like
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.audio.cues import Cue
 from ds_train.speech.scoring.decoding import NO_HINTS, Hints
@@ -187,10 +187,7 @@ class WhisperTranscriber:
 
     def _is_brief(self, samples: np.ndarray) -> bool:
         """Return whether a clip fits one window, and what stands out in it lasts about as long as a word."""
-        if len(samples) > self.window_samples:
-            return False
-        bounds = speech_bounds(samples, self.rate), sound_bounds(samples, self.rate)
-        return any(end - start < _BRIEF_SECONDS for start, end in bounds)
+        return len(samples) <= self.window_samples and is_word_like(samples, self.rate, _BRIEF_SECONDS)
 
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
         """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""

@@ -7,6 +7,7 @@ _FRAME_SECONDS = 0.02
 _SPEECH_LEVEL = 0.1  # of the loudest frame; speech starts and ends where it passes this
 _SHORTEST_PAUSE_SECONDS = 0.4  # a shorter one may lie within a phrase
 _MARGIN_SECONDS = 0.1  # for soft consonants at the edges
+_SHARE_OF_THE_SOUND = 0.55  # the rest of an ordinary sentence's sound is breaths and echo
 
 _FRAMES_AVERAGED = 5
 _SHARE_OF_BACKGROUND = 0.1  # at least this much of a clip is taken to have no speech
@@ -27,6 +28,21 @@ def speech_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:
     """Return the seconds at which the speech in one utterance starts and ends. Without a quiet edge, all counts."""
     levels = _frame_levels(samples, rate)
     return _bounds(levels >= _SPEECH_LEVEL * levels.max(), len(samples) / rate)
+
+
+def utterance_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:
+    """Return the seconds between which all of an utterance's words lie.
+
+    If the loud part is only a fraction of the sound, it may be a bump or the louder of two speakers, so all counts.
+    """
+    speech, sound = speech_bounds(samples, rate), sound_bounds(samples, rate)
+    return speech if speech[1] - speech[0] >= _SHARE_OF_THE_SOUND * (sound[1] - sound[0]) else sound
+
+
+def is_word_like(samples: np.ndarray, rate: int, longest: float) -> bool:
+    """Return whether what stands out in a clip lasts under `longest` seconds, and longer than a click."""
+    spans = [end - start for start, end in (speech_bounds(samples, rate), sound_bounds(samples, rate))]
+    return min(spans) < longest and _has_sound(samples, rate).sum() * _FRAME_SECONDS >= _SHORTEST_WORD_SECONDS
 
 
 def sound_bounds(samples: np.ndarray, rate: int) -> tuple[float, float]:

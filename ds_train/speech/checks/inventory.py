@@ -32,7 +32,7 @@ def describe_use(index: ManifestIndex) -> Iterator[str]:
     """Yield lines for `ds-train check` on the files and columns used and not used, and on the rows dropped."""
     used = index.files()
     yield f"files used: {_format_files(used, _FILES_IN_A_CHECK)}"
-    if unused := _unused_files(index, used):
+    if unused := unused_files(index, used):
         yield f"files not used: {_format_files(unused, _FILES_IN_A_CHECK)}"
     yield from index.missing_shards()
 
@@ -64,7 +64,7 @@ def require_named_columns_in(indexes: Iterable[ManifestIndex], named: Mapping[st
         raise UserError(f"dataset_conf.columns.{role} is {name}, and no set has a column of that name. {advice}")
 
 
-def _unused_files(index: ManifestIndex, used: Sequence[Path]) -> list[Path]:
+def unused_files(index: ManifestIndex, used: Sequence[Path]) -> list[Path]:
     """Return the files in the corpus's folders that were not read, apart from audio and Kaldi archives."""
     folders = dict.fromkeys(path for path in [index.path.expanduser(), *index.manifest_paths] if path.is_dir())
     files = dict.fromkeys(file for folder in folders for file in visible_files(folder, "**/*"))

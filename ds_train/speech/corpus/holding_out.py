@@ -1,7 +1,7 @@
 """Chooses the validation utterances for `valid_data_set_list=auto`.
 
 Utterances are held out in whole groups, such as speakers. A hash of a group's name decides its side, so adding other
-groups does not move it. Where the bounds have to step in, they go through the groups in the order of their names.
+groups does not move it. The bounds take the groups in the order of that hash too.
 """
 
 import os
@@ -16,7 +16,6 @@ from ds_train.data.seeds import derive_seed
 from ds_train.speech.audio.clips import default_key
 from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.corpus.notes import plain_name
-from ds_train.speech.corpus.shards import natural_key
 from ds_train.speech.corpus.source import Utterance
 from ds_train.utils.errors import UserError
 
@@ -25,10 +24,7 @@ FEWEST_UTTERANCES = 5
 MOST_UTTERANCES = 5000
 LARGEST_SHARE = 0.35
 
-# The first groups, up to both of these numbers, must give `FEWEST_UTTERANCES`. Later ones then never displace them.
-_FIRST_GROUPS = 20
-_FIRST_UTTERANCES = 100
-_SPEAKER_FIELDS = ("speaker", "speaker_id", "speaker_name", "spk", "spk_id", "spkid", "client_id")
+_SPEAKER_FIELDS = ("speaker", "speakerid", "speakername", "spk", "spkid", "clientid")
 _HASH_RANGE = 2**32
 
 
@@ -45,7 +41,7 @@ class Split(NamedTuple):
 def hold_out(indexes: Sequence[ManifestIndex]) -> list[Split]:
     """Split each training set. Raise a UserError if none is large enough, or if one has nothing left to train on.
 
-    If a held-out speaker or recording is in another set too, it is not trained on there.
+    If a held-out speaker or recording is in another set too, or a clip is listed twice, it is not trained on there.
     """
     splits = [_split(index) for index in indexes]
     if not any(len(split.validation) for split in splits):
@@ -53,9 +49,6 @@ def hold_out(indexes: Sequence[ManifestIndex]) -> list[Split]:
             f"valid_data_set_list=auto: {indexes[0].path} is too small to hold a part out. If it is one long "
             "recording, cut it with `ds-train prepare`."
         )
-    if len(indexes) == 1:
-        return splits
-
     held_out = {
         mark
         for index, split in zip(indexes, splits, strict=True)
@@ -73,8 +66,8 @@ def hold_out(indexes: Sequence[ManifestIndex]) -> list[Split]:
 
 def _split(index: ManifestIndex) -> Split:
     """Split one set by the widest unit that keeps within the bounds. A set that is too small is all trained on."""
-    for unit, name_of in _UNITS.items():
-        if unit == "speaker" and not any(plain_name(name) in _SPEAKER_FIELDS for name in _column_names(index)):
+    for unit, name_of in _UNITS:
+        if unit == "speaker" and not any(map(_names_speakers, _column_names(index))):
             continue
         names = [name_of(index[row]) for row in range(len(index))]
         sizes = Counter(names)
@@ -87,23 +80,16 @@ def _split(index: ManifestIndex) -> Split:
 
 def _choose(sizes: Mapping[str, int]) -> set[str]:
     """Return the names of the groups to hold out, given the number of utterances in each."""
-    names = sorted(sizes, key=natural_key)
-    ends = np.cumsum([sizes[name] for name in names])
-    first = max(_FIRST_GROUPS, int(np.searchsorted(ends, _FIRST_UTTERANCES)) + 1)
-    is_drawn = {name: derive_seed("held out", name) < SHARE * _HASH_RANGE for name in names}
-    chosen: set[str] = set()
+    total = sum(sizes.values())
+    fewest = min(FEWEST_UTTERANCES, max(1, total // 10))
+    chosen = set()
     count = 0
-
-    def take(candidates: Iterator[str], enough: int) -> None:
-        nonlocal count
-        for name in candidates:
-            if count < enough and count + sizes[name] <= LARGEST_SHARE * ends[-1]:
-                chosen.add(name)
-                count += sizes[name]
-
-    take((name for name in names[:first] if is_drawn[name]), MOST_UTTERANCES)
-    take((name for name in names[:first] if not is_drawn[name]), min(FEWEST_UTTERANCES, max(1, ends[-1] // 10)))
-    take((name for name in names[first:] if is_drawn[name]), MOST_UTTERANCES)
+    for number, name in sorted((derive_seed("held out", name), name) for name in sizes):
+        if count >= (MOST_UTTERANCES if number < SHARE * _HASH_RANGE else fewest):
+            break
+        if count + sizes[name] <= LARGEST_SHARE * total:
+            chosen.add(name)
+            count += sizes[name]
     return chosen
 
 
@@ -112,9 +98,13 @@ def _column_names(index: ManifestIndex) -> set[str]:
     return {name for columns in index.columns for name in columns} | index.fields(0).keys()
 
 
+def _names_speakers(field: str) -> bool:
+    return plain_name(field).replace("_", "") in _SPEAKER_FIELDS
+
+
 def _speaker(utterance: Utterance) -> str:
     """Return the speaker's name in lower case, or "" if it is not known."""
-    names = (value for field, value in utterance.fields.items() if plain_name(field) in _SPEAKER_FIELDS)
+    names = (value for field, value in utterance.fields.items() if _names_speakers(field))
     return next(names, "").strip().casefold()
 
 
@@ -125,9 +115,14 @@ def _recording(utterance: Utterance) -> str:
     return utterance.key if is_in_an_archive else default_key(clip.path)
 
 
+def _recording_in_folder(utterance: Utterance) -> str:
+    """Return the recording's name with its folder's, for a corpus in which all files have the same name."""
+    return f"{Path(utterance.clip.path).parent.name}/{_recording(utterance)}"
+
+
 def _minute(utterance: Utterance) -> str:
     """Return a name for the minute of the recording in which the utterance starts."""
-    return f"{Path(utterance.clip.path).parent.name} {_recording(utterance)} {int(utterance.clip.start // 60)}"
+    return f"{_recording_in_folder(utterance)} {int(utterance.clip.start // 60)}"
 
 
 def _marks(index: ManifestIndex, row: int) -> Iterator[tuple[str, tuple[object, ...]]]:
@@ -140,8 +135,9 @@ def _marks(index: ManifestIndex, row: int) -> Iterator[tuple[str, tuple[object, 
         yield "speaker", (speaker,)
 
 
-_UNITS: dict[str, Callable[[Utterance], str]] = {
-    "speaker": lambda utterance: _speaker(utterance) or f"/{_recording(utterance)}",
-    "recording": _recording,
-    "minute": _minute,
-}
+_UNITS: list[tuple[str, Callable[[Utterance], str]]] = [
+    ("speaker", lambda utterance: _speaker(utterance) or f"/{_recording(utterance)}"),
+    ("recording", _recording),
+    ("recording", _recording_in_folder),
+    ("minute", _minute),
+]

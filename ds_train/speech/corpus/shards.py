@@ -18,6 +18,7 @@ from ds_train.utils.text import head
 
 JOURNAL = ".hypotheses.jsonl"  # marks a folder that `ds-train prepare` wrote
 
+_OUR_FOLDERS = (JOURNAL, "train.log")
 _ARCHIVES = (".tar", ".tgz", ".parquet", ".arrow")
 _TEXTS = (".jsonl", ".tsv", ".csv")
 # Archives come first, since they often have lists beside them. A `.json` is seldom a manifest.
@@ -127,7 +128,7 @@ def has_manifest(folder: Path) -> bool:
     """Return whether a folder has an archive or a file that lists audio, at any depth. That then describes the corpus.
 
     What other programs write beside a recording, such as `talk.info.json`, does not count. Nor does the output of
-    `ds-train prepare`, which may lie among the recordings that it was made from.
+    `ds-train prepare` or of a run, which may lie among the recordings that it was made from.
     """
     for pattern in ("*", "**/*"):
         files = visible_files(folder, pattern)
@@ -136,7 +137,7 @@ def has_manifest(folder: Path) -> bool:
             suffix = unpacking.plain_suffix(file)
             if suffix in _ARCHIVES:
                 return True
-            if suffix not in (*_TEXTS, ".json") or (file.parent / JOURNAL).exists():
+            if suffix not in (*_TEXTS, ".json") or any((file.parent / mark).exists() for mark in _OUR_FOLDERS):
                 continue
             if not recordings.isdisjoint([file.with_suffix(""), file.with_suffix("").with_suffix("")]):
                 continue
@@ -189,13 +190,9 @@ def visible_files(folder: Path, pattern: str) -> list[Path]:
     return _in_natural_order(file for file in files if file.is_file())
 
 
-def natural_key(name: str) -> tuple[str, str]:
-    """Return a key that sorts names with their numbers compared by value, so that shard 2 comes before shard 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
-
-
 def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: (natural_key(str(path))[0], path))
+    """Sort paths with their numbers compared by value, so that shard 2 comes before shard 10."""
+    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
 
 
 def _require_alike(folder: Path, shards: list[Path], what: str, trait: Callable[[Path], object]) -> None:

@@ -1,7 +1,9 @@
 """Reads the spoken words out of subtitles and transcripts, without their markup, speakers' names and sound effects."""
 
 import html
+from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 import pysubs2
@@ -10,14 +12,13 @@ import regex
 from ds_train.metrics.normalization import CHINESE_AND_JAPANESE
 from ds_train.speech.audio.cues import Cue
 from ds_train.speech.corpus.rows.utterances import error_at
-from ds_train.utils.text import read_text
+from ds_train.utils.text import head, read_text
 
-_WEBVTT = "WEBVTT"
-_TIMES = regex.compile(r"^.*\d\s*-+>\s*\d.*$", regex.MULTILINE)
+_TIMES = regex.compile(r"^[ \t]*\d+:[\d:.,]+[ \t]*-+>[ \t]*\d.*$", regex.MULTILINE)
 # pysubs2 reads WebVTT like SubRip, and so would take these for a cue's text or times.
 _TIME_OF_A_WORD = regex.compile(r"<[\d:.]+>")
 _COMMENT_OR_STYLE = regex.compile(r"(?<=\n\n)(?:NOTE|STYLE|REGION)\b.*(?:\n.+)*")
-_START_OF_A_CUE = regex.compile(r"(?:(?<=\n\n).+\n)?^([\d:.]+\s*-->)", regex.MULTILINE)  # with the cue's name
+_START_OF_A_CUE = regex.compile(r"(?:(?<=\n\n).+\n)?^([\d:.,]+\s*-->)", regex.MULTILINE)  # with the cue's name
 
 _RUBY_TEXT = regex.compile(r"<rt>.*?</rt>")
 _TAG = regex.compile(r"</?[a-zA-Z][^<>]*>")
@@ -26,10 +27,17 @@ _NEW_SPEAKER = regex.compile(r"^(?:>>+|[-–—](?![\d-]))\s*")
 _NAME = regex.compile(
     rf"^(?:\p{{Lu}}[\w.'’-]*(?: [\p{{Lu}}\d][\w.'’-]*){{0,2}}:(?:\s+|$)|[{CHINESE_AND_JAPANESE}]{{1,4}}\d?：)"
 )
-_TIMED_LABEL = regex.compile(r"[\d.]+\s+[\d.]+\s+\D\S*")
+_ANY_NAME = regex.compile(
+    r"^[^:：.!?。，]{1,40}(?::(?:\s+|$)|：)"
+)  # in a meeting's transcript, where each line has one
+_ENDS_IN_SAYS = regex.compile("[说說问問道答曰]：")
+_TIMED_LABEL = regex.compile(r"\d+\s+\d+\s+\D\S*")
+_CLOCK = regex.compile(r"^[\[(]?\d+(?::\d\d){1,2}(?:[.,]\d+)?[\])]?(?:\s+-)?(?:\s+|$)")
+_SPAN_OF_A_LABEL = regex.compile(r"^(?:\d+\.\d+\t\d+\.\d+\t|0 \d{4,} (?=\p{Lu}))")  # as Audacity and TIMIT write it
 _UNSPACED = f"[{CHINESE_AND_JAPANESE}，。、？！：；]"
 _BREAK_IN_UNSPACED_TEXT = regex.compile(f"(?<={_UNSPACED})\n(?={_UNSPACED}|\\d)|(?<=\\d)\n(?={_UNSPACED})")
-_TOO_BRIEF_TO_READ_SECONDS = 0.1
+_SHARE_THAT_SCROLLS = 0.3  # of the cues with several lines
+_SHARE_WITH_NAMES = 0.8
 
 
 def read_cues(path: Path) -> list[Cue]:
@@ -38,13 +46,10 @@ def read_cues(path: Path) -> list[Cue]:
     Raise a UserError if there are none, or if the times of a cue cannot be read.
     """
     events = sorted(_read_events(path), key=lambda event: event.start)
-    shown = [_lines_of(event) for event in events]
-    names = _speakers_names(line for lines in shown for line in lines)
+    shown = [_spoken(lines) for lines in _without_scrolling(list(map(_lines_of, events)))]
+    names = _speakers_names([line for lines in shown for line in lines], [lines[0] for lines in shown if lines])
     cues = []
-    for event, lines, before in zip(events, shown, [[], *shown], strict=False):
-        # Automatic captions scroll: a cue shows the line before it again, and a brief cue may show only that.
-        if len(lines) > 1 or event.duration < 1000 * _TOO_BRIEF_TO_READ_SECONDS:
-            lines = lines[1:] if lines[:1] == before[-1:] else lines
+    for event, lines in zip(events, shown, strict=True):
         text = join_lines(_without_name(line, names) for line in lines)
         if regex.search(r"\w", text):
             cues.append(Cue(event.start / 1000, event.end / 1000, text))
@@ -53,15 +58,24 @@ def read_cues(path: Path) -> list[Cue]:
     return cues
 
 
+def has_cues(path: Path) -> bool:
+    """Return whether a text file holds subtitles, whatever its suffix."""
+    return bool(_TIMES.search(head(path)))
+
+
 def read_transcript(path: Path) -> str:
-    """Return a transcript as one line. If it has several, the speakers' names that start them are left out.
+    """Return a transcript as one line, without the times and the speakers' names that start its lines.
 
     Raise a UserError for a file of timed labels, which are usually phones.
     """
-    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    if len(lines) > 1 and all(map(_TIMED_LABEL.fullmatch, lines)):
+    lines = [_SPAN_OF_A_LABEL.sub("", line.strip()) for line in read_text(path).splitlines() if line.strip()]
+    if len(lines) < 2:
+        return join_lines(lines)
+    if all(map(_TIMED_LABEL.fullmatch, lines)):
         raise error_at(path, 0, "each line is two times and a label, which is not a transcript")
-    names = _speakers_names(lines) if len(lines) > 1 else set()
+    if sum(bool(_CLOCK.match(line)) for line in lines) > 1:
+        lines = list(filter(None, (_CLOCK.sub("", line) for line in lines)))
+    names = _speakers_names(lines, lines)
     return join_lines(_without_name(line, names) for line in lines)
 
 
@@ -74,10 +88,14 @@ def join_lines(lines: Iterable[str]) -> str:
 def _read_events(path: Path) -> list[pysubs2.SSAEvent]:
     """Parse a subtitle file, and keep its markup. Raise a UserError if a cue's times are unreadable or reversed."""
     original = read_text(path)
-    text, kind = original, "srt"
-    if original.lstrip().startswith(_WEBVTT):
-        text, kind = _COMMENT_OR_STYLE.sub("", _TIME_OF_A_WORD.sub("", text)), "vtt"
+    text = original
+    first = _TIMES.search(original)
+    is_numbered = first is not None and original[: first.start()].strip().rpartition("\n")[2].strip().isdecimal()
+    if path.suffix.lower() == ".vtt" or original.lstrip().startswith("WEBVTT") or not is_numbered:
+        text = _COMMENT_OR_STYLE.sub("", _TIME_OF_A_WORD.sub("", text))
         text = _START_OF_A_CUE.sub(r"\n0\n\1", text)
+    # The two formats differ in how times are written: only WebVTT's may lack the hours.
+    kind = "srt" if first and first[0].partition(">")[0].count(":") > 1 else "vtt"
     # pysubs2 drops a number at the end of a cue, as being that of the next one. So the last cue gets one to drop.
     events = pysubs2.SSAFile.from_string(f"{text}\n\n0\n", kind, keep_html_tags=True).events
 
@@ -90,23 +108,45 @@ def _read_events(path: Path) -> list[pysubs2.SSAEvent]:
 
 
 def _lines_of(event: pysubs2.SSAEvent) -> list[str]:
-    """Return the lines of a cue that have spoken words, without markup and the marks of a new speaker."""
+    """Return the lines that a cue shows, without markup."""
     text = html.unescape(_TAG.sub("", _RUBY_TEXT.sub("", event.plaintext)))
-    lines = (_NEW_SPEAKER.sub("", line.strip()).removeprefix(":") for line in _SOUND.sub("", text).splitlines())
-    return [" ".join(line.split()) for line in lines if line.strip()]
+    return [" ".join(line.split()) for line in text.splitlines() if line.strip()]
 
 
-def _speakers_names(lines: Iterable[str]) -> set[str]:
-    """Return the labels such as `Ann:` that start a line and name a speaker.
+def _without_scrolling(shown: list[list[str]]) -> list[list[str]]:
+    """Return each cue's new lines. Automatic captions scroll, so a cue shows the last lines before it again."""
+    repeated = [
+        max(count for count in range(len(lines) + 1) if lines[:count] == before[len(before) - count :] or not count)
+        for before, lines in pairwise([[], *shown])
+    ]
+    scrolled = [0 < count < len(lines) for count, lines in zip(repeated, shown, strict=True) if len(lines) > 1]
+    if sum(scrolled) < max(2, _SHARE_THAT_SCROLLS * len(scrolled)):
+        return shown
+    return [lines[count:] for count, lines in zip(repeated, shown, strict=True)]
 
-    A spoken phrase may end in a colon too. So a label counts only if it is in capitals, has a number, or is one of two
-    or more.
+
+def _spoken(lines: list[str]) -> list[str]:
+    """Return a cue's lines without sound effects and the marks of a new speaker."""
+    text = _SOUND.sub("", "\n".join(lines))
+    cleaned = (_NEW_SPEAKER.sub("", line.strip()).removeprefix(":") for line in text.splitlines())
+    return [" ".join(line.split()) for line in cleaned if line.strip()]
+
+
+def _speakers_names(lines: list[str], turns: list[str]) -> set[str]:
+    """Return the labels such as `Ann:` that start a line and name a speaker. `turns` are the lines that may start one.
+
+    A spoken phrase may end in a colon too. So a label counts only if nearly every turn has one, or if it looks like a
+    name and is in capitals, has a number, or comes again.
     """
-    labels = [match[0].strip() for line in lines if (match := _NAME.match(line))]
-    return {label for label in labels if len(labels) > 1 or label.isupper() or regex.search(r"\d", label)}
+    labels = [match[0].strip() for line in turns if (match := _ANY_NAME.match(line))]
+    if len(turns) > 2 and len(labels) >= _SHARE_WITH_NAMES * len(turns):
+        return set(labels)
+    counts = Counter(match[0].strip() for line in lines if (match := _NAME.match(line)))
+    names = {label for label, count in counts.items() if count > 1 or label.isupper() or regex.search(r"\d", label)}
+    return {name for name in names if not _ENDS_IN_SAYS.search(name)}
 
 
 def _without_name(line: str, names: set[str]) -> str:
     """Return the line without the speaker's name that starts it, if it has one."""
-    match = _NAME.match(line)
-    return line[match.end() :] if match and match[0].strip() in names else line
+    matches = filter(None, (_NAME.match(line), _ANY_NAME.match(line)))
+    return next((line[match.end() :] for match in matches if match[0].strip() in names), line)

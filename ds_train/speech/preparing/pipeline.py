@@ -32,8 +32,15 @@ from ds_train.speech.preparing.spans import spans_of
 from ds_train.speech.preparing.verdicts import Verdict
 from ds_train.speech.scoring.decoding import Hints
 
-# What a long transcript has besides the words: notes such as [music], a model's tags, and times such as 00:01:02.
-_NOT_SPOKEN = regex.compile(r"\s*(?:\[[^\[\]]{0,200}\]|<\|[^|<>]*\|>|\(?\b\d\d?:\d\d:\d\d\b(?:[.,]\d+)?\)?)")
+LABELLED_BY_THE_MODEL = {"labelled_by": "model"}
+
+_NOT_SPOKEN = regex.compile(
+    r"""\s* (?: \[ [^\[\]]{0,200} \] | <\| [^|<>]* \|>                     # a note such as [music], or a model's tag
+      | \(? \b \d\d?:\d\d:\d\d \b (?:[.,]\d+)? \)?                         # a time such as 00:01:02
+      | (?<= ^ | \p{STerm}\W{0,3} ) [(（] [^()（）\p{STerm}]{1,30} [)）]      # a note between two sentences
+      | [(（] (?i: laugh|applau|music|inaudible|crosstalk|cough|笑|掌声 ) [^()（）]{0,30} [)）] )""",
+    regex.VERBOSE,
+)
 _CHARACTERS_IN_A_TITLE = 100  # a title may have digits, even if the text spells its numbers out
 
 
@@ -191,6 +198,7 @@ def _label(items: Sequence[_Item], listener: Listener) -> None:
     ]
     for (item, guess), verdict in zip(guesses, judge_guesses([each for _, each in guesses], listener), strict=True):
         clip, _, text = guess.question
+        item.utterance = structs.replace(item.utterance, fields=item.utterance.fields | LABELLED_BY_THE_MODEL)
         if item.pieces is None:
             item.lines.append(Line(structs.replace(item.utterance, text=text, text_length=count_words(text)), verdict))
         else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ds_train.speech.preparing.labels import HIGHEST_USEFUL_CER
-from ds_train.speech.preparing.pipeline import Line, Prepared
+from ds_train.speech.preparing.pipeline import LABELLED_BY_THE_MODEL, Line, Prepared
 from ds_train.utils.terminal import clock
 
 _SHARE_THAT_SHOULD_ALIGN = 0.5
@@ -14,7 +14,10 @@ _SHARE_THAT_SHOULD_ALIGN = 0.5
 def totals_table(lines: Sequence[Line]) -> list[list[str]]:
     """Return a table of the lines and the hours that are kept, rejected, and rejected for each reason."""
     kept, rejected, by_reason = _grouped(lines)
-    groups = {"kept": kept, "rejected": rejected} | {f"- {reason}": each for reason, each in by_reason.items()}
+    groups = {"kept": kept}
+    if labelled := _labelled_by_the_model(kept):
+        groups["- with a text that the model wrote"] = labelled
+    groups |= {"rejected": rejected} | {f"- {reason}": each for reason, each in by_reason.items()}
     rows = [
         [name, f"{len(each):,}", f"{_hours(each):.2f}", clock(3600 * _hours(each))] for name, each in groups.items()
     ]
@@ -32,7 +35,7 @@ def warnings(prepared: Prepared) -> Iterator[str]:
     if prepared.share_aligned is not None and prepared.share_aligned < _SHARE_THAT_SHOULD_ALIGN:
         yield (
             f"only {prepared.share_aligned:.0%} of the long transcripts' text was kept. Check the language, and that "
-            "the transcripts belong to these recordings. If so, use a better model, or tune this one first."
+            "the transcripts have just the words of these recordings. If so, use a better model, or tune this one."
         )
     if all(line.verdict.reason for line in prepared.lines):
         yield "nothing was kept, so there is nothing to train on."
@@ -47,6 +50,7 @@ def as_json(prepared: Prepared) -> dict[str, Any]:
 
     return {
         "kept": totals(kept),
+        "labelled_by_model": totals(_labelled_by_the_model(kept)),
         "rejected": totals(rejected),
         "reasons": {reason: totals(lines) for reason, lines in by_reason.items()},
         "unreadable": [line.problem for line in rejected if line.problem],
@@ -64,6 +68,10 @@ def _grouped(lines: Sequence[Line]) -> tuple[list[Line], list[Line], dict[str, l
     kept = by_reason.pop("", [])
     ranked = dict(sorted(by_reason.items(), key=lambda pair: -len(pair[1])))
     return kept, [line for line in lines if line.verdict.reason], ranked
+
+
+def _labelled_by_the_model(lines: Sequence[Line]) -> list[Line]:
+    return [line for line in lines if LABELLED_BY_THE_MODEL.items() <= line.utterance.fields.items()]
 
 
 def _hours(lines: Sequence[Line]) -> float:

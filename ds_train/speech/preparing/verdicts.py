@@ -6,7 +6,7 @@ import numpy as np
 
 LIMIT = 0.5  # a line with a lower score is rejected
 
-UNREADABLE = "the file cannot be read"
+UNREADABLE = "the audio or its text cannot be read"
 NO_SPEECH = "silence or noise"
 WRONG_TEXT = "the text is not what is said"
 PARTLY_WRONG_TEXT = "the text has too many words, or too few"

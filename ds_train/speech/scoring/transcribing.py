@@ -15,6 +15,7 @@ from ds_train.speech.audio.windows import cut_into_windows
 from ds_train.speech.scoring.decoding import SpeechDecoder, TimedTranscriber
 
 _SECONDS_IN_A_BATCH = 600
+_SILENCE_SHOWN_SECONDS = 1.0  # a subtitle may appear this long before its speech
 
 
 @dataclass
@@ -156,4 +157,12 @@ class FileTranscriber:
 
         cues = transcriber.transcribe_with_times(samples, report)
         report(seconds)
-        return cues
+        return [_after_leading_silence(cue, samples, self._transcriber.rate) for cue in cues]
+
+
+def _after_leading_silence(cue: Cue, samples: np.ndarray, rate: int) -> Cue:
+    """Return the cue without any long silence at its start. Whisper starts a window's first cue within one second."""
+    covered = samples[round(cue.start * rate) : round(cue.end * rate)]
+    silence = sound_bounds(covered, rate)[0] if len(covered) else 0
+    is_long = silence > _SILENCE_SHOWN_SECONDS and is_steady(covered[: round(silence * rate)], rate)
+    return cue._replace(start=cue.start + silence) if is_long else cue

@@ -16,7 +16,7 @@ from ds_train.speech.corpus.formats.lhotse import LhotseSource
 from ds_train.speech.corpus.formats.other_files import refuse_non_manifest
 from ds_train.speech.corpus.formats.parquet import ParquetSource
 from ds_train.speech.corpus.formats.recordings import RecordingsSource
-from ds_train.speech.corpus.formats.sidecars import SidecarSource
+from ds_train.speech.corpus.formats.sidecars import SidecarSource, count_recordings_with_text
 from ds_train.speech.corpus.formats.speechbrain import SpeechBrainSource
 from ds_train.speech.corpus.formats.stm import StmSource
 from ds_train.speech.corpus.formats.tables import TableSource
@@ -24,6 +24,7 @@ from ds_train.speech.corpus.formats.tars import TarSource
 from ds_train.speech.corpus.formats.transcript_files import AishellSource, LibriSpeechSource
 from ds_train.speech.corpus.source import USUAL_OPTIONS, Manifest, ReadOptions, Source
 from ds_train.utils.errors import UserError
+from ds_train.utils.log import warn_once
 from ds_train.utils.text import read_lines, refuse_stream
 
 # The first source that recognises a path reads it, so a narrower format goes before a wider one.
@@ -88,9 +89,20 @@ def _manifests_at(path: Path, sources: Sequence[Source]) -> list[Manifest]:
             f"{path} is audio, with no text file beside it. Give a manifest, which lists audio files with their text."
         )
     if path.is_dir():
-        found = [manifest for shard in shards.in_folder(path) for manifest in _manifests_or_json(shard, sources)]
+        listings = shards.in_folder(path)
+        _warn_of_hidden_texts(path, listings[0])
+        found = [manifest for shard in listings for manifest in _manifests_or_json(shard, sources)]
         return [replace(manifest, merged_from=path) for manifest in found] if len(found) > 1 else found
     return []
+
+
+def _warn_of_hidden_texts(folder: Path, listing: Path) -> None:
+    """Warn if a folder is read from a manifest in it, though its recordings also have text files beside them."""
+    if not listing.name.startswith("metadata.") and count_recordings_with_text(folder):
+        warn_once(
+            f"{folder} is read from {listing}, and not from the text files beside its recordings. To use those, move "
+            "that file out of the folder."
+        )
 
 
 def _manifests_or_json(path: Path, sources: Sequence[Source]) -> list[Manifest]:

@@ -22,8 +22,8 @@ class _HeaderlessSource(Source):
         """Return the path of the audio file that a row of at least two cells names."""
 
     @abstractmethod
-    def _text_column(self, cells: list[str]) -> int:
-        """Return the number, counted from 1, of the column that has a row's transcript."""
+    def _text_columns(self, rows: list[list[str]]) -> list[int]:
+        """Return, for each row, the number of the column that has its transcript. Columns count from 1."""
 
     def recognises(self, path: Path) -> bool:
         """Return whether the table has no header, and one of its first rows names audio that is in its usual place."""
@@ -47,10 +47,11 @@ class _HeaderlessSource(Source):
         chosen = self.options.columns.get("target") or ""
         names = [str(number) for number in range(1, width + 1)]
         self.notes.add_columns(names)
+        usual = self._text_columns([cells for _, cells in lines])
         for position, (number, cells) in enumerate(lines):
             if not any(cells) or (position < first and len(cells) != width):
                 continue
-            column = int(chosen) if chosen in names else self._text_column(cells)
+            column = int(chosen) if chosen in names else usual[position]
             if not max(2, column) <= len(cells) <= max(width, 3):
                 raise error_at(table, number, f"expected: {self.layout}")
             self.notes.columns[str(column)] = "target"
@@ -79,8 +80,11 @@ class LjSpeechSource(_HeaderlessSource):
     def _audio(self, table: Path, cells: list[str]) -> Path:
         return table.parent / "wavs" / f"{cells[0]}.wav"
 
-    def _text_column(self, cells: list[str]) -> int:
-        return 3 if len(cells) > 2 and cells[2] else 2
+    def _text_columns(self, rows: list[list[str]]) -> list[int]:
+        # Corpora of several speakers borrow this layout, with a speaker's name in the third column.
+        texts, thirds = ({cells[column] for cells in rows if len(cells) > 2} for column in (1, 2))
+        names_speakers = 2 * len(thirds) <= len(texts) and not any(" " in cell for cell in thirds)
+        return [3 if len(cells) > 2 and cells[2] and not names_speakers else 2 for cells in rows]
 
 
 class FleursSource(_HeaderlessSource):
@@ -92,5 +96,5 @@ class FleursSource(_HeaderlessSource):
     def _audio(self, table: Path, cells: list[str]) -> Path:
         return table.parent / f"audio/{table.name.partition('.')[0]}/{cells[1]}"
 
-    def _text_column(self, cells: list[str]) -> int:
-        return 3
+    def _text_columns(self, rows: list[list[str]]) -> list[int]:
+        return [3] * len(rows)

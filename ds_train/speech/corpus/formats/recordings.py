@@ -19,7 +19,7 @@ class RecordingsSource(Source):
 
     def recognises(self, path: Path) -> bool:
         """Return whether no text is needed, and the path is an audio file or a folder with some."""
-        return not self.options.needs_text and bool(self.files(path))
+        return not (self.options.needs_text or self.options.keeps_unlabelled) and bool(self.files(path))
 
     def files(self, path: Path) -> list[Path]:
         """Return the audio files."""

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import langcodes
+
 from ds_train.speech.audio.clips import BadUtterance, Clip, has_audio_suffix
 from ds_train.speech.corpus import shards
 from ds_train.speech.corpus.cue_times import fit_to_pauses
 from ds_train.speech.corpus.rows.utterances import utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
-from ds_train.speech.corpus.text_files import read_cues, read_transcript
+from ds_train.speech.corpus.text_files import has_cues, read_cues, read_transcript
 from ds_train.utils.errors import UserError
 
 _SUBTITLES = (".srt", ".vtt")
@@ -69,9 +71,9 @@ class SidecarSource(Source):
             return [{"key": key, "target": ""}]
 
         (file,) = texts
-        tag = file.stem.removeprefix(audio.name).removeprefix(audio.stem).removeprefix(".")
-        fields = {"language": tag} if _LANGUAGE.fullmatch(tag) and not self.options.ignores("language") else {}
-        if file.suffix.lower() not in _SUBTITLES:
+        tag = file.stem[len(audio.stem) :].removeprefix(".")
+        fields = {"language": tag} if _is_language(tag) and not self.options.ignores("language") else {}
+        if file.suffix.lower() not in _SUBTITLES and not has_cues(file):
             return [{"key": key, "target": read_transcript(file), **fields}]
         cues = fit_to_pauses(read_cues(file), Clip(str(audio)), self.options.raw_rate)
         return [
@@ -86,6 +88,11 @@ class SidecarSource(Source):
         self.notes.drop(key, file, int(place[1] or 0) if place else 0, reason.removesuffix("."))
 
 
+def count_recordings_with_text(folder: Path) -> int:
+    """Return how many recordings in a folder have a text file beside them."""
+    return sum(bool(texts) for _, texts in _recordings(folder))
+
+
 def _recordings(path: Path) -> list[tuple[list[Path], list[Path]]]:
     """Return the recordings that a path stands for, each as its audio files and its text files of the best kind.
 
@@ -97,11 +104,14 @@ def _recordings(path: Path) -> list[tuple[list[Path], list[Path]]]:
         if has_audio_suffix(file.name):
             audio[file.with_suffix("")].append(file)
 
+    in_lower_case = {str(name).lower(): name for name in audio}
     texts = defaultdict(list)
     for file in files:
         if file.suffix.lower() in _TEXT_SUFFIXES:
             name = file.with_suffix("")
-            texts[name if name in audio else name.with_suffix("")].append(file)  # talk.en.vtt, or talk.mp3.srt
+            if name not in audio and (has_audio_suffix(name.name) or _is_language(name.suffix[1:])):
+                name = name.with_suffix("")  # talk.mp3.srt, or talk.en.vtt
+            texts[name if name in audio else in_lower_case.get(str(name).lower())].append(file)
 
     recordings = []
     for name, copies in audio.items():
@@ -112,7 +122,15 @@ def _recordings(path: Path) -> list[tuple[list[Path], list[Path]]]:
     return recordings
 
 
+def _is_language(tag: str) -> bool:
+    """Return whether a part of a file's name is a language's code."""
+    return bool(_LANGUAGE.fullmatch(tag)) and langcodes.tag_is_valid(tag[:2])
+
+
 def _of_the_best_kind(texts: list[Path], name: Path) -> list[Path]:
-    """Return those of a recording's text files that are preferred: by suffix, and then for having just its name."""
-    ranks = {file: (_TEXT_SUFFIXES.index(file.suffix.lower()), file.stem != name.name) for file in texts}
+    """Return those of a recording's text files that are preferred: not empty, by suffix, and with just its name."""
+    ranks = {
+        file: (not file.stat().st_size, _TEXT_SUFFIXES.index(file.suffix.lower()), file.stem != name.name)
+        for file in texts
+    }
     return [file for file in texts if ranks[file] == min(ranks.values())]

@@ -14,7 +14,8 @@ from ds_train.speech.corpus.rows.utterances import error_at, utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
 from ds_train.utils.text import read_lines
 
-_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+([\d.,]+)\s+([\d.,]+)(?:\s+<\S*>(?=\s|$))?(\s.*|)")
+_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+([\d.,]+)\s+([\d.,]+)(?:\s+<[^<>]*>(?=\s|$))?(\s.*|)")
+_NOT_A_WORD = re.compile(r"<(?:sil|unk)>|\{[A-Z]+\}|(?<=\S)\(\d\)")  # TED-LIUM's pauses, noises and pronunciations
 _COMMENT = ";;"
 _NOT_A_TRANSCRIPT = "ignore_time_segment_in_scoring"
 _CHANNELS = {"a": 0, "b": 1, "1": 0, "2": 1}
@@ -47,7 +48,8 @@ class StmSource(Source):
         segments = list(_parse(file))
         channels = _CHANNELS | ({"0": 0, "1": 1} if any(cells[1] == "0" for _, cells in segments) else {})
         for number, (recording, channel, speaker, start, end, text) in segments:
-            if text.lower() == _NOT_A_TRANSCRIPT:
+            text = " ".join(_NOT_A_WORD.sub("", text).split())
+            if text.lower() in ("", _NOT_A_TRANSCRIPT):
                 continue
             source = recordings.get(recording, file.with_name(recording)).absolute()
             row = {"key": f"{recording}-{channel}-{start}", "source": str(source), "target": text, "speaker": speaker}

@@ -137,8 +137,7 @@ class TableSource(Source):
             with suppress(UserError):
                 cells = next(_split_lines([line], header, Path())).cells
                 names = [str(number) for number in range(first, first + len(cells))]
-                has_all = all(name in names for name in self.options.columns.values() if name and name.isdecimal())
-                if has_all and has_audio_suffix(cells[names.index(source)]):
+                if source in names and has_audio_suffix(cells[names.index(source)]):
                     return header._replace(names=names)
         return None
 

@@ -140,7 +140,7 @@ class Columns:
             f"found no column {wanted} among: {seen}\n"
             "  It needs a column of audio files and one of transcripts. Call them `source` and `target` in a header, "
             "or give their names with ++dataset_conf.columns='{source: AUDIO, target: TEXT}'. If there is no header, "
-            "give their numbers, as in {source: 1, target: 2}."
+            "give their numbers, as in {source: 1, target: 2}. For `evaluate` and `prepare`, write --column source=1."
         )
 
 
