@@ -48,8 +48,8 @@ def with_swapped_labels(rows, share):
     return swapped, {new["key"] for new, old in zip(swapped, rows, strict=True) if new != old}
 
 
-def write_recording(path, sentences, title, space, rng):
-    """Join sentences, each a list of (text, samples). Return each clip's text and middle, and the number of words."""
+def write_recording(path, sentences, space, rng):
+    """Join sentences, each a list of (text, samples). Return each clip's text and middle, and the sentences but one."""
     parts, middles = [], []
     for sentence in sentences:
         for text, samples in sentence:
@@ -58,9 +58,7 @@ def write_recording(path, sentences, title, space, rng):
         parts.append(np.zeros(round(rng.uniform(*PAUSES) * RATE), "float32"))
     soundfile.write(path, np.concatenate(parts), RATE)
     missing = rng.randrange(1, len(sentences) - 1)
-    lines = [space.join(text for text, _ in each) for each in sentences[:missing] + sentences[missing + 1 :]]
-    path.with_suffix(".txt").write_text("\n".join([title, *lines]), encoding="utf-8")
-    return middles, count_words(space.join(lines), space)
+    return middles, [space.join(text for text, _ in each) for each in sentences[:missing] + sentences[missing + 1 :]]
 
 
 def count_words(text, space):
@@ -70,20 +68,24 @@ def count_words(text, space):
 def measure_cutting(model, folder, sentences, title, space):
     (folder / "long").mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
-    middles, total = {}, 0
+    middles, lines = {}, {}
     for first in range(0, len(sentences), SENTENCES_IN_A_RECORDING):
         path = folder / f"long/{first}.wav"
         some = sentences[first : first + SENTENCES_IN_A_RECORDING]
-        middles[str(path)], words = write_recording(path, some, title, space, rng)
-        total += words
-    ds_train("prepare", *model, folder / "long", folder / "cut")
+        middles[path], lines[path] = write_recording(path, some, space, rng)
+    total = sum(count_words(line, space) for each in lines.values() for line in each)
 
-    kept = exact = 0
-    for span in read_rows(folder / "cut/clean.jsonl"):
-        said = space.join(text for text, time in middles[span["source"]] if span["start"] < time < span["end"])
-        kept += count_words(span["target"], space)
-        exact += count_words(said, space) * (said == span["target"])
-    print(f"long recordings: {kept / total:.1%} of {total} words kept, {exact / kept:.1%} of those in exact spans")
+    for layout, separator in {"one line": space, "a sentence on each line": "\n"}.items():
+        for path, each in lines.items():
+            path.with_suffix(".txt").write_text(separator.join([title, *each]), encoding="utf-8")
+        ds_train("prepare", *model, folder / "long", folder / "cut")
+        kept = exact = 0
+        for span in read_rows(folder / "cut/clean.jsonl"):
+            clips = middles[Path(span["source"])]
+            said = space.join(text for text, time in clips if span["start"] < time < span["end"])
+            kept += count_words(span["target"], space)
+            exact += count_words(said, space) * (said == span["target"])
+        print(f"{layout}: {kept / total:.1%} of {total} words kept, {exact / kept:.1%} of those exact", flush=True)
 
 
 def measure_judging(model, folder, rows):

@@ -80,7 +80,8 @@ def _open_source(path: Path, loaded: LoadedModel, folder: Path, *, relabels: boo
     """Index the source, and measure its audio. With `relabels`, its texts are ignored."""
     announce("reading the data")
     options = ReadOptions.of(loaded.settings.dataset_conf, loaded.decoder.transcriber.rate)
-    index = ManifestIndex(path, replace(options, remeasure=True, keeps_unlabelled=True, needs_text=not relabels))
+    options = replace(options, remeasure=True, keeps_unlabelled=True, keeps_line_breaks=True, needs_text=not relabels)
+    index = ManifestIndex(path, options)
     if {(folder / name).resolve() for name in (CLEAN, REJECTED)} & {each.resolve() for each in index.manifest_paths}:
         raise UserError(f"{path} would be replaced by the result. Choose another folder to write into.")
     if index[0].chat:

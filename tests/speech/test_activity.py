@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import soundfile
 
-from ds_train.speech.audio.activity import is_pause, is_steady, sound_bounds, split_at_pauses, split_off_steady
+from ds_train.speech.audio.activity import (
+    is_pause,
+    is_steady,
+    is_word_like,
+    sound_bounds,
+    split_at_pauses,
+    split_off_steady,
+    utterance_bounds,
+)
 from tests.support.runs import json_lines
 
 RATE = 16000
@@ -71,3 +79,12 @@ def test_one_word_in_noise_is_found(speech):
     assert sound_bounds(np.pad(word, 2 * RATE) + hiss(4 + 1 / 3, word.std() / 3), RATE) == pytest.approx(
         (2, 2.4), abs=0.2
     )
+
+
+def test_a_bump_does_not_hide_a_soft_utterance_and_a_click_is_no_word(speech):
+    bumped = np.concatenate([0.02 * speech, hiss(0.025, 0.5)])
+    assert utterance_bounds(bumped, RATE)[0] < 0.2
+
+    background = hiss(5, 0.001)
+    assert not is_word_like(np.concatenate([background, hiss(0.01, 0.5), background]), RATE, 1.5)
+    assert is_word_like(np.concatenate([background, speech[: RATE // 3], background]), RATE, 1.5)

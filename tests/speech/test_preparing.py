@@ -27,7 +27,7 @@ from tests.support.tone_speech import CHINESE, RATE, WORDS, StandIn, sentences, 
 def prepared(source, model=None, journal_in=None):
     folder = journal_in or source.parent / "prepared"
     folder.mkdir(exist_ok=True)
-    index = ManifestIndex(source, ReadOptions(remeasure=True, keeps_unlabelled=True))
+    index = ManifestIndex(source, ReadOptions(remeasure=True, keeps_unlabelled=True, keeps_line_breaks=True))
     return prepare(index, Listener(model or StandIn(), "stand-in", 20, outputs.open_folder(folder)))
 
 
@@ -135,6 +135,11 @@ def test_punctuation_stays_with_its_word():
     parts = [transcript.text_between(token, token + 1) for token in range(len(transcript))]
     expected = ["He", "said:", "“Don't,", "Mr.", "O'Neil!”", "¿Qué?", "他", "说：", "「好。」", "(yes)", "« oui »"]
     assert parts == expected
+
+
+@pytest.mark.parametrize(("text", "ends"), [("a b\nc\nd e", [2, 3]), ("A b\nc. D\ne.", [3])])
+def test_a_line_break_ends_a_sentence_only_without_punctuation(text, ends):
+    assert list(filter(Transcript(text).ends_a_sentence, range(1, 5))) == ends
 
 
 def test_wrong_and_partial_labels_are_rejected_and_hard_speech_stays(tmp_path):

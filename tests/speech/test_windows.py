@@ -4,12 +4,17 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.speech.audio.clips import Clip
+from ds_train.speech.audio.cues import Cue
 from ds_train.speech.audio.reading import stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
+from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.speech.scoring.transcribing import FileTranscriber
+from tests.support import tone_speech
 
 RATE = 1000
 
@@ -41,3 +46,19 @@ def test_a_stream_is_the_whole_file_in_mono_at_the_models_rate(tmp_path, suffix,
     expected = soxr.resample(soundfile.read(path, dtype="float32")[0].mean(axis=1), rate, 16000)
     assert len(blocks) > 1
     np.testing.assert_allclose(np.concatenate(blocks), expected, atol=1e-4)
+
+
+class StartsAtOnce:
+    """It starts its cue at 0 s whenever the speech begins, as Whisper does."""
+
+    device, batch_size, rate, window_samples = torch.device("cpu"), 1, 8000, 240000
+
+    def transcribe_with_times(self, samples, on_progress):
+        return [Cue(0.0, len(samples) / self.rate, "words")]
+
+
+def test_a_subtitle_does_not_appear_long_before_its_speech(tmp_path):
+    tone_speech.speak(tmp_path / "late.wav", tone_speech.sentences(1), pause=20)
+    transcriber = FileTranscriber(SpeechDecoder(StartsAtOnce(), 0), 600, lambda _: None, as_subtitles=True)
+    (transcript,) = transcriber.transcribe([str(tmp_path / "late.wav")])
+    assert 9.7 < transcript.cues[0].start <= 10

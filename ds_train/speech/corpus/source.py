@@ -39,6 +39,7 @@ class ReadOptions:
     raw_rate: int = USUAL_RATE  # the sample rate of audio without a header
     needs_text: bool = True  # False for noise and impulse responses
     keeps_unlabelled: bool = False  # audio without text gives an utterance with an empty text, and not an error
+    keeps_line_breaks: bool = False  # of a transcript beside a recording, where they may mark its sentences
     joins_aishell_words: bool = False  # FunASR's reader removes a target's spaces if its path holds "aishell"
 
     @classmethod

@@ -63,20 +63,20 @@ def has_cues(path: Path) -> bool:
     return bool(_TIMES.search(head(path)))
 
 
-def read_transcript(path: Path) -> str:
-    """Return a transcript as one line, without the times and the speakers' names that start its lines.
+def read_transcript(path: Path) -> list[str]:
+    """Return the lines of a transcript, without the times and the speakers' names that start them.
 
     Raise a UserError for a file of timed labels, which are usually phones.
     """
     lines = [_SPAN_OF_A_LABEL.sub("", line.strip()) for line in read_text(path).splitlines() if line.strip()]
     if len(lines) < 2:
-        return join_lines(lines)
+        return lines
     if all(map(_TIMED_LABEL.fullmatch, lines)):
         raise error_at(path, 0, "each line is two times and a label, which is not a transcript")
     if sum(bool(_CLOCK.match(line)) for line in lines) > 1:
         lines = list(filter(None, (_CLOCK.sub("", line) for line in lines)))
     names = _speakers_names(lines, lines)
-    return join_lines(_without_name(line, names) for line in lines)
+    return [_without_name(line, names) for line in lines]
 
 
 def join_lines(lines: Iterable[str]) -> str:

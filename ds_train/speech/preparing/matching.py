@@ -6,13 +6,16 @@ import regex
 from rapidfuzz.distance import Levenshtein
 
 from ds_train.metrics.normalization import CHINESE_AND_JAPANESE, SOUTHEAST_ASIAN, words
+from ds_train.speech.corpus.text_files import join_lines
 
 _UNSPACED = CHINESE_AND_JAPANESE + SOUTHEAST_ASIAN
 _TOKEN = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|\d|(?:[^\W\d_{_UNSPACED}]|(?<=\w)['’.-](?=[^\W\d{_UNSPACED}]))+")
 _OPENING_MARKS = regex.compile(r"(?r)(?:[\p{Ps}\p{Pi}¿¡]\s*+|(?<=\s)\S++)*+$")  # matched from the end
 _END_OF_A_SENTENCE = regex.compile(r"[\p{STerm}…:]\W*$")
+_FULL_STOP = regex.compile(r"\p{STerm}")
 _REPEATED = regex.compile(r"(.{1,80}?)\1{2,}")
 
+_FULL_STOPS_A_LINE = 0.2
 _SHORTEST_LOOP = 20  # letters
 _MOST_LETTERS_A_SECOND = 35  # fast speech has about 20
 _WEIGHT_OF_AGREEMENT = 0.7  # against a gap, for each letter
@@ -58,6 +61,8 @@ class Transcript:
 
     def __init__(self, text: str) -> None:
         self._text = text
+        # Without punctuation, a line is probably a sentence. A title's punctuation does not count.
+        self._sentences_are_lines = len(_FULL_STOP.findall(text)) < _FULL_STOPS_A_LINE * text.count("\n")
         found = [(match.span(), letters) for match in _TOKEN.finditer(text) if (letters := letters_of(match[0]))]
         between = (self._cut_between(end, start) for ((_, end), _), ((start, _), _) in pairwise(found))
         self._cuts = [0, *between, len(text)]
@@ -77,12 +82,15 @@ class Transcript:
         return self.letters[self.offsets[first] : self.offsets[stop]]
 
     def text_between(self, first: int, stop: int) -> str:
-        """Return the tokens from `first` up to `stop` as they are written, with their punctuation."""
-        return self._text[self._cuts[first] : self._cuts[stop]].strip() if stop > first else ""
+        """Return the tokens from `first` up to `stop` as they are written, with their punctuation, on one line."""
+        return join_lines(self._text[self._cuts[first] : self._cuts[stop]].split("\n")) if stop > first else ""
 
     def ends_a_sentence(self, stop: int) -> bool:
-        """Return whether the text starts, ends, or has the mark of a sentence's end just before this token."""
-        return stop in (0, len(self)) or bool(_END_OF_A_SENTENCE.search(self.text_between(stop - 1, stop)))
+        """Return whether the text starts or ends, or a sentence does, just before this token."""
+        if stop in (0, len(self)):
+            return True
+        before = self._text[self._cuts[stop - 1] : self._cuts[stop]]
+        return bool(_END_OF_A_SENTENCE.search(before)) or (self._sentences_are_lines and "\n" in before)
 
     def _cut_between(self, end: int, start: int) -> int:
         """Return where to cut among the spaces and marks between two tokens: before whatever opens the second."""

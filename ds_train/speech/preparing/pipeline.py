@@ -23,6 +23,7 @@ from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.corpus.measuring import UNREADABLE
 from ds_train.speech.corpus.rows.utterances import count_words
 from ds_train.speech.corpus.source import Utterance
+from ds_train.speech.corpus.text_files import join_lines
 from ds_train.speech.preparing import verdicts
 from ds_train.speech.preparing.guesses import Guess, judge_guesses
 from ds_train.speech.preparing.labels import HIGHEST_USEFUL_CER, Labelled, judge_labels, typical_cer
@@ -35,10 +36,15 @@ from ds_train.speech.scoring.decoding import Hints
 LABELLED_BY_THE_MODEL = {"labelled_by": "model"}
 
 _NOT_SPOKEN = regex.compile(
-    r"""\s* (?: \[ [^\[\]]{0,200} \] | <\| [^|<>]* \|>                     # a note such as [music], or a model's tag
+    r"""
+    [^\S\n]*
+    (?: \[ [^\[\]]{0,200} \]                                               # a note such as [music]
+      | <\| [^|<>]* \|>                                                    # a model's tag
       | \(? \b \d\d?:\d\d:\d\d \b (?:[.,]\d+)? \)?                         # a time such as 00:01:02
       | (?<= ^ | \p{STerm}\W{0,3} ) [(（] [^()（）\p{STerm}]{1,30} [)）]      # a note between two sentences
-      | [(（] (?i: laugh|applau|music|inaudible|crosstalk|cough|笑|掌声 ) [^()（）]{0,30} [)）] )""",
+      | [(（] (?i: laugh|applau|music|inaudible|crosstalk|cough|笑|掌声 ) [^()（）]{0,30} [)）]
+    )
+    """,
     regex.VERBOSE,
 )
 _CHARACTERS_IN_A_TITLE = 100  # a title may have digits, even if the text spells its numbers out
@@ -179,6 +185,9 @@ def _judge(items: Sequence[_Item], listener: Listener) -> float | None:
     """Give labelled clips their lines. Return the model's CER on the typical one."""
     clips = []
     for item in items:
+        if "\n" in item.utterance.text:
+            text = join_lines(item.utterance.text.split("\n"))
+            item.utterance = structs.replace(item.utterance, text=text, text_length=count_words(text))
         heard = [text for text in item.hypotheses if text is not None]
         question = item.question(item.utterance.clip, item.utterance.text)
         clips.append(Labelled(question, item.seconds, join_pieces(heard) if heard else None))

@@ -5,7 +5,7 @@ between them form a passage, which is accepted or rejected whole. Accepted passa
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from ds_train.metrics.alignment import join_pieces
@@ -18,6 +18,7 @@ from ds_train.speech.preparing.verdicts import Verdict
 _LEAST_SIMILARITY = 0.3
 _LEAST_SIMILARITY_BESIDE_A_GAP = 0.45  # there, a piece can choose among many texts
 _SHIFTS_TRIED = (-3, -2, -1, 1, 2, 3)  # tokens
+_TOKENS_GIVEN_UP = 10  # at most, so that a span starts or ends with a sentence
 _GAIN_OF_A_FULL_STOP = 1.5  # people pause between sentences
 # These are multiplied by the mean length of a token, so that they suit words and Chinese characters alike.
 _CLEAR_MARGIN = 0.4  # a cut must gain this, and 1, more than any shifted one
@@ -159,12 +160,19 @@ class _Aligned:
             first += 1
         while first < stop and not self._has_clear_edge(run[stop - 1], at_the_end=True):
             stop -= 1
+        first += self._passages_to_a_full_stop([self._tokens(passage).first for passage in run[first:stop]])
+        stop -= self._passages_to_a_full_stop([self._tokens(passage).stop for passage in reversed(run[first:stop])])
         total_gain = sum(gain(*self._letters(passage)) for passage in run[first:stop])
         if total_gain < _GAIN_BY_CHANCE * self._transcript.token_length:
             stop = first
         yield from (passage._replace(reason=verdicts.UNCLEAR_CUT) for passage in run[:first])
         yield from self._cut_at_longest_pauses(run[first:stop])
         yield from (passage._replace(reason=verdicts.UNCLEAR_CUT) for passage in run[stop:])
+
+    def _passages_to_a_full_stop(self, edges: list[int]) -> int:
+        """Return how many passages to give up to reach the edge of a sentence, or 0 if none is near."""
+        near = takewhile(lambda token: abs(token - edges[0]) <= _TOKENS_GIVEN_UP, edges)
+        return next((count for count, token in enumerate(near) if self._transcript.ends_a_sentence(token)), 0)
 
     def _cut_at_longest_pauses(self, run: list[_Passage]) -> Iterator[_Passage]:
         """Yield a run of passages as spans. They are joined over the shortest pauses first, while they fit."""

@@ -225,6 +225,12 @@ def test_a_bad_clip_or_bad_times_cost_only_their_own_utterance(tmp_path, model):
     assert sorted(re.findall(" ([A-Z])", "".join(each.text for each in speech_windows(batches)))) == ["A", "D"]
 
 
+def test_check_lists_timestamps_that_training_would_refuse(tmp_path, model, corpus):
+    rows = json_lines(corpus / "train.jsonl")
+    manifest = write_lines(tmp_path / "m.jsonl", [rows[0], rows[1] | {"target": "<|0.80|> B<|0.20|>"}])
+    assert "must rise" in cli("check", *tune(model, corpus, tmp_path / "out", train=manifest, pack=True)).ok().output
+
+
 def test_two_ranks_at_stage_3_give_one_ranks_weights_through_a_kill(tmp_path, model, corpus):
     options = (*PLAIN_SGD, WITHOUT_DECODING, "++train_conf.max_epoch=2", "++train_conf.save_checkpoint_interval=2")
     one = cli(*tune(model, corpus, tmp_path / "one", *options, "++train_conf.accum_grad=2", pack=True)).ok()

@@ -13,7 +13,7 @@ from ds_train.speech.corpus import shards
 from ds_train.speech.corpus.cue_times import fit_to_pauses
 from ds_train.speech.corpus.rows.utterances import utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
-from ds_train.speech.corpus.text_files import has_cues, read_cues, read_transcript
+from ds_train.speech.corpus.text_files import has_cues, join_lines, read_cues, read_transcript
 from ds_train.utils.errors import UserError
 
 _SUBTITLES = (".srt", ".vtt")
@@ -74,7 +74,8 @@ class SidecarSource(Source):
         tag = file.stem[len(audio.stem) :].removeprefix(".")
         fields = {"language": tag} if _is_language(tag) and not self.options.ignores("language") else {}
         if file.suffix.lower() not in _SUBTITLES and not has_cues(file):
-            return [{"key": key, "target": read_transcript(file), **fields}]
+            join = "\n".join if self.options.keeps_line_breaks else join_lines
+            return [{"key": key, "target": join(read_transcript(file)), **fields}]
         cues = fit_to_pauses(read_cues(file), Clip(str(audio)), self.options.raw_rate)
         return [
             {"key": f"{key}_{number:04}", "target": cue.text, "start": cue.start, "end": cue.end, **fields}
