@@ -40,7 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
         start_process(keep_freed_memory=True)
-        distributed.extend_timeouts()
         journal = outputs.open_folder(folder)
         (named,) = models.find([name], arguments)
         columns = dict(arguments.column)

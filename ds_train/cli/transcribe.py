@@ -97,7 +97,6 @@ def _transcribe_on_all_ranks(
 ) -> Iterator[FileTranscript]:
     """Yield every file's transcript in order, on every rank, and show the progress. All ranks must call it."""
     ranks = distributed.world_size()
-    distributed.extend_timeouts()
     with terminal.bar(bar_format=_PROGRESS, disable=None if distributed.is_master() else True) as bar:
         progress = _Progress(bar, len(sources))
         transcriber = FileTranscriber(decoder, window, progress.add_seconds, as_subtitles=as_subtitles)

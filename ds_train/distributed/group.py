@@ -1,6 +1,5 @@
 """The process groups, and this process's place in them. Every function also works without a group."""
 
-import math
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -73,11 +72,8 @@ def new_group(ranks: Sequence[int]) -> dist.ProcessGroup:
     return group
 
 
-def extend_timeouts(seconds: float = math.inf) -> None:
-    """Raise every process group's time-out above this many seconds, so that our own watchdog fires first.
-
-    The default is for work in which one rank may take hours over a recording. A rank that dies is still noticed.
-    """
+def extend_timeouts(seconds: float) -> None:
+    """Raise every process group's time-out above this many seconds, so that our own watchdog fires first."""
     timeout = max(_LONG_TIMEOUT, timedelta(seconds=min(2 * seconds, _LONGEST_TIMEOUT.total_seconds())))
     for group in (dist.group.WORLD, _host_group, *_more_groups):
         if group is not None:
