@@ -1,6 +1,7 @@
 """Compares a text with a hypothesis letter by letter, without case, punctuation or spaces."""
 
-from itertools import accumulate, pairwise
+import io
+from array import array
 
 import regex
 from rapidfuzz.distance import Levenshtein
@@ -63,11 +64,17 @@ class Transcript:
         self._text = text
         # Without punctuation, a line is probably a sentence. A title's punctuation does not count.
         self._sentences_are_lines = len(_FULL_STOP.findall(text)) < _FULL_STOPS_A_LINE * text.count("\n")
-        found = [(match.span(), letters) for match in _TOKEN.finditer(text) if (letters := letters_of(match[0]))]
-        between = (self._cut_between(end, start) for ((_, end), _), ((start, _), _) in pairwise(found))
-        self._cuts = [0, *between, len(text)]
-        self.letters = "".join(letters for _, letters in found)
-        self.offsets = [0, *accumulate(len(letters) for _, letters in found)]  # where each token starts in `letters`
+        self.offsets = array("i", [0])  # where each token starts in `letters`
+        self._cuts = array("i")  # where it starts in the text, with its opening marks
+        letters = io.StringIO()
+        end = 0
+        for match in _TOKEN.finditer(text):
+            if letters.write(letters_of(match[0])):
+                self.offsets.append(letters.tell())
+                self._cuts.append(self._cut_between(end, match.start()) if self._cuts else 0)
+                end = match.end()
+        self._cuts.append(len(text))
+        self.letters = letters.getvalue()
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
