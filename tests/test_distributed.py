@@ -2,6 +2,7 @@ import csv
 import logging
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -80,3 +81,11 @@ def test_helpers_work_with_and_without_a_group(tmp_path, ranks, with_group):
     assert re.findall(r"logged by \d|\[\d\d:\d\d:\d\d\] \w+ by \d", finished.output)[0] == "logged by 0"
     assert re.findall(r"\] (\w+ by \d)", finished.output) == ["printed by 0", "forced by 0", "forced by 1"][: 1 + ranks]
     assert "logged by 1" not in finished.output
+
+
+def test_a_process_in_the_shell_of_srun_pty_is_alone_and_the_tasks_of_a_second_srun_are_not():
+    with subprocess.Popen(["bash"], stdin=subprocess.PIPE) as shell:
+        in_the_shell = SRUN | {"SLURM_PTY_PORT": "40001", "SLURM_TASK_PID": str(shell.pid)}
+        assert launcher.discover(in_the_shell) == launcher.Placement()
+        assert not launcher.was_started_by_srun(in_the_shell)
+    assert launcher.discover(in_the_shell | {"SLURM_TASK_PID": str(os.getpid())}) == launcher.Placement(5, 8, 1)

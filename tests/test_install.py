@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 from packaging.requirements import Requirement
@@ -33,3 +34,11 @@ def test_the_wandb_extra_asks_for_a_version_that_has_the_settings_we_pass():
     wandb = re.search(r'^wandb = \["(.*)"\]', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
     assert "0.18.7" not in Requirement(wandb).specifier
     assert "0.19.0" in Requirement(wandb).specifier
+
+
+@pytest.mark.matrix
+def test_a_package_that_funasr_lacks_is_named(tmp_path):
+    (tmp_path / "jaconv.py").write_text("raise ModuleNotFoundError(\"No module named 'jaconv'\")")
+    command = [sys.executable, "-c", "import ds_train.backends.funasr"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert "UserError: FunASR cannot be imported: it needs the missing package jaconv" in finished.stderr

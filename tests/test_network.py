@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from ds_train import distributed
-from ds_train.distributed.rendezvous import interface_for
+from ds_train.distributed.interfaces import interface_for
 from tests.support.processes import run
 
 

@@ -21,6 +21,7 @@ from ds_train.config.settings import Settings
 from ds_train.monitoring import summary
 from ds_train.speech.corpus import languages
 from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.startup.cuda_flags import set_cuda_flags
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import announce, log
 
@@ -218,11 +219,12 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     announce(f"loading {named.label}")
     backend = named.backend
     recipe = named.recipe
+    settings = parse_settings(recipe)
+    set_cuda_flags(settings)
     if trusts_code:
         backend.import_remote_code(recipe)
     else:
         backend.refuse_untrusted_code(recipe)
-    settings = parse_settings(recipe)
     model = backend.build_model(recipe)
 
     transcriber = model.as_transcriber(runtime.device(), batch_size or settings.train_conf.decode_batch_size)

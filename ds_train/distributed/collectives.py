@@ -14,8 +14,17 @@ from ds_train.utils.errors import RunError
 
 T = TypeVar("T")
 
-# How torch says that a peer has gone.
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL", "Timed out waiting")
+# How gloo and NCCL say that a peer has gone. NCCL's other errors, such as a full /dev/shm, are this rank's own.
+_LOST_PEER = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "Timed out waiting",
+    "ncclRemoteError",
+    "remote process exited",
+    "collective operation timeout",
+    "NCCL communicator was aborted",
+)
 
 
 def all_gather_object(value: T) -> list[T]:

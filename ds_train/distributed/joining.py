@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from ds_train.distributed import device_claims, rendezvous
+from ds_train.distributed import device_claims, interfaces
 from ds_train.distributed.collectives import all_gather_object
 from ds_train.distributed.group import TIME_TO_MEET, host_group, is_master, local_rank, make_host_group, rank
 from ds_train.distributed.master_only import get_logger
@@ -38,7 +38,7 @@ def join(backend: str) -> None:
 
     Unlike `initialize`, it selects no GPU.
     """
-    rendezvous.let_gloo_follow_nccl()
+    interfaces.let_gloo_follow_nccl()
     if not dist.is_initialized():
         _make_default_group(discover(), backend)
     if host_group() is None:
@@ -76,6 +76,7 @@ def _make_default_group(place: Placement, backend: str) -> None:
     os.environ["MASTER_PORT"] = str(port)
 
     store = open_store(place, TIME_TO_MEET)
+    interfaces.keep_gloo_off_loopback(store, place)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=TIME_TO_MEET)
 
 

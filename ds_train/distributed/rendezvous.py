@@ -1,4 +1,4 @@
-"""How the ranks find each other: the network interface, and the key-value store in which they meet."""
+"""Opens the key-value store in which the ranks find each other."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-import psutil
 import torch.distributed as dist
 
 from ds_train.utils.errors import RunError
@@ -17,55 +16,6 @@ from ds_train.utils.launcher import Placement, master_address
 
 _POLL_SECONDS = 0.02
 _CONNECT_SECONDS = 2
-
-
-def let_gloo_follow_nccl() -> None:
-    """Set GLOO_SOCKET_IFNAME, if it is unset, to the network interface that NCCL_SOCKET_IFNAME names.
-
-    Gloo otherwise takes the address of the host's name, which on many clusters is loopback or a slow network.
-    """
-    rule = os.environ.get("NCCL_SOCKET_IFNAME")
-    if not rule or os.environ.get("GLOO_SOCKET_IFNAME"):
-        return
-    interface = interface_for(rule, usable_interfaces())
-    if interface:
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
-
-
-def interface_for(rule: str, interfaces: list[str]) -> str | None:
-    """Return the first network interface that a value of NCCL_SOCKET_IFNAME allows, or None.
-
-    The value lists prefixes, or exact names after `=`. A leading `^` excludes them.
-    """
-    excludes = rule.startswith("^")
-    rule = rule.removeprefix("^")
-    is_exact = rule.startswith("=")
-    entries = [entry.strip() for entry in rule.removeprefix("=").split(",") if entry.strip()]
-
-    matching = []
-    for entry in entries:
-        matching += [name for name in interfaces if name == entry or (not is_exact and name.startswith(entry))]
-    allowed = matching
-    if excludes:
-        allowed = [name for name in interfaces if name not in matching]
-    return next(iter(allowed), None)
-
-
-def usable_interfaces() -> list[str]:
-    """Return the network interfaces that are up and have an address, with loopback last."""
-    stats = psutil.net_if_stats()
-    names = []
-    for name, addresses in psutil.net_if_addrs().items():
-        is_up = name in stats and stats[name].isup
-        if is_up and any(_can_be_reached(address.family, address.address) for address in addresses):
-            names.append(name)
-    return sorted(names, key=lambda name: name == "lo")
-
-
-def _can_be_reached(family: int, address: str) -> bool:
-    """Return whether an address is an IP address, other than a link-local IPv6 one."""
-    is_link_local = address.startswith("fe80")
-    return family in (socket.AF_INET, socket.AF_INET6) and not is_link_local
 
 
 @dataclass(frozen=True)

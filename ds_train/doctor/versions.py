@@ -9,7 +9,7 @@ from ds_train.doctor.findings import Finding, Machine, name_ranks, ranks_by_valu
 from ds_train.engine import runtime
 
 # As in constraints.txt, which an installed package does not have. Each name is also pip's.
-TESTED_PACKAGES = {"torch": "2.13.0", "DeepSpeed": runtime.TESTED_DEEPSPEED_VERSION, "FunASR": "1.4.16"}
+TESTED_PACKAGES = {"torch": ("2.13.0",), "DeepSpeed": runtime.TESTED_DEEPSPEED_VERSIONS, "FunASR": ("1.4.16",)}
 TESTED_PYTHON = "3.11"
 
 
@@ -76,9 +76,9 @@ def _tested(machine: Machine) -> Finding:
         advice.append(f"The tested Python is {TESTED_PYTHON}.")
     for name, tested in TESTED_PACKAGES.items():
         version = machine.versions[name]
-        if version and version.partition("+")[0] != tested:  # a build adds its kind, or its commit
+        if version and version.partition("+")[0] not in tested:  # a build adds its kind, or its commit
             untested.append(f"{name} {version}")
-            advice.append(f"If anything looks wrong: pip install {name.lower()}=={tested}.")
+            advice.append(f"If anything looks wrong: pip install {name.lower()}=={tested[-1]}.")
     if machine.device != "cpu":
         untested.append("a real GPU")
         advice.append("The self-test shows whether training is right on this GPU.")

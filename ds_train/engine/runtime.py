@@ -11,7 +11,7 @@ from ds_train.engine import devices
 from ds_train.engine.internals import set_up
 from ds_train.utils import log, torch_internals
 
-TESTED_DEEPSPEED_VERSION = "0.20.3"
+TESTED_DEEPSPEED_VERSIONS = ("0.20.3", "0.20.4")
 
 _device_index = 0
 
@@ -49,10 +49,10 @@ def _join_on_an_accelerator(backend: str, device_setting: str | None) -> None:
 def warn_of_untested_version() -> None:
     """Warn if the installed DeepSpeed is not the version that ds-train is tested with."""
     release = deepspeed.__version__.partition("+")[0]  # a build from source adds its commit
-    if release != TESTED_DEEPSPEED_VERSION:
+    if release not in TESTED_DEEPSPEED_VERSIONS:
         log.log.warning(
             f"DeepSpeed {deepspeed.__version__} is not tested with ds-train, which relies on some of its internals. "
-            f"If anything looks wrong: pip install deepspeed=={TESTED_DEEPSPEED_VERSION}"
+            f"If anything looks wrong: pip install deepspeed=={TESTED_DEEPSPEED_VERSIONS[-1]}"
         )
 
 

@@ -67,7 +67,7 @@ class BatchRunner:
             yield
         except Exception as error:
             name = f"the batch of {len(batch.keys)} utterances ({batch.length} frames): {', '.join(batch.keys)}"
-            if is_out_of_memory(error):
+            if is_out_of_memory(error, len(batch.keys)):
                 raise OutOfMemory(
                     f"out of memory on {name}\n  {one_line(error)}\n"
                     "  The last checkpoint is intact. Lower dataset_conf.batch_size and run the same command again."

@@ -132,14 +132,7 @@ def _mask_pool(rate: float, dtype: torch.dtype, longest_mask: int) -> torch.Tens
     return is_kept.div_(1 - rate).to(dtype)
 
 
-def _keep_attention_from_cudnn(model: nn.Module, patches: Patches) -> None:
-    """Turn off cuDNN attention. It plans again for each new shape, and most speech batches have a new shape."""
-    patches.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 FAST_LAYERS = (
-    Pass("attention without cuDNN", _keep_attention_from_cudnn),
     Pass("channels-last 2-D convolutions", _use_channels_last_conv2d),
     Pass("channels-last grouped 1-D convolutions", _use_channels_last_conv1d, cpu_only=True),
     Pass("wide linear layers in oneDNN", _use_onednn_linear, cpu_only=True),

@@ -1,14 +1,31 @@
-"""Estimates the memory of a model's training state, and recognises out-of-memory errors."""
+"""Estimates the memory of a model's training state, and recognises and survives out-of-memory errors."""
 
+import gc
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from ds_train.model.parameters import count_trained_parameters
 from ds_train.model.precision import Precision
+from ds_train.utils.log import warn_once
 
 FP32_BYTES = 4
+
+# Only torch's own allocator for the GPU has a class for this error.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+)
+_NO_ENGINE = "unable to find an engine"
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,26 @@ def _frozen_bytes(parameter: nn.Parameter, precision: Precision) -> int:
     return parameter.numel() * parameter.element_size()
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether an error means that the GPU's or the host's memory ran out."""
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+def is_out_of_memory(error: BaseException, items: int = 1) -> bool:
+    """Return whether an error on a batch of this many items means that the GPU's or the host's memory ran out.
+
+    cuDNN finds no engine if it has no room to work in, but also for other reasons. So that error counts only while a
+    smaller batch can still be tried, and comes to light if a single item fails too.
+    """
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    message = str(error)
+    return any(phrase in message for phrase in _OUT_OF_MEMORY) or (items > 1 and _NO_ENGINE in message)
+
+
+def in_halves_if_needed(work: Callable[[Sequence[_Item]], Iterable[_Result]], items: Sequence[_Item]) -> list[_Result]:
+    """Return the results of working on a batch. If that runs out of memory, work on each half in turn."""
+    try:
+        return list(work(items))
+    except (RuntimeError, MemoryError) as error:
+        if len(items) < 2 or not is_out_of_memory(error, len(items)):
+            raise
+    gc.collect()  # only now, since the traceback held the failed batch's tensors
+    warn_once("decoding ran out of memory, so some batches are decoded in halves")
+    middle = len(items) // 2
+    return in_halves_if_needed(work, items[:middle]) + in_halves_if_needed(work, items[middle:])

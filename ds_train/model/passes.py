@@ -47,4 +47,13 @@ def _use_dense_gradients(model: nn.Module, patches: Patches) -> None:
             patches.replace(layer, "sparse", False)
 
 
-DENSE_GRADIENTS = Pass("dense gradients for embeddings", _use_dense_gradients)
+def _keep_attention_from_cudnn(model: nn.Module, patches: Patches) -> None:
+    """Turn off cuDNN attention. It plans again for each new shape, and most speech batches have a new shape."""
+    patches.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+FOR_EVERY_MODEL = (
+    Pass("dense gradients for embeddings", _use_dense_gradients),
+    Pass("attention without cuDNN", _keep_attention_from_cudnn),
+)

@@ -52,7 +52,7 @@ def precision_passes(precision: Precision, device: torch.device) -> list[Pass]:
         return []
     passes = [
         Pass("autocast", partial(_autocast_forward, precision.dtype, device)),
-        Pass("recurrent layers outside autocast", _exempt_recurrent_layers, cpu_only=True),
+        Pass("recurrent layers outside autocast", _exempt_recurrent_layers),
     ]
     if precision.half_weights:
         passes.append(Pass("half-precision inputs", partial(_cast_layer_inputs, precision.dtype)))
@@ -70,22 +70,30 @@ def _autocast_forward(dtype: torch.dtype, device: torch.device, model: nn.Module
 
 
 def _exempt_recurrent_layers(model: nn.Module, patches: Patches) -> None:
-    """Make recurrent layers run outside autocast on CPU.
+    """Make recurrent layers run outside autocast.
 
-    Autocast hands them to oneDNN, which fails without half-precision instructions.
+    On a CPU, autocast hands them to oneDNN, which fails without half-precision instructions. On a GPU it may run them
+    in fp16 even under bf16, where no loss is scaled.
     """
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             patches.wrap(layer, "forward", partial(_in_the_dtype_of_its_weights, layer))
 
 
-def _in_the_dtype_of_its_weights(
-    layer: nn.Module, forward: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Call a layer's forward outside autocast, with its input cast to the type of its weights."""
-    dtype = next(layer.parameters()).dtype
-    with torch.autocast("cpu", enabled=False):
-        return forward(inputs.to(dtype), *args, **kwargs)
+def _in_the_dtype_of_its_weights(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a layer's forward outside autocast, with its input and its state cast to the type of its weights."""
+    weight = next(layer.parameters())
+    with torch.autocast(weight.device.type, enabled=False):
+        return forward(*_cast_floats(args, weight.dtype), **_cast_floats(kwargs, weight.dtype))
+
+
+def _cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Return a recurrent layer's arguments in this type. They may hold a packed sequence."""
+    if isinstance(value, nn.utils.rnn.PackedSequence | torch.Tensor):
+        return value.to(dtype)
+    if isinstance(value, dict):
+        return {name: _cast_floats(item, dtype) for name, item in value.items()}
+    return tuple(_cast_floats(item, dtype) for item in value) if isinstance(value, tuple | list) else value
 
 
 def _cast_layer_inputs(dtype: torch.dtype, model: nn.Module, patches: Patches) -> None:

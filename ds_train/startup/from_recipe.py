@@ -11,7 +11,6 @@ from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
-import torch
 import yaml
 
 from ds_train import backends, distributed
@@ -41,6 +40,7 @@ from ds_train.speech.scoring.decoding import SpeechDecoder
 from ds_train.speech.scoring.error_rates import is_written_without_spaces
 from ds_train.speech.word_lists import read_words
 from ds_train.startup import held_out, starting_weights
+from ds_train.startup.cuda_flags import set_cuda_flags
 from ds_train.startup.job import Data, Job
 from ds_train.startup.precision import choose_precision
 from ds_train.startup.provenance import provenance_of
@@ -146,7 +146,7 @@ def _resolve(recipe: Recipe, json_path: str | None) -> _ResolvedRecipe:
     recipe = backend.resolve_recipe(given)
     settings = parse_settings(recipe)
     engine_config = load_engine_config(settings, json_path)
-    _set_cuda_flags(settings)  # before the user's code is imported, which may set its own
+    set_cuda_flags(settings)  # before the user's code is imported, which may set its own
 
     with distributed.together():
         recipe = _import_trusted_code(backend, recipe, settings)
@@ -185,14 +185,6 @@ def _check_without_backend(recipe: Recipe, json_path: str | None) -> Settings:
         else:
             find_manifests(path, ReadOptions.of(conf))
     return settings
-
-
-def _set_cuda_flags(settings: Settings) -> None:
-    """Set torch's global cuDNN and TF32 flags from the settings."""
-    torch.backends.cudnn.enabled = settings.cudnn_enabled
-    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
-    torch.backends.cudnn.deterministic = settings.cudnn_deterministic
-    torch.backends.cuda.matmul.allow_tf32 = settings.enable_tf32
 
 
 def _import_trusted_code(backend: Backend, recipe: Recipe, settings: Settings) -> Recipe:

@@ -27,6 +27,13 @@ def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precisi
             return BF16_AUTOCAST
         log.info("fast: no bf16, for which this device has no instructions")
 
+    if precision in (BF16_AUTOCAST, BF16_WEIGHTS) and not (runtime.is_cpu() or runtime.has_fast_bf16()):
+        asker = config.json.name if _precision_in_json(config.json, FP32) else "train_conf.use_bf16"
+        raise UserError(
+            f"{asker} asks for bf16, which this GPU does not have. Turn that off, and use fp16 with "
+            "++train_conf.use_fp16=true."
+        )
+
     # Each of DeepSpeed's two kinds of fp16 works at only some stages. At stage 0, half weights unscale a loss
     # that was never scaled. At the others, autocast clips a gradient that is still scaled.
     if precision == FP16_AUTOCAST and config.stage > 0:

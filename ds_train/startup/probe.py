@@ -98,7 +98,7 @@ class MemoryProbe:
                 if batch is not None:
                     self.gradient_order = try_batch(job.model, batch.inputs, conditions)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error, len(ids)):
                     raise
                 return False
         return True

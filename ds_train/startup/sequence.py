@@ -18,7 +18,7 @@ from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.trainer import Trainer
 from ds_train.model.compiling import CompiledBlocks
 from ds_train.model.fast_layers import FAST_LAYERS
-from ds_train.model.passes import DENSE_GRADIENTS, applied
+from ds_train.model.passes import FOR_EVERY_MODEL, applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
 from ds_train.monitoring import status
@@ -204,7 +204,7 @@ def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> Non
         names = cleanup.enter_context(applied(job.model, [*job.fast_passes, *FAST_LAYERS], device))
         if names:
             log.info(f"fast: {'; '.join(names)}")
-    cleanup.enter_context(applied(job.model, [DENSE_GRADIENTS, *job.passes], device))
+    cleanup.enter_context(applied(job.model, [*FOR_EVERY_MODEL, *job.passes], device))
     if train_conf.compile:
         cleanup.enter_context(applied(job.model, [compiled.model_pass], device))
     if train_conf.activation_checkpointing:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import psutil
+
 from ds_train.utils.errors import UserError
 
 _DEFAULT_PORT = 29500  # torch's own
@@ -41,6 +43,8 @@ def discover(environ: Mapping[str, str] = os.environ) -> Placement:
     Without a launcher, that is rank 0 of 1.
     """
     for rank_name, size_name, local_name in _LAUNCHERS:
+        if rank_name == "SLURM_PROCID" and _is_in_an_interactive_shell(environ):
+            break
         if size_name == "SLURM_NTASKS" and _is_slurm_batch_script(environ):
             continue
         if rank_name in environ and size_name in environ:
@@ -63,7 +67,23 @@ def rank() -> int:
 def was_started_by_srun(environ: Mapping[str, str] = os.environ) -> bool:
     """Return whether srun started this process directly, and not through another launcher."""
     by_another = "TORCHELASTIC_RUN_ID" in environ or "LOCAL_SIZE" in environ  # torchrun's, and DeepSpeed's
-    return "SLURM_LOCALID" in environ and not by_another and not _is_slurm_batch_script(environ)
+    by_hand = _is_slurm_batch_script(environ) or _is_in_an_interactive_shell(environ)
+    return "SLURM_LOCALID" in environ and not by_another and not by_hand
+
+
+def _is_in_an_interactive_shell(environ: Mapping[str, str]) -> bool:
+    """Return whether this process was started from the shell of `srun --pty bash`, which is one task of several.
+
+    A second srun from that shell passes the variable on to its tasks. Each of those is this process itself, or a
+    script without a terminal.
+    """
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    try:
+        task = psutil.Process(int(environ["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and (task.terminal() is not None or len(task.cmdline()) == 1)
+    except (KeyError, psutil.Error):
+        return True
 
 
 def _is_slurm_batch_script(environ: Mapping[str, str]) -> bool:

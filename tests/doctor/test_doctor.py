@@ -227,7 +227,7 @@ def test_a_rank_with_other_versions_and_a_low_limit():
 
 def test_the_versions_called_tested_are_those_that_the_tests_install():
     pinned = (ROOT / "constraints.txt").read_text().lower().replace("+cpu", "").split()
-    assert {f"{name.lower()}=={version}" for name, version in versions.TESTED_PACKAGES.items()} <= set(pinned)
+    assert {f"{name.lower()}=={tested[-1]}" for name, tested in versions.TESTED_PACKAGES.items()} <= set(pinned)
 
 
 def test_runs_of_ranks_are_named_by_their_ends():

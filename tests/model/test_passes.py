@@ -7,7 +7,7 @@ from torch import nn
 import ds_train
 from ds_train.model import fast_layers
 from ds_train.model.fast_layers import FAST_LAYERS
-from ds_train.model.passes import Pass, applied
+from ds_train.model.passes import FOR_EVERY_MODEL, Pass, applied
 from ds_train.model.precision import BF16_WEIGHTS, ProductsThroughFp32, precision_passes
 from ds_train.model.recompute import RECOMPUTE
 from tests.support import toy
@@ -75,8 +75,8 @@ def test_passes_for_the_cpu_leave_other_devices_alone():
         assert names == ["channels-last 2-D convolutions"]
 
 
-def test_cudnns_attention_is_off_for_as_long_as_fast_is_on():
-    with fast(nn.Identity()):
+def test_cudnns_attention_is_off_for_as_long_as_any_model_trains():
+    with applied(nn.Identity(), FOR_EVERY_MODEL, torch.device("cpu")):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -9,7 +9,7 @@ def with_deepspeed_version(suffix, *arguments):
 
     from ds_train.engine import runtime
 
-    deepspeed.__version__ = runtime.TESTED_DEEPSPEED_VERSION + suffix
+    deepspeed.__version__ = runtime.TESTED_DEEPSPEED_VERSIONS[-1] + suffix
     command_line(*arguments)
 
 

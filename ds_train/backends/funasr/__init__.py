@@ -9,6 +9,10 @@ if importlib.util.find_spec("funasr") is None:
     raise UserError(NEEDS_FUNASR)
 
 with quietly():
+    from ds_train.backends.funasr.dependencies import require_dependencies
+
+    require_dependencies()
+
     from funasr import AutoModel  # noqa: F401  (imported here, because the import prints)
 
     from ds_train.backends.funasr import internals

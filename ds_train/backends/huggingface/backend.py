@@ -14,6 +14,7 @@ from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder, has_ledger, wr
 from ds_train.checkpoint.weights import LibraryWeights, Weights, require_equal
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import DEFAULT_OUTPUT_DIR, Settings
+from ds_train.engine import runtime
 from ds_train.engine.optim.from_config import named_optimization
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.utils.errors import UserError
@@ -55,9 +56,12 @@ class WhisperBackend(Backend):
         if not (inherited.get("language") or is_own_folder) and (language := _only_language(folder)):
             inherited["language"] = language
         width = model_folder.read_config(folder).d_model
+        has_bf16 = all(distributed.all_gather_object(not runtime.is_cpu() and runtime.has_fast_bf16()))
         with distributed.together():
             packs = recipes.uses_packing(recipe)
-        return recipes.with_defaults(inherited | recipe | {"model_path": str(folder)}, width, packs=packs)
+            in_bf16 = recipes.defaults_to_bf16(recipe, on_a_gpu_that_has_it=has_bf16)
+        resolved = inherited | recipe | {"model_path": str(folder)}
+        return recipes.with_defaults(resolved, width, packs=packs, in_bf16=in_bf16)
 
     def find_model(self, name: str, hub: str | None = None) -> Path:
         """Return the local folder of a model's path or hub name, downloading it if needed."""

@@ -105,7 +105,7 @@ def normalize_recipe(recipe: Recipe) -> Recipe:
     return moved
 
 
-def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
+def with_defaults(recipe: Recipe, width: int, *, packs: bool, in_bf16: bool) -> Recipe:
     """Return the recipe with Whisper's defaults filled in.
 
     The default learning rate depends on the model's `width`. A run that `packs` has its own batch size and optimizer
@@ -129,7 +129,8 @@ def with_defaults(recipe: Recipe, width: int, *, packs: bool) -> Recipe:
             "keep_nbest_models": 2,
             "avg_nbest_model": 2,
             "avg_keep_nbest_models_type": "wer",
-        },
+        }
+        | ({"use_bf16": True} if in_bf16 else {}),
         "dataset_conf": {
             "pack": packs,
             "batch_size": batch_size,
@@ -166,6 +167,18 @@ def uses_packing(recipe: Recipe) -> bool:
     if not ledger.resume:
         return True
     return ledger.settings is not None and ledger.settings.values.get("dataset_conf.pack") == "true"
+
+
+def defaults_to_bf16(recipe: Recipe, *, on_a_gpu_that_has_it: bool) -> bool:
+    """Return whether a recipe that names no precision trains in bf16. A resumed run carries on as it began."""
+    with muted():
+        settings = parse_settings(recipe)
+    if {"use_bf16", "use_fp16"} & settings.train_conf.model_fields_set:
+        return False
+    ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
+    if not ledger.resume:
+        return on_a_gpu_that_has_it
+    return ledger.settings is not None and ledger.settings.values.get("train_conf.use_bf16") == "true"
 
 
 def stored_in(folder: Path) -> Recipe:

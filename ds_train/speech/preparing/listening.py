@@ -11,6 +11,7 @@ import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
+from ds_train.model.memory import in_halves_if_needed
 from ds_train.speech.audio.activity import is_steady
 from ds_train.speech.audio.clips import BadUtterance, Clip, file_of
 from ds_train.speech.audio.reading import change_speed, read_audio
@@ -78,7 +79,7 @@ class Listener:
         def answer(clips: list[np.ndarray], asked: list[Question]) -> list[str | None]:
             sounding = {number: each for number, each in enumerate(clips) if not is_steady(each, rate)}
             played = [change_speed(samples, rate, speed) for samples in sounding.values()]
-            heard = transcriber.transcribe_samples(played, asked[0].hints)
+            heard = in_halves_if_needed(lambda some: transcriber.transcribe_samples(some, asked[0].hints), played)
             texts = dict(zip(sounding, heard, strict=True))
             return [join_pieces([texts[number]]) if number in texts else None for number in range(len(clips))]
 

@@ -17,6 +17,7 @@ from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.hooks.events import Transcript
 from ds_train.metrics.former_normalization import was_scored_differently
 from ds_train.metrics.normalization import words
+from ds_train.model.memory import in_halves_if_needed
 from ds_train.speech.audio.cues import Cue
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.error_rates import stats_of
@@ -166,7 +167,8 @@ class SpeechDecoder:
             if not ids:
                 continue
             seed_all(derive_seed(self.seed, "decode", ids[0]), self.transcriber.device)
-            transcripts |= transcripts_of(corpus, self.transcriber.transcribe(corpus, ids))
+            hypotheses = in_halves_if_needed(lambda some: self.transcriber.transcribe(corpus, some).items(), ids)
+            transcripts |= transcripts_of(corpus, dict(hypotheses))
         return transcripts
 
     def _batches(self, corpus: Corpus) -> IdBatches:

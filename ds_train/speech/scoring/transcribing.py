@@ -7,6 +7,7 @@ import numpy as np
 
 from ds_train.data.seeds import derive_seed, seed_all
 from ds_train.metrics.alignment import join_pieces
+from ds_train.model.memory import in_halves_if_needed
 from ds_train.speech.audio.activity import is_steady, sound_bounds, split_at_pauses, split_off_steady
 from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.cues import Cue
@@ -139,7 +140,7 @@ class FileTranscriber:
             else:
                 untimed[number] = samples
         if untimed:
-            texts = transcriber.transcribe_samples(list(untimed.values()))
+            texts = in_halves_if_needed(transcriber.transcribe_samples, list(untimed.values()))
             for (number, samples), text in zip(untimed.items(), texts, strict=True):
                 cues[number] = [Cue(*sound_bounds(samples, rate), text)]
                 self._on_progress(len(samples) / rate)
