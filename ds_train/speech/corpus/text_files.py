@@ -27,9 +27,7 @@ _NEW_SPEAKER = regex.compile(r"^(?:>>+|[-–—](?![\d-]))\s*")
 _NAME = regex.compile(
     rf"^(?:\p{{Lu}}[\w.'’-]*(?: [\p{{Lu}}\d][\w.'’-]*){{0,2}}:(?:\s+|$)|[{CHINESE_AND_JAPANESE}]{{1,4}}\d?：)"
 )
-_ANY_NAME = regex.compile(
-    r"^[^:：.!?。，]{1,40}(?::(?:\s+|$)|：)"
-)  # in a meeting's transcript, where each line has one
+_ANY_NAME = regex.compile(r"^[^:：.!?。，]{1,40}(?::(?:\s+|$)|：)")  # as in a meeting, where each turn has one
 _ENDS_IN_SAYS = regex.compile("[说說问問道答曰]：")
 _TIMED_LABEL = regex.compile(r"\d+\s+\d+\s+\D\S*")
 _CLOCK = regex.compile(r"^[\[(]?\d+(?::\d\d){1,2}(?:[.,]\d+)?[\])]?(?:\s+-)?(?:\s+|$)")
@@ -38,6 +36,7 @@ _UNSPACED = f"[{CHINESE_AND_JAPANESE}，。、？！：；]"
 _BREAK_IN_UNSPACED_TEXT = regex.compile(f"(?<={_UNSPACED})\n(?={_UNSPACED}|\\d)|(?<=\\d)\n(?={_UNSPACED})")
 _SHARE_THAT_SCROLLS = 0.3  # of the cues with several lines
 _SHARE_WITH_NAMES = 0.8
+_SHARE_WITH_TIMES = 0.2  # with fewer, the times at the starts of lines are probably spoken
 
 
 def read_cues(path: Path) -> list[Cue]:
@@ -73,7 +72,7 @@ def read_transcript(path: Path) -> list[str]:
         return lines
     if all(map(_TIMED_LABEL.fullmatch, lines)):
         raise error_at(path, 0, "each line is two times and a label, which is not a transcript")
-    if sum(bool(_CLOCK.match(line)) for line in lines) > 1:
+    if sum(bool(_CLOCK.match(line)) for line in lines) >= max(2, _SHARE_WITH_TIMES * len(lines)):
         lines = list(filter(None, (_CLOCK.sub("", line) for line in lines)))
     names = _speakers_names(lines, lines)
     return [_without_name(line, names) for line in lines]
