@@ -57,6 +57,20 @@ def test_a_small_corpus_gives_a_few_utterances_and_never_most(tmp_path, speakers
     assert 1 <= len(sides(tmp_path, made_up(speakers, each))[1]) <= 0.35 * speakers * each
 
 
+def test_the_largest_share_counts_the_audio(tmp_path):
+    for long in range(3):
+        rows = [row | {"source_len": 900 if row["speaker"] == f"s{long}" else 99} for row in made_up(3, 10)]
+        assert str(long) not in speakers_of(sides(tmp_path, rows)[1])
+
+
+def test_a_models_labels_are_validated_on_only_if_there_are_no_others(tmp_path):
+    guessed = [row | {"labelled_by": "model"} for row in made_up(100, 2, "x", prefix="g")]
+    assert sides(tmp_path, guessed)[1]
+    validation = sides(tmp_path, made_up(10, 2, "x") + guessed)[1]
+    assert validation
+    assert not any(key.startswith("g") for key in validation)
+
+
 def test_a_large_corpus_gives_no_more_than_validation_needs(tmp_path, monkeypatch):
     monkeypatch.setattr("ds_train.speech.corpus.holding_out.MOST_UTTERANCES", 40)
     assert len(sides(tmp_path, made_up(600, 4))[1]) == 40

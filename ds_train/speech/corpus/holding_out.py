@@ -6,7 +6,7 @@ groups does not move it. The bounds take the groups in the order of that hash to
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from ds_train.speech.audio.clips import default_key
 from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.corpus.notes import plain_name
 from ds_train.speech.corpus.source import Utterance
+from ds_train.speech.corpus.writing import is_labelled_by_a_model
 from ds_train.utils.errors import UserError
 
 SHARE = 0.05
@@ -66,31 +67,37 @@ def hold_out(indexes: Sequence[ManifestIndex]) -> list[Split]:
 
 def _split(index: ManifestIndex) -> Split:
     """Split one set by the widest unit that keeps within the bounds. A set that is too small is all trained on."""
+    # A model's own labels would only show how much the tuned one agrees with it.
+    is_by_a_model = np.array([is_labelled_by_a_model(index[row]) for row in range(len(index))])
+    rows = np.flatnonzero(~is_by_a_model | is_by_a_model.all())
     for unit, name_of in _UNITS:
         if unit == "speaker" and not any(map(_names_speakers, _column_names(index))):
             continue
-        names = [name_of(index[row]) for row in range(len(index))]
-        sizes = Counter(names)
-        chosen = _choose(sizes)
-        if chosen:
-            is_held_out = np.array([name in chosen for name in names])
-            return Split(np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out), unit, len(chosen), len(sizes))
+        names = [name_of(index[row]) for row in rows]
+        if chosen := _choose(names, index.source_len[rows].clip(min=1).tolist()):
+            held_out = rows[[name in chosen for name in names]]
+            return Split(np.setdiff1d(np.arange(len(index)), held_out), held_out, unit, len(chosen), len(set(names)))
     return Split(np.arange(len(index)), np.arange(0), "", 0, 0)
 
 
-def _choose(sizes: Mapping[str, int]) -> set[str]:
-    """Return the names of the groups to hold out, given the number of utterances in each."""
-    total = sum(sizes.values())
-    fewest = min(FEWEST_UTTERANCES, max(1, total // 10))
+def _choose(names: Sequence[str], lengths: Sequence[int]) -> set[str]:
+    """Return the groups to hold out, given each utterance's group and length, or none if the bounds forbid it."""
+    sizes = Counter(names)
+    frames: Counter[str] = Counter()
+    for name, length in zip(names, lengths, strict=True):
+        frames[name] += length
+    fewest = min(FEWEST_UTTERANCES, max(1, len(names) // 10))
+    frames_left = LARGEST_SHARE * frames.total()
     chosen = set()
     count = 0
     for number, name in sorted((derive_seed("held out", name), name) for name in sizes):
         if count >= (MOST_UTTERANCES if number < SHARE * _HASH_RANGE else fewest):
             break
-        if count + sizes[name] <= LARGEST_SHARE * total:
+        if frames[name] <= frames_left:
             chosen.add(name)
             count += sizes[name]
-    return chosen
+            frames_left -= frames[name]
+    return chosen if count >= fewest else set()
 
 
 def _column_names(index: ManifestIndex) -> set[str]:

@@ -8,6 +8,13 @@ from ds_train.speech.corpus.formats.json_lines import BYTE_RANGE
 from ds_train.speech.corpus.rows.clip_columns import time_and_channel_keys
 from ds_train.speech.corpus.source import Utterance
 
+LABELLED_BY_A_MODEL = {"labelled_by": "model"}  # the field of an utterance whose text `ds-train prepare` wrote
+
+
+def is_labelled_by_a_model(utterance: Utterance) -> bool:
+    """Return whether a model wrote the utterance's text."""
+    return LABELLED_BY_A_MODEL.items() <= utterance.fields.items()
+
 
 def as_row(utterance: Utterance) -> dict[str, Any]:
     """Return the utterance as a JSON object. Its path becomes absolute, so a relative one must have been resolved."""

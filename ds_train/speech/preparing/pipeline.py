@@ -24,6 +24,7 @@ from ds_train.speech.corpus.measuring import UNREADABLE
 from ds_train.speech.corpus.rows.utterances import count_words
 from ds_train.speech.corpus.source import Utterance
 from ds_train.speech.corpus.text_files import join_lines
+from ds_train.speech.corpus.writing import LABELLED_BY_A_MODEL
 from ds_train.speech.preparing import verdicts
 from ds_train.speech.preparing.guesses import Guess, judge_guesses
 from ds_train.speech.preparing.labels import HIGHEST_USEFUL_CER, Labelled, judge_labels, typical_cer
@@ -32,8 +33,6 @@ from ds_train.speech.preparing.pieces import Piece
 from ds_train.speech.preparing.spans import spans_of
 from ds_train.speech.preparing.verdicts import Verdict
 from ds_train.speech.scoring.decoding import Hints
-
-LABELLED_BY_THE_MODEL = {"labelled_by": "model"}
 
 _NOT_SPOKEN = regex.compile(
     r"""
@@ -207,7 +206,7 @@ def _label(items: Sequence[_Item], listener: Listener) -> None:
     ]
     for (item, guess), verdict in zip(guesses, judge_guesses([each for _, each in guesses], listener), strict=True):
         clip, _, text = guess.question
-        item.utterance = structs.replace(item.utterance, fields=item.utterance.fields | LABELLED_BY_THE_MODEL)
+        item.utterance = structs.replace(item.utterance, fields=item.utterance.fields | LABELLED_BY_A_MODEL)
         if item.pieces is None:
             item.lines.append(Line(structs.replace(item.utterance, text=text, text_length=count_words(text)), verdict))
         else:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ds_train.speech.corpus.writing import is_labelled_by_a_model
 from ds_train.speech.preparing.labels import HIGHEST_USEFUL_CER
-from ds_train.speech.preparing.pipeline import LABELLED_BY_THE_MODEL, Line, Prepared
+from ds_train.speech.preparing.pipeline import Line, Prepared
 from ds_train.utils.terminal import clock
 
 _SHARE_THAT_SHOULD_ALIGN = 0.5
@@ -71,7 +72,7 @@ def _grouped(lines: Sequence[Line]) -> tuple[list[Line], list[Line], dict[str, l
 
 
 def _labelled_by_the_model(lines: Sequence[Line]) -> list[Line]:
-    return [line for line in lines if LABELLED_BY_THE_MODEL.items() <= line.utterance.fields.items()]
+    return [line for line in lines if is_labelled_by_a_model(line.utterance)]
 
 
 def _hours(lines: Sequence[Line]) -> float:
