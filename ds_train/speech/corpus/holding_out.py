@@ -73,7 +73,7 @@ def _split(index: ManifestIndex) -> Split:
     for unit, name_of in _UNITS:
         if unit == "speaker" and not any(map(_names_speakers, _column_names(index))):
             continue
-        names = [name_of(index[row]) for row in rows]
+        names = [name_of(index[row]) for row in rows.tolist()]
         if chosen := _choose(names, index.source_len[rows].clip(min=1).tolist()):
             held_out = rows[[name in chosen for name in names]]
             return Split(np.setdiff1d(np.arange(len(index)), held_out), held_out, unit, len(chosen), len(set(names)))
