@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ds_train.utils.launcher import Placement, master_address
 
 _ANY_PORT = 9
+_THIS_HOST = ("127.0.0.1", "localhost")  # a job on one machine needs no look-up
 
 
 def let_gloo_follow_nccl() -> None:
@@ -33,13 +34,14 @@ def keep_gloo_off_loopback(store: dist.Store, placement: Placement) -> None:
     """
     if placement.world_size == 1:
         return
-    own = _address_towards(master_address()[0])
+    master, _ = master_address()
+    own = "" if master in _THIS_HOST else _address_towards(master)
     store.set(f"address/{placement.rank}", own)
-    if os.environ.get("GLOO_SOCKET_IFNAME") or _address_towards(socket.gethostname()):
-        return
     if not own:
         others = store.multi_get([f"address/{rank}" for rank in range(placement.world_size)])
         own = next((_address_towards(address.decode()) for address in others if address), "")
+    if not own or os.environ.get("GLOO_SOCKET_IFNAME") or _address_towards(socket.gethostname()):
+        return
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == own for address in addresses):
             os.environ["GLOO_SOCKET_IFNAME"] = name

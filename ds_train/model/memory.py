@@ -24,8 +24,8 @@ _OUT_OF_MEMORY = (
 )
 _NO_ENGINE = "unable to find an engine"
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def is_out_of_memory(error: BaseException, items: int = 1) -> bool:
     return any(phrase in message for phrase in _OUT_OF_MEMORY) or (items > 1 and _NO_ENGINE in message)
 
 
-def in_halves_if_needed(work: Callable[[Sequence[_Item]], Iterable[_Result]], items: Sequence[_Item]) -> list[_Result]:
+def in_halves_if_needed(work: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]) -> list[Result]:
     """Return the results of working on a batch. If that runs out of memory, work on each half in turn."""
     try:
         return list(work(items))

@@ -24,7 +24,7 @@ FILE_ONLY = {"file_only": True}  # keeps the message off the screen
 _ASIDE = {"is_aside": True}  # sends the message to stderr if stdout is piped
 _SECONDS_BETWEEN_PROGRESS_LINES = 15
 
-_Step = TypeVar("_Step")
+Step = TypeVar("Step")
 
 
 class _Screen(logging.Handler):
@@ -123,7 +123,7 @@ def announce_import(module: str, library: str) -> None:
         announce(f"loading {library}")
 
 
-def with_progress(steps: Sequence[_Step], work: str) -> Iterator[_Step]:
+def with_progress(steps: Sequence[Step], work: str) -> Iterator[Step]:
     """Yield the steps of some work, and show how far it is: in a bar, or without a terminal in a line now and then."""
     if not steps:
         return

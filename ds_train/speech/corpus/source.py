@@ -55,7 +55,7 @@ class ReadOptions:
 
 USUAL_OPTIONS = ReadOptions()
 
-_AnySource = TypeVar("_AnySource", bound="Source")
+AnySource = TypeVar("AnySource", bound="Source")
 
 
 class Source(ABC):
@@ -125,7 +125,7 @@ class Source(ABC):
         It runs at every start, even if the index is cached and `read` does not run.
         """
 
-    def with_options(self: _AnySource, options: ReadOptions) -> _AnySource:
+    def with_options(self: AnySource, options: ReadOptions) -> AnySource:
         """Return a copy of this format reader that reads with these options."""
         source = copy.copy(self)
         source.options = options
