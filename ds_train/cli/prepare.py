@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
             _warn(prepared)
 
     if arguments.json:
-        paths = {name.partition(".")[0] + "_file": str(folder / name) for name in texts}
+        paths = {f"{Path(name).stem}_file": str(folder / name) for name in texts}
         print(json_line(summary.as_json(prepared) | paths))
     else:
         _print_summary(prepared, folder)

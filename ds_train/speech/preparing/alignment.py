@@ -7,7 +7,7 @@ and words may belong to no piece. The model needs no timestamps.
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from rapidfuzz import fuzz
 from rapidfuzz.distance import Levenshtein
@@ -38,7 +38,7 @@ class _Path(NamedTuple):
 
     score: float
     match: Match
-    before: Optional["_Path"]
+    before: "_Path | None"
 
 
 def gain(hypothesis: str, text: str) -> float:

@@ -190,7 +190,8 @@ def test_modules_are_frozen_and_grouped_by_their_short_names(tmp_path, whisper, 
 def test_it_trains_and_decodes_on_a_device_as_on_the_cpu(tmp_path, device, whisper, corpus, stage, language):
     zero = ("--deepspeed_config", toy.zero_json(tmp_path, stage))
     for name, kind in (("cpu", "cpu"), ("device", device.name)):
-        arguments = tune(whisper, corpus, tmp_path / name, *PLAIN_SGD, "++enable_tf32=false", language=language)
+        in_fp32 = ("++enable_tf32=false", "++train_conf.use_bf16=false")
+        arguments = tune(whisper, corpus, tmp_path / name, *PLAIN_SGD, *in_fp32, language=language)
         cli(*zero, *arguments, device=kind, ranks=device.ranks).ok()
     assert_close(tmp_path / "device/model.pt", tmp_path / "cpu/model.pt", device.tolerance)
     if device.is_simulated:
