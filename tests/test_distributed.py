@@ -84,7 +84,9 @@ def test_helpers_work_with_and_without_a_group(tmp_path, ranks, with_group):
 
 
 def test_a_process_in_the_shell_of_srun_pty_is_alone_and_the_tasks_of_a_second_srun_are_not():
-    with subprocess.Popen(["bash"], stdin=subprocess.PIPE) as shell:
+    with subprocess.Popen(["bash"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        shell.stdin.write(b"echo\n")
+        shell.stdout.readline()  # until it runs, a new process has no command line
         in_the_shell = SRUN | {"SLURM_PTY_PORT": "40001", "SLURM_TASK_PID": str(shell.pid)}
         assert launcher.discover(in_the_shell) == launcher.Placement()
         assert not launcher.was_started_by_srun(in_the_shell)
