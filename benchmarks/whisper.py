@@ -47,6 +47,7 @@ def ours(turns, _, options, losses):
         dataset_conf={{batch_size:{options.batch_size},pack:false,shuffle:false,num_workers:0}} train_conf.max_epoch=1
         optim_conf.lr={RATE} scheduler_conf.warmup_steps={WARMUP_STEPS}"""
     with suppress(Enough):
+        settings += " train_conf.use_bf16=false"  # as on the other side
         train_ours(None, [f"++{setting}" for setting in settings.split()], Steps(turns, losses))
 
 

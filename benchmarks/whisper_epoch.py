@@ -34,6 +34,7 @@ def ours(model, manifest):
             times.append(now())
 
     settings = f"model={model} language=en train_data_set_list={manifest} train_conf.max_epoch=1"
+    settings += " train_conf.use_bf16=false"  # as on the other side
     train_ours(None, [f"++{setting}" for setting in settings.split()], Clock())
     return times[-1] - times[0]
 
