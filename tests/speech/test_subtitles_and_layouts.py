@@ -132,6 +132,25 @@ def test_other_files_among_the_recordings_are_not_taken_for_their_texts(talk):
     assert texts_of(audio.parent) == ["right"]
 
 
+@pytest.mark.parametrize("shift", [-0.3, 0.3])
+def test_a_brief_cue_that_misses_its_word_still_gets_it(tmp_path, shift):
+    words = tone_speech.speak(tmp_path / "a.wav", [[word] for word in tone_speech.WORDS[:3]], pause=3)
+    (tmp_path / "a.srt").write_text(
+        srt([(t - 0.125 + shift, t + 0.125 + shift) for _, t in words], [w for w, _ in words])
+    )
+    for (text, start, end), (word, middle) in zip(spans(tmp_path), words, strict=True):
+        assert text == word
+        assert middle - 0.7 < start <= middle - 0.125
+        assert middle + 0.125 <= end < middle + 0.7
+
+
+def test_an_stm_recording_in_two_folders_is_refused(tmp_path, rows):
+    folder = corpora.stm(tmp_path, rows)
+    shutil.copytree(tmp_path / "sph", tmp_path / "other")
+    with pytest.raises(UserError, match="could each be its audio"):
+        ManifestIndex(folder)
+
+
 def test_cues_with_no_pause_between_them_are_joined(tmp_path):
     sound = 0.5 * np.sin(np.arange(64000) / 3) * (1.2 + np.sin(np.arange(64000) / 900)) / 2.2
     soundfile.write(tmp_path / "a.wav", np.pad(sound, 16000), 16000)

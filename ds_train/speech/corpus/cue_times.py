@@ -47,6 +47,9 @@ def fit_to_pauses(cues: list[Cue], recording: Clip, rate: int) -> list[Cue]:
         fitted.append(current._replace(end=end))
         current = cue._replace(start=start)
     fitted.append(current._replace(end=pauses.end_of(cues[-1]._replace(end=current.end))))
+    ends_before = [0.0, *(cue.end for cue in fitted[:-1])]
+    starts_after = [*(cue.start for cue in fitted[1:]), math.inf]
+    fitted = list(map(pauses.with_sound, fitted, ends_before, starts_after))
     return [Cue(round(start, 3), round(max(end, start + _MARGIN_SECONDS), 3), text) for start, end, text in fitted]
 
 
@@ -96,6 +99,22 @@ class _Pauses:
             return None
         end, start = _inside(first.end, pause), _inside(second.start, pause)
         return (end, start) if end <= start else ((end + start) / 2,) * 2
+
+    def with_sound(self, cue: Cue, earliest: float, latest: float) -> Cue:
+        """Return a cue that holds some sound. A brief one may lie wholly in the pause after its word, or before it.
+
+        It is then extended over a nearby sound, but not beyond `earliest` and `latest`, where its neighbours are.
+        """
+        number = np.searchsorted(self._ends, (cue.start + cue.end) / 2)
+        start, end = float(self._starts[number]), float(self._ends[number])
+        if cue.start < start - _TOLERANCE_SECONDS or cue.end > end + _TOLERANCE_SECONDS:
+            return cue
+        if start > max(earliest, cue.start - _REACH_SECONDS) and (pause := self._best(start, start, earliest, start)):
+            return cue._replace(start=max(earliest, _inside(start, pause)))
+        after = math.nextafter(end, math.inf)
+        if end < min(latest, cue.end + _REACH_SECONDS) and (pause := self._best(end, end, after, latest)):
+            return cue._replace(end=min(latest, self._seconds, _inside(end, pause)))
+        return cue
 
     def quietest_near(self, time: float) -> float:
         """Return the quietest point close to a time."""

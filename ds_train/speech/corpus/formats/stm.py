@@ -1,6 +1,7 @@
 """Reads NIST's STM files, as in TED-LIUM. Each line has a recording, channel, speaker, start, end and text."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from msgspec import structs
 
 from ds_train.speech.audio.clips import has_audio_suffix
 from ds_train.speech.corpus import shards
-from ds_train.speech.corpus.formats.recordings import audio_files
 from ds_train.speech.corpus.rows.channels import HOW_TO_MIX
 from ds_train.speech.corpus.rows.utterances import error_at, utterance_from
 from ds_train.speech.corpus.source import Source, Utterance
@@ -43,7 +43,7 @@ class StmSource(Source):
             for number, utterance in self._read_file(file, recordings[file.parent]):
                 yield (0 if path.is_dir() else number), utterance
 
-    def _read_file(self, file: Path, recordings: dict[str, Path]) -> Iterator[tuple[int, Utterance]]:
+    def _read_file(self, file: Path, recordings: dict[str, list[Path]]) -> Iterator[tuple[int, Utterance]]:
         """Yield the segments of one file with their line numbers."""
         segments = list(_parse(file))
         channels = _CHANNELS | ({"0": 0, "1": 1} if any(cells[1] == "0" for _, cells in segments) else {})
@@ -51,8 +51,19 @@ class StmSource(Source):
             text = " ".join(_NOT_A_WORD.sub("", text).split())
             if text.lower() in ("", _NOT_A_TRANSCRIPT):
                 continue
-            source = recordings.get(recording, file.with_name(recording)).absolute()
-            row = {"key": f"{recording}-{channel}-{start}", "source": str(source), "target": text, "speaker": speaker}
+            source, *namesakes = recordings.get(recording, [file.with_name(recording)])
+            if namesakes:
+                raise error_at(
+                    file,
+                    number,
+                    f"{source} and {namesakes[0]} could each be its audio. Put this file beside the right one.",
+                )
+            row = {
+                "key": f"{recording}-{channel}-{start}",
+                "source": str(source.absolute()),
+                "target": text,
+                "speaker": speaker,
+            }
             span = {"start": start.replace(",", "."), "end": end.replace(",", ".")}
             utterance = utterance_from(row | span, file, number, self.options)
             if not self.options.ignores("channel"):
@@ -76,9 +87,17 @@ def _parse(file: Path) -> Iterator[tuple[int, list[str]]]:
         yield number, [field.strip() for field in match.groups()]
 
 
-def _recordings_near(folder: Path) -> dict[str, Path]:
-    """Return the audio files in, below and beside a folder, each under its name with and without the suffix."""
+def _recordings_near(folder: Path) -> dict[str, list[Path]]:
+    """Return the nearest audio file in, below or beside a folder, under its name with and without the suffix.
+
+    Files of that same name in other folders that are just as near follow it.
+    """
     above = folder.absolute().parent
-    beside = [*shards.visible_files(above, "*/*"), *shards.visible_files(above, "*")]
-    files = [*(file for file in beside if has_audio_suffix(file.name)), *audio_files(folder)]  # the nearest comes last
-    return {name: file for file in files for name in (file.stem, file.name)}
+    recordings: dict[str, list[Path]] = {}
+    for place, pattern in ((above, "*/*"), (above, "*"), (folder, "**/*"), (folder, "*")):  # the nearest comes last
+        by_name = defaultdict(list)
+        for file in shards.visible_files(place, pattern):
+            if has_audio_suffix(file.name):
+                by_name[file.name].append(file)
+        recordings |= {key: same for name, same in by_name.items() for key in (Path(name).stem, name)}
+    return recordings
