@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         journal = outputs.open_folder(folder)
         (named,) = models.find([name], arguments)
         columns = dict(arguments.column)
-        if relabels := columns.get("target", "") is None:
+        relabels = "target" in columns and columns["target"] is None
+        if relabels:
             del columns["target"]
         models.set_columns([named], arguments.source, columns)
         loaded = models.load(named, arguments.batch_size, trusts_code=arguments.trust_remote_code)

@@ -297,9 +297,8 @@ class DataSettings(Section):
     columns: ColumnNames = Field(
         default={},
         description="The names of the corpus's columns, if they are not recognized: `{source: ..., target: ...}`. For "
-        "a table without a header, give their numbers. You "
-        "can also name `key`, `start`, `end`, `duration`, `channel` and `language`. `start: null` ignores "
-        "times, and `channel: null` mixes the channels.",
+        "a table without a header, give their numbers. You can also name `key`, `start`, `end`, `duration`, `channel` "
+        "and `language`. `start: null` ignores times, and `channel: null` mixes the channels.",
     )
     remeasure: bool = Field(default=False, description="Ignore the lengths in manifests, and measure the audio.")
     noise: NoiseSettings | None = Field(

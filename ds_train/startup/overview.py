@@ -59,9 +59,9 @@ def print_overview(job: PlannedJob, precision: Precision, forecast: RateForecast
             steps += f"; {forecast.text}"
         rows.append(("steps", steps))
         if not job.loaders.validation:
-            advice = ". To hold some of the training data out, add ++valid_data_set_list=auto." * _is_speech(
-                training.corpus
-            )
+            advice = ""
+            if _is_speech(training.corpus):
+                advice = ". To hold some of the training data out, add ++valid_data_set_list=auto."
             warnings.append(f"there is no validation set, so the newest checkpoints count as the best{advice}")
     rows.append(("output", _describe_output(job)))
 

@@ -13,7 +13,7 @@ from ds_train.config.field_types import Names
 from ds_train.config.inheriting import laid_over, without_keys
 from ds_train.config.parsing import describe_mistake, parse_settings
 from ds_train.config.recipe import Recipe
-from ds_train.config.settings import Section
+from ds_train.config.settings import Section, Settings
 from ds_train.resume.finding import ledger_to_resume
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log, muted
@@ -159,26 +159,31 @@ def check_for_training(recipe: Recipe) -> None:
 
 def uses_packing(recipe: Recipe) -> bool:
     """Return `dataset_conf.pack`. If that is not set, a new run packs, and a resumed one carries on as it began."""
-    with muted():  # start-up parses the finished recipe, and warns then
-        settings = parse_settings(recipe)
+    settings = _parsed_quietly(recipe)
     if "pack" in settings.dataset_conf.model_fields_set:
         return settings.dataset_conf.pack
-    ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
-    if not ledger.resume:
-        return True
-    return ledger.settings is not None and ledger.settings.values.get("dataset_conf.pack") == "true"
+    return _as_the_run_began(settings, "dataset_conf.pack", if_new=True)
 
 
 def defaults_to_bf16(recipe: Recipe, *, on_a_gpu_that_has_it: bool) -> bool:
     """Return whether a recipe that names no precision trains in bf16. A resumed run carries on as it began."""
-    with muted():
-        settings = parse_settings(recipe)
+    settings = _parsed_quietly(recipe)
     if {"use_bf16", "use_fp16"} & settings.train_conf.model_fields_set:
         return False
+    return _as_the_run_began(settings, "train_conf.use_bf16", if_new=on_a_gpu_that_has_it)
+
+
+def _parsed_quietly(recipe: Recipe) -> Settings:
+    with muted():  # start-up parses the finished recipe, and warns then
+        return parse_settings(recipe)
+
+
+def _as_the_run_began(settings: Settings, name: str, *, if_new: bool) -> bool:
+    """Return whether the run that is resumed had this setting on, or `if_new` if no run is resumed."""
     ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
     if not ledger.resume:
-        return on_a_gpu_that_has_it
-    return ledger.settings is not None and ledger.settings.values.get("train_conf.use_bf16") == "true"
+        return if_new
+    return ledger.settings is not None and ledger.settings.values.get(name) == "true"
 
 
 def stored_in(folder: Path) -> Recipe:

@@ -46,6 +46,11 @@ def typical_cer(clips: Sequence[Labelled]) -> float | None:
     return statistics.median(rates) if rates else None
 
 
+def can_judge(cer: float | None) -> bool:
+    """Return whether a model with this CER on the typical clip is good enough to judge labels."""
+    return cer is None or cer <= HIGHEST_USEFUL_CER
+
+
 def judge_labels(clips: Sequence[Labelled], listener: Listener, *, trusts_the_model: bool) -> list[Verdict]:
     """Return a verdict on each label. Without `trusts_the_model`, only silence is rejected. All ranks must call it."""
     labels = [letters_of(clip.question.text) for clip in clips]

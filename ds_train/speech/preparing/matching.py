@@ -43,10 +43,11 @@ def longest_gap(text: str, hypothesis: str) -> float:
 
     A few letters that agree by chance do not end such a stretch.
     """
+    blocks = Levenshtein.opcodes(text, hypothesis)
     longest = 0.0
     for sign in (1, -1):
         run = 0.0
-        for block in Levenshtein.opcodes(text, hypothesis):
+        for block in blocks:
             in_text, heard = block.src_end - block.src_start, block.dest_end - block.dest_start
             run += -_WEIGHT_OF_AGREEMENT * heard if block.tag == "equal" else sign * (in_text - heard)
             run = max(0.0, run)
@@ -69,7 +70,8 @@ class Transcript:
         letters = io.StringIO()
         end = 0
         for match in _TOKEN.finditer(text):
-            if letters.write(letters_of(match[0])):
+            if token := letters_of(match[0]):
+                letters.write(token)
                 self.offsets.append(letters.tell())
                 self._cuts.append(self._cut_between(end, match.start()) if self._cuts else 0)
                 end = match.end()

@@ -27,7 +27,7 @@ from ds_train.speech.corpus.text_files import join_lines
 from ds_train.speech.corpus.writing import LABELLED_BY_A_MODEL
 from ds_train.speech.preparing import verdicts
 from ds_train.speech.preparing.guesses import Guess, judge_guesses
-from ds_train.speech.preparing.labels import HIGHEST_USEFUL_CER, Labelled, judge_labels, typical_cer
+from ds_train.speech.preparing.labels import Labelled, can_judge, judge_labels, typical_cer
 from ds_train.speech.preparing.listening import Listener, Question
 from ds_train.speech.preparing.pieces import Piece
 from ds_train.speech.preparing.spans import spans_of
@@ -58,7 +58,7 @@ class Line(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """The length of its audio, or 0 if that is not known."""
+        """The length of the line's audio in seconds, or 0 if that is not known."""
         return (self.utterance.frames or 0) / FRAMES_PER_SECOND
 
 
@@ -72,7 +72,7 @@ class Prepared(NamedTuple):
     @property
     def judged_labels(self) -> bool:
         """Whether the model was good enough to judge the labels of clips."""
-        return self.typical_cer is None or self.typical_cer <= HIGHEST_USEFUL_CER
+        return can_judge(self.typical_cer)
 
 
 @dataclass
@@ -87,12 +87,12 @@ class _Item:
 
     @property
     def seconds(self) -> float:
-        """Its duration, which is infinite if the audio is too long or too damaged to be measured."""
+        """The item's length in seconds. It is infinite if the audio is too long or too damaged to be measured."""
         return math.inf if self.utterance.frames is None else self.utterance.frames / FRAMES_PER_SECOND
 
     @cached_property
     def hints(self) -> Hints:
-        """How to transcribe it. If its text has no digits, a hypothesis is comparable only if that has none either."""
+        """The hints for transcribing the item. If its text has no digits, the model must spell numbers out too."""
         text = _NOT_SPOKEN.sub("", self.utterance.text).strip()
         body = text[_CHARACTERS_IN_A_TITLE:] if len(text) > 3 * _CHARACTERS_IN_A_TITLE else text
         has_no_digits = bool(text) and not regex.search(r"\d", body)
@@ -191,7 +191,7 @@ def _judge(items: Sequence[_Item], listener: Listener) -> float | None:
         question = item.question(item.utterance.clip, item.utterance.text)
         clips.append(Labelled(question, item.seconds, join_pieces(heard) if heard else None))
     cer = typical_cer(clips)
-    found = judge_labels(clips, listener, trusts_the_model=cer is None or cer <= HIGHEST_USEFUL_CER)
+    found = judge_labels(clips, listener, trusts_the_model=can_judge(cer))
     for item, verdict in zip(items, found, strict=True):
         item.lines.append(Line(item.utterance, verdict))
     return cer
@@ -210,7 +210,8 @@ def _label(items: Sequence[_Item], listener: Listener) -> None:
         if item.pieces is None:
             item.lines.append(Line(structs.replace(item.utterance, text=text, text_length=count_words(text)), verdict))
         else:
-            item.add_part(clip.start, clip.start + guess.seconds if clip.end is None else clip.end, text, verdict)
+            assert clip.end is not None
+            item.add_part(clip.start, clip.end, text, verdict)
 
 
 def _dropped_lines(index: ManifestIndex) -> Iterator[Line]:

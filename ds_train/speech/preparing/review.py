@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import chain, islice, zip_longest
@@ -16,7 +15,7 @@ from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.audio.reading import USUAL_RATE, read_audio
 from ds_train.speech.preparing import verdicts
 from ds_train.speech.preparing.pipeline import Line, Prepared
-from ds_train.speech.preparing.summary import totals_table, warnings
+from ds_train.speech.preparing.summary import grouped, totals_table, warnings
 from ds_train.utils.redaction import masked
 from ds_train.utils.terminal import clock
 
@@ -53,10 +52,7 @@ def _sections(prepared: Prepared, model: str) -> Iterator[str]:
     usable = [line for line in lines if not line.problem]
     yield from _histogram_html(usable)
     yield "<h2>Rejected</h2>"
-    by_reason = defaultdict(list)
-    for line in sorted(usable, key=lambda line: line.verdict.score):
-        by_reason[line.verdict.reason].append(line)
-    kept = by_reason.pop("", [])
+    kept, _, by_reason = grouped(sorted(usable, key=lambda line: line.verdict.score))
     in_turns = filter(None, chain.from_iterable(zip_longest(*by_reason.values())))
     yield from _items_html(list(in_turns), "the lowest scores for each reason", "rejected.jsonl")
     yield "<h2>Kept, with the lowest scores</h2>"
@@ -90,7 +86,9 @@ def _items_html(lines: Sequence[Line], which: str, file: str) -> Iterator[str]:
     if not lines:
         yield "<p>None.</p>"
         return
-    shown = f"These are the {_ITEMS_SHOWN} with {which}, of {len(lines):,} in {file}." * (len(lines) > _ITEMS_SHOWN)
+    shown = ""
+    if len(lines) > _ITEMS_SHOWN:
+        shown = f"These are the {_ITEMS_SHOWN} with {which}, of {len(lines):,} in {file}."
     yield f'<p class="note">{shown} The hypothesis has no case or punctuation. It marks the words that are'
     yield "<mark>not in the text</mark>, and the text's words that were <del>not heard</del>.</p>"
     yield from map(_item_html, islice(lines, _ITEMS_SHOWN))

@@ -14,7 +14,7 @@ _SHARE_THAT_SHOULD_ALIGN = 0.5
 
 def totals_table(lines: Sequence[Line]) -> list[list[str]]:
     """Return a table of the lines and the hours that are kept, rejected, and rejected for each reason."""
-    kept, rejected, by_reason = _grouped(lines)
+    kept, rejected, by_reason = grouped(lines)
     groups = {"kept": kept}
     if labelled := _labelled_by_the_model(kept):
         groups["- with a text that the model wrote"] = labelled
@@ -44,7 +44,7 @@ def warnings(prepared: Prepared) -> Iterator[str]:
 
 def as_json(prepared: Prepared) -> dict[str, Any]:
     """Return the totals as a JSON object."""
-    kept, rejected, by_reason = _grouped(prepared.lines)
+    kept, rejected, by_reason = grouped(prepared.lines)
 
     def totals(lines: Sequence[Line]) -> dict[str, float]:
         return {"lines": len(lines), "hours": round(_hours(lines), 5)}
@@ -61,7 +61,7 @@ def as_json(prepared: Prepared) -> dict[str, Any]:
     }
 
 
-def _grouped(lines: Sequence[Line]) -> tuple[list[Line], list[Line], dict[str, list[Line]]]:
+def grouped(lines: Sequence[Line]) -> tuple[list[Line], list[Line], dict[str, list[Line]]]:
     """Return the kept lines, the rejected ones, and those again by reason, with the commonest reason first."""
     by_reason = defaultdict(list)
     for line in lines:

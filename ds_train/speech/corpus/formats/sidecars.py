@@ -33,10 +33,11 @@ class SidecarSource(Source):
 
         If the options allow for audio without text, no text file is needed.
         """
-        is_known = has_audio_suffix(path.name) or path.suffix.lower() in _SUBTITLES
-        if not (not shards.has_manifest(path) if path.is_dir() else is_known):
-            return False
-        return any(texts or self.options.keeps_unlabelled for _, texts in _recordings(path))
+        if path.is_dir():
+            may_apply = not shards.has_manifest(path)
+        else:
+            may_apply = has_audio_suffix(path.name) or path.suffix.lower() in _SUBTITLES
+        return may_apply and any(texts or self.options.keeps_unlabelled for _, texts in _recordings(path))
 
     def files(self, path: Path) -> list[Path]:
         """Return the text files, and then the audio, which also decides the times of subtitles."""
