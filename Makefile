@@ -15,7 +15,7 @@ TORCH := $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX) --force-reinstall torch=
 endif
 LLM_ASR := $(VENV)/llm_asr
 
-.PHONY: demo test test-matrix lint bench docs
+.PHONY: demo test test-matrix test-gpu lint bench docs
 
 demo: $(READY)
 	$(BIN)/ds-train demo
@@ -27,6 +27,11 @@ test: $(READY)
 test-matrix: $(READY) $(LLM_ASR) $(VENV)/openai_whisper
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(LLM_ASR)) $(BIN)/pytest -q -p xdist.plugin -n 2 -m matrix -k llm_asr
 	$(BIN)/pytest -q -n 2 -m matrix -k "not llm_asr"
+
+# Needs a GPU, and no recordings.
+test-gpu: $(READY) $(VENV)/torchaudio
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist load -m gpu
+	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.steps --only gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

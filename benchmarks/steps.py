@@ -13,36 +13,40 @@ from pathlib import Path
 
 import ds_train
 from benchmarks.common import HAS_GPU, spread, train_ours
-from benchmarks.released import Enough, corpus_for, train_funasr_by_steps
+from benchmarks.released import SENTENCE_FRAMES, Enough, corpus_for, train_funasr_by_steps
 from benchmarks.turns import take_turns
 from tests.support import processes
 from tests.support.simulated_cuda.hooks import Count
 
 RECIPES = ("paraformer_large", "sensevoice_small")
+NANO = "fun_asr_nano"
 HOST_ONLY = ["++width=16", "++inner=16"]  # every operator is still launched, and has next to nothing to compute
-FAST = "++train_conf.fast=true"
-COMPILE = "++train_conf.compile=true"
-MEAN_FRAMES = 170  # of an utterance, or a little less
+BF16 = "++train_conf.use_bf16=true"
+GRAPHS = "++train_conf.cuda_graphs=true"
+OWN_LAYERS = "++train_conf.fast=false"
 BASELINE = "FunASR"
+ON_A_CPU = {"ours": [], "ours, `fast=true`": ["++train_conf={fast:true,use_bf16:false}"]}
+ON_A_GPU = {"ours": [], "ours, `cuda_graphs`": [GRAPHS]}
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str
+    kind: str
     recipe: str
     frames: int  # in a batch
     steps: int  # in a turn
     rounds: int
     overrides: list
-    bf16: bool = False
+    cases: dict  # the overrides of each case of ours
+    mean_frames: int = 170  # of an utterance
 
 
 def rows():
-    found = [Row("host", recipe, 700, 2, 30, HOST_ONLY) for recipe in RECIPES]
-    found.append(Row("full", RECIPES[0], 3000, 1, 7, []))
     if HAS_GPU:
-        found += [Row("gpu", recipe, 6000, 20, 7, [], bf16=True) for recipe in RECIPES]
-    return found
+        in_bf16 = {recipe: [BF16] for recipe in RECIPES} | {NANO: [BF16, "++llm_conf.llm_dtype=bf16"]}
+        return [Row("gpu", name, 6000, 10, 6, each, ON_A_GPU, SENTENCE_FRAMES) for name, each in in_bf16.items()]
+    found = [Row("host", recipe, 700, 2, 30, HOST_ONLY, ON_A_CPU) for recipe in RECIPES]
+    return [*found, Row("full", RECIPES[0], 3000, 1, 7, [], ON_A_CPU)]
 
 
 class StepTurns(ds_train.Hook):
@@ -68,19 +72,17 @@ def funasr(turns, recipe, overrides, steps):
 
 
 def report_speed(row, folder, options):
-    utterances = (row.rounds + 2) * row.steps * row.frames // MEAN_FRAMES
-    overrides = [*corpus_for(row.recipe, folder, utterances, 2), *row.overrides]
+    utterances = (row.rounds + 2) * row.steps * row.frames // row.mean_frames
+    overrides = [*corpus_for(row.recipe, folder, utterances, 2, row.mean_frames), *row.overrides]
     overrides.append(f"++dataset_conf={{batch_size:{row.frames},sort_size:{utterances}}}")
     overrides.append(f"++dataset_conf.num_workers={options.workers}")
-    overrides.append(f"++train_conf={{use_bf16:{row.bf16},log_interval:50}}")
-    cases = {BASELINE: (funasr, row.steps), "ours": (ours, row.steps), "ours, `fast`": (ours, row.steps, FAST)}
-    if row.bf16:
-        cases["ours, `fast` and `compile`"] = (ours, row.steps, FAST, COMPILE)
+    overrides.append("++train_conf={log_interval:50,max_epoch:2}")
+    cases = {BASELINE: (funasr, row.steps)} | {name: (ours, row.steps, *extra) for name, extra in row.cases.items()}
 
     seconds = take_turns(
         cases, row.recipe, overrides, 1, argparse.Namespace(rounds=row.rounds, threads=options.threads)
     )
-    print(f"{row.recipe} {' '.join(row.overrides)}, {row.frames} frames, {'bf16' if row.bf16 else 'fp32'}:")
+    print(f"{row.recipe} {' '.join(row.overrides)}, {row.frames} frames:")
     for name, turns in seconds.items():
         speeds = [theirs / each for theirs, each in zip(seconds[BASELINE], turns, strict=True)]
         step = spread([each / row.steps for each in turns], 3)
@@ -93,8 +95,8 @@ def counted(recipe, overrides):
 
 
 def report_counts(recipe, folder):
-    overrides = [*corpus_for(recipe, folder, 20, 2), *HOST_ONLY, "++dataset_conf.batch_size=700"]
-    for name, extra in (("default", []), ("`fast`", [FAST, "++train_conf.use_bf16=false"])):
+    overrides = [*corpus_for(recipe, folder, 20, 2), *HOST_ONLY, BF16, "++dataset_conf.batch_size=700"]
+    for name, extra in (("`fast=false`", [OWN_LAYERS]), ("default", []), ("`cuda_graphs`", [GRAPHS])):
         with tempfile.TemporaryDirectory() as scratch:
             running = processes.run(counted, recipe, [*overrides, *extra], device="simulated", cwd=scratch)
         figures = running.ok().value
@@ -113,7 +115,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 report_counts(recipe, Path(folder))
     for row in rows():
-        if row.name in options.only:
+        if row.kind in options.only:
             with tempfile.TemporaryDirectory() as folder:
                 report_speed(row, Path(folder), options)
 

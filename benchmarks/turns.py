@@ -35,7 +35,8 @@ def take_turns(chosen, recipe, overrides, ranks, options):
             mine, theirs = zip(*(context.Pipe() for _ in range(ranks)), strict=True)
             group = Ranks(ranks, options.threads, function, Turns(theirs), recipe, overrides, *extra)
             running[name] = (stack.enter_context(group), mine)
-            _end_of_turn(*running[name])
+        for started in running.values():
+            _end_of_turn(*started)
         seconds = {name: [] for name in chosen}
         for number in range(options.rounds):
             # A case can be slowed by what the one before it left to the kernel, such as writes and freed pages.

@@ -16,6 +16,7 @@ from ds_train.config.settings import Settings
 from ds_train.data.plan import Planner
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.engine.shards import read_whole_weights
+from ds_train.model.graphs.stacks import FindStacks
 from ds_train.model.passes import Pass
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
@@ -51,7 +52,8 @@ class SpeechModel(ABC):
 
     module: nn.Module  # with `passes` applied, its forward returns (loss, stats, weight)
     passes: Sequence[Pass] = ()  # patches that the model needs to train correctly
-    fast_passes: Sequence[Pass] = ()  # patches that `train_conf.fast` adds for this library's layers
+    fast_passes: Sequence[Pass] = ()  # patches for speed that change only rounding
+    find_stacks: FindStacks | None = None  # for `train_conf.cuda_graphs`
     pads_to_longest: bool = True  # False if clips are padded to a fixed window, as Whisper's are
     library_weights: LibraryWeights | None = None  # an extra weight file, if the library cannot read model.pt
 

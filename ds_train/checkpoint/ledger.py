@@ -184,8 +184,9 @@ class Ledger(Record):
     assets: tuple[str, ...] = ()  # the files that go with the weights, such as the recipe
     asset_sizes: dict[str, int] = {}
     leaves_out_frozen: bool = False  # weight files lack frozen tensors, which the shards have
-    auto_batch_size: dict[str, int] = {}  # this field and the next are copied from the newest resume point
+    auto_batch_size: dict[str, int] = {}  # this field and the next two are copied from the newest resume point
     batches_split: int = 0
+    fast_by_default: bool = False
     discard: tuple[str, ...] = ()  # the files that this commit deletes
 
     @classmethod

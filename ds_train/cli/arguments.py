@@ -166,6 +166,7 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for another rank, for NCCL or gloo, or for the folder (default: %(default)s)",
     )
+    parser.add_argument("--no-speed", action="store_true", help="on a GPU, do not time compiling and CUDA graphs")
 
 
 def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:

@@ -12,7 +12,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.folder is not None:
         require_writable_place(arguments.folder, "The test writes files, so name another folder.")
     printer = output.Printer(as_json=arguments.json)
-    report = examine(arguments.folder, arguments.timeout, printer.show)
+    report = examine(arguments.folder, arguments.timeout, printer.show, times_steps=not arguments.no_speed)
     if report.ok:
         return 0
     return 1

@@ -39,8 +39,8 @@ _FREE = """
     cudnn_deterministic trust_remote_code remote_code model_conf.hub
     train_conf.max_epoch train_conf.max_steps train_conf.max_hours train_conf.early_stopping_patience
     train_conf.max_forgetting train_conf.resume train_conf.compile train_conf.activation_checkpointing
-    train_conf.split_on_oom train_conf.use_deepspeed train_conf.deepspeed_config train_conf.use_fsdp
-    train_conf.log_interval train_conf.validate_interval train_conf.save_checkpoint_interval
+    train_conf.cuda_graphs train_conf.split_on_oom train_conf.use_deepspeed train_conf.deepspeed_config
+    train_conf.use_fsdp train_conf.log_interval train_conf.validate_interval train_conf.save_checkpoint_interval
     train_conf.keep_nbest_models train_conf.avg_nbest_model train_conf.avg_keep_nbest_models_type
     train_conf.higher_is_better train_conf.decode train_conf.decode_max_utterances train_conf.decode_batch_size
     train_conf.effective_save_name_excludes train_conf.timeout train_conf.reset_gpu_cache train_conf.profile

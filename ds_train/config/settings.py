@@ -92,12 +92,19 @@ class TrainSettings(Section):
     )
     use_fp16: bool = Field(default=False, description="Train in fp16, with dynamic loss scaling.")
     use_bf16: bool = Field(default=False, description="Train with bfloat16 autocast. The weights stay in fp32.")
-    fast: bool = Field(
-        default=False, description="Use the speed-ups that change rounding, if they are faster on this hardware."
+    fast: bool | None = Field(
+        default=None,
+        description="Which [faster layers](performance.md#using-faster-layers) to use. Unset: those that change only "
+        "rounding. `true`: also bf16 where it is faster, and quicker dropout. `false`: the model's own layers.",
     )
     compile: bool = Field(
         default=False,
         description="Compile the model's repeated blocks with `torch.compile`. This does not work at ZeRO stage 3.",
+    )
+    cuda_graphs: bool = Field(
+        default=False,
+        description="[Replay](performance.md#replaying-cuda-graphs) the blocks of Paraformer, SenseVoice and other "
+        "SANM models from CUDA graphs. This does not work at ZeRO stage 3.",
     )
     activation_checkpointing: bool = Field(
         default=False, description="Save memory by recomputing each block's activations in the backward pass."

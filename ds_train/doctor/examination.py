@@ -17,6 +17,7 @@ _IMPORT_SECONDS = 120  # added to the time-out: on a network disk, a first impor
 _LOOKING_SECONDS = 10  # added to the time-out: a new file may take seconds to show on a network disk
 _TIMEOUTS_TO_MEET = 4  # a rank may wait in turn for the store, for rank 0, and for the others
 _TIMEOUTS_PER_CASE = 4
+_COMPILING_SECONDS = 600  # added to the time-out
 
 _MEETING_ADVICE = "MASTER_ADDR must be rank 0's host, and MASTER_PORT a free port that every node can reach."
 _ABSENCE_ADVICE = (
@@ -27,12 +28,12 @@ _IMPORT_ADVICE = "Check that `python -c 'import deepspeed'` and nvidia-smi work 
 _DEVICES_ADVICE = "Start one rank for each GPU of a node: torchrun's --nproc_per_node, or deepspeed's --num_gpus."
 
 
-def examine(folder: Path | None, timeout: float, show: Callable[[Report], None]) -> Report:
+def examine(folder: Path | None, timeout: float, show: Callable[[Report], None], *, times_steps: bool) -> Report:
     """Run all checks, and return the report. All ranks must call it.
 
     One rank passes the report to `show`. If the checks cannot be finished, the process exits with code 1.
     """
-    return _Examination(timeout, show).run(folder)
+    return _Examination(timeout, show).run(folder, times_steps=times_steps)
 
 
 class _Examination:
@@ -47,7 +48,7 @@ class _Examination:
         self._findings = self._report.findings
         self._supervisor = Supervisor(self._report, show)
 
-    def run(self, folder: Path | None) -> Report:
+    def run(self, folder: Path | None, *, times_steps: bool) -> Report:
         """Run the checks one after another, show the report, and return it."""
         with log.quietly(), log.muted(), self._supervisor.cleanup:
             board = self._meet()
@@ -56,6 +57,8 @@ class _Examination:
             self._check_device_links()
             shared_folder = self._check_folder(folder)
             self._train(shared_folder)
+            if times_steps:
+                self._time_steps()
         self._supervisor.finish()
         return self._report
 
@@ -151,3 +154,12 @@ class _Examination:
         for case in self_test.cases():
             with self._supervisor.checking(case.name, _TIMEOUTS_PER_CASE * self._timeout, self_test.ADVICE):
                 self._findings.append(self_test.SelfTest(scratch).run(case))
+
+    def _time_steps(self) -> None:
+        """Time the ways to run a large model, and record the findings. Do nothing without a CUDA GPU."""
+        from ds_train.doctor import speed
+        from ds_train.engine import runtime
+
+        if runtime.device().type == "cuda":
+            with self._supervisor.checking(speed.CHECK, self._timeout + _COMPILING_SECONDS, speed.ADVICE):
+                self._findings += speed.check()

@@ -71,6 +71,11 @@ def total_memory() -> int:
     return get_accelerator().total_memory()
 
 
+def peak_memory() -> int:
+    """Return the most bytes that tensors have taken on the GPU so far."""
+    return get_accelerator().max_memory_allocated()
+
+
 def synchronize() -> None:
     """Wait for all of the device's streams."""
     get_accelerator().synchronize()

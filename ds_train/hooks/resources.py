@@ -32,10 +32,11 @@ class Timing(Hook):
     It warns once if training waits too long for data. At the end, it logs each phase's share of the time.
     """
 
-    def __init__(self, settings: Settings, *, could_compile: bool) -> None:
+    def __init__(self, settings: Settings, speed_up: str) -> None:
+        """`speed_up` is the switch in `train_conf` that is most likely to speed this run up, or ""."""
         self.phases = MetricLogger()
         self._settings = settings
-        self._could_compile = could_compile
+        self._speed_up = speed_up
         self._is_past_first_step = False
         self._validation_began = time.perf_counter()
 
@@ -73,7 +74,7 @@ class Timing(Hook):
         """Log each phase's share of the time and a tip for speed, unless the run was stopped or timed no step."""
         seconds = {name: meter.total for name, meter in self.phases.meters.items()}
         if "total_time" in seconds and not result.signal:
-            log.info(_time_summary(seconds, self._settings, could_compile=self._could_compile))
+            log.info(_time_summary(seconds, self._settings, self._speed_up))
 
     def _warn_if_data_is_slow(self) -> None:
         """Warn if more than `_MAX_DATA_WAIT` of the steps' time has gone to waiting for data."""
@@ -83,12 +84,12 @@ class Timing(Hook):
             log.warning(f"{share:.0%} of the time goes to waiting for data. {_advice_for_slow_data(self._settings)}")
 
 
-def _time_summary(seconds: Mapping[str, float], settings: Settings, *, could_compile: bool) -> str:
+def _time_summary(seconds: Mapping[str, float], settings: Settings, speed_up: str) -> str:
     """Return a line with each phase's percentage of the time, followed by one suggestion."""
     total = sum(seconds.get(phase, 0.0) for phase in _PHASES)
     shares = {phase: seconds.get(phase, 0.0) / total for phase in _PHASES}
     parts = ", ".join(f"{shares[phase]:.0%} {words}" for phase, words in _PHASES.items())
-    return f"time: {parts}. {_speed_advice(shares, settings, could_compile)}"
+    return f"time: {parts}. {_speed_advice(shares, settings, speed_up)}"
 
 
 def _advice_for_slow_data(settings: Settings) -> str:
@@ -99,19 +100,16 @@ def _advice_for_slow_data(settings: Settings) -> str:
     )
 
 
-def _speed_advice(shares: Mapping[str, float], settings: Settings, could_compile: bool) -> str:
+def _speed_advice(shares: Mapping[str, float], settings: Settings, speed_up: str) -> str:
     """Return the one suggestion that is most likely to speed up a run with these shares of time by phase."""
-    train_conf = settings.train_conf
     if shares["data_load"] > _MAX_DATA_WAIT:
         return _advice_for_slow_data(settings)
     if shares["validation"] > _MAX_PAUSES:
         return "In a long run, a smaller validation set saves time: it is scored at each save and after each epoch."
     if shares["save_pause"] > _MAX_PAUSES:
         return "Put output_dir on a faster disk."
-    if not train_conf.fast:
-        return "For faster steps, try train_conf.fast=true."
-    if could_compile and not train_conf.compile:
-        return "For faster steps, try train_conf.compile=true."
+    if speed_up:
+        return f"For faster steps, try train_conf.{speed_up}=true."
     return "For more audio per second, try a larger dataset_conf.batch_size."
 
 

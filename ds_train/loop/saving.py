@@ -96,7 +96,11 @@ class Saver:
 
         point = self._write_shards(state, hook_states)
         ledger = self._folder.draft().with_resume_point(point)
-        ledger = ledger.updated(auto_batch_size=state.auto_batch_size, batches_split=state.batches_split)
+        ledger = ledger.updated(
+            auto_batch_size=state.auto_batch_size,
+            batches_split=state.batches_split,
+            fast_by_default=state.fast_by_default,
+        )
         ledger = ledger.with_provenance(self._provenance).with_settings(self._record)
 
         weight_file = None

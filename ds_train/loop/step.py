@@ -30,6 +30,7 @@ class StepFlags(NamedTuple):
     out_of_time: bool  # `max_hours` has passed
     save_committed: bool  # rank 0 has finished a save in the background
     compiling_failed: bool
+    missed_a_graph: bool  # a batch has run without CUDA graphs, for the first time
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from ds_train.loop.validation import Decoder, Validator
 from ds_train.loop.watchdog import Watchdog
 from ds_train.metrics.stats import ACCURACY, LOSS, STANDARD_METRICS
 from ds_train.model.compiling import CompiledBlocks
+from ds_train.model.graphs.model_graphs import ModelGraphs
 from ds_train.monitoring import status, summary
 from ds_train.resume.repairing import copy_recommended_weights, repair_folder
 from ds_train.resume.state import PendingWork, Plateau, RunState
@@ -67,6 +68,7 @@ class Trainer:
         *,
         splits: bool,
         compiled: CompiledBlocks,
+        graphs: ModelGraphs,
         library_weights: LibraryWeights | None,
         provenance: Provenance | None,
         record: SettingsRecord | None,
@@ -87,6 +89,7 @@ class Trainer:
         self._loaders = loaders
         self._assets = assets
         self._compiled = compiled
+        self._graphs = graphs
         self._library_weights = library_weights
         self._start = record.start if record else StartRecord()
         self._stop_request = StopRequest()
@@ -304,22 +307,25 @@ class Trainer:
         self.hooks.emit("after_step", self._step_report(step, outcome, lr, seconds), step=state.progress.step)
 
     def _read_flags(self) -> StepFlags:
-        """Return this rank's flags for the step's all-reduce: stop requests, a finished save, a failed compile."""
+        """Return this rank's flags for the step's all-reduce, such as stop requests and a finished save."""
         return StepFlags(
             interrupted=self._stop_request.interrupted,
             terminated=self._stop_request.terminated,
             out_of_time=self._stop_request.out_of_time,
             save_committed=self.saver.has_committed,
             compiling_failed=bool(self._compiled.failure),
+            missed_a_graph=self._graphs.has_new_miss,
         )
 
     def _act_on_flags(self, flags: StepFlags) -> None:
-        """Handle the flags of all ranks: note a stop signal, complete a save, or turn off compilation."""
+        """Handle the flags of all ranks: note a stop signal, complete a save, or report a lost speed-up."""
         self.signal = stop_signal(flags.interrupted, flags.terminated, flags.out_of_time)
         if flags.save_committed:
             self.saver.wait()
         if flags.compiling_failed:
             self._compiled.give_up()
+        if flags.missed_a_graph:
+            self._graphs.warn_of_miss()
 
     def _count_skips(self, skip: Skip | None) -> None:
         """Count and log a skipped step, or reset the count. Raise a RunError at `MAX_SKIPPED_IN_A_ROW` in a row."""

@@ -47,6 +47,9 @@ class Decoder(Protocol):
         It is empty for the default way of scoring.
         """
 
+    def cache_bytes(self) -> int:
+        """Return the most memory that decoding one utterance takes beside the weights, or 0 if that is not known."""
+
     def decodes_start_alike(self) -> bool:
         """Return whether `are_initial` makes no difference to decoding."""
 

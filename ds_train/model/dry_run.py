@@ -35,17 +35,28 @@ def try_batch(model: nn.Module, inputs: Mapping[str, Any], conditions: Condition
     device = conditions.device
     own_values = [parameter.data for parameter in model.parameters()]
     with (
-        on_device_and_back(model, precision, device, stand_ins=conditions.shards_weights),
-        applied(model, precision_passes(precision, device), device),
-        emulate_if_needed(precision.dtype, device),
+        imitating_the_engine(model, precision, device, stand_ins=conditions.shards_weights),
         _noting_gradients(model, keep=conditions.keeps_gradients) as arrivals,
     ):
         reserved = reserve(conditions.state_bytes, device, held=[*own_values, *model.parameters()])
-        model.train()
-        output = ModelOutput.parse(model(**_copy_batch(inputs, device)))
+        output = ModelOutput.parse(model(**copy_batch(inputs, device)))
         output.loss.backward()
         del reserved
     return _with_absent_ones(model, arrivals)
+
+
+@contextmanager
+def imitating_the_engine(
+    model: nn.Module, precision: Precision, device: torch.device, *, stand_ins: bool
+) -> Iterator[None]:
+    """Put the model on the device, in training mode and in this precision, and restore it when the block ends."""
+    with (
+        on_device_and_back(model, precision, device, stand_ins=stand_ins),
+        applied(model, precision_passes(precision, device), device),
+        emulate_if_needed(precision.dtype, device),
+    ):
+        model.train()
+        yield
 
 
 def reserve(total_bytes: float, device: torch.device, held: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -110,6 +121,6 @@ def _with_absent_ones(model: nn.Module, arrivals: list[str]) -> list[str]:
     return sorted(names, key=positions.__getitem__)
 
 
-def _copy_batch(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def copy_batch(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Return a copy of a batch with all its tensors copied to the device."""
     return map_tensors(tensors, lambda tensor: tensor.to(device, copy=True))

@@ -1,4 +1,8 @@
-"""The passes of `train_conf.fast` for torch's own layers. Only rounding and random numbers change."""
+"""Faster forms of torch's own layers. Only rounding changes, and dropout's random numbers.
+
+`train_conf.fast=true` applies them all. By default a back end applies them only where it knows the surrounding code,
+which may otherwise call `view` on a result of another layout, or differentiate twice.
+"""
 
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
@@ -132,9 +136,12 @@ def _mask_pool(rate: float, dtype: torch.dtype, longest_mask: int) -> torch.Tens
     return is_kept.div_(1 - rate).to(dtype)
 
 
+CHANNELS_LAST_2D = Pass("channels-last 2-D convolutions", _use_channels_last_conv2d)
+CHANNELS_LAST_1D = Pass("channels-last grouped 1-D convolutions", _use_channels_last_conv1d, cpu_only=True)
+ONEDNN_LINEAR = Pass("wide linear layers in oneDNN", _use_onednn_linear, cpu_only=True)
 FAST_LAYERS = (
-    Pass("channels-last 2-D convolutions", _use_channels_last_conv2d),
-    Pass("channels-last grouped 1-D convolutions", _use_channels_last_conv1d, cpu_only=True),
-    Pass("wide linear layers in oneDNN", _use_onednn_linear, cpu_only=True),
+    CHANNELS_LAST_2D,
+    CHANNELS_LAST_1D,
+    ONEDNN_LINEAR,
     Pass("dropout masks cut from a pool", _use_pooled_dropout, cpu_only=True),
 )

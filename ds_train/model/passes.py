@@ -21,6 +21,18 @@ class Pass:
     apply: Callable[[nn.Module, Patches], None]
     cpu_only: bool = False
 
+    def only_within(self, is_chosen: Callable[[nn.Module], bool]) -> "Pass":
+        """Return this pass, limited to the outermost modules for which `is_chosen` is true."""
+
+        def apply(module: nn.Module, patches: Patches) -> None:
+            if is_chosen(module):
+                self.apply(module, patches)
+                return
+            for child in module.children():
+                apply(child, patches)
+
+        return Pass(self.name, apply, self.cpu_only)
+
 
 @contextmanager
 def applied(model: nn.Module, passes: Iterable[Pass], device: torch.device) -> Iterator[list[str]]:

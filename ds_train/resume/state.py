@@ -71,6 +71,7 @@ class RunState:
     hooks: dict[str, dict[str, Any]] = field(default_factory=dict)
     auto_batch_size: dict[str, int] = field(default_factory=dict)  # the result of `auto`, by `batch_type`
     batches_split: int = 0  # how many ran out of memory and were run again in halves
+    fast_by_default: bool = False  # whether the run began with a release in which faster layers are the default
 
     def as_plain_values(self) -> dict[str, Any]:
         """Return the state as a dict to store in a checkpoint.

@@ -112,6 +112,7 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
         data=data,
         passes=model.passes,
         fast_passes=model.fast_passes,
+        find_stacks=model.find_stacks,
         decoder=decoder,
         assets=assets,
         library_weights=model.library_weights,

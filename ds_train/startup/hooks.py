@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from ds_train import distributed
 from ds_train.config.field_types import DEFAULT_SET
-from ds_train.engine import runtime
 from ds_train.hooks.base import Hook, hook_from_recipe
 from ds_train.hooks.console import Console, EpochSummary
 from ds_train.hooks.metrics_csv import MetricsCsv
@@ -14,6 +13,7 @@ from ds_train.hooks.resources import Memory, Profile, Timing
 from ds_train.hooks.tensorboard import TensorBoard
 from ds_train.hooks.wandb import WeightsAndBiases
 from ds_train.startup.job import Job
+from ds_train.startup.speed import untried_speed_up
 
 
 def make_hooks(job: Job, caller_hooks: Sequence[Hook] = ()) -> list[Hook]:
@@ -40,7 +40,7 @@ def _built_in_hooks(job: Job) -> list[Hook]:
         MetricsCsv(),
         TensorBoard(train_conf.tensorboard_all_ranks),
         EpochSummary(),
-        Timing(job.settings, could_compile=not runtime.is_cpu() and job.engine_config.stage < 3),
+        Timing(job.settings, untried_speed_up(job)),
         Memory(),
         Report(last_set=[DEFAULT_SET, *validation_sets][-1]),
     ]

@@ -19,6 +19,7 @@ from ds_train.data.plan import Planner
 from ds_train.data.seeds import fingerprint_of
 from ds_train.engine.optim.optimizers import Optimization
 from ds_train.loop.validation import Decoder
+from ds_train.model.graphs.stacks import FindStacks
 from ds_train.model.passes import Pass
 from ds_train.resume.identity import Identity, decoding_fingerprint
 from ds_train.resume.origins import Origins
@@ -48,7 +49,8 @@ class Job:
     optimization: Optimization
     data: Data | None = None  # None if the caller supplies the batches
     passes: Sequence[Pass] = ()  # changes to the model that it needs in order to train
-    fast_passes: Sequence[Pass] = ()  # applied with `train_conf.fast`, in addition to `FAST_LAYERS`
+    fast_passes: Sequence[Pass] = ()  # changes for speed that affect only rounding
+    find_stacks: FindStacks | None = None  # None if CUDA graphs cannot replay this kind of model
     decoder: Decoder | None = None  # for error rates in validation
     assets: Assets = field(default_factory=dict)  # files for the output folder
     library_weights: LibraryWeights | None = None  # set if the model's library cannot read model.pt
@@ -62,6 +64,7 @@ class Job:
     weights_may_differ: bool = False  # between ranks, as when the caller built the model
     has_callers_optimizer: bool = False  # then `record` cannot hold its options, and the engine compares them
     auto_batch_size: dict[str, int] = field(default_factory=dict)  # the result of `auto`, by `batch_type`
+    fast_by_default: bool = True  # False if it resumes a run that began before that was so
     began: float = field(default_factory=time.monotonic)  # `max_hours` counts from here
 
     @property

@@ -14,18 +14,21 @@ from ds_train.utils.log import log
 _SPELLINGS_OF_BF16 = ("bfloat16", "bf16", "torch.bfloat16")
 
 
-def choose_precision(train_conf: TrainSettings, config: EngineConfig) -> Precision:
+def choose_precision(train_conf: TrainSettings, config: EngineConfig, why_bf16_is_slower: str = "") -> Precision:
     """Return the precision that the settings ask for, in the form that this device and ZeRO stage support.
 
-    `train_conf.fast` turns the default fp32 into bf16 autocast, if the device is fast at that.
+    `train_conf.fast` turns the default fp32 into bf16 autocast, unless the device lacks that or a reason is given.
     """
     precision = _requested_precision(train_conf, config.json)
 
     if precision == FP32 and train_conf.fast and not _is_bf16_refused(train_conf, config.json):
-        if runtime.has_fast_bf16():
+        if not runtime.has_fast_bf16():
+            log.info("fast: no bf16, for which this device has no instructions")
+        elif why_bf16_is_slower:
+            log.info(f"fast: no bf16, because {why_bf16_is_slower}. To have it anyway, set train_conf.use_bf16=true.")
+        else:
             log.info("fast: bf16 autocast")
             return BF16_AUTOCAST
-        log.info("fast: no bf16, for which this device has no instructions")
 
     if precision in (BF16_AUTOCAST, BF16_WEIGHTS) and not (runtime.is_cpu() or runtime.has_fast_bf16()):
         asker = config.json.name if _precision_in_json(config.json, FP32) else "train_conf.use_bf16"

@@ -34,7 +34,7 @@ class MemoryProbe:
     def __init__(self, job: Job, optimization: Optimization) -> None:
         assert job.data is not None
         self.gradient_order: list[str] = []  # parameter names, as their gradients arrived in the last batch that fit
-        self.warning = ""
+        self.warnings: list[str] = []
         self.activation_limit = math.inf  # in bytes
         self._job = job
         self._moments = optimization.moments
@@ -44,18 +44,17 @@ class MemoryProbe:
     def try_all(self, plans: Sequence[Plan], precision: Precision) -> None:
         """Check that the training state and the largest batch in `plans` fit in memory.
 
-        If not, raise a UserError that says what would fit. If only the batch is too large and the run can split
-        batches, set `warning` instead.
+        If not, raise a UserError that says what would fit. If only a batch is too large and the run can split batches,
+        add to `warnings` instead.
         """
+        self.warnings = []
         self.require_room_for_state(precision)
+        self._try_decoding_batch(self.footprint(precision))
         largest = self._largest_batch(plans)
         if self.fits(largest, precision):
             return
         count = self.count_that_fits(largest, precision, fitting=0)
-        problem = self._out_of_memory_message(largest, count)
-        if not self._job.splits_batches:
-            raise UserError(problem)
-        self.warning = f"{problem} Until then, batches that run out of memory are run again in halves."
+        self._warn_or_refuse(self._out_of_memory_message(largest, count))
 
     def footprint(self, precision: Precision) -> Footprint:
         """Return the memory that the weights, gradients and optimizer state will take on this rank."""
@@ -71,11 +70,11 @@ class MemoryProbe:
                 f"out of memory before any batch: the weights, the gradients and the optimizer need {size(needed)} on "
                 f"each device at ZeRO stage {job.engine_config.stage}. {_how_to_shrink_state(job.engine_config)}"
             )
-        copy = sum(parameter.numel() * parameter.element_size() for parameter in job.model.parameters())
-        if job.decoder and not self._has_room(footprint.at_rest + copy):
+        if job.decoder and not self._has_room_to_decode(1, footprint):
             raise UserError(
-                f"out of memory for decoding: it needs a whole copy of the model ({size(copy)}) on each device, beside "
-                f"{size(footprint.at_rest)} for training. Rank by loss or acc, without train_conf.decode."
+                f"out of memory for decoding: it needs a whole copy of the model ({size(self._bytes_to_decode(1))} "
+                f"with its cache) on each device, beside {size(footprint.at_rest)} for training. Rank by loss or acc, "
+                "without train_conf.decode."
             )
 
     def fits(self, ids: np.ndarray, precision: Precision) -> bool:
@@ -122,6 +121,32 @@ class MemoryProbe:
         if self._job.settings.dataset_conf.batch_type != "example":
             count *= longest
         return max(1, int(_SAFETY_FACTOR * count))
+
+    def _try_decoding_batch(self, footprint: Footprint) -> None:
+        """Check that the cache of a whole batch fits while it is decoded. One utterance is known to fit."""
+        count = asked = self._job.settings.train_conf.decode_batch_size
+        while self._job.decoder and count > 1 and not self._has_room_to_decode(count, footprint):
+            count //= 2
+        if count < asked:
+            self._warn_or_refuse(
+                f"out of memory for decoding {asked} utterances at once, which needs up to "
+                f"{size(self._bytes_to_decode(asked))}. train_conf.decode_batch_size={count} would fit."
+            )
+
+    def _warn_or_refuse(self, problem: str) -> None:
+        """Note a warning about a batch that is too large, or raise a UserError if the run cannot split batches."""
+        if not self._job.splits_batches:
+            raise UserError(problem)
+        self.warnings.append(f"{problem} Until then, batches that run out of memory are run again in halves.")
+
+    def _bytes_to_decode(self, utterances: int) -> int:
+        """Return the size of the decoder's copy of the model, and of its cache for this many utterances."""
+        assert self._job.decoder is not None
+        copy = sum(parameter.numel() * parameter.element_size() for parameter in self._job.model.parameters())
+        return copy + utterances * self._job.decoder.cache_bytes()
+
+    def _has_room_to_decode(self, utterances: int, footprint: Footprint) -> bool:
+        return self._has_room(footprint.at_rest + self._bytes_to_decode(utterances))
 
     def _has_room(self, total_bytes: float) -> bool:
         """Return whether the GPU can allocate this many bytes, the model's parameters included. Always True on CPU."""

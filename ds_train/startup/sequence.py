@@ -17,7 +17,7 @@ from ds_train.loop.blender import Blender
 from ds_train.loop.rescoring import Rescorer
 from ds_train.loop.trainer import Trainer
 from ds_train.model.compiling import CompiledBlocks
-from ds_train.model.fast_layers import FAST_LAYERS
+from ds_train.model.graphs.model_graphs import ModelGraphs
 from ds_train.model.passes import FOR_EVERY_MODEL, applied
 from ds_train.model.precision import Precision
 from ds_train.model.recompute import RECOMPUTE
@@ -27,6 +27,7 @@ from ds_train.resume.start import Start, check_resumable, find_start
 from ds_train.resume.state import PendingWork
 from ds_train.startup import checks
 from ds_train.startup.auto_batch import with_batch_size_chosen
+from ds_train.startup.graphs import capture_graphs, plan_graphs, stacks_to_replay
 from ds_train.startup.hooks import make_hooks
 from ds_train.startup.job import Job, PlannedJob, plan_batches
 from ds_train.startup.optimizer_check import check_optimization
@@ -34,11 +35,13 @@ from ds_train.startup.overview import print_overview
 from ds_train.startup.precision import choose_precision, confirm_precision
 from ds_train.startup.probe import MemoryProbe
 from ds_train.startup.process import give_large_blocks_back
+from ds_train.startup.speed import as_the_run_began, passes_for_speed, why_bf16_is_slower
 from ds_train.startup.unrecorded_start import require_same_start
 from ds_train.utils import log as logs
 from ds_train.utils.errors import UserError
 from ds_train.utils.files import atomic_write
 from ds_train.utils.log import announce, log
+from ds_train.utils.patching import Patches
 
 
 @contextmanager
@@ -53,15 +56,14 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
 
         # 1. Check the job and prepare its model. Nothing is written yet.
         hooks = make_hooks(job, caller_hooks)
-        compiled = CompiledBlocks()
-        job, precision, optimization = _prepare(job, compiled, cleanup)
+        compiled, graphs = CompiledBlocks(), ModelGraphs()
+        job, precision, optimization = _prepare(job, compiled, graphs, cleanup)
 
         # 2. Lock the output folder, and start the engine, from the folder's checkpoint if it has one.
         folder = _lock_output_folder(job, cleanup)
         with status.recording_startup_failure(folder.path):
             start = _resume(job, folder)
-            engine = _start_engine(job, start, precision, optimization)
-        cleanup.callback(engine.close)
+            engine = _start_engine(job, start, precision, optimization, graphs, cleanup)
         if train_conf.compile:
             compiled.start()
 
@@ -76,6 +78,7 @@ def open_trainer(job: Job, caller_hooks: Sequence[Hook] = ()) -> Iterator[Traine
             job.assets,
             splits=job.splits_batches,
             compiled=compiled,
+            graphs=graphs,
             library_weights=job.library_weights,
             provenance=job.provenance,
             record=job.record,
@@ -99,7 +102,7 @@ def check_job(job: Job) -> tuple[PlannedJob, Precision]:
     """
     with ExitStack() as cleanup:
         make_hooks(job)
-        job, precision, optimization = _prepare(job, CompiledBlocks(), cleanup)
+        job, precision, optimization = _prepare(job, CompiledBlocks(), ModelGraphs(), cleanup)
         if job.settings.train_conf.resume is not False:
             check_resumable(job.identity)
         if job.origins and not isinstance(job.settings.train_conf.resume, str):  # that checkpoint is not read here
@@ -116,7 +119,9 @@ def _write_listings(job: Job) -> None:
                 temporary.write_text(text, encoding="utf-8")
 
 
-def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[PlannedJob, Precision, Optimization]:
+def _prepare(
+    job: Job, compiled: CompiledBlocks, graphs: ModelGraphs, cleanup: ExitStack
+) -> tuple[PlannedJob, Precision, Optimization]:
     """Check the job, prepare its model, plan its batches and print the overview.
 
     Return the planned job, its precision and its final optimizer settings. Nothing is written to the output folder.
@@ -125,13 +130,14 @@ def _prepare(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> tuple[Pl
         if not has_ledger(job.settings.output_dir):
             require_writable_place(job.settings.output_dir, "Choose another output_dir.")
     checks.check_engine(job)
+    job = as_the_run_began(job)
     if job.engine_config.stage == 3:
         give_large_blocks_back()
     with distributed.together():
-        precision = choose_precision(job.settings.train_conf, job.engine_config)
+        precision = choose_precision(job.settings.train_conf, job.engine_config, why_bf16_is_slower(job))
     if job.weights_may_differ:
         distributed.synchronize_params(job.model)
-    _apply_passes(job, compiled, cleanup)
+    _apply_passes(job, compiled, graphs, cleanup)
     if job.settings.dataset_conf.batch_size == "auto":
         announce("finding the batch size")
         job, precision = with_batch_size_chosen(job, precision)
@@ -159,19 +165,39 @@ def _resume(job: PlannedJob, folder: RunFolder) -> Start:
     if lacks_start and train_conf.max_forgetting is not None and state.limit_reached(train_conf) is None:
         raise UserError("train_conf.max_forgetting needs the starting weights after training, and they are not found")
     state.auto_batch_size = job.auto_batch_size
+    state.fast_by_default = job.fast_by_default
     _check_origins(job, start)
     if start.saved is None and job.origins and job.origins.starts_trained:
         state.due = PendingWork(validation=True)  # score the trained weights before the first step
     return start
 
 
-def _start_engine(job: PlannedJob, start: Start, precision: Precision, optimization: Optimization) -> Engine:
-    """Run the memory probe if there are steps left, and return the engine, with any saved optimizer state restored."""
+def _start_engine(
+    job: PlannedJob,
+    start: Start,
+    precision: Precision,
+    optimization: Optimization,
+    graphs: ModelGraphs,
+    cleanup: ExitStack,
+) -> Engine:
+    """Return the engine, with any saved optimizer state restored. It is closed with `cleanup`.
+
+    If there are steps left, the memory probe runs first, and any CUDA graphs are captured afterwards.
+    """
+    has_steps_left = start.state.has_steps_left(job.settings.train_conf)
+    has_graphs = has_steps_left and job.settings.train_conf.cuda_graphs
     gradient_order: list[str] = []
-    if start.state.has_steps_left(job.settings.train_conf):
+    if has_steps_left:
         precision, gradient_order = _run_memory_probe(job, precision, optimization)
+    if has_graphs:
+        bytes_for_eager = runtime.peak_memory()  # read now, because DeepSpeed resets it
+        plan_graphs(job, precision, graphs)
     announce("starting the engine")
-    return Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
+    engine = Engine(job.model, job.engine_config, precision, optimization, start.saved, gradient_order)
+    cleanup.callback(engine.close)
+    if has_graphs:
+        capture_graphs(graphs, job, bytes_for_eager)
+    return engine
 
 
 def _require_same_optimizer_if_finished(job: Job, trainer: Trainer) -> None:
@@ -193,18 +219,19 @@ def _make_blender(job: PlannedJob, folder: RunFolder) -> Blender | None:
     return Blender(folder, conf, job.loaders, job.read_start, job.blend_metric, choices, decodes_start_alike=alike)
 
 
-def _apply_passes(job: Job, compiled: CompiledBlocks, cleanup: ExitStack) -> None:
+def _apply_passes(job: Job, compiled: CompiledBlocks, graphs: ModelGraphs, cleanup: ExitStack) -> None:
     """Apply the model passes (temporary changes such as fast layers and compiling), until `cleanup` closes.
 
     Later passes wrap earlier ones. The engine adds the outermost, for precision.
     """
     train_conf = job.settings.train_conf
     device = runtime.device()
-    if train_conf.fast:
-        names = cleanup.enter_context(applied(job.model, [*job.fast_passes, *FAST_LAYERS], device))
-        if names:
-            log.info(f"fast: {'; '.join(names)}")
+    if names := cleanup.enter_context(applied(job.model, passes_for_speed(job), device)):
+        log.info(f"fast: {'; '.join(dict.fromkeys(names))}")
     cleanup.enter_context(applied(job.model, [*FOR_EVERY_MODEL, *job.passes], device))
+    if train_conf.cuda_graphs:
+        with distributed.together():
+            graphs.wrap(stacks_to_replay(job), cleanup.enter_context(Patches()))
     if train_conf.compile:
         cleanup.enter_context(applied(job.model, [compiled.model_pass], device))
     if train_conf.activation_checkpointing:
@@ -246,7 +273,6 @@ def _run_memory_probe(job: PlannedJob, precision: Precision, optimization: Optim
     announce("checking that the largest batch fits")
     probe = MemoryProbe(job, optimization)
     precision = confirm_precision(precision, partial(probe.try_all, job.loaders.training.first_epoch_plans))
-    warnings = list(filter(None, distributed.all_gather_object(probe.warning)))
-    if warnings:
-        log.warning(warnings[0])
+    for warning in max(distributed.all_gather_object(probe.warnings), key=len):
+        log.warning(warning)
     return precision, distributed.from_master(probe.gradient_order)

@@ -11,7 +11,7 @@ import ds_train
 from tests.backends.funasr.test_families import family_recipe, with_steady_cif
 from tests.cuda.on_device import cli_on, run_on
 from tests.cuda.test_loop import SMALL_DEVICE, Clips, Greedy
-from tests.support import toy
+from tests.support import tiny_whisper, toy
 from tests.support.processes import cli, run
 from tests.support.runs import PLAIN_SGD, assert_close, hook, ledger, metrics, weights
 
@@ -84,6 +84,15 @@ def test_frozen_weights_are_sharded_too(tmp_path, simulated, few, eleven, weight
 def test_start_up_says_what_cannot_fit(tmp_path, simulated, few, weights_bytes, options, words):
     finished = cli_on(simulated, *wide(few, tmp_path, *options), env=devices(2, 1.3 * weights_bytes))
     finished.refused(words)
+
+
+def test_the_probe_counts_whispers_cache_for_decoding(tmp_path, simulated, whisper, corpus):
+    config = json.loads((whisper / "config.json").read_text())
+    positions = config["max_source_positions"] + config["max_target_positions"]
+    one_window = 2 * config["decoder_layers"] * positions * config["d_model"] * 4
+    arguments = tiny_whisper.tune(whisper, corpus, tmp_path, "++train_conf.decode_batch_size=65536")
+    finished = cli_on(simulated, "check", *arguments, ranks=1, env=devices(1, 24_000 * one_window)).ok()
+    assert "train_conf.decode_batch_size=16384 would fit" in finished.output
 
 
 @pytest.mark.parametrize(("offloads", "room"), [(True, 0.7), (False, 3.5)], ids=["offloaded weights", "plain SGD"])

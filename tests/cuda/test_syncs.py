@@ -9,7 +9,7 @@ from ds_train.model.host_copies import on_host, upload
 from tests.cuda.on_device import run_on
 from tests.support.marks import matrix
 from tests.support.processes import ROOT, command_line
-from tests.support.runs import PLAIN_SGD, assert_close
+from tests.support.runs import OWN_LAYERS, PLAIN_SGD, assert_close
 
 RELEASED = ("--config-path", ROOT / "benchmarks/recipes", "++width=16", "++inner=16")
 TOKENIZERS = {
@@ -55,6 +55,16 @@ def test_a_fast_step_of_a_released_shape_has_at_most_6000_launches(tmp_path, sim
     assert figures["sync"] <= 8
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(("name", "most"), [("paraformer_large", 1200), ("sensevoice_small", 600)])
+def test_graphs_leave_few_launches_in_a_step_of_a_released_shape(tmp_path, simulated, released, name, most):
+    graphs = "++train_conf={cuda_graphs:true,use_bf16:true}"
+    run_on(simulated, command_line, *released(name, tmp_path, 900, *COUNT, graphs), ranks=1).ok()
+    figures = json.loads((tmp_path / "device0.json").read_text())
+    assert figures["launch"] <= most
+    assert figures["sync"] <= 8
+
+
 def without_replacements(*arguments):
     from ds_train.backends.funasr.replacements import guard
 
@@ -66,7 +76,7 @@ def without_replacements(*arguments):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_lengths_kept_on_the_host_give_the_weights_of_funasrs_own_reads(tmp_path, simulated, released, name):
     for label, command in (("ours", command_line), ("stock", without_replacements)):
-        options = (*PLAIN_SGD, "++scheduler_conf.warmup_steps=2", "++encoder_conf.num_blocks=2")
+        options = (*PLAIN_SGD, "++scheduler_conf.warmup_steps=2", "++encoder_conf.num_blocks=2", OWN_LAYERS)
         run_on(simulated, command, *released(name, tmp_path / label, 600, *options), ranks=1).ok()
     assert_close(tmp_path / "ours/model.pt", tmp_path / "stock/model.pt")
 

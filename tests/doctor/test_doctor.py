@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import resource
 import socket
 import sys
 import time
+from functools import partial
 from importlib import metadata
 
 import pytest
@@ -27,7 +29,7 @@ def doctor(*arguments, fault=None, stages=(2,)):
     self_test.FORMATS = self_test.FORMATS[:1]
     if fault:
         fault()
-    command_line("doctor", "--json", *arguments)
+    command_line("doctor", "--json", "--no-speed", *arguments)
 
 
 def report_in(output):
@@ -61,11 +63,55 @@ def test_a_sound_machine_passes_and_the_folder_is_left_as_it_was(tmp_path):
 
 @pytest.mark.matrix
 def test_every_stage_and_precision_passes_on_a_device(device):
-    report = report_in(cli("doctor", "--json", ranks=device.ranks, device=device.name).ok().output)
+    report = report_in(cli("doctor", "--json", "--no-speed", ranks=device.ranks, device=device.name).ok().output)
     passed = [check["check"] for check in report["checks"] if check["status"] == "ok"]
     assert [rank["device"] for rank in report["ranks"]] == [f"cuda:{rank}" for rank in range(device.ranks)]
     assert {"gloo", "nccl", "stage 0, fp32", "stage 1, fp16", "stage 3, fp16"} <= set(passed)
     assert {f"stage {stage}, fp32, overlap_comm" for stage in (1, 2, 3)} <= set(passed)
+
+
+def doctor_timing_a_small_stack(compile_as):
+    from ds_train.doctor import self_test, speed
+
+    def backend(graph, inputs):
+        if compile_as == "broken":
+            raise RuntimeError("no compiler")
+        return graph if compile_as == "right" else lambda *args: [1.1 * each for each in graph(*args)]
+
+    torch.compile = partial(torch.compile, backend=backend)
+    self_test.STAGES = ()
+    speed.BLOCKS, speed.WIDTH, speed.INNER = 3, 16, 16
+    command_line("doctor", "--json")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("compile_as", "status"), [("right", "ok"), ("broken", "warning"), ("wrong", "failed")])
+def test_eager_compiled_and_replayed_steps_are_timed_and_compared(device, compile_as, status):
+    finished = run(doctor_timing_a_small_stack, compile_as, device=device.name, ranks=device.ranks)
+    assert set(finished.statuses) == {int(status == "failed")}, finished.output
+    compiled, graphs = check_named("compiled", finished), check_named("CUDA graphs", finished)
+    assert (compiled["status"], graphs["status"]) == (status, "ok")
+    assert ("Leave train_conf.compile off" in compiled["advice"]) == (status != "ok")
+    assert graphs["figures"]["seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("speeds", "settings"),
+    [
+        ({}, []),
+        ({"compiled": 1.5}, ["compile"]),
+        ({"compiled": 3, "CUDA graphs": 2}, ["compile"]),
+        ({"compiled": 1.5, "CUDA graphs": 4}, ["cuda_graphs", "compile"]),
+    ],
+)
+def test_the_fastest_way_is_recommended_first(speeds, settings):
+    assert re.findall(r"train_conf\.(\w+)=true", run(advice_for, speeds).value) == settings
+
+
+def advice_for(speeds):
+    from ds_train.doctor import speed
+
+    return speed._recommend(speeds).advice
 
 
 @pytest.mark.matrix

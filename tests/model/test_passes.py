@@ -192,19 +192,40 @@ def with_bf16_instructions(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("setting", "json", "precision"),
+    ("setting", "json", "width", "precision"),
     [
-        ("fast=true", "{}", "bf16 autocast"),
-        ("use_bf16=false", "{}", "fp32"),
-        matrix("fast=true", '{"bf16": {"enabled": false}}', "fp32"),
+        ("fast=true", "{}", 256, "bf16 autocast"),
+        ("fast=true", "{}", 32, "fp32"),
+        ("use_bf16=false", "{}", 256, "fp32"),
+        matrix("fast=null", "{}", 256, "fp32"),
+        matrix("fast=true", '{"bf16": {"enabled": false}}', 256, "fp32"),
     ],
 )
-def test_fast_chooses_bf16_only_where_the_recipe_is_silent(tmp_path, corpus, setting, json, precision):
+def test_fast_chooses_bf16_only_for_wide_layers_and_a_silent_recipe(tmp_path, corpus, setting, json, width, precision):
     (tmp_path / "zero.json").write_text(json)
     options = ("++train_conf={fast:true,max_epoch:1}", f"++train_conf.{setting}")
-    arguments = recipe(corpus, tmp_path / "out", *options, train="val.jsonl")
-    finished = run(with_bf16_instructions, *arguments, "--deepspeed_config", tmp_path / "zero.json").ok()
+    sizes = (f"++encoder_conf={{output_size:{width},linear_units:{width}}}", f"++predictor_conf.idim={width}")
+    arguments = recipe(corpus, tmp_path / "out", *options, *sizes, train="val.jsonl")
+    finished = run(with_bf16_instructions, "check", *arguments, "--deepspeed_config", tmp_path / "zero.json").ok()
     assert f", {precision}, accum_grad" in finished.output
+    assert ("too narrow" in finished.output) == (width == 32)
+
+
+class ViewsItsFeatures(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 3, 1)
+        self.inner = nn.Conv2d(3, 3, 2)
+
+    def forward(self, x):
+        return self.inner(super().forward(x)).view(len(x), -1).square().mean(), {}, len(x)
+
+
+def train_a_model_that_views(output):
+    ds_train.train(ViewsItsFeatures(), [{"x": torch.ones(2, 4, 4)}] * 4, output_dir=output, batch_size=2, max_epoch=1)
+
+
+def test_by_default_a_callers_own_layers_keep_their_layout(tmp_path):
+    assert "fast:" not in run(train_a_model_that_views, tmp_path).ok().output
 
 
 def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path, corpus):

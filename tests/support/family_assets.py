@@ -25,8 +25,9 @@ def write_sensevoice_tokenizer(corpus: Path) -> None:
     )
 
 
-def write_tiny_llm(folder: Path, initializer_range: float = 0.02) -> None:
-    from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+def write_byte_tokenizer(folder: Path, words=()):
+    """Write and return a tokenizer in Qwen's format that has a token for each byte, and for each of these words."""
+    from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
@@ -34,9 +35,17 @@ def write_tiny_llm(folder: Path, initializer_range: float = 0.02) -> None:
     core.decoder = decoders.ByteLevel()
     special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, additional_special_tokens=["<|im_start|>"], **special)
+    tokenizer.add_tokens(list(words))
     tokenizer.save_pretrained(folder)
     # This short form loads in transformers 4 and 5 alike.
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special}))
+    return tokenizer
+
+
+def write_tiny_llm(folder: Path, initializer_range: float = 0.02) -> None:
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    tokenizer = write_byte_tokenizer(folder)
     torch.manual_seed(0)
     config = Qwen3Config(
         vocab_size=len(tokenizer),

@@ -21,9 +21,10 @@ TIMEOUT = 240
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
-# The simulated device has to be loaded before torch, so its ranks have a server of their own.
-_simulated_server = forkserver.ForkServer()
-_simulated_server.set_forkserver_preload(["tests.support.simulated_cuda.preload"])
+# DeepSpeed chooses its device as it is imported, so each other kind of device has a server of its own.
+_servers = {"simulated": forkserver.ForkServer(), "gpu": forkserver.ForkServer()}
+_servers["simulated"].set_forkserver_preload(["tests.support.simulated_cuda.preload"])
+_servers["gpu"].set_forkserver_preload(["tests.support.preload"])
 
 
 @dataclass
@@ -110,8 +111,8 @@ def cli(*arguments, **options):
     return run(command_line, *arguments, **options)
 
 
-def wait_until(condition, seconds=TIMEOUT):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, seconds=None):
+    deadline = time.monotonic() + (seconds or TIMEOUT)
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
@@ -124,20 +125,15 @@ def environment(device):
 
 
 def _start(device, call, variables, cwd, file):
-    arguments = (device, call, variables, cwd, file)
-    if device == "gpu":  # CUDA does not survive a fork
-        process = multiprocessing.get_context("spawn").Process(target=_child, args=arguments)
-        with mock.patch.dict(os.environ, variables, clear=True):
-            process.start()
-    elif device == "simulated":
-        process = _context.Process(target=_child, args=arguments)
-        with (
-            mock.patch.dict(os.environ, environment(device), clear=True),  # for the server, which starts on first use
-            mock.patch.object(forkserver, "connect_to_new_process", _simulated_server.connect_to_new_process),
-        ):
-            process.start()
-    else:
-        process = _context.Process(target=_child, args=arguments)
+    process = _context.Process(target=_child, args=(device, call, variables, cwd, file))
+    if device == "cpu":
+        process.start()
+        return process
+    for_server = environment(device) | visibility.LEAVE_CUDA_UNSTARTED  # it starts on first use
+    with (
+        mock.patch.dict(os.environ, for_server, clear=True),
+        mock.patch.object(forkserver, "connect_to_new_process", _servers[device].connect_to_new_process),
+    ):
         process.start()
     return process
 

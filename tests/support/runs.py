@@ -16,6 +16,7 @@ import ds_train
 RECIPES = Path(__file__).parents[1] / "recipes"
 SMALL = ("++dataset_conf.batch_size=900", "++scheduler_conf.warmup_steps=2")
 PLAIN_SGD = ("++optim=sgd", "++optim_conf={lr:0.01,momentum:0.9}")
+OWN_LAYERS = "++train_conf.fast=false"  # for equal bits
 # A test marked `learns` must pass under any seed: `DS_TRAIN_TEST_SEED=3 pytest -m learns`.
 SEED = int(os.environ.get("DS_TRAIN_TEST_SEED", "0"))
 # With these, the shrunken Transformer transcribes the synthetic vowels without error after about 150 steps.

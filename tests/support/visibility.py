@@ -5,6 +5,8 @@ import json
 _HIDING = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 # In the environment, because pytest's workers start with the GPUs already hidden.
 _ORIGINALS = "DS_TRAIN_TEST_ORIGINAL_VARIABLES"
+# CUDA does not survive a fork. With this, torch looks for GPUs without starting it.
+LEAVE_CUDA_UNSTARTED = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 def for_cpu(variables):

@@ -16,6 +16,7 @@ from ds_train.backends.funasr.export import assets, funasr_folder, lora, onnx_fo
 from ds_train.backends.funasr.loading import model_folder, trust
 from ds_train.backends.funasr.loading.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
+from ds_train.backends.funasr.stacks import find_stacks
 from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
 from ds_train.backends.funasr.tokenizer.new_words import with_new_words
 from ds_train.backends.funasr.tokenizer.vocabularies import FunasrVocabulary, vocabularies_of
@@ -41,6 +42,7 @@ class FunasrModel(SpeechModel):
         self.module = self._parts.model
         self.passes = (*passes.PASSES, fit.batch_mismatch_pass(recipe))
         self.fast_passes = passes.FAST_PASSES
+        self.find_stacks = find_stacks
         self.training_sets: dict[FunasrDataset, float] = {}  # with their repeat factors
 
     def vocabulary_fingerprint(self) -> str:

@@ -11,11 +11,13 @@ from funasr.models.ctc.ctc import CTC
 from torch import nn
 
 from ds_train.backends.funasr import internals, replacements
+from ds_train.model.fast_layers import CHANNELS_LAST_1D, CHANNELS_LAST_2D, ONEDNN_LINEAR
 from ds_train.model.passes import Pass
 from ds_train.task import map_tensors
 from ds_train.utils.patching import Patches
 
 _PREDICTOR_SUFFIXES = ("Predictor", "PredictorV2", "PredictorV3")
+_MODULES_FOR_ANY_LAYOUT = ("Conv2dSubsampling", "ConvolutionModule", "ConvolutionalSpatialGatingUnit")
 
 
 def _allow_batches_of_one(model: nn.Module, patches: Patches) -> None:
@@ -93,6 +95,15 @@ def _in_the_dtype_of(weight: torch.Tensor, forward: Callable[..., Any], *args: A
         return forward(*args, **kwargs)
 
 
+def _is_funasrs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("funasr.")
+
+
+def _takes_any_layout(module: nn.Module) -> bool:
+    """Return whether this is one of FunASR's modules that work with any layout of their convolutions' results."""
+    return _is_funasrs(module) and type(module).__name__.startswith(_MODULES_FOR_ANY_LAYOUT)
+
+
 PASSES = (
     *replacements.EXACT,
     Pass("batches of one", _allow_batches_of_one),
@@ -100,4 +111,9 @@ PASSES = (
     Pass("fp32 islands", _keep_losses_in_fp32),
     Pass("autocast for a half LLM", _autocast_half_llm),
 )
-FAST_PASSES = replacements.FAST
+FAST_PASSES = (
+    *replacements.FAST,
+    CHANNELS_LAST_2D.only_within(_takes_any_layout),
+    CHANNELS_LAST_1D.only_within(_takes_any_layout),
+    ONEDNN_LINEAR.only_within(_is_funasrs),
+)

@@ -26,6 +26,7 @@ from ds_train.config.settings import Settings
 from ds_train.data.plan import STOCK_SAMPLERS, Planner
 from ds_train.data.seeds import derive_seed, fingerprint_of, seed_host
 from ds_train.engine.shards import with_frozen_weights
+from ds_train.model.fast_layers import ONEDNN_LINEAR
 from ds_train.model.meta_device import is_on_meta_device, load_weights_into
 from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
@@ -64,6 +65,7 @@ class WhisperModel(SpeechModel):
             weights.add_lora(self.module, settings)
 
         self.passes = [loss.loss_pass(self._prompts, self._detects_languages)]
+        self.fast_passes = [ONEDNN_LINEAR]
         self.library_weights = weights.as_library_weights(settings.lora)
 
     def vocabulary_fingerprint(self) -> str:

@@ -71,6 +71,13 @@ class WhisperTranscriber:
         """Free the memory of the model's weights."""
         meta_device.drop_weights(self._model)
 
+    def cache_bytes(self) -> int:
+        """Return the size of the decoder's keys and values for one window, if its text takes every position."""
+        config = self._model.config
+        beams = max(each.get("num_beams") or 1 for each in (self._decoding, self._prompts.generation))
+        positions = config.max_source_positions + config.max_target_positions
+        return 2 * beams * config.decoder_layers * positions * config.d_model * self._model.dtype.itemsize
+
     def decoding_choices(self, corpus: Corpus) -> str:
         """Return a string that lists the decoding settings that tuning changed, and the languages that are inferred."""
         languages = {choice for dataset in corpus.datasets for choice in self._language_choices(dataset)}

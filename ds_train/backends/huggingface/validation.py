@@ -57,6 +57,10 @@ class WhisperDecoder(SpeechDecoder):
 
     transcriber: WhisperTranscriber
 
+    def cache_bytes(self) -> int:
+        """Return the most memory that the keys and values of one window take."""
+        return self.transcriber.cache_bytes()
+
     def decodes_start_alike(self) -> bool:
         """Return whether tuning has left the base model's search and suppressed tokens as they were."""
         return not self.transcriber.changed_settings

@@ -110,6 +110,10 @@ class SpeechDecoder:
         """Free the memory of the transcriber's weights."""
         self.transcriber.unload()
 
+    def cache_bytes(self) -> int:
+        """Return 0, because what decoding needs beside the weights is not known for every model."""
+        return 0
+
     def decodes_start_alike(self) -> bool:
         """Return True, because the initial weights are decoded with the same settings as the tuned ones."""
         return True

@@ -17,6 +17,7 @@ from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
     LEARNS,
+    OWN_LAYERS,
     PLAIN_SGD,
     RECIPES,
     SLOW_START,
@@ -245,7 +246,7 @@ def test_each_family_learns_the_same_weights_with_fast_layers(tmp_path, families
     def flat_weights(output):
         return torch.cat([x.flatten() for x in learnt_weights(output).values()])
 
-    plain = short_run(families, tmp_path / "plain", name)
+    plain = short_run(families, tmp_path / "plain", name, OWN_LAYERS)
     fast = short_run(families, tmp_path / "fast", name, "++train_conf.fast=true")
     assert "skipped" not in "".join(cli_all(plain, fast, prepare=use_fp32_without_dropout))
     start = flat_weights(untrained(name))

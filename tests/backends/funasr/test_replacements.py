@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ds_train.model.passes import applied
-from tests.backends.funasr.test_families import FAMILIES, family_recipe
+from tests.backends.funasr.test_families import FAMILIES, family_recipe, make_cif_steady
 from tests.support.processes import run
 
 CPU = torch.device("cpu")
@@ -65,6 +65,22 @@ def assert_same_bits(stock, ours):
 @pytest.mark.parametrize("name", EACH_FAMILY)
 def test_each_family_gives_funasrs_bits_with_dropout_on(families, name):
     assert_same_bits(*run(stock_and_exact, families, name).value)
+
+
+def stock_and_default(corpus, name):
+    make_cif_steady()
+    job = job_for(corpus, name)
+    for layer in job.model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.1  # the recipes have none in attention
+    return outcomes(job, []), outcomes(job, [*job.fast_passes, *job.passes])
+
+
+@pytest.mark.parametrize("name", EACH_FAMILY)
+def test_the_default_layers_change_only_rounding_with_dropout_on(families, name):
+    stock, ours = run(stock_and_default, families, name).value
+    assert len(stock) > 1
+    torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.matrix

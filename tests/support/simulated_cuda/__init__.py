@@ -5,10 +5,11 @@ torch, DeepSpeed, FunASR and ds_train all take their CUDA branches.
 
 It shows: tensors mixed across devices; NCCL given a host tensor, another rank's device, or a tensor that is not
 contiguous; an invalid ordinal; CUDA in a forked process; bytes in use, their peak, and running out of them; and each
-launch, host sync and collective (`counting`, and `hooks.Count`).
+launch, host sync and collective (`counting`, and `hooks.Count`). CUDA graphs replay their operators on the captured
+addresses, without Python, and refuse what CUDA refuses (`graphs`).
 
-It does not show: time; races, since streams and events do nothing; cuDNN, flash attention, Triton and CUDA graphs; the
-caching allocator; or the device's own random numbers, since draws come from the host's generator.
+It does not show: time; races, since streams and events do nothing; cuDNN, flash attention and Triton; the caching
+allocator; or the device's own random numbers, since draws come from the host's generator.
 
 The environment of a process describes its hardware:
 
@@ -38,10 +39,11 @@ def install():
 
 @functools.cache
 def _register_with_torch():
-    from tests.support.simulated_cuda import binding, nccl, operators, torch_cuda
+    from tests.support.simulated_cuda import binding, graphs, nccl, operators, torch_cuda
 
     binding.native.simulated_register()
     torch_cuda.install()
+    graphs.install()
     operators.install()
     nccl.install()
 

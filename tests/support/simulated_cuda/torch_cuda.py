@@ -2,13 +2,13 @@
 
 import time
 from collections import defaultdict
-from contextlib import nullcontext
 
 import torch
 import torch._dynamo  # it lists torch.cuda's functions as it is imported, and must see the real ones
 
-from tests.support.simulated_cuda import counting, hardware
+from tests.support.simulated_cuda import hardware
 from tests.support.simulated_cuda.binding import native
+from tests.support.simulated_cuda.graphs import wait_for_device
 
 _CUDA_DEVICE_TYPE = 1
 
@@ -28,7 +28,7 @@ class Event:
         self.recorded_at = time.perf_counter()
 
     def synchronize(self):
-        counting.note("sync", "Event.synchronize")
+        wait_for_device("Event.synchronize")
 
     def query(self):
         return True
@@ -44,7 +44,7 @@ class Stream(torch.Stream):
         return super().__new__(cls, stream_id=0, device_index=current_device(), device_type=_CUDA_DEVICE_TYPE)
 
     def synchronize(self):
-        counting.note("sync", "Stream.synchronize")
+        wait_for_device("Stream.synchronize")
 
     def query(self):
         return True
@@ -127,11 +127,9 @@ _REPLACEMENTS = {
     # Streams
     "Stream": Stream,
     "Event": Event,
-    "stream": lambda stream: nullcontext(),
     "current_stream": lambda device=None: Stream(),
     "default_stream": lambda device=None: Stream(),
-    "synchronize": lambda device=None: counting.note("sync", "cuda.synchronize"),
-    "is_current_stream_capturing": lambda: False,
+    "synchronize": lambda device=None: wait_for_device("cuda.synchronize"),
     # Random numbers
     "manual_seed": lambda seed: generators[current_device()].manual_seed(int(seed)),
     "manual_seed_all": manual_seed_all,
@@ -155,5 +153,4 @@ def install():
     torch.cuda.nvtx.range_push = lambda message: None
     torch.cuda.nvtx.range_pop = lambda: None
     torch.cuda.nccl.version = lambda: (2, 27, 5)
-    torch.cuda.graphs.is_current_stream_capturing = lambda: False
     torch.UntypedStorage.clone = _clone_storage  # a CPU-only torch cannot make a device's storage directly

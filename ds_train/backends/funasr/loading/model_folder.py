@@ -36,7 +36,7 @@ _KEYS_OF_ONE_RUN = """
 _TRAIN_KEYS_OF_ONE_RUN = "resume deepspeed_config use_deepspeed hooks effective_save_name_excludes".split()
 _DATA_KEYS_OF_ONE_RUN = ("noise", "reverb", "new_tokens")
 # A folder records these, but a run that starts from it does not inherit them.
-_TRAIN_KEYS_OF_ONE_MACHINE = ("use_fp16", "use_bf16", "use_fsdp", "use_wandb", "fast", "compile", "profile")
+_TRAIN_KEYS_OF_ONE_MACHINE = "use_fp16 use_bf16 use_fsdp use_wandb fast compile cuda_graphs profile".split()
 _LIMITS_OF_ONE_RUN = ("max_steps", "max_hours", "max_forgetting")
 # These describe the corpus, the account or the machines that a model was trained with, or its own base model.
 _KEYS_OF_ONE_TRAINING = """

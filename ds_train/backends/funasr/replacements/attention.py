@@ -1,4 +1,4 @@
-"""Attention that computes its masks once for all blocks and, for `train_conf.fast`, uses one fused kernel."""
+"""Attention that computes its masks once for all blocks and, as a faster layer, uses one fused kernel."""
 
 from collections.abc import Callable
 from functools import partial

@@ -59,7 +59,8 @@ def _let_convolution_pad(layer: Any, patches: Patches) -> bool:
 def _convolve(layer: nn.Conv1d, inputs: Tensor, padding: int = 0) -> Tensor:
     """Apply a Conv1d's weights with the given padding, in channels-last layout on the CPU."""
     if inputs.is_cpu:
-        return channels_last_conv1d(layer, inputs, (padding,))
+        # Dropout draws in the order of memory, so only FunASR's layout gives FunASR's masks.
+        return channels_last_conv1d(layer, inputs, (padding,)).contiguous()
     return functional.conv1d(inputs, layer.weight, layer.bias, padding=padding, groups=layer.groups)
 
 
@@ -86,6 +87,6 @@ def _decoder_memory(layer: Any, stock: Callable[..., Any], inputs: Tensor, mask:
 def _memory(layer: Any, inputs: Tensor, mask: Tensor) -> Tensor:
     """Compute the FSMN memory: each frame plus a convolution over its neighbours, with dropout and masking."""
     is_frame = mask.reshape(len(inputs), -1, 1)
-    frames = inputs * is_frame
-    neighbours = layer.fsmn_block(frames.mT, layer.pad_fn.padding[0]).mT
-    return layer.dropout(frames + neighbours) * is_frame
+    frames = (inputs * is_frame).mT
+    memory = layer.fsmn_block(frames, layer.pad_fn.padding[0]) + frames
+    return layer.dropout(memory.mT) * is_frame

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "graph.h"
 #include "labels.h"
 #include "operator_kinds.h"
 
@@ -37,12 +38,19 @@ class Call {
     c10::Device device = device_.value_or(current_device());
     check_ordinal(device);
     touched_devices |= int64_t{1} << device.index();
-    report();
+    if (waits_for_device(name_)) kind_ = "sync";
+    if (std::string_view(kind_).starts_with("sync")) check_sync(name_);
+    if (reporter && !launches_nothing(name_)) reporter(kind_, name_.data());
+
+    bool is_recorded = capturing && !launches_nothing(name_);
+    std::vector<c10::IValue> arguments;
+    if (is_recorded) arguments = prepare_to_record();
     {
       LabelledAsCpu labels(tensors_, storages_);
       op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
     }
     if (!is_copy(name_)) label_results(device);  // a copy returns its target, which may be on the host
+    if (is_recorded) capturing->add(op_, arguments, c10::ArrayRef<c10::IValue>(stack_).slice(first_));
     check_memory();
   }
 
@@ -83,6 +91,8 @@ class Call {
 
   void read_host_tensor(const at::Tensor& tensor, size_t position) {
     if (is_copy(name_)) {
+      TORCH_CHECK(!capturing || is_pinned(tensor.data_ptr()),
+                  "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned");
       kind_ = kind_of_copy(/*to_host=*/position == 0, /*non_blocking=*/argument(2).toBool());
     } else if (is_index(position)) {
       kind_ = "sync h2d";
@@ -110,10 +120,15 @@ class Call {
     return "sync h2d";
   }
 
-  void report() {
-    if (!reporter || launches_nothing(name_)) return;
-    if (waits_for_device(name_)) kind_ = "sync";
-    reporter(kind_, name_.data());
+  // Returns the arguments, which the kernel is about to take off the stack.
+  std::vector<c10::IValue> prepare_to_record() {
+    const auto& declared = op_.schema().arguments();
+    for (size_t position = 0; position < declared.size(); position++) {
+      if (declared[position].alias_info() && declared[position].alias_info()->isWrite()) {
+        for_each_tensor(argument(position), [](const at::Tensor& tensor) { capturing->note_write(tensor); });
+      }
+    }
+    return {stack_.begin() + first_, stack_.end()};
   }
 
   // The kernel has replaced the arguments on the stack with its results.

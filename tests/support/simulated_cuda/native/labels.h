@@ -3,14 +3,18 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "device_memory.h"
+#include "graph_memory.h"
 
 namespace simulated {
 
 inline void relabel(const c10::Storage& storage, c10::Device device) {
   c10::DataPtr& memory = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (device.is_cuda() && !is_counted(memory)) {  // a CPU kernel made it
-    memory = counted(std::move(memory), storage.nbytes(), device);
+  if (device.is_cuda() && !is_counted(memory) && !is_in_a_pool(memory)) {  // a CPU kernel made it
+    if (pool_of_the_capture && storage.nbytes() > 0) {
+      memory = moved_into(pool_of_the_capture, memory.get(), storage.nbytes(), device);
+    } else {
+      memory = counted(std::move(memory), storage.nbytes(), device);
+    }
   }
   memory.unsafe_set_device(device);
 }

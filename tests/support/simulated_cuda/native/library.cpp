@@ -57,6 +57,21 @@ void after_fork_in_child() {
   is_bad_fork = touched_devices != 0;
 }
 
+// An exception cannot pass through ctypes, so Python gets its message, or null.
+template <class Work>
+const char* error_of(Work work) {
+  static thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+    return message.c_str();
+  }
+}
+
+std::map<int, std::weak_ptr<Pool>> pools;
+
 }  // namespace
 
 extern "C" {
@@ -85,5 +100,28 @@ int64_t simulated_peak_bytes() { return peak_bytes; }
 void simulated_reset_peak() { peak_bytes = used_bytes.load(); }
 
 void simulated_set_reporter(Reporter function) { reporter = function; }
+
+// Begins its capture.
+Graph* simulated_new_graph(int pool_number) {
+  pool_of_the_capture = pools[pool_number].lock();
+  if (!pool_of_the_capture) pools[pool_number] = pool_of_the_capture = std::make_shared<Pool>();
+  return capturing = new Graph(pool_of_the_capture);
+}
+
+const char* simulated_end_capture() {
+  Graph* graph = std::exchange(capturing, nullptr);
+  pool_of_the_capture.reset();
+  return error_of([&] {
+    graph->undo_writes();
+    TORCH_CHECK(!graph->is_spoiled, "CUDA error: operation failed due to a previous error during capture");
+  });
+}
+
+Graph* simulated_capturing() { return capturing; }
+const char* simulated_replay(Graph* graph) { return error_of([&] { graph->replay(); }); }
+void simulated_delete_graph(Graph* graph) { delete graph; }
+const char* simulated_check_sync(const char* name) { return error_of([&] { check_sync(name); }); }
+void simulated_forbid_syncs(int is_on) { forbids_syncs = is_on; }
+int simulated_forbids_syncs() { return forbids_syncs; }
 
 }  // extern "C"

@@ -1,0 +1,91 @@
+"""Compare Fun-ASR-Nano at its released size with FunASR's: the time of a step on a CPU, and the activations' memory.
+
+Two of these models do not fit in a small machine's memory, so each run has a process to itself, and they alternate.
+"""
+
+import argparse
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+import ds_train
+from benchmarks.common import HAS_GPU, on_ranks, spread, train_ours
+from benchmarks.released import SENTENCE_FRAMES, Enough, corpus_for, time_funasr, time_ours
+from tests.support import processes
+
+RECIPE = "fun_asr_nano"
+BF16 = ["++train_conf.use_bf16=true", "++llm_conf.llm_dtype=bf16"]
+
+
+class Activations(ds_train.Hook):
+    """Measures what a forward adds to the device's memory, at its peak or at that of its backward."""
+
+    def __init__(self):
+        self.peak = 0
+
+    def before_train(self, run):
+        run.model.register_forward_pre_hook(self._begin)
+        for parameter in run.model.parameters():
+            if parameter.requires_grad:  # a gradient is no activation
+                parameter.register_post_accumulate_grad_hook(self._drop_gradient)
+
+    def _begin(self, *_):
+        self._at_rest = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+
+    def _drop_gradient(self, parameter):
+        self.peak = torch.cuda.max_memory_allocated() - self._at_rest
+        parameter.grad = None
+
+    def after_step(self, run, report):
+        raise Enough
+
+
+def peak_of_activations(overrides):
+    hook = Activations()
+    with suppress(Enough):
+        train_ours(RECIPE, overrides, hook, "zero0")
+    return hook.peak
+
+
+def report_memory(overrides):
+    peaks = []
+    for extra in (["++train_conf.fast=false"], []):
+        if HAS_GPU:
+            peaks.append(on_ranks(1, 4, peak_of_activations, [*overrides, *BF16, *extra]))
+        else:
+            peaks.append(processes.run(peak_of_activations, [*overrides, *BF16, *extra], device="simulated").value)
+    theirs, ours = (peak / 1e9 for peak in peaks)
+    print(f"activations in bf16: {theirs:.2f} GB with FunASR's forward, {ours:.2f} GB with ours ({ours / theirs:.2f})")
+
+
+def report_speed(overrides, options):
+    speeds = []
+    for _ in range(options.rounds):
+        theirs, ours = (on_ranks(1, options.threads, each, RECIPE, overrides, 2) for each in (time_funasr, time_ours))
+        print(f"  a step in fp32: FunASR {theirs:.2f} s, ours {ours:.2f} s", flush=True)
+        speeds.append(theirs / ours)
+    print(f"{spread(speeds, 2)} times as fast")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=["memory", "speed"], default=["memory", "speed"])
+    parser.add_argument("--sentences", type=int, default=14, help="in a batch")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    processes.TIMEOUT = 3600
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = corpus_for(RECIPE, Path(folder), 6 * options.sentences, 2, SENTENCE_FRAMES)
+        overrides.append(f"++dataset_conf={{batch_type:example,batch_size:{options.sentences},shuffle:false}}")
+        if "memory" in options.only:
+            report_memory(overrides)
+        if "speed" in options.only:
+            report_speed(overrides, options)
+
+
+if __name__ == "__main__":
+    main()
