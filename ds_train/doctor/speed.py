@@ -45,8 +45,8 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         query, key, value = self.attention_input(x).chunk(3, dim=-1)
-        heads = (each.unflatten(-1, (_HEADS, -1)).transpose(1, 2) for each in (query, key, value))
-        attended = functional.scaled_dot_product_attention(*heads, attn_mask=mask[:, None, None])
+        q, k, v = (each.unflatten(-1, (_HEADS, -1)).transpose(1, 2) for each in (query, key, value))
+        attended = functional.scaled_dot_product_attention(q, k, v, mask[:, None, None])
         frames = value * mask[..., None]
         x = x + self.attention_output(attended.transpose(1, 2).flatten(2)) + frames + self.memory(frames.mT).mT
         return x + self.feed_forward(x)

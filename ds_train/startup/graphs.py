@@ -1,10 +1,13 @@
 """Sets up `train_conf.cuda_graphs`: refuses what cannot work, and learns the shapes of the run's batches."""
 
+from itertools import product
+
 import numpy as np
 import torch
 
 from ds_train import distributed
-from ds_train.data.plan import Plan
+from ds_train.data.loaders import TrainingLoader
+from ds_train.data.plan import StockPlanner
 from ds_train.data.seeds import derive_seed, random_state_kept, seed_all
 from ds_train.data.step_reader import StepReader
 from ds_train.engine import runtime
@@ -18,6 +21,7 @@ from ds_train.utils.errors import UserError
 from ds_train.utils.log import announce
 
 _MOST_BATCHES_READ = 512
+_MOST_EPOCHS_READ = 4
 
 
 def stacks_to_replay(job: Job) -> list[BlockStack]:
@@ -42,7 +46,7 @@ def stacks_to_replay(job: Job) -> list[BlockStack]:
 
 
 def plan_graphs(job: PlannedJob, precision: Precision, graphs: ModelGraphs) -> None:
-    """Choose the graphs' buckets, by running the model around its stacks on batches of the first epoch.
+    """Choose the graphs' buckets, by running the model around its stacks on a sample of the batches.
 
     Only the model knows what its stacks are given, after the frontend, the tokenizer and its own prompts. The choice is
     the same at every start and on any number of ranks, since dropout's masks depend on it. The model and the random
@@ -51,7 +55,7 @@ def plan_graphs(job: PlannedJob, precision: Precision, graphs: ModelGraphs) -> N
     assert job.loaders.training is not None
     announce("choosing shapes for the CUDA graphs")
     device = runtime.device()
-    batches = _sample_of(job.loaders.training.first_epoch_plans)
+    batches = _sample_of(job.loaders.training)
     reader = StepReader(job.loaders.training.corpus, job.settings.seed, training=True)
     with (
         graphs.planning(),
@@ -71,12 +75,18 @@ def capture_graphs(graphs: ModelGraphs, job: Job, bytes_for_eager: int) -> None:
         graphs.capture(runtime.device(), bytes_for_eager)
 
 
-def _sample_of(plans: list[Plan]) -> list[np.ndarray]:
-    """Return the item ids of all batches, or of a fixed random sample if there are many."""
+def _sample_of(loader: TrainingLoader) -> list[np.ndarray]:
+    """Return the item ids of the batches of the first epochs, or of a fixed random sample if there are many."""
+    plans = list(loader.first_epoch_plans)
+    # One epoch of a small corpus shows too few of the shapes to come. A user's own sampler may keep state.
+    if sum(map(len, plans)) < _MOST_BATCHES_READ and isinstance(loader.planner, StockPlanner):
+        later = product(range(1, _MOST_EPOCHS_READ), range(loader.corpus.slices))
+        plans += [loader.planner.plan_training(loader.corpus, epoch, data_slice) for epoch, data_slice in later]
     ends = np.cumsum([len(plan) for plan in plans])
     chosen = np.random.default_rng(0).choice(ends[-1], min(ends[-1], _MOST_BATCHES_READ), replace=False)
     owners = np.searchsorted(ends, chosen, side="right")
-    return [plans[owner][position - ends[owner]] for owner, position in zip(owners, chosen, strict=True)]
+    batches = (plans[owner][position - ends[owner]] for owner, position in zip(owners, chosen, strict=True))
+    return list({frozenset(ids.tolist()): ids for ids in batches}.values())
 
 
 def _run_forward(job: Job, reader: StepReader, ids: np.ndarray, seed: int) -> None:

@@ -73,7 +73,19 @@ def test_deepspeed_with_two_ranks_which_save_and_leave_when_it_dies(tmp_path, co
     assert f"stopping on request after step {step};" in log.read_text()
     assert_close(output / "model.pt.ep2", expected, 1e-5)
     ours = log.read_text().split("--local_rank=1")[-1].split("stopping on request")[0].splitlines()[1:]
-    starts = ("model ", "engine ", "train", "padding ", "val", "steps ", "output ", "epoch ", "saved ", "warning: ")
+    starts = (
+        "model ",
+        "engine ",
+        "train",
+        "padding ",
+        "val",
+        "steps ",
+        "output ",
+        "epoch ",
+        "saved ",
+        "warning: ",
+        "fast: ",
+    )
     starts += ("loading ", "building the ", "reading the ", "checking that the ", "starting the ", "         from /")
     assert [line for line in ours if not line.startswith(starts)] == [], "other libraries' chatter stays off the screen"
 

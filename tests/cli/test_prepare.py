@@ -24,7 +24,7 @@ OUTPUTS = ("clean.jsonl", "rejected.jsonl", "review.html")
 @pytest.fixture(scope="module")
 def model(tmp_path_factory, vowels):
     output = tmp_path_factory.mktemp("model")
-    cli(*recipe(vowels, output, *LEARNS, "++train_conf.max_epoch=8", name="transformer")).ok()
+    cli(*recipe(vowels, output, *LEARNS, "++train_conf.max_epoch=16", name="transformer")).ok()
     return output
 
 

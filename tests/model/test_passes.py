@@ -205,7 +205,7 @@ def test_fast_chooses_bf16_only_for_wide_layers_and_a_silent_recipe(tmp_path, co
     (tmp_path / "zero.json").write_text(json)
     options = ("++train_conf={fast:true,max_epoch:1}", f"++train_conf.{setting}")
     sizes = (f"++encoder_conf={{output_size:{width},linear_units:{width}}}", f"++predictor_conf.idim={width}")
-    arguments = recipe(corpus, tmp_path / "out", *options, *sizes, train="val.jsonl")
+    arguments = recipe(corpus, tmp_path / "out", *options, *sizes)
     finished = run(with_bf16_instructions, "check", *arguments, "--deepspeed_config", tmp_path / "zero.json").ok()
     assert f", {precision}, accum_grad" in finished.output
     assert ("too narrow" in finished.output) == (width == 32)

@@ -26,17 +26,17 @@ class ModelGraphs:
     """
 
     def __init__(self) -> None:
-        self._stacks: list[GraphedStack] = []
+        self.stacks: list[GraphedStack] = []
         self._has_warned = False
 
     @property
     def has_new_miss(self) -> bool:
         """Whether a batch has run without graphs here. If so on any rank, all must call `warn_of_miss`."""
-        return not self._has_warned and any(stack.miss for stack in self._stacks)
+        return not self._has_warned and any(stack.miss for stack in self.stacks)
 
     def wrap(self, stacks: Sequence[BlockStack], patches: Patches) -> None:
         """Patch the stacks' blocks so that they can be replayed. The graphs are freed when the patches are undone."""
-        self._stacks = [GraphedStack(stack, patches) for stack in stacks]
+        self.stacks = [GraphedStack(stack, patches) for stack in stacks]
 
     @contextmanager
     def planning(self) -> Iterator[None]:
@@ -44,15 +44,15 @@ class ModelGraphs:
 
         The model's results are meaningless meanwhile. All ranks must call it.
         """
-        recorded: list[list[Call]] = [[] for _ in self._stacks]
-        for stack, calls in zip(self._stacks, recorded, strict=True):
+        recorded: list[list[Call]] = [[] for _ in self.stacks]
+        for stack, calls in zip(self.stacks, recorded, strict=True):
             stack.recorded = calls
         try:
             yield
         finally:
-            for stack in self._stacks:
+            for stack in self.stacks:
                 stack.recorded = None
-        for stack, calls in zip(self._stacks, recorded, strict=True):
+        for stack, calls in zip(self.stacks, recorded, strict=True):
             stack.plan(distributed.all_gather_lists(calls))
 
     def capture(self, device: torch.device, bytes_for_eager: int) -> None:
@@ -66,7 +66,7 @@ class ModelGraphs:
         held_before = _memory_held()
         failure = self._try_to_capture(device, room)
         if failure:
-            for stack in self._stacks:
+            for stack in self.stacks:
                 stack.release()
         results = distributed.all_gather_object((failure, _memory_held() - held_before))
 
@@ -80,7 +80,7 @@ class ModelGraphs:
 
     def warn_of_miss(self) -> None:
         """Warn that a batch has run without graphs, and why. All ranks must call it."""
-        misses = distributed.all_gather_lists([stack.miss for stack in self._stacks if stack.miss])
+        misses = distributed.all_gather_lists([stack.miss for stack in self.stacks if stack.miss])
         log.warning(
             f"{misses[0]}, so it ran without CUDA graphs. That is only slower. This warning is shown only once."
         )
@@ -91,7 +91,7 @@ class ModelGraphs:
         try:
             with side_stream():
                 buffers = Buffers()
-                for stack in self._stacks:
+                for stack in self.stacks:
                     stack.capture(buffers, device)
             torch.empty(room, dtype=torch.uint8, device=device)
         except RuntimeError as error:
@@ -102,9 +102,9 @@ class ModelGraphs:
 
     def _log_cost(self, held_bytes: int, seconds: float) -> None:
         """Log how many graphs there are, what they take, and how well each stack's buckets fit its batches."""
-        count = sum(stack.graph_count for stack in self._stacks)
+        count = sum(stack.graph_count for stack in self.stacks)
         log.info(f"CUDA graphs: {count} captured and checked in {seconds:.0f} s, which hold {size(held_bytes)}")
-        for stack in self._stacks:
+        for stack in self.stacks:
             if stack.buckets:
                 padding = fit_of(stack.planned_shapes, stack.buckets).padding
                 log.info(f"  {stack.name}: {counted(len(stack.buckets), 'shape')}, which add {padding:.0%} of padding")

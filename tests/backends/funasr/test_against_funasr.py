@@ -17,7 +17,7 @@ from ds_train.data.torch_dataset import TorchDataset
 from tests.support import funasr_trainer
 from tests.support.one_launch import run_each
 from tests.support.processes import cli, command_line, run
-from tests.support.runs import PLAIN_SGD, assert_close, json_lines, ledger, metrics, recipe, weights
+from tests.support.runs import OWN_LAYERS, PLAIN_SGD, assert_close, json_lines, ledger, metrics, recipe, weights
 
 NO_DROPOUT = {
     "paraformer": ("encoder_conf", "decoder_conf"),
@@ -56,7 +56,9 @@ def test_twenty_steps_give_the_losses_and_weights_of_funasrs_trainer(tmp_path, f
 
     theirs = run(on_identical_batches, funasr_trainer.train, *arguments("theirs")).value
     # One bit decides whether Paraformer's last token fires, so there even the rounding has to be FunASR's.
-    unfused = ("++train_conf.loss_weighting=equal", "++optim_conf.fused=false") if name == "paraformer" else ()
+    unfused = (
+        ("++train_conf.loss_weighting=equal", "++optim_conf.fused=false", OWN_LAYERS) if name == "paraformer" else ()
+    )
     run(on_identical_batches, command_line, *arguments("ours"), *unfused, "++train_conf.avg_nbest_model=0").ok()
     assert len(theirs) >= 20
     assert [row["loss"] for row in metrics(tmp_path / "ours", "train")] == pytest.approx(theirs, rel=1e-5)
