@@ -28,10 +28,10 @@ test-matrix: $(READY) $(LLM_ASR) $(VENV)/openai_whisper
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(LLM_ASR)) $(BIN)/pytest -q -p xdist.plugin -n 2 -m matrix -k llm_asr
 	$(BIN)/pytest -q -n 2 -m matrix -k "not llm_asr"
 
-# Needs a GPU, and no recordings.
+# Needs a GPU, and no recordings. The benchmark runs even if a test fails.
 test-gpu: $(READY) $(VENV)/torchaudio
-	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist load -m gpu
-	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.steps --only gpu
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist load -m gpu; status=$$?; \
+	TORCHAUDIO_DIR=$(abspath $(VENV)/torchaudio) $(BIN)/python -m benchmarks.steps --only gpu && exit $$status
 
 lint: $(READY)
 	$(BIN)/ruff check .

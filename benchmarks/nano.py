@@ -43,7 +43,21 @@ class Activations(ds_train.Hook):
         raise Enough
 
 
+def multiply_through_fp32():
+    """Make the CPU's bf16 products quick. The simulated device does not count the memory that its kernels work in."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("mm", "addmm", "bmm"):
+
+        def product(*factors, name=name, **options):
+            result = getattr(torch, name)(*(each.float() for each in factors), **options, out=torch.empty(0))
+            return result.to(factors[0].dtype)
+
+        library.impl(name, product, "CPU")
+    return library
+
+
 def peak_of_activations(overrides):
+    _kept_alive = None if torch.version.cuda else multiply_through_fp32()
     hook = Activations()
     with suppress(Enough):
         train_ours(RECIPE, overrides, hook, "zero0")

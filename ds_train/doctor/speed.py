@@ -1,5 +1,6 @@
 """Times a step of a Paraformer-sized stack on the GPU: eagerly, compiled and from CUDA graphs."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,18 +14,20 @@ from ds_train import distributed
 from ds_train.doctor.findings import Finding
 from ds_train.engine import runtime
 from ds_train.model.compiling import CompiledBlocks
-from ds_train.model.graphs.capture import Buffers, GraphedModule, relative_error, side_stream, tolerance_for
+from ds_train.model.graphs.capture import Buffers, GraphedModule, relative_error, side_stream
 from ds_train.model.passes import FOR_EVERY_MODEL, applied
 from ds_train.utils.errors import one_line
 
 CHECK = "speed"
-ADVICE = "Try again on an idle GPU with 4 GB of free memory, or leave this test out with --no-speed."
+ADVICE = "Try again on an idle GPU with 8 GB of free memory, or leave this test out with --no-speed."
 
 # Paraformer-large's encoder, and a batch of dataset_conf.batch_size=6000: 14 sentences of 4.3 s.
 BLOCKS, WIDTH, INNER = 50, 512, 2048
 _HEADS, _KERNEL = 4, 11
 _SENTENCES, _FRAMES = 14, 72
 _STEPS = 10
+# Other kernels round differently, so each way is held against fp32, and may be this much further off than eager is.
+_ERROR_ALLOWED = 3
 _WORTHWHILE = 1.1  # times as fast
 _SETTINGS = {"compiled": "train_conf.compile", "CUDA graphs": "train_conf.cuda_graphs"}
 
@@ -68,7 +71,7 @@ class _Result:
     """How one way of running the stack did on this rank."""
 
     seconds: float = 0.0  # of a step
-    error: float = 0.0  # of its output or its gradient, relative to the eager one
+    error: float = 0.0  # of its output or its gradient, relative to fp32's
     failure: str = ""  # why it did not run
 
 
@@ -77,10 +80,11 @@ def check() -> list[Finding]:
     dtype = torch.bfloat16 if runtime.has_fast_bf16() else torch.float16
     by_rank = distributed.all_gather_object(_Trial(dtype).run_all())
     results = {way: _worst([each[way] for each in by_rank]) for way in by_rank[0]}
-    eager = results.pop("eager").seconds
+    baseline = results.pop("eager")
+    eager = baseline.seconds
     precision = "bf16" if dtype == torch.bfloat16 else "fp16"
     findings = [Finding("eager", "ok", f"{1000 * eager:.0f} ms a step in {precision}", figures={"seconds": eager})]
-    findings += [_judge(way, result, eager, tolerance_for(dtype)) for way, result in results.items()]
+    findings += [_judge(way, result, eager, _ERROR_ALLOWED * baseline.error) for way, result in results.items()]
 
     speeds = {each.check: eager / each.figures["seconds"] for each in findings[1:] if each.status == "ok"}
     return [*findings, _recommend({way: speed for way, speed in speeds.items() if speed >= _WORTHWHILE})]
@@ -102,7 +106,7 @@ class _Trial:
     def run_all(self) -> dict[str, _Result]:
         """Return the result of each way, the eager one first."""
         with applied(self._stack, FOR_EVERY_MODEL, self._device):
-            self._expected = self._results_of(self._eagerly)
+            self._expected = self._results_of(self._stack)
             results = {"eager": self._measure(self._eagerly)}
             for way, run in (("compiled", self._run_compiled), ("CUDA graphs", self._run_from_graphs)):
                 try:
@@ -119,6 +123,7 @@ class _Trial:
             return _Result(failure=compiled.failure) if compiled.failure else self._measure(self._eagerly)
 
     def _run_from_graphs(self) -> _Result:
+        self._stack.zero_grad()
         graphed = GraphedModule(self._stack, self._dtype, Buffers())
         with side_stream():
             graphed.capture(self._draw_inputs)
@@ -147,7 +152,7 @@ class _Trial:
         return [output, torch.cat([each.grad.flatten() for each in self._stack.parameters() if each.grad is not None])]
 
     def _measure(self, forward: Forward) -> _Result:
-        """Compare one step with the eager one, and then time some more."""
+        """Compare one step with the one in fp32, and then time some more."""
         errors = torch.stack(list(map(relative_error, self._results_of(forward), self._expected)))
         seconds = []
         for _ in range(_STEPS):
@@ -170,7 +175,7 @@ def _judge(way: str, result: _Result, eager_seconds: float, tolerance: float) ->
         return Finding(way, "warning", result.failure, advice)
     figures = {"seconds": result.seconds, "error": result.error, "tolerance": tolerance}
     agreement = f"off by {result.error:.0e} (limit {tolerance:.0e})"
-    if result.error > tolerance:
+    if not result.error <= tolerance < math.inf:
         return Finding(way, "failed", agreement, advice, figures)
     speed = f"{1000 * result.seconds:.0f} ms, {eager_seconds / result.seconds:.1f} times as fast"
     return Finding(way, "ok", f"{speed}, {agreement}", figures=figures)

@@ -60,11 +60,11 @@ def why_bf16_is_slower(job: Job) -> str:
         is_wide = [min(layer.in_features, layer.out_features) >= _NARROWEST_FOR_BF16 for layer in layers]
         return "" if 2 * sum(compress(sizes, is_wide)) > sum(sizes) else "this model's layers are too narrow to gain"
 
-    conf, train_conf = job.settings.dataset_conf, job.settings.train_conf
+    # Graphs and compiling do not count, because a resumed run may turn them on or off, and must keep its precision.
+    conf = job.settings.dataset_conf
     counts_frames = job.data is not None and conf.batch_type != "example" and conf.batch_size != "auto"
-    is_eager = not (train_conf.cuda_graphs or train_conf.compile)
-    if is_eager and counts_frames and int(conf.batch_size) * fmean(sizes) < _LEAST_WORK_FOR_BF16:
-        return "with batches this small, the GPU would wait for its casts to be launched"
+    if counts_frames and int(conf.batch_size) * fmean(sizes) < _LEAST_WORK_FOR_BF16:
+        return "with batches this small, its casts would cost a GPU more than it saves"
     return ""
 
 

@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from ds_train.model.graphs.capture import Buffers, GraphedModule, GraphMismatch, side_stream
+from ds_train.utils.errors import RunError
 from tests.cuda.on_device import run_on
 
 
-def captured(work, pool=None):
+def captured(work, pool=None, stream=None):
     graph = torch.cuda.CUDAGraph()
-    with side_stream():
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream or torch.cuda.Stream()):
         graph.capture_begin(pool)
         try:
             result = work()
@@ -46,9 +48,9 @@ def replays():
         masks.append(mask.tolist())
     seen["it draws from the current seed"] = masks[0] == masks[2] != masks[1]
 
-    pool = torch.cuda.graph_pool_handle()
-    first, _ = captured(lambda: total.copy_(x + 1), pool)
-    second, kept = captured(lambda: x + 2, pool)
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    first, _ = captured(lambda: total.copy_(x + 1), pool, stream)
+    second, kept = captured(lambda: x + 2, pool, stream)
     second.replay()
     first.replay()
     seen["graphs of one pool overwrite each other's memory"] = kept.tolist() == [6] * 3
@@ -98,7 +100,7 @@ class Scaled(nn.Linear):
                 scale = self.first
             elif self.first is None:
                 self.first = scale.clone()
-        if self.fault == "sync":
+        if self.fault == "sync" or (self.fault == "sync in capture" and torch.cuda.is_current_stream_capturing()):
             scale = scale.mean().item()
         return super().forward(x).tanh() * scale
 
@@ -148,6 +150,15 @@ def capture_with(fault, error, words):
 )
 def test_a_planted_fault_fails_the_capture_and_leaves_the_device_usable(device, fault, error, words):
     assert run_on(device, capture_with, fault, error, words, ranks=1).value == [0, 2]
+
+
+def capture_that_cuda_gives_up():
+    with pytest.raises(RunError, match="given up the capture"):
+        graphed(Scaled("sync in capture").cuda())
+
+
+def test_a_capture_that_cuda_gives_up_ends_the_run(device):
+    run_on(device, capture_that_cuda_gives_up, ranks=1).ok()
 
 
 def states_between_forward_and_backward():

@@ -60,6 +60,7 @@ def assert_same_weights(device, actual, expected):
         matrix("paraformer_lora", 0),
         matrix("bicif_paraformer", 0),
         matrix("contextual_paraformer", 0),
+        matrix("seaco_paraformer", 0),
         matrix("fun_asr_nano", 1),
     ],
 )
@@ -219,6 +220,7 @@ def test_a_hook_may_freeze_blocks_that_were_captured(tmp_path, simulated, famili
     [
         ("paraformer", "++seed=0", "needs a CUDA GPU"),
         ("conformer", "++seed=0", "cannot capture ConformerEncoder"),
+        matrix("paraformer_streaming", "++seed=0", "cannot capture SANMEncoderChunkOpt"),
         matrix("paraformer", "--deepspeed_config=zero3", "ZeRO stage 3"),
         matrix("paraformer", "++train_conf.compile=true", "train_conf.compile"),
         matrix("paraformer", "++train_conf.activation_checkpointing=true", "activation_checkpointing"),

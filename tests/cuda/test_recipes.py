@@ -115,12 +115,10 @@ def test_settings_on_all_ranks_give_what_they_do_on_the_cpu(tmp_path, device, fe
     assert_like_the_cpu(device, tmp_path / "device", tmp_path / "cpu")
 
 
-def test_fast_chooses_no_bf16_for_batches_that_leave_the_gpu_waiting(tmp_path, simulated, few):
-    arguments = family_recipe(few, tmp_path, "paraformer", "++train_conf.fast=true")
-    assert (
-        "fast: no bf16, because with batches this small" in cli_on(simulated, "check", *arguments, ranks=1).ok().output
-    )
-    assert "fast: bf16" in cli_on(simulated, "check", *arguments, "++train_conf.cuda_graphs=true", ranks=1).ok().output
+@pytest.mark.parametrize("graphs", [False, True])
+def test_fast_chooses_no_bf16_for_small_batches(tmp_path, simulated, few, graphs):
+    arguments = family_recipe(few, tmp_path, "paraformer", f"++train_conf={{fast:true,cuda_graphs:{graphs}}}")
+    assert "fast: no bf16, because with batches" in cli_on(simulated, "check", *arguments, ranks=1).ok().output
 
 
 def test_fast_chooses_bf16(tmp_path, device, few, on_cpu):

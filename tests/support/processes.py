@@ -1,9 +1,11 @@
 """Real processes for tests, forked from a server that has done the slow imports."""
 
+import functools
 import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -129,6 +131,11 @@ def _start(device, call, variables, cwd, file):
     if device == "cpu":
         process.start()
         return process
+    if device == "gpu" and not _imports_leave_cuda_unstarted():
+        process = multiprocessing.get_context("spawn").Process(target=_child, args=(device, call, variables, cwd, file))
+        with mock.patch.dict(os.environ, variables, clear=True):
+            process.start()
+        return process
     for_server = environment(device) | visibility.LEAVE_CUDA_UNSTARTED  # it starts on first use
     with (
         mock.patch.dict(os.environ, for_server, clear=True),
@@ -136,6 +143,18 @@ def _start(device, call, variables, cwd, file):
     ):
         process.start()
     return process
+
+
+@functools.cache
+def _imports_leave_cuda_unstarted():
+    """Whether ranks on a GPU can be forked, which saves their imports. That depends on the installed libraries."""
+    script = "import os, torch, tests.support.preload\n"
+    script += "os._exit(os.wait()[1] != 0) if os.fork() else torch.ones(1).cuda()"
+    variables = environment("gpu") | visibility.LEAVE_CUDA_UNSTARTED
+    return (
+        subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, timeout=TIMEOUT).returncode
+        == 0
+    )
 
 
 def _child(device, call, variables, cwd, file):

@@ -19,25 +19,26 @@ _DECODERS = (paraformer.ParaformerSANMDecoder, e_paraformer.ParaformerSANMDecode
 _ENCODER_MASKS = (2,)
 _DECODER_MASKS = (1, 2)  # of its tokens, and of the encoder's frames
 _RESULTS_OF_A_BLOCK = 5
+_CALLED_TWICE_BEFORE_BACKWARD = ("seaco_decoder",)
 # Each of these makes a stack depend on the host, or needs the result of a block in its middle.
 _OPTIONS_THAT_PREVENT_GRAPHS = ("stochastic_depth_rate", "layer_drop_rate", "interctc_layer_idx", "reserve_attn")
 
 
 def find_stacks(model: nn.Module) -> list[BlockStack]:
-    """Return the model's stacks of SANM blocks. Raise a UserError if it has none, or one that cannot be captured."""
+    """Return the model's stacks of SANM blocks. Raise a UserError if it has another encoder, or cannot be captured."""
     if getattr(model, "audio_encoder_activation_checkpoint", False):
         raise UserError("train_conf.cuda_graphs does not work with audio_encoder_conf.activation_checkpoint.")
     stacks = []
     for name, module in model.named_modules():
-        found = list(_stacks_of(name, module))
+        found = list(_stacks_of(name, module)) if name not in _CALLED_TWICE_BEFORE_BACKWARD else []
         if found:
             _require_capturable(name, module, found)
         stacks += found
-    if not stacks:
+    if not any(stack.mask_dims == _ENCODER_MASKS for stack in stacks):
         encoder = getattr(model, "encoder", None) or getattr(model, "audio_encoder", model)
         raise UserError(
-            f"train_conf.cuda_graphs cannot capture {type(encoder).__name__}. It works for FunASR's own SANMEncoder, "
-            "SenseVoiceEncoderSmall and ParaformerSANMDecoder. Turn it off, or try train_conf.compile."
+            f"train_conf.cuda_graphs cannot capture {type(encoder).__name__}. It works for FunASR's own SANMEncoder "
+            "and SenseVoiceEncoderSmall. Turn it off, or try train_conf.compile."
         )
     return stacks
 

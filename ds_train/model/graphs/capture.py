@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_train.model.memory import is_out_of_memory
+from ds_train.utils.errors import RunError, one_line
+
 _TOLERANCE = 2e-3  # relative; some kernels sum in an order that differs from run to run
 _TOLERANCE_IN_HALF_PRECISION = 3e-2
 _CHECK_GRADIENT_SIZE = 2**-4  # small enough for fp16
@@ -83,6 +86,7 @@ class GraphedModule:
         Raises:
             GraphMismatch: The graphs give other results than the module.
             RuntimeError: The module cannot be captured, or memory has run out.
+            RunError: The capture has failed in a way that leaves the device unusable.
         """
         examples = draw_inputs()
         # Libraries set themselves up in a first run. A sync is caught here, since it would spoil a capture for good.
@@ -136,6 +140,7 @@ class GraphedModule:
             gradients=[self._shared.like(f"gradient {number}", each) for number, each in enumerate(gradients)],
             parameter_shapes=[parameter.shape for parameter in self._trained],
         )
+        torch.cuda.empty_cache()  # during a capture, the allocator cannot give back what it has cached
         with _capturing(graphs.forward, self._pool):
             result, leaves = self._forward(graphs.inputs, graphs.needs_gradient)
             graphs.output.copy_(result.detach())
@@ -157,7 +162,7 @@ class GraphedModule:
             if graphs.gradients:
                 actual += graphs.run_backward(output_gradient)
         error = torch.stack([relative_error(*pair) for pair in zip(actual, expected, strict=True)]).max().item()
-        if not error <= tolerance_for(self._autocast):
+        if not error <= (_TOLERANCE if self._autocast is None else _TOLERANCE_IN_HALF_PRECISION):
             raise GraphMismatch(f"a graph is off the eager result by {error:.0e}")
 
 
@@ -228,11 +233,6 @@ def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=torch.finfo().tiny)
 
 
-def tolerance_for(autocast: torch.dtype | None) -> float:
-    """Return the largest `relative_error` that is still rounding, between two runs of the same kernels."""
-    return _TOLERANCE if autocast is None else _TOLERANCE_IN_HALF_PRECISION
-
-
 @contextmanager
 def side_stream() -> Iterator[None]:
     """Run the block on a new stream, since CUDA does not capture on the default one."""
@@ -252,7 +252,16 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        graph.capture_end()
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            # Some versions of torch leave their allocator and their generator in the middle of the capture.
+            raise RunError(
+                f"CUDA has given up the capture of a graph, after which the GPU cannot be trusted: {one_line(error)}\n"
+                "  Run the same command without train_conf.cuda_graphs."
+            ) from error
 
 
 @contextmanager

@@ -64,7 +64,8 @@ class ModelGraphs:
         began = time.perf_counter()
         room = max(0, bytes_for_eager - torch.cuda.memory_allocated())
         held_before = _memory_held()
-        failure = self._try_to_capture(device, room)
+        with distributed.together():
+            failure = self._try_to_capture(device, room)
         if failure:
             for stack in self.stacks:
                 stack.release()
@@ -108,6 +109,8 @@ class ModelGraphs:
             if stack.buckets:
                 padding = fit_of(stack.planned_shapes, stack.buckets).padding
                 log.info(f"  {stack.name}: {counted(len(stack.buckets), 'shape')}, which add {padding:.0%} of padding")
+            else:
+                log.info(f"  {stack.name}: runs eagerly, because no call of it could be captured")
 
 
 def _memory_held() -> int:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from collections import defaultdict
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +16,7 @@ for _name in ("simulated_end_capture", "simulated_replay", "simulated_check_sync
     getattr(native, _name).restype = ctypes.c_char_p
 
 _pool_numbers = itertools.count(1)
+_pools = defaultdict(_pool_numbers.__next__)
 _side_streams = []
 
 
@@ -57,7 +59,8 @@ class CUDAGraph:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         if self._graph:
             raise RuntimeError("This CUDAGraph instance already owns a captured graph.")
-        _, number = pool or pool_handle()
+        # The allocator gives a pool's blocks only to the stream that first used them.
+        number = _pools[pool or pool_handle(), _side_streams[-1].number]
         self._graph = ctypes.c_void_p(native.simulated_new_graph(number))
 
     def capture_end(self):

@@ -1,5 +1,6 @@
 """The functions of `torch.cuda`, which a CPU-only torch has only as stubs."""
 
+import itertools
 import time
 from collections import defaultdict
 
@@ -11,6 +12,7 @@ from tests.support.simulated_cuda.binding import native
 from tests.support.simulated_cuda.graphs import wait_for_device
 
 _CUDA_DEVICE_TYPE = 1
+_stream_numbers = itertools.count()
 
 # Each device's generator keeps its seed and state, for a test to read. Draws come from the host's generator.
 generators = defaultdict(torch.Generator)
@@ -43,6 +45,9 @@ class Stream(torch.Stream):
     def __new__(cls, *args, **kwargs):
         return super().__new__(cls, stream_id=0, device_index=current_device(), device_type=_CUDA_DEVICE_TYPE)
 
+    def __init__(self, *args, **kwargs):
+        self.number = next(_stream_numbers)
+
     def synchronize(self):
         wait_for_device("Stream.synchronize")
 
@@ -52,7 +57,6 @@ class Stream(torch.Stream):
     def record_event(self, event=None):
         return event or Event()
 
-    __init__ = _do_nothing
     wait_stream = _do_nothing
     wait_event = _do_nothing
 
