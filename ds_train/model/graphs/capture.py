@@ -146,9 +146,8 @@ class GraphedModule:
             graphs.output.copy_(result.detach())
         if gradients:
             with _capturing(graphs.backward, self._pool):
-                for buffer, gradient in zip(
-                    graphs.gradients, self._backward(result, leaves, graphs.output), strict=True
-                ):
+                computed = self._backward(result, leaves, graphs.output)
+                for buffer, gradient in zip(graphs.gradients, computed, strict=True):
                     buffer.copy_(gradient)
         return graphs
 

@@ -172,10 +172,8 @@ class GraphedStack:
     def _describe(self, args: tuple[Any, ...]) -> Call | None:
         """Return the description of a call, or None if it has other arguments than sequences and plain masks."""
         count = 2 * len(self._stack.mask_dims)
-        inputs = args[:count]
-        if [isinstance(each, Tensor) for each in inputs] != [True] * count or any(
-            each is not None for each in args[count:]
-        ):
+        inputs, options = args[:count], args[count:]
+        if sum(isinstance(each, Tensor) for each in inputs) < count or any(each is not None for each in options):
             return None
         sequences, masks = inputs[::2], inputs[1::2]
         shape = (len(sequences[0]), *(sequence.shape[1] for sequence in sequences))
@@ -216,9 +214,8 @@ class GraphedStack:
         """
         rows = bucket[0] - len(inputs[0])
         padded = []
-        for sequence, mask, length, dim in zip(
-            inputs[::2], inputs[1::2], bucket[1:], self._stack.mask_dims, strict=True
-        ):
+        sequences, masks = inputs[::2], inputs[1::2]
+        for sequence, mask, length, dim in zip(sequences, masks, bucket[1:], self._stack.mask_dims, strict=True):
             positions = length - sequence.shape[1]
             longer_mask = pad(mask, (0, 0, 0, positions) if dim == 1 else (0, positions))
             padded += [pad(sequence, (0, 0, 0, positions, 0, rows)), pad(longer_mask, (0, 0, 0, 0, 0, rows), value=1)]
@@ -228,9 +225,8 @@ class GraphedStack:
         """Return random sequences for a call, with masks of random lengths."""
         batch, *lengths = call.shape
         inputs = []
-        for length, channels, mask_shape in zip(
-            lengths, call.kind.channels, self._mask_shapes(call.shape), strict=True
-        ):
+        mask_shapes = self._mask_shapes(call.shape)
+        for length, channels, mask_shape in zip(lengths, call.kind.channels, mask_shapes, strict=True):
             mask = torch.arange(length, device=device) <= torch.randint(length, (batch, 1), device=device)
             inputs += [torch.randn(batch, length, channels, device=device), mask.view(mask_shape)]
         described = zip(inputs, call.kind.dtypes, call.needs_gradient, strict=True)
