@@ -4,6 +4,7 @@ Two of these models do not fit in a small machine's memory, so each run has a pr
 """
 
 import argparse
+import json
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,10 @@ from benchmarks.released import SENTENCE_FRAMES, Enough, corpus_for, time_funasr
 from tests.support import processes
 
 RECIPE = "fun_asr_nano"
-BF16 = ["++train_conf.use_bf16=true", "++llm_conf.llm_dtype=bf16"]
+KINDS_OF_BF16 = {
+    "weights": {"bf16": {"enabled": True}},
+    "autocast": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+}
 
 
 class Activations(ds_train.Hook):
@@ -56,23 +60,29 @@ def multiply_through_fp32():
     return library
 
 
-def peak_of_activations(overrides):
+def peak_of_activations(overrides, zero):
+    from ds_train.startup.probe import MemoryProbe
+
+    MemoryProbe.try_all = lambda *_: None  # it would double the time
     _kept_alive = None if torch.version.cuda else multiply_through_fp32()
     hook = Activations()
     with suppress(Enough):
-        train_ours(RECIPE, overrides, hook, "zero0")
+        train_ours(RECIPE, overrides, hook, zero)
     return hook.peak
 
 
-def report_memory(overrides):
+def report_memory(overrides, kind, folder):
+    zero = folder / "zero.json"
+    zero.write_text(json.dumps(KINDS_OF_BF16[kind]))
     peaks = []
     for extra in (["++train_conf.fast=false"], []):
+        arguments = ([*overrides, "++llm_conf.llm_dtype=bf16", *extra], str(zero))
         if HAS_GPU:
-            peaks.append(on_ranks(1, 4, peak_of_activations, [*overrides, *BF16, *extra]))
+            peaks.append(on_ranks(1, 4, peak_of_activations, *arguments))
         else:
-            peaks.append(processes.run(peak_of_activations, [*overrides, *BF16, *extra], device="simulated").value)
+            peaks.append(processes.run(peak_of_activations, *arguments, device="simulated").value)
     theirs, ours = (peak / 1e9 for peak in peaks)
-    print(f"activations in bf16: {theirs:.2f} GB with FunASR's forward, {ours:.2f} GB with ours ({ours / theirs:.2f})")
+    print(f"bf16 {kind}: {theirs:.2f} GB with FunASR's forward, {ours:.2f} GB with ours ({ours / theirs:.2f})")
 
 
 def report_speed(overrides, options):
@@ -86,7 +96,8 @@ def report_speed(overrides, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=["memory", "speed"], default=["memory", "speed"])
+    parts = [*KINDS_OF_BF16, "speed"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--sentences", type=int, default=14, help="in a batch")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=2)
@@ -95,8 +106,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         overrides = corpus_for(RECIPE, Path(folder), 6 * options.sentences, 2, SENTENCE_FRAMES)
         overrides.append(f"++dataset_conf={{batch_type:example,batch_size:{options.sentences},shuffle:false}}")
-        if "memory" in options.only:
-            report_memory(overrides)
+        for kind in KINDS_OF_BF16:
+            if kind in options.only:
+                report_memory(overrides, kind, Path(folder))
         if "speed" in options.only:
             report_speed(overrides, options)
 
