@@ -1,4 +1,4 @@
-"""Every private name of DeepSpeed, torch and FunASR that ds_train relies on. After an upgrade, look here first."""
+"""Every private name of another library that ds_train relies on. After an upgrade, look here first."""
 
 import ast
 import importlib
@@ -50,6 +50,15 @@ IN_MODULES = {
     "deepspeed.runtime.zero.partition_parameters": ["ZeroParamStatus"],
     "deepspeed.runtime.zero.utils": ["ZERO_SUPPORTED_OPTIMIZERS"],
     "deepspeed.utils.tensor_fragment": ["fragment_address"],
+    "transformers": [
+        "Wav2Vec2ForCTC._get_feat_extract_output_lengths",
+        "Wav2Vec2BertForCTC._get_feat_extract_output_lengths",
+        "ParakeetForCTC._get_subsampling_output_length",
+    ],
+    "transformers.models.fun_asr_nano.feature_extraction_fun_asr_nano": [
+        "FunAsrNanoFeatureExtractor._extract_fbank_features"
+    ],
+    "transformers.models.wavlm.modeling_wavlm": ["WavLMAttention.torch_multi_head_self_attention"],
     "funasr.auto.auto_model": ["download_model"],
     "funasr.datasets.audio_datasets.datasets": ["load_audio_text_image_video"],
     "funasr.datasets.audio_datasets.index_ds": ["IndexDSJsonlRankFull"],

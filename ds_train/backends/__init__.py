@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 
 
 def for_recipe(recipe: Recipe) -> Backend:
-    """Import and return the back end of the recipe's `model`, for `ds-train train` and `ds-train check`."""
-    if names.names_whisper(recipe):
-        return _whisper()
+    """Import and return the back end of the recipe's `model`. All ranks must call it."""
+    from ds_train import distributed  # it imports torch
+
+    with distributed.together():
+        model_type = names.model_type_of(recipe) if distributed.is_master() else None
+    if model_type := distributed.from_master(model_type):
+        return _transformers(model_type, recipe["model"])
     return _funasr()
 
 
@@ -35,9 +39,12 @@ def for_output_folder(folder: RunFolder) -> Backend | None:
     """
     if "configuration.json" in folder.ledger.assets:
         return _funasr()
-    if "config.json" in folder.ledger.assets:
-        return _whisper()
-    return None
+    if names.CONFIG not in folder.ledger.assets:
+        return None
+    model_type = names.model_type_in(folder.path)
+    if model_type is None:
+        folder.require_intact_assets()
+    return _transformers(str(model_type), str(folder.path))
 
 
 def _funasr() -> Backend:
@@ -48,9 +55,9 @@ def _funasr() -> Backend:
     return FunasrBackend()
 
 
-def _whisper() -> Backend:
-    """Import and return the Whisper back end."""
-    announce_import("transformers.models.whisper", "Whisper's code")
-    from ds_train.backends.huggingface.backend import WhisperBackend
+def _transformers(model_type: str, name: str) -> Backend:
+    """Import and return the back end for this `model_type` of transformers. `name` is the model's, for messages."""
+    announce_import("transformers.modeling_utils", "transformers")
+    from ds_train.backends.huggingface.choosing import backend_for
 
-    return WhisperBackend()
+    return backend_for(model_type, name)

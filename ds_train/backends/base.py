@@ -24,11 +24,6 @@ from ds_train.speech.corpus.source import ReadOptions
 from ds_train.speech.dataset import SpeechDataset
 from ds_train.speech.scoring.decoding import SpeechDecoder, Transcriber
 
-NEEDS_NO_NEW_TOKENS = (
-    "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and can encode any word. "
-    "Remove the setting, and train on speech that has the words."
-)
-
 
 @dataclass(frozen=True)
 class ExportOptions:
@@ -88,6 +83,10 @@ class SpeechModel(ABC):
         Raises:
             UserError: The weights are missing or do not fit the model.
         """
+
+    def completed(self, weights: Weights) -> Weights:
+        """Return a model folder's weights with what this model needs besides, such as the adapter of its language."""
+        return weights
 
     @abstractmethod
     def freeze(self, settings: Settings) -> None:

@@ -1,50 +1,58 @@
-"""Tells Whisper from FunASR's models by name or folder, without importing either library, which takes seconds."""
+"""Tells which library a model belongs to from the model's own files, without importing either, which takes seconds."""
 
+import importlib.util
 import json
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ds_train.checkpoint.folder import RECIPE
 from ds_train.config.recipe import Recipe
-from ds_train.utils.errors import UserError
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import log
 from ds_train.utils.text import read_text
 
-ADAPTER_CONFIG = "adapter_config.json"  # peft saves it with a LoRA adapter
+CONFIG = "config.json"
+WHISPER = "whisper"
 
-_FUNASR_NAME_PREFIX = "Whisper-"  # as in Whisper-large-v3
-_OWNERS_ON_MODELSCOPE = ("iic/", "damo/")  # their Whisper models are in FunASR's format
+_ADAPTER_CONFIG = "adapter_config.json"  # peft saves it with a LoRA adapter
+_FUNASR_FILES = {RECIPE, "configuration.json"}
+_FUNASR_NAME_PREFIX = "whisper-"  # as in Whisper-large-v3
+_OWNERS_ON_MODELSCOPE = ("iic/", "damo/")  # their models are in FunASR's format
+_HUB_TIMEOUT_SECONDS = 10
 
 
-def names_whisper(recipe: Recipe) -> bool:
-    """Return whether the recipe's `model`, on its `hub`, is a Whisper model in the format of transformers."""
+def model_type_of(recipe: Recipe) -> str | None:
+    """Return the `model_type` in the config.json of the recipe's `model`, or None if the model is FunASR's.
+
+    A name of the form OWNER/NAME is looked up on Hugging Face, unless the recipe or the owner means ModelScope.
+    """
     name = recipe.get("model")
     if not isinstance(name, str):
-        return False
+        return None
     if Path(name).expanduser().is_dir():
-        return is_whisper_folder(Path(name).expanduser())
+        return model_type_in(Path(name).expanduser())
     if name.startswith((".", "/", "~")):
-        return False
+        return None
     if "/" not in name:
         may_be_own_class = recipe.get("trust_remote_code") and "remote_code" in recipe
-        return name.lower().startswith(_FUNASR_NAME_PREFIX.lower()) and not may_be_own_class
+        return WHISPER if name.lower().startswith(_FUNASR_NAME_PREFIX) and not may_be_own_class else None
     if name.lower().startswith("openai/whisper"):  # these are never in FunASR's format, on any hub
-        return True
-    is_on_modelscope = recipe.get("hub") in ("ms", "modelscope") or name.startswith(_OWNERS_ON_MODELSCOPE)
-    return "whisper" in name.lower() and not is_on_modelscope
+        return WHISPER
+    hub = recipe.get("hub") or ("ms" if name.startswith(_OWNERS_ON_MODELSCOPE) else "hf")
+    if hub not in ("hf", "huggingface"):
+        return None
+    return _model_type_on_hugging_face(name, recipe.get("model_revision"))
 
 
-def is_whisper_folder(folder: Path) -> bool:
-    """Return whether a folder holds a Whisper model in the format of transformers.
-
-    A folder with only a LoRA adapter counts too, because the Whisper back end has the error message for it.
-    """
-    if (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("config*")):
-        return True
-    with suppress(UserError, ValueError, AttributeError):
-        return json.loads(read_text(folder / "config.json")).get("model_type") == "whisper"
-    return False
+def model_type_in(folder: Path) -> str | None:
+    """Return the `model_type` of a folder in the format of transformers, or None for any other folder."""
+    return _model_type(str(folder), [path.name for path in folder.glob("*")], folder.joinpath)
 
 
-def hub_name_of_whisper(name: str) -> str:
+def hub_name(name: str) -> str:
     """Return the Hugging Face repository for a model name, such as openai/whisper-tiny for Whisper-tiny.
 
     A name with a slash is returned as it is. The repository is not checked to exist.
@@ -53,3 +61,60 @@ def hub_name_of_whisper(name: str) -> str:
         return name
     size = name[len(_FUNASR_NAME_PREFIX) :].lower()
     return f"openai/whisper-{size}".removesuffix("-v1")  # the first large model has no version in its name
+
+
+def cached_folder(repository: str, revision: str | None) -> Path | None:
+    """Return the folder in Hugging Face's cache that holds the repository's config.json, or None."""
+    with suppress(ImportError, ValueError, OSError):  # an invalid repository name, or an unreadable cache
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(repository, CONFIG, revision=revision)
+        if isinstance(config, str):
+            return Path(config).parent
+    return None
+
+
+def _model_type_on_hugging_face(name: str, revision: str | None) -> str | None:
+    """Return the `model_type` of a repository, from the hub or else from its cache. No weights are downloaded."""
+    try:
+        from huggingface_hub import hf_hub_download, model_info
+
+        listing = model_info(name, revision=revision or "main", timeout=_HUB_TIMEOUT_SECONDS).siblings or []
+        return _model_type(
+            name, [file.rfilename for file in listing], partial(hf_hub_download, name, revision=revision)
+        )
+    except UserError:
+        raise
+    except Exception as error:  # a wrong name, or a network or hub failure
+        if folder := cached_folder(name, revision):
+            return model_type_in(folder)
+        problem = f"{name} cannot be fetched from Hugging Face ({one_line(error)})"
+        if importlib.util.find_spec("funasr") is None:
+            raise UserError(
+                f"{problem}. Its models need the extra `whisper`, and FunASR's the extra `funasr`."
+            ) from error
+        log.info(f"{problem}, so it is taken for one of FunASR's models")
+        return None
+
+
+def _model_type(name: str, files: Collection[str], path_of: Callable[[str], Path | str]) -> str | None:
+    """Return the `model_type` of a model that has these files. Raise a UserError if it is only a LoRA adapter."""
+    has_weights = any(file.startswith(("model.", "model-", "pytorch_model")) for file in files)
+    if _ADAPTER_CONFIG in files and not has_weights and RECIPE not in files:
+        base = _value_in(Path(path_of(_ADAPTER_CONFIG)), "base_model_name_or_path") or "its base model"
+        raise UserError(
+            f"{name} holds only a LoRA adapter, and not a whole model. Merge it into {base} with peft's "
+            "merge_and_unload(), save the result and its processor with save_pretrained(), and give that folder."
+        )
+    is_funasrs = _FUNASR_FILES.issubset(files) and not any(file.endswith(".safetensors") for file in files)
+    if is_funasrs or CONFIG not in files:
+        return None
+    model_type = _value_in(Path(path_of(CONFIG)), "model_type")
+    return str(model_type) if model_type else None
+
+
+def _value_in(path: Path, key: str) -> Any:
+    """Return one value of a JSON file, or None if it is missing or the file is damaged."""
+    with suppress(UserError, ValueError, AttributeError):
+        return json.loads(read_text(path)).get(key)
+    return None

@@ -228,7 +228,7 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     model = backend.build_model(recipe)
 
     transcriber = model.as_transcriber(runtime.device(), batch_size or settings.train_conf.decode_batch_size)
-    weights = backend.read_weights(named.folder, named.weight_file)
+    weights = model.completed(backend.read_weights(named.folder, named.weight_file))
     require_matching_shapes(model.module, weights)
     transcriber.load(weights.items())
     return LoadedModel(model, settings, SpeechDecoder(transcriber, settings.seed))

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from ds_train.backends.names import names_whisper
+from ds_train.backends import names
 from ds_train.config.misnamed import refuse_misnamed_settings
 from ds_train.config.recipe import Recipe, load_recipe, refers_to
 from ds_train.config.settings import DEFAULT_OUTPUT_DIR
@@ -57,7 +57,7 @@ def read_recipe(arguments: argparse.Namespace) -> tuple[Recipe, UserError | None
 
 def _is_read_elsewhere(arguments: argparse.Namespace, recipe: Recipe, name: str) -> bool:
     """Return whether a key unknown to the trainer is read by Whisper's back end, `${...}` or the user's code."""
-    if name in _KEYS_OF_FUNASRS_WHISPER_SCRIPT and names_whisper(recipe):
+    if name in _KEYS_OF_FUNASRS_WHISPER_SCRIPT and names.model_type_of(recipe) == names.WHISPER:
         return True
     if refers_to(name, arguments.config_path, arguments.config_name, arguments.overrides):
         return True

@@ -14,13 +14,13 @@ from tests.support.runs import RECIPES
 
 
 def test_every_setting_has_a_class():
-    from ds_train.backends.huggingface.recipes import LoraSettings, WhisperSettings
+    from ds_train.backends.huggingface.recipes import LoraSettings, TransformersSettings
 
     sections = [
         ("", Settings),
         ("train_conf.", TrainSettings),
         ("dataset_conf.", DataSettings),
-        ("", WhisperSettings),
+        ("", TransformersSettings),
         ("lora_conf.", LoraSettings),
     ]
     names = {prefix + name for prefix, section in sections for name in section.model_fields}

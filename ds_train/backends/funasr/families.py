@@ -99,7 +99,10 @@ _FAMILIES = {
     "FsmnKWSMTConvert": _without_loss("a converter of weights"),
     "GLMASR": _WRAPPER_WITH_CODE,
     "MossTranscribeDiarize": _WRAPPER_WITH_CODE,
-    "Qwen3ASR": _without_loss("a wrapper for decoding"),
+    "Qwen3ASR": Family(
+        cannot_train="it is a wrapper for decoding, and FunASR gives it no training loss. Qwen3-ASR is tuned from "
+        "Hugging Face's format, as with ++model=Qwen/Qwen3-ASR-0.6B-hf"
+    ),
     "QwenAudioWarp": _WRAPPER_WITH_CODE,
     "QwenAudioChatWarp": _WRAPPER_WITH_CODE,
     "WhisperWarp": Family(

@@ -1,103 +1,128 @@
-"""A Whisper model with its tokenizer and features, built from a recipe."""
+"""What every model of transformers shares: building the network, LoRA, and loading its initial weights."""
 
-import math
-from contextlib import suppress
+from abc import abstractmethod
 from pathlib import Path
+from typing import Any, ClassVar
 
-import numpy as np
-import torch
-from transformers import WhisperForConditionalGeneration
 from transformers.initialization import no_init_weights
 
 from ds_train.backends.base import SpeechModel
-from ds_train.backends.huggingface import generation, loss, model_folder, recipes, weights
-from ds_train.backends.huggingface.dataset import DecodedDataset, WhisperDataset
-from ds_train.backends.huggingface.generation import Generation, TrainingText, TrainingTokens
-from ds_train.backends.huggingface.packed_dataset import PackedWhisperDataset
-from ds_train.backends.huggingface.planning import PackingPlanner, WhisperPlanner
-from ds_train.backends.huggingface.prompts import Prompts
-from ds_train.backends.huggingface.recipes import WhisperSettings
-from ds_train.backends.huggingface.transcriber import WhisperTranscriber
-from ds_train.backends.huggingface.validation import WhisperDecoder
-from ds_train.checkpoint.folder import RECIPE, Assets
+from ds_train.backends.huggingface import weights
+from ds_train.backends.huggingface.recipes import TransformersSettings
 from ds_train.checkpoint.weights import Weights, load_weights
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
-from ds_train.data.plan import STOCK_SAMPLERS, Planner
+from ds_train.data.plan import STOCK_SAMPLERS
 from ds_train.data.seeds import derive_seed, fingerprint_of, seed_host
 from ds_train.engine.shards import with_frozen_weights
 from ds_train.model.fast_layers import ONEDNN_LINEAR
 from ds_train.model.meta_device import is_on_meta_device, load_weights_into
-from ds_train.model.parameters import freeze
+from ds_train.model.parameters import freeze, tied_names
 from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError, unknown_name_error
-from ds_train.utils.log import log
-from ds_train.utils.text import counted
 
-_LABELS_SHOWN = 5
-_NO_UPPER_LIMITS = dict.fromkeys(("max_source_length", "max_target_length", "max_token_length"), math.inf)
+_PIPELINE_EXAMPLE = """\
+import soundfile
+import soxr
+from transformers import pipeline
+
+model = pipeline("automatic-speech-recognition", model=".")
+channels, rate = soundfile.read("speech.wav", dtype="float32", always_2d=True)
+samples = soxr.resample(channels.mean(axis=1), rate, model.feature_extractor.sampling_rate)
+print(model(samples{arguments}))"""
 
 
-class WhisperModel(SpeechModel):
-    """A Whisper model, built from the folder that the recipe's `model_path` names."""
+class TransformersModel(SpeechModel):
+    """A model of transformers, built from the folder that the recipe's `model_path` names."""
 
-    module: WhisperForConditionalGeneration
-    pads_to_longest = False
+    auto_class: ClassVar[Any]  # its `from_pretrained` loads the model
+    may_lack: ClassVar[tuple[str, ...]] = ()  # the ends of the names of tensors that `completed` can supply
+    module: Any
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._folder = Path(recipe["model_path"])
-        self._datasets: list[WhisperDataset] = []
-        settings = WhisperSettings.of(recipe)
-        config = model_folder.read_config(self._folder)
-        self._prompts = Prompts(self._folder, config, settings)
-        self._training_text = TrainingText(TrainingTokens(self._prompts.encode_plain))
-        self._resumed_generation: Generation = {}
-        self._decoding = self._prompts.decoding_defaults(recipe)
+        """Build the network without its weights, and read its tokenizer and its feature extractor."""
+        self.recipe = recipe
+        self.folder = Path(recipe["model_path"])
+        self.settings = TransformersSettings.of(recipe)
+        config = self.read_config(self.folder)
+        self.processor = self.read_processor(config)
+        self.tokenizer = self.processor.tokenizer
+        self.rate: int = self.processor.feature_extractor.sampling_rate
 
         with no_init_weights():  # every tensor will be loaded, and random initialization is slow
-            self.module = WhisperForConditionalGeneration(config).float()
+            self.module = self.build_module(config).float()
         self.module.tie_weights()
-        if settings.lora:
-            seed_host(derive_seed(settings.seed, "lora"))
-            weights.add_lora(self.module, settings)
-
-        self.passes = [loss.loss_pass(self._prompts, self._detects_languages)]
+        if self.settings.lora:
+            seed_host(derive_seed(self.settings.seed, "lora"))
+            weights.add_lora(self.module, self.settings)
         self.fast_passes = [ONEDNN_LINEAR]
-        self.library_weights = weights.as_library_weights(settings.lora)
+        self.library_weights = weights.as_library_weights(self.settings.lora)
+
+    @classmethod
+    @abstractmethod
+    def read_config(cls, folder: Path) -> Any:
+        """Return the network's configuration from the folder's config.json."""
+
+    @abstractmethod
+    def read_processor(self, config: Any) -> Any:
+        """Return the object that holds the `tokenizer` and the `feature_extractor`. This may change the config."""
+
+    @classmethod
+    def read_pretrained(cls, folder: Path) -> Weights:
+        """Return the weights of a model folder, in fp32."""
+        return weights.read_pretrained(cls.auto_class, folder, cls.read_config(folder), cls.may_lack)
+
+    @classmethod
+    def fitted_to_data(cls, recipe: Recipe) -> Recipe:
+        """Return the recipe with whatever the model must take from the training data. All ranks must call it."""
+        return recipe
+
+    @classmethod
+    @abstractmethod
+    def defaults(cls, recipe: Recipe) -> Recipe:
+        """Return the default settings of this kind of model. They must include `optim_conf.lr`."""
+
+    @classmethod
+    @abstractmethod
+    def check_for_training(cls, recipe: Recipe) -> None:
+        """Raise a UserError if the recipe has settings that do not suit this kind of model."""
+
+    @classmethod
+    def how_to_load(cls, recipe: Recipe) -> str:
+        """Return the lines of Python with which stock transformers runs the export that has this recipe."""
+        return pipeline_example()
+
+    def build_module(self, config: Any) -> Any:
+        """Return the network for this configuration."""
+        return self.auto_class.from_config(config)
 
     def vocabulary_fingerprint(self) -> str:
         """Return a hash of the tokenizer's tokens and their ids."""
-        return fingerprint_of(ascii(sorted(self._prompts.tokenizer.get_vocab().items())))
+        return fingerprint_of(ascii(sorted(self.tokenizer.get_vocab().items())))
+
+    def vocabularies(self) -> list[Vocabulary]:
+        """Return no tokenizers to check, because one that falls back to bytes never loses text."""
+        return []
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
-        """Return the settings that must not change on resume: the language, the task and those of LoRA."""
-        settings = WhisperSettings.of(recipe)
-        language = self._prompts.tag_of([settings.language] if settings.language else [])
-        if not self._prompts.is_multilingual:
-            language = None  # an English-only model's labels have no language token
-        elif not (language or self._prompts.language):
-            language = self._training_text.only_language
-        lora = settings.lora.model_dump() if settings.lora else {}
-        labels = {"language": language and language.strip("<|>"), "task": settings.task}
-        return labels | {f"lora_conf.{name}": value for name, value in lora.items()}
+        """Return the settings that must not change on resume: those of LoRA."""
+        lora = TransformersSettings.of(recipe).lora
+        values = lora.model_dump() if lora else {}
+        return super().run_defining_settings(recipe) | {f"lora_conf.{name}": value for name, value in values.items()}
 
     def load_initial_weights(self, settings: Settings, *, resumes: bool) -> Origins:
         """Load `init_param` or the pretrained weights, and return a record of where each tensor came from.
 
-        A resumed run loads no weights here: it reads its stored decoding settings, and records the output folder as the
-        source. A model on the meta device loads none either.
+        A resumed run loads no weights here, and records the output folder as the source. A model on the meta device
+        loads none either: it gets its parameters and buffers from rank 0.
         """
         origins = Origins(starts_trained=True)
-        source = settings.init_param or self._recipe["model"]
+        source = settings.init_param or self.recipe["model"]
         if resumes:
             source = settings.output_dir
-            with suppress(UserError):  # a damaged file is written again
-                self._resumed_generation = generation.stored_in(settings.output_dir)
         elif not is_on_meta_device(self.module):
-            # A model on the meta device gets its parameters from rank 0, and Whisper has no buffers.
             load_weights_into(self.module, self._initial_weights(settings))
         origins.note_loaded(self.module.state_dict(), str(source))
         return origins
@@ -107,88 +132,13 @@ class WhisperModel(SpeechModel):
         freeze(self.module, settings.freeze_param)
 
     def read_options(self, settings: Settings) -> ReadOptions:
-        """Return the options with which Whisper's datasets read a corpus."""
-        return ReadOptions.of(settings.dataset_conf, self._prompts.feature_extractor.sampling_rate)
+        """Return the options with which this model's datasets read a corpus."""
+        return ReadOptions.of(settings.dataset_conf, self.rate)
 
-    def open_dataset(
-        self, path: Path, settings: Settings, *, training: bool, rows: np.ndarray | None = None
-    ) -> WhisperDataset:
-        """Open and return a training or validation set, and warn of lines with a missing or unknown language.
-
-        A training set's tokens and languages are recorded. Start-up opens the training sets first, so if they have only
-        one language, validation uses it as its default.
-        """
-        language = self._prompts.language
-        if not training and self._prompts.is_multilingual:
-            language = self._training_text.only_language or language
-        training_text = self._training_text if training else None
-        kind, conf = WhisperDataset, settings.dataset_conf
-        if training and conf.pack:
-            kind = PackedWhisperDataset
-        elif not training and settings.train_conf.decodes:
-            kind, conf = DecodedDataset, conf.model_copy(update=_NO_UPPER_LIMITS)
-        dataset = kind(path, self._prompts, conf, language, training_text=training_text, rows=rows)
-        _warn_of_unknown_languages(dataset, language)
-        if dataset.lacks_language:
-            log.warning(
-                f"{dataset.name}: {dataset.lacks_language:,} utterances name no language, so the model guesses it for "
-                "each. If you know it, say so, as with ++language=en."
-            )
-        self._datasets.append(dataset)
-        return dataset
-
-    def open_for_decoding(self, path: Path, settings: Settings) -> WhisperDataset:
-        """Open a corpus that is only transcribed, and so may have audio and text of any length."""
-        language = self._prompts.language_in(self._decoding) or self._prompts.language
-        dataset = WhisperDataset(path, self._prompts, settings.dataset_conf, language, is_only_decoded=True)
-        _warn_of_unknown_languages(dataset, language)
-        return dataset
-
-    def planner(self, settings: Settings) -> Planner:
-        """Return the batch planner, with or without packing. Raise a UserError for a sampler that is not stock."""
-        sampler = settings.dataset_conf.batch_sampler
-        if sampler not in STOCK_SAMPLERS:
-            raise unknown_name_error("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)
-        kind = PackingPlanner if settings.dataset_conf.pack else WhisperPlanner
-        decoded_at_once = settings.train_conf.decode_batch_size if settings.train_conf.decodes else None
-        return kind(
-            settings.dataset_conf, settings.seed, self._prompts.feature_extractor.nb_max_frames, decoded_at_once
-        )
-
-    def vocabularies(self) -> list[Vocabulary]:
-        """Return no tokenizers to check, because Whisper's byte-level tokenizer never loses text."""
-        return []
-
-    def decode_as(self, trained: SpeechModel) -> None:
-        """Copy the decoding settings from `trained`, another `WhisperModel` whose training sets have been opened."""
-        assert isinstance(trained, WhisperModel)
-        self._decoding = trained.tuned_generation()
-
-    def as_transcriber(self, device: torch.device, batch_size: int) -> WhisperTranscriber:
-        """Wrap the model for decoding on this device, in batches of this size."""
-        return WhisperTranscriber(self.module, self._prompts, self._decoding, device, batch_size)
-
-    def as_decoder(self, device: torch.device, settings: Settings) -> WhisperDecoder:
-        """Wrap the model for validation, which gets the loss and the transcripts from one pass of the encoder."""
-        transcriber = self.as_transcriber(device, settings.train_conf.decode_batch_size)
-        return WhisperDecoder(transcriber, settings.seed, settings.train_conf.decode_max_utterances)
-
-    def assets(self, output_dir: Path) -> Assets:
-        """Return the config, tokenizer and recipe files that go beside the weights in the output folder."""
-        files = model_folder.files_beside_weights(self._folder, self.tuned_generation())
-        return {**files, RECIPE: recipes.as_yaml(self._recipe)}
-
-    def tuned_generation(self) -> Generation:
-        """Return the tuned model's decoding settings, derived from the training sets that have been opened."""
-        prompts = self._prompts
-        values = generation.for_tuned_model(
-            prompts.generation, self.module.config, self._training_text, prompts.added_ids, self._resumed_generation
-        )
-        return generation.with_prompt(values, self._training_text.only_language, prompts.task)
-
-    def _detects_languages(self) -> bool:
-        """Return whether any open dataset has utterances whose language the model must detect."""
-        return any(dataset.lacks_language for dataset in self._datasets)
+    def read_init_param(self, path: Path) -> Weights:
+        """Return the weights in the file that `init_param` names."""
+        saved = load_weights(path)
+        return with_frozen_weights(path, saved) or saved
 
     def _initial_weights(self, settings: Settings) -> Weights:
         """Read `init_param` or the pretrained weights, and return them under this model's tensor names.
@@ -196,39 +146,30 @@ class WhisperModel(SpeechModel):
         LoRA tensors that the file lacks are left out, and so keep their initial values. Raise a UserError if the
         weights do not fit the model in any other way.
         """
-        if settings.init_param:
-            source = Path(settings.init_param).expanduser()
-            saved = load_weights(source)
-            saved = weights.with_output_layer(with_frozen_weights(source, saved) or saved)
-        else:
-            source = self._folder
-            saved = weights.read_pretrained(source)
+        source = Path(settings.init_param).expanduser() if settings.init_param else self.folder
+        saved = self.read_init_param(source) if settings.init_param else self.completed(self.read_pretrained(source))
 
         unused = {weights.plain_name(name): tensor for name, tensor in saved.items()}
+        tied = tied_names(self.module)  # transformers saves a tied tensor only under its first name
         found = {}
         for name, wanted in self.module.state_dict().items():
             tensor = unused.pop(weights.plain_name(name), None)
             if tensor is not None and tensor.shape == wanted.shape:
                 found[name] = tensor
-            elif tensor is not None or not weights.is_lora(name):
+            elif tensor is not None or not (weights.is_lora(name) or name in tied):
                 raise UserError(f"{source} has no {name} of shape {tuple(wanted.shape)}, so it does not fit this model")
         if any(map(weights.is_lora, unused)):
             raise UserError(f"{source} has LoRA tensors that this model lacks. Give its folder as `model` instead.")
         return found
 
 
-def _warn_of_unknown_languages(dataset: WhisperDataset, language: str | None) -> None:
-    """Warn that the default tag `language` stands in for the dataset's languages that the model does not know.
+def pipeline_example(arguments: str = "") -> str:
+    """Return the lines of Python that transcribe a file with `pipeline`, which gets these further `arguments`."""
+    return _PIPELINE_EXAMPLE.format(arguments=arguments)
 
-    Do nothing if there are no such languages, or if `language` is None.
-    """
-    unknown = dataset.unknown_labels()
-    if not (unknown and language):
-        return
-    shown = ", ".join(repr(label[:40]) for label, _ in unknown.most_common(_LABELS_SHOWN))
-    if len(unknown) > _LABELS_SHOWN:
-        shown += ", ..."
-    log.warning(
-        f"{dataset.name}: language={language.strip('<|>')} stands in for {shown}, which the model does not know "
-        f"({counted(unknown.total(), 'utterance')})"
-    )
+
+def require_stock_sampler(settings: Settings) -> None:
+    """Raise a UserError if the recipe names a user's own batch sampler, which only FunASR's registry can supply."""
+    sampler = settings.dataset_conf.batch_sampler
+    if sampler not in STOCK_SAMPLERS:
+        raise unknown_name_error("dataset_conf.batch_sampler", sampler, STOCK_SAMPLERS)

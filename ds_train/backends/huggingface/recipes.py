@@ -1,4 +1,4 @@
-"""Whisper's recipe: its defaults, its own settings, and the copy that is stored in a model folder."""
+"""The recipe of a model of transformers: its defaults, its own settings, and the copy in a model folder."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +16,7 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Section, Settings
 from ds_train.resume.finding import ledger_to_resume
 from ds_train.utils.errors import UserError
-from ds_train.utils.log import log, muted
+from ds_train.utils.log import muted
 from ds_train.utils.redaction import redacted
 from ds_train.utils.text import read_text
 
@@ -24,26 +24,13 @@ from ds_train.utils.text import read_text
 PROMPT_KEYS = ("language", "task")
 LORA_KEYS = ("lora_only", "lora_conf", "lora_bias")
 
-# The default learning rate is lower for a wider model. These are for tiny, base, small, medium and large.
-_RATE_UP_TO_WIDTH = {384: 3e-5, 512: 2e-5, 768: 1e-5, 1024: 6e-6}
-_PACKED_RATE_UP_TO_WIDTH = _RATE_UP_TO_WIDTH | {384: 4e-5}
-_RATE_OF_THE_WIDEST = 5e-6
-_PACKED_BETAS = [0.5, 0.999]  # a short run gains from less momentum than Adam's usual 0.9
-_BATCH_SIZE_PACKED = 6  # this many sentences about fill one window, and more steps gain more than larger ones
-_BATCH_SIZE_UNPACKED = 8
 _LORA_RATE = 1e-3
 _WITH_A_WARM_UP = ("linear", "cosine", "warmuplr")
 
-# FunASR's script for Whisper has these under train_conf.
-_MOVED_OUT_OF_TRAIN_CONF = {"output_dir": "", "lr": "optim_conf", "warmup_steps": "scheduler_conf"}
 _ONLY_FOR_FUNASRS_MODELS = """
     scope_map excludes init_token_list dataset specaug specaug_conf normalize frontend frontend_conf tokenizer
     tokenizer_conf encoder_conf decoder_conf
 """.split()
-
-
-class FolderLanguage(str):
-    """A `language` that was read from a model's folder, and not given with `--language`."""
 
 
 class LoraSettings(Section):
@@ -57,7 +44,7 @@ class LoraSettings(Section):
     target_modules: Names = Field(default=["q_proj", "v_proj"], min_length=1)
 
 
-class WhisperSettings(Section):
+class TransformersSettings(Section):
     """The recipe settings that this back end reads, in addition to `Settings`."""
 
     language: str | None = None
@@ -68,7 +55,7 @@ class WhisperSettings(Section):
     seed: int = 0
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "WhisperSettings":
+    def of(cls, recipe: Recipe) -> "TransformersSettings":
         """Parse these settings from a recipe, and raise a UserError if one is invalid."""
         if recipe.get("language") is False:  # YAML reads `no`, the code of Norwegian, as false
             recipe = recipe | {"language": "no"}
@@ -85,41 +72,12 @@ class WhisperSettings(Section):
         return self.lora_conf
 
 
-def normalize_recipe(recipe: Recipe) -> Recipe:
-    """Return the recipe with `output_dir`, `lr` and `warmup_steps` moved from `train_conf` to their usual places.
-
-    If a setting is given in both places, the usual place wins.
-    """
-    train_conf = recipe.get("train_conf") or {}
-    moved = recipe | {"train_conf": without_keys(train_conf, _MOVED_OUT_OF_TRAIN_CONF)}
-    for key, section in _MOVED_OUT_OF_TRAIN_CONF.items():
-        if key not in train_conf:
-            continue
-        place = moved
-        if section:
-            place = moved[section] = dict(moved.get(section) or {})
-        value = place.setdefault(key, train_conf[key])
-        if value != train_conf[key]:
-            usual_name = f"{section}.{key}".lstrip(".")
-            log.warning(f"train_conf.{key}={train_conf[key]} is ignored, since {usual_name}={value} is set")
-    return moved
-
-
-def with_defaults(recipe: Recipe, width: int, *, packs: bool, in_bf16: bool) -> Recipe:
-    """Return the recipe with Whisper's defaults filled in.
-
-    The default learning rate depends on the model's `width`. A run that `packs` has its own batch size and optimizer
-    options.
-    """
-    rates = _PACKED_RATE_UP_TO_WIDTH if packs else _RATE_UP_TO_WIDTH
-    rate = next((rate for limit, rate in rates.items() if width <= limit), _RATE_OF_THE_WIDEST)
-    if WhisperSettings.of(recipe).lora:
-        rate = _LORA_RATE
+def with_defaults(recipe: Recipe, own_defaults: Recipe, *, in_bf16: bool) -> Recipe:
+    """Return the recipe with defaults filled in: those that all these models share, and over them one kind's own."""
     scheduler = recipe.get("scheduler")
-    batch_size = _BATCH_SIZE_PACKED if packs else _BATCH_SIZE_UNPACKED
-    defaults = {
+    shared = {
         "optim": "adamw",
-        "optim_conf": {"lr": rate, "weight_decay": 0.0} | ({"betas": _PACKED_BETAS} if packs else {}),
+        "optim_conf": {"weight_decay": 0.0},
         "scheduler": scheduler if scheduler in _WITH_A_WARM_UP else "linear",
         "scheduler_conf": {"warmup_ratio": 0.1},
         "train_conf": {
@@ -131,54 +89,37 @@ def with_defaults(recipe: Recipe, width: int, *, packs: bool, in_bf16: bool) -> 
             "avg_keep_nbest_models_type": "wer",
         }
         | ({"use_bf16": True} if in_bf16 else {}),
-        "dataset_conf": {
-            "pack": packs,
-            "batch_size": batch_size,
-            "num_workers": 2,
-            "max_source_length": 3000,
-            "max_token_length": 10_000,
-        },
+        "dataset_conf": {"num_workers": 2, "max_source_length": 3000, "max_token_length": 10_000},
     }
+    defaults = laid_over(shared, own_defaults)
+    if TransformersSettings.of(recipe).lora:
+        defaults["optim_conf"]["lr"] = _LORA_RATE
     return laid_over(defaults, recipe)
 
 
-def check_for_training(recipe: Recipe) -> None:
-    """Raise a UserError if a Whisper recipe has a FunASR-only setting, or a `batch_type` other than `example`."""
+def refuse_funasrs_settings(recipe: Recipe) -> None:
+    """Raise a UserError if the recipe has a setting that configures one of FunASR's classes."""
     unsupported = [key for key in _ONLY_FOR_FUNASRS_MODELS if recipe.get(key)]
-    unsupported += [f"model_conf.{key}" for key in recipe.get("model_conf") or {} if key != "hub"]
     unsupported += [f"dataset_conf.{key}" for key in recipe["dataset_conf"] if str(key).startswith("preprocessor_")]
     if unsupported:
-        raise UserError(f"{unsupported[0]} is for FunASR's models. Remove it to tune Whisper.")
-    batch_type = recipe["dataset_conf"].get("batch_type", "example")
-    if batch_type != "example":
-        raise UserError(
-            f"dataset_conf.batch_type={batch_type} does not suit Whisper, which pads every clip "
-            "to 30 s. Remove it, and give dataset_conf.batch_size in utterances."
-        )
-
-
-def uses_packing(recipe: Recipe) -> bool:
-    """Return `dataset_conf.pack`. If that is not set, a new run packs, and a resumed one carries on as it began."""
-    settings = _parsed_quietly(recipe)
-    if "pack" in settings.dataset_conf.model_fields_set:
-        return settings.dataset_conf.pack
-    return _as_the_run_began(settings, "dataset_conf.pack", if_new=True)
+        raise UserError(f"{unsupported[0]} is for FunASR's models. Remove it to tune this one.")
 
 
 def defaults_to_bf16(recipe: Recipe, *, on_a_gpu_that_has_it: bool) -> bool:
     """Return whether a recipe that names no precision trains in bf16. A resumed run carries on as it began."""
-    settings = _parsed_quietly(recipe)
+    settings = parsed_quietly(recipe)
     if {"use_bf16", "use_fp16"} & settings.train_conf.model_fields_set:
         return False
-    return _as_the_run_began(settings, "train_conf.use_bf16", if_new=on_a_gpu_that_has_it)
+    return as_the_run_began(settings, "train_conf.use_bf16", if_new=on_a_gpu_that_has_it)
 
 
-def _parsed_quietly(recipe: Recipe) -> Settings:
-    with muted():  # start-up parses the finished recipe, and warns then
+def parsed_quietly(recipe: Recipe) -> Settings:
+    """Return an unfinished recipe's settings, without the warnings that start-up gives for the finished one."""
+    with muted():
         return parse_settings(recipe)
 
 
-def _as_the_run_began(settings: Settings, name: str, *, if_new: bool) -> bool:
+def as_the_run_began(settings: Settings, name: str, *, if_new: bool) -> bool:
     """Return whether the run that is resumed had this setting on, or `if_new` if no run is resumed."""
     ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
     if not ledger.resume:

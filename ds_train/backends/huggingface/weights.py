@@ -1,4 +1,4 @@
-"""Reads and writes Whisper's weights in the format of transformers, and adds and merges LoRA."""
+"""Reads and writes weights in the format of transformers, and adds and merges LoRA."""
 
 import importlib.util
 from functools import partial
@@ -8,51 +8,42 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import nn
-from transformers import WhisperForConditionalGeneration
 
 from ds_train.backends.huggingface.model_folder import WEIGHTS
-from ds_train.backends.huggingface.recipes import LoraSettings, WhisperSettings
-from ds_train.checkpoint.weights import LibraryWeights, Weights, plain_copy
+from ds_train.backends.huggingface.recipes import LoraSettings, TransformersSettings
+from ds_train.checkpoint.weights import LibraryWeights, Weights, plain_copy, tie_owners
 from ds_train.utils.errors import UserError, one_line
 
-_OUTPUT_LAYER = "proj_out.weight"
-_EMBEDDING = "model.decoder.embed_tokens.weight"
 # peft moves a layer's own tensors under the first name, and adds the other two.
 _BASE_LAYER = ".base_layer"
 _LORA_A = ".lora_A.default.weight"
 _LORA_B = ".lora_B.default.weight"
+_OUTPUT_LAYERS = ("proj_out", "lm_head")
 
 
-def read_pretrained(folder: Path) -> Weights:
-    """Load a model folder with `from_pretrained`, and return its weights in fp32."""
+def read_pretrained(auto_class: Any, folder: Path, config: Any, may_lack: tuple[str, ...] = ()) -> Weights:
+    """Load a model folder with `auto_class.from_pretrained`, and return its weights in fp32.
+
+    Raise a UserError if a tensor is missing, unless its name ends with one of `may_lack`. Then it is left out.
+    """
     try:
-        loaded: Any = WhisperForConditionalGeneration.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
+        model, findings = auto_class.from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True
         )
     except Exception as error:  # a file that is missing or damaged can fail in any way
         raise UserError(f"transformers cannot load {folder}: {one_line(error)}") from error
-    model, findings = loaded
-    if findings["missing_keys"]:
-        missing = sorted(findings["missing_keys"])
+    if missing := sorted(name for name in findings["missing_keys"] if not name.endswith(may_lack)):
         raise UserError(f"the weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}")
-    return model.state_dict()
-
-
-def with_output_layer(weights: Weights) -> Weights:
-    """Return the weights with the output layer added, if it is missing.
-
-    transformers ties that layer to the token embedding, and saves only the embedding.
-    """
-    if _EMBEDDING not in weights:
-        return weights
-    return {_OUTPUT_LAYER: weights[_EMBEDDING]} | weights
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in findings["missing_keys"]}
 
 
 def write_pretrained(weights: Weights, path: Path, lora: LoraSettings | None) -> None:
     """Write the weights, with any LoRA merged, as a safetensors file that transformers can load."""
     plain = merged(weights, lora)
-    if _is_tied(plain):
-        del plain[_OUTPUT_LAYER]  # transformers ties it again
+    owners = list(tie_owners(plain).items())
+    for name, owner in owners:
+        if name.startswith(_OUTPUT_LAYERS) and sum(other == owner for _, other in owners) > 1:
+            del plain[name]  # transformers ties it to the token embedding again
     path.write_bytes(b"")  # safetensors would make a file that only its owner can read
     mode = path.stat().st_mode
     try:
@@ -82,14 +73,14 @@ def _is_intact(path: Path) -> bool:
         return False
 
 
-def add_lora(model: nn.Module, settings: WhisperSettings) -> None:
+def add_lora(model: nn.Module, settings: TransformersSettings) -> None:
     """Add peft's LoRA layers to the model in place, and freeze its other parameters."""
     assert settings.lora is not None
     if importlib.util.find_spec("peft") is None:
-        raise UserError("LoRA for Whisper needs the extra `whisper`: pip install peft")
+        raise UserError("LoRA needs the extra `whisper`: pip install peft")
     import peft  # imported late, because the import takes seconds
 
-    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and name != "proj_out"]
+    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and "." in name]
     for target in settings.lora.target_modules:
         if not any(name.endswith(f".{target}") for name in layers):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
@@ -101,7 +92,7 @@ def add_lora(model: nn.Module, settings: WhisperSettings) -> None:
 
 
 def merged(weights: Weights, lora: LoraSettings | None) -> Weights:
-    """Return the weights of a plain Whisper, with each LoRA pair added into the weight that it adapts.
+    """Return the weights of a plain model, with each LoRA pair added into the weight that it adapts.
 
     peft merges only the layers of a live model, in place. This function works on a state dict, and copies only the
     adapted weights.
@@ -123,8 +114,3 @@ def plain_name(name: str) -> str:
 def is_lora(name: str) -> bool:
     """Return whether a tensor's name is that of one of peft's LoRA matrices."""
     return name.endswith((_LORA_A, _LORA_B))
-
-
-def _is_tied(weights: Weights) -> bool:
-    """Return whether the output layer and the token embedding share their memory."""
-    return weights[_OUTPUT_LAYER].data_ptr() == weights[_EMBEDDING].data_ptr()

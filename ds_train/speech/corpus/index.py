@@ -35,11 +35,13 @@ class ManifestIndex:
     They are stored in a cached file, which ranks, loader workers and later runs share through the page cache.
     """
 
-    def __init__(self, path: Path, options: ReadOptions = USUAL_OPTIONS, rows: np.ndarray | None = None) -> None:
+    def __init__(
+        self, path: Path, options: ReadOptions = USUAL_OPTIONS, rows: np.ndarray | None = None, *, reports: bool = True
+    ) -> None:
         """Open the cached index of a manifest, a folder or a glob, and build it first if needed.
 
-        With `rows`, which must be sorted, only those rows of the corpus are in this index. Raise a UserError if the
-        corpus is malformed or empty.
+        With `rows`, which must be sorted, only those rows of the corpus are in this index. Without `reports`, nothing
+        is logged about the corpus, because it will be opened again. Raise a UserError if it is malformed or empty.
         """
         self.path = path
         self._rows: np.ndarray | None = None
@@ -72,8 +74,8 @@ class ManifestIndex:
         self._folders = [manifest.folders() for manifest in manifests]
         for folders, (_, choice) in zip(self._folders, footer["folders"], strict=True):
             folders.choice = choice
-        if rows is not None:
-            return  # the whole corpus has been opened before, to choose them
+        if rows is not None or not reports:  # to choose the rows, the whole corpus has been opened before
+            return
         self._log_folders()
         self._warn_of_columns_not_found()
         self._warn_of_dropped_rows()

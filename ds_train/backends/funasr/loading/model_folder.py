@@ -98,7 +98,7 @@ def read_folder(folder: Path) -> Recipe:
     if not any((folder / name).is_file() for name in (RECIPE, CONFIGURATION)):
         raise UserError(
             f"{folder} is not a model folder: it has neither config.yaml nor configuration.json, "
-            "nor a Whisper's config.json"
+            "nor a config.json with a model_type"
         )
     with suppress(DamagedLedger):  # the model loads without the ledger
         RunFolder(folder).require_intact_assets()

@@ -13,7 +13,6 @@ from funasr.tokenizer.char_tokenizer import CharTokenizer
 from funasr.tokenizer.sentencepiece_tokenizer import SentencepiecesTokenizer
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-from ds_train.backends.base import NEEDS_NO_NEW_TOKENS
 from ds_train.backends.funasr import registry
 from ds_train.backends.funasr.tokenizer.embedding_rows import read_old_tokens
 from ds_train.backends.funasr.tokenizer.files import NO_TOKEN_LIST, TokenList, repaired_seg_dict
@@ -58,7 +57,10 @@ def _word_adder_for(name: object) -> Callable[[Conf, list[str], Path], tuple[lis
     That function changes the conf in place, and returns the old tokens and the number of tokens added.
     """
     if name in _BYTE_LEVEL_TOKENIZERS:
-        raise UserError(NEEDS_NO_NEW_TOKENS)
+        raise UserError(
+            "this model needs no dataset_conf.new_tokens: its tokenizer is byte-level, and can encode any word. "
+            "Remove the setting, and train on speech that has the words."
+        )
     if isinstance(name, str) and "," not in name:
         tokenizer_class = registry.look_up("tokenizer", name)
         if tokenizer_class is CharTokenizer:

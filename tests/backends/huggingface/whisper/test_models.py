@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 
-from ds_train.backends.names import names_whisper
+from ds_train import backends
+from ds_train.backends.names import model_type_of
 from ds_train.checkpoint.folder import write_assets
 from ds_train.config.parsing import parse_settings
 from ds_train.data.corpus import Corpus
@@ -18,7 +19,9 @@ from tests.support.tiny_whisper import NO_TIMESTAMPS, edited_copy
 
 @pytest.fixture
 def backend():
-    from ds_train.backends.huggingface.backend import WhisperBackend  # here, since some tests run on transformers 4
+    from ds_train.backends.huggingface.whisper.backend import (
+        WhisperBackend,  # here, since some tests run on transformers 4
+    )
 
     return WhisperBackend()
 
@@ -186,14 +189,12 @@ def test_a_missing_part_is_named(tmp_path, start, whisper, pattern, part):
 
 
 @pytest.mark.parametrize("lacking", ["*", "model.safetensors"])
-def test_a_lone_adapter_is_named(tmp_path, backend, start, whisper, lacking):
+def test_a_lone_adapter_is_named(tmp_path, whisper, lacking):
     folder = shutil.copytree(whisper, tmp_path / "adapter", ignore=shutil.ignore_patterns(lacking))
     (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "openai/whisper-small"}))
     (folder / "adapter_model.safetensors").touch()
-    assert names_whisper({"model": str(folder)})
-    for command in (lambda: start(folder, {}), lambda: backend.find_model(str(folder))):
-        with pytest.raises(UserError, match=r"only a LoRA adapter.*openai/whisper-small.*merge_and_unload"):
-            command()
+    with pytest.raises(UserError, match=r"only a LoRA adapter.*openai/whisper-small.*merge_and_unload"):
+        backends.for_model(str(folder))
 
 
 def test_a_cached_model_is_used_when_the_hub_fails(tmp_path, backend, whisper, monkeypatch):
@@ -213,4 +214,4 @@ def test_a_cached_model_is_used_when_the_hub_fails(tmp_path, backend, whisper, m
 
 
 def test_openais_models_are_whisper_on_any_hub():
-    assert names_whisper({"model": "openai/whisper-tiny", "hub": "ms"})
+    assert model_type_of({"model": "openai/whisper-tiny", "hub": "ms"}) == "whisper"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ds_train.backends.huggingface.packed_dataset import Layout
+from ds_train.backends.huggingface.whisper.packed_dataset import Layout
 from ds_train.data.corpus import Corpus
 from ds_train.data.plan import Plan, StockPlanner
 from ds_train.data.seeds import derive_seed

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_train.backends.huggingface.dataset import PADDING_LABEL
-from ds_train.backends.huggingface.prompts import Prompts
+from ds_train.backends.huggingface.batches import PADDING_LABEL
+from ds_train.backends.huggingface.whisper.prompts import Prompts
 from ds_train.model.host_copies import upload
 from ds_train.model.passes import Pass
 from ds_train.utils.patching import Patches

@@ -8,10 +8,12 @@ from typing import Any
 from transformers import WhisperConfig, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from ds_train.backends.huggingface import generation, model_folder
-from ds_train.backends.huggingface.generation import Generation
-from ds_train.backends.huggingface.packing import WindowFormat
-from ds_train.backends.huggingface.recipes import FolderLanguage, WhisperSettings
+from ds_train.backends.huggingface import model_folder
+from ds_train.backends.huggingface.recipes import TransformersSettings
+from ds_train.backends.huggingface.whisper import files, generation
+from ds_train.backends.huggingface.whisper.generation import Generation
+from ds_train.backends.huggingface.whisper.packing import WindowFormat
+from ds_train.backends.huggingface.whisper.recipes import FolderLanguage
 from ds_train.config.recipe import Recipe
 from ds_train.speech.corpus import languages
 from ds_train.utils.errors import UserError, closest, one_line
@@ -27,9 +29,9 @@ _FROM_BASE_MODEL = "from the model that this one was tuned from"
 class Prompts:
     """Turns a line's text and language into Whisper's training labels. The dataset and decoding share it."""
 
-    def __init__(self, folder: Path, config: WhisperConfig, settings: WhisperSettings) -> None:
+    def __init__(self, folder: Path, config: WhisperConfig, settings: TransformersSettings) -> None:
         """Load the folder's tokenizer and feature extractor, and check that they fit the model and the settings."""
-        model_folder.require_processor_files(folder)
+        files.require_processor_files(folder)
         try:
             processor: Any = WhisperProcessor.from_pretrained(folder)
         except Exception as error:  # a damaged file can fail in any way

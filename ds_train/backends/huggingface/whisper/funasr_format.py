@@ -9,8 +9,8 @@ from transformers import WhisperConfig
 
 from ds_train import distributed
 from ds_train.backends.base import Exported
-from ds_train.backends.huggingface.generation import Generation, prompt_length
-from ds_train.backends.huggingface.prompts import Prompts
+from ds_train.backends.huggingface.whisper.generation import Generation, prompt_length
+from ds_train.backends.huggingface.whisper.prompts import Prompts
 from ds_train.checkpoint.folder import NEWEST, RECIPE, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
 from ds_train.utils.errors import UserError

@@ -199,7 +199,7 @@ def test_whisper_tiny_learns_symbols_a_chinese_start_and_silence(tmp_path):
 
 
 def texts_if_everything_counts_as_no_speech(folder, sources, output):
-    from ds_train.backends.huggingface import transcriber
+    from ds_train.backends.huggingface.whisper import transcriber
     from ds_train.cli import main
 
     transcriber._SKIPPING_SILENCE |= {"no_speech_threshold": 0.0, "logprob_threshold": 0.0}

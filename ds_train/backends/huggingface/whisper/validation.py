@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from ds_train import distributed
-from ds_train.backends.huggingface.dataset import PADDING_LABEL, WhisperDataset
-from ds_train.backends.huggingface.transcriber import WhisperTranscriber
+from ds_train.backends.huggingface.batches import PADDING_LABEL
+from ds_train.backends.huggingface.whisper.dataset import WhisperDataset
+from ds_train.backends.huggingface.whisper.transcriber import WhisperTranscriber
 from ds_train.data.batches import Batch
 from ds_train.data.corpus import Corpus
 from ds_train.data.dataset import evenly_spaced

@@ -45,7 +45,7 @@ def utterance(folder, name, seconds, letters=1, **fields):
 
 def packed_epoch(model, folder, rows, epoch=0, seed=0, repeat=1, **dataset_conf):
     """Return an epoch's batches, each a list of windows with their samples and their labels as text."""
-    from ds_train.backends.huggingface.backend import WhisperBackend
+    from ds_train.backends.huggingface.whisper.backend import WhisperBackend
 
     backend = WhisperBackend()
     given = {"model": str(model), "output_dir": str(folder / "out"), "language": "en", "seed": seed}

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import WhisperConfig
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from ds_train.backends.huggingface.model_folder import CONFIG, GENERATION_CONFIG, read_json
+from ds_train.backends.huggingface.model_folder import GENERATION_CONFIG, read_json
+from ds_train.backends.names import CONFIG
 from ds_train.config.inheriting import without_keys
 
 Generation = dict[str, Any]

@@ -10,9 +10,10 @@ import torch
 from msgspec import structs
 from torch.nn.utils.rnn import pad_sequence
 
-from ds_train.backends.huggingface.dataset import PADDING_LABEL, TIMESTAMP, WhisperDataset, language_labels
-from ds_train.backends.huggingface.packing import SECONDS_PER_TIMESTAMP, Piece, Segment, Window, fill_windows
-from ds_train.backends.huggingface.prompts import ENGLISH
+from ds_train.backends.huggingface.batches import PADDING_LABEL
+from ds_train.backends.huggingface.whisper.dataset import TIMESTAMP, WhisperDataset, language_labels
+from ds_train.backends.huggingface.whisper.packing import SECONDS_PER_TIMESTAMP, Piece, Segment, Window, fill_windows
+from ds_train.backends.huggingface.whisper.prompts import ENGLISH
 from ds_train.data.dataset import rows_left
 from ds_train.data.seeds import host_seed
 from ds_train.speech.audio.activity import is_pause, utterance_bounds

@@ -1,0 +1,178 @@
+"""The base class of the kinds that `AutoModelForCTC` loads."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from transformers import PROCESSOR_MAPPING, AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
+
+from ds_train import distributed
+from ds_train.backends.huggingface.batches import PADDING_LABEL, Inputs
+from ds_train.backends.huggingface.ctc.vocabulary import BLANK, CtcVocabulary, Symbols, fitted_symbols
+from ds_train.backends.huggingface.kind import Kind, Loss
+from ds_train.backends.huggingface.kind_files import has_tokenizer, read_part, require_tokenizer
+from ds_train.backends.huggingface.recipes import TransformersSettings, parsed_quietly
+from ds_train.checkpoint.exports import recipe_in
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.weights import Weights
+from ds_train.config.inheriting import without_keys
+from ds_train.config.recipe import Recipe
+from ds_train.config.settings import Settings
+from ds_train.data.seeds import derive_seed
+from ds_train.speech.audio.clips import BadUtterance
+from ds_train.speech.checks.vocabulary import Vocabulary
+from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
+from ds_train.utils.errors import UserError
+from ds_train.utils.log import announce
+
+VOCABULARY_KEY = "ctc_vocabulary"  # in the recipe, if the run's symbols are not the base model's
+
+_NEW_ROW_DEVIATION = 0.02
+_NEW_HEAD_RATE = 3e-3  # at the encoder's rate, new rows would take thousands of steps to be of use
+
+
+class Ctc(Kind):
+    """A model with a CTC head. Its loss is the mean over utterances of the loss for each label."""
+
+    auto_class = AutoModelForCTC
+    head: ClassVar[str] = "lm_head"
+    may_lack = ("lm_head.weight", "lm_head.bias", "masked_spec_embed")
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        if VOCABULARY_KEY in recipe:
+            self.module.get_submodule(self.head).requires_grad_(True)  # also under LoRA
+
+    @abstractmethod
+    def frames(self, input_length: int) -> int:
+        """Return the number of frames that the head gives for features of this length."""
+
+    @classmethod
+    def base_tokenizer(cls, recipe: Recipe) -> tuple[Any, Symbols] | None:
+        """Return the tokenizer of the recipe's model folder with the symbols of its head, or None if it has no head."""
+        folder = Path(recipe["model_path"])
+        config = cls.read_config(folder)
+        names = config.architectures
+        if not (any(name.endswith(("ForCTC", "ForMaskedLM")) for name in names) if names else has_tokenizer(folder)):
+            return None
+        require_tokenizer(folder)
+        tokenizer = read_part("tokenizer", AutoTokenizer.from_pretrained, folder)
+        return tokenizer, Symbols.of(tokenizer, config.vocab_size)
+
+    @classmethod
+    def fitted_to_data(cls, recipe: Recipe) -> Recipe:
+        """Return the recipe with the run's own symbols, if it needs any. All ranks must call it."""
+        with distributed.together():
+            symbols = cls._symbols_of_run(recipe) if distributed.is_master() else None
+        symbols = distributed.from_master(symbols)
+        return without_keys(recipe, [VOCABULARY_KEY]) | ({VOCABULARY_KEY: symbols} if symbols else {})
+
+    @classmethod
+    def defaults(cls, recipe: Recipe) -> Recipe:
+        """Return the defaults, with a higher learning rate for a head that has new rows."""
+        defaults = super().defaults(recipe)
+        defaults["dataset_conf"]["batch_size"] = 4
+        if VOCABULARY_KEY in recipe and str(recipe.get("optim", "adamw")).startswith("adam"):
+            defaults["optim_groups"] = [{"match": cls.head, "lr": _NEW_HEAD_RATE}]
+        return defaults
+
+    def read_processor(self, config: Any) -> Any:
+        """Return a processor with the run's tokenizer, and set the config's head and loss to suit it."""
+        recipe, folder = self.recipe, self.folder
+        self._base_symbols: Symbols | None
+        tokenizer, self._base_symbols = self.base_tokenizer(recipe) or (None, None)
+        symbols = Symbols(**recipe[VOCABULARY_KEY]) if VOCABULARY_KEY in recipe else self._base_symbols
+        if symbols is None:
+            raise UserError(
+                f"{folder} has no CTC head, so it cannot transcribe. Train it first, with `ds-train train`."
+            )
+        if BLANK not in symbols.ids:
+            raise UserError(f"the tokenizer in {folder} is of another model: the head has no row for its padding token")
+        if VOCABULARY_KEY in recipe:
+            tokenizer = symbols.tokenizer()
+            config.bos_token_id = config.eos_token_id = None
+        self._vocabulary = CtcVocabulary(symbols, tokenizer, self.settings.language)
+
+        config.vocab_size, config.pad_token_id = len(symbols.symbols), symbols.ids[BLANK]
+        config.ctc_loss_reduction = "mean"  # a sum could not be averaged over a step's batches
+        extractor = read_part("feature extractor", AutoFeatureExtractor.from_pretrained, folder)
+        return PROCESSOR_MAPPING[type(config)](feature_extractor=extractor, tokenizer=tokenizer)
+
+    def completed(self, weights: Weights) -> Weights:
+        """Return the weights with a head for the run's symbols."""
+        return self._with_head(weights, self._base_symbols)
+
+    def read_init_param(self, path: Path) -> Weights:
+        """Return the file's weights, with a head for the run's symbols if the file's own are beside it."""
+        weights = super().read_init_param(path)
+        beside = self.base_tokenizer({"model_path": path.parent}) if has_tokenizer(path.parent) else None
+        return self._with_head(weights, beside[1]) if beside else weights
+
+    def vocabularies(self) -> list[Vocabulary]:
+        """Return the vocabulary, so that checks can measure how much text it loses."""
+        return [self._vocabulary]
+
+    def example(self, samples: np.ndarray, text: str, language: str) -> Inputs:
+        """Return the features and the labels. Raise BadUtterance if the loss would be infinite."""
+        inputs = self.features(samples)
+        labels = self._vocabulary.labels(text)
+        needed = len(labels) + sum(first == second for first, second in pairwise(labels))  # a blank parts two alike
+        frames = self.frames(int(inputs["attention_mask"].sum()))
+        if max(needed, 1) > frames:
+            raise BadUtterance(f"the text is too long for its audio (CTC needs {needed} frames, and has {frames})")
+        return inputs | {"labels": torch.tensor([labels or [PADDING_LABEL]])}
+
+    def loss(self, forward: Callable[..., Any], /, **batch: Any) -> Loss:
+        """Return the network's own CTC loss, which is a mean over the utterances."""
+        return forward(**batch).loss, {}, len(batch["labels"])
+
+    def decode(self, clips: Sequence[np.ndarray], languages: Sequence[str]) -> list[str]:
+        """Return the clip's text, from the likeliest symbol of each frame."""
+        (samples,) = clips
+        logits = self.module(**self.on_device(self.features(samples))).logits
+        return [self.tokenizer.decode(logits[0].argmax(-1).tolist())]
+
+    @classmethod
+    def _symbols_of_run(cls, recipe: Recipe) -> dict[str, Any] | None:
+        """Return the symbols with which a resumed run began, or those that a new run's training text needs."""
+        settings = parsed_quietly(recipe)
+        stored = recipe_in(settings.output_dir) if RunFolder(settings.output_dir).ledger.resume else {}
+        if "init_param" in stored:  # the last key of a file that is whole
+            return stored.get(VOCABULARY_KEY)
+        announce("reading the training text")
+        _, base = cls.base_tokenizer(recipe) or (None, None)
+        symbols = fitted_symbols(base, lambda: _training_texts(settings), TransformersSettings.of(recipe).language)
+        return asdict(symbols) if symbols else None
+
+    def _with_head(self, weights: Weights, theirs: Symbols | None) -> Weights:
+        """Return the weights with a row for each of the run's symbols: the one of `theirs`, or else a random one."""
+        ours = self._vocabulary.symbols
+        names = [f"{self.head}.weight", f"{self.head}.bias"]
+        if theirs and any(len(weights.get(name, ())) != len(theirs.symbols) for name in names):
+            raise UserError(f"the weights have no {self.head} for their tokenizer's {len(theirs.symbols)} symbols")
+        if theirs == ours:
+            return weights
+
+        generator = torch.Generator().manual_seed(derive_seed(self.settings.seed, "head"))
+        shape = self.module.get_parameter(names[0]).shape
+        head = [torch.randn(shape, generator=generator) * _NEW_ROW_DEVIATION, torch.zeros(len(ours.symbols))]
+        their_rows = theirs.ids if theirs else {}
+        for row, symbol in enumerate(ours.symbols):
+            their_row = their_rows.get(symbol, their_rows.get(symbol.upper()))
+            for name, tensor in zip(names, head, strict=True):
+                if their_row is not None:
+                    tensor[row] = weights[name][their_row]
+        return weights | dict(zip(names, head, strict=True))
+
+
+def _training_texts(settings: Settings) -> Iterator[str]:
+    """Yield the transcript of every utterance in the training sets."""
+    for path in settings.train_data_set_list:
+        index = ManifestIndex(path, ReadOptions.of(settings.dataset_conf), reports=False)
+        yield from (index[row].text for row in range(len(index)))

@@ -1,0 +1,1 @@
+"""One module for each kind of model. CONTRIBUTING.md shows how to add one."""
