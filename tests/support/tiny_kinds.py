@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.support.runs import SEED
 
 CTC = ("wav2vec2", "hubert", "wavlm", "w2v-bert", "parakeet", "mms", "unispeech", "unispeech-sat")
-LLM = ("qwen3-asr", "nano", "glmasr", "audioflamingo3")
+LLM = ("qwen3-asr", "nano", "glmasr")
 ALL = (*CTC, "moonshine", *LLM)
 SYMBOLS = ("<pad>", "<s>", "</s>", "<unk>", "|", *"12345", *"ABCZ'")
 MMS_SYMBOLS = {"eng": SYMBOLS, "fra": ("<pad>", "<s>", "</s>", "<unk>", "|", *"54321é")}
@@ -133,10 +133,9 @@ def _llm(transformers, kind, folder):
         config = transformers.FunAsrNanoConfig(audio_config=encoder, adaptor_config=adaptor, **shared)
         processor = transformers.FunAsrNanoProcessor(stock_nano_features()(), tokenizer, _CHAT, "<|audio|>")
     else:
-        encoder = _SIZES | {"intermediate_size": 128} | ({} if kind == "glmasr" else {"max_source_positions": 200})
-        config = transformers.AutoConfig.for_model(kind, audio_config=encoder, **shared)
+        config = transformers.GlmAsrConfig(audio_config=_SIZES | {"intermediate_size": 128}, **shared)
         extractor = transformers.WhisperFeatureExtractor(feature_size=128, chunk_length=4)
-        processor = transformers.PROCESSOR_MAPPING[type(config)](extractor, tokenizer, _CHAT, "<|audio|>")
+        processor = transformers.GlmAsrProcessor(extractor, tokenizer, _CHAT, "<|audio|>")
     return transformers.AutoModelForMultimodalLM, config, processor
 
 

@@ -30,7 +30,7 @@ def folder_with(folder, files):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A stand-in for Hugging Face, which serves the folders in `hub.root` and lists its downloads. Its cache is empty."""
+    """A stand-in for Hugging Face, which serves the folders in `hub.root` and lists its downloads."""
     import huggingface_hub
 
     hub = SimpleNamespace(root=tmp_path / "hub", cache=tmp_path / "cache", downloads=[])

@@ -16,7 +16,7 @@ from tests.support.runs import follow_readme, json_lines, ledger, metrics, write
 from tests.support.tiny_kinds import tune
 
 NUMERALS = str.maketrans("0123456789", "零一二三四五六七八九")
-LEARNS = ("++train_conf.max_epoch=3", "++optim_conf.lr=0.01", "++train_conf.validate_interval=0")
+BY_HEART = ("++optim_conf.lr=0.005", "++dataset_conf.batch_size=4", "++dataset_conf.batch_sampler=BatchSampler")
 
 
 def readme_of(kind, folder, source):
@@ -31,26 +31,28 @@ def in_numerals(manifest, folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "lora"),
+    ("kind", "learns"),
     [
         ("wav2vec2", False),
-        matrix("wavlm", True),
+        matrix("wavlm", False),
         matrix("w2v-bert", False),
-        matrix("parakeet", False),
+        matrix("parakeet", True),
         matrix("mms", False),
         matrix("moonshine", True),
-        matrix("qwen3-asr", False),
-        matrix("nano", False),
+        matrix("qwen3-asr", True),
+        matrix("nano", True),
     ],
 )
-def test_stock_transformers_decodes_the_export_as_it_was_scored(tmp_path, tiny, corpus, kind, lora):
+def test_stock_transformers_decodes_the_export_as_it_was_scored(tmp_path, tiny, corpus, kind, learns):
+    """A random CTC model writes much, and an LLM has to learn the clips by heart before it writes anything of use."""
     rows = json_lines(corpus / "val.jsonl")[:4]
     val, output, export = write_lines(tmp_path / "val.jsonl", rows), tmp_path / "out", tmp_path / "export"
-    # An LLM has to learn to stop. A CTC model would learn to say nothing, so that any decoding would agree.
-    options = LEARNS if kind in tiny_kinds.LLM else (f"++lora_only={lora}", "++train_conf.max_steps=2")
-    command = tune(tiny(kind), corpus, output, *options, val=val, language="fr" if kind == "mms" else "en")
+    train = write_lines(tmp_path / "train.jsonl", json_lines(corpus / "train.jsonl")[:1] + rows * 150 * learns)
+    options = BY_HEART if learns else (f"++lora_only={kind == 'wavlm'}",)
+    language = "fr" if kind == "mms" else "en"
+    command = tune(tiny(kind), corpus, output, *options, train=train, val=val, language=language)
     *_, printed = cli_all(
-        ("check", *command),
+        ("check", *tune(tiny(kind), corpus, output, language=language)),
         command,
         ("export", output, export, "--checkpoint=model.pt"),
         ("evaluate", output / "model.pt", val, "--hypotheses", tmp_path / "run.jsonl", "--against", tiny(kind)),
@@ -61,7 +63,7 @@ def test_stock_transformers_decodes_the_export_as_it_was_scored(tmp_path, tiny, 
 
     shutil.rmtree(output)
     expected = run(tiny_kinds.transcribe, kind, export, rows).value
-    assert any(expected)
+    assert len(set(expected)) > 1
     for name in ("run.jsonl", "export.jsonl"):
         heard = {row["key"]: row["hypothesis"] for row in json_lines(tmp_path / name)}
         assert [heard[row["key"]] for row in rows] == [join_pieces([text]) for text in expected]

@@ -50,13 +50,14 @@ def without_statistics(tensors):
 @pytest.mark.parametrize("kind", [kind if kind in QUICK else matrix(kind) for kind in tiny_kinds.ALL])
 def test_it_gives_the_loss_and_the_weights_of_a_plain_loop(tmp_path, tiny, corpus, kind):
     start, expected = run(plain_loop, kind, tiny(kind), corpus).value
+    tolerance = 1e-4 if kind == "nano" else 1e-5  # its features come from two filterbanks, which round differently
     for ranks, stage in ((1, 0), (2, 3)):
         output = tmp_path / str(stage)
         command = tune(tiny(kind), corpus, output, *AS_THE_PLAIN_LOOP, f"++train_conf.accum_grad={2 // ranks}")
         cli("--deepspeed_config", toy.zero_json(tmp_path, stage), *command, ranks=ranks).ok()
         assert metrics(output, "val")[0]["loss"] == pytest.approx(start, rel=1e-5)
         compared = dict if ranks == 1 else without_statistics
-        assert_close(compared(weights(output / "model.pt")), compared(expected), 1e-5)
+        assert_close(compared(weights(output / "model.pt")), compared(expected), tolerance)
     assert_close(run(tiny_kinds.state_dict, kind, output).value, output / "model.pt")
 
 
@@ -64,7 +65,7 @@ def test_it_gives_the_loss_and_the_weights_of_a_plain_loop(tmp_path, tiny, corpu
 @pytest.mark.parametrize(
     ("kind", "stage", "option"),
     [
-        ("wav2vec2", 1, "++model_conf.freeze_feature_encoder=false"),
+        ("wav2vec2", 1, "++model_conf.train_convolutions=true"),
         ("wav2vec2", 2, "++model_conf.layerdrop=0.3"),
         ("hubert", 3, "++train_conf.activation_checkpointing=true"),
         ("wavlm", 3, "++lora_only=true"),

@@ -228,6 +228,12 @@ def test_an_llm_learns_just_what_it_must_write_after_the_request(start, tiny, st
     assert model.tokenizer.decode(ids[: int((labels < 0).sum()) + 1]).endswith(asked)
 
 
+def test_nanos_features_are_kaldis(start, tiny):
+    ours = start(tiny("nano"), "1", language="en").model.example(SECOND, "1", "")["input_features"]
+    stock = tiny_kinds.load("nano", tiny("nano"))[1].feature_extractor(SECOND)["input_features"]
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-3)
+
+
 def test_a_transcript_that_spells_a_special_token_stays_text(start, tiny):
     model = start(tiny("qwen3-asr"), "1", language="en").model
     labels = model.example(SECOND, "<|audio|><|im_end|>", "")["labels"]

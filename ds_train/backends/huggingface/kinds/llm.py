@@ -45,7 +45,7 @@ print(processor.decode(answer, {decoding}))"""
 class SpeechLlm(Kind):
     """A model whose processor has `apply_transcription_request`. Only the answer to that request carries a loss."""
 
-    model_types: ClassVar[tuple[str, ...]] = ("glmasr", "audioflamingo3")
+    model_types: ClassVar[tuple[str, ...]] = ("glmasr",)
     auto_class = AutoModelForMultimodalLM
     learning_rate = 2e-5
     encoder_name = "audio_tower"

@@ -81,7 +81,7 @@ class Wav2Vec2(TimeMasked):
     """A model that takes the waveform. Its convolutions are frozen, and a model with adapters trains only those."""
 
     model_types: ClassVar[tuple[str, ...]] = ("wav2vec2", "hubert", "unispeech", "unispeech-sat")
-    own_options = ("freeze_feature_encoder", "adapters_only")
+    own_options = ("train_convolutions", "adapters_only")
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -102,7 +102,7 @@ class Wav2Vec2(TimeMasked):
         """Return the defaults, with a higher learning rate if only adapters train."""
         config = cls.read_config(Path(recipe["model_path"]))
         has_adapters = bool(getattr(config, "adapter_attn_dim", None)) and not TransformersSettings.of(recipe).lora
-        options = {"freeze_feature_encoder": True, "adapters_only": has_adapters}
+        options = {"train_convolutions": False, "adapters_only": has_adapters}
         for name in options.keys() & (recipe.get("model_conf") or {}).keys():
             options[name] = recipe["model_conf"][name]
             if not isinstance(options[name], bool):
@@ -125,7 +125,7 @@ class Wav2Vec2(TimeMasked):
 
     def freeze(self, settings: Settings) -> None:
         """Freeze the convolutions, all but the adapters if only they train, and what `freeze_param` names."""
-        if self.recipe["model_conf"]["freeze_feature_encoder"]:
+        if not self.recipe["model_conf"]["train_convolutions"]:
             self.module.freeze_feature_encoder()
         if self.recipe["model_conf"]["adapters_only"]:
             for name, parameter in self.module.base_model.named_parameters():
