@@ -13,7 +13,6 @@ import torch
 from benchmarks.common import (
     HAS_GPU,
     make_corpus,
-    on_ranks,
     our_job,
     spread,
     train_funasr,
@@ -57,12 +56,6 @@ def floor(turns, recipe, overrides):
             turns.hand_over()
 
 
-def has_fast_bf16():
-    from ds_train.engine import runtime
-
-    return runtime.has_fast_bf16()
-
-
 def cases(ranks):
     found = {BASELINE: (funasr, True), "FunASR, its fall-back filterbank, fp32": (funasr, False)}
     if HAS_GPU:
@@ -70,8 +63,7 @@ def cases(ranks):
     elif ranks == 1:
         found["FunASR, torchaudio's, with our allocator setting, fp32"] = (funasr_keeping_memory, True)
     found |= {f"ours, stage {stage}, fp32": (ours, f"zero{stage}") for stage in (range(3) if ranks == 1 else [0])}
-    precision = "bf16" if on_ranks(1, 1, has_fast_bf16) else "fp32"
-    found[f"ours, `fast`, {precision}"] = (ours, "zero0", "++train_conf.fast=true")
+    found |= {f"ours, `fast={fast}`": (ours, "zero0", f"++train_conf.fast={fast}") for fast in ("false", "true")}
     return found | ({FLOOR: (floor,)} if ranks == 1 else {})
 
 

@@ -21,6 +21,9 @@ from benchmarks.released import Enough
 from benchmarks.turns import take_turns
 
 BASELINE = "Trainer, with the model's own dropout"
+OUR_RATES = {"layerdrop": 0.0} | {
+    f"{part}_dropout": 0.0 for part in ("attention", "activation", "hidden", "feat_proj", "final")
+}
 
 
 def ours(turns, _, options):
@@ -72,7 +75,9 @@ def theirs(turns, _, options, config):
     )
     items = [item(json.loads(line)) for line in options.manifest.read_text(encoding="utf-8").splitlines()]
     with suppress(Enough):
-        trainer = transformers.Trainer(model, arguments, collate, items, callbacks=[EachEpoch()], processing_class=processor.feature_extractor)
+        trainer = transformers.Trainer(
+            model, arguments, collate, items, callbacks=[EachEpoch()], processing_class=processor.feature_extractor
+        )
         trainer.train()
 
 

@@ -10,7 +10,8 @@ INTRODUCTION = """\
 
 A recipe is a YAML file in FunASR's format, read by Hydra. Override any key on the command line with `++key=value`.
 Keys that are not listed here (`model`, `encoder_conf` and so on) are passed to FunASR's own classes.
-[Whisper](whisper.md#settings) has other defaults, and a few keys of its own.
+[Whisper](whisper.md#settings) and the [other models of transformers](transformers.md#settings) have other defaults, and
+a few keys of their own.
 
 If a key is unknown but clearly means one of these settings, you get an error with the right name. This catches
 misspellings, keys in the wrong section, and other trainers' names such as `learning_rate` or `epochs`. Such a key is

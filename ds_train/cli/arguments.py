@@ -11,7 +11,7 @@ from ds_train.utils.text import printable
 HUBS = ("hf", "huggingface", "ms", "modelscope")  # as FunASR spells them
 
 _COMMANDS = {
-    "train": "train a FunASR recipe, or tune Whisper (the default command)",
+    "train": "train a FunASR recipe, or tune a released model (the default command)",
     "prepare": "cut long recordings, find wrong labels, and transcribe audio that has no text",
     "check": "check the settings and the data, without training",
     "doctor": "test this machine or cluster: versions, devices, network and a small training run",
@@ -47,7 +47,7 @@ the settings that people change most (docs/settings.md lists them all):
   ++train_data_set_list=PATH     the training data
   ++valid_data_set_list=PATH     chooses the best checkpoint; auto holds out 5%
   ++output_dir=DIR               where the run is saved (default: exp)
-  ++language=CODE                the spoken language, for Whisper
+  ++language=CODE                the spoken language, if the model takes one
   ++optim_conf.lr=RATE           the learning rate (whisper-tiny: 4e-5)
   ++train_conf.max_epoch=N       passes over the training data (Whisper: 3)
   ++dataset_conf.batch_size=N    per GPU, or auto (Whisper: 6 utterances)
@@ -71,7 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line. The command's name goes into `command`, and is `train` if the line names none."""
     parser = _Parser(
         prog="ds-train",
-        description="Train and fine-tune speech recognition models with DeepSpeed: FunASR's models, and Whisper.",
+        description="Train and fine-tune speech recognition models with DeepSpeed: FunASR's, and those of transformers.",
         epilog="`ds-train train --help` shows a whole example.",
     )
     commands = _add_commands(parser)
@@ -193,7 +193,7 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     export.add_argument(
         "--format",
         choices=["funasr", "onnx"],
-        help="the format to write (default: transformers for Whisper, otherwise funasr)",
+        help="the format to write (default: that of the model's own library)",
     )
     export.add_argument("--merge-lora", action="store_true", help="merge the LoRA adapters into the base weights")
     export.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ds_train.checkpoint import forgetting
 from ds_train.checkpoint.folder import BEST, BLEND, NEWEST
 from ds_train.checkpoint.ledger import Blend, Ledger, Scores, first_set
-from ds_train.metrics.stats import LONG_CER, LONG_WER, LOSS, NO_SPEECH, SHOWN_STATS, WER, metric, primary_metric
+from ds_train.metrics.stats import CER, LONG_CER, LONG_WER, LOSS, NO_SPEECH, SHOWN_STATS, WER, metric, primary_metric
 
 # The checks are made on little audio, so a smaller change than this may be chance, and counts as none.
 _CHECK_MARGINS = {LONG_CER.name: 3.0, LONG_WER.name: 5.0, NO_SPEECH.name: 0.1}
@@ -262,11 +262,17 @@ def _direction(badness_before: float, badness_after: float) -> str:
 def setbacks(ledger: Ledger) -> list[str]:
     """Return a message for each validation set on which the recommended checkpoint is worse than the start.
 
-    Each check that got worse adds one. A run with a blend gives only those.
+    Each check that got worse adds one, as does a model that has learnt nothing. A run with a blend gives only those.
     """
     # A blend is within the user's own limit, and its table shows what was forgotten.
     by_set = [] if ledger.blend else changes(ledger)
     messages = [_setback(change, names_set=len(by_set) > 1) for change in by_set if change.direction == "worse"]
+    cer = first_set(recommended(ledger)[1]).get(CER.name)
+    if cer is not None and cer >= 100 and not messages:
+        messages.append(
+            f"the model has not learnt to transcribe: its CER is {CER.with_unit(cer)}. "
+            "Train for longer, or with a lower optim_conf.lr."
+        )
     return messages + [_HARM[change.stat] for change in checks(ledger) if change.direction == "worse"]
 
 

@@ -5,7 +5,7 @@ import pytest
 from ds_train.checkpoint.forgetting import points_lost
 from ds_train.checkpoint.ledger import Average, Blend, BlendCandidate, Checkpoint, Ledger, Provenance
 from ds_train.monitoring import model_card
-from ds_train.monitoring.summary import changes, recommended, regression_from_start
+from ds_train.monitoring.summary import changes, recommended, regression_from_start, setbacks
 
 
 def scores(cer, loss):
@@ -80,3 +80,10 @@ def test_the_model_card_names_no_path_of_a_validation_set():
     card = model_card.text(Ledger(checkpoints=[Checkpoint(name="a", step=1, scores=by_path)]), "a", "")
     assert "dev 1 loss" in card
     assert "home" not in card
+
+
+@pytest.mark.parametrize(("cer", "warns"), [(100.0, True), (60.0, False)])
+def test_a_model_that_gets_nothing_right_is_named_even_if_it_is_no_worse_than_its_start(cer, warns):
+    checkpoint = Checkpoint(name="model.pt.ep1", step=1, scores=scores(cer, 3.0))
+    ledger = Ledger(ranked_by="cer", checkpoints=[checkpoint], start_scores=scores(100.0, 13.0))
+    assert any("has not learnt to transcribe" in message for message in setbacks(ledger)) == warns

@@ -61,6 +61,25 @@ def test_the_curves_are_those_of_transformers_and_funasr():
     run(compare_all).ok()
 
 
+def rates_with_a_delay(group_count):
+    from ds_train.engine.optim.schedules import LinearDecay
+
+    optimizer = torch.optim.SGD([{"params": [torch.zeros(1)]} for _ in range(group_count)], lr=8)
+    scheduler = LinearDecay(optimizer, total_steps=10, warmup_steps=2, delay_ratio=0.4)
+    rates = []
+    for _ in range(10):
+        rates.append([group["lr"] for group in optimizer.param_groups])
+        optimizer.step()
+        scheduler.step()
+    return [list(each) for each in zip(*rates, strict=True)]
+
+
+def test_a_delay_holds_back_the_first_of_several_groups():
+    usual = [0, 4, 8, 7, 6, 5, 4, 3, 2, 1]
+    assert rates_with_a_delay(2) == [[0, 0, 0, 0, 0, 2.5, 4, 3, 2, 1], usual]
+    assert rates_with_a_delay(1) == [usual]
+
+
 def test_a_run_decays_over_its_max_steps_and_drops_the_options_of_the_models_scheduler(tmp_path, corpus):
     base = ("++train_conf.max_steps=1", "++optim_conf={lr:0.5,amsgrad:true}", "++scheduler_conf.warmup_steps=3000")
     cli(*recipe(corpus, tmp_path / "base", *base)).ok()

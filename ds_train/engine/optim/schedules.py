@@ -28,14 +28,27 @@ class _Scaled(LRScheduler, ABC):
 
 
 class _Decay(_Scaled):
-    """A scheduler that warms up from zero to the full rate, and is at zero again when the run ends."""
+    """A scheduler that warms up from zero to the full rate, and is at zero again when the run ends.
 
-    def __init__(self, optimizer: Optimizer, total_steps: int, warmup_steps: int = 0) -> None:
+    With `delay_ratio`, the first of several groups waits for that share of the run, and then has a warm-up of its own.
+    """
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, warmup_steps: int = 0, delay_ratio: float = 0) -> None:
+        if not 0 <= delay_ratio < 1:
+            raise ValueError("delay_ratio must be at least 0, and under 1")
         if warmup_steps < 0:
             raise ValueError("warmup_steps must not be negative")
         self._total_steps = total_steps
         self._warmup_steps = warmup_steps
+        self._delay_steps = int(delay_ratio * total_steps)
         super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        """Return each group's rate."""
+        rates = super().get_lr()
+        if self._delay_steps and len(rates) > 1:
+            rates[0] *= min(1, max(0, self.last_epoch - self._delay_steps) / max(1, self._warmup_steps))
+        return rates
 
     @abstractmethod
     def remaining(self, progress: float) -> float:

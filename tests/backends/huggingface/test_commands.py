@@ -99,7 +99,8 @@ def test_a_new_vocabulary_lasts_through_more_data_a_deleted_base_and_a_blend(tmp
     assert ledger(tmp_path / "blended")["blend"]
 
     output = tmp_path / "out"
-    cli(*tune(base, tmp_path, output)).ok()
+    cli(*tune(base, tmp_path, output, "++train_conf.log_interval=1")).ok()
+    assert [row["lr"] > 0 for row in metrics(output, "train")[:5]] == [False, False, False, True, True]
     vocabulary = (output / "vocab.json").read_text()
     shutil.rmtree(base)
     write_lines(train, [row | {"target": row["target"] + "九"} for row in json_lines(train)])

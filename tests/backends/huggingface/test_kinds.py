@@ -75,6 +75,7 @@ def test_it_gives_the_loss_and_the_weights_of_a_plain_loop(tmp_path, tiny, corpu
 )
 def test_with_dropout_and_masks_two_ranks_give_one_ranks_weights(tmp_path, tiny, corpus, kind, stage, option):
     model, options = tiny(kind, noisy=True), (*PLAIN_SGD, WITHOUT_DECODING, option, "++dataset_conf.batch_size=7")
+    options += ("++model_conf.attention_dropout=0.1",)
     cli(*tune(model, corpus, tmp_path / "one", *options, "++train_conf.accum_grad=2")).ok()
     zero = toy.zero_json(tmp_path, stage)
     cli("--deepspeed_config", zero, *tune(model, corpus, tmp_path / "two", *options), ranks=2).ok()
@@ -92,7 +93,7 @@ def test_dropped_layers_are_refused_at_stage_3(tmp_path, tiny, corpus):
 def test_a_stopped_run_resumes_exactly(tmp_path, tiny, corpus, kind):
     model = tiny(kind, noisy=True)
     options = (WITHOUT_DECODING, "++train_conf.max_epoch=2", "++dataset_conf.batch_size=8", "++optim_conf.lr=0.001")
-    options += (f"++dataset_conf.noise.source={corpus / 'val.jsonl'}",)
+    options += (f"++dataset_conf.noise.source={corpus / 'val.jsonl'}", "++model_conf.attention_dropout=0.1")
     cli(*tune(model, corpus, tmp_path / "whole", *options)).ok()
     assert cli(*tune(model, corpus, tmp_path / "cut", *options, hook("SignalAt", step=7))).statuses == [143]
     cli(*tune(model, corpus, tmp_path / "cut", *options)).ok()

@@ -24,6 +24,7 @@ from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.seeds import derive_seed
+from ds_train.engine.optim.schedules import DECAYS
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.corpus.index import ManifestIndex
@@ -33,8 +34,12 @@ from ds_train.utils.log import announce
 
 VOCABULARY_KEY = "ctc_vocabulary"  # in the recipe, if the run's symbols are not the base model's
 
+_BETAS = [0.7, 0.999]  # a short run gains from less momentum than Adam's usual 0.9
 _NEW_ROW_DEVIATION = 0.02
-_NEW_HEAD_RATE = 3e-3  # at the encoder's rate, new rows would take thousands of steps to be of use
+# At the encoder's rate, new rows would take thousands of steps to be of use.
+_EXTENDED_HEAD_RATE = 1e-3
+_NEW_HEAD_RATE = 1e-2
+_ENCODERS_DELAY = 0.2  # against a random head, the encoder would unlearn its features, and give only blanks
 
 
 class Ctc(Kind):
@@ -75,11 +80,16 @@ class Ctc(Kind):
 
     @classmethod
     def defaults(cls, recipe: Recipe) -> Recipe:
-        """Return the defaults, with a higher learning rate for a head that has new rows."""
+        """Return the defaults, in which a head with new rows learns faster, and a wholly new one also earlier."""
         defaults = super().defaults(recipe)
         defaults["dataset_conf"]["batch_size"] = 4
-        if VOCABULARY_KEY in recipe and str(recipe.get("optim", "adamw")).startswith("adam"):
-            defaults["optim_groups"] = [{"match": cls.head, "lr": _NEW_HEAD_RATE}]
+        defaults["optim_conf"]["betas"] = _BETAS
+        has_usual_optimizer = recipe.get("optim", "adamw") in ("adam", "adamw") and "optim_groups" not in recipe
+        if VOCABULARY_KEY in recipe and has_usual_optimizer:
+            is_new = Symbols(**recipe[VOCABULARY_KEY]).is_new
+            defaults["optim_groups"] = [{"match": cls.head, "lr": _NEW_HEAD_RATE if is_new else _EXTENDED_HEAD_RATE}]
+            if is_new and recipe.get("scheduler", "linear") in DECAYS:
+                defaults["scheduler_conf"] = {"delay_ratio": _ENCODERS_DELAY}
         return defaults
 
     def read_processor(self, config: Any) -> Any:
@@ -163,10 +173,10 @@ class Ctc(Kind):
         shape = self.module.get_parameter(names[0]).shape
         head = [torch.randn(shape, generator=generator) * _NEW_ROW_DEVIATION, torch.zeros(len(ours.symbols))]
         their_rows = theirs.ids if theirs else {}
-        for row, symbol in enumerate(ours.symbols):
-            their_row = their_rows.get(symbol, their_rows.get(symbol.upper()))
-            for name, tensor in zip(names, head, strict=True):
-                if their_row is not None:
+        for name, tensor in zip(names, head, strict=True) if theirs else ():
+            tensor += weights[name].mean(dim=0)  # so a new symbol starts unlikely, whatever the scale of the logits
+            for row, symbol in enumerate(ours.symbols):
+                if (their_row := their_rows.get(symbol, their_rows.get(symbol.upper()))) is not None:
                     tensor[row] = weights[name][their_row]
         return weights | dict(zip(names, head, strict=True))
 

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Symbols:
 
     symbols: list[str]
     merges: str | None = None  # byte-pair encoding's, with one pair on each line
+    is_new: bool = field(default=False, compare=False)  # built from a training text, and not added to a model's own
 
     @classmethod
     def of(cls, tokenizer: Any, count: int) -> "Symbols":
@@ -137,14 +138,14 @@ def _built_from_text(characters: list[str], base: Symbols | None, texts: Iterabl
     if not characters:
         raise UserError("the training transcripts have no letters to build a vocabulary from")
     if base is None or base.merges is None:
-        return Symbols([BLANK, UNKNOWN, SPACE, *characters])
+        return Symbols([BLANK, UNKNOWN, SPACE, *characters], is_new=True)
     subwords = _subword_tokenizer(tokenizers.models.BPE(unk_token=UNKNOWN))
     trainer = tokenizers.trainers.BpeTrainer(
         special_tokens=[BLANK, UNKNOWN], vocab_size=_MOST_SUBWORDS, min_frequency=_RAREST_SUBWORD, show_progress=False
     )
     subwords.train_from_iterator(texts, trainer)
     ids = subwords.get_vocab()
-    return Symbols(sorted(ids, key=ids.__getitem__), _merges_of(subwords))
+    return Symbols(sorted(ids, key=ids.__getitem__), _merges_of(subwords), is_new=True)
 
 
 def _subword_tokenizer(model: Any) -> Any:

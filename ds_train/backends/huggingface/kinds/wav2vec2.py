@@ -25,12 +25,13 @@ from ds_train.utils.errors import UserError
 from ds_train.utils.patching import Patches
 
 _ADAPTER_RATE = 1e-3
+_DROPOUTS = ("attention_dropout", "activation_dropout", "hidden_dropout", "feat_proj_dropout", "final_dropout")
 
 
 class TimeMasked(Ctc):
     """A CTC model that, in training, puts a learnt vector in place of random spans of its frames."""
 
-    learning_rate = 5e-5
+    learning_rate = 1e-4
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -99,7 +100,7 @@ class Wav2Vec2(TimeMasked):
 
     @classmethod
     def defaults(cls, recipe: Recipe) -> Recipe:
-        """Return the defaults, with a higher learning rate if only adapters train."""
+        """Return the defaults: no dropout, which slows a short run's learning, and a higher rate for adapters."""
         config = cls.read_config(Path(recipe["model_path"]))
         has_adapters = bool(getattr(config, "adapter_attn_dim", None)) and not TransformersSettings.of(recipe).lora
         options = {"train_convolutions": False, "adapters_only": has_adapters}
@@ -110,7 +111,10 @@ class Wav2Vec2(TimeMasked):
         if options["adapters_only"] and not has_adapters:
             raise UserError("model_conf.adapters_only needs a model with adapters, such as MMS, and no LoRA")
         rate = _ADAPTER_RATE if options["adapters_only"] else cls.learning_rate
-        return laid_over(super().defaults(recipe), {"model_conf": options, "optim_conf": {"lr": rate}})
+        return laid_over(
+            super().defaults(recipe),
+            {"model_conf": options | dict.fromkeys(_DROPOUTS, 0.0), "optim_conf": {"lr": rate}},
+        )
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
         """Return the settings that must not change on resume, which include the choice of MMS's adapter."""
