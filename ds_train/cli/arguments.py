@@ -71,7 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line. The command's name goes into `command`, and is `train` if the line names none."""
     parser = _Parser(
         prog="ds-train",
-        description="Train and fine-tune speech recognition models with DeepSpeed: FunASR's, and those of transformers.",
+        description="Train and fine-tune the speech recognition models of FunASR and of transformers, with DeepSpeed.",
         epilog="`ds-train train --help` shows a whole example.",
     )
     commands = _add_commands(parser)
