@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from ds_train.metrics.alignment import join_pieces
-from tests.support import tiny_kinds
+from tests.support import processes, tiny_kinds
 from tests.support.marks import matrix
 from tests.support.one_launch import cli_all
 from tests.support.processes import cli, run
@@ -111,7 +111,7 @@ def test_a_new_vocabulary_lasts_through_more_data_a_deleted_base_and_a_blend(tmp
 
 @pytest.mark.matrix
 @pytest.mark.learns
-def test_the_released_wav2vec2_learns_digits_in_chinese_numerals(tmp_path, digits):
+def test_the_released_wav2vec2_learns_digits_in_chinese_numerals(tmp_path, digits, monkeypatch):
     import huggingface_hub
     import jiwer
 
@@ -121,6 +121,7 @@ def test_the_released_wav2vec2_learns_digits_in_chinese_numerals(tmp_path, digit
     except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     _, val = (in_numerals(digits / each, tmp_path) for each in ("train.jsonl", "val.jsonl"))
+    monkeypatch.setattr(processes, "TIMEOUT", 1200)  # its 150 steps take about six minutes on one core
     cli(*tune(name, tmp_path, tmp_path / "out")).ok()
     cli("export", tmp_path / "out", tmp_path / "export").ok()
     rows = json_lines(val)

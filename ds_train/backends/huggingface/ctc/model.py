@@ -90,6 +90,7 @@ class Ctc(Kind):
             defaults["optim_groups"] = [{"match": cls.head, "lr": _NEW_HEAD_RATE if is_new else _EXTENDED_HEAD_RATE}]
             if is_new and recipe.get("scheduler", "linear") in DECAYS:
                 defaults["scheduler_conf"] = {"delay_ratio": _ENCODERS_DELAY}
+                defaults["optim_conf"]["lr"] /= 2  # the first gradients that reach the encoder are large
         return defaults
 
     def read_processor(self, config: Any) -> Any:

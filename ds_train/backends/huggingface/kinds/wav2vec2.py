@@ -110,11 +110,9 @@ class Wav2Vec2(TimeMasked):
                 raise UserError(f"model_conf.{name}={options[name]!r}: give true or false")
         if options["adapters_only"] and not has_adapters:
             raise UserError("model_conf.adapters_only needs a model with adapters, such as MMS, and no LoRA")
-        rate = _ADAPTER_RATE if options["adapters_only"] else cls.learning_rate
-        return laid_over(
-            super().defaults(recipe),
-            {"model_conf": options | dict.fromkeys(_DROPOUTS, 0.0), "optim_conf": {"lr": rate}},
-        )
+        rate = {"lr": _ADAPTER_RATE} if options["adapters_only"] else {}
+        model_conf = {**options, **dict.fromkeys(_DROPOUTS, 0.0)}
+        return laid_over(super().defaults(recipe), {"model_conf": model_conf, "optim_conf": rate})
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
         """Return the settings that must not change on resume, which include the choice of MMS's adapter."""
