@@ -88,6 +88,8 @@ def _model_type_on_hugging_face(name: str, revision: str | None) -> str | None:
     except Exception as error:  # a wrong name, or a network or hub failure
         if folder := cached_folder(name, revision):
             return model_type_in(folder)
+        if WHISPER in name.lower():  # FunASR cannot train one, and Whisper's back end will report the failure
+            return WHISPER
         problem = f"{name} cannot be fetched from Hugging Face ({one_line(error)})"
         if importlib.util.find_spec("funasr") is None:
             raise UserError(

@@ -10,7 +10,7 @@ from filelock import FileLock
 from ds_train import distributed
 from ds_train.checkpoint import damage
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
-from ds_train.checkpoint.ledger import SHARDS, Ledger, ResumePoint
+from ds_train.checkpoint.ledger import SHARDS, ResumePoint
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import log
 
@@ -55,17 +55,17 @@ def named_checkpoint(name: str) -> Path:
     return path
 
 
-def ledger_to_resume(output_dir: Path, resume: object) -> Ledger:
-    """Return the output folder's ledger, or that of the run that `resume` (`train_conf.resume`) names by path.
+def folder_to_resume(output_dir: Path, resume: object) -> RunFolder:
+    """Return the output folder, or the run that `resume` (`train_conf.resume`) names by path.
 
-    The output folder's own checkpoint comes first, if there is one. A new run gets the output folder's empty ledger.
+    The output folder's own checkpoint comes first, if there is one. A new run gets the output folder.
     """
-    own = RunFolder(output_dir).ledger
-    if own.resume or not isinstance(resume, str):
+    own = RunFolder(output_dir)
+    if own.ledger.resume or not isinstance(resume, str):
         return own
     source = Path(resume).expanduser()
     folder = next(filter(has_ledger, [source, *source.parents[:2]]), None)
-    return RunFolder(folder).ledger if folder else own
+    return RunFolder(folder) if folder else own
 
 
 def _damage_on_any_rank(path: Path, point: ResumePoint) -> str | None:

@@ -12,7 +12,7 @@ from ds_train.data.plan import StockPlanner
 from ds_train.engine import runtime
 from ds_train.engine.optim.from_config import overridden_by_json
 from ds_train.model.precision import Precision
-from ds_train.resume.finding import ledger_to_resume
+from ds_train.resume.finding import folder_to_resume
 from ds_train.startup.job import Job
 from ds_train.startup.precision import confirm_precision
 from ds_train.startup.probe import IF_ONE_DOES_NOT_FIT, MemoryProbe
@@ -30,7 +30,7 @@ def with_batch_size_chosen(job: Job, precision: Precision) -> tuple[Job, Precisi
     assert job.data is not None
     conf = job.settings.dataset_conf
     with distributed.together():
-        ledger = ledger_to_resume(job.settings.output_dir, job.settings.train_conf.resume)
+        ledger = folder_to_resume(job.settings.output_dir, job.settings.train_conf.resume).ledger
     batch_size = distributed.from_master(ledger.auto_batch_size.get(conf.batch_type))
     if batch_size:
         log.info(f"dataset_conf.batch_size=auto stays {batch_size}, as at the run's first start")

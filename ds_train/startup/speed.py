@@ -11,7 +11,7 @@ from ds_train import distributed
 from ds_train.engine import runtime
 from ds_train.model.fast_layers import FAST_LAYERS
 from ds_train.model.passes import Pass
-from ds_train.resume.finding import ledger_to_resume
+from ds_train.resume.finding import folder_to_resume
 from ds_train.startup.graphs import stacks_to_replay
 from ds_train.startup.job import Job
 from ds_train.utils.errors import UserError
@@ -28,7 +28,7 @@ def as_the_run_began(job: Job) -> Job:
     """
     settings = job.settings
     with distributed.together():
-        ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
+        ledger = folder_to_resume(settings.output_dir, settings.train_conf.resume).ledger
     if distributed.from_master(ledger.fast_by_default or not ledger.resume):
         return job
     job = replace(job, fast_by_default=False)

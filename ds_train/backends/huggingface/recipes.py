@@ -14,7 +14,7 @@ from ds_train.config.inheriting import laid_over, without_keys
 from ds_train.config.parsing import describe_mistake, parse_settings
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Section, Settings
-from ds_train.resume.finding import ledger_to_resume
+from ds_train.resume.finding import folder_to_resume
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import muted
 from ds_train.utils.redaction import redacted
@@ -121,7 +121,7 @@ def parsed_quietly(recipe: Recipe) -> Settings:
 
 def as_the_run_began(settings: Settings, name: str, *, if_new: bool) -> bool:
     """Return whether the run that is resumed had this setting on, or `if_new` if no run is resumed."""
-    ledger = ledger_to_resume(settings.output_dir, settings.train_conf.resume)
+    ledger = folder_to_resume(settings.output_dir, settings.train_conf.resume).ledger
     if not ledger.resume:
         return if_new
     return ledger.settings is not None and ledger.settings.values.get(name) == "true"

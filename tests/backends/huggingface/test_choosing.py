@@ -72,6 +72,7 @@ def test_the_cache_decides_if_the_hub_fails(hub):
     folder_with(repository / "refs", {"main": "0" * 40})
     assert model_type_of({"model": "someone/model"}) == "hubert"
     assert model_type_of({"model": "someone/other"}) is None
+    assert model_type_of({"model": "someone/whisper-small"}) == "whisper"
 
 
 def test_a_kind_that_cannot_be_trained_is_named_with_those_that_can(hub):

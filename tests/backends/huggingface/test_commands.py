@@ -102,8 +102,10 @@ def test_a_new_vocabulary_lasts_through_more_data_a_deleted_base_and_a_blend(tmp
     cli(*tune(base, tmp_path, output, "++train_conf.log_interval=1")).ok()
     assert [row["lr"] > 0 for row in metrics(output, "train")[:5]] == [False, False, False, True, True]
     vocabulary = (output / "vocab.json").read_text()
-    shutil.rmtree(base)
     write_lines(train, [row | {"target": row["target"] + "九"} for row in json_lines(train)])
+    cli(*tune(base, tmp_path, tmp_path / "copy", "++train_conf.max_epoch=2", f"++train_conf.resume={output}")).ok()
+    assert (tmp_path / "copy/vocab.json").read_text() == vocabulary
+    shutil.rmtree(base)
     printed = cli(*tune(base, tmp_path, output, "++train_conf.max_epoch=2")).ok().output
     assert "lost in the vocabulary; commonest: '九' (40)" in printed
     assert (output / "vocab.json").read_text() == vocabulary

@@ -74,7 +74,8 @@ def spelt_by_stock(kind, started, text):
         (UPPER, None, "ılık", "ıLıK"),
         (UPPER, "Turkish", "ılık iz", "ILIK İZ"),
         (LOWER, "tr", "ILIK İZ", "ılık iz"),
-        ("'", None, "می\u200cروم، 你好。", "می\u200cروم 你好"),
+        ("'", None, "می\u200cروم، 你好，再见。", "می\u200cروم 你好再见"),
+        ("'-·་", None, "Peut-être - col·legi [noise] བོད་སྐད", "peut-être col·legi བོད་སྐད"),
     ],
 )
 def test_text_gets_the_vocabularys_case_and_punctuation(symbols, language, text, expected):
@@ -113,6 +114,29 @@ def test_another_alphabet_gets_a_new_vocabulary_that_keeps_the_rows_that_stay(st
     assert list(after).index("<pad>") == config["pad_token_id"]
 
 
+def with_symbols(model, folder, renamed, **tokenizer_config):
+    """Copy a model, with some symbols renamed in its vocabulary, or in each of them."""
+
+    def rename(ids):
+        return {renamed.get(key, key): rename(row) if isinstance(row, dict) else row for key, row in ids.items()}
+
+    edited_copy(model, folder, tokenizer_config={"added_tokens_decoder": None, **tokenizer_config})
+    (folder / "vocab.json").write_text(json.dumps(rename(json.loads((model / "vocab.json").read_text()))))
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["wav2vec2", "mms"])
+@pytest.mark.parametrize("text", ["a b", "a b é"])
+def test_a_tokenizers_own_names_and_case_are_followed(tmp_path, start, tiny, kind, text):
+    renamed = {"<pad>": "[PAD]", "<unk>": "[UNK]", "|": " "}
+    base = with_symbols(
+        tiny(kind), tmp_path / "base", renamed, pad_token="[PAD]", unk_token="[UNK]", do_lower_case=True
+    )
+    started = start(base, text, language="en")
+    assert spelt_by_stock(kind, started, text) == text
+    assert started.model.module.config.pad_token_id == 0
+
+
 def without_a_head(model, folder):
     """As a pretrained encoder is released: with no head, no tokenizer, and no vector for masked frames."""
     edited_copy(model, folder, config={"architectures": ["HubertModel"]})
@@ -141,6 +165,9 @@ def test_init_param_keeps_its_rows_with_its_own_symbols(start, tiny):
     torch.save(first.model.module.state_dict(), first.folder / "model.pt")
     second = start(tiny("wav2vec2"), "зи", init_param=str(first.folder / "model.pt"))
     assert head_by_symbol("wav2vec2", second.folder)["з"] == head_by_symbol("wav2vec2", first.folder)["з"]
+    assert "delay_ratio" not in second.model.recipe["scheduler_conf"]
+    with pytest.raises(UserError, match="weights and their own tokenizer"):
+        start(tiny("wav2vec2"), "зи", init_param=shutil.copy(first.folder / "model.pt", first.folder.parent))
 
 
 @pytest.mark.parametrize(("language", "adapter"), [("French", "fra"), ("srp-script_latin",) * 2, ("sw", "eng")])

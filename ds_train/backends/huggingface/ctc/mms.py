@@ -6,33 +6,36 @@ import safetensors.torch
 
 from ds_train.backends.huggingface.model_folder import extra_file, read_json
 from ds_train.checkpoint.weights import Weights
-from ds_train.speech.corpus.languages import code_of
+from ds_train.speech.corpus.languages import code_of, wider_code_of
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import warn_once
 
 _DEFAULT_LANGUAGE = "eng"
 
 
-def adapter_for(folder: Path, language: str | None) -> tuple[str, dict[str, int]] | None:
-    """Return the name and the vocabulary of the adapter for a language, or None if the model has only one vocabulary.
+def adapter_for(folder: Path, language: str | None) -> str | None:
+    """Return the name of the adapter for a language, or None if the model has only one vocabulary.
 
     A language without an adapter gets the model's default one, with a warning.
     """
     path = folder / "vocab.json"
-    by_name = read_json(path) if path.is_file() else {}
-    if not any(isinstance(vocabulary, dict) for vocabulary in by_name.values()):
-        return None
-    if language in by_name:
-        return language, by_name[language]
+    adapters = [name for name, value in read_json(path).items() if isinstance(value, dict)] if path.is_file() else []
+    if not adapters or language in adapters:
+        return language if adapters else None
 
-    names = [name for name in by_name if language and code_of(name.partition("-")[0]) == code_of(language)]
-    if len(names) > 1:
-        raise UserError(f"language={language} fits several of the model's adapters. Give one of: {', '.join(names)}")
-    if not names:
-        names = [_DEFAULT_LANGUAGE if _DEFAULT_LANGUAGE in by_name else next(iter(by_name))]
-        cause = f"the model has no adapter for language={language}" if language else "no language is set"
-        warn_once(f"{cause}, so the adapter for {names[0]} is used")
-    return names[0], by_name[names[0]]
+    for code_for in (code_of, wider_code_of) if language else ():
+        names = [name for name in adapters if code_for(name.partition("-")[0]) == code_of(language)]
+        if len(names) > 1:
+            raise UserError(
+                f"language={language} fits several of the model's adapters. Give one of: {', '.join(names)}"
+            )
+        if names:
+            return names[0]
+    default = _DEFAULT_LANGUAGE if _DEFAULT_LANGUAGE in adapters else adapters[0]
+    cause = f"the model has no adapter for language={language}" if language else "`language` is not set"
+    if len(adapters) > 1:
+        warn_once(f"{cause}, so the adapter for {default} is used")
+    return default
 
 
 def read_adapter(folder: Path, name: str) -> Weights:

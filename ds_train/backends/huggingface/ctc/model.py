@@ -18,13 +18,13 @@ from ds_train.backends.huggingface.kind import Kind, Loss
 from ds_train.backends.huggingface.kind_files import has_tokenizer, read_part, require_tokenizer
 from ds_train.backends.huggingface.recipes import TransformersSettings, parsed_quietly
 from ds_train.checkpoint.exports import recipe_in
-from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.seeds import derive_seed
 from ds_train.engine.optim.schedules import DECAYS
+from ds_train.resume.finding import folder_to_resume
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.corpus.index import ManifestIndex
@@ -106,7 +106,7 @@ class Ctc(Kind):
         if BLANK not in symbols.ids:
             raise UserError(f"the tokenizer in {folder} is of another model: the head has no row for its padding token")
         if VOCABULARY_KEY in recipe:
-            tokenizer = symbols.tokenizer()
+            tokenizer = symbols.tokenizer(like=tokenizer)
             config.bos_token_id = config.eos_token_id = None
         self._vocabulary = CtcVocabulary(symbols, tokenizer, self.settings.language)
 
@@ -120,10 +120,17 @@ class Ctc(Kind):
         return self._with_head(weights, self._base_symbols)
 
     def read_init_param(self, path: Path) -> Weights:
-        """Return the file's weights, with a head for the run's symbols if the file's own are beside it."""
+        """Return the file's weights, with a head for the run's symbols.
+
+        The file's own symbols are those of the tokenizer beside it, or else those of `model`.
+        """
         weights = super().read_init_param(path)
-        beside = self.base_tokenizer({"model_path": path.parent}) if has_tokenizer(path.parent) else None
-        return self._with_head(weights, beside[1]) if beside else weights
+        theirs = self._symbols_beside(path) or self._base_symbols
+        if theirs is None and f"{self.head}.weight" in weights:
+            raise UserError(
+                f"{path} has a CTC head, but no tokenizer is beside it. Give its folder as `model` instead."
+            )
+        return self._with_head(weights, theirs)
 
     def vocabularies(self) -> list[Vocabulary]:
         """Return the vocabulary, so that checks can measure how much text it loses."""
@@ -153,20 +160,33 @@ class Ctc(Kind):
     def _symbols_of_run(cls, recipe: Recipe) -> dict[str, Any] | None:
         """Return the symbols with which a resumed run began, or those that a new run's training text needs."""
         settings = parsed_quietly(recipe)
-        stored = recipe_in(settings.output_dir) if RunFolder(settings.output_dir).ledger.resume else {}
+        resumed = folder_to_resume(settings.output_dir, settings.train_conf.resume)
+        stored = recipe_in(resumed.path) if resumed.ledger.resume else {}
         if "init_param" in stored:  # the last key of a file that is whole
             return stored.get(VOCABULARY_KEY)
         announce("reading the training text")
-        _, base = cls.base_tokenizer(recipe) or (None, None)
-        symbols = fitted_symbols(base, lambda: _training_texts(settings), TransformersSettings.of(recipe).language)
-        return asdict(symbols) if symbols else None
+        _, of_model = cls.base_tokenizer(recipe) or (None, None)
+        base = (settings.init_param and cls._symbols_beside(Path(settings.init_param).expanduser())) or of_model
+        symbols = (
+            fitted_symbols(base, lambda: _training_texts(settings), TransformersSettings.of(recipe).language) or base
+        )
+        return asdict(symbols) if symbols and symbols != of_model else None
+
+    @classmethod
+    def _symbols_beside(cls, weight_file: Path) -> Symbols | None:
+        """Return the symbols of the tokenizer in a weight file's folder, or None if there is none."""
+        found = cls.base_tokenizer({"model_path": weight_file.parent}) if has_tokenizer(weight_file.parent) else None
+        return found[1] if found else None
 
     def _with_head(self, weights: Weights, theirs: Symbols | None) -> Weights:
         """Return the weights with a row for each of the run's symbols: the one of `theirs`, or else a random one."""
         ours = self._vocabulary.symbols
         names = [f"{self.head}.weight", f"{self.head}.bias"]
         if theirs and any(len(weights.get(name, ())) != len(theirs.symbols) for name in names):
-            raise UserError(f"the weights have no {self.head} for their tokenizer's {len(theirs.symbols)} symbols")
+            raise UserError(
+                f"the weights have no {self.head} for the tokenizer's {len(theirs.symbols)} symbols. "
+                "Give a folder that has the weights and their own tokenizer as `model`."
+            )
         if theirs == ours:
             return weights
 

@@ -9,7 +9,10 @@ import regex
 from ds_train.speech.corpus.languages import code_of
 from ds_train.utils.text import counted
 
-_TAG = regex.compile(r"<[^<>\s]+>")  # such as <noise> or <|en|>
+MARKS_IN_WORDS = "'-·་׳״"  # punctuation that is part of the spelling, as in Catalan, Tibetan and Hebrew
+
+_TAG = regex.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # such as <|en|> or [noise]
+_DASH = regex.compile(r"(?<!\w)-|-(?!\w)")
 _APOSTROPHE_IN_A_WORD = regex.compile(r"(?<=\w)[‘’`´＇](?=\w)")
 _WORD_DELIMITERS = "|▁"
 _SPOKEN_PUNCTUATION = "%‰&@#§"
@@ -48,7 +51,7 @@ class Spelling:
         recased = sum(changed.values()) - removed.total()
         phrases = [f"{counted(recased, 'letter')} put in {self.case} case"] if recased else []
         phrases += [f"{commonest(removed)} removed"] if removed else []
-        return phrases + ([f"{counted(tags, 'tag')} in angle brackets removed"] if tags else [])
+        return phrases + ([f"{counted(tags, 'tag')} removed"] if tags else [])
 
     def _fit_character(self, character: str) -> str:
         if character not in self._fitted:
@@ -67,7 +70,9 @@ class Spelling:
         category = unicodedata.category(character)
         if character == "'" or (category in ("Cc", "Cf", "Cs") and character not in _JOINERS):
             return ""
-        return " " if category.startswith("P") and character not in _SPOKEN_PUNCTUATION else cased
+        if category.startswith("P") and character not in _SPOKEN_PUNCTUATION:
+            return "" if unicodedata.east_asian_width(character) in ("W", "F") else " "  # Chinese has no spaces
+        return cased
 
     def _in_case(self, character: str) -> str:
         """Return the character in the vocabulary's case. One that would merge with another, such as ß, stays."""
@@ -98,5 +103,6 @@ def commonest(counts: Counter[str], among: Collection[str] | None = None) -> str
 
 
 def _prepared(text: str) -> str:
-    """Return the text with composed accents and plain apostrophes, and without tags."""
-    return _APOSTROPHE_IN_A_WORD.sub("'", unicodedata.normalize("NFC", _TAG.sub(" ", text)))
+    """Return the text with composed accents and plain apostrophes, and without tags or dashes."""
+    text = _DASH.sub(" ", _TAG.sub(" ", text))
+    return _APOSTROPHE_IN_A_WORD.sub("'", unicodedata.normalize("NFC", text))

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 import transformers
 
-from ds_train.backends.huggingface.ctc.spelling import Spelling, commonest, count_characters
+from ds_train.backends.huggingface.ctc.spelling import MARKS_IN_WORDS, Spelling, commonest, count_characters
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import log
 from ds_train.utils.text import counted
@@ -38,7 +38,8 @@ class Symbols:
         names = {tokenizer.pad_token: BLANK, tokenizer.unk_token: UNKNOWN}
         merges = None
         if type(tokenizer) is transformers.Wav2Vec2CTCTokenizer:
-            names[tokenizer.word_delimiter_token] = SPACE
+            delimiter = tokenizer.word_delimiter_token
+            names[delimiter if delimiter in tokenizer.encoder else " "] = SPACE
         elif isinstance(tokenizer, transformers.ParakeetTokenizer):
             merges = _merges_of(tokenizer.backend_tokenizer)
         else:
@@ -47,18 +48,13 @@ class Symbols:
             [names.get(token, token or UNKNOWN) for token in tokenizer.convert_ids_to_tokens(range(count))], merges
         )
 
-    @classmethod
-    def of_ids(cls, ids: dict[str, int]) -> "Symbols":
-        """Return the symbols of one of MMS's vocabularies."""
-        return cls(sorted(ids, key=ids.__getitem__))
-
     @property
     def ids(self) -> dict[str, int]:
         """The row of each symbol. Rows that a tokenizer lacks all count as unknown, and the first is used."""
         return {symbol: row for row, symbol in reversed(list(enumerate(self.symbols)))}
 
-    def tokenizer(self) -> Any:
-        """Return a tokenizer of transformers that has these symbols."""
+    def tokenizer(self, like: Any) -> Any:
+        """Return a tokenizer of transformers that has these symbols, and writes in the case of the one they extend."""
         special = {"pad_token": BLANK, "unk_token": UNKNOWN}
         if self.merges is not None:
             pairs = [line.partition(" ")[::2] for line in self.merges.splitlines()]
@@ -67,7 +63,12 @@ class Symbols:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "vocab.json")
             path.write_text(json.dumps(self.ids))
-            return transformers.Wav2Vec2CTCTokenizer(str(path), bos_token=None, eos_token=None, **special)
+            options = {
+                "bos_token": None,
+                "eos_token": None,
+                "do_lower_case": not self.is_new and getattr(like, "do_lower_case", False),
+            }
+            return transformers.Wav2Vec2CTCTokenizer(str(path), **special, **options)
 
 
 class CtcVocabulary:
@@ -91,7 +92,8 @@ class CtcVocabulary:
         if self.symbols.merges is not None:
             return self._tokenizer.encode(fitted, add_special_tokens=False)
         # Not through the tokenizer: with `do_lower_case`, it looks up capitals in a vocabulary that may have none.
-        labels = (self._ids.get(each, self._ids.get(UNKNOWN)) for each in fitted.replace(" ", SPACE))
+        spelt = fitted.replace(" ", SPACE if SPACE in self._ids else "")
+        labels = (self._ids.get(each, self._ids.get(UNKNOWN)) for each in spelt)
         return [label for label in labels if label is not None]
 
     def wanted_text(self, text: str) -> str:
@@ -114,12 +116,12 @@ def fitted_symbols(base: Symbols | None, texts: Callable[[], Iterable[str]], lan
     None), the symbols are those of the text alone.
     """
     counts, tags = count_characters(texts())
-    spelling = Spelling(base.symbols if base else "'", language)
+    spelling = Spelling(base.symbols if base else MARKS_IN_WORDS, language)
     fitted = spelling.fitted_counts(counts)
     new = sorted(fitted.keys() - spelling.characters)
     symbols = None
     if base is None or 2 * sum(fitted[each] for each in new) > fitted.total():
-        spelling = Spelling("'", language)
+        spelling = Spelling(MARKS_IN_WORDS, language)
         symbols = _built_from_text(sorted(spelling.fitted_counts(counts)), base, map(spelling.fit, texts()))
         cause = "most of the text is in characters that the model lacks" if base else "the model has no CTC head"
         log.info(f"{cause}, so a vocabulary of {len(symbols.symbols):,} symbols is built from the training text")

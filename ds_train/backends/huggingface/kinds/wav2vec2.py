@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from transformers import AutoTokenizer
 
 from ds_train.backends.huggingface import internals
 from ds_train.backends.huggingface.batches import Inputs, joined
@@ -15,6 +16,7 @@ from ds_train.backends.huggingface.ctc import mms
 from ds_train.backends.huggingface.ctc.model import Ctc
 from ds_train.backends.huggingface.ctc.vocabulary import Symbols
 from ds_train.backends.huggingface.kind import Loss
+from ds_train.backends.huggingface.kind_files import read_part
 from ds_train.backends.huggingface.recipes import TransformersSettings
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.inheriting import laid_over
@@ -95,8 +97,10 @@ class Wav2Vec2(TimeMasked):
         adapter = _adapter_of(recipe)
         if adapter is None:
             return super().base_tokenizer(recipe)
-        symbols = Symbols.of_ids(adapter[1])
-        return symbols.tokenizer(), symbols
+        folder = Path(recipe["model_path"])
+        tokenizer = read_part("tokenizer", AutoTokenizer.from_pretrained, folder, target_lang=adapter)
+        symbols = Symbols.of(tokenizer, len(mms.read_adapter(folder, adapter)["lm_head.bias"]))
+        return symbols.tokenizer(like=tokenizer), symbols  # without the other languages' vocabularies
 
     @classmethod
     def defaults(cls, recipe: Recipe) -> Recipe:
@@ -117,12 +121,12 @@ class Wav2Vec2(TimeMasked):
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
         """Return the settings that must not change on resume, which include the choice of MMS's adapter."""
         adapter = _adapter_of(recipe | {"model_path": self.folder})
-        return super().run_defining_settings(recipe) | {"language": adapter and adapter[0]}
+        return super().run_defining_settings(recipe) | {"language": adapter}
 
     def completed(self, weights: Weights) -> Weights:
         """Return the weights with MMS's adapter for the language, and with a head for the run's symbols."""
         if adapter := _adapter_of(self.recipe):
-            weights = weights | mms.read_adapter(self.folder, adapter[0])
+            weights = weights | mms.read_adapter(self.folder, adapter)
         return super().completed(weights)
 
     def freeze(self, settings: Settings) -> None:
@@ -158,6 +162,6 @@ class Wav2Vec2(TimeMasked):
         return torch.cat(clips)
 
 
-def _adapter_of(recipe: Recipe) -> tuple[str, dict[str, int]] | None:
-    """Return the name and the vocabulary of MMS's adapter for the recipe's language, or None for another model."""
+def _adapter_of(recipe: Recipe) -> str | None:
+    """Return the name of MMS's adapter for the recipe's language, or None for another model."""
     return mms.adapter_for(Path(recipe["model_path"]), TransformersSettings.of(recipe).language)
