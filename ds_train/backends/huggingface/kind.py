@@ -37,7 +37,7 @@ class Kind(TransformersModel):
     learning_rate: ClassVar[float]
     encoder_name = "encoder"  # the module that `freeze_param=encoder` means
     lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")
-    own_options: ClassVar[tuple[str, ...]] = ()  # the keys of `model_conf` that are not in the config
+    switches: ClassVar[tuple[str, ...]] = ()  # its own keys of `model_conf`, which `is_on` reads
     decodes_batches = False  # True only if padding changes no hypothesis
 
     def __init__(self, recipe: Recipe) -> None:
@@ -71,7 +71,7 @@ class Kind(TransformersModel):
 
     def build_module(self, config: Any) -> Any:
         """Return the network, with the rates of dropout and masking that `model_conf` sets."""
-        options = without_keys(self.recipe.get("model_conf") or {}, ["hub", *self.own_options])
+        options = without_keys(self.recipe.get("model_conf") or {}, ["hub", *self.switches])
         kind_files.set_regularization(config, options)
         return super().build_module(config)
 
@@ -100,6 +100,14 @@ class Kind(TransformersModel):
             raise UserError("dataset_conf.pack is for Whisper. This model takes batches of any length. Remove it.")
         if TransformersSettings.of(recipe).task != "transcribe":
             raise UserError("task=translate is for Whisper. This model learns whatever its targets say. Remove it.")
+
+    @staticmethod
+    def is_on(recipe: Recipe, switch: str, default: bool = False) -> bool:
+        """Return the value of one of the `switches`. Raise a UserError unless it is true or false."""
+        value = (recipe.get("model_conf") or {}).get(switch, default)
+        if not isinstance(value, bool):
+            raise UserError(f"model_conf.{switch}={value!r}: give true or false")
+        return value
 
     def freeze(self, settings: Settings) -> None:
         """Freeze the parameters that `freeze_param` names. `encoder` is the audio encoder, whatever its own name."""

@@ -16,7 +16,7 @@ AS_THE_PLAIN_LOOP = (*PLAIN_SGD, *IN_ORDER, f"++dataset_conf.batch_size={BATCH_S
 QUICK = ("wav2vec2", "qwen3-asr")
 
 
-def plain_loop(kind, folder, corpus):
+def plain_loop(kind, folder, corpus, trains_batch_norm=False):
     """Return the validation loss at the start, and the weights after an epoch of two batches a step."""
     model, processor = tiny_kinds.load(kind, folder, **({"target_lang": "eng"} if kind == "mms" else {}))
     for module in model.modules():
@@ -34,6 +34,9 @@ def plain_loop(kind, folder, corpus):
 
     start = mean_loss(json_lines(corpus / "val.jsonl")).item()
     optimizer = torch.optim.SGD(model.train().parameters(), lr=0.05, momentum=0.9)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm1d):
+            module.train(trains_batch_norm)
     rows = json_lines(corpus / "train.jsonl")
     for first in range(0, len(rows), 2 * BATCH_SIZE):
         mean_loss(rows[first : first + 2 * BATCH_SIZE]).backward()
@@ -43,8 +46,11 @@ def plain_loop(kind, folder, corpus):
     return start, model.state_dict()
 
 
-def without_statistics(tensors):
-    return {name: tensor for name, tensor in tensors.items() if "running_" not in name and "num_batches" not in name}
+@pytest.mark.matrix
+def test_parakeets_batch_norm_trains_on_request(tmp_path, tiny, corpus):
+    options = (*AS_THE_PLAIN_LOOP, "++train_conf.accum_grad=2", "++model_conf.train_batch_norm=true")
+    cli(*tune(tiny("parakeet"), corpus, tmp_path, *options)).ok()
+    assert_close(tmp_path / "model.pt", run(plain_loop, "parakeet", tiny("parakeet"), corpus, True).value[1], 1e-5)
 
 
 @pytest.mark.parametrize("kind", [kind if kind in QUICK else matrix(kind) for kind in tiny_kinds.ALL])
@@ -56,8 +62,7 @@ def test_it_gives_the_loss_and_the_weights_of_a_plain_loop(tmp_path, tiny, corpu
         command = tune(tiny(kind), corpus, output, *AS_THE_PLAIN_LOOP, f"++train_conf.accum_grad={2 // ranks}")
         cli("--deepspeed_config", toy.zero_json(tmp_path, stage), *command, ranks=ranks).ok()
         assert metrics(output, "val")[0]["loss"] == pytest.approx(start, rel=1e-5)
-        compared = dict if ranks == 1 else without_statistics
-        assert_close(compared(weights(output / "model.pt")), compared(expected), tolerance)
+        assert_close(output / "model.pt", expected, tolerance)
     assert_close(run(tiny_kinds.state_dict, kind, output).value, output / "model.pt")
 
 

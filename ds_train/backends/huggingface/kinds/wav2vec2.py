@@ -84,7 +84,7 @@ class Wav2Vec2(TimeMasked):
     """A model that takes the waveform. Its convolutions are frozen, and a model with adapters trains only those."""
 
     model_types: ClassVar[tuple[str, ...]] = ("wav2vec2", "hubert", "unispeech", "unispeech-sat")
-    own_options = ("train_convolutions", "adapters_only")
+    switches = ("train_convolutions", "adapters_only")
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -107,15 +107,11 @@ class Wav2Vec2(TimeMasked):
         """Return the defaults: no dropout, which slows a short run's learning, and a higher rate for adapters."""
         config = cls.read_config(Path(recipe["model_path"]))
         has_adapters = bool(getattr(config, "adapter_attn_dim", None)) and not TransformersSettings.of(recipe).lora
-        options = {"train_convolutions": False, "adapters_only": has_adapters}
-        for name in options.keys() & (recipe.get("model_conf") or {}).keys():
-            options[name] = recipe["model_conf"][name]
-            if not isinstance(options[name], bool):
-                raise UserError(f"model_conf.{name}={options[name]!r}: give true or false")
-        if options["adapters_only"] and not has_adapters:
+        adapters_only = cls.is_on(recipe, "adapters_only", default=has_adapters)
+        if adapters_only and not has_adapters:
             raise UserError("model_conf.adapters_only needs a model with adapters, such as MMS, and no LoRA")
-        rate = {"lr": _ADAPTER_RATE} if options["adapters_only"] else {}
-        model_conf = {**options, **dict.fromkeys(_DROPOUTS, 0.0)}
+        rate = {"lr": _ADAPTER_RATE} if adapters_only else {}
+        model_conf = {"adapters_only": adapters_only, **dict.fromkeys(_DROPOUTS, 0.0)}
         return laid_over(super().defaults(recipe), {"model_conf": model_conf, "optim_conf": rate})
 
     def run_defining_settings(self, recipe: Recipe) -> dict[str, object]:
@@ -131,9 +127,9 @@ class Wav2Vec2(TimeMasked):
 
     def freeze(self, settings: Settings) -> None:
         """Freeze the convolutions, all but the adapters if only they train, and what `freeze_param` names."""
-        if not self.recipe["model_conf"]["train_convolutions"]:
+        if not self.is_on(self.recipe, "train_convolutions"):
             self.module.freeze_feature_encoder()
-        if self.recipe["model_conf"]["adapters_only"]:
+        if self.is_on(self.recipe, "adapters_only"):
             for name, parameter in self.module.base_model.named_parameters():
                 parameter.requires_grad = ".adapter_layer." in name
         super().freeze(settings)
