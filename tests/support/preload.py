@@ -26,6 +26,8 @@ _MODULES = """
     pytest
     sentencepiece.sentencepiece_model_pb2
     torch.utils.serialization
+    transformers.models.auto.processing_auto
+    transformers.models.wav2vec2.modeling_wav2vec2
     transformers.models.whisper.modeling_whisper
     ds_train.api
     ds_train.cli.train

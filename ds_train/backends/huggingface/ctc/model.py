@@ -166,10 +166,9 @@ class Ctc(Kind):
             return stored.get(VOCABULARY_KEY)
         announce("reading the training text")
         _, of_model = cls.base_tokenizer(recipe) or (None, None)
-        base = (settings.init_param and cls._symbols_beside(Path(settings.init_param).expanduser())) or of_model
-        symbols = (
-            fitted_symbols(base, lambda: _training_texts(settings), TransformersSettings.of(recipe).language) or base
-        )
+        of_file = cls._symbols_beside(Path(settings.init_param).expanduser()) if settings.init_param else None
+        base, language = of_file or of_model, TransformersSettings.of(recipe).language
+        symbols = fitted_symbols(base, lambda: _training_texts(settings), language) or base
         return asdict(symbols) if symbols and symbols != of_model else None
 
     @classmethod
