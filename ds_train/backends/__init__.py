@@ -10,21 +10,25 @@ from typing import TYPE_CHECKING
 from ds_train.backends import names
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.config.recipe import Recipe
+from ds_train.utils.errors import UserError
 from ds_train.utils.log import announce_import
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Backend  # it imports DeepSpeed
+    from ds_train.backends.funasr.backend import FunasrBackend
 
 
 def for_recipe(recipe: Recipe) -> Backend:
     """Import and return the back end of the recipe's `model`. All ranks must call it."""
-    from ds_train import distributed  # it imports torch
-
-    with distributed.together():
-        model_type = names.model_type_of(recipe) if distributed.is_master() else None
-    if model_type := distributed.from_master(model_type):
-        return _transformers(model_type, recipe["model"])
-    return _funasr()
+    model_type = _model_type(recipe)
+    if model_type is None and names.names_no_hub(recipe):
+        try:
+            model_type = names.model_type_in(_funasr().find_recipes_model(recipe))
+        except UserError:  # ModelScope lacks it
+            model_type = _model_type(recipe | {"hub": "hf"})
+            if model_type is None:
+                raise
+    return _transformers(model_type, recipe["model"]) if model_type else _funasr()
 
 
 def for_model(name: str, hub: str | None = None) -> Backend:
@@ -47,7 +51,16 @@ def for_output_folder(folder: RunFolder) -> Backend | None:
     return _transformers(str(model_type), str(folder.path))
 
 
-def _funasr() -> Backend:
+def _model_type(recipe: Recipe) -> str | None:
+    """Return rank 0's answer to `names.model_type_of`. All ranks must call it."""
+    from ds_train import distributed  # it imports torch
+
+    with distributed.together():
+        model_type = names.model_type_of(recipe) if distributed.is_master() else None
+    return distributed.from_master(model_type)
+
+
+def _funasr() -> FunasrBackend:
     """Import and return the FunASR back end."""
     announce_import("funasr", "FunASR")
     from ds_train.backends.funasr.backend import FunasrBackend

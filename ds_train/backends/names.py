@@ -21,13 +21,16 @@ _ADAPTER_CONFIG = "adapter_config.json"  # peft saves it with a LoRA adapter
 _FUNASR_FILES = {RECIPE, "configuration.json"}
 _FUNASR_NAME_PREFIX = "whisper-"  # as in Whisper-large-v3
 _OWNERS_ON_MODELSCOPE = ("iic/", "damo/")  # their models are in FunASR's format
+_OWNERS_ON_HUGGING_FACE = tuple(
+    f"{owner}/" for owner in "facebook microsoft nvidia qwen usefulsensors moonshine-ai zai-org".split()
+)
 _HUB_TIMEOUT_SECONDS = 10
 
 
 def model_type_of(recipe: Recipe) -> str | None:
     """Return the `model_type` in the config.json of the recipe's `model`, or None if the model is FunASR's.
 
-    A name of the form OWNER/NAME is looked up on Hugging Face, unless the recipe or the owner means ModelScope.
+    A name of the form OWNER/NAME is looked up on Hugging Face only if there is a sign that it is from there.
     """
     name = recipe.get("model")
     if not isinstance(name, str):
@@ -41,10 +44,20 @@ def model_type_of(recipe: Recipe) -> str | None:
         return WHISPER if name.lower().startswith(_FUNASR_NAME_PREFIX) and not may_be_own_class else None
     if name.lower().startswith("openai/whisper"):  # these are never in FunASR's format, on any hub
         return WHISPER
-    hub = recipe.get("hub") or ("ms" if name.startswith(_OWNERS_ON_MODELSCOPE) else "hf")
-    if hub not in ("hf", "huggingface"):
-        return None
-    return _model_type_on_hugging_face(name, recipe.get("model_revision"))
+    revision = recipe.get("model_revision")
+    if recipe.get("hub") in ("hf", "huggingface") or (
+        names_no_hub(recipe) and _seems_from_hugging_face(name, revision)
+    ):
+        return _model_type_on_hugging_face(name, revision)
+    return None
+
+
+def names_no_hub(recipe: Recipe) -> bool:
+    """Return whether the recipe's `model` is a name of the form OWNER/NAME that could be on either hub."""
+    name = recipe.get("model")
+    if recipe.get("hub") or not isinstance(name, str) or "/" not in name:
+        return False
+    return not (name.startswith((".", "/", "~", *_OWNERS_ON_MODELSCOPE)) or Path(name).exists())
 
 
 def model_type_in(folder: Path) -> str | None:
@@ -74,6 +87,13 @@ def cached_folder(repository: str, revision: str | None) -> Path | None:
     return None
 
 
+def _seems_from_hugging_face(name: str, revision: str | None) -> bool:
+    """Return whether to ask Hugging Face for a name before ModelScope, which is FunASR's usual hub."""
+    if name.lower().startswith(_OWNERS_ON_HUGGING_FACE) or name.endswith("-hf") or WHISPER in name.lower():
+        return True
+    return cached_folder(name, revision) is not None or importlib.util.find_spec("funasr") is None
+
+
 def _model_type_on_hugging_face(name: str, revision: str | None) -> str | None:
     """Return the `model_type` of a repository, from the hub or else from its cache. No weights are downloaded."""
     try:
@@ -95,7 +115,7 @@ def _model_type_on_hugging_face(name: str, revision: str | None) -> str | None:
             raise UserError(
                 f"{problem}. Its models need the extra `whisper`, and FunASR's the extra `funasr`."
             ) from error
-        log.info(f"{problem}, so it is taken for one of FunASR's models")
+        log.info(problem)
         return None
 
 

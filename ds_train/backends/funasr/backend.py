@@ -144,6 +144,10 @@ class FunasrBackend(Backend):
             fit.require_trainable(recipe)  # first, so that errors about its other settings do not hide this one
         return recipe
 
+    def find_recipes_model(self, recipe: Recipe) -> Path:
+        """Return the folder of the recipe's `model`, downloading it if needed. All ranks must call it."""
+        return model_folder.find(recipe)
+
     def find_model(self, name: str, hub: str | None = None) -> Path:
         """Return the local folder of a model's path or hub name, downloading it if needed."""
         return model_folder.find({"model": name, "hub": hub} if hub else {"model": name})

@@ -1,13 +1,16 @@
 """The back end is chosen from a model's own files, in a folder or on the hub."""
 
+import importlib
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from ds_train import backends
 from ds_train.backends.names import model_type_of
 from ds_train.utils.errors import UserError
+from tests.support.one_launch import run_each
 
 CONFIG = {"config.json": json.dumps({"model_type": "hubert"})}
 FUNASR = {"config.yaml": "model: Paraformer", "configuration.json": "{}", "model.pt": ""}
@@ -49,7 +52,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("files", "expected"), CASES)
-@pytest.mark.parametrize("name", ["someone/plain", "someone/whisper-like"])
+@pytest.mark.parametrize("name", ["facebook/plain", "someone/whisper-like"])
 def test_the_files_decide_and_not_the_name(hub, files, expected, name):
     folder = folder_with(hub.root / name, files)
     for recipe in ({"model": str(folder)}, {"model": name}, {"model": name, "hub": "hf"}):
@@ -64,6 +67,33 @@ def test_a_name_on_modelscope_is_not_looked_up(hub):
     assert model_type_of({"model": "someone/model", "hub": "ms"}) is None
     assert not hub.downloads
     assert model_type_of({"model": "iic/model", "hub": "hf"}) == "hubert"
+
+
+def chosen_with_modelscope(on_modelscope, on_hugging_face, name):
+    """Return the class of the back end, if ModelScope has that folder and Hugging Face that model type, or neither."""
+    from ds_train.backends import names
+    from ds_train.backends.funasr.loading import hubs
+
+    hubs.get_or_download_model_dir = mock.Mock(side_effect=[on_modelscope or OSError("no such model")])
+    importlib.import_module("modelscope.hub.snapshot_download").snapshot_download = mock.Mock(side_effect=OSError)
+    names._model_type_on_hugging_face = lambda *_: on_hugging_face
+    try:
+        return type(backends.for_model(name)).__name__
+    except UserError as error:
+        return str(error)
+
+
+def test_any_other_name_is_looked_for_on_modelscope_and_then_on_hugging_face(tmp_path):
+    funasrs, mirror = folder_with(tmp_path / "a", FUNASR), folder_with(tmp_path / "b", CONFIG)
+    cases = [
+        (funasrs, "hubert", "a/both"),
+        (mirror, "hubert", "a/mirrored"),
+        (None, "hubert", "a/b"),
+        (None, None, "a/c"),
+    ]
+    *found, missing = run_each(chosen_with_modelscope, *cases)
+    assert found == ["FunasrBackend", "TransformersBackend", "TransformersBackend"]
+    assert "no such model" in missing
 
 
 def test_the_cache_decides_if_the_hub_fails(hub):

@@ -1,7 +1,7 @@
 """Fetches a FunASR model from ModelScope or Hugging Face, or finds it in their caches when they cannot be reached."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,13 @@ def fetch(recipe: Mapping[str, Any]) -> Path:
     name = recipe["model"]
     if "/" not in name and name not in name_maps_ms and name not in name_maps_hf:
         raise UserError(f"model folder not found: {name}. For a model on a hub, give its full name, as in OWNER/NAME.")
-    download, look_in_cache = _ways_to_fetch(name, recipe.get("hub") or "ms", recipe.get("model_revision", "master"))
+    return _fetch_once(name, recipe.get("hub") or "ms", recipe.get("model_revision", "master"))
+
+
+@cache  # choosing the back end may have fetched the model already
+def _fetch_once(name: str, hub: str, revision: str | None) -> Path:
+    """Download a model, or find it in the hub's cache, and return its folder."""
+    download, look_in_cache = _ways_to_fetch(name, hub, revision)
     announce(f"fetching {name}")
     try:
         with quietly():

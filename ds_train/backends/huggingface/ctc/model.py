@@ -74,7 +74,7 @@ class Ctc(Kind):
     def fitted_to_data(cls, recipe: Recipe) -> Recipe:
         """Return the recipe with the run's own symbols, if it needs any. All ranks must call it."""
         with distributed.together():
-            symbols = cls._symbols_of_run(recipe) if distributed.is_master() else None
+            symbols = cls.symbols_of_run(recipe) if distributed.is_master() else None
         symbols = distributed.from_master(symbols)
         return without_keys(recipe, [VOCABULARY_KEY]) | ({VOCABULARY_KEY: symbols} if symbols else {})
 
@@ -125,7 +125,7 @@ class Ctc(Kind):
         The file's own symbols are those of the tokenizer beside it, or else those of `model`.
         """
         weights = super().read_init_param(path)
-        theirs = self._symbols_beside(path) or self._base_symbols
+        theirs = self.symbols_beside(path) or self._base_symbols
         if theirs is None and f"{self.head}.weight" in weights:
             raise UserError(
                 f"{path} has a CTC head, but no tokenizer is beside it. Give its folder as `model` instead."
@@ -157,7 +157,7 @@ class Ctc(Kind):
         return [self.tokenizer.decode(logits[0].argmax(-1).tolist())]
 
     @classmethod
-    def _symbols_of_run(cls, recipe: Recipe) -> dict[str, Any] | None:
+    def symbols_of_run(cls, recipe: Recipe) -> dict[str, Any] | None:
         """Return the symbols with which a resumed run began, or those that a new run's training text needs."""
         settings = parsed_quietly(recipe)
         resumed = folder_to_resume(settings.output_dir, settings.train_conf.resume)
@@ -166,13 +166,13 @@ class Ctc(Kind):
             return stored.get(VOCABULARY_KEY)
         announce("reading the training text")
         _, of_model = cls.base_tokenizer(recipe) or (None, None)
-        of_file = cls._symbols_beside(Path(settings.init_param).expanduser()) if settings.init_param else None
+        of_file = cls.symbols_beside(Path(settings.init_param).expanduser()) if settings.init_param else None
         base, language = of_file or of_model, TransformersSettings.of(recipe).language
         symbols = fitted_symbols(base, lambda: _training_texts(settings), language) or base
         return asdict(symbols) if symbols and symbols != of_model else None
 
     @classmethod
-    def _symbols_beside(cls, weight_file: Path) -> Symbols | None:
+    def symbols_beside(cls, weight_file: Path) -> Symbols | None:
         """Return the symbols of the tokenizer in a weight file's folder, or None if there is none."""
         found = cls.base_tokenizer({"model_path": weight_file.parent}) if has_tokenizer(weight_file.parent) else None
         return found[1] if found else None

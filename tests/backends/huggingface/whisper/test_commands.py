@@ -14,7 +14,8 @@ import soundfile
 import torch
 import yaml
 
-from ds_train.backends.names import hub_name_of_whisper, names_whisper
+from ds_train.backends.names import hub_name as name_on_the_hub
+from ds_train.backends.names import model_type_of
 from ds_train.metrics.normalization import words
 from tests.support import tiny_whisper
 from tests.support.marks import matrix
@@ -215,9 +216,10 @@ def test_lora_trains_alone_and_is_merged_for_transformers(tmp_path, whisper, cor
         ({"model": "paraformer-zh"}, None),
     ],
 )
-def test_which_names_mean_whisper_on_hugging_face(recipe, hub_name):
-    assert names_whisper(recipe) == bool(hub_name)
-    assert hub_name is None or hub_name_of_whisper(recipe["model"]) == hub_name
+def test_which_names_mean_whisper_on_hugging_face(recipe, hub_name, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert (model_type_of(recipe) == "whisper") == bool(hub_name)
+    assert hub_name is None or name_on_the_hub(recipe["model"]) == hub_name
 
 
 def cache_with(model, name, folder):
