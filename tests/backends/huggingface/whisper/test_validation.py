@@ -154,7 +154,7 @@ def test_a_check_that_gets_worse_is_a_warning(tmp_path, tuned):
         values = ledger(tuned[0])
         values["start_scores"]["valid"] |= {"wer": 1000.0, "long_wer": 27.0, "no_speech": 0.73}
         for entry in [*values["checkpoints"], values["average"]]:
-            entry["scores"]["valid"] |= {"long_wer": long_wer, "no_speech": no_speech}
+            entry["scores"]["valid"] |= {"cer": 20.0, "long_wer": long_wer, "no_speech": no_speech}
         return " ".join(summary.setbacks(Ledger.model_validate_json(json.dumps(values))))
 
     assert warnings(28.0, 0.7) == warnings(10.0, 0.99) == ""
