@@ -1,10 +1,10 @@
-"""Time a training epoch of wav2vec2 with our default settings, and with transformers' Trainer.
+"""Time the training steps of wav2vec2 with our default settings, and with transformers' Trainer.
 
     python -m benchmarks.wav2vec2 MANIFEST [--clips N]
 
-Both train on the same utterances, in fp32, with the same threads and frozen convolutions, in batches of like length.
-They take turns, each with an epoch at a time. Trainer's features are computed beforehand, and ours within the epoch.
-It runs with the model's own rates of dropout and of dropped layers, and again with ours.
+Both get the same batches of utterances of like length, in fp32, with the same threads and frozen convolutions. They
+take turns, a step each. Trainer's features are computed beforehand, and ours within the step. Trainer runs with the
+model's own rates of dropout and of dropped layers, and again with ours.
 """
 
 import argparse
@@ -27,18 +27,15 @@ OUR_RATES = {"layerdrop": 0.0} | {
 
 
 def ours(turns, _, options):
-    class EachEpoch(ds_train.Hook):
-        def before_train(self, run):
-            turns.hand_over()
-
-        def after_epoch(self, run, report):
+    class EachStep(ds_train.Hook):
+        def after_step(self, run, report):
             if not turns.hand_over():
                 raise Enough
 
     settings = f"""model={options.model} train_data_set_list={options.manifest} train_conf.use_bf16=false
-        dataset_conf.batch_size={options.batch_size} train_conf.max_epoch={options.rounds}"""
+        dataset_conf={{batch_size:{options.batch_size},shuffle:false,num_workers:0}} train_conf.max_epoch=1"""
     with suppress(Enough):
-        train_ours(None, [f"++{setting}" for setting in settings.split()], EachEpoch())
+        train_ours(None, [f"++{setting}" for setting in settings.split()], EachStep())
 
 
 def theirs(turns, _, options, config):
@@ -58,25 +55,22 @@ def theirs(turns, _, options, config):
         labels = processor.pad(labels=[{"input_ids": each["labels"]} for each in items], return_tensors="pt")
         return {**batch, "labels": labels.input_ids.masked_fill(labels.attention_mask == 0, -100)}
 
-    class EachEpoch(transformers.TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            turns.hand_over()
-
-        def on_epoch_end(self, *_, **__):
+    class EachStep(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
             if not turns.hand_over():
                 raise Enough
 
     arguments = transformers.TrainingArguments(
         per_device_train_batch_size=options.batch_size,
-        train_sampling_strategy="group_by_length",
-        num_train_epochs=options.rounds,
+        train_sampling_strategy="sequential",  # the manifest is sorted, which pads less than `group_by_length`
+        num_train_epochs=1,
         optim="adamw_torch_fused",
         save_strategy="no",
     )
     items = [item(json.loads(line)) for line in options.manifest.read_text(encoding="utf-8").splitlines()]
     with suppress(Enough):
         trainer = transformers.Trainer(
-            model, arguments, collate, items, callbacks=[EachEpoch()], processing_class=processor.feature_extractor
+            model, arguments, collate, items, callbacks=[EachStep()], processing_class=processor.feature_extractor
         )
         trainer.train()
 
@@ -87,12 +81,13 @@ def main():
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--clips", type=int, help="use at most this many, evenly spaced")
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
 
     lines = options.manifest.read_text(encoding="utf-8").splitlines(keepends=True)
+    lines.sort(key=lambda line: soundfile.info(json.loads(line)["source"]).duration)
     lines = lines[:: max(1, len(lines) // options.clips)][: options.clips] if options.clips else lines
+    options.rounds = len(lines) // options.batch_size - 1  # the first step warms up
     cases = {BASELINE: (theirs, {}), "Trainer, with our dropout": (theirs, OUR_RATES), "ours": (ours,)}
     with tempfile.TemporaryDirectory() as folder:
         options.manifest = Path(folder) / "train.jsonl"
@@ -100,7 +95,8 @@ def main():
         seconds = take_turns(cases, None, options, 1, options)
     for name, turns in seconds.items():
         speeds = [theirs / own for theirs, own in zip(turns, seconds["ours"], strict=True)]
-        print(f"{name}: {spread(turns, 1)} s for {len(lines)} clips; ours is {spread(speeds, 2)} times as fast")
+        overall = sum(turns) / sum(seconds["ours"])
+        print(f"{name}: {sum(turns):.1f} s; ours is {overall:.2f} times as fast, and by step {spread(speeds, 2)}")
 
 
 if __name__ == "__main__":
