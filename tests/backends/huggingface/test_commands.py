@@ -49,6 +49,7 @@ def test_stock_transformers_decodes_the_export_as_it_was_scored(tmp_path, tiny, 
     val, output, export = write_lines(tmp_path / "val.jsonl", rows), tmp_path / "out", tmp_path / "export"
     train = write_lines(tmp_path / "train.jsonl", json_lines(corpus / "train.jsonl")[:1] + rows * 150 * learns)
     options = BY_HEART if learns else (f"++lora_only={kind == 'wavlm'}",)
+    options += ("++model_conf.train_batch_norm=true",) * (kind == "parakeet")  # a random model has no statistics yet
     language = "fr" if kind == "mms" else "en"
     command = tune(tiny(kind), corpus, output, *options, train=train, val=val, language=language)
     *_, printed = cli_all(
