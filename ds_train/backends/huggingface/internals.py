@@ -23,7 +23,7 @@ def nano_feature_extractor() -> Any:
     stock = importlib.import_module("transformers.models.fun_asr_nano.feature_extraction_fun_asr_nano")
 
     class FunAsrNanoFeatureExtractor(stock.FunAsrNanoFeatureExtractor):  # type: ignore[name-defined]
-        """It has the stock class's name, because that is saved with its settings."""
+        """Computes Nano's features without torchaudio. It keeps the stock name, which is saved with its settings."""
 
         def _extract_fbank_features(self, waveform: torch.Tensor) -> torch.Tensor:
             sizes = (self.frame_length, self.frame_shift)
