@@ -42,6 +42,8 @@ class TransformersBackend(Backend):
         is_own_folder = folder.resolve() == output_dir.resolve()
         if not (inherited.get("language") or is_own_folder) and (language := self.taught_language(folder)):
             inherited["language"] = language
+        if recipe.get("language") is None and (language := self._model_class.language_of_lines(recipe)):
+            recipe = recipe | {"language": language}
         resolved = self._model_class.fitted_to_data(inherited | recipe | {"model_path": str(folder)})
         has_bf16 = all(distributed.all_gather_object(not runtime.is_cpu() and runtime.has_fast_bf16()))
         with distributed.together():

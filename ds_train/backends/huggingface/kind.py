@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoProcessor
 
+from ds_train import distributed
 from ds_train.backends.huggingface import batches, kind_files, recipes
 from ds_train.backends.huggingface.batches import PADDING_LABEL, Inputs
 from ds_train.backends.huggingface.dataset import ClipDataset
@@ -20,14 +21,19 @@ from ds_train.checkpoint.folder import RECIPE, Assets
 from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
+from ds_train.data.dataset import evenly_spaced
 from ds_train.data.plan import ESPNET_SAMPLER, Planner, StockPlanner
 from ds_train.model.parameters import freeze
 from ds_train.model.passes import Pass
+from ds_train.speech.corpus import languages
 from ds_train.speech.corpus.index import ManifestIndex
+from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError
 from ds_train.utils.patching import Patches
 
 Loss = tuple[torch.Tensor, dict[str, torch.Tensor], torch.Tensor | int]  # the loss, stats, and what it is a mean over
+
+_LINES_SAMPLED = 5000
 
 
 class Kind(TransformersModel):
@@ -79,6 +85,16 @@ class Kind(TransformersModel):
     def read_config(cls, folder: Path) -> Any:
         """Return the network's configuration from the folder's config.json."""
         return kind_files.read_config(folder)
+
+    @classmethod
+    def language_of_lines(cls, recipe: Recipe) -> str | None:
+        """Return the language of most training lines, if no line states another. All ranks must call it.
+
+        A resumed run keeps the language that it began with.
+        """
+        with distributed.together():
+            language = _language_of_run(recipes.parsed_quietly(recipe)) if distributed.is_master() else None
+        return distributed.from_master(language)
 
     @classmethod
     def defaults(cls, recipe: Recipe) -> Recipe:
@@ -149,6 +165,19 @@ class Kind(TransformersModel):
     def _return_loss(self, model: nn.Module, patches: Patches) -> None:
         """Patch the network's forward to return `(loss, stats, weight)`."""
         patches.wrap(model, "forward", self.loss)
+
+
+def _language_of_run(settings: Settings) -> str | None:
+    """Return the stored language of a run that is resumed, or the one that a sample of its training lines states."""
+    if stored := recipes.of_resumed_run(settings):
+        return stored.get("language")
+    stated = []
+    for path in settings.train_data_set_list:
+        index = ManifestIndex(path, ReadOptions.of(settings.dataset_conf), reports=False)
+        stated += [languages.stated_in(index.fields(row)) for row in evenly_spaced(len(index), _LINES_SAMPLED)]
+    labels = list(filter(None, stated))
+    is_one_language = len(set(map(languages.code_of, labels))) == 1
+    return labels[0] if is_one_language and 2 * len(labels) > len(stated) else None
 
 
 def token_loss(logits: torch.Tensor, labels: torch.Tensor) -> Loss:

@@ -63,14 +63,24 @@ def set_regularization(config: Any, values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         if key not in known:
             raise unknown_name_error("model_conf", key, known)
-        is_whole = isinstance(known[key], bool) or key.endswith(("length", "masks"))
-        if is_whole and not (type(value) is type(known[key]) and value >= key.endswith("length")):
-            raise UserError(f"model_conf.{key}={value!r}: give a value like the model's own, which is {known[key]}")
-        if not is_whole and not (type(value) in (int, float) and 0 <= value < 1):
-            raise UserError(f"model_conf.{key}={value!r}: give a number that is at least 0, and under 1")
+        checked = _checked(key, value, known[key])
         for section in _sections(config):
             if key in vars(section):
-                setattr(section, key, value if is_whole else float(value))
+                setattr(section, key, checked)
+    if getattr(config, "mask_feature_prob", 0) and config.mask_feature_length > config.hidden_size:
+        raise UserError(f"model_conf.mask_feature_length may be at most the model's width, {config.hidden_size}")
+
+
+def _checked(key: str, value: Any, models_own: Any) -> bool | int | float:
+    """Return the value of a switch, a count or a rate, or raise a UserError if it is not one."""
+    if isinstance(models_own, bool) or key.endswith(("length", "masks")):
+        lowest = 1 if key.endswith("length") else 0
+        if type(value) is not type(models_own) or value < lowest:
+            raise UserError(f"model_conf.{key}={value!r}: give a value like the model's own, which is {models_own}")
+        return value
+    if type(value) not in (int, float) or not 0 <= value < 1:
+        raise UserError(f"model_conf.{key}={value!r}: give a number that is at least 0, and under 1")
+    return float(value)
 
 
 def greedy_generation(folder: Path, config: Any, **limits: int) -> GenerationConfig:

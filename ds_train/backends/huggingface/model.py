@@ -75,6 +75,11 @@ class TransformersModel(SpeechModel):
         return weights.read_pretrained(cls.auto_class, folder, cls.read_config(folder), cls.may_lack)
 
     @classmethod
+    def language_of_lines(cls, recipe: Recipe) -> str | None:
+        """Return the language that the training lines state, if the model needs it early. All ranks must call it."""
+        return None
+
+    @classmethod
     def fitted_to_data(cls, recipe: Recipe) -> Recipe:
         """Return the recipe with whatever the model must take from the training data. All ranks must call it."""
         return recipe

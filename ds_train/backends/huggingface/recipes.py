@@ -7,6 +7,7 @@ from typing import Literal
 import yaml
 from pydantic import ConfigDict, Field, ValidationError
 
+from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RECIPE, RunFolder
 from ds_train.checkpoint.ledger import DamagedLedger
 from ds_train.config.field_types import Names
@@ -125,6 +126,13 @@ def as_the_run_began(settings: Settings, name: str, *, if_new: bool) -> bool:
     if not ledger.resume:
         return if_new
     return ledger.settings is not None and ledger.settings.values.get(name) == "true"
+
+
+def of_resumed_run(settings: Settings) -> Recipe:
+    """Return the stored recipe of the run that is resumed, or an empty one for a new run or a file that is cut off."""
+    resumed = folder_to_resume(settings.output_dir, settings.train_conf.resume)
+    stored = recipe_in(resumed.path) if resumed.ledger.resume else {}
+    return stored if "init_param" in stored else {}  # the last key of a file that is whole
 
 
 def stored_in(folder: Path) -> Recipe:

@@ -28,12 +28,14 @@ SECOND = np.random.default_rng(0).normal(size=16000).astype("float32")
 def start(tmp_path, corpus, monkeypatch):
     """Return a function that does what start-up does, for a corpus with these texts."""
 
-    def start(base, *texts, **recipe):
+    def start(base, *texts, stated=(), **recipe):
         said = []
         warn_once.cache_clear()
         for level in ("info", "warning"):
             monkeypatch.setattr(log, level, lambda message, **_: said.append(message))
         rows = [row | {"target": text} for row, text in zip(json_lines(corpus / "train.jsonl"), texts, strict=False)]
+        for row, language in zip(rows, stated, strict=False):
+            row["language"] = language
         number = len(list(tmp_path.glob("*.jsonl")))
         manifest, output = write_lines(tmp_path / f"{number}.jsonl", rows), tmp_path / f"out{number}"
         given = {"model": str(base), "output_dir": str(output), "train_data_set_list": str(manifest)} | recipe
@@ -168,6 +170,25 @@ def test_init_param_keeps_its_rows_with_its_own_symbols(start, tiny):
     assert "delay_ratio" not in second.model.recipe["scheduler_conf"]
     with pytest.raises(UserError, match="weights and their own tokenizer"):
         start(tiny("wav2vec2"), "зи", init_param=shutil.copy(first.folder / "model.pt", first.folder.parent))
+
+
+@pytest.mark.parametrize(
+    ("stated", "adapter"), [(["fr", "French"], "fra"), (["fr"], "eng"), (["fr", "fr", "en"], "eng")]
+)
+def test_mms_takes_the_language_that_most_lines_state_if_none_states_another(start, tiny, stated, adapter):
+    started = start(tiny("mms"), "1", "2", "3", stated=stated)
+    expected = tiny_kinds.state_dict("mms", tiny("mms"), target_lang=adapter)
+    torch.testing.assert_close(tiny_kinds.state_dict("mms", started.folder), expected, rtol=0, atol=0)
+
+
+def test_an_llm_stores_the_language_of_its_lines(start, tiny):
+    started = start(tiny("qwen3-asr"), "1", "2", stated=["de", "de"])
+    assert "\nlanguage: de\n" in (started.folder / "config.yaml").read_text()
+
+
+def test_greek_capitals_end_in_the_final_sigma(start, tiny):
+    text = "ΣΤΟΥΣ ΔΡΟΜΟΥΣ, Σ"
+    assert spelt_by_stock("wav2vec2", start(tiny("wav2vec2"), text), text) == text.lower().replace(",", "")
 
 
 @pytest.mark.parametrize(("language", "adapter"), [("French", "fra"), ("srp-script_latin",) * 2, ("sw", "eng")])

@@ -19,9 +19,12 @@ def adapter_for(folder: Path, language: str | None) -> str | None:
     A language without an adapter gets the model's default one, with a warning.
     """
     path = folder / "vocab.json"
-    adapters = [name for name, value in read_json(path).items() if isinstance(value, dict)] if path.is_file() else []
-    if not adapters or language in adapters:
-        return language if adapters else None
+    vocabularies = read_json(path) if path.is_file() else {}
+    adapters = [name for name, value in vocabularies.items() if isinstance(value, dict)]
+    if not adapters:
+        return None
+    if language in adapters:
+        return language
 
     for code_for in (code_of, wider_code_of) if language else ():
         names = [name for name in adapters if code_for(name.partition("-")[0]) == code_of(language)]

@@ -16,15 +16,13 @@ from ds_train.backends.huggingface.batches import PADDING_LABEL, Inputs
 from ds_train.backends.huggingface.ctc.vocabulary import BLANK, CtcVocabulary, Symbols, fitted_symbols
 from ds_train.backends.huggingface.kind import Kind, Loss
 from ds_train.backends.huggingface.kind_files import has_tokenizer, read_part, require_tokenizer
-from ds_train.backends.huggingface.recipes import TransformersSettings, parsed_quietly
-from ds_train.checkpoint.exports import recipe_in
+from ds_train.backends.huggingface.recipes import TransformersSettings, of_resumed_run, parsed_quietly
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.inheriting import without_keys
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.seeds import derive_seed
 from ds_train.engine.optim.schedules import DECAYS
-from ds_train.resume.finding import folder_to_resume
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.corpus.index import ManifestIndex
@@ -160,9 +158,7 @@ class Ctc(Kind):
     def symbols_of_run(cls, recipe: Recipe) -> dict[str, Any] | None:
         """Return the symbols with which a resumed run began, or those that a new run's training text needs."""
         settings = parsed_quietly(recipe)
-        resumed = folder_to_resume(settings.output_dir, settings.train_conf.resume)
-        stored = recipe_in(resumed.path) if resumed.ledger.resume else {}
-        if "init_param" in stored:  # the last key of a file that is whole
+        if stored := of_resumed_run(settings):
             return stored.get(VOCABULARY_KEY)
         announce("reading the training text")
         _, of_model = cls.base_tokenizer(recipe) or (None, None)

@@ -14,6 +14,8 @@ MARKS_IN_WORDS = "'-·་׳״"  # punctuation that is part of the spelling, as i
 _TAG = regex.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # such as <|en|> or [noise]
 _DASH = regex.compile(r"(?<!\w)-|-(?!\w)")
 _APOSTROPHE_IN_A_WORD = regex.compile(r"(?<=\w)[‘’`´＇](?=\w)")
+_LAST_CAPITAL_SIGMA = regex.compile(r"(?<=\p{L}\p{M}*)Σ(?!\p{L})")
+_LAST_SIGMA = "\ufdd0"  # a code that is no character stands for that Σ, whose lower case is ς and not σ
 _WORD_DELIMITERS = "|▁"
 _SPOKEN_PUNCTUATION = "%‰&@#§"
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and in Indic scripts
@@ -46,7 +48,7 @@ class Spelling:
 
     def changes(self, counts: Counter[str], tags: int) -> list[str]:
         """Return phrases that say what fitting does to a text, given the results of `count_characters`."""
-        changed = {each: count for each, count in counts.items() if self._fit_character(each) != each}
+        changed = {each: count for each, count in counts.items() if self._fit_character(each) != _plain(each)}
         removed = Counter({each: count for each, count in changed.items() if not self._fit_character(each).strip()})
         recased = sum(changed.values()) - removed.total()
         phrases = [f"{counted(recased, 'letter')} put in {self.case} case"] if recased else []
@@ -62,7 +64,7 @@ class Spelling:
         """Return what a character becomes: itself, its other case, a space, or nothing."""
         if character.isspace() or character in _WORD_DELIMITERS:
             return " "
-        cased = self._in_case(character)
+        cased, character = self._in_case(character), _plain(character)
         if cased in self.characters:
             return cased
         if character in self.characters:
@@ -77,9 +79,12 @@ class Spelling:
     def _in_case(self, character: str) -> str:
         """Return the character in the vocabulary's case. One that would merge with another, such as ß, stays."""
         if self.case == "lower":
-            return {"İ": "i", "I": "ı" if self._has_dotless_i else "i"}.get(character, character.lower())
+            special = {"İ": "i", "I": "ı" if self._has_dotless_i else "i", _LAST_SIGMA: "ς"}
+            return special.get(character, character.lower())
         if self.case is None:
-            return character
+            return _plain(character)
+        if character in ("ς", _LAST_SIGMA):
+            return "Σ"
         if self._has_dotless_i and character in "iı":
             return "İ" if character == "i" else "I"
         return character.upper() if character.upper().lower() == character else character
@@ -105,4 +110,10 @@ def commonest(counts: Counter[str], among: Collection[str] | None = None) -> str
 def _prepared(text: str) -> str:
     """Return the text with composed accents and plain apostrophes, and without tags or dashes."""
     text = _DASH.sub(" ", _TAG.sub(" ", text))
-    return _APOSTROPHE_IN_A_WORD.sub("'", unicodedata.normalize("NFC", text))
+    text = _APOSTROPHE_IN_A_WORD.sub("'", unicodedata.normalize("NFC", text))
+    return _LAST_CAPITAL_SIGMA.sub(_LAST_SIGMA, text)
+
+
+def _plain(character: str) -> str:
+    """Return a character of a prepared text as the user wrote it."""
+    return "Σ" if character == _LAST_SIGMA else character

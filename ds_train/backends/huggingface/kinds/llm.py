@@ -116,9 +116,11 @@ class SpeechLlm(Kind):
     ) -> ClipDataset:
         """Open a set, and warn if the model could be told the language of some training lines, but is not."""
         dataset = super().open_dataset(path, settings, training=training, rows=rows)
+        if not (training and self._takes_language):
+            return dataset
         stated = {dataset.language(row) for row in evenly_spaced(len(dataset), _LINES_SAMPLED)}
         untold = {label or self.settings.language for label in stated if self.language_for(label) is None}
-        if training and self._takes_language and untold:
+        if untold:
             unknown = ", ".join(repr(label[:40]) for label in sorted(filter(None, untold))[:5])
             cause = f"the model does not know the language {unknown}" if unknown else "some lines name no language"
             advice = "" if unknown else " If you know it, say so, as with ++language=en."
