@@ -57,8 +57,8 @@ ifneq ($(GPUS),0)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
 		f'torch {torch.__version__} cannot use these GPUs. Set TORCH_INDEX to the index of a build for your driver.')"
 endif
-	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,whisper,onnx,parquet,wandb,dev]'
-	$(BIN)/pip install -q --no-deps funasr_onnx==0.4.3  # for the tests; it pins an old numpy, which it does not need
+	$(BIN)/pip install -q -c constraints.txt -e '.[funasr,whisper,onnx,ct2,sherpa,parquet,wandb,dev]'
+	$(BIN)/pip install -q --no-deps funasr_onnx==0.4.3  # its extra pins an old numpy, which it does not need
 	touch $@
 
 $(LLM_ASR): | $(READY)

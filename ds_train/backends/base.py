@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ds_train.backends.runtimes.base import FULL_PRECISION
 from ds_train.checkpoint.folder import Assets
 from ds_train.checkpoint.weights import LibraryWeights, Weights
 from ds_train.config.recipe import Recipe
@@ -30,6 +31,7 @@ class ExportOptions:
     """The flags of `ds-train export` that choose what is written."""
 
     kind: str | None = None  # the `--format`; None for the library's own
+    precision: str = FULL_PRECISION  # or that of `--quantize`
     merge_lora: bool = False
     trusts_code: bool = False  # whether the run's `remote_code` may be imported
 
@@ -40,6 +42,9 @@ class Exported:
 
     how_to_load: str  # lines of Python, to be run in the export's folder
     checks: Sequence[str]  # each completes "checked that ..."
+    library: str | None = None  # the `library_name` of its model card
+    why_not_run: str = ""  # if the export cannot transcribe on this machine, as for want of a package
+    advice: str = ""  # what may be the cause, if it transcribes worse than torch
 
 
 class SpeechModel(ABC):

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ds_train.checkpoint.exports import is_for_a_runtime
 from ds_train.checkpoint.folder import RECIPE
 from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import UserError, one_line
@@ -35,8 +36,11 @@ def model_type_of(recipe: Recipe) -> str | None:
     name = recipe.get("model")
     if not isinstance(name, str):
         return None
-    if Path(name).expanduser().is_dir():
-        return model_type_in(Path(name).expanduser())
+    folder = Path(name).expanduser()
+    if is_for_a_runtime(folder):
+        raise UserError(f"{name} is an export for serving, which cannot be trained. Give the run that it came from.")
+    if folder.is_dir():
+        return model_type_in(folder)
     if name.startswith((".", "/", "~")):
         return None
     if "/" not in name:

@@ -11,8 +11,11 @@ from ds_train.checkpoint.folder import NEWEST, RECIPE, has_ledger
 from ds_train.utils.errors import UserError
 from ds_train.utils.text import head, read_text
 
-_WEIGHT_FILES = (NEWEST, "model.safetensors", "model.onnx")
+GRAPH = "model.onnx"
 MODEL_CARD = "README.md"
+RUNTIME_KEY = "runtime"  # in the config.yaml of an export that torch does not run
+
+_WEIGHT_FILES = (NEWEST, "model.safetensors", GRAPH, "model.bin")
 _IN_THE_MODEL_CARD = "A model trained with ds-train"
 
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODELSCOPE_CACHE", "MS_CACHE_HOME")
@@ -59,11 +62,18 @@ def _is_export(folder: Path) -> bool:
         if _IN_THE_MODEL_CARD in head(folder / MODEL_CARD):
             return True
     recipe = recipe_in(folder)
+    if is_for_a_runtime(folder):
+        return True
     if (folder / "configuration.json").is_file():  # FunASR's format, in which an output folder has absolute paths
         return recipe.get("init_param") == NEWEST or recipe.get("model") == "WhisperWarp"
-    if (folder / "config.json").is_file():  # the format of transformers
-        return "task" in recipe and "init_param" not in recipe
-    return (folder / "model.onnx").is_file() and "frontend_conf" in recipe and "model" not in recipe
+    return (folder / "config.json").is_file() and "task" in recipe and "init_param" not in recipe  # transformers'
+
+
+def is_for_a_runtime(folder: Path) -> bool:
+    """Return whether the folder is an export for another program than torch, such as faster-whisper."""
+    recipe = recipe_in(folder)
+    is_for_funasr_onnx = (folder / GRAPH).is_file() and "frontend_conf" in recipe
+    return "model" not in recipe and (RUNTIME_KEY in recipe or is_for_funasr_onnx)
 
 
 def recipe_in(folder: Path) -> dict[str, Any]:

@@ -118,6 +118,8 @@ class Provenance(Record):
 
     base: str | None = None  # a hub name, or the name of a folder or a file; None for random weights
     base_window_seconds: float | None = None  # the longest audio that the base model accepts, if it is a folder
+    base_license: str | None = None  # as its model card states it
+    languages: tuple[str, ...] = ()  # the codes of those that the recipe or the training lines state
     utterances: int = 0
     hours: float = 0.0
     longest_seconds: float = 0.0
@@ -203,7 +205,7 @@ class Ledger(Record):
     def with_provenance(self, provenance: Provenance | None) -> "Ledger":
         """Return a copy with this provenance. A resumed run may have new data, but keeps its base model."""
         if provenance and self.provenance:
-            about_base = self.provenance.model_dump(include={"base", "base_window_seconds"})
+            about_base = self.provenance.model_dump(include={"base", "base_window_seconds", "base_license"})
             provenance = provenance.model_copy(update=about_base)
         return self.updated(provenance=provenance)
 

@@ -18,7 +18,7 @@ _COMMANDS = {
     "demo": "train and decode a tiny model on generated speech",
     "status": "show whether a run is still going, its progress and its scores",
     "average": "average the checkpoints of an output folder",
-    "export": "write a run's best weights as a folder that FunASR or transformers loads",
+    "export": "write a run's best weights as a folder for FunASR, transformers or another runtime",
     "evaluate": "measure a model's CER and WER on a corpus, or compare two models",
     "transcribe": "turn audio files, or folders of them, into text",
     "report": "write an HTML page about one or more runs",
@@ -192,9 +192,19 @@ def _add_folder_arguments(commands: dict[str, argparse.ArgumentParser]) -> None:
     )
     export.add_argument(
         "--format",
-        choices=["funasr", "onnx"],
-        help="the format to write (default: that of the model's own library)",
+        choices=["funasr", "onnx", "sherpa", "ct2"],
+        help="ct2 is for faster-whisper, and sherpa for sherpa-onnx (default: the format of the model's own library)",
     )
+    export.add_argument("--quantize", choices=["int8"], help="store the weights in 8 bits (onnx, sherpa and ct2)")
+    verifying = export.add_mutually_exclusive_group()
+    verifying.add_argument(
+        "--verify",
+        type=Path,
+        metavar="CORPUS",
+        help="the speech on which to compare the export with torch (default: the run's validation set)",
+    )
+    verifying.add_argument("--no-verify", action="store_true", help="do not compare the export with torch on speech")
+    export.add_argument("--accept-loss", action="store_true", help="export it even if it is clearly worse than torch")
     export.add_argument("--merge-lora", action="store_true", help="merge the LoRA adapters into the base weights")
     export.add_argument("--trust-remote-code", action="store_true", help="import the folder's own model code")
 
@@ -249,6 +259,12 @@ def _add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--against", metavar="MODEL", help="another model, to say whether this one is better")
     _add_column_argument(parser)
+    parser.add_argument(
+        "--words",
+        type=Path,
+        metavar="FILE",
+        help="your own terms, one on each line, to count their recall and false alarms",
+    )
     parser.add_argument("--by", metavar="FIELD", help="split the rates by a field, such as speaker, or by duration")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(

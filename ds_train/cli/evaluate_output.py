@@ -5,9 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ds_train.cli import comparing, evaluate_terms
+from ds_train.cli.comparing import Cost
 from ds_train.cli.models import NamedModel
+from ds_train.metrics.memory import size
 from ds_train.metrics.stats import CER, ERROR_RATES, INSERTED_WORDS, WER
-from ds_train.speech.scoring.error_rates import Errors, is_written_without_spaces
+from ds_train.speech.scoring.error_rates import Errors
 from ds_train.speech.scoring.evaluation import (
     FEWEST_UTTERANCES,
     TOO_CLOSE,
@@ -17,6 +20,7 @@ from ds_train.speech.scoring.evaluation import (
     difference,
 )
 from ds_train.speech.scoring.groups import DURATION, Groups
+from ds_train.speech.scoring.terms import TermCounts, count_terms
 from ds_train.utils.log import log, log_table
 from ds_train.utils.text import counted, json_line
 
@@ -29,10 +33,11 @@ _TEXT_CHARACTERS = 250  # a model that repeats itself would fill the screen
 
 
 class ModelResult(NamedTuple):
-    """One model, and its scored transcripts."""
+    """One model, its scored transcripts, and its size and speed."""
 
     named: NamedModel
     evaluation: Evaluation
+    cost: Cost
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Result:
     origins: dict[int, Origin]
     field: str | None
     groups: Groups
+    terms: list[str]  # of `--words`
     hypotheses: Path | None  # None if they are not written
 
     @property
@@ -62,6 +68,16 @@ class Result:
         """Whether a second model was given with `--against`."""
         return len(self.sides) > 1
 
+    @property
+    def shows_costs(self) -> bool:
+        """Whether a model is an export for another runtime, which people choose for its size and speed."""
+        return any(side.named.is_served for side in self.sides)
+
+    @cached_property
+    def term_counts(self) -> list[dict[str, TermCounts]]:
+        """The counts of each term, for each model."""
+        return [count_terms(self.terms, side.evaluation.transcripts.values()) for side in self.sides]
+
     @cached_property
     def has_rates(self) -> bool:
         """Whether there are error rates. There are none if all references are empty."""
@@ -75,9 +91,7 @@ class Result:
         """
         if not self.has_rates:
             return WER.name  # its errors are the inserted words
-        goes_by_words = any(side.named.backend.primary_metric == WER.name for side in self.sides)
-        references = (each.reference for each in self.ours.transcripts.values())
-        return WER.name if goes_by_words and not is_written_without_spaces(references) else CER.name
+        return comparing.primary_metric((side.named for side in self.sides), self.ours)
 
     @cached_property
     def differences(self) -> dict[str, Difference]:
@@ -132,7 +146,7 @@ def print_json(result: Result) -> None:
     ours = result.ours
     confusions = ours.confusions(_CONFUSIONS_SHOWN)
     values = {
-        **_model_values(result.sides[0]),
+        **_model_values(result, 0),
         "utterances": len(ours.transcripts),
         "unreadable": result.size - len(ours.transcripts),
         "hypotheses": result.hypotheses and str(result.hypotheses),
@@ -158,14 +172,17 @@ def _scores(evaluation: Evaluation, ids: list[int] | None = None) -> dict[str, f
     return scores
 
 
-def _model_values(side: ModelResult) -> dict[str, Any]:
-    """Return one model's scores and checkpoint, for the JSON output."""
+def _model_values(result: Result, number: int) -> dict[str, Any]:
+    """Return the scores and the checkpoint of the first model or of the second, for the JSON output."""
+    side = result.sides[number]
     return {
         **_scores(side.evaluation),
         **{f"{rate}_counts": asdict(side.evaluation.total(rate)) for rate in ERROR_RATES},
         "model": side.named.name,
         "checkpoint": side.named.weight_file,
         "advised": side.named.recommended,
+        **(asdict(side.cost) if result.shows_costs else {}),
+        **({"words": evaluate_terms.json_values(result.term_counts[number])} if result.terms else {}),
     }
 
 
@@ -177,7 +194,7 @@ def _against_values(result: Result) -> dict[str, Any]:
     if not result.has_rates:
         intervals = dict.fromkeys(ERROR_RATES) | {INSERTED_WORDS: intervals[WER.name]}
     return {
-        **_model_values(result.sides[1]),
+        **_model_values(result, 1),
         **{f"{name}_interval": interval for name, interval in intervals.items()},
         "verdict": result.differences[result.primary_metric].verdict,
         "verdict_by": result.primary_metric if result.has_rates else INSERTED_WORDS,
@@ -204,6 +221,10 @@ def print_text(result: Result) -> None:
     _print_confusions(result.ours)
     if result.field is not None:
         _print_groups(result)
+    if result.terms:
+        evaluate_terms.print_tables(result.term_counts)
+    if result.shows_costs:
+        _print_costs(result)
 
     log.info(f"\n{len(result.ours.transcripts):,} utterances of {result.corpus}")
     for title, side in zip(("model", "against"), result.sides, strict=False):
@@ -269,6 +290,14 @@ def _rate_cells(evaluation: Evaluation, ids: list[int]) -> list[str]:
     if INSERTED_WORDS in scores:
         return ["-", f"{counted(evaluation.total(WER.name, ids).insertions, 'word')} inserted"]
     return [f"{scores[rate]:.2f}" for rate in ERROR_RATES]
+
+
+def _print_costs(result: Result) -> None:
+    """Print a table of each model's runtime, size and speed."""
+    rows = [["", "runtime", "precision", "device", "size", "times real time"]]
+    for title, (_, _, cost) in zip(("model", "against"), result.sides, strict=False):
+        rows.append([title, cost.runtime, cost.precision, cost.device, size(cost.size_bytes), f"{cost.speed:,.1f}"])
+    log_table(rows)
 
 
 def _print_rates(side: ModelResult) -> None:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds_train import backends
+from ds_train.backends import runtimes
+from ds_train.backends.runtimes.base import FULL_PRECISION, Runtime
 from ds_train.checkpoint.exports import recipe_in
 from ds_train.checkpoint.folder import NEWEST, RunFolder, has_ledger
 from ds_train.checkpoint.weights import require_matching_shapes
@@ -46,7 +48,7 @@ class NamedModel:
     """A model that has been found, but not yet built."""
 
     name: str  # a folder, or a name on a hub
-    backend: Backend
+    backend: Backend | Runtime
     folder: Path
     recipe: Recipe
     checkpoint: str | None  # None: the folder's usual weights
@@ -63,6 +65,21 @@ class NamedModel:
         return _values_set(self.recipe, ["language", *chain(*_TAG_KEYS)])
 
     @property
+    def is_served(self) -> bool:
+        """Whether this is an export that another program than torch runs."""
+        return isinstance(self.backend, Runtime)
+
+    @property
+    def runtime(self) -> str:
+        """The name of the program that runs the model."""
+        return self.backend.program.name if isinstance(self.backend, Runtime) else "torch"
+
+    @property
+    def precision(self) -> str:
+        """The type of the weights with which the model decodes."""
+        return self.backend.description.precision if isinstance(self.backend, Runtime) else FULL_PRECISION
+
+    @property
     def label(self) -> str:
         """The model's name for messages, with its weight file if one was named or the model is a training run's."""
         if self.checkpoint or self.recommended:
@@ -74,26 +91,25 @@ class NamedModel:
 class LoadedModel:
     """A model that is on the device with its weights, ready to decode."""
 
-    model: SpeechModel
+    model: SpeechModel | Runtime
     settings: Settings
     decoder: SpeechDecoder
+    weight_bytes: int = 0
 
 
 def split_name(given: str, checkpoint: str | None = None) -> tuple[str, str | None]:
     """Split a command's MODEL argument into (folder or hub name, weight file's name or None).
 
-    Raise a UserError for a wrong path or an ONNX export. Nothing is downloaded or loaded.
+    Raise a UserError for a wrong path. Nothing is downloaded or loaded.
     """
     path = Path(given).expanduser()
     if path.is_file():
-        if not (path.name.startswith(NEWEST) or path.suffix in (".pt", ".safetensors", ".onnx")):
+        if not (path.name.startswith(NEWEST) or path.suffix in (".pt", ".safetensors", ".onnx", ".bin")):
             raise UserError(f"{given} is not a model. Give a model's folder, a weight file in one, or a name on a hub.")
         if checkpoint:
             raise UserError(f"{given} is a weight file already, so leave out --checkpoint")
         return split_name(str(path.parent), path.name)
     if path.is_dir():
-        if (path / "model.onnx").is_file() and not (path / NEWEST).is_file():
-            raise UserError(f"{given} is an ONNX export, which funasr_onnx runs. Give the folder it was exported from.")
         return str(path), checkpoint
     if not given or given.startswith((".", "/", "~")) or Path(path.parts[0]).exists() or len(path.parts) > 2:
         raise UserError(f"model folder not found: {given}")
@@ -107,16 +123,23 @@ def find(names: Sequence[tuple[str, str | None]], arguments: argparse.Namespace)
     found = []
     for name, checkpoint in names:
         usual_hub = None if name.startswith(_OWNERS_ON_ONE_HUB) else runs_hub
-        found.append(_find_one(name, checkpoint, arguments.hub or usual_hub))
+        found.append(find_one(name, checkpoint, arguments.hub or usual_hub))
     _decode_alike(found, arguments.language, arguments.itn)
     return found
 
 
-def _find_one(name: str, checkpoint: str | None, hub: str | None) -> NamedModel:
+def find_one(name: str, checkpoint: str | None = None, hub: str | None = None) -> NamedModel:
     """Locate or download one model, and return it with its checkpoint and its recipe, without length limits.
 
     Warn if tuning made the model worse.
     """
+    if runtime := runtimes.for_folder(Path(name)):
+        if checkpoint not in (None, runtime.weight_file):
+            raise UserError(
+                f"{name} is an export with only one weight file, {runtime.weight_file}, and no {checkpoint}"
+            )
+        recipe = runtime.read_recipe() | {"dataset_conf": dict(_NO_LENGTH_LIMITS)}
+        return NamedModel(name, runtime, Path(name), recipe, checkpoint=None, recommended=None)
     backend = backends.for_model(name, hub)
     folder = backend.find_model(name, hub)
     recipe = backend.read_model_folder(folder)
@@ -168,7 +191,8 @@ def _decode_alike(models: list[NamedModel], language: str | None, itn: bool | No
     end. A tuned model stores these settings, and its base model should not score worse only because it lacks them.
     """
     _share_language(models)
-    if len({type(each.backend) for each in models}) == 1:  # one library's tags mean nothing to another
+    libraries = {type(each.backend) for each in models if not each.is_served}  # a runtime reads the tags it knows
+    if len(libraries) <= 1:  # one library's tags mean nothing to another
         for keys in _TAG_KEYS:
             tags = next(filter(None, (_values_set(each.recipe, keys) for each in models)), {})
             for each in models:
@@ -210,7 +234,7 @@ def _values_set(recipe: Recipe, keys: Sequence[str]) -> Recipe:
 
 
 def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> LoadedModel:
-    """Build the model, load its weights onto the device, and return a `LoadedModel`: model, settings and decoder.
+    """Build the model and load its weights onto the device, or start an export's runtime.
 
     A recipe that needs the model's own code is refused unless `trusts_code` is set. Call `start_process` first.
     """
@@ -220,6 +244,10 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     backend = named.backend
     recipe = named.recipe
     settings = parse_settings(recipe)
+    if isinstance(backend, Runtime):
+        backend.start(recipe)
+        return LoadedModel(backend, settings, SpeechDecoder(backend, settings.seed), backend.weight_bytes())
+
     set_cuda_flags(settings)
     if trusts_code:
         backend.import_remote_code(recipe)
@@ -231,4 +259,5 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     weights = model.completed(backend.read_weights(named.folder, named.weight_file))
     require_matching_shapes(model.module, weights)
     transcriber.load(weights.items())
-    return LoadedModel(model, settings, SpeechDecoder(transcriber, settings.seed))
+    weight_bytes = sum(parameter.nbytes for parameter in model.module.parameters())
+    return LoadedModel(model, settings, SpeechDecoder(transcriber, settings.seed), weight_bytes)

@@ -1,36 +1,108 @@
-"""Writes an export's README.md: what the model is, how it scored, and how to load it. It contains no local path."""
+"""Writes an export's README.md, a Hugging Face model card: what the model is, how it scored, and how to load it.
 
+It contains no local path, and no transcript.
+"""
+
+import re
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ds_train.checkpoint.folder import BLEND
-from ds_train.checkpoint.ledger import Ledger, Provenance, Scores
-from ds_train.monitoring import summary
+from ds_train.checkpoint.ledger import Ledger, Provenance, Scores, first_set
+from ds_train.metrics.stats import ERROR_RATES
+from ds_train.monitoring import licenses, summary
 from ds_train.utils import terminal
-from ds_train.utils.text import printable
+from ds_train.utils.text import counted, printable
 
-_ABOUT_SCORES = "Measured on the validation data, which also ranked the checkpoints. New data may score worse."
+_ABOUT_SCORES = "Measured in torch on the validation data, which also ranked the checkpoints. New data may score worse."
+_TASK = "automatic-speech-recognition"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def text(ledger: Ledger, checkpoint: str, how_to_load: str) -> str:
+@dataclass(frozen=True)
+class Verification:
+    """The error rates of an export and of the run's model in torch, on the same utterances."""
+
+    utterances: int
+    rates: dict[str, dict[str, float]]  # CER and WER by where they were measured, with the export first
+
+    def table(self) -> list[list[str]]:
+        """Return the cells of a table of the rates."""
+        header = [counted(self.utterances, "utterance"), *(f"{rate.upper()} %" for rate in ERROR_RATES)]
+        rows = [[label, *(f"{rates[rate]:.2f}" for rate in ERROR_RATES)] for label, rates in self.rates.items()]
+        return [header, *rows]
+
+
+@dataclass(frozen=True)
+class Form:
+    """The form in which a checkpoint was exported."""
+
+    library: str | None = None  # None for bare weights, which need not be of a speech model
+    precision: str = "float32"
+    is_converted: bool = False  # for another runtime than torch, so the run's scores may not hold
+    verification: Verification | None = None
+
+
+def text(ledger: Ledger, checkpoint: str, how_to_load: str, form: Form = Form()) -> str:
     """Return the Markdown of the model card for this checkpoint.
 
     Names come from users, so they go in indented code blocks, where Markdown ignores markup.
     """
-    facts = [*_provenance(ledger.provenance), f"weights:        {Path(checkpoint).name}"]
+    facts = [*_provenance(ledger.provenance), f"weights:        {Path(checkpoint).name}, in {form.precision}"]
     if checkpoint == BLEND and ledger.blend:
         facts.append(f"blend:          {ledger.blend.share:.0%} tuned weights, and the rest from the base model")
-    sections = ["# A model trained with ds-train", _block(facts)]
-
     rows = {"start": summary.start_scores(ledger), "this model": summary.scores_of(ledger, checkpoint)}
+    metadata = yaml.safe_dump(_metadata(ledger.provenance or Provenance(), rows["this model"], form), sort_keys=False)
+    sections = [f"---\n{metadata}---", "# A model trained with ds-train", _block(facts)]
+
     if rows["this model"]:
-        rows = _without_paths(rows)
-        cells = [list(map(_one_line, row)) for row in summary.table(rows, ledger.ranked_by)]
-        table = terminal.table(cells).splitlines()
-        sections += ["## Scores", _ABOUT_SCORES, _block(table)]
+        sections += ["## Scores", _ABOUT_SCORES, _table(summary.table(_without_paths(rows), ledger.ranked_by))]
+    if form.verification:
+        about = "The same audio was transcribed with this export, and with the run's checkpoint in torch."
+        sections += ["## Verification", about, _table(form.verification.table())]
+    elif form.is_converted:
+        sections += ["## Verification", "This export has not been compared with torch on speech."]
 
     sections += ["## Loading it", "In this folder:", f"```python\n{how_to_load}\n```"]
     return "\n\n".join(sections) + "\n"
+
+
+def _metadata(provenance: Provenance, scores: Scores, form: Form) -> dict[str, Any]:
+    """Return the card's fields that the hub reads. Those that are not known are left out."""
+    is_on_a_hub = _HUB_NAME.fullmatch(provenance.base or "")
+    fields = {
+        "base_model": is_on_a_hub and provenance.base,
+        "language": list(provenance.languages),
+        **licenses.card_fields(provenance.base_license),
+        "library_name": form.library,
+        "pipeline_tag": form.library and _TASK,
+        "tags": ["ds-train"],
+        "model-index": _results(scores, form),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _results(scores: Scores, form: Form) -> list[dict[str, Any]]:
+    """Return the card's `model-index`: the error rates of validation if they hold, or else those of verification."""
+    name, rates = "Validation set", {} if form.is_converted else first_set(scores)
+    if form.verification and not rates.keys() & set(ERROR_RATES):
+        name, rates = "Verification sample", dict(next(iter(form.verification.rates.values())))
+    metrics = [
+        {"type": rate, "value": round(value, 2), "name": rate.upper()}
+        for rate, value in rates.items()
+        if rate in ERROR_RATES and value is not None
+    ]
+    result = {"task": {"type": _TASK}, "dataset": {"name": name, "type": "private"}, "metrics": metrics}
+    return [{"name": "model", "results": [result]}] if metrics else []
+
+
+def _table(cells: list[list[str]]) -> str:
+    """Format rows of cells as a table in a code block."""
+    return _block(terminal.table([list(map(_one_line, row)) for row in cells]).splitlines())
 
 
 def _without_paths(rows: dict[str, Scores]) -> dict[str, Scores]:
@@ -48,10 +120,12 @@ def _provenance(provenance: Provenance | None) -> list[str]:
     if provenance is None:
         return ["base model and training data: not recorded"]
     hours = f"{provenance.hours:,.2f}" if provenance.hours >= 0.01 else "under 0.01"
-    return [
+    lines = [
         f"base model:     {provenance.base or 'none; it was trained from random weights'}",
+        f"its licence:    {provenance.base_license or 'not known'}" if provenance.base else "",
         f"training data:  {hours} hours, in {provenance.utterances:,} utterances",
     ]
+    return list(filter(None, lines))
 
 
 def _block(lines: list[str]) -> str:

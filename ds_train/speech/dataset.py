@@ -1,4 +1,4 @@
-"""The base class of every back end's speech dataset, and the fingerprint of a dataset's audio."""
+"""The base classes of every back end's speech dataset, and the fingerprint of a dataset's audio."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -9,11 +9,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ds_train.config.settings import DataSettings
 from ds_train.data.corpus import LeftOut
 from ds_train.data.dataset import Filter, Location
+from ds_train.data.filters import length_filters
 from ds_train.speech.audio.clips import BadUtterance, Clip, is_url
 from ds_train.speech.audio.reading import read_audio
 from ds_train.speech.augmentation import Augmentation
+from ds_train.speech.corpus import languages
+from ds_train.speech.corpus.formats.chats import audio_paths
 from ds_train.speech.corpus.index import ManifestIndex
 
 _QUANTILES = (0.25, 0.5, 0.75)
@@ -98,6 +102,53 @@ class SpeechDataset(ABC):
 
         `ds-train check` uses this.
         """
+
+
+class AudioDataset(SpeechDataset):
+    """A corpus in any format, whose utterances are loaded as plain samples."""
+
+    index: ManifestIndex
+
+    def __init__(self, index: ManifestIndex, settings: DataSettings, rate: int) -> None:
+        super().__init__(index, length_filters(settings, index.source_len, index.target_len))
+        self.rate = rate
+
+    def text(self, row: int) -> str:
+        """Return the row's transcript."""
+        return self.index[row].text
+
+    def clip(self, row: int) -> Clip:
+        """Return the file and the span of the row's audio."""
+        return self.index.clip(row)
+
+    def language(self, row: int) -> str:
+        """Return the language that the row states, as it is written there, or an empty string."""
+        return languages.stated_in(self.index.fields(row))
+
+    def samples(self, row: int) -> np.ndarray:
+        """Read the row's audio at the model's sample rate."""
+        return read_only_clip(self.index, row, self.rate)
+
+    def load(self, row: int) -> Any:
+        """Return the row's samples, after any augmentation."""
+        samples = self.samples(row)
+        return self.augmentation(samples, self.rate) if self.augmentation else samples
+
+    def collate(self, items: list[Any]) -> Mapping[str, Any]:
+        """Return the utterances' samples, without padding."""
+        return {"samples": items}
+
+    def verify(self, row: int) -> None:
+        """Raise BadUtterance if the row's audio is unreadable."""
+        self.samples(row)
+
+
+def read_only_clip(index: ManifestIndex, row: int, rate: int) -> np.ndarray:
+    """Read a row's audio. Raise BadUtterance for a chat that names several audio files, or none."""
+    chat = index[row].chat
+    if chat and len(audio_paths(chat)) != 1:
+        raise BadUtterance("this model takes a chat only if it names exactly one audio file")
+    return read_audio(index.clip(row), rate)
 
 
 def fingerprint_of_audio(dataset: SpeechDataset) -> str:

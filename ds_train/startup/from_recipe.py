@@ -92,7 +92,8 @@ def job_from_recipe(recipe: Recipe, json_path: str | None) -> tuple[Job, SpeechM
             log.info("the validation text is written without spaces between words, so CER ranks the checkpoints")
             resolved, assets = _switch_to_cer(resolved, assets)
             settings = resolved.settings
-        provenance = provenance_of(resolved.given, settings, data.training, origins, _base_window(resolved), unspaced)
+        window = _base_window(resolved)
+        provenance = provenance_of(resolved.given, resolved.recipe, settings, data.training, origins, window, unspaced)
     if resolved.engine_config.stage == 3:
         meta_device.take_loose_tensors_from_rank_0(model.module)
 

@@ -4,19 +4,25 @@ from pathlib import Path
 
 import numpy as np
 
+from ds_train.backends.names import CONFIG
 from ds_train.checkpoint.folder import NEWEST, RECIPE
 from ds_train.checkpoint.ledger import Provenance
 from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.data.corpus import Corpus
-from ds_train.data.dataset import hours
+from ds_train.data.dataset import evenly_spaced, hours
+from ds_train.monitoring import licenses
 from ds_train.resume.origins import Origins
 from ds_train.speech.audio.reading import FRAMES_PER_SECOND
+from ds_train.speech.corpus import languages
 from ds_train.speech.dataset import SpeechDataset
+
+_LINES_SAMPLED = 1000
 
 
 def provenance_of(
     recipe: Recipe,
+    resolved: Recipe,
     settings: Settings,
     training: Corpus[SpeechDataset],
     origins: Origins,
@@ -25,7 +31,7 @@ def provenance_of(
 ) -> Provenance:
     """Return a record of the base model's name and audio window, and of the size of the training data.
 
-    `recipe` is the user's own, in which `model` may still be a hub name.
+    `recipe` is the user's own, in which `model` may still be a hub name. `resolved` has that model's folder.
     """
     lengths = np.concatenate([dataset.index.audio_len for dataset in training.datasets])[training.usable_ids()]
     base = None
@@ -36,11 +42,33 @@ def provenance_of(
     return Provenance(
         base=base,
         base_window_seconds=base_window,
+        base_license=_base_license(recipe, resolved),
+        languages=_languages(resolved, training),
         utterances=len(lengths),
         hours=hours(lengths),
         longest_seconds=float(lengths.max(initial=0)) / FRAMES_PER_SECOND,
         sets_without_spaces=tuple(sets_without_spaces),
     )
+
+
+def _base_license(recipe: Recipe, resolved: Recipe) -> str | None:
+    """Return the licence of the model folder that the starting weights are in, if it states one."""
+    if not recipe.get("init_param"):
+        return licenses.stated_in(Path(resolved["model_path"])) if resolved.get("model_path") else None
+    folder = Path(recipe["init_param"]).expanduser().parent
+    is_model_folder = any((folder / name).is_file() for name in (RECIPE, CONFIG))  # not, say, a project with a README
+    return licenses.stated_in(folder) if is_model_folder else None
+
+
+def _languages(recipe: Recipe, training: Corpus[SpeechDataset]) -> tuple[str, ...]:
+    """Return the codes of the languages that a sample of the training lines state, or else the recipe does."""
+    default = "no" if recipe.get("language") is False else str(recipe.get("language") or "")  # YAML's Norwegian
+    labels = {
+        languages.stated_in(dataset.index.fields(row)) or default
+        for dataset in training.datasets
+        for row in evenly_spaced(len(dataset), _LINES_SAMPLED)
+    }
+    return tuple(sorted(set(filter(None, map(languages.standard_code_of, labels)))))
 
 
 def _has_outside_init_param(settings: Settings) -> bool:

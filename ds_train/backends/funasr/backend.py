@@ -12,7 +12,7 @@ from ds_train.backends.funasr import decoding_options, fit, passes, registry
 from ds_train.backends.funasr.data import frontend
 from ds_train.backends.funasr.data.datasets import FunasrDataset, read_options_of
 from ds_train.backends.funasr.data.own_sampler import UserSamplerPlanner
-from ds_train.backends.funasr.export import assets, funasr_folder, lora, onnx_folder
+from ds_train.backends.funasr.export import assets, funasr_folder, lora, onnx_folder, onnx_model, sherpa_folder
 from ds_train.backends.funasr.loading import model_folder, trust
 from ds_train.backends.funasr.loading.initial_weights import load_initial_weights
 from ds_train.backends.funasr.model import build_parts, train_only_lora
@@ -21,6 +21,7 @@ from ds_train.backends.funasr.tokenizer.files import TokenizerFiles
 from ds_train.backends.funasr.tokenizer.new_words import with_new_words
 from ds_train.backends.funasr.tokenizer.vocabularies import FunasrVocabulary, vocabularies_of
 from ds_train.backends.funasr.transcriber import FunasrTranscriber
+from ds_train.backends.runtimes.base import FUNASR_ONNX, ONNX, SHERPA, Description
 from ds_train.checkpoint.folder import Assets
 from ds_train.checkpoint.weights import Weights, has_lora
 from ds_train.config.recipe import Recipe
@@ -31,6 +32,8 @@ from ds_train.model.parameters import freeze
 from ds_train.resume.origins import Origins
 from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError
+
+_GRAPH_FORMATS = {"onnx": (FUNASR_ONNX, onnx_folder.write), "sherpa": (SHERPA, sherpa_folder.write)}
 
 
 class FunasrModel(SpeechModel):
@@ -205,19 +208,39 @@ class FunasrBackend(Backend):
                 raise UserError(f"{output_dir} names remote_code, which export imports only with {trust.FLAG}")
             registry.import_remote_code(recipe)
             build_parts(recipe)  # to record which files the user's code opens
-        is_onnx = options.kind == "onnx"
-        if is_onnx:
-            onnx_folder.require_exportable(recipe)
+        if options.kind == "ct2":
+            raise UserError(f"--format ct2 is for Whisper, and this model is {recipe['model']}")
+        is_graph = options.kind in _GRAPH_FORMATS
+        if is_graph:
+            onnx_model.require_exportable(recipe, str(options.kind))
 
-        merges = has_lora(tensors) and (options.merge_lora or is_onnx)
+        merges = has_lora(tensors) and (options.merge_lora or is_graph)
         if merges:
             tensors = lora.merged(build_parts(recipe).model, tensors)
             recipe = lora.plain_recipe(recipe)
 
-        if is_onnx:
-            exported = onnx_folder.write(recipe, tensors, folder)
+        window = self.window_seconds(output_dir)
+        if is_graph:
+            exported = _export_graph(recipe, tensors, folder, options, window)
         else:
-            exported = funasr_folder.write(recipe, tensors, folder, self.window_seconds(output_dir))
+            exported = funasr_folder.write(recipe, tensors, folder, window)
         if merges:
             return replace(exported, checks=[*exported.checks, "merging LoRA changed no layer's outputs"])
         return exported
+
+
+def _export_graph(recipe: Recipe, tensors: Weights, folder: Path, options: ExportOptions, window: float) -> Exported:
+    """Write the model as an ONNX graph, with the other files that the format's runtime needs."""
+    program, write = _GRAPH_FORMATS[str(options.kind)]
+    if program is SHERPA:
+        SHERPA.require("--format sherpa")
+    ONNX.require(f"--format {options.kind}")
+    parts = onnx_model.load(recipe, tensors, program.name)
+    description = Description(
+        name=program.name,
+        model=recipe["model"],
+        precision=options.precision,
+        rate=parts.frontend.fs,
+        window_seconds=window,
+    )
+    return write(parts, description, folder)

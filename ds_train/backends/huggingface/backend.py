@@ -1,5 +1,6 @@
 """The `Backend` for a model in the format of transformers. What depends on the kind of model is left to its class."""
 
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -7,6 +8,8 @@ import yaml
 from ds_train import distributed
 from ds_train.backends.base import Backend, Exported, ExportOptions
 from ds_train.backends.huggingface import model_folder, recipes, weights
+from ds_train.backends.huggingface.ctc import onnx_format
+from ds_train.backends.huggingface.ctc.model import Ctc
 from ds_train.backends.huggingface.model import TransformersModel
 from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, TransformersSettings
 from ds_train.backends.huggingface.transcriber import WINDOW_SECONDS
@@ -119,15 +122,21 @@ class TransformersBackend(Backend):
         return self._model_class(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """Write a plain model, with any LoRA merged, into `folder` in the format of transformers."""
-        if options.kind:
-            raise UserError(f"this model cannot be exported with --format {options.kind}. Leave that out.")
+        """Write a plain model, with any LoRA merged, in the format of transformers, or a CTC model as ONNX."""
+        is_ctc = issubclass(self._model_class, Ctc)
+        if options.kind and not (is_ctc and options.kind == "onnx"):
+            advice = "Leave that out, or use --format onnx." if is_ctc else "Leave that out."
+            raise UserError(f"this model cannot be exported with --format {options.kind}. {advice}")
         recipe = self.read_model_folder(output_dir)
         settings = TransformersSettings.of(recipe)
         files = {name: output_dir / name for name in RunFolder(output_dir).ledger.assets}
         prompt = {"language": settings.language, "task": settings.task}
-        self.write_folder(weights.merged(tensors, settings.lora), files, prompt, folder)
-        return Exported(self._model_class.how_to_load(self.read_model_folder(folder)), checks=["it loads"])
+        write_plain = partial(self.write_folder, weights.merged(tensors, settings.lora), files, prompt)
+        if options.kind:
+            return onnx_format.write(write_plain, options.precision, folder)
+        write_plain(folder)
+        how_to_load = self._model_class.how_to_load(self.read_model_folder(folder))
+        return Exported(how_to_load, checks=["it loads"], library="transformers")
 
     def write_folder(self, plain: Weights, files: Assets, prompt: Recipe, folder: Path) -> None:
         """Write an export's weights, files and config.yaml, and check that transformers loads those weights."""

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoProcessor
 
 from ds_train import distributed
 from ds_train.backends.huggingface import batches, kind_files, recipes
@@ -72,8 +71,7 @@ class Kind(TransformersModel):
 
     def read_processor(self, config: Any) -> Any:
         """Return the folder's processor, which holds the tokenizer and the feature extractor."""
-        kind_files.require_tokenizer(self.folder)
-        return kind_files.read_part("processor", AutoProcessor.from_pretrained, self.folder)
+        return kind_files.read_processor(self.folder)
 
     def build_module(self, config: Any) -> Any:
         """Return the network, with the rates of dropout and masking that `model_conf` sets."""

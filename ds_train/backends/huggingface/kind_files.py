@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoProcessor, GenerationConfig
 
 from ds_train.backends.huggingface.model_folder import GENERATION_CONFIG, VOCABULARY_FILES, as_json, read_json
 from ds_train.backends.names import CONFIG
@@ -41,6 +41,12 @@ def require_tokenizer(folder: Path) -> None:
             f"{folder} has no tokenizer. Save that of the model that this one was tuned from into the folder: "
             "AutoProcessor.from_pretrained(BASE_MODEL).save_pretrained(FOLDER)"
         )
+
+
+def read_processor(folder: Path) -> Any:
+    """Return the folder's processor, which holds the tokenizer and the feature extractor."""
+    require_tokenizer(folder)
+    return read_part("processor", AutoProcessor.from_pretrained, folder)
 
 
 def read_config(folder: Path) -> Any:

@@ -10,6 +10,7 @@ import huggingface_hub
 
 from ds_train import distributed
 from ds_train.backends.names import CONFIG, cached_folder, hub_name
+from ds_train.checkpoint.exports import MODEL_CARD
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import announce, log
 from ds_train.utils.text import read_text
@@ -70,7 +71,7 @@ def _download(name: str, revision: str | None) -> Path:
     repository = hub_name(name)
     announce(f"fetching {repository}")
     for patterns in _WEIGHT_PATTERNS:
-        wanted = [CONFIG, GENERATION_CONFIG, *_PROCESSOR_FILES, *VOCABULARY_FILES, *patterns]
+        wanted = [CONFIG, GENERATION_CONFIG, MODEL_CARD, *_PROCESSOR_FILES, *VOCABULARY_FILES, *patterns]
         try:
             folder = Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=wanted))
         except Exception as error:  # a wrong name, or a network, hub or disk failure

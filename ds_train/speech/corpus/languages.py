@@ -41,6 +41,14 @@ def code_of(language: str) -> str:
     return _MODELS_CODES.get(code, code)
 
 
+def standard_code_of(language: str) -> str | None:
+    """Return the ISO 639 code of a language in any spelling, or None for a label that is not a language."""
+    if language.lower() == "nan":  # a missing value, as pandas writes it
+        return None
+    found = _parse(code_of(language))
+    return found.language if found and found.is_valid() else None
+
+
 def wider_code_of(language: str) -> str | None:
     """Return the code of the language's macrolanguage, such as `ar` for Egyptian Arabic, or None."""
     if language.lower() == "nan":  # this is how pandas writes a missing value, more often than it is Min Nan

@@ -132,7 +132,8 @@ class SpeechDecoder:
                 yield ids
                 after_batch()
 
-        transcripts = list(gather_transcripts(self.transcribe_own_share(corpus, each_batch)).values())
+        own_share = self.transcribe_own_share(corpus, each_batch, self.decoded_ids(corpus))
+        transcripts = list(gather_transcripts(own_share).values())
         return stats_of(transcripts), transcripts[:EXAMPLES]
 
     def decoded_ids(self, corpus: Corpus) -> list[int]:
@@ -155,31 +156,26 @@ class SpeechDecoder:
         return "; ".join(filter(None, parts))
 
     def transcribe_own_share(
-        self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]]
+        self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]], ids: list[int]
     ) -> Transcripts:
-        """Transcribe this rank's batches of the corpus, and return the transcripts by utterance id.
+        """Transcribe this rank's batches of these utterances, and return the transcripts by utterance id.
 
         `each_batch` wraps the iteration over the batches, for example to show progress.
         """
-        batches = self._batches(corpus)
+        size = self.transcriber.batch_size
+        batches = [ids[first : first + size] for first in range(0, len(ids), size)]
         while len(batches) % distributed.world_size():
             batches.append([])  # all ranks need as many batches, because each may end in a collective
         own_batches = batches[distributed.rank() :: distributed.world_size()]
 
         transcripts: Transcripts = {}
-        for ids in each_batch(own_batches):
-            if not ids:
+        for batch in each_batch(own_batches):
+            if not batch:
                 continue
-            seed_all(derive_seed(self.seed, "decode", ids[0]), self.transcriber.device)
-            hypotheses = in_halves_if_needed(lambda some: self.transcriber.transcribe(corpus, some).items(), ids)
+            seed_all(derive_seed(self.seed, "decode", batch[0]), self.transcriber.device)
+            hypotheses = in_halves_if_needed(lambda some: self.transcriber.transcribe(corpus, some).items(), batch)
             transcripts |= transcripts_of(corpus, dict(hypotheses))
         return transcripts
-
-    def _batches(self, corpus: Corpus) -> IdBatches:
-        """Return the ids of the utterances to decode, split into lists of the transcriber's batch size."""
-        ids = self.decoded_ids(corpus)
-        size = self.transcriber.batch_size
-        return [ids[first : first + size] for first in range(0, len(ids), size)]
 
 
 def transcripts_of(corpus: Corpus[Any], hypotheses: dict[int, str]) -> Transcripts:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ds_train.backends.funasr.decoding_options import AUTO, CHAT_PROMPT, ChatPrompt, Options, stock_prompt
 from ds_train.backends.funasr.families import Family
+from ds_train.backends.runtimes.base import Description
 
 _AUDIO = "speech.wav"
 _NO_BYTECODE = """\
@@ -14,6 +15,16 @@ import sys
 sys.dont_write_bytecode = True  # or importing the model's code would write into this folder
 
 """
+_FOR_SHERPA = """\
+import soundfile
+from sherpa_onnx import OfflineRecognizer
+
+model = OfflineRecognizer.{make}("model.onnx", "tokens.txt"{keywords})
+channels, rate = soundfile.read({audio}, dtype="float32", always_2d=True)
+stream = model.create_stream()
+stream.accept_waveform(rate, channels.mean(axis=1))
+model.decode_stream(stream)
+print(stream.result.text)"""
 
 
 def for_funasr(options: Options, family: Family, *, has_own_code: bool) -> str:
@@ -41,6 +52,13 @@ def for_onnx(name: str, options: Options) -> str:
         keywords = {"language": options.get("language", AUTO), "textnorm": "withitn" if options["use_itn"] else "woitn"}
     call = f"model({_literal(_AUDIO)}{_keywords(keywords)})"
     return f'from funasr_onnx import {name}\n\nmodel = {name}(".")\nprint({call})'
+
+
+def for_sherpa(description: Description, tags: Options) -> str:
+    """Return the code that loads the export in sherpa-onnx, and decodes one file with these tags."""
+    make = "from_sense_voice" if tags else "from_paraformer"
+    keywords = {"sample_rate": description.rate, "feature_dim": description.mels, **tags}
+    return _FOR_SHERPA.format(make=make, keywords=_keywords(keywords), audio=_literal(_AUDIO))
 
 
 def _chat(prompt: ChatPrompt, path: str) -> str:

@@ -54,7 +54,8 @@ def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float)
     batch_size = int(train_conf.get("decode_batch_size", TrainSettings().decode_batch_size))
     if batch_size > 1 and _decodes_batches_greedily(loaded):
         options["batch_size"] = batch_size
-    return Exported(examples.for_funasr(options, family, has_own_code="remote_code" in recipe), checks=["it loads"])
+    how_to_load = examples.for_funasr(options, family, has_own_code="remote_code" in recipe)
+    return Exported(how_to_load, checks=["it loads"], library="funasr")
 
 
 def load_as_users_do(folder: Path, **options: Any) -> Any:

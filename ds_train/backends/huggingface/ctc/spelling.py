@@ -15,7 +15,7 @@ _TAG = regex.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # such as <|en|> or [noise]
 _DASH = regex.compile(r"(?<!\w)-|-(?!\w)")
 _APOSTROPHE_IN_A_WORD = regex.compile(r"(?<=\w)[‘’`´＇](?=\w)")
 _LAST_CAPITAL_SIGMA = regex.compile(r"(?<=\p{L}\p{M}*)Σ(?!\p{L})")
-_LAST_SIGMA = "\ufdd0"  # a code that is no character stands for that Σ, whose lower case is ς and not σ
+_LAST_SIGMA = "\ufdd0"  # a code that is no character stands for that Σ, whose lower case is ς
 _WORD_DELIMITERS = "|▁"
 _SPOKEN_PUNCTUATION = "%‰&@#§"
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and in Indic scripts

@@ -1,5 +1,6 @@
 """The `Backend` for Whisper: what differs from the other models of transformers."""
 
+from functools import partial
 from pathlib import Path
 
 from ds_train.backends.base import Exported, ExportOptions
@@ -7,10 +8,11 @@ from ds_train.backends.huggingface import recipes, weights
 from ds_train.backends.huggingface.backend import TransformersBackend
 from ds_train.backends.huggingface.model import pipeline_example
 from ds_train.backends.huggingface.recipes import PROMPT_KEYS, TransformersSettings
-from ds_train.backends.huggingface.whisper import files, funasr_format, generation
+from ds_train.backends.huggingface.whisper import ct2_format, files, funasr_format, generation
 from ds_train.backends.huggingface.whisper.model import WhisperModel
 from ds_train.backends.huggingface.whisper.prompts import Prompts
 from ds_train.backends.huggingface.whisper.recipes import FolderLanguage, normalize_recipe
+from ds_train.backends.runtimes.base import FASTER_WHISPER, Description
 from ds_train.checkpoint.weights import Weights
 from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import UserError
@@ -46,12 +48,12 @@ class WhisperBackend(TransformersBackend):
         return stored.get("language") if generation.CHANGES_KEY in stored else None
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """Write a plain Whisper model, with any LoRA merged, into `folder` in the format of transformers or of FunASR.
+        """Write a plain Whisper model, with any LoRA merged, for transformers, FunASR or faster-whisper.
 
-        Return the code that loads the export, and the checks that it passed. Raise a UserError for the ONNX format.
+        Return the code that loads the export, and the checks that it passed. Raise a UserError for another format.
         """
-        if options.kind == "onnx":
-            raise UserError("--format onnx is for Paraformer and SenseVoiceSmall, and this model is Whisper")
+        if options.kind not in (None, "funasr", "ct2"):
+            raise UserError(f"--format {options.kind} is not for Whisper. For faster-whisper, use --format ct2.")
         recipe = self.read_model_folder(output_dir)
         settings = TransformersSettings.of(recipe)
         plain = weights.merged(tensors, settings.lora)
@@ -64,7 +66,21 @@ class WhisperBackend(TransformersBackend):
             return funasr_format.write(plain, config, prompts, as_scored, folder)
 
         prompt = {"language": prompts.language and prompts.language.strip("<|>"), "task": settings.task}
-        self.write_folder(plain, files.files_beside_weights(output_dir, decoding), prompt, folder)
+        if options.kind == "ct2":
+            ct2_format.require_exportable(config, prompts)
+            to_convert = files.files_beside_weights(output_dir, ct2_format.for_converter(decoding, config))
+            description = Description(
+                name=FASTER_WHISPER.name,
+                model="Whisper",
+                precision=options.precision,
+                rate=prompts.feature_extractor.sampling_rate,
+                window_seconds=_WINDOW_SECONDS,
+            )
+            write_plain = partial(self.write_folder, plain, to_convert, prompt)
+            return ct2_format.write(write_plain, prompts, as_scored, description, folder)
+
+        beside = files.with_files_for_whisper_cpp(files.files_beside_weights(output_dir, decoding), prompts.tokenizer)
+        self.write_folder(plain, beside, prompt, folder)
         # The README lists these options so that users can change them, and because `pipeline` may override num_beams.
         shown = recipes.only(as_scored, (*PROMPT_KEYS, "num_beams"))
-        return Exported(pipeline_example(f", generate_kwargs={shown}"), checks=["it loads"])
+        return Exported(pipeline_example(f", generate_kwargs={shown}"), checks=["it loads"], library="transformers")

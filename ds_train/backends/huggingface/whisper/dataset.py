@@ -11,7 +11,6 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ds_train.backends.huggingface.batches import PADDING_LABEL
-from ds_train.backends.huggingface.dataset import read_only_clip
 from ds_train.backends.huggingface.whisper.generation import TrainingText
 from ds_train.backends.huggingface.whisper.prompts import ENGLISH, Prompts
 from ds_train.config.settings import DataSettings
@@ -23,7 +22,7 @@ from ds_train.speech.checks.survey import check_sample
 from ds_train.speech.corpus import languages
 from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.corpus.source import ReadOptions, Utterance
-from ds_train.speech.dataset import SpeechDataset
+from ds_train.speech.dataset import SpeechDataset, read_only_clip
 
 TIMESTAMP = re.compile(r"<\|(\d{1,2}\.\d+)\|>")
 

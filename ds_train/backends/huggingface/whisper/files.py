@@ -1,5 +1,6 @@
 """Reads the files of a Whisper's folder, other than its weights, and chooses what is copied from them."""
 
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,23 @@ def files_beside_weights(folder: Path, generation: Mapping[str, Any]) -> Assets:
         if (folder / name).is_file():
             files[name] = as_json(_only(read_json(folder / name), keys))
     return files | {name: folder / name for name in VOCABULARY_FILES if (folder / name).is_file()}
+
+
+def with_files_for_whisper_cpp(files: Assets, tokenizer: Any) -> Assets:
+    """Return the files with what whisper.cpp's converter reads, and transformers no longer saves.
+
+    That is the tokenizer in its older form, and a `max_length` that is the number of the decoder's positions.
+    """
+    config = json.loads(str(files[CONFIG]))
+    whole = json.loads(tokenizer.backend_tokenizer.to_str())
+    vocabulary, merges = whole["model"]["vocab"], whole["model"]["merges"]
+    added = {each["content"]: each["id"] for each in whole["added_tokens"] if each["content"] not in vocabulary}
+    older_form = {
+        "vocab.json": as_json(vocabulary),
+        "merges.txt": "".join(f"{line}\n" for line in ["#version: 0.2", *map(" ".join, merges)]),
+        "added_tokens.json": as_json(added),
+    }
+    return {**older_form, **files, CONFIG: as_json(config | {"max_length": config["max_target_positions"]})}
 
 
 def _only(values: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:

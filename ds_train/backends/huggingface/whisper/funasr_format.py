@@ -14,7 +14,6 @@ from ds_train.backends.huggingface.whisper.prompts import Prompts
 from ds_train.checkpoint.folder import NEWEST, RECIPE, write_assets
 from ds_train.checkpoint.weights import Weights, require_equal
 from ds_train.utils.errors import UserError
-from ds_train.utils.log import log
 
 # Replacements that turn transformers' tensor names into OpenAI's. They are applied in this order.
 _RENAMED_PARTS = {
@@ -64,12 +63,12 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, decoding: G
     write_assets(files, folder)
 
     if not all(map(importlib.util.find_spec, ["funasr", "whisper"])):
-        log.warning("the export was not checked: to load it, FunASR and openai-whisper must both be installed")
-        return Exported(_HOW_TO_LOAD, checks=[])
+        missing = "to load it, FunASR and openai-whisper must both be installed"
+        return Exported(_HOW_TO_LOAD, checks=[], library="funasr", why_not_run=missing)
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     require_equal(load_as_users_do(folder).model.state_dict(), renamed)
-    return Exported(_HOW_TO_LOAD, checks=["it loads"])
+    return Exported(_HOW_TO_LOAD, checks=["it loads"], library="funasr")
 
 
 def _recipe(config: WhisperConfig, decoding: Generation) -> dict[str, object]:

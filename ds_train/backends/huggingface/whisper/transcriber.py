@@ -20,20 +20,21 @@ from ds_train.backends.huggingface.whisper.prompts import ENGLISH, Prompts
 from ds_train.config.inheriting import without_keys
 from ds_train.data.corpus import Corpus
 from ds_train.model import meta_device
-from ds_train.speech.audio.activity import is_word_like
 from ds_train.speech.audio.clips import BadUtterance
 from ds_train.speech.audio.cues import Cue
+from ds_train.speech.scoring import no_speech
 from ds_train.speech.scoring.decoding import NO_HINTS, Hints
 from ds_train.task import ModelOutput
 
 # Language labels that count as standard, besides Whisper's own codes and names. Runs store `decoding_choices`,
 # which leaves standard labels out, so this list must not change.
 _OTHER_STANDARD_LABELS = ("cmn", "eng", "yue", "cantonese", "zh-hk")
-# Whisper writes something even for silence. So a window is skipped if the model gives "no speech" a high probability,
-# unless it is also sure of the text. transformers applies this rule only if it is told the temperature.
-_SKIPPING_SILENCE: dict[str, Any] = {"no_speech_threshold": 0.6, "logprob_threshold": -0.5, "temperature": 0.0}
+_SKIPPING_SILENCE: dict[str, Any] = {
+    "no_speech_threshold": no_speech.PROBABILITY,
+    "logprob_threshold": no_speech.LOG_PROBABILITY,
+    "temperature": 0.0,  # transformers applies the rule only if it is told this
+}
 _TOKENS_IN_A_LOOP = 60
-_BRIEF_SECONDS = 1.5  # the rule would lose one in five clips of a single word, so it spares a sound that is this brief
 
 
 class WhisperTranscriber:
@@ -193,8 +194,7 @@ class WhisperTranscriber:
         return -torch.nn.functional.cross_entropy(logits.float(), tokens[1:], reduction="none")
 
     def _is_brief(self, samples: np.ndarray) -> bool:
-        """Return whether a clip fits one window, and what stands out in it lasts about as long as a word."""
-        return len(samples) <= self.window_samples and is_word_like(samples, self.rate, _BRIEF_SECONDS)
+        return no_speech.is_spared(samples, self.rate, self.window_samples)
 
     def _language_choices(self, dataset: WhisperDataset) -> Iterator[str]:
         """Yield a description of how each non-standard or missing language label of the dataset is interpreted."""

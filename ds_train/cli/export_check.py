@@ -1,0 +1,133 @@
+"""Verifies an export before it appears: the same audio is transcribed in the export's runtime and in torch."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from ds_train.backends.base import Exported
+from ds_train.checkpoint.exports import recipe_in
+from ds_train.cli import comparing, models
+from ds_train.cli.comparing import Decoded
+from ds_train.cli.models import NamedModel
+from ds_train.config.parsing import parse_settings
+from ds_train.data.corpus import Corpus
+from ds_train.data.dataset import evenly_spaced
+from ds_train.metrics.normalization import words
+from ds_train.metrics.stats import ERROR_RATES, WER
+from ds_train.monitoring.model_card import Verification
+from ds_train.speech.corpus.formats import find_paths
+from ds_train.speech.scoring.evaluation import Difference, Evaluation, difference
+from ds_train.startup import held_out
+from ds_train.utils.errors import UserError, one_line
+from ds_train.utils.log import announce, log, log_table, muted
+from ds_train.utils.text import counted
+
+_MOST_POINTS_LOST = 2
+_SAMPLE = 100
+_SAMPLE_OF_THE_SAME_WEIGHTS = 16  # the model's own library either gives the same text, or has a gross fault
+_HOW_TO_CHECK = "To check that, export with --verify CORPUS, or run `ds-train evaluate EXPORT CORPUS --against RUN`."
+
+
+def verify(
+    run: Path, checkpoint: str, export: Path, exported: Exported, arguments: argparse.Namespace
+) -> Verification | None:
+    """Print both error rates and return them, or warn of what could not be checked and return None.
+
+    Raise a UserError if the export is clearly worse than torch, or if the corpus of `--verify` cannot be used.
+    """
+    with muted():  # `export` itself warns if tuning made the model worse
+        in_torch = models.find_one(str(run), checkpoint)
+    in_runtime = replace(models.find_one(str(export)), name="the export")
+    in_runtime.recipe["dataset_conf"] = in_torch.recipe["dataset_conf"]
+    size = _SAMPLE if arguments.verify or in_runtime.is_served else _SAMPLE_OF_THE_SAME_WEIGHTS
+    try:
+        if exported.why_not_run:
+            raise UserError(exported.why_not_run)
+        corpus = arguments.verify or _validation_set(run)
+        models.set_columns([in_torch], corpus, {})
+        announce(f"verifying the export on {corpus}")
+        expected = _decode_sample(in_torch, corpus, size, arguments.trust_remote_code)
+    except Exception as error:  # a run whose model cannot transcribe, or whose audio is gone, can still be exported
+        if arguments.verify:
+            raise
+        log.warning(f"not checked whether the export transcribes as the run does: {one_line(error)}\n  {_HOW_TO_CHECK}")
+        return None
+
+    ids = list(expected.transcripts)
+    found = comparing.decode(in_runtime, corpus, lambda _: ids, trusts_code=arguments.trust_remote_code)
+    theirs, ours = comparing.on_the_same_utterances(expected.transcripts, found.transcripts)
+    rate = comparing.primary_metric([in_torch], theirs)
+    label = f"{in_runtime.runtime} ({in_runtime.precision})" if in_runtime.is_served else "the export"
+    verification = Verification(len(ours.transcripts), {label: _rates(ours), "torch": _rates(theirs)})
+    log_table(verification.table())
+    _judge(ours, theirs, rate, label, _advice(exported, arguments), accepts_loss=arguments.accept_loss)
+    return verification
+
+
+def _validation_set(run: Path) -> Path:
+    """Return the path of the first of the run's validation sets that is still there, or raise a UserError."""
+    stored = recipe_in(run).get("valid_data_set_list")
+    problem = UserError("the run has no validation set")
+    for path in parse_settings({"valid_data_set_list": stored}).valid_data_set_list.values() if stored else ():
+        if held_out.is_auto(path):
+            return run / held_out.FILE_NAME
+        try:
+            find_paths(path)
+            return path
+        except UserError as error:
+            problem = error
+    raise problem
+
+
+def _decode_sample(named: NamedModel, path: Path, size: int, trusts_code: bool) -> Decoded:
+    """Decode evenly spaced utterances of a corpus. Raise a UserError if they have no text to score against."""
+
+    def choose(corpus: Corpus) -> list[int]:
+        ids = corpus.usable_ids()
+        return ids[evenly_spaced(len(ids), size)].tolist()
+
+    decoded = comparing.decode(named, path, choose, trusts_code=trusts_code)
+    if not any(words(each.reference) for each in decoded.transcripts.values()):
+        raise UserError(f"the references of {path} are empty, so they give no error rate")
+    return decoded
+
+
+def _rates(evaluation: Evaluation) -> dict[str, float]:
+    """Return the CER and the WER in percent."""
+    return {rate: evaluation.total(rate).percent or 0.0 for rate in ERROR_RATES}
+
+
+def _judge(ours: Evaluation, theirs: Evaluation, rate: str, label: str, advice: str, *, accepts_loss: bool) -> None:
+    """Say what the export loses against torch. Raise a UserError for a large and certain loss that is not accepted."""
+    changes = {
+        each: difference(list(ours.errors[each].values()), list(theirs.errors[each].values())) for each in ERROR_RATES
+    }
+    pairs = zip(ours.transcripts.values(), theirs.transcripts.values(), strict=True)
+    differing = sum("".join(words(one.hypothesis)) != "".join(words(other.hypothesis)) for one, other in pairs)
+    change = changes[rate]
+    log.info(f"\n{differing:,} of {counted(change.utterances, 'transcript')} differ: {_described(change, rate)}")
+
+    loss = f"{label} is worse than torch by {change.points:.2f} points of {rate.upper()}"
+    if _is_large_loss(change) and not accepts_loss:
+        raise UserError(f"{loss}, so nothing was exported.\n  {advice}To export it all the same, add --accept-loss.")
+    if _is_large_loss(change):
+        log.warning(loss)
+    elif change.points > _MOST_POINTS_LOST:
+        log.warning(f"{loss}, which may be chance. `ds-train evaluate --against` on more speech can tell.")
+    elif _is_large_loss(changes[WER.name]):
+        log.warning(f"{label} writes about the same characters as torch, but splits them into other words")
+
+
+def _is_large_loss(change: Difference) -> bool:
+    """Return whether a loss is over the limit, and its interval leaves out zero."""
+    return change.points > _MOST_POINTS_LOST and change.low > 0
+
+
+def _described(change: Difference, rate: str) -> str:
+    return f"{rate.upper()} {change.points:+.2f} points (95% interval {change.low:+.2f} to {change.high:+.2f})"
+
+
+def _advice(exported: Exported, arguments: argparse.Namespace) -> str:
+    """Return the sentences that say what may have caused a loss, each with a space after it."""
+    sentences = [exported.advice, "Try it without --quantize." if arguments.quantize else ""]
+    return "".join(f"{sentence} " for sentence in sentences if sentence)
