@@ -39,14 +39,13 @@ def verify(
         in_torch = models.find_one(str(run), checkpoint)
     in_runtime = replace(models.find_one(str(export)), name="the export")
     in_runtime.recipe["dataset_conf"] = in_torch.recipe["dataset_conf"]
-    size = _SAMPLE if arguments.verify or in_runtime.is_served else _SAMPLE_OF_THE_SAME_WEIGHTS
     try:
         if exported.why_not_run:
             raise UserError(exported.why_not_run)
         corpus = arguments.verify or _validation_set(run)
         models.set_columns([in_torch], corpus, {})
         announce(f"verifying the export on {corpus}")
-        expected = _decode_sample(in_torch, corpus, size, arguments.trust_remote_code)
+        expected = _decode_sample(in_torch, corpus, arguments, like_a_runtime=in_runtime.is_served)
     except Exception as error:  # a run whose model cannot transcribe, or whose audio is gone, can still be exported
         if arguments.verify:
             raise
@@ -79,14 +78,19 @@ def _validation_set(run: Path) -> Path:
     raise problem
 
 
-def _decode_sample(named: NamedModel, path: Path, size: int, trusts_code: bool) -> Decoded:
-    """Decode evenly spaced utterances of a corpus. Raise a UserError if they have no text to score against."""
+def _decode_sample(named: NamedModel, path: Path, arguments: argparse.Namespace, *, like_a_runtime: bool) -> Decoded:
+    """Decode evenly spaced utterances of a corpus. Raise a UserError if they have no text to score against.
+
+    A runtime gets one utterance at a time. Torch then does too, because a batch's padding changes some models' text.
+    """
+    size = _SAMPLE if arguments.verify or like_a_runtime else _SAMPLE_OF_THE_SAME_WEIGHTS
 
     def choose(corpus: Corpus) -> list[int]:
         ids = corpus.usable_ids()
         return ids[evenly_spaced(len(ids), size)].tolist()
 
-    decoded = comparing.decode(named, path, choose, trusts_code=trusts_code)
+    batch_size = 1 if like_a_runtime else None
+    decoded = comparing.decode(named, path, choose, batch_size=batch_size, trusts_code=arguments.trust_remote_code)
     if not any(words(each.reference) for each in decoded.transcripts.values()):
         raise UserError(f"the references of {path} are empty, so they give no error rate")
     return decoded

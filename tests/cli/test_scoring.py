@@ -308,3 +308,39 @@ def test_every_command_that_takes_a_model_takes_a_hub():
     assert parse(["transcribe", "paraformer-zh", "a.wav", "--hub", "hf"]).hub == "hf"
     for command in ([], ["check"]):
         assert parse([*command, "--hub", "hf", "++model=x"]).overrides == ["++model=x", "++hub=hf"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("terms.txt", "Ohm\n\nNew York\nohm\n北京\nunheard\n"),
+        ("terms.csv", "\ufeffOur own jargon;\r\nTerm;\r\nOhm;\r\nNew York;\r\n北京;\r\nunheard;\r\n"),
+        ("terms.txt", "Ohm, New York, 北京, unheard"),
+    ],
+)
+def test_terms_get_their_recall_and_false_alarms_for_both_models(bench, name, text):
+    references = ["Ohm, ohm and ohms", "new york", "我在北京", "home"]
+    bench.model("a", ["ohm home and ohm", "New-York", "我 在 北 京", "ohm"])
+    bench.model("b", ["ohm", "new new fork", "我在背景", "unheard"])
+    (bench.folder / name).write_text(text)
+    arguments = ("a", bench.corpus("val.jsonl", references), "--against", "b", "--words", name)
+    result = bench.json(*arguments)
+    ours, theirs = result["words"], result["against"]["words"]
+    assert ours["terms"]["Ohm"] == {"occurrences": 2, "found": 2, "false_alarms": 1, "recall": 100}
+    assert theirs["terms"]["unheard"] == {"occurrences": 0, "found": 0, "false_alarms": 1, "recall": None}
+    assert [(each["occurrences"], each["recall"], each["false_alarms"]) for each in (ours, theirs)] == [
+        (4, 100, 1),
+        (4, 25, 1),
+    ]
+    printed = bench.text(*arguments)
+    assert ["all", "4", "terms", "4", "100.0", "1", "25.0", "1"] in map(str.split, printed.splitlines())
+    assert "no reference has 1 of the terms, so they have no recall: 'unheard'" in printed
+
+
+@pytest.mark.parametrize(("text", "message"), [("", "holds no word"), ("a,1\nb,2", "2 columns"), ("a\n--", "line 2")])
+def test_a_file_of_terms_that_is_unclear_is_refused_before_a_model_is_loaded(bench, text, message):
+    bench.model("a")
+    (bench.folder / "terms.txt").write_text(text)
+    with pytest.raises(UserError, match=message):
+        bench.text("a", bench.corpus("val.jsonl"), "--words", "terms.txt")
+    assert not bench.recipes

@@ -20,7 +20,7 @@ OPENAI_WHISPER = Path(sys.prefix) / "openai_whisper"  # installed by `make test-
 _PROMPT = "startoftranscript en zh de translate transcribe startoflm startofprev nospeech notimestamps".split()
 
 
-def write(folder, seconds=3, multilingual=True, max_labels=MAX_LABELS):
+def write(folder, seconds=3, multilingual=True, max_labels=MAX_LABELS, mels=80):
     """Write the model and its processor. `seconds` is the length of its window."""
     import transformers
 
@@ -38,6 +38,7 @@ def write(folder, seconds=3, multilingual=True, max_labels=MAX_LABELS):
     config = transformers.WhisperConfig(
         vocab_size=len(tokenizer),
         d_model=32,
+        num_mel_bins=mels,
         max_source_positions=50 * seconds,
         max_target_positions=max_labels,
         init_std=0.1,
@@ -56,7 +57,7 @@ def write(folder, seconds=3, multilingual=True, max_labels=MAX_LABELS):
         prompt["task_to_id"] = {task: ids[f"<|{task}|>"] for task in ("transcribe", "translate")}
     model.generation_config = transformers.GenerationConfig(max_length=max_labels, **special, **prompt)
     model.save_pretrained(folder)
-    extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=mels, chunk_length=seconds)
     transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
     return folder
 

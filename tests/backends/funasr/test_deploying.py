@@ -9,13 +9,12 @@ import pytest
 import torch
 import yaml
 
+from tests.support.exports import BARELY, last_json, sources_of, write_normalization
 from tests.support.marks import matrix
 from tests.support.one_launch import cli_all, cli_each, run_each
 from tests.support.processes import ROOT, cli, command_line, run
 from tests.support.runs import follow_readme, json_lines, ledger, recipe, snapshot, stock_decode, weights
 
-# An untrained model gives a different token at nearly every place, which leaves no fault of an export hidden.
-BARELY = ("++train_conf.max_steps=1", "++train_conf.avg_nbest_model=1", "++frontend_conf.dither=0")
 CHATS = {"train": "val_chat.jsonl", "val": "val_chat.jsonl"}
 
 
@@ -28,20 +27,8 @@ def onnx_decode(folder, name, sources, batch_size=1):
     return [result if isinstance(result, str) else result[0] for result in results]
 
 
-def sources_of(corpus):
-    return [line["source"] for line in json_lines(corpus / "val.jsonl")]
-
-
 def export_in_both_formats(root):
     cli_all(("export", root / "out", root / "onnx", "--format", "onnx"), ("export", root / "out", root / "torch"))
-
-
-def write_normalization(path, width):
-    shift, scale = (" ".join(str(start + index / 1000) for index in range(width)) for start in (-12, 0.2))
-    path.write_text(
-        f"<AddShift> {width}\n<LearnRateCoef> 0 [ {shift} ]\n<Rescale> {width}\n<LearnRateCoef> 0 [ {scale} ]"
-    )
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +59,13 @@ def test_funasr_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corp
         assert len(set(expected)) > 5
         assert actual == expected
     assert "preds" in run(follow_readme, tmp_path / "onnx", sources[0]).ok().output
-    cli("transcribe", tmp_path / "onnx", sources[0]).refused("is an ONNX export")
+
+    # Earlier releases wrote no description of the runtime.
+    earlier = shutil.copytree(tmp_path / "onnx", tmp_path / "earlier")
+    config = yaml.safe_load((earlier / "config.yaml").read_text())
+    (earlier / "config.yaml").write_text(yaml.safe_dump({key: config[key] for key in ("model_conf", "frontend_conf")}))
+    for printed in cli_all(*(("transcribe", folder, sources[0], "--json") for folder in (tmp_path / "onnx", earlier))):
+        assert last_json(printed)["text"] == in_onnx[0][0]
 
 
 @pytest.mark.parametrize(

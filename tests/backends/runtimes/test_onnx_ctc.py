@@ -1,0 +1,57 @@
+"""The CTC models of transformers in onnxruntime."""
+
+import onnxruntime
+import pytest
+
+from ds_train.metrics.alignment import join_pieces
+from tests.support import tiny_kinds
+from tests.support.exports import assert_holds_no_path
+from tests.support.marks import matrix
+from tests.support.one_launch import cli_all, cli_each
+from tests.support.processes import run
+from tests.support.runs import follow_readme, json_lines
+
+
+def onnx_decode(folder, rows):
+    from transformers import AutoProcessor
+
+    session, processor = onnxruntime.InferenceSession(folder / "model.onnx"), AutoProcessor.from_pretrained(folder)
+    clips = map(tiny_kinds.samples_of, rows)
+    inputs = (processor.feature_extractor(clip, sampling_rate=16000, return_tensors="np") for clip in clips)
+    return [processor.tokenizer.decode(session.run(None, dict(each))[0][0].argmax(-1)) for each in inputs]
+
+
+@pytest.mark.parametrize("kind", [kind if kind == "wav2vec2" else matrix(kind) for kind in tiny_kinds.CTC])
+def test_onnxruntime_hears_what_stock_transformers_does(tmp_path, tiny, corpus, kind):
+    output, plain, full, small = (tmp_path / name for name in ("out", "plain", "full", "int8"))
+    export = ("export", output, "--checkpoint=model.pt")
+    _, _, printed, *_ = cli_all(
+        tiny_kinds.tune(tiny(kind), corpus, output, "++train_conf.max_steps=1", f"++lora_only={kind == 'wavlm'}"),
+        (*export, plain, "--no-verify"),
+        (*export, full, "--format=onnx"),
+        (*export, small, "--format=onnx", "--quantize=int8", "--no-verify"),
+        ("evaluate", full, corpus / "val.jsonl", "--hypotheses", tmp_path / "heard.jsonl"),
+    )
+    assert "0 of 11 transcripts differ" in printed
+    assert not (full / "model.safetensors").exists()
+    assert_holds_no_path(full, tmp_path.parent)
+    assert_holds_no_path(small, tmp_path.parent)
+    assert b"MatMulInteger" in (small / "model.onnx").read_bytes()
+
+    rows = json_lines(corpus / "val.jsonl")
+    expected = run(tiny_kinds.transcribe, kind, plain, rows).value
+    assert any(expected)
+    assert run(onnx_decode, full, rows).value == expected
+    assert [row["hypothesis"] for row in json_lines(tmp_path / "heard.jsonl")] == [join_pieces([x]) for x in expected]
+    assert expected[0] in run(follow_readme, full, rows[0]["source"]).ok().output
+    run(follow_readme, small, rows[0]["source"]).ok()
+
+
+@pytest.mark.matrix
+def test_a_model_that_generates_is_refused_for_onnx(tmp_path, tiny, corpus):
+    trained, exported = cli_each(
+        tiny_kinds.tune(tiny("moonshine"), corpus, tmp_path / "out", "++train_conf.max_steps=1"),
+        ("export", tmp_path / "out", tmp_path / "onnx", "--checkpoint=model.pt", "--format=onnx"),
+    )
+    trained.ok()
+    exported.refused("cannot be exported with --format onnx")

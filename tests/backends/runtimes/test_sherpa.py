@@ -1,0 +1,232 @@
+"""Paraformer and SenseVoice in sherpa-onnx, and the verification that every export has to pass."""
+
+import json
+import shutil
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import jiwer
+import onnx
+import pytest
+import sentencepiece
+import soundfile
+import yaml
+
+from tests.support.exports import (
+    BARELY,
+    assert_holds_no_path,
+    labelled_with,
+    last_json,
+    sources_of,
+    write_normalization,
+)
+from tests.support.marks import matrix
+from tests.support.one_launch import cli_all, cli_each
+from tests.support.processes import ROOT, cli, run
+from tests.support.runs import follow_readme, json_lines, ledger, recipe, stock_decode, write_lines
+
+SHERPA = ("--format", "sherpa")
+
+
+def sherpa_decode(folder, sources, make="from_paraformer", **options):
+    """Return sherpa-onnx's results for the files, which it decodes as one batch."""
+    from sherpa_onnx import OfflineRecognizer
+
+    recognizer = getattr(OfflineRecognizer, make)(str(folder / "model.onnx"), str(folder / "tokens.txt"), **options)
+    streams = [recognizer.create_stream() for _ in sources]
+    for stream, source in zip(streams, sources, strict=True):
+        stream.accept_waveform(16000, soundfile.read(source, dtype="float32")[0])
+    recognizer.decode_streams(streams)
+    return [stream.result.text.strip() for stream in streams]
+
+
+def unspaced(texts):
+    return ["".join(text.split()) for text in texts]
+
+
+@pytest.fixture(scope="module")
+def paraformer(tmp_path_factory, corpus):
+    """A run with CMVN and narrow features, what stock FunASR hears with it, and a corpus with those texts."""
+    folder = tmp_path_factory.mktemp("paraformer")
+    features = ("++frontend_conf.n_mels=20", f"++frontend_conf.cmvn_file={write_normalization(folder / 'mvn', 140)}")
+    cli(*recipe(corpus, folder / "out", *BARELY, *features, name="paraformer")).ok()
+    sources = sources_of(corpus)
+    texts, _ = run(stock_decode, sources, model=str(folder / "out")).value
+    assert len(set(texts)) > 5
+    own = labelled_with(folder / "own.jsonl", sources, texts)
+    return SimpleNamespace(run=folder / "out", sources=sources, texts=texts, own=own)
+
+
+def test_sherpa_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corpus, paraformer):
+    full, small = tmp_path / "full", tmp_path / "int8"
+    exported, _, compared, as_text, transcribed = cli_all(
+        ("export", paraformer.run, full, *SHERPA),
+        ("export", paraformer.run, small, *SHERPA, "--quantize=int8", "--no-verify"),
+        ("evaluate", small, paraformer.own, "--against", paraformer.run, "--json"),
+        ("evaluate", full, paraformer.own),
+        ("transcribe", full, paraformer.sources[0], "--json"),
+    )
+    assert f"verifying the export on {corpus}/val.jsonl" in exported
+    assert "0 of 11 transcripts differ" in exported
+    assert {path.name for path in full.iterdir()} == {"model.onnx", "tokens.txt", "config.yaml", "README.md"}
+    assert_holds_no_path(full, tmp_path.parent)
+    assert_holds_no_path(small, tmp_path.parent)
+    assert "has not been compared with torch" in (small / "README.md").read_text()
+
+    alone = [sherpa_decode(full, [source], feature_dim=20)[0] for source in paraformer.sources]
+    assert unspaced(alone) == unspaced(paraformer.texts)
+    in_a_batch, _ = run(stock_decode, paraformer.sources, 11, model=str(paraformer.run)).value
+    assert unspaced(sherpa_decode(full, paraformer.sources, feature_dim=20)) == unspaced(in_a_batch)
+    assert alone[0] in run(follow_readme, full, paraformer.sources[0]).ok().output
+    assert last_json(transcribed)["text"] == alone[0]
+    assert "CER 0.00%" in as_text
+    assert "times real time" in as_text
+
+    ours = last_json(compared)
+    assert [(side["runtime"], side["precision"]) for side in (ours, ours["against"])] == [
+        ("sherpa-onnx", "int8"),
+        ("torch", "float32"),
+    ]
+    assert ours["size_bytes"] == (small / "model.onnx").stat().st_size < (full / "model.onnx").stat().st_size
+    assert ours["speed"] > 0
+
+
+def plant_fault(fault):
+    from ds_train.backends.funasr.export import onnx_model
+
+    tokens_of, cmvn_of = onnx_model.tokens_of, onnx_model.cmvn_of
+    if fault == "tokens":
+        shuffle = str.maketrans("0123456789", "3456789012")
+        onnx_model.tokens_of = lambda *arguments: [token.translate(shuffle) for token in tokens_of(*arguments)]
+    else:
+        onnx_model.cmvn_of = lambda frontend: [[-value for value in row] for row in cmvn_of(frontend)]
+
+
+@pytest.mark.parametrize("fault", ["tokens", "cmvn"])
+def test_a_planted_fault_fails_the_verification_unless_the_loss_is_accepted(tmp_path, paraformer, fault):
+    options = (*SHERPA, "--verify", paraformer.own)
+    refused, accepted = cli_each(
+        ("export", paraformer.run, tmp_path / "new/refused", *options),
+        ("export", paraformer.run, tmp_path / "accepted", *options, "--accept-loss"),
+        prepare=partial(plant_fault, fault),
+    )
+    refused.refused("sherpa-onnx (float32) is worse than torch", "--accept-loss")
+    assert "warning: sherpa-onnx (float32) is worse than torch" in accepted.ok().output
+    assert [path.name for path in tmp_path.iterdir()] == ["accepted"]
+
+
+def edited_run(run_folder, folder, **changes):
+    shutil.copytree(run_folder, folder)
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    for key, value in changes.items():
+        config[key] = config[key] | value if isinstance(value, dict) else value
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    (folder / "ledger.json").write_text(json.dumps(ledger(folder) | {"asset_sizes": {}}))
+    return folder
+
+
+def test_without_audio_an_export_says_what_it_could_not_check(tmp_path, paraformer):
+    gone = write_lines(tmp_path / "gone.jsonl", [{"source": "gone.wav", "target": "1"}])
+    moved = edited_run(paraformer.run, tmp_path / "moved", valid_data_set_list=str(gone))
+    unchecked, asked_for = cli_each(
+        ("export", moved, tmp_path / "unchecked", *SHERPA), ("export", moved, tmp_path / "asked", "--verify", gone)
+    )
+    assert "not checked whether the export transcribes as the run does" in unchecked.ok().output
+    assert "has not been compared with torch" in (tmp_path / "unchecked/README.md").read_text()
+    asked_for.refused("gone.wav")
+    assert not (tmp_path / "asked").exists()
+
+
+def test_what_sherpa_onnx_cannot_run_is_refused_by_name(tmp_path, paraformer):
+    features = {"window": "povey", "frame_shift": 12, "snip_edges": False}
+    runs = [edited_run(paraformer.run, tmp_path / key, frontend_conf={key: value}) for key, value in features.items()]
+    export = ("export", paraformer.run, tmp_path / "out")
+    *refusals, no_format, for_whisper = cli_each(
+        *(("export", folder, tmp_path / "out", *SHERPA) for folder in runs),
+        (*export, "--quantize=int8"),
+        (*export, "--format=ct2"),
+    )
+    for key, finished in zip(features, refusals, strict=True):
+        finished.refused("sherpa-onnx cannot compute", f"frontend_conf.{key}=")
+    no_format.refused("--quantize needs --format")
+    for_whisper.refused("ct2 is for Whisper")
+    assert not (tmp_path / "out").exists()
+
+
+def uninstall_runtimes():
+    sys.modules.update(sherpa_onnx=None, funasr_onnx=None)
+
+
+def test_a_missing_runtime_is_named_with_its_extra(tmp_path, paraformer):
+    sherpa, onnx, transcribed, trained = cli_each(
+        ("export", paraformer.run, tmp_path / "sherpa", *SHERPA),
+        ("export", paraformer.run, tmp_path / "onnx", "--format=onnx"),
+        ("transcribe", tmp_path / "onnx", paraformer.sources[0]),
+        (f"++model={tmp_path}/onnx", f"++train_data_set_list={paraformer.own}"),
+        prepare=uninstall_runtimes,
+    )
+    sherpa.refused("extra `sherpa`")
+    assert "not checked whether" in onnx.ok().output
+    transcribed.refused("extra `funasr-onnx`")
+    trained.refused("cannot be trained")
+
+
+@pytest.mark.parametrize("tags", [{"language": "en", "use_itn": True}, matrix({"language": "auto", "use_itn": False})])
+def test_sherpa_onnx_opens_a_sense_voice_with_its_tags(tmp_path, families, tags):
+    settings = [f"++{key}={value}" for key, value in tags.items()]
+    export, sources = tmp_path / "sherpa", sources_of(families)
+    cli_all(
+        recipe(families, tmp_path / "out", *BARELY, *settings, name="sensevoice"),
+        ("export", tmp_path / "out", export, *SHERPA, "--no-verify"),
+        ("export", tmp_path / "out", tmp_path / "int8", *SHERPA, "--quantize=int8", "--no-verify"),
+    )
+    in_torch, _ = run(stock_decode, sources, model=str(tmp_path / "out")).value
+    # This tokenizer's pieces look like tags, and sherpa-onnx leaves out the four that stand for the real ones.
+    expected = ["".join(f"{piece}>" for piece in text.split(">")[4:-1]) for text in in_torch]
+    assert len(set(expected)) > 3
+    assert sherpa_decode(export, sources, "from_sense_voice", **tags) == expected
+    assert expected[0] in run(follow_readme, export, sources[0]).ok().output
+    assert all(sherpa_decode(tmp_path / "int8", sources, "from_sense_voice", **tags))
+
+    quantized = [each for each in onnx.load(tmp_path / "int8/model.onnx").graph.initializer if "quantized" in each.name]
+    assert {each.data_type for each in quantized} == {onnx.TensorProto.UINT8}
+
+
+@pytest.mark.matrix
+def test_sherpa_onnx_joins_a_paraformers_subwords_as_torch_does(tmp_path, corpus):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["12 345 21 543 13"] * 9),
+        model_prefix=str(tmp_path / "pieces"),
+        model_type="bpe",
+        vocab_size=16,
+        user_defined_symbols=["ab", "cd", "ef"],
+        minloglevel=2,
+    )
+    tokenizer = ("++tokenizer=SentencepiecesTokenizer", f"++tokenizer_conf.bpemodel={tmp_path}/pieces.model")
+    cli_all(
+        recipe(corpus, tmp_path / "out", *BARELY, *tokenizer, "~tokenizer_conf.token_list", name="paraformer"),
+        ("export", tmp_path / "out", tmp_path / "sherpa", *SHERPA),
+    )
+    expected, _ = run(stock_decode, sources_of(corpus), model=str(tmp_path / "out")).value
+    heard = [sherpa_decode(tmp_path / "sherpa", [source])[0] for source in sources_of(corpus)]
+    assert any(" " in text for text in expected)
+    assert [text.split() for text in heard] == [text.split() for text in expected]
+
+
+@pytest.mark.matrix
+@pytest.mark.learns
+def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
+    settings = ("++frontend_conf.dither=0", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
+    settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
+    arguments = recipe(digits, tmp_path / "out", *settings, name="digits_paraformer")
+    cli(*arguments, "--config-path", ROOT / "benchmarks/recipes").ok()
+    cli_all(
+        ("export", tmp_path / "out", tmp_path / "sherpa", *SHERPA), ("export", tmp_path / "out", tmp_path / "torch")
+    )
+
+    references = [line["target"] for line in json_lines(digits / "val.jsonl")]
+    in_torch, _ = run(stock_decode, sources_of(digits), model=str(tmp_path / "torch")).value
+    in_sherpa = [sherpa_decode(tmp_path / "sherpa", [source])[0] for source in sources_of(digits)]
+    assert jiwer.cer(references, in_torch) < 0.6
+    assert jiwer.cer(references, in_sherpa) == pytest.approx(jiwer.cer(references, in_torch), abs=0.01)
