@@ -2,6 +2,7 @@
 
 import onnxruntime
 import pytest
+import torch
 
 from ds_train.metrics.alignment import join_pieces
 from tests.support import tiny_kinds
@@ -19,6 +20,14 @@ def onnx_decode(folder, rows):
     clips = map(tiny_kinds.samples_of, rows)
     inputs = (processor.feature_extractor(clip, sampling_rate=16000, return_tensors="np") for clip in clips)
     return [processor.tokenizer.decode(session.run(None, dict(each))[0][0].argmax(-1)) for each in inputs]
+
+
+def logits_of_both(kind, plain, folder, row):
+    model, processor = tiny_kinds.load(kind, plain)
+    inputs = processor.feature_extractor(tiny_kinds.samples_of(row), sampling_rate=16000, return_tensors="pt")
+    feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+    (logits,) = onnxruntime.InferenceSession(folder / "model.onnx").run(None, feed)
+    return torch.from_numpy(logits), model(**inputs).logits.detach()
 
 
 @pytest.mark.parametrize("kind", [kind if kind == "wav2vec2" else matrix(kind) for kind in tiny_kinds.CTC])
@@ -40,7 +49,7 @@ def test_onnxruntime_hears_what_stock_transformers_does(tmp_path, tiny, corpus, 
 
     rows = json_lines(corpus / "val.jsonl")
     expected = run(tiny_kinds.transcribe, kind, plain, rows).value
-    assert any(expected)
+    torch.testing.assert_close(*run(logits_of_both, kind, plain, full, rows[0]).value, rtol=0, atol=1e-4)
     assert run(onnx_decode, full, rows).value == expected
     assert [row["hypothesis"] for row in json_lines(tmp_path / "heard.jsonl")] == [join_pieces([x]) for x in expected]
     assert expected[0] in run(follow_readme, full, rows[0]["source"]).ok().output
