@@ -44,7 +44,8 @@ def write(recipe: Recipe, tensors: Weights, folder: Path, window_seconds: float)
         del in_config["language"]
     files = assets.for_export(recipe, family, in_config, notes)
     write_assets(TokenizerFiles(recipe).repair_assets(files), folder)
-    strip_sentencepiece_paths(recipe, files, folder)
+    for name in _copies_of_sentencepiece_model(recipe, files):
+        strip_sentencepiece_paths(folder / name)
     distributed.save_tensors({"state_dict": tensors}, folder / NEWEST)
     announce("loading the export in FunASR")
     loaded = load_as_users_do(folder)
@@ -78,24 +79,23 @@ def load_as_users_do(folder: Path, **options: Any) -> Any:
         raise UserError(f"FunASR cannot load {folder}: {one_line(error)}") from error
 
 
-def strip_sentencepiece_paths(recipe: Recipe, assets: Assets, folder: Path) -> None:
-    """Remove the paths of the training files from the exported copy of a SentencePiece model.
+def strip_sentencepiece_paths(path: Path) -> None:
+    """Remove the paths of its training files from a SentencePiece model, because an export must not reveal them."""
+    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    for field in ("input", "model_prefix"):
+        model.trainer_spec.ClearField(field)
+    for rules in ("normalizer_spec", "denormalizer_spec"):
+        if model.HasField(rules):
+            getattr(model, rules).ClearField("normalization_rule_tsv")
+    path.write_bytes(model.SerializeToString())
 
-    SentencePiece stores them in its model, and an export must not reveal them. `assets` must already be written to
-    `folder`.
-    """
+
+def _copies_of_sentencepiece_model(recipe: Recipe, files: Assets) -> list[str]:
+    """Return the names under which the files have the recipe's SentencePiece model."""
     if recipe.get("tokenizer") != "SentencepiecesTokenizer":
-        return
+        return []
     original = Path(recipe["tokenizer_conf"]["bpemodel"]).resolve()
-    for name, source in assets.items():
-        if isinstance(source, Path) and source.resolve() == original:
-            model = sentencepiece_model_pb2.ModelProto.FromString(source.read_bytes())
-            for field in ("input", "model_prefix"):
-                model.trainer_spec.ClearField(field)
-            for rules in ("normalizer_spec", "denormalizer_spec"):
-                if model.HasField(rules):
-                    getattr(model, rules).ClearField("normalization_rule_tsv")
-            (folder / name).write_bytes(model.SerializeToString())
+    return [name for name, source in files.items() if isinstance(source, Path) and source.resolve() == original]
 
 
 def _decodes_batches_greedily(loaded: Any) -> bool:

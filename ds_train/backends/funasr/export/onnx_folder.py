@@ -22,9 +22,9 @@ _FRONTEND_KEYS = ("fs", "window", "n_mels", "frame_length", "frame_shift", "lfr_
 def write(parts: ModelParts, description: Description, folder: Path) -> Exported:
     """Export the model for funasr_onnx, and check that onnxruntime gives the same outputs as torch."""
     tags = onnx_model.default_tags(parts)
-    assets = _assets(parts, description.with_defaults(**tags))
-    write_assets(assets, folder)
-    funasr_folder.strip_sentencepiece_paths(parts.options, assets, folder)
+    write_assets(_assets(parts, description.with_defaults(**tags)), folder)
+    if parts.family.has_tags:
+        funasr_folder.strip_sentencepiece_paths(folder / SENSE_VOICE_PIECES)
     onnx_graph.write(parts, folder, description.precision, None if parts.family.has_tags else _blank_out_padding)
     return Exported(
         how_to_load=examples.for_onnx(description.model, tags),

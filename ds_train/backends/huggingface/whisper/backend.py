@@ -53,7 +53,7 @@ class WhisperBackend(TransformersBackend):
         Return the code that loads the export, and the checks that it passed. Raise a UserError for another format.
         """
         if options.kind not in (None, "funasr", "ct2"):
-            raise UserError(f"--format {options.kind} is not for Whisper. For faster-whisper, use --format ct2.")
+            raise UserError(f"--format {options.kind} is for other models, and this model is Whisper: use --format ct2")
         recipe = self.read_model_folder(output_dir)
         settings = TransformersSettings.of(recipe)
         plain = weights.merged(tensors, settings.lora)
