@@ -106,6 +106,7 @@ _FAMILIES = {
     "QwenAudioWarp": _WRAPPER_WITH_CODE,
     "QwenAudioChatWarp": _WRAPPER_WITH_CODE,
     "WhisperWarp": Family(
+        decodes_batches=False,
         cannot_train="FunASR's Whisper class does not return (loss, stats, weight). Whisper is tuned from Hugging "
         "Face's format, as with ++model=Whisper-large-v3"
     ),

@@ -2,8 +2,8 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -123,12 +123,8 @@ class Runtime(ABC):
             if not (self.folder / name).is_file():
                 raise UserError(f"{self.folder} has no {name}. Copy the whole folder, or export it again.")
         self.defaults = recipe
-        try:
+        with self._reporting_failure("load"):
             self.model = self.build()
-        except UserError:
-            raise
-        except Exception as error:  # a damaged file can fail in any way
-            raise UserError(f"{self.program.name} cannot load {self.folder}: {one_line(error)}") from error
 
     def open_for_decoding(self, path: Path, settings: Settings) -> AudioDataset:
         """Open a corpus to transcribe."""
@@ -156,9 +152,22 @@ class Runtime(ABC):
             text_norm = dataset.index.fields(row).get("with_or_wo_itn", "").strip("<|>")
             use_itn = text_norm == "withitn" if text_norm else None
             with suppress(BadUtterance):
-                texts[item_id] = self.decode(dataset.samples(row), dataset.language(row), use_itn)
+                samples = dataset.samples(row)
+                with self._reporting_failure("decode with"):
+                    texts[item_id] = self.decode(samples, dataset.language(row), use_itn)
         return texts
 
     def transcribe_samples(self, clips: Sequence[np.ndarray], hints: Hints = NO_HINTS) -> list[str]:
         """Return one hypothesis for each array of samples."""
-        return [self.decode(samples, hints.language) for samples in clips]
+        with self._reporting_failure("decode with"):
+            return [self.decode(samples, hints.language) for samples in clips]
+
+    @contextmanager
+    def _reporting_failure(self, action: str) -> Iterator[None]:
+        """Turn an error of the program into a UserError. A damaged file can make it fail in any way."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{self.program.name} cannot {action} {self.folder}: {one_line(error)}") from error

@@ -35,6 +35,7 @@ _RENAMED_PARTS = {
     ".embed_positions.weight": ".positional_embedding",
 }
 _FEED_FORWARD_FACTOR = 4
+_WINDOW_SECONDS = 30
 _HOW_TO_LOAD = """\
 from funasr import AutoModel
 
@@ -68,7 +69,9 @@ def write(weights: Weights, config: WhisperConfig, prompts: Prompts, decoding: G
     from ds_train.backends.funasr.export.funasr_folder import load_as_users_do
 
     require_equal(load_as_users_do(folder).model.state_dict(), renamed)
-    return Exported(_HOW_TO_LOAD, checks=["it loads"], library="funasr")
+    has_usual_window = prompts.feature_extractor.chunk_length == _WINDOW_SECONDS
+    why_not_run = "" if has_usual_window else f"FunASR computes features only for a window of {_WINDOW_SECONDS} s"
+    return Exported(_HOW_TO_LOAD, checks=["it loads"], library="funasr", why_not_run=why_not_run)
 
 
 def _recipe(config: WhisperConfig, decoding: Generation) -> dict[str, object]:
