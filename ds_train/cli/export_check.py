@@ -16,16 +16,17 @@ from ds_train.metrics.normalization import words
 from ds_train.metrics.stats import ERROR_RATES, WER
 from ds_train.monitoring.model_card import Verification
 from ds_train.speech.corpus.formats import find_paths
-from ds_train.speech.scoring.evaluation import Difference, Evaluation, difference
+from ds_train.speech.scoring.evaluation import FEWEST_UTTERANCES, WORSE, Difference, Evaluation, difference
 from ds_train.startup import held_out
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import announce, log, log_table, muted
 from ds_train.utils.text import counted
 
 _MOST_POINTS_LOST = 2
+_MOST_PERCENT_WRONG_IN_TORCH = 75
 _SAMPLE = 100
 _SAMPLE_OF_THE_SAME_WEIGHTS = 16  # the model's own library either gives the same text, or has a gross fault
-_HOW_TO_CHECK = "To check that, export with --verify CORPUS, or run `ds-train evaluate EXPORT CORPUS --against RUN`."
+_HOW_TO_CHECK = "To check it on other speech, run: ds-train evaluate EXPORT CORPUS --against RUN"
 
 
 def verify(
@@ -49,7 +50,8 @@ def verify(
     except Exception as error:  # a run whose model cannot transcribe, or whose audio is gone, can still be exported
         if arguments.verify:
             raise
-        log.warning(f"not checked whether the export transcribes as the run does: {one_line(error)}\n  {_HOW_TO_CHECK}")
+        advice = "" if exported.why_not_run else f"\n  {_HOW_TO_CHECK}"
+        log.warning(f"not checked whether the export transcribes as the run does: {one_line(error)}{advice}")
         return None
 
     ids = list(expected.transcripts)
@@ -116,15 +118,19 @@ def _judge(ours: Evaluation, theirs: Evaluation, rate: str, label: str, advice: 
         raise UserError(f"{loss}, so nothing was exported.\n  {advice}To export it all the same, add --accept-loss.")
     if _is_large_loss(change):
         log.warning(loss)
+    elif differing and (theirs.total(rate).percent or 0) > _MOST_PERCENT_WRONG_IN_TORCH:
+        log.warning(f"the run itself gets most of this text wrong, so it cannot show a loss.\n  {_HOW_TO_CHECK}")
     elif change.points > _MOST_POINTS_LOST:
-        log.warning(f"{loss}, which may be chance. `ds-train evaluate --against` on more speech can tell.")
+        log.warning(f"{loss}, which may be chance.\n  {_HOW_TO_CHECK}")
+    elif change.utterances < FEWEST_UTTERANCES:
+        log.warning(f"under {FEWEST_UTTERANCES} utterances are too few to show a loss.\n  {_HOW_TO_CHECK}")
     elif _is_large_loss(changes[WER.name]):
-        log.warning(f"{label} writes about the same characters as torch, but splits them into other words")
+        log.warning(f"{label} gets about as many characters right as torch, but clearly fewer words")
 
 
 def _is_large_loss(change: Difference) -> bool:
     """Return whether a loss is over the limit, and its interval leaves out zero."""
-    return change.points > _MOST_POINTS_LOST and change.low > 0
+    return change.points > _MOST_POINTS_LOST and change.verdict == WORSE
 
 
 def _described(change: Difference, rate: str) -> str:

@@ -86,6 +86,15 @@ def words(text: str) -> list[str]:
     return paired_words(text, "")[0]
 
 
+def words_for_searching(text: str) -> list[str]:
+    """Return a text's words with every pair of letters made one that `paired_words` may take as the same.
+
+    The result then depends on no other text.
+    """
+    same = str.maketrans(_SAME_LETTERS | _SAME_YEH | {"ı": "i"})
+    return [_without_greek_accents(word).translate(same) for word in words(text)]
+
+
 def paired_words(reference: str, hypothesis: str) -> tuple[list[str], list[str]]:
     """Normalise both texts, and return the words of each that are scored.
 
@@ -113,15 +122,18 @@ def _strip_greek_accents(sides: list[list[str]], texts: list[str]) -> list[list[
     if not any(capitals):
         return sides
 
-    def without_accents(word: str) -> str:
-        return unicodedata.normalize("NFC", _GREEK_ACCENTS.sub("", unicodedata.normalize("NFD", word)))
-
     is_all_capitals = any(found and TAGS.sub("", text).isupper() for found, text in zip(capitals, texts, strict=True))
-    unaccented = {without_accents(word.casefold()) for found in capitals for word in found}
-    return [
-        [without_accents(word) if is_all_capitals or without_accents(word) in unaccented else word for word in side]
-        for side in sides
-    ]
+    unaccented = {_without_greek_accents(word.casefold()) for found in capitals for word in found}
+
+    def as_scored(word: str) -> str:
+        plain = _without_greek_accents(word)
+        return plain if is_all_capitals or plain in unaccented else word
+
+    return [list(map(as_scored, side)) for side in sides]
+
+
+def _without_greek_accents(word: str) -> str:
+    return unicodedata.normalize("NFC", _GREEK_ACCENTS.sub("", unicodedata.normalize("NFD", word)))
 
 
 def _lower_capital_i(sides: list[list[str]], *, is_turkish: bool) -> tuple[list[str], list[str]]:

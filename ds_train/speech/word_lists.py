@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ds_train.metrics.normalization import words as scored_words
 from ds_train.utils.errors import UserError
+from ds_train.utils.log import log
 from ds_train.utils.text import read_lines, read_text
 
 _SETTING = "dataset_conf.new_tokens"
@@ -71,7 +72,8 @@ def _read_file(path: Path, setting: str) -> list[tuple[str, str]]:
     for number, cells in rows:
         where = f"{path}, line {number}"
         if len(cells) > 1 and len(rows) > 1:  # the other columns may be counts or spellings
-            raise UserError(f"{where} has {len(cells)} columns. Give one word a line, and nothing beside it.")
+            advice = "Give one word a line, and nothing beside it. Put a phrase that has a comma in double quotes."
+            raise UserError(f"{where} has {len(cells)} columns. {advice}")
         entries += [(where, cell) for cell in cells]
     return entries
 
@@ -81,6 +83,8 @@ def _below_the_header(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list
     for position, (_, cells) in enumerate(rows[: _ROWS_OF_A_TITLE + 1]):
         text = " ".join(cells).strip().lower()
         if text in _HEADERS:
+            if position:
+                log.info(f"the lines above the header {text!r} are taken for a title, and left out")
             return rows[position + 1 :]
         if len(text.split()) == 1:  # no title, so a later `word` is one of the words
             break

@@ -108,7 +108,7 @@ _FAMILIES = {
     "WhisperWarp": Family(
         decodes_batches=False,
         cannot_train="FunASR's Whisper class does not return (loss, stats, weight). Whisper is tuned from Hugging "
-        "Face's format, as with ++model=Whisper-large-v3"
+        "Face's format, as with ++model=Whisper-large-v3",
     ),
     "CTTransformer": _without_dataset("a punctuation model", "punctuation labels"),
     "OpenAIWhisperLIDModel": _without_dataset("a language identifier", "language labels"),

@@ -13,6 +13,7 @@ from ds_train.speech.corpus import languages
 from ds_train.speech.scoring import no_speech
 from ds_train.speech.scoring.decoding import NO_HINTS, Hints
 from ds_train.utils.errors import UserError
+from ds_train.utils.log import warn_once
 from ds_train.utils.text import read_text
 
 CONFIG = "config.json"
@@ -80,9 +81,13 @@ class FasterWhisper(Runtime):
         options: dict[str, Any] = dict.fromkeys(_SKIPPING_SILENCE)
         if skips_silence and not no_speech.is_spared(samples, self.rate, self.window_samples):
             options = _SKIPPING_SILENCE
+        code = self._code_of(language)
+        if language and code is None:
+            used = self._default_language or "the one that it hears"
+            warn_once(f"the model does not know the language {language[:40]!r}, and uses {used}")
         segments, _ = self.model.transcribe(
             samples,
-            language=self._code_of(language) or self._default_language,
+            language=code or self._default_language,
             task=self.defaults.get("task", "transcribe"),
             without_timestamps=not is_timed,
             suppress_tokens=list(self._suppressed),  # it appends to the list

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ds_train.backends.runtimes.base import FULL_PRECISION
 from ds_train.checkpoint.exports import GRAPH
 from ds_train.utils.errors import RunError, one_line
 from ds_train.utils.log import announce
 
 NOT_THE_MODEL = "the ONNX graph is not the model, so nothing was exported"
-AGREES_WITH_TORCH = "onnxruntime agrees with torch, at other lengths and batch sizes than were traced"
 
 _TOLERANCE = 1e-3  # of the largest score
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit is 2 GB, and the graph itself needs some of that
@@ -47,14 +47,20 @@ def require_close(found: torch.Tensor, expected: torch.Tensor) -> None:
         raise RunError(f"{NOT_THE_MODEL}: the scores of onnxruntime and torch differ by up to {gap:.2g}")
 
 
-def save(traced: Path, folder: Path, *, quantizes: bool, metadata: Mapping[str, str] | None = None) -> None:
-    """Write the graph in the scratch folder `traced` into `folder`, with the metadata, and in int8 if asked.
+def what_was_checked(precision: str) -> str:
+    """Return the phrase that says how a graph was compared with torch."""
+    when = "" if precision == FULL_PRECISION else " before quantising"
+    return f"onnxruntime agrees with torch{when}, at other lengths and batch sizes than were traced"
+
+
+def save(traced: Path, folder: Path, precision: str, metadata: Mapping[str, str] | None = None) -> None:
+    """Write the graph in the scratch folder `traced` into `folder`, in this precision and with the metadata.
 
     The weights of a graph that is too large for one file go into model.onnx.data.
     """
     import onnx
 
-    if quantizes:
+    if precision != FULL_PRECISION:
         traced = _quantized(traced)
     model = onnx.load(str(traced / GRAPH))
     onnx.helper.set_model_props(model, dict(metadata or {}))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ds_train.hooks.events import Transcript
-from ds_train.metrics.normalization import paired_words, words
+from ds_train.metrics.normalization import words_for_searching
 
 
 @dataclass
@@ -35,13 +35,13 @@ def count_terms(terms: Iterable[str], transcripts: Iterable[Transcript]) -> dict
     """
     spellings: dict[tuple[str, ...], str] = {}
     for term in terms:
-        spellings.setdefault(tuple(words(term)), term)
+        spellings.setdefault(tuple(words_for_searching(term)), term)
     spellings.pop((), None)
     lengths = set(map(len, spellings))
 
     counts = {term: TermCounts() for term in spellings.values()}
     for transcript in transcripts:
-        texts = paired_words(transcript.reference, transcript.hypothesis)
+        texts = map(words_for_searching, (transcript.reference, transcript.hypothesis))
         in_reference, in_hypothesis = (_phrases(text, lengths) for text in texts)
         for phrase in filter(spellings.__contains__, in_reference | in_hypothesis):
             found = min(in_reference[phrase], in_hypothesis[phrase])

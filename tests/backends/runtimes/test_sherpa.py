@@ -116,6 +116,17 @@ def test_a_planted_fault_fails_the_verification_unless_the_loss_is_accepted(tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["accepted"]
 
 
+def test_speech_that_cannot_show_a_loss_is_not_called_a_success(tmp_path, paraformer):
+    other_text = labelled_with(tmp_path / "other.jsonl", paraformer.sources, ["x" * 40] * 11)
+    too_few = labelled_with(tmp_path / "few.jsonl", paraformer.sources[:2], paraformer.texts[:2])
+    export = ("export", paraformer.run)
+    (wrong,) = cli_all(
+        (*export, tmp_path / "a", *SHERPA, "--verify", other_text), prepare=partial(plant_fault, "tokens")
+    )
+    assert "warning: the run itself gets most of this text wrong" in wrong
+    assert "too few to show a loss" in cli(*export, tmp_path / "b", "--verify", too_few).ok().output
+
+
 def edited_run(run_folder, folder, **changes):
     shutil.copytree(run_folder, folder)
     config = yaml.safe_load((folder / "config.yaml").read_text())
@@ -211,6 +222,18 @@ def test_sherpa_onnx_joins_a_paraformers_subwords_as_torch_does(tmp_path, corpus
     expected, _ = run(stock_decode, sources_of(corpus), model=str(tmp_path / "out")).value
     heard = [sherpa_decode(tmp_path / "sherpa", [source])[0] for source in sources_of(corpus)]
     assert any(" " in text for text in expected)
+    assert [text.split() for text in heard] == [text.split() for text in expected]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("words", ["0123456789", "ноль один два три четыре пять шесть семь восемь девять".split()])
+def test_sherpa_onnx_spaces_digits_and_cyrillic_words_as_torch_does(tmp_path, paraformer, words):
+    folder = edited_run(paraformer.run, tmp_path / "run")
+    (folder / "tokens.txt").write_text("\n".join(["<blank>", "<unk>", "</s>", *words, words[0] * 2]) + "\n")
+    cli("export", folder, tmp_path / "sherpa", *SHERPA, "--no-verify").ok()
+    expected, _ = run(stock_decode, paraformer.sources, model=str(folder)).value
+    heard = [sherpa_decode(tmp_path / "sherpa", [source], feature_dim=20)[0] for source in paraformer.sources]
+    assert words[1] in " ".join(expected) or words[2] in " ".join(expected)
     assert [text.split() for text in heard] == [text.split() for text in expected]
 
 

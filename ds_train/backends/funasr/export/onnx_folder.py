@@ -28,7 +28,7 @@ def write(parts: ModelParts, description: Description, folder: Path) -> Exported
     onnx_graph.write(parts, folder, description.precision, None if parts.family.has_tags else _blank_out_padding)
     return Exported(
         how_to_load=examples.for_onnx(description.model, tags),
-        checks=[graphs.AGREES_WITH_TORCH],
+        checks=[graphs.what_was_checked(description.precision)],
         library="onnx",
         why_not_run=FUNASR_ONNX.why_missing,
     )

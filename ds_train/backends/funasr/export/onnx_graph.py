@@ -13,7 +13,6 @@ from torch import nn
 
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.runtimes import graphs
-from ds_train.backends.runtimes.base import FULL_PRECISION
 from ds_train.utils.errors import RunError, one_line
 from ds_train.utils.log import announce, quietly
 from ds_train.utils.patching import Patches
@@ -38,7 +37,7 @@ def write(
         _export(parts, finish, Path(traced))
         announce("comparing onnxruntime with torch")
         _require_same_outputs(parts, finish, Path(traced))
-        graphs.save(Path(traced), folder, quantizes=precision != FULL_PRECISION, metadata=metadata)
+        graphs.save(Path(traced), folder, precision, metadata)
 
 
 def _export(parts: ModelParts, finish: Finish | None, folder: Path) -> None:

@@ -15,11 +15,13 @@ from ds_train.backends.runtimes import graphs, sense_voice
 from ds_train.backends.runtimes.base import SHERPA, Description
 from ds_train.backends.runtimes.sherpa import TOKENS
 from ds_train.checkpoint.folder import RECIPE, write_assets
+from ds_train.speech.scoring.error_rates import is_written_without_spaces
 from ds_train.utils.errors import UserError
 
 _FIXED_FEATURES = {"window": "hamming", "frame_length": 25, "frame_shift": 10}
 _END = "</s>"  # Paraformer's text stops at this token
 _JOINS_THE_NEXT = "@@"
+_SPACE = "▁"
 _ABOUT_DITHER = (
     "The model was trained with dither, which sherpa-onnx does not add. If your audio has exact silence, train with "
     "frontend_conf.dither=0."
@@ -47,7 +49,7 @@ def write(parts: ModelParts, description: Description, folder: Path) -> Exported
     write_assets(files, folder)
     return Exported(
         how_to_load=examples.for_sherpa(description, tags),
-        checks=[graphs.AGREES_WITH_TORCH],
+        checks=[graphs.what_was_checked(description.precision)],
         library=SHERPA.name,
         advice=_ABOUT_DITHER if parts.frontend.dither else "",
     )
@@ -64,16 +66,26 @@ def _tokens(parts: ModelParts) -> list[str]:
         return tokens
     if _END not in tokens:
         raise UserError(f"sherpa-onnx needs the token {_END} to end a Paraformer's text, and this model has none")
-    has_pieces = hasattr(parts.tokenizer, "bpemodel")
-    return [token + _JOINS_THE_NEXT if _is_joined(token, has_pieces) else token for token in tokens]
+    if hasattr(parts.tokenizer, "bpemodel"):  # SentencePiece's pieces bring their own spaces
+        return [token if token == _END else token + _JOINS_THE_NEXT for token in tokens]
+    has_subwords = any(token.endswith(_JOINS_THE_NEXT) and _is_foreign_word(token[:-2]) for token in tokens)
+    return [_spaced_as_in_funasr(token, has_subwords) for token in tokens]
 
 
-def _is_joined(token: str, has_pieces: bool) -> bool:
-    """Return whether FunASR writes no space after a Paraformer's token, where sherpa-onnx would.
+def _spaced_as_in_funasr(token: str, has_subwords: bool) -> str:
+    """Return a Paraformer's token with the mark that makes sherpa-onnx space it as FunASR does.
 
-    That is so for digits, and for SentencePiece's pieces, which bring their own spaces.
+    sherpa-onnx would part digits, and join words that are not in ASCII. A subword of those may also continue a word,
+    and so can have no space.
     """
-    return token != _END and (has_pieces or (token.isascii() and token.isdigit()))
+    if token.isascii() and token.isdigit():
+        return token + _JOINS_THE_NEXT
+    return _SPACE + token if _is_foreign_word(token) and not has_subwords else token
+
+
+def _is_foreign_word(token: str) -> bool:
+    """Return whether a token is of letters, starts outside ASCII, and is in a script that has spaces."""
+    return token.isalpha() and not token[0].isascii() and not is_written_without_spaces([token])
 
 
 def _text_then_ends(model: Any, end_id: int, outputs: Outputs) -> Outputs:

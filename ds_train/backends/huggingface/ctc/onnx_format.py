@@ -17,7 +17,7 @@ from ds_train.backends.huggingface.kind_files import read_processor
 from ds_train.backends.huggingface.model_folder import WEIGHTS
 from ds_train.backends.huggingface.transcriber import WINDOW_SECONDS
 from ds_train.backends.runtimes import graphs
-from ds_train.backends.runtimes.base import FULL_PRECISION, ONNX, Description
+from ds_train.backends.runtimes.base import ONNX, Description
 from ds_train.checkpoint.exports import GRAPH, recipe_in
 from ds_train.checkpoint.folder import RECIPE, write_assets
 from ds_train.utils.errors import RunError, one_line
@@ -60,14 +60,14 @@ def write(write_plain: Callable[[Path], None], precision: str, folder: Path) -> 
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as traced:
         model_type = _trace_and_check(folder, extractor, Path(traced))
         (folder / WEIGHTS).unlink()
-        graphs.save(Path(traced), folder, quantizes=precision != FULL_PRECISION)
+        graphs.save(Path(traced), folder, precision)
 
     rate = extractor.sampling_rate
     description = Description(
         name=ONNX.name, model=model_type, precision=precision, rate=rate, window_seconds=WINDOW_SECONDS
     )
     write_assets({RECIPE: yaml.safe_dump(description.with_defaults(**recipe_in(folder)))}, folder)
-    return Exported(_HOW_TO_LOAD.format(rate=rate), checks=[graphs.AGREES_WITH_TORCH], library="onnx")
+    return Exported(_HOW_TO_LOAD.format(rate=rate), checks=[graphs.what_was_checked(precision)], library="onnx")
 
 
 @torch.no_grad()
