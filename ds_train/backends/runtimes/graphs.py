@@ -1,6 +1,7 @@
 """Opens, checks, quantises and saves ONNX graphs. onnx and onnxruntime are optional, so each function imports them."""
 
 import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ds_train.utils.log import announce
 
 NOT_THE_MODEL = "the ONNX graph is not the model, so nothing was exported"
 
+_WEIGHTS = f"{GRAPH}.data"
 _TOLERANCE = 1e-3  # of the largest score
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit is 2 GB, and the graph itself needs some of that
 
@@ -65,7 +67,9 @@ def save(traced: Path, folder: Path, precision: str, metadata: Mapping[str, str]
     model = onnx.load(str(traced / GRAPH))
     onnx.helper.set_model_props(model, dict(metadata or {}))
     is_large = sum(path.stat().st_size for path in traced.iterdir() if path.is_file()) > _LARGEST_FILE
-    onnx.save(model, str(folder / GRAPH), save_as_external_data=is_large, location=f"{GRAPH}.data")
+    onnx.save(model, str(folder / GRAPH), save_as_external_data=is_large, location=_WEIGHTS)
+    if is_large:  # onnx makes this file private, so that a server's account could not read it
+        shutil.copymode(folder / GRAPH, folder / _WEIGHTS)
 
 
 def _quantized(traced: Path) -> Path:

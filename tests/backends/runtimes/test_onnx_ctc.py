@@ -1,9 +1,12 @@
 """The CTC models of transformers in onnxruntime."""
 
+import shutil
+
 import onnxruntime
 import pytest
 import torch
 
+from ds_train.backends.runtimes import graphs
 from ds_train.metrics.alignment import join_pieces
 from tests.support import tiny_kinds
 from tests.support.exports import assert_holds_no_path
@@ -54,6 +57,20 @@ def test_onnxruntime_hears_what_stock_transformers_does(tmp_path, tiny, corpus, 
     assert [row["hypothesis"] for row in json_lines(tmp_path / "heard.jsonl")] == [join_pieces([x]) for x in expected]
     assert expected[0] in run(follow_readme, full, rows[0]["source"]).ok().output
     run(follow_readme, small, rows[0]["source"]).ok()
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_the_weights_of_a_large_graph_are_beside_it_and_as_readable(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr(graphs, "_LARGEST_FILE", 100)
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(64, 64), torch.randn(1, 2, 64)
+    (traced := tmp_path / "traced").mkdir()
+    torch.onnx.export(layer, (inputs,), traced / "model.onnx", input_names=["x"], dynamo=False)
+    graphs.save(traced, tmp_path, precision)
+    shutil.rmtree(traced)
+    assert (tmp_path / "model.onnx.data").stat().st_mode == (tmp_path / "model.onnx").stat().st_mode
+    (outputs,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": inputs.numpy()})
+    torch.testing.assert_close(torch.from_numpy(outputs), layer(inputs), rtol=0, atol=0.05)
 
 
 @pytest.mark.matrix
