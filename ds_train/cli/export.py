@@ -15,10 +15,9 @@ from ds_train.metrics.memory import size
 from ds_train.monitoring import model_card, summary
 from ds_train.monitoring.model_card import Form
 from ds_train.speech.corpus.formats import find_paths
-from ds_train.startup.process import start_process
 from ds_train.utils import files
 from ds_train.utils.errors import UserError
-from ds_train.utils.log import log
+from ds_train.utils.log import log, quietly
 
 if TYPE_CHECKING:
     from ds_train.backends.base import Exported  # it imports DeepSpeed
@@ -80,8 +79,8 @@ def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse
 
     The destination appears only once it is complete.
     """
-    start_process(keep_freed_memory=True)
-    from ds_train.cli import export_check  # it imports DeepSpeed, which prints unless `start_process` was first
+    with quietly():  # it imports DeepSpeed, which is slow, and prints
+        from ds_train.cli import export_check
 
     with _removing_new_parents(destination), files.atomic_write(destination) as temporary:
         temporary.mkdir()

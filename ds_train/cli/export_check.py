@@ -18,6 +18,7 @@ from ds_train.monitoring.model_card import Verification
 from ds_train.speech.corpus.formats import find_paths
 from ds_train.speech.scoring.evaluation import FEWEST_UTTERANCES, WORSE, Difference, Evaluation, difference
 from ds_train.startup import held_out
+from ds_train.startup.process import start_process
 from ds_train.utils.errors import UserError, one_line
 from ds_train.utils.log import announce, log, log_table, muted
 from ds_train.utils.text import counted
@@ -26,6 +27,7 @@ _MOST_POINTS_LOST = 2
 _MOST_PERCENT_WRONG_IN_TORCH = 75
 _SAMPLE = 100
 _SAMPLE_OF_THE_SAME_WEIGHTS = 16  # the model's own library either gives the same text, or has a gross fault
+_NOT_VERIFIED = "the export is not verified, and could not be compared with the run on speech"
 _HOW_TO_CHECK = "To check it on other speech, run: ds-train evaluate EXPORT CORPUS --against RUN"
 
 
@@ -44,6 +46,7 @@ def verify(
         if exported.why_not_run:
             raise UserError(exported.why_not_run)
         corpus = arguments.verify or _validation_set(run)
+        start_process(keep_freed_memory=True)  # only now, so that writing an export needs no free GPU
         models.set_columns([in_torch], corpus, {})
         announce(f"verifying the export on {corpus}")
         expected = _decode_sample(in_torch, corpus, arguments, like_a_runtime=in_runtime.is_served)
@@ -51,7 +54,7 @@ def verify(
         if arguments.verify:
             raise
         advice = "" if exported.why_not_run else f"\n  {_HOW_TO_CHECK}"
-        log.warning(f"not checked whether the export transcribes as the run does: {one_line(error)}{advice}")
+        log.warning(f"{_NOT_VERIFIED}: {one_line(error)}{advice}")
         return None
 
     ids = list(expected.transcripts)
@@ -72,9 +75,11 @@ def _validation_set(run: Path) -> Path:
     for path in parse_settings({"valid_data_set_list": stored}).valid_data_set_list.values() if stored else ():
         if held_out.is_auto(path):
             return run / held_out.FILE_NAME
+        beside_the_run = run.parent / path
+        place = beside_the_run if beside_the_run.exists() and not path.exists() else path
         try:
-            find_paths(path)
-            return path
+            find_paths(place)
+            return place
         except UserError as error:
             problem = error
     raise problem

@@ -73,7 +73,6 @@ class Runtime(ABC):
     """An export in the program that serves it, on the CPU. Once started, it is a `Transcriber`."""
 
     program: ClassVar[Program]
-
     weight_file: ClassVar[str] = GRAPH
     primary_metric: ClassVar[str] = CER.name
     device = torch.device("cpu")

@@ -140,10 +140,15 @@ def edited_run(run_folder, folder, **changes):
 def test_without_audio_an_export_says_what_it_could_not_check(tmp_path, paraformer):
     gone = write_lines(tmp_path / "gone.jsonl", [{"source": "gone.wav", "target": "1"}])
     moved = edited_run(paraformer.run, tmp_path / "moved", valid_data_set_list=str(gone))
-    unchecked, asked_for = cli_each(
-        ("export", moved, tmp_path / "unchecked", *SHERPA), ("export", moved, tmp_path / "asked", "--verify", gone)
+    beside = edited_run(paraformer.run, tmp_path / "beside", valid_data_set_list="own.jsonl")
+    shutil.copy(paraformer.own, tmp_path)
+    unchecked, asked_for, found = cli_each(
+        ("export", moved, tmp_path / "unchecked", *SHERPA),
+        ("export", moved, tmp_path / "asked", "--verify", gone),
+        ("export", beside, tmp_path / "found"),
     )
-    assert "not checked whether the export transcribes as the run does" in unchecked.ok().output
+    assert "0 of 11 transcripts differ" in found.ok().output
+    assert "warning: the export is not verified" in unchecked.ok().output
     assert "has not been compared with torch" in (tmp_path / "unchecked/README.md").read_text()
     asked_for.refused("gone.wav")
     assert not (tmp_path / "asked").exists()
@@ -178,7 +183,7 @@ def test_a_missing_runtime_is_named_with_its_extra(tmp_path, paraformer):
         prepare=uninstall_runtimes,
     )
     sherpa.refused("extra `sherpa`")
-    assert "not checked whether" in onnx.ok().output
+    assert "warning: the export is not verified" in onnx.ok().output
     transcribed.refused("extra `funasr-onnx`")
     trained.refused("cannot be trained")
 
