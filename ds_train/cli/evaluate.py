@@ -27,11 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.against is not None:
         names.append(models.split_name(arguments.against))
     find_paths(arguments.manifest)
-    terms = read_terms(arguments.words) if arguments.words else []
     if arguments.hypotheses:
         hypotheses.check_path(arguments.hypotheses, arguments.manifest)
 
     with redirect_stdout(sys.stderr):  # the result alone goes to standard output
+        terms = read_terms(arguments.words) if arguments.words else []
         start_process(keep_freed_memory=True)
         named = models.find(names, arguments)
         models.set_columns(named, arguments.manifest, dict(arguments.column))

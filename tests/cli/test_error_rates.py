@@ -8,6 +8,7 @@ import jiwer
 import pytest
 
 from tests.support import toy
+from tests.support.marks import matrix
 from tests.support.processes import cli, run
 from tests.support.runs import LEARNS, assert_close, json_lines, ledger, metrics, recipe, stock_decode, write_lines
 
@@ -65,7 +66,7 @@ def test_cer_ranks_and_the_average_is_scored(trained, mislabelled):
     )
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 0), (2, 3)])
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 0), matrix(2, 3)])
 def test_cer_equals_jiwers_on_stock_decoding_and_leaves_the_weights_alone(tmp_path, trained, mislabelled, ranks, stage):
     lines = json_lines(mislabelled)[:10]  # two batches, to train on and to decode
     manifest = write_lines(tmp_path / "val.jsonl", lines)

@@ -147,6 +147,7 @@ def test_ranks_find_each_other_again_in_a_store_that_outlives_them():
         assert run(join_late_if_rank_0, ranks=2, env=env).value == 0.5
 
 
+@pytest.mark.matrix
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
 def test_mpirun(tmp_path, corpus, expected):
     launcher = ["mpirun", "-n", 2, "--oversubscribe", "--bind-to", "none", "-x", f"MASTER_PORT={free_port()}"]

@@ -207,6 +207,7 @@ def private_memory_while_loading(manifest):
     return sizes
 
 
+@pytest.mark.matrix
 def test_workers_memory_stays_flat_through_an_epoch(tmp_path, lines):
     """benchmarks/index.py shows the same for five million lines. A dict for each line would add 40 MB here."""
     early, late = run(private_memory_while_loading, write_lines(tmp_path / "m.jsonl", lines * 2000)).value

@@ -141,6 +141,7 @@ def test_half_precision_updates_have_the_direction_and_size_of_fp32s(warm, tmp_p
     assert not torch.allclose(ours, theirs, rtol=0, atol=1e-6), "it did not run in half precision"
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("stage", [matrix(0), matrix(1), 2])
 def test_a_resume_on_three_ranks_under_stochastic_depth_is_bit_for_bit(tmp_path, stage):
     """With three ranks, a gradient's place in its bucket decides the order in which it is summed."""

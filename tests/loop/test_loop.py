@@ -15,6 +15,7 @@ import ds_train
 from ds_train.loop import watchdog
 from tests.support import toy
 from tests.support.clocks import ManualClock, SleeplessClock, with_clock
+from tests.support.marks import matrix
 from tests.support.processes import Running, cli, run
 from tests.support.runs import PLAIN_SGD, SEED, SLOW_START, assert_close, ledger, metrics, recipe, weights
 
@@ -63,7 +64,9 @@ def test_validation_of_a_real_model_equals_stock_funasrs_numbers(tmp_path, corpu
     assert row["utterances"] == 11
 
 
-@pytest.mark.parametrize(("name", "stage"), [("paraformer", 0), ("paraformer_streaming", 0), ("transformer", 2)])
+@pytest.mark.parametrize(
+    ("name", "stage"), [("paraformer", 0), matrix("paraformer_streaming", 0), matrix("transformer", 2)]
+)
 def test_one_rank_with_accumulation_matches_two_ranks_with_dropout_and_dither(tmp_path, corpus, name, stage):
     """Stages round the gradient's norm differently, and one bit decides whether Paraformer's last token fires."""
 
@@ -98,7 +101,7 @@ def train_in_fp16(*arguments):
 
 
 @pytest.mark.learns
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, matrix(2), matrix(3)])
 def test_a_real_model_trains_in_fp16(tmp_path, corpus, stage):
     """DeepSpeed's hardware probe is patched."""
     config = tmp_path / "zero.json"
@@ -177,6 +180,7 @@ def assert_blames_rank_1(finished, output, verdict):
     assert "stack of rank 0:" in (output / "train.log").read_text()
 
 
+@pytest.mark.matrix
 def test_a_stalled_rank_ends_the_job_and_is_named(tmp_path):
     """This is the one stall on the real clock."""
     running = Running(toy.train, tmp_path, toy.batches(8), ranks=2, timeout=6, hooks=[Misbehave("sleeps")])

@@ -207,5 +207,6 @@ def test_when_one_rank_fails_to_compile_all_go_on_uncompiled(tmp_path, corpus):
     assert_close(tmp_path / "compiled/model.pt", tmp_path / "plain/model.pt", 1e-6)
 
 
+@pytest.mark.matrix
 def test_stage_3_refuses_to_compile(tmp_path, corpus):
     cli(*recipe(corpus, tmp_path, COMPILE, "--deepspeed_config=zero3")).refused("train_conf.compile", "Use stage 2")

@@ -228,6 +228,7 @@ def test_by_default_a_callers_own_layers_keep_their_layout(tmp_path):
     assert "fast:" not in run(train_a_model_that_views, tmp_path).ok().output
 
 
+@pytest.mark.matrix
 def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path, corpus):
     """The probe for bf16 is patched, so that every machine takes the same path."""
 

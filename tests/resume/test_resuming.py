@@ -56,7 +56,7 @@ def timeless(output):
     return [{key: x for key, x in row.items() if "second" not in key} for row in json_lines(output / "metrics.jsonl")]
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [matrix(1, 0), (2, 2), matrix(2, 3)])
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), matrix(2, 2), matrix(2, 3)])
 def test_a_real_model_that_is_killed_or_stopped_ends_bit_for_bit_the_same(tmp_path, corpus, ranks, stage):
     valid = write_lines(tmp_path / "val.jsonl", json_lines(corpus / "val.jsonl")[:5])
 

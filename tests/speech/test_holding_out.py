@@ -145,6 +145,7 @@ def test_a_run_equals_one_on_the_two_parts_as_files(tmp_path, corpus, manifest):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.matrix
 def test_whisper_suggests_it_and_refuses_it_for_a_run_that_saw_everything(tmp_path, whisper, corpus, manifest):
     def tune(output, *overrides):
         return cli(*tiny_whisper.tune(whisper, corpus, tmp_path / output, *overrides, train=manifest, pack=True))

@@ -212,6 +212,7 @@ def test_a_stopped_job_does_only_what_is_left_and_a_changed_file_is_heard_again(
     assert model.clips_heard == 19
 
 
+@pytest.mark.matrix
 def test_a_longer_recording_needs_more_memory_only_for_its_text(tmp_path):
     peaks = []
     for count in (50, 300):

@@ -65,6 +65,7 @@ def growth_over_many_shapes():
     return (sizes[-1] - sizes[160]) / MB  # until then, it grows by an amount that depends on the heap it began with
 
 
+@pytest.mark.matrix
 def test_keeping_freed_memory_does_not_grow_the_heap_with_each_new_shape():
     """With oneDNN's default cache it grows by over 150 MB in the last 120 shapes."""
     assert run(growth_over_many_shapes, env=ON_CPU).value < 50

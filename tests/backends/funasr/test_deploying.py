@@ -168,7 +168,7 @@ def stock_scores(folder):
     [
         ("paraformer_lora", ("++encoder_conf.lora_list=[q,v,o]", "++decoder_conf.lora_list=[q,v]")),
         matrix("paraformer_lora", ()),
-        ("fun_asr_nano_lora", ()),
+        matrix("fun_asr_nano_lora", ()),
     ],
 )
 def test_merged_lora_is_a_plain_model_with_the_same_outputs(tmp_path, families, name, overrides):

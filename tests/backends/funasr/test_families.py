@@ -13,6 +13,7 @@ import torch
 from ds_train.metrics.normalization import words
 from tests.support import toy
 from tests.support.family_assets import stock_chat_decode
+from tests.support.marks import matrix
 from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
@@ -306,7 +307,9 @@ def test_stochastic_depth_is_exact_at_stage_2_and_refused_at_stage_3(tmp_path, c
 
 
 @pytest.mark.learns
-@pytest.mark.parametrize(("name", "stage"), [("paraformer_aishell", 0), ("conformer", 1), ("paraformer", 3)])
+@pytest.mark.parametrize(
+    ("name", "stage"), [matrix("paraformer_aishell", 0), ("conformer", 1), matrix("paraformer", 3)]
+)
 def test_a_json_with_bf16_weights_and_huge_buckets_trains(tmp_path, corpus, name, stage):
     config = tmp_path / "zero.json"
     zero = f'"stage": {stage}, "overlap_comm": true, "reduce_bucket_size": 5e8, "allgather_bucket_size": 5e8'

@@ -16,6 +16,7 @@ import torch
 import yaml
 
 from tests.support import funasr_trainer
+from tests.support.marks import matrix
 from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import cli, command_line, run
 from tests.support.runs import (
@@ -135,7 +136,7 @@ def test_an_init_param_that_cannot_be_used_is_refused(tmp_path, corpus):
     assert "starts from random weights" in own_file.ok().output
 
 
-@pytest.mark.parametrize("frozen", ["'encoder,decoder.embed'", "[encoder,decoder.embed]"])
+@pytest.mark.parametrize("frozen", [matrix("'encoder,decoder.embed'"), "[encoder,decoder.embed]"])
 def test_frozen_weights_stay_and_an_export_is_whole_without_them_in_the_checkpoints(tmp_path, corpus, parent, frozen):
     overrides = (
         f"++freeze_param={frozen}",
@@ -213,6 +214,7 @@ def test_an_export_and_a_moved_folder_decode_once_all_that_they_came_from_is_gon
     assert (tmp_path / "export/model.pt").stat().st_size < 1.2 * sum(4 * tensor.numel() for tensor in state.values())
 
 
+@pytest.mark.matrix
 def test_an_export_of_nano_holds_its_llm_folder(tmp_path, families):
     llm = shutil.copytree(families / "llm", tmp_path / "llm")
     paths = (f"++llm_conf.init_param_path={llm}", f"++tokenizer_conf.init_param_path={llm}", ONE_STEP)
@@ -362,6 +364,7 @@ def utterances_of(tokens, manifest, path):
     return write_lines(path, [line for line in json_lines(manifest) if set(line["target"]) <= set(tokens)])
 
 
+@pytest.mark.matrix
 @pytest.mark.learns
 def test_new_tokens_keep_the_old_rows_exactly_and_are_learnt(tmp_path, vowels):
     new = (vowels / "tokens.txt").read_text().split()

@@ -108,7 +108,7 @@ def test_the_cache_decides_if_the_hub_fails(hub):
 def test_a_kind_that_cannot_be_trained_is_named_with_those_that_can(hub):
     folder_with(hub.root / "someone/model", {"config.json": json.dumps({"model_type": "parakeet_tdt"})})
     with pytest.raises(UserError, match=r"(?s)someone/model .* type parakeet_tdt.*moonshine.*wav2vec2.*whisper"):
-        backends.for_model("someone/model")
+        backends.for_model("someone/model", "hf")
 
 
 def test_the_first_format_of_qwen3_asr_is_named(tmp_path):

@@ -103,7 +103,7 @@ def plant_fault(fault):
         onnx_model.cmvn_of = lambda frontend: [[-value for value in row] for row in cmvn_of(frontend)]
 
 
-@pytest.mark.parametrize("fault", ["tokens", "cmvn"])
+@pytest.mark.parametrize("fault", ["tokens", matrix("cmvn")])
 def test_a_planted_fault_fails_the_verification_unless_the_loss_is_accepted(tmp_path, paraformer, fault):
     options = (*SHERPA, "--verify", paraformer.own)
     refused, accepted = cli_each(
@@ -116,6 +116,7 @@ def test_a_planted_fault_fails_the_verification_unless_the_loss_is_accepted(tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["accepted"]
 
 
+@pytest.mark.matrix
 def test_speech_that_cannot_show_a_loss_is_not_called_a_success(tmp_path, paraformer):
     other_text = labelled_with(tmp_path / "other.jsonl", paraformer.sources, ["x" * 40] * 11)
     too_few = labelled_with(tmp_path / "few.jsonl", paraformer.sources[:2], paraformer.texts[:2])

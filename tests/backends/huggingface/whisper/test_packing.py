@@ -207,6 +207,7 @@ def test_a_batch_size_gives_as_many_steps_as_without_packing(tmp_path, model, dr
     assert len(packed_epoch(model, tmp_path, rows, batch_size=8, drop_last=drop_last)[0]) == steps
 
 
+@pytest.mark.matrix
 def test_a_run_that_began_unpacked_resumes_so_with_its_batch_size(tmp_path, model, corpus):
     options = (*PLAIN_SGD, WITHOUT_DECODING, "++train_conf.max_epoch=2")
     cli(*tune(model, corpus, tmp_path / "whole", *options)).ok()
@@ -231,6 +232,7 @@ def test_check_lists_timestamps_that_training_would_refuse(tmp_path, model, corp
     assert "must rise" in cli("check", *tune(model, corpus, tmp_path / "out", train=manifest, pack=True)).ok().output
 
 
+@pytest.mark.matrix
 def test_two_ranks_at_stage_3_give_one_ranks_weights_through_a_kill(tmp_path, model, corpus):
     options = (*PLAIN_SGD, WITHOUT_DECODING, "++train_conf.max_epoch=2", "++train_conf.save_checkpoint_interval=2")
     one = cli(*tune(model, corpus, tmp_path / "one", *options, "++train_conf.accum_grad=2", pack=True)).ok()
@@ -287,6 +289,7 @@ def stock_no_speech(folder, rows):
     return logits.softmax(-1)[:, processor.tokenizer.convert_tokens_to_ids("<|nospeech|>")].tolist()
 
 
+@pytest.mark.matrix
 @pytest.mark.learns
 def test_silence_is_learnt_without_examples_and_then_gives_no_text(tmp_path, model, corpus):
     train = write_lines(tmp_path / "train.jsonl", json_lines(corpus / "train.jsonl") * 60)

@@ -101,6 +101,7 @@ def test_two_ranks_at_stage_3_give_the_same_scores(tmp_path, base, corpus, mixed
         assert two[stat] == pytest.approx(one[stat], rel=1e-5)
 
 
+@pytest.mark.matrix
 def test_max_forgetting_guards_long_recordings_and_scores_no_weights_twice(tmp_path, base, corpus, mixed):
     long = write_lines(tmp_path / "long.jsonl", json_lines(mixed)[4:5])
     sets = f"++valid_data_set_list={{valid:{corpus / 'val.jsonl'},long:{long}}}"
@@ -112,6 +113,7 @@ def test_max_forgetting_guards_long_recordings_and_scores_no_weights_twice(tmp_p
     assert chosen["scores"]["long"]["cer"] == pytest.approx(stock_cer(tmp_path / "out", json_lines(long)))
 
 
+@pytest.mark.matrix
 def test_a_finished_run_that_gets_a_second_set_keeps_its_scores_on_the_first(tmp_path, base, corpus):
     short = write_lines(tmp_path / "short.jsonl", json_lines(corpus / "train.jsonl")[:2])
     command = tune(base, corpus, tmp_path / "out")
