@@ -130,6 +130,7 @@ def test_evaluate_prints_valid_json_whatever_the_keys_hold(tmp_path, trained, vo
     assert json.loads(printed)["worst"][0]["key"] == json_lines(tmp_path / "heard")[0]["key"] == key
 
 
+@pytest.mark.matrix
 def test_harmful_tuning_is_said_plainly_and_the_report_shows_both_runs(tmp_path, trained, vowels):
     lines = json_lines(vowels / "val.jsonl")
     other_digits = str.maketrans("12345", "67890")

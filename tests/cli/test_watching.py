@@ -110,6 +110,7 @@ def test_status_of_a_run_that_was_told_to_stop(tmp_path, short):
     assert (stopped["state"], stopped["step"]) == ("stopped", 2)
 
 
+@pytest.mark.matrix
 def test_status_gives_the_error_of_any_rank(tmp_path, short):
     finished = cli(*short(tmp_path, hook("FailAt", step=2, rank=1)), ranks=2)
     assert 0 not in finished.statuses

@@ -111,7 +111,7 @@ def timeless(output):
     return [{key: x for key, x in row.items() if "second" not in key} for row in json_lines(output / "metrics.jsonl")]
 
 
-QUICK = ("starting the engine", "validation of the second set", "averaging")
+QUICK = ("averaging",)
 CASES = [
     *(pytest.param(phase, 1, 0) if phase in QUICK else matrix(phase, 1, 0) for phase in PHASES),
     *(pytest.param(phase, 2, 2) if phase == "decoding" else matrix(phase, 2, 2) for phase in PHASES),

@@ -242,7 +242,8 @@ def test_fast_layers_give_the_same_weights_when_sharded_and_recomputed(tmp_path,
     assert_close(tmp_path / "lean/model.pt", tmp_path / "plain/model.pt", 1e-5)
 
 
-@pytest.mark.parametrize("zero", ["zero2_offload", matrix("zero3_offload")])
+@pytest.mark.matrix
+@pytest.mark.parametrize("zero", ["zero2_offload", "zero3_offload"])
 def test_activation_checkpointing_with_offload_saves_resumes_and_changes_nothing(tmp_path, corpus, zero):
     def train(name, *overrides):
         options = (*PLAIN_SGD, "++dataset_conf.batch_size=2500", *overrides)

@@ -39,6 +39,10 @@ LLM_ASR = [
     pytest.mark.skipif(not has_llm_asr, reason="LLM-ASR needs transformers 4 and openai-whisper"),
 ]
 FAMILIES = [pytest.param(name, marks=LLM_ASR if name.startswith("llm_asr") else []) for name in NAMES]
+VARIANTS = """
+    bicif_paraformer branchformer contextual_paraformer e_branchformer e_paraformer fun_asr_nano_lora paraformer_lora
+    paraformer_streaming seaco_paraformer transformer
+""".split()
 
 
 def takes_chats(name):
@@ -78,7 +82,7 @@ def decoding_options(name):
 
 
 @pytest.mark.learns
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [matrix(*case.values) if case.values[0] in VARIANTS else case for case in FAMILIES])
 def test_each_family_trains_ranks_averages_and_decodes_in_stock_funasr(tmp_path, families, name):
     transcribes, output = "kws" not in name, tmp_path / "out"
     options = (f"++train_conf.decode={transcribes}", "++train_conf.decode_batch_size=4", "++frontend_conf.dither=0")

@@ -40,8 +40,9 @@ def stock_tokens(folder, texts):
     return [tokenizer.encode(text) for text in texts]
 
 
+@pytest.mark.matrix
 @pytest.mark.learns
-@pytest.mark.parametrize("kind", ["seg_dict", matrix("sentencepiece"), matrix("characters")])
+@pytest.mark.parametrize("kind", ["seg_dict", "sentencepiece", "characters"])
 def test_stock_funasr_decodes_new_words_from_the_export(tmp_path, vowels, families, kind):
     name, options, separator = "transformer", LEARNS, " "
     if kind == "seg_dict":
