@@ -23,7 +23,7 @@ from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.corpus.source import ReadOptions
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.scoring.decoding import SpeechDecoder, Transcriber
+from ds_train.speech.scoring.decoding import SpeechDecoder, TorchTranscriber
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,6 @@ class Exported:
     checks: Sequence[str]  # each completes "checked that ..."
     library: str | None = None  # the `library_name` of its model card
     why_not_run: str = ""  # if the export cannot transcribe on this machine, as for want of a package
-    advice: str = ""  # what may be the cause, if it transcribes worse than torch
 
 
 class SpeechModel(ABC):
@@ -143,7 +142,7 @@ class SpeechModel(ABC):
         """
 
     @abstractmethod
-    def as_transcriber(self, device: torch.device, batch_size: int) -> Transcriber:
+    def as_transcriber(self, device: torch.device, batch_size: int) -> TorchTranscriber:
         """Return a transcriber that decodes with this model.
 
         The transcriber takes over `module`, so this model cannot also be trained.

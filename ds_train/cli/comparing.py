@@ -14,7 +14,7 @@ from ds_train.metrics.meters import MetricLogger
 from ds_train.metrics.stats import CER, WER
 from ds_train.speech.audio.reading import FRAMES_PER_SECOND
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.scoring.decoding import Transcripts, gather_transcripts
+from ds_train.speech.scoring.decoding import Transcripts, gather_transcripts, transcribe_own_share
 from ds_train.speech.scoring.error_rates import is_written_without_spaces
 from ds_train.speech.scoring.evaluation import Evaluation
 from ds_train.utils import terminal
@@ -24,7 +24,7 @@ from ds_train.utils.log import log
 
 @dataclass(frozen=True)
 class Cost:
-    """Where a model ran, how large it is, and how fast it decoded."""
+    """A model's runtime, size and speed."""
 
     runtime: str
     precision: str
@@ -55,14 +55,15 @@ def decode(
     corpus = Corpus([loaded.model.open_for_decoding(path, loaded.settings)])
     ids = choose(corpus)
     began = time.perf_counter()
-    transcripts = gather_transcripts(loaded.decoder.transcribe_own_share(corpus, _with_progress, ids))
+    own_share = transcribe_own_share(loaded.transcriber, loaded.settings.seed, corpus, ids, _with_progress)
+    transcripts = gather_transcripts(own_share)
     seconds = time.perf_counter() - began
-    loaded.decoder.unload()
+    loaded.transcriber.unload()
     if not transcripts:
         raise UserError(f"no utterance of {corpus.name} can be read")
 
     audio_seconds = float(corpus.datasets[0].index.audio_len[list(transcripts)].sum()) / FRAMES_PER_SECOND
-    device = loaded.decoder.transcriber.device.type
+    device = loaded.transcriber.device.type
     cost = Cost(named.runtime, named.precision, device, loaded.weight_bytes, audio_seconds / seconds)
     return Decoded(transcripts, corpus, cost)
 

@@ -17,7 +17,6 @@ from ds_train.speech.scoring.evaluation import (
     Difference,
     Evaluation,
     Origin,
-    difference,
 )
 from ds_train.speech.scoring.groups import DURATION, Groups
 from ds_train.speech.scoring.terms import TermCounts, count_terms
@@ -96,10 +95,7 @@ class Result:
     @cached_property
     def differences(self) -> dict[str, Difference]:
         """The difference between the two models in each error rate, with its confidence interval."""
-        return {
-            rate: difference(list(self.ours.errors[rate].values()), list(self.theirs.errors[rate].values()))
-            for rate in ERROR_RATES
-        }
+        return self.ours.differences_from(self.theirs)
 
     def improved(self) -> list[int]:
         """Return the ids of the few utterances on which the first model beats the second by the most."""

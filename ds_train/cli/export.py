@@ -13,7 +13,7 @@ from ds_train.checkpoint.folder import BEST, BLEND, NEWEST, RunFolder
 from ds_train.checkpoint.weights import Weights, has_lora, load_weights, plain_copy, require_equal, tie_owners
 from ds_train.metrics.memory import size
 from ds_train.monitoring import model_card, summary
-from ds_train.monitoring.model_card import Form
+from ds_train.monitoring.model_card import ExportFacts
 from ds_train.speech.corpus.formats import find_paths
 from ds_train.utils import files
 from ds_train.utils.errors import UserError
@@ -89,8 +89,8 @@ def _export(folder: RunFolder, name: str, destination: Path, arguments: argparse
         if exported.library and not arguments.no_verify:
             verification = export_check.verify(folder.path, name, temporary, exported, arguments)
         precision = arguments.quantize or FULL_PRECISION
-        form = Form(exported.library, precision, arguments.format in _FOR_OTHER_RUNTIMES, verification)
-        card = model_card.text(folder.ledger, name, exported.how_to_load, form)
+        facts = ExportFacts(exported.library, precision, arguments.format in _FOR_OTHER_RUNTIMES, verification)
+        card = model_card.text(folder.ledger, name, exported.how_to_load, facts)
         (temporary / MODEL_CARD).write_text(card, encoding="utf-8")
         files.flush_tree(temporary)
     return exported.checks

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ds_train.backends.base import Exported
@@ -10,13 +11,12 @@ from ds_train.cli import comparing, models
 from ds_train.cli.comparing import Decoded
 from ds_train.cli.models import NamedModel
 from ds_train.config.parsing import parse_settings
-from ds_train.data.corpus import Corpus
-from ds_train.data.dataset import evenly_spaced
 from ds_train.metrics.normalization import words
-from ds_train.metrics.stats import ERROR_RATES, WER
+from ds_train.metrics.stats import ERROR_RATES
 from ds_train.monitoring.model_card import Verification
 from ds_train.speech.corpus.formats import find_paths
-from ds_train.speech.scoring.evaluation import FEWEST_UTTERANCES, WORSE, Difference, Evaluation, difference
+from ds_train.speech.scoring.decoding import sample_ids
+from ds_train.speech.scoring.evaluation import FEWEST_UTTERANCES, WORSE, Difference, Evaluation
 from ds_train.startup import held_out
 from ds_train.startup.process import start_process
 from ds_train.utils.errors import UserError, one_line
@@ -64,7 +64,7 @@ def verify(
     label = f"{in_runtime.runtime} ({in_runtime.precision})" if in_runtime.is_served else "the export"
     verification = Verification(len(ours.transcripts), {label: _rates(ours), "torch": _rates(theirs)})
     log_table(verification.table())
-    _judge(ours, theirs, rate, label, _advice(exported, arguments), accepts_loss=arguments.accept_loss)
+    _judge(ours, theirs, rate, label, arguments)
     return verification
 
 
@@ -91,11 +91,7 @@ def _decode_sample(named: NamedModel, path: Path, arguments: argparse.Namespace,
     A runtime gets one utterance at a time. Torch then does too, because a batch's padding changes some models' text.
     """
     size = _SAMPLE if arguments.verify or like_a_runtime else _SAMPLE_OF_THE_SAME_WEIGHTS
-
-    def choose(corpus: Corpus) -> list[int]:
-        ids = corpus.usable_ids()
-        return ids[evenly_spaced(len(ids), size)].tolist()
-
+    choose = partial(sample_ids, limit=size)
     batch_size = 1 if like_a_runtime else None
     decoded = comparing.decode(named, path, choose, batch_size=batch_size, trusts_code=arguments.trust_remote_code)
     if not any(words(each.reference) for each in decoded.transcripts.values()):
@@ -108,18 +104,22 @@ def _rates(evaluation: Evaluation) -> dict[str, float]:
     return {rate: evaluation.total(rate).percent or 0.0 for rate in ERROR_RATES}
 
 
-def _judge(ours: Evaluation, theirs: Evaluation, rate: str, label: str, advice: str, *, accepts_loss: bool) -> None:
-    """Say what the export loses against torch. Raise a UserError for a large and certain loss that is not accepted."""
-    changes = {
-        each: difference(list(ours.errors[each].values()), list(theirs.errors[each].values())) for each in ERROR_RATES
-    }
-    pairs = zip(ours.transcripts.values(), theirs.transcripts.values(), strict=True)
-    differing = sum("".join(words(one.hypothesis)) != "".join(words(other.hypothesis)) for one, other in pairs)
+def _judge(ours: Evaluation, theirs: Evaluation, rate: str, label: str, arguments: argparse.Namespace) -> None:
+    """Say what the export loses against torch. Raise a UserError for a large and certain loss that is not accepted.
+
+    A loss in the other error rate than `rate` also counts. For example, lost spaces raise only WER.
+    """
+    changes = ours.differences_from(theirs)
+    if not _is_large_loss(changes[rate]):
+        rate = next((each for each in changes if _is_large_loss(changes[each])), rate)
     change = changes[rate]
+    pairs = zip(ours.transcripts.values(), theirs.transcripts.values(), strict=True)
+    differing = sum(words(one.hypothesis) != words(other.hypothesis) for one, other in pairs)
     log.info(f"\n{differing:,} of {counted(change.utterances, 'transcript')} differ: {_described(change, rate)}")
 
     loss = f"{label} is worse than torch by {change.points:.2f} points of {rate.upper()}"
-    if _is_large_loss(change) and not accepts_loss:
+    if _is_large_loss(change) and not arguments.accept_loss:
+        advice = "Try it without --quantize. " if arguments.quantize else ""
         raise UserError(f"{loss}, so nothing was exported.\n  {advice}To export it all the same, add --accept-loss.")
     if _is_large_loss(change):
         log.warning(loss)
@@ -129,8 +129,6 @@ def _judge(ours: Evaluation, theirs: Evaluation, rate: str, label: str, advice: 
         log.warning(f"{loss}, which may be chance.\n  {_HOW_TO_CHECK}")
     elif change.utterances < FEWEST_UTTERANCES:
         log.warning(f"under {FEWEST_UTTERANCES} utterances are too few to show a loss.\n  {_HOW_TO_CHECK}")
-    elif _is_large_loss(changes[WER.name]):
-        log.warning(f"{label} gets about as many characters right as torch, but clearly fewer words")
 
 
 def _is_large_loss(change: Difference) -> bool:
@@ -140,9 +138,3 @@ def _is_large_loss(change: Difference) -> bool:
 
 def _described(change: Difference, rate: str) -> str:
     return f"{rate.upper()} {change.points:+.2f} points (95% interval {change.low:+.2f} to {change.high:+.2f})"
-
-
-def _advice(exported: Exported, arguments: argparse.Namespace) -> str:
-    """Return the sentences that say what may have caused a loss, each with a space after it."""
-    sentences = [exported.advice, "Try it without --quantize." if arguments.quantize else ""]
-    return "".join(f"{sentence} " for sentence in sentences if sentence)

@@ -22,7 +22,7 @@ from ds_train.config.recipe import Recipe
 from ds_train.config.settings import Settings
 from ds_train.monitoring import summary
 from ds_train.speech.corpus import languages
-from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.speech.scoring.decoding import Transcriber
 from ds_train.startup.cuda_flags import set_cuda_flags
 from ds_train.utils.errors import UserError
 from ds_train.utils.log import announce, log
@@ -93,7 +93,7 @@ class LoadedModel:
 
     model: SpeechModel | Runtime
     settings: Settings
-    decoder: SpeechDecoder
+    transcriber: Transcriber
     weight_bytes: int = 0
 
 
@@ -246,7 +246,7 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     settings = parse_settings(recipe)
     if isinstance(backend, Runtime):
         backend.start(recipe)
-        return LoadedModel(backend, settings, SpeechDecoder(backend, settings.seed), backend.weight_bytes())
+        return LoadedModel(backend, settings, backend, backend.weight_bytes())
 
     set_cuda_flags(settings)
     if trusts_code:
@@ -260,4 +260,4 @@ def load(named: NamedModel, batch_size: int | None, *, trusts_code: bool) -> Loa
     require_matching_shapes(model.module, weights)
     transcriber.load(weights.items())
     weight_bytes = sum(parameter.nbytes for parameter in model.module.parameters())
-    return LoadedModel(model, settings, SpeechDecoder(transcriber, settings.seed), weight_bytes)
+    return LoadedModel(model, settings, transcriber, weight_bytes)

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         _warn_of_other_languages(index, arguments.language)
 
         window = named.backend.window_seconds(named.folder)
-        prepared = prepare(index, Listener(loaded.decoder.transcriber, _identity(named), window, journal))
+        prepared = prepare(index, Listener(loaded.transcriber, _identity(named), window, journal))
         if not distributed.is_master():
             return 0
         texts = {
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _open_source(path: Path, loaded: LoadedModel, folder: Path, *, relabels: bool) -> ManifestIndex:
     """Index the source, and measure its audio. With `relabels`, its texts are ignored."""
     announce("reading the data")
-    options = ReadOptions.of(loaded.settings.dataset_conf, loaded.decoder.transcriber.rate)
+    options = ReadOptions.of(loaded.settings.dataset_conf, loaded.transcriber.rate)
     options = replace(options, remeasure=True, keeps_unlabelled=True, keeps_line_breaks=True, needs_text=not relabels)
     index = ManifestIndex(path, options)
     if {(folder / name).resolve() for name in (CLEAN, REJECTED)} & {each.resolve() for each in index.manifest_paths}:

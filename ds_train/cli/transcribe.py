@@ -16,7 +16,6 @@ from ds_train.cli import models
 from ds_train.speech.audio.clips import default_key, exists, has_audio_suffix, is_url
 from ds_train.speech.corpus.shards import visible_files
 from ds_train.speech.scoring import subtitles
-from ds_train.speech.scoring.decoding import SpeechDecoder
 from ds_train.speech.scoring.transcribing import FileTranscriber, FileTranscript
 from ds_train.startup.process import start_process
 from ds_train.utils import files, terminal
@@ -75,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         log.info(f"transcribing with {named.label}; audio that is longer than {window:,.0f} s is split")
 
         failures = silent = 0
-        for result in _transcribe_on_all_ranks(sources, loaded.decoder, window, as_subtitles):
+        for result in _transcribe_on_all_ranks(sources, loaded, window, as_subtitles):
             if result.failure:
                 failures += 1
                 log.warning(result.failure)
@@ -93,13 +92,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _transcribe_on_all_ranks(
-    sources: list[str], decoder: SpeechDecoder, window: float, as_subtitles: bool
+    sources: list[str], loaded: models.LoadedModel, window: float, as_subtitles: bool
 ) -> Iterator[FileTranscript]:
     """Yield every file's transcript in order, on every rank, and show the progress. All ranks must call it."""
     ranks = distributed.world_size()
     with terminal.bar(bar_format=_PROGRESS, disable=None if distributed.is_master() else True) as bar:
         progress = _Progress(bar, len(sources))
-        transcriber = FileTranscriber(decoder, window, progress.add_seconds, as_subtitles=as_subtitles)
+        transcriber = FileTranscriber(
+            loaded.transcriber, loaded.settings.seed, window, progress.add_seconds, as_subtitles=as_subtitles
+        )
         own = transcriber.transcribe(sources[distributed.rank() :: ranks])
         for _ in range(0, len(sources), ranks):
             for transcript in filter(None, distributed.all_gather_object(next(own, None))):

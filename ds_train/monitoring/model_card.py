@@ -30,6 +30,11 @@ class Verification:
     utterances: int
     rates: dict[str, dict[str, float]]  # CER and WER by where they were measured, with the export first
 
+    @property
+    def of_the_export(self) -> dict[str, float]:
+        """The export's CER and WER."""
+        return next(iter(self.rates.values()))
+
     def table(self) -> list[list[str]]:
         """Return the cells of a table of the rates."""
         header = [counted(self.utterances, "utterance"), *(f"{rate.upper()} %" for rate in ERROR_RATES)]
@@ -38,8 +43,8 @@ class Verification:
 
 
 @dataclass(frozen=True)
-class Form:
-    """The form in which a checkpoint was exported."""
+class ExportFacts:
+    """What a card says about the export itself: its library, its precision and its verification."""
 
     library: str | None = None  # None for bare weights, which need not be of a speech model
     precision: str = "float32"
@@ -47,50 +52,52 @@ class Form:
     verification: Verification | None = None
 
 
-def text(ledger: Ledger, checkpoint: str, how_to_load: str, form: Form = Form()) -> str:
+def text(ledger: Ledger, checkpoint: str, how_to_load: str, export: ExportFacts = ExportFacts()) -> str:
     """Return the Markdown of the model card for this checkpoint.
 
     Names come from users, so they go in indented code blocks, where Markdown ignores markup.
     """
-    facts = [*_provenance(ledger.provenance), f"weights:        {Path(checkpoint).name}, in {form.precision}"]
+    facts = [*_provenance(ledger.provenance), f"weights:        {Path(checkpoint).name}, in {export.precision}"]
     if checkpoint == BLEND and ledger.blend:
         facts.append(f"blend:          {ledger.blend.share:.0%} tuned weights, and the rest from the base model")
     rows = {"start": summary.start_scores(ledger), "this model": summary.scores_of(ledger, checkpoint)}
-    metadata = yaml.safe_dump(_metadata(ledger.provenance or Provenance(), rows["this model"], form), sort_keys=False)
+    metadata = yaml.safe_dump(_metadata(ledger.provenance or Provenance(), rows["this model"], export), sort_keys=False)
     sections = [f"---\n{metadata}---", "# A model trained with ds-train", _block(facts)]
 
     if rows["this model"]:
         sections += ["## Scores", _ABOUT_SCORES, _table(summary.table(_without_paths(rows), ledger.ranked_by))]
-    if form.verification:
+    if export.verification:
         about = "The same audio was transcribed with this export, and with the run's checkpoint in torch."
-        sections += ["## Verification", about, _table(form.verification.table())]
-    elif form.is_converted:
+        sections += ["## Verification", about, _table(export.verification.table())]
+    elif export.is_converted:
         sections += ["## Verification", "This export has not been compared with torch on speech."]
 
     sections += ["## Loading it", "In this folder:", f"```python\n{how_to_load}\n```"]
     return "\n\n".join(sections) + "\n"
 
 
-def _metadata(provenance: Provenance, scores: Scores, form: Form) -> dict[str, Any]:
+def _metadata(provenance: Provenance, scores: Scores, export: ExportFacts) -> dict[str, Any]:
     """Return the card's fields that the hub reads. Those that are not known are left out."""
     is_on_a_hub = _HUB_NAME.fullmatch(provenance.base or "")
     fields = {
         "base_model": is_on_a_hub and provenance.base,
         "language": list(provenance.languages),
         **licenses.card_fields(provenance.base_license),
-        "library_name": form.library,
-        "pipeline_tag": form.library and _TASK,
+        "library_name": export.library,
+        "pipeline_tag": export.library and _TASK,
         "tags": ["ds-train"],
-        "model-index": _results(scores, form),
+        "model-index": _results(scores, export),
     }
     return {key: value for key, value in fields.items() if value}
 
 
-def _results(scores: Scores, form: Form) -> list[dict[str, Any]]:
+def _results(scores: Scores, export: ExportFacts) -> list[dict[str, Any]]:
     """Return the card's `model-index`: the error rates of validation if they hold, or else those of verification."""
-    name, rates = "Validation set", {} if form.is_converted else first_set(scores)
-    if form.verification and not rates.keys() & set(ERROR_RATES):
-        name, rates = "Verification sample", dict(next(iter(form.verification.rates.values())))
+    name = "Validation set"
+    rates = {} if export.is_converted else first_set(scores)
+    if export.verification and not any(rate in rates for rate in ERROR_RATES):
+        name = "Verification sample"
+        rates = dict(export.verification.of_the_export)
     metrics = [
         {"type": rate, "value": round(value, 2), "name": rate.upper()}
         for rate, value in rates.items()

@@ -74,6 +74,8 @@ def _read_file(path: Path, setting: str) -> list[tuple[str, str]]:
         if len(cells) > 1 and len(rows) > 1:  # the other columns may be counts or spellings
             advice = "Give one word a line, and nothing beside it. Put a phrase that has a comma in double quotes."
             raise UserError(f"{where} has {len(cells)} columns. {advice}")
+        if len(cells) > 1:
+            log.info(f"{where} is read as {len(cells):,} entries. Put a phrase that has a comma in double quotes.")
         entries += [(where, cell) for cell in cells]
     return entries
 

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 
 from ds_train.checkpoint.ledger import Checkpoint, Ledger, Provenance
 from ds_train.monitoring import licenses, model_card
-from ds_train.monitoring.model_card import Form, Verification
+from ds_train.monitoring.model_card import ExportFacts, Verification
 from tests.support import tiny_whisper
 from tests.support.one_launch import cli_all
 from tests.support.runs import json_lines, write_lines
@@ -25,7 +25,7 @@ def scores_in(card):
 
 
 def test_the_card_has_the_base_model_the_languages_and_the_scores():
-    card = card_of(Form("transformers"), base="openai/whisper-tiny", base_license="mit", languages=("de", "no"))
+    card = card_of(ExportFacts("transformers"), base="openai/whisper-tiny", base_license="mit", languages=("de", "no"))
     assert (card.data.base_model, card.data.license, card.data.language) == ("openai/whisper-tiny", "mit", ["de", "no"])
     assert scores_in(card) == {"cer": 4.57, "wer": 9.0}
     assert "/data" not in card.content
@@ -33,8 +33,8 @@ def test_the_card_has_the_base_model_the_languages_and_the_scores():
 
 def test_a_converted_model_claims_only_its_own_scores_and_a_folder_is_no_base_model():
     verification = Verification(9, {"sherpa-onnx (int8)": {"cer": 6.0, "wer": 11.0}, "torch": {"cer": 5.0, "wer": 8.0}})
-    assert scores_in(card_of(Form("onnx", "int8", True, verification))) == {"cer": 6.0, "wer": 11.0}
-    unverified = card_of(Form("onnx", "int8", True), base="my: folder")
+    assert scores_in(card_of(ExportFacts("onnx", "int8", True, verification))) == {"cer": 6.0, "wer": 11.0}
+    unverified = card_of(ExportFacts("onnx", "int8", True), base="my: folder")
     assert (scores_in(unverified), unverified.data.base_model, unverified.data.license) == ({}, None, None)
 
 

@@ -149,7 +149,7 @@ def test_an_untrained_whisper_says_that_it_cannot_judge(tmp_path, whisper, corpu
 def whisper_and_clips(folder, rows):
     (named,) = models.find([(str(folder), None)], Namespace(hub=None, language="en", itn=None))
     clips = [soundfile.read(row["source"], dtype="float32")[0] for row in rows]
-    return models.load(named, None, trusts_code=False).decoder.transcriber, clips
+    return models.load(named, None, trusts_code=False).transcriber, clips
 
 
 def evidence_and_expected(folder, rows):

@@ -21,7 +21,7 @@ from ds_train.hooks.events import Transcript
 from ds_train.monitoring.report.examples import Example, add_examples, read_examples
 from ds_train.speech.corpus.index import ManifestIndex
 from ds_train.speech.dataset import SpeechDataset
-from ds_train.speech.scoring.decoding import SpeechDecoder
+from ds_train.speech.word_lists import read_terms
 from ds_train.utils import log as logs
 from ds_train.utils.errors import UserError
 from tests.support.runs import json_lines, snapshot, write_lines
@@ -91,9 +91,7 @@ class Bench:
             transcribe=lambda corpus, ids: {each: self.hypotheses[name][each] for each in ids},
         )
         settings = parse_settings({"dataset_conf": named.recipe["dataset_conf"]})
-        return models.LoadedModel(
-            SimpleNamespace(open_for_decoding=Utterances), settings, SpeechDecoder(transcriber, 0)
-        )
+        return models.LoadedModel(SimpleNamespace(open_for_decoding=Utterances), settings, transcriber)
 
 
 class Whisper(SimpleNamespace):
@@ -335,6 +333,13 @@ def test_terms_get_their_recall_and_false_alarms_for_both_models(bench, name, te
     printed = bench.text(*arguments)
     assert ["all", "4", "terms", "4", "100.0", "1", "25.0", "1"] in map(str.split, printed.splitlines())
     assert "no reference has 1 of the terms, so they have no recall: 'unheard'" in printed
+
+
+def test_a_single_line_of_terms_says_how_it_was_read(tmp_path, caplog):
+    (tmp_path / "terms.txt").write_text('Smith, John, "Doe, Jane"')
+    with caplog.at_level(logging.INFO, logger=logs.log.name):
+        assert read_terms(tmp_path / "terms.txt") == ["Smith", "John", "Doe, Jane"]
+    assert "line 1 is read as 3 entries. Put a phrase that has a comma in double quotes." in caplog.text
 
 
 @pytest.mark.parametrize(("text", "message"), [("", "holds no word"), ("a,1\nb,2", "2 columns"), ("a\n--", "line 2")])

@@ -12,7 +12,6 @@ from ds_train.speech.audio.clips import Clip
 from ds_train.speech.audio.cues import Cue
 from ds_train.speech.audio.reading import stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
-from ds_train.speech.scoring.decoding import SpeechDecoder
 from ds_train.speech.scoring.transcribing import FileTranscriber
 from tests.support import tone_speech
 
@@ -59,6 +58,6 @@ class StartsAtOnce:
 
 def test_a_subtitle_does_not_appear_long_before_its_speech(tmp_path):
     tone_speech.speak(tmp_path / "late.wav", tone_speech.sentences(1), pause=20)
-    transcriber = FileTranscriber(SpeechDecoder(StartsAtOnce(), 0), 600, lambda _: None, as_subtitles=True)
+    transcriber = FileTranscriber(StartsAtOnce(), 0, 600, lambda _: None, as_subtitles=True)
     (transcript,) = transcriber.transcribe([str(tmp_path / "late.wav")])
     assert 9.7 < transcript.cues[0].start <= 10

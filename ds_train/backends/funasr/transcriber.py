@@ -30,7 +30,7 @@ _LINES_DESCRIBED = 2000
 
 
 class FunasrTranscriber:
-    """A `Transcriber` for any FunASR model that has `inference`."""
+    """A `TorchTranscriber` for any FunASR model that has `inference`."""
 
     def __init__(self, parts: ModelParts, device: torch.device, batch_size: int, from_training: Options) -> None:
         """Wrap a model for decoding.

@@ -8,8 +8,6 @@ import yaml
 from ds_train import distributed
 from ds_train.backends.base import Backend, Exported, ExportOptions
 from ds_train.backends.huggingface import model_folder, recipes, weights
-from ds_train.backends.huggingface.ctc import onnx_format
-from ds_train.backends.huggingface.ctc.model import Ctc
 from ds_train.backends.huggingface.model import TransformersModel
 from ds_train.backends.huggingface.recipes import LORA_KEYS, PROMPT_KEYS, TransformersSettings
 from ds_train.backends.huggingface.transcriber import WINDOW_SECONDS
@@ -122,18 +120,18 @@ class TransformersBackend(Backend):
         return self._model_class(recipe)
 
     def export(self, output_dir: Path, tensors: Weights, folder: Path, options: ExportOptions) -> Exported:
-        """Write a plain model, with any LoRA merged, in the format of transformers, or a CTC model as ONNX."""
-        is_ctc = issubclass(self._model_class, Ctc)
-        if options.kind and not (is_ctc and options.kind == "onnx"):
-            advice = "Leave that out, or use --format onnx." if is_ctc else "Leave that out."
-            raise UserError(f"this model cannot be exported with --format {options.kind}. {advice}")
+        """Write a plain model, with any LoRA merged, in the format of transformers, or in another that it offers."""
+        converters = self._model_class.converters
+        if options.kind and options.kind not in converters:
+            others = "".join(f", or use --format {kind}" for kind in converters)
+            raise UserError(f"this model cannot be exported with --format {options.kind}. Leave that out{others}.")
         recipe = self.read_model_folder(output_dir)
         settings = TransformersSettings.of(recipe)
         files = {name: output_dir / name for name in RunFolder(output_dir).ledger.assets}
         prompt = {"language": settings.language, "task": settings.task}
         write_plain = partial(self.write_folder, weights.merged(tensors, settings.lora), files, prompt)
         if options.kind:
-            return onnx_format.write(write_plain, options.precision, folder)
+            return converters[options.kind](write_plain, options.precision, folder)
         write_plain(folder)
         how_to_load = self._model_class.how_to_load(self.read_model_folder(folder))
         return Exported(how_to_load, checks=["it loads"], library="transformers")

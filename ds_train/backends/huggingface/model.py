@@ -1,12 +1,13 @@
 """What every model of transformers shares: building the network, LoRA, and loading its initial weights."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers.initialization import no_init_weights
 
-from ds_train.backends.base import SpeechModel
+from ds_train.backends.base import Exported, SpeechModel
 from ds_train.backends.huggingface import weights
 from ds_train.backends.huggingface.recipes import TransformersSettings
 from ds_train.checkpoint.weights import Weights, load_weights
@@ -22,6 +23,9 @@ from ds_train.resume.origins import Origins
 from ds_train.speech.checks.vocabulary import Vocabulary
 from ds_train.speech.corpus.source import ReadOptions
 from ds_train.utils.errors import UserError, unknown_name_error
+
+# A converter takes a function that writes the plain model into a folder, a precision, and the export's folder.
+Converter = Callable[[Callable[[Path], None], str, Path], Exported]
 
 _PIPELINE_EXAMPLE = """\
 import soundfile
@@ -39,6 +43,7 @@ class TransformersModel(SpeechModel):
 
     auto_class: ClassVar[Any]  # its `from_pretrained` loads the model
     may_lack: ClassVar[tuple[str, ...]] = ()  # the ends of the names of tensors that `completed` can supply
+    converters: ClassVar[Mapping[str, Converter]] = {}  # by the name of their `export --format`
     module: Any
 
     def __init__(self, recipe: Recipe) -> None:

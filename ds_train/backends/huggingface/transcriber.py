@@ -21,7 +21,7 @@ WINDOW_SECONDS = 30.0
 
 @dataclass
 class ClipTranscriber:
-    """A `Transcriber` for a network whose `decode` takes clips and their languages, and returns their texts."""
+    """A `TorchTranscriber` for a network whose `decode` takes clips and their languages, and returns their texts."""
 
     module: Any
     decode: Callable[[Sequence[np.ndarray], Sequence[str]], list[str]]

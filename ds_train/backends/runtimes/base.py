@@ -2,7 +2,7 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -49,7 +49,7 @@ class Program(NamedTuple):
 
 
 FASTER_WHISPER = Program("faster-whisper", ("faster_whisper", "ctranslate2"), "ct2")
-SHERPA = Program("sherpa-onnx", ("sherpa_onnx",), "sherpa")
+SHERPA = Program("sherpa-onnx", ("sherpa_onnx", "onnx"), "sherpa")
 FUNASR_ONNX = Program("funasr_onnx", ("funasr_onnx", "onnxruntime"), "funasr-onnx")
 ONNX = Program("onnxruntime", ("onnxruntime", "onnx"), "onnx")
 
@@ -131,17 +131,9 @@ class Runtime(ABC):
         check_sample(index, settings.dataset_conf.max_bad_fraction)
         return AudioDataset(index, settings.dataset_conf, self.rate)
 
-    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
-        """Raise a TypeError, because a runtime reads its weights from its own files."""
-        raise TypeError(f"{self.program.name} cannot take torch's weights")
-
     def unload(self) -> None:
         """Free the program's memory."""
         self.model = None
-
-    def decoding_choices(self, corpus: Corpus) -> str:
-        """Return an empty string, because a runtime never ranks a run's checkpoints."""
-        return ""
 
     def transcribe(self, corpus: Corpus[AudioDataset], ids: Sequence[int]) -> dict[int, str]:
         """Return the hypothesis for each utterance id. Utterances that cannot be read are left out."""

@@ -60,14 +60,16 @@ class FasterWhisper(Runtime):
 
     def transcribe_samples(self, clips: Sequence[np.ndarray], hints: Hints = NO_HINTS) -> list[str]:
         """Return one hypothesis for each array of samples. Windows of noise give no text."""
-        return [self._text(samples, hints.language, skips_silence=True) for samples in clips]
+        with self._reporting_failure("decode with"):
+            return [self._text(samples, hints.language, skips_silence=True) for samples in clips]
 
     def transcribe_with_times(self, samples: np.ndarray, on_progress: Callable[[float], None]) -> list[Cue]:
         """Return the segments between Whisper's timestamps, in the default language. Windows of noise give none."""
         cues = []
-        for segment in self._segments(samples, "", skips_silence=True, is_timed=True):
-            cues.append(Cue(segment.start, segment.end, segment.text))
-            on_progress(segment.end)
+        with self._reporting_failure("decode with"):
+            for segment in self._segments(samples, "", skips_silence=True, is_timed=True):
+                cues.append(Cue(segment.start, segment.end, segment.text))
+                on_progress(segment.end)
         return cues
 
     def _text(self, samples: np.ndarray, language: str, *, skips_silence: bool) -> str:

@@ -75,8 +75,7 @@ def save(traced: Path, folder: Path, precision: str, metadata: Mapping[str, str]
 def _quantized(traced: Path) -> Path:
     """Write the graph with its matrix products in 8 bits into a new folder within its own, and return that.
 
-    The weights are unsigned, because signed ones overflow on x86 processors without VNNI, which ruins SenseVoice.
-    Convolutions stay in fp32, in which they are faster.
+    The weights are unsigned, as SenseVoice needs them in sherpa-onnx. Convolutions stay in fp32.
     """
     from onnxruntime.quantization import QuantType, quantize_dynamic
 

@@ -41,30 +41,14 @@ NO_HINTS = Hints()
 
 
 class Transcriber(Protocol):
-    """The interface to a back end's inference.
-
-    It holds its own plain copy of the model, because decoding would alter the model being trained, and would hang at
-    ZeRO stage 3.
-    """
+    """The interface to inference, in torch or in an export's runtime."""
 
     device: torch.device
     batch_size: int  # 1 for a model that cannot decode batches
     rate: int  # the sample rate that `transcribe_samples` expects
 
-    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
-        """Copy the named weights to the device, one at a time.
-
-        Set `are_initial` for a run's initial weights, which are decoded with the base model's settings.
-        """
-
     def unload(self) -> None:
         """Free the memory of the loaded weights."""
-
-    def decoding_choices(self, corpus: Corpus) -> str:
-        """Describe how the decoding of this corpus differs from the base model's defaults, or return "".
-
-        Scores are comparable only while this stays the same.
-        """
 
     def transcribe(self, corpus: Corpus, ids: Sequence[int]) -> dict[int, str]:
         """Return the hypothesis for each of these utterances, by id. Unreadable ones are left out."""
@@ -73,6 +57,26 @@ class Transcriber(Protocol):
         """Return the hypothesis for each array of samples. This is for audio that is not in a corpus.
 
         If the model can tell that there is no speech, the hypothesis is empty.
+        """
+
+
+class TorchTranscriber(Transcriber, Protocol):
+    """A back end's `Transcriber`, which can take any of a run's checkpoints.
+
+    It holds its own plain copy of the model, because decoding would alter the model being trained, and would hang at
+    ZeRO stage 3.
+    """
+
+    def load(self, weights: Iterable[tuple[str, Any]], *, are_initial: bool = False) -> None:
+        """Copy the named weights to the device, one at a time.
+
+        Set `are_initial` for a run's initial weights, which are decoded with the base model's settings.
+        """
+
+    def decoding_choices(self, corpus: Corpus) -> str:
+        """Describe how the decoding of this corpus differs from the base model's defaults, or return "".
+
+        Scores are comparable only while this stays the same.
         """
 
 
@@ -98,7 +102,7 @@ class TextWeigher(Protocol):
 class SpeechDecoder:
     """The training loop's `Decoder` for speech. It transcribes a set, and computes CER and WER."""
 
-    transcriber: Transcriber
+    transcriber: TorchTranscriber
     seed: int
     max_utterances: int = 0  # 0 or less: all
 
@@ -132,16 +136,13 @@ class SpeechDecoder:
                 yield ids
                 after_batch()
 
-        own_share = self.transcribe_own_share(corpus, each_batch, self.decoded_ids(corpus))
+        own_share = transcribe_own_share(self.transcriber, self.seed, corpus, self.decoded_ids(corpus), each_batch)
         transcripts = list(gather_transcripts(own_share).values())
         return stats_of(transcripts), transcripts[:EXAMPLES]
 
     def decoded_ids(self, corpus: Corpus) -> list[int]:
         """Return the ids of the utterances to decode, in the manifest's order. A limit takes evenly spaced ones."""
-        ids = corpus.usable_ids()
-        if self.max_utterances > 0:
-            ids = ids[evenly_spaced(len(ids), self.max_utterances)]
-        return ids.tolist()
+        return sample_ids(corpus, self.max_utterances)
 
     def fingerprint(self, corpus: Corpus[SpeechDataset]) -> str:
         """Return a string that describes how the corpus is decoded and scored, but not which utterances are.
@@ -155,27 +156,40 @@ class SpeechDecoder:
             parts.append(_NEW_SCORING)
         return "; ".join(filter(None, parts))
 
-    def transcribe_own_share(
-        self, corpus: Corpus[SpeechDataset], each_batch: Callable[[IdBatches], Iterable[list[int]]], ids: list[int]
-    ) -> Transcripts:
-        """Transcribe this rank's batches of these utterances, and return the transcripts by utterance id.
 
-        `each_batch` wraps the iteration over the batches, for example to show progress.
-        """
-        size = self.transcriber.batch_size
-        batches = [ids[first : first + size] for first in range(0, len(ids), size)]
-        while len(batches) % distributed.world_size():
-            batches.append([])  # all ranks need as many batches, because each may end in a collective
-        own_batches = batches[distributed.rank() :: distributed.world_size()]
+def sample_ids(corpus: Corpus, limit: int) -> list[int]:
+    """Return the ids of up to `limit` evenly spaced usable utterances, or of all if `limit` is 0 or less."""
+    ids = corpus.usable_ids()
+    if limit > 0:
+        ids = ids[evenly_spaced(len(ids), limit)]
+    return ids.tolist()
 
-        transcripts: Transcripts = {}
-        for batch in each_batch(own_batches):
-            if not batch:
-                continue
-            seed_all(derive_seed(self.seed, "decode", batch[0]), self.transcriber.device)
-            hypotheses = in_halves_if_needed(lambda some: self.transcriber.transcribe(corpus, some).items(), batch)
-            transcripts |= transcripts_of(corpus, dict(hypotheses))
-        return transcripts
+
+def transcribe_own_share(
+    transcriber: Transcriber,
+    seed: int,
+    corpus: Corpus[SpeechDataset],
+    ids: list[int],
+    each_batch: Callable[[IdBatches], Iterable[list[int]]],
+) -> Transcripts:
+    """Transcribe this rank's batches of these utterances, and return the transcripts by utterance id.
+
+    `each_batch` wraps the iteration over the batches, for example to show progress.
+    """
+    size = transcriber.batch_size
+    batches = [ids[first : first + size] for first in range(0, len(ids), size)]
+    while len(batches) % distributed.world_size():
+        batches.append([])  # all ranks need as many batches, because each may end in a collective
+    own_batches = batches[distributed.rank() :: distributed.world_size()]
+
+    transcripts: Transcripts = {}
+    for batch in each_batch(own_batches):
+        if not batch:
+            continue
+        seed_all(derive_seed(seed, "decode", batch[0]), transcriber.device)
+        hypotheses = in_halves_if_needed(lambda some: transcriber.transcribe(corpus, some).items(), batch)
+        transcripts |= transcripts_of(corpus, dict(hypotheses))
+    return transcripts
 
 
 def transcripts_of(corpus: Corpus[Any], hypotheses: dict[int, str]) -> Transcripts:

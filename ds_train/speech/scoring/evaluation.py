@@ -87,6 +87,13 @@ class Evaluation:
             ids = self.transcripts
         return sum((self.errors[rate][item_id] for item_id in ids), Errors())
 
+    def differences_from(self, other: "Evaluation") -> dict[str, "Difference"]:
+        """Return this model's CER and WER minus those of another on the same utterances, by the rate's name."""
+        return {
+            rate: difference(list(errors.values()), list(other.errors[rate].values()))
+            for rate, errors in self.errors.items()
+        }
+
     def worst(self, count: int) -> list[int]:
         """Return the ids of up to `count` utterances with the most character errors, worst first."""
         return _largest({item_id: errors.total for item_id, errors in self.errors[CER.name].items()}, count)

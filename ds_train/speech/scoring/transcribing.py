@@ -13,7 +13,7 @@ from ds_train.speech.audio.clips import BadUtterance, Clip
 from ds_train.speech.audio.cues import Cue
 from ds_train.speech.audio.reading import MIN_SECONDS, stream_audio
 from ds_train.speech.audio.windows import cut_into_windows
-from ds_train.speech.scoring.decoding import SpeechDecoder, TimedTranscriber
+from ds_train.speech.scoring.decoding import TimedTranscriber, Transcriber
 
 _SECONDS_IN_A_BATCH = 600
 _SILENCE_SHOWN_SECONDS = 1.0  # a subtitle may appear this long before its speech
@@ -53,15 +53,16 @@ class FileTranscriber:
 
     def __init__(
         self,
-        decoder: SpeechDecoder,
+        transcriber: Transcriber,
+        seed: int,
         window_seconds: float,
         on_progress: Callable[[float], object],
         *,
         as_subtitles: bool = False,
     ) -> None:
         self._as_subtitles = as_subtitles
-        self._transcriber = decoder.transcriber
-        self._seed = decoder.seed
+        self._transcriber = transcriber
+        self._seed = seed
         self._window_seconds = window_seconds
         self._on_progress = on_progress
         self._batch: list[tuple[FileTranscript, float, np.ndarray]] = []  # each window with its start in seconds

@@ -27,6 +27,7 @@ from tests.support.processes import ROOT, cli, run
 from tests.support.runs import follow_readme, json_lines, ledger, recipe, stock_decode, write_lines
 
 SHERPA = ("--format", "sherpa")
+CYRILLIC = "ноль один два три четыре пять шесть семь восемь девять сто"
 
 
 def sherpa_decode(folder, sources, make="from_paraformer", **options):
@@ -231,22 +232,59 @@ def test_sherpa_onnx_joins_a_paraformers_subwords_as_torch_does(tmp_path, corpus
     assert [text.split() for text in heard] == [text.split() for text in expected]
 
 
+def with_tokens(run_folder, folder, tokens):
+    edited_run(run_folder, folder)
+    (folder / "tokens.txt").write_text("\n".join(["<blank>", "<unk>", "</s>", *tokens.split()]) + "\n")
+    return folder
+
+
 @pytest.mark.matrix
-@pytest.mark.parametrize("words", ["0123456789", "ноль один два три четыре пять шесть семь восемь девять".split()])
-def test_sherpa_onnx_spaces_digits_and_cyrillic_words_as_torch_does(tmp_path, paraformer, words):
-    folder = edited_run(paraformer.run, tmp_path / "run")
-    (folder / "tokens.txt").write_text("\n".join(["<blank>", "<unk>", "</s>", *words, words[0] * 2]) + "\n")
+@pytest.mark.parametrize("tokens", ["0 1 2 3 4 5 6 7 8 9 00", CYRILLIC])
+def test_sherpa_onnx_spaces_a_paraformers_tokens_as_torch_does(tmp_path, paraformer, tokens):
+    folder = with_tokens(paraformer.run, tmp_path / "run", tokens)
     cli("export", folder, tmp_path / "sherpa", *SHERPA, "--no-verify").ok()
     expected, _ = run(stock_decode, paraformer.sources, model=str(folder)).value
     heard = [sherpa_decode(tmp_path / "sherpa", [source], feature_dim=20)[0] for source in paraformer.sources]
-    assert words[1] in " ".join(expected) or words[2] in " ".join(expected)
-    assert [text.split() for text in heard] == [text.split() for text in expected]
+    assert len(set(expected)) > 5
+    assert heard == expected
+
+
+def lose_spaces():
+    from ds_train.backends.funasr.export import sherpa_tokens
+
+    sherpa_tokens.isAllAlpha = lambda _: False
+
+
+@pytest.mark.matrix
+def test_lost_spaces_fail_the_verification_although_every_character_is_right(tmp_path, paraformer):
+    folder = with_tokens(paraformer.run, tmp_path / "run", CYRILLIC)
+    texts, _ = run(stock_decode, paraformer.sources, model=str(folder)).value
+    own = labelled_with(tmp_path / "own.jsonl", paraformer.sources, texts)
+    (faulty,) = cli_each(("export", folder, tmp_path / "sherpa", *SHERPA, "--verify", own), prepare=lose_spaces)
+    faulty.refused("points of WER, so nothing was exported")
+    assert ["sherpa-onnx", "(float32)", "0.00"] in [line.split()[:3] for line in faulty.output.splitlines()]
+    assert not (tmp_path / "sherpa").exists()
+
+
+@pytest.mark.matrix
+def test_files_at_which_sherpa_onnx_would_end_the_process_are_refused_by_name(tmp_path, paraformer):
+    cli("export", paraformer.run, tmp_path / "graph", *SHERPA, "--no-verify").ok()
+    shutil.copytree(tmp_path / "graph", tmp_path / "tokens")
+    (tmp_path / "tokens/tokens.txt").write_text("<blank> 0\nNew York 1\n")
+    graph = onnx.load(tmp_path / "graph/model.onnx")
+    del graph.metadata_props[:]
+    onnx.save(graph, tmp_path / "graph/model.onnx")
+    graph, tokens = cli_each(*(("transcribe", tmp_path / name, paraformer.sources[0]) for name in ("graph", "tokens")))
+    graph.refused("the metadata of model.onnx lacks")
+    tokens.refused("line 2 of tokens.txt")
 
 
 @pytest.mark.matrix
 @pytest.mark.learns
-def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
-    settings = ("++frontend_conf.dither=0", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
+@pytest.mark.parametrize(("dither", "tolerance"), [(0, 0.01), (1, 0.02)])  # with dither, torch's own rate varies
+def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits, dither, tolerance):
+    """The digits have exact silence between them, which a model that was trained with dither has never seen."""
+    settings = (f"++frontend_conf.dither={dither}", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
     settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
     arguments = recipe(digits, tmp_path / "out", *settings, name="digits_paraformer")
     cli(*arguments, "--config-path", ROOT / "benchmarks/recipes").ok()
@@ -258,4 +296,4 @@ def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
     in_torch, _ = run(stock_decode, sources_of(digits), model=str(tmp_path / "torch")).value
     in_sherpa = [sherpa_decode(tmp_path / "sherpa", [source])[0] for source in sources_of(digits)]
     assert jiwer.cer(references, in_torch) < 0.6
-    assert jiwer.cer(references, in_sherpa) == pytest.approx(jiwer.cer(references, in_torch), abs=0.01)
+    assert jiwer.cer(references, in_sherpa) == pytest.approx(jiwer.cer(references, in_torch), abs=tolerance)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from transformers import PROCESSOR_MAPPING, AutoFeatureExtractor, AutoModelForCT
 
 from ds_train import distributed
 from ds_train.backends.huggingface.batches import PADDING_LABEL, Inputs
+from ds_train.backends.huggingface.ctc import onnx_format
 from ds_train.backends.huggingface.ctc.vocabulary import BLANK, CtcVocabulary, Symbols, fitted_symbols
 from ds_train.backends.huggingface.kind import Kind, Loss
 from ds_train.backends.huggingface.kind_files import has_tokenizer, read_part, require_tokenizer
@@ -46,6 +48,7 @@ class Ctc(Kind):
     auto_class = AutoModelForCTC
     head: ClassVar[str] = "lm_head"
     may_lack = ("lm_head.weight", "lm_head.bias", "masked_spec_embed")
+    converters = MappingProxyType({"onnx": onnx_format.write})
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

@@ -38,7 +38,7 @@ _TOKENS_IN_A_LOOP = 60
 
 
 class WhisperTranscriber:
-    """A `Transcriber`. A clip that is longer than the window is decoded whole, window after window."""
+    """A `TorchTranscriber`. A clip that is longer than the window is decoded whole, window after window."""
 
     def __init__(
         self, model: Any, prompts: Prompts, decoding: Generation, device: torch.device, batch_size: int

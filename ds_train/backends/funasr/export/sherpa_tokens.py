@@ -1,0 +1,113 @@
+"""Suits a model's tokens, and the scores that choose among them, to the way sherpa-onnx joins tokens into text.
+
+For a Paraformer, sherpa-onnx writes every token up to the first end token, and has other rules for spaces than FunASR.
+It adds none after a token that ends in `@@`, and writes a leading `▁` as one. With these marks, the export decides.
+"""
+
+from functools import partial
+from string import ascii_letters
+from typing import Any, NamedTuple
+
+import torch
+from funasr.utils.postprocess_utils import isAllAlpha, isAllChinese
+
+from ds_train.backends.funasr.export import onnx_model
+from ds_train.backends.funasr.export.onnx_graph import Finish, Outputs
+from ds_train.backends.funasr.model import ModelParts
+from ds_train.backends.runtimes.base import SHERPA
+from ds_train.utils.errors import UserError
+
+_END = "</s>"
+_JOINS_THE_NEXT = "@@"
+_SPACE = "▁"
+_NEVER_WRITTEN = ("<s>", _END, "<unk>", "<OOV>")  # by FunASR, unless the tokenizer is SentencePiece
+
+
+class Spelling(NamedTuple):
+    """The tokens of tokens.txt, and the graph's last step, which gives a score for each of them."""
+
+    tokens: list[str]
+    finish: Finish | None = None
+
+
+def spelling_of(parts: ModelParts) -> Spelling:
+    """Return the spelling with which sherpa-onnx writes the model's text, or raise a UserError if there is none."""
+    tokens = onnx_model.tokens_of(parts, SHERPA.name)
+    for token in tokens:
+        if len(token.encode().split()) > 1:
+            raise UserError(f"sherpa-onnx cannot read the token {token!r}, which has white space in it")
+    tokens = [token.strip(" \t\r\n") for token in tokens]  # it reads a line without a token as a space
+    if parts.family.has_tags:
+        return Spelling(tokens)
+    if _END not in tokens:
+        raise UserError(f"sherpa-onnx needs the token {_END} to end a Paraformer's text, and this model has none")
+
+    model: Any = parts.model
+    has_pieces = hasattr(parts.tokenizer, "bpemodel")  # those of SentencePiece bring their own spaces
+    dropped = {model.blank_id, model.sos, model.eos}
+    if not has_pieces:
+        dropped |= {number for number, token in enumerate(tokens) if token in _NEVER_WRITTEN}
+    text_then_ends = partial(_text_then_ends, dropped, tokens.index(_END))
+    if has_pieces or not any(map(isAllAlpha, tokens)):
+        return Spelling(list(map(_joined, tokens)), text_then_ends)
+    return _with_own_spaces(tokens, text_then_ends)
+
+
+def _joined(token: str) -> str:
+    """Return the token with the mark that keeps sherpa-onnx from adding a space after it."""
+    return token if token == _END else token.removesuffix(_JOINS_THE_NEXT) + _JOINS_THE_NEXT
+
+
+def _is_one_letter(token: str) -> bool:
+    return len(token) == 1 and token in ascii_letters
+
+
+def _is_a_subword(token: str) -> bool:
+    return token.endswith(_JOINS_THE_NEXT)
+
+
+def _may_follow_a_space(token: str) -> bool:
+    return token != _END and not isAllChinese(token)
+
+
+def _text_then_ends(dropped: set[int], end_id: int, outputs: Outputs) -> Outputs:
+    """Return Paraformer's scores with the text's positions first, and with the end token winning at all the others.
+
+    The others are the padding, since sherpa-onnx ignores the counts, and those where a `dropped` token wins.
+    """
+    scores, counts = outputs
+    positions = torch.arange(scores.shape[1])[None, :]
+    best = scores.argmax(-1)
+    is_dropped = positions >= counts[:, None]
+    for token in sorted(dropped):
+        is_dropped = is_dropped | (best == token)
+    only_the_end = (torch.arange(scores.shape[2]) == end_id).to(scores.dtype) - 1
+    scores = torch.where(is_dropped[:, :, None], only_the_end, scores)
+    order = (positions + is_dropped.long() * scores.shape[1]).argsort(dim=1)
+    return scores.gather(1, order[:, :, None].expand_as(scores)), counts
+
+
+def _with_own_spaces(tokens: list[str], text_then_ends: Finish) -> Spelling:
+    """Return a spelling that lists each token twice, the second time after a space, and in which the graph chooses.
+
+    As in FunASR, a space follows a token of letters that is no subword, unless Chinese or a digit comes next. Words of
+    one letter are joined into an abbreviation.
+    """
+    questions = (isAllAlpha, _may_follow_a_space, _is_one_letter, _is_a_subword)
+    answers = torch.tensor([[float(question(token)) for question in questions] for token in tokens])
+
+    def finish(outputs: Outputs) -> Outputs:
+        scores, counts = text_then_ends(outputs)
+        ends_a_word, takes_a_space, is_a_letter, is_a_subword = answers[scores.argmax(-1)].unbind(2)
+        stands_alone = is_a_letter * (1 - _of_the_token_before(is_a_subword))
+        is_in_an_abbreviation = stands_alone * _of_the_token_before(stands_alone)
+        is_spaced = (_of_the_token_before(ends_a_word) * takes_a_space * (1 - is_in_an_abbreviation))[:, :, None]
+        return torch.cat([scores - is_spaced, scores - (1 - is_spaced)], dim=-1), counts
+
+    joined = list(map(_joined, tokens))
+    return Spelling([*joined, *(_SPACE + token for token in joined)], finish)
+
+
+def _of_the_token_before(values: torch.Tensor) -> torch.Tensor:
+    """Return each utterance's values one position later, with 0 at the first."""
+    return torch.cat([torch.zeros_like(values[:, :1]), values[:, :-1]], dim=1)
