@@ -249,6 +249,28 @@ def test_sherpa_onnx_spaces_a_paraformers_tokens_as_torch_does(tmp_path, parafor
     assert heard == expected
 
 
+def predicted_in_silence(export, run_folder, dither):
+    """Return the scores that the graph gives FunASR's features of a beep between silences, with this dither."""
+    import onnxruntime
+    import torch
+    from funasr.frontends.wav_frontend import WavFrontend
+
+    options = yaml.safe_load((run_folder / "config.yaml").read_text())["frontend_conf"]
+    samples = torch.nn.functional.pad(torch.sin(torch.arange(1600) / 3) / 10, (16000, 16000))
+    features, lengths = WavFrontend(**options | {"dither": dither})(samples[None], [len(samples)])
+    feed = {"speech": features.numpy(), "speech_lengths": lengths.int().numpy()}
+    return onnxruntime.InferenceSession(export / "model.onnx").run(None, feed)[0]
+
+
+@pytest.mark.matrix
+def test_a_model_that_was_trained_with_dither_hears_nothing_below_its_level(tmp_path, paraformer):
+    folder = edited_run(paraformer.run, tmp_path / "run", frontend_conf={"dither": 1.0})
+    cli("export", folder, tmp_path / "sherpa", *SHERPA, "--no-verify").ok()
+    exact, faint, louder = (run(predicted_in_silence, tmp_path / "sherpa", folder, each).value for each in (0, 0.01, 3))
+    assert faint == pytest.approx(exact, abs=1e-2)
+    assert louder.shape != exact.shape or louder != pytest.approx(exact, abs=1e-2)
+
+
 def lose_spaces():
     from ds_train.backends.funasr.export import sherpa_tokens
 
@@ -281,10 +303,8 @@ def test_files_at_which_sherpa_onnx_would_end_the_process_are_refused_by_name(tm
 
 @pytest.mark.matrix
 @pytest.mark.learns
-@pytest.mark.parametrize(("dither", "tolerance"), [(0, 0.01), (1, 0.02)])  # with dither, torch's own rate varies
-def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits, dither, tolerance):
-    """The digits have exact silence between them, which a model that was trained with dither has never seen."""
-    settings = (f"++frontend_conf.dither={dither}", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
+def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
+    settings = ("++frontend_conf.dither=0", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
     settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
     arguments = recipe(digits, tmp_path / "out", *settings, name="digits_paraformer")
     cli(*arguments, "--config-path", ROOT / "benchmarks/recipes").ok()
@@ -296,4 +316,4 @@ def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits, 
     in_torch, _ = run(stock_decode, sources_of(digits), model=str(tmp_path / "torch")).value
     in_sherpa = [sherpa_decode(tmp_path / "sherpa", [source])[0] for source in sources_of(digits)]
     assert jiwer.cer(references, in_torch) < 0.6
-    assert jiwer.cer(references, in_sherpa) == pytest.approx(jiwer.cer(references, in_torch), abs=tolerance)
+    assert jiwer.cer(references, in_sherpa) == pytest.approx(jiwer.cer(references, in_torch), abs=0.01)
