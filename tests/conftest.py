@@ -105,3 +105,14 @@ def digits(tmp_path_factory, corpus):
     if not os.environ.get("DS_TRAIN_FSDD"):
         pytest.skip("DS_TRAIN_FSDD does not name the recordings folder of the Free Spoken Digit Dataset")
     return runs.make_digits(tmp_path_factory.mktemp("digits"), 600, 31)
+
+
+@pytest.fixture(scope="session")
+def digit_paraformer(tmp_path_factory, digits):
+    """The output folder of a Paraformer that has learnt the digits, without dither."""
+    output = tmp_path_factory.mktemp("digit_paraformer") / "out"
+    settings = ("++frontend_conf.dither=0", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
+    settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
+    arguments = runs.recipe(digits, output, *settings, name="digits_paraformer")
+    processes.cli(*arguments, "--config-path", processes.ROOT / "benchmarks/recipes").ok()
+    return output

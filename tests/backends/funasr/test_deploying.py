@@ -12,7 +12,7 @@ import yaml
 from tests.support.exports import BARELY, last_json, sources_of, write_normalization
 from tests.support.marks import matrix
 from tests.support.one_launch import cli_all, cli_each, run_each
-from tests.support.processes import ROOT, cli, command_line, run
+from tests.support.processes import cli, command_line, run
 from tests.support.runs import follow_readme, json_lines, ledger, recipe, snapshot, stock_decode, weights
 
 CHATS = {"train": "val_chat.jsonl", "val": "val_chat.jsonl"}
@@ -27,8 +27,8 @@ def onnx_decode(folder, name, sources, batch_size=1):
     return [result if isinstance(result, str) else result[0] for result in results]
 
 
-def export_in_both_formats(root):
-    cli_all(("export", root / "out", root / "onnx", "--format", "onnx"), ("export", root / "out", root / "torch"))
+def export_in_both_formats(output, root):
+    cli_all(("export", output, root / "onnx", "--format", "onnx"), ("export", output, root / "torch"))
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_funasr_onnx_opens_a_paraformer_and_hears_what_torch_does(tmp_path, corp
 )
 def test_funasr_onnx_opens_other_models_that_have_no_normalization(tmp_path, families, name, model, overrides):
     cli(*recipe(families, tmp_path / "out", *BARELY, *overrides, name=name)).ok()
-    export_in_both_formats(tmp_path)
+    export_in_both_formats(tmp_path / "out", tmp_path)
     exported = [*(tmp_path / "onnx").iterdir(), *(tmp_path / "torch").iterdir()]
     assert str(families).encode() in (families / "sensevoice.model").read_bytes()
     assert not any(str(families).encode() in path.read_bytes() for path in exported)
@@ -89,12 +89,8 @@ def test_funasr_onnx_opens_other_models_that_have_no_normalization(tmp_path, fam
 
 @pytest.mark.matrix
 @pytest.mark.learns
-def test_funasr_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
-    settings = ("++frontend_conf.dither=0", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
-    settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
-    arguments = recipe(digits, tmp_path / "out", *settings, name="digits_paraformer")
-    cli(*arguments, "--config-path", ROOT / "benchmarks/recipes").ok()
-    export_in_both_formats(tmp_path)
+def test_funasr_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits, digit_paraformer):
+    export_in_both_formats(digit_paraformer, tmp_path)
 
     def cer(texts):
         references = [line["target"] for line in json_lines(digits / "val.jsonl")]

@@ -9,7 +9,7 @@ import soundfile
 
 from ds_train.metrics.alignment import join_pieces
 from tests.support import processes, tiny_kinds
-from tests.support.marks import matrix
+from tests.support.marks import matrix, skip_unless_on_the_hub
 from tests.support.one_launch import cli_all
 from tests.support.processes import cli, run
 from tests.support.runs import follow_readme, json_lines, ledger, metrics, write_lines
@@ -115,14 +115,10 @@ def test_a_new_vocabulary_lasts_through_more_data_a_deleted_base_and_a_blend(tmp
 @pytest.mark.matrix
 @pytest.mark.learns
 def test_the_released_wav2vec2_learns_digits_in_chinese_numerals(tmp_path, digits, monkeypatch):
-    import huggingface_hub
     import jiwer
 
     name = "facebook/wav2vec2-base-960h"
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    skip_unless_on_the_hub(name)
     _, val = (in_numerals(digits / each, tmp_path) for each in ("train.jsonl", "val.jsonl"))
     monkeypatch.setattr(processes, "TIMEOUT", 1200)  # its 150 steps take about six minutes on one core
     cli(*tune(name, tmp_path, tmp_path / "out")).ok()

@@ -8,6 +8,7 @@ import soundfile
 
 from tests.support import processes, tiny_whisper
 from tests.support.exports import assert_holds_no_path, labelled_with, last_json, sources_of
+from tests.support.marks import skip_unless_on_the_hub
 from tests.support.one_launch import cli_all, cli_each
 from tests.support.processes import run
 from tests.support.runs import follow_readme, json_lines
@@ -91,13 +92,8 @@ def shuffle_tokens():
 
 @pytest.mark.matrix
 def test_the_released_whisper_is_verified_and_gives_word_timestamps(tmp_path, digits, monkeypatch):
-    import huggingface_hub
-
     name = "openai/whisper-tiny"
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    skip_unless_on_the_hub(name)
     monkeypatch.setattr(processes, "TIMEOUT", 600)
     rows = [row for row in json_lines(digits / "train.jsonl") if len(row["target"]) > 2][:10]
     sources, output, export = [row["source"] for row in rows], tmp_path / "out", tmp_path / "ct2"

@@ -23,7 +23,7 @@ from tests.support.exports import (
 )
 from tests.support.marks import matrix
 from tests.support.one_launch import cli_all, cli_each
-from tests.support.processes import ROOT, cli, run
+from tests.support.processes import cli, run
 from tests.support.runs import follow_readme, json_lines, ledger, recipe, stock_decode, write_lines
 
 SHERPA = ("--format", "sherpa")
@@ -303,13 +303,9 @@ def test_files_at_which_sherpa_onnx_would_end_the_process_are_refused_by_name(tm
 
 @pytest.mark.matrix
 @pytest.mark.learns
-def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits):
-    settings = ("++frontend_conf.dither=0", "++train_conf.max_epoch=8", "++scheduler_conf.warmup_steps=60")
-    settings += (f"++tokenizer_conf.token_list={digits}/tokens.txt", "++encoder_conf.num_blocks=2")
-    arguments = recipe(digits, tmp_path / "out", *settings, name="digits_paraformer")
-    cli(*arguments, "--config-path", ROOT / "benchmarks/recipes").ok()
+def test_sherpa_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits, digit_paraformer):
     cli_all(
-        ("export", tmp_path / "out", tmp_path / "sherpa", *SHERPA), ("export", tmp_path / "out", tmp_path / "torch")
+        ("export", digit_paraformer, tmp_path / "sherpa", *SHERPA), ("export", digit_paraformer, tmp_path / "torch")
     )
 
     references = [line["target"] for line in json_lines(digits / "val.jsonl")]

@@ -8,6 +8,7 @@ import pytest
 import soundfile
 
 from tests.support import tiny_whisper
+from tests.support.marks import skip_unless_on_the_hub
 from tests.support.processes import cli, run
 from tests.support.runs import follow_readme, json_lines, metrics, stock_decode, write_lines
 from tests.support.tiny_whisper import NO_TIMESTAMPS, OPENAI_WHISPER, edited_copy, tune, with_openai_whisper
@@ -175,12 +176,7 @@ def test_a_folder_with_the_base_models_settings_exports_the_runs_language(tmp_pa
 @pytest.mark.matrix
 @pytest.mark.learns
 def test_whisper_tiny_learns_symbols_a_chinese_start_and_silence(tmp_path):
-    import huggingface_hub
-
-    try:
-        huggingface_hub.hf_hub_download("openai/whisper-tiny", "config.json")
-    except OSError:
-        pytest.skip("openai/whisper-tiny cannot be downloaded")
+    skip_unless_on_the_hub("openai/whisper-tiny")
     texts = ['we call it "bear" [noise]', "熊 bear", ""]
     rows = write_rows(tmp_path, texts)
     write_lines(tmp_path / "train.jsonl", rows * 30)
