@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     contents = sorted(path.name for path in destination.iterdir())
     total_bytes = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
     checked = f", and checked that {' and that '.join(checks)}" if checks else ""
-    log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)}){checked}")
+    log.info(f"exported {name} to {arguments.dest} ({size(total_bytes)} in all){checked}")
     log.info(f"it holds: {', '.join(contents)}")
     if name == BLEND and folder.ledger.blend:
         log.info(summary.blend_verdict(folder.ledger.blend))

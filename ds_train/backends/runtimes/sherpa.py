@@ -1,8 +1,8 @@
 """Runs Paraformer or SenseVoice in sherpa-onnx."""
 
-import re
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,15 @@ import numpy as np
 from ds_train.backends.runtimes import sense_voice
 from ds_train.backends.runtimes.base import SHERPA, Runtime
 from ds_train.checkpoint.exports import GRAPH
+from ds_train.checkpoint.folder import RECIPE
 
 TOKENS = "tokens.txt"
+MODEL_TYPES = {"Paraformer": "paraformer", "SenseVoiceSmall": "sense_voice_ctc"}
 
-_NEEDED_METADATA = {"vocab_size", "lfr_window_size", "lfr_window_shift", "neg_mean", "inv_stddev"}
-_TOKEN_AND_ID = re.compile(rb"\s*(\S+\s+)?\d+\s*")  # without a token, the id is that of a space
+_METADATA = {"model_type", "vocab_size", "lfr_window_size", "lfr_window_shift", "neg_mean", "inv_stddev"}
+_SENSE_VOICE_METADATA = {"normalize_samples", "with_itn", "without_itn"} | {
+    f"lang_{language}" for language in sense_voice.LANGUAGES
+}
 
 
 class Sherpa(Runtime):
@@ -30,7 +34,7 @@ class Sherpa(Runtime):
         """Return a function that gives the `OfflineRecognizer` for some tags, since each has its own fixed ones."""
         from sherpa_onnx import OfflineRecognizer
 
-        self._require_readable_files()
+        self._require_matching_files()
         is_paraformer = self.description.model == "Paraformer"
         make = OfflineRecognizer.from_paraformer if is_paraformer else OfflineRecognizer.from_sense_voice
         files = (str(self.folder / name) for name in (GRAPH, TOKENS))
@@ -47,19 +51,38 @@ class Sherpa(Runtime):
         recognizer.decode_stream(stream)
         return stream.result.text.strip()
 
-    def _require_readable_files(self) -> None:
-        """Raise a ValueError for the faults at which sherpa-onnx would end the whole process."""
+    def _require_matching_files(self) -> None:
+        """Raise a ValueError if the graph, the tokens and the description do not fit each other.
+
+        sherpa-onnx would end the whole process for some such faults, and give empty texts for others.
+        """
         import onnx
 
-        metadata = onnx.load(str(self.folder / GRAPH), load_external_data=False).metadata_props
-        if missing := _NEEDED_METADATA - {entry.key for entry in metadata}:
+        entries = onnx.load(str(self.folder / GRAPH), load_external_data=False).metadata_props
+        metadata = {entry.key: entry.value for entry in entries}
+        model, mels = self.description.model, self.description.mels or 0
+        needed = _METADATA if model == "Paraformer" else _METADATA | _SENSE_VOICE_METADATA
+        if missing := needed - metadata.keys():
             raise ValueError(f"the metadata of {GRAPH} lacks {', '.join(sorted(missing))}. Export it again.")
-        for number, line in enumerate((self.folder / TOKENS).read_bytes().splitlines(), 1):
-            if not _TOKEN_AND_ID.fullmatch(line):
-                raise ValueError(f"line {number} of {TOKENS} is not a token and its id")
+        has_the_width = len(metadata["neg_mean"].split(",")) == mels * int(metadata["lfr_window_size"])
+        if metadata["model_type"] != MODEL_TYPES[model] or not has_the_width:
+            raise ValueError(f"{GRAPH} is not the {model} with {mels} mel bins that {RECIPE} describes")
+        if missing_ids := set(range(int(metadata["vocab_size"]))) - _token_ids(self.folder / TOKENS):
+            raise ValueError(f"{TOKENS} has no token with the id {min(missing_ids)}")
 
     def _tags(self, language: str = "", use_itn: bool | None = None) -> dict[str, Any]:
         """Return SenseVoice's tags for a clip, or none for Paraformer."""
         if self.description.model == "Paraformer":
             return {}
         return sense_voice.tags_for(self.defaults, language, use_itn)
+
+
+def _token_ids(path: Path) -> set[int]:
+    """Return the ids in a token list. Raise a ValueError for a line that sherpa-onnx cannot read."""
+    ids = set()
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if fields := line.split():
+            if len(fields) > 2 or not fields[-1].isdigit():
+                raise ValueError(f"line {number} of {path.name} is not a token and its id")
+            ids.add(int(fields[-1]))
+    return ids

@@ -249,6 +249,26 @@ def test_sherpa_onnx_spaces_a_paraformers_tokens_as_torch_does(tmp_path, parafor
     assert heard == expected
 
 
+def power_with_dither_and_in_its_place(cmvn_file):
+    """Return the log of each mel bin's mean power for a tone as faint as the dither: with dither, and in its place."""
+    import torch
+    from funasr.frontends.wav_frontend import WavFrontend
+
+    from ds_train.backends.funasr.export.sherpa_folder import in_place_of_dither
+
+    tone = torch.sin(torch.arange(320_000) / 3)[None] / 2**15
+    dithered, plain = (WavFrontend(cmvn_file, n_mels=20, lfr_m=7, lfr_n=6, dither=each) for each in (2, 0))
+    in_its_place = in_place_of_dither(dithered)(plain(tone, [320_000])[0])
+    shift, scale = dithered.cmvn
+    both = (dithered(tone, [320_000])[0], in_its_place)
+    return [(each[0] / scale - shift).exp().mean(dim=0).log().tolist() for each in both]
+
+
+def test_the_graphs_first_step_adds_as_much_power_as_dither_does(tmp_path):
+    expected, found = run(power_with_dither_and_in_its_place, str(write_normalization(tmp_path / "mvn", 140))).value
+    assert found == pytest.approx(expected, abs=0.25)
+
+
 def predicted_in_silence(export, run_folder, dither):
     """Return the scores that the graph gives FunASR's features of a beep between silences, with this dither."""
     import onnxruntime
@@ -288,17 +308,39 @@ def test_lost_spaces_fail_the_verification_although_every_character_is_right(tmp
     assert not (tmp_path / "sherpa").exists()
 
 
+def edited_export(export, folder, *, tokens=None, described=None, **metadata):
+    """Copy an export, with another tokens.txt, description or metadata. A value of None is removed."""
+    shutil.copytree(export, folder)
+    if tokens is not None:
+        (folder / "tokens.txt").write_text(tokens)
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    (folder / "config.yaml").write_text(yaml.safe_dump({"runtime": config["runtime"] | (described or {})}))
+    graph = onnx.load(folder / "model.onnx")
+    metadata = {entry.key: entry.value for entry in graph.metadata_props} | metadata
+    onnx.helper.set_model_props(graph, {key: value for key, value in metadata.items() if value is not None})
+    onnx.save(graph, folder / "model.onnx")
+    return folder
+
+
 @pytest.mark.matrix
-def test_files_at_which_sherpa_onnx_would_end_the_process_are_refused_by_name(tmp_path, paraformer):
-    cli("export", paraformer.run, tmp_path / "graph", *SHERPA, "--no-verify").ok()
-    shutil.copytree(tmp_path / "graph", tmp_path / "tokens")
-    (tmp_path / "tokens/tokens.txt").write_text("<blank> 0\nNew York 1\n")
-    graph = onnx.load(tmp_path / "graph/model.onnx")
-    del graph.metadata_props[:]
-    onnx.save(graph, tmp_path / "graph/model.onnx")
-    graph, tokens = cli_each(*(("transcribe", tmp_path / name, paraformer.sources[0]) for name in ("graph", "tokens")))
-    graph.refused("the metadata of model.onnx lacks")
-    tokens.refused("line 2 of tokens.txt")
+def test_files_that_do_not_fit_each_other_are_refused_by_name(tmp_path, paraformer):
+    export = tmp_path / "export"
+    cli("export", paraformer.run, export, *SHERPA, "--no-verify").ok()
+    faults = {
+        "the metadata of model.onnx lacks neg_mean": {"neg_mean": None},
+        "the metadata of model.onnx lacks lang_auto": {"described": {"model": "SenseVoiceSmall"}},
+        "is not the Paraformer with 40 mel bins": {"described": {"mels": 40}},
+        "is not the Paraformer with 20 mel bins": {"model_type": "sense_voice_ctc"},
+        "line 2 of tokens.txt": {"tokens": "<blank> 0\nNew York 1\n"},
+        "tokens.txt has no token with the id 1": {"tokens": "<blank> 0\n"},
+    }
+    harmless = {"tokens": (export / "tokens.txt").read_text().replace("\n", "\r\n") + "\n"}
+    edits = enumerate([*faults.values(), harmless])
+    folders = [edited_export(export, tmp_path / str(number), **edit) for number, edit in edits]
+    *refusals, accepted = cli_each(*(("transcribe", folder, paraformer.sources[0]) for folder in folders))
+    for message, finished in zip(faults, refusals, strict=True):
+        finished.refused(message)
+    assert f"\t{paraformer.texts[0]}\n" in accepted.ok().output
 
 
 @pytest.mark.matrix

@@ -9,7 +9,7 @@ import yaml
 
 from ds_train.backends.base import Exported
 from ds_train.backends.funasr.export import examples, funasr_folder, onnx_graph, onnx_model
-from ds_train.backends.funasr.export.onnx_graph import Fitting, Outputs
+from ds_train.backends.funasr.export.onnx_graph import Adapter, Outputs
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.runtimes import graphs
 from ds_train.backends.runtimes.base import FUNASR_ONNX, Description
@@ -25,8 +25,8 @@ def write(parts: ModelParts, description: Description, folder: Path) -> Exported
     write_assets(_assets(parts, description.with_defaults(**tags)), folder)
     if parts.family.has_tags:
         funasr_folder.strip_sentencepiece_paths(folder / SENSE_VOICE_PIECES)
-    fitting = Fitting(finish=None if parts.family.has_tags else _blank_out_padding)
-    onnx_graph.write(parts, folder, description.precision, fitting)
+    adapter = Adapter(postprocess=None if parts.family.has_tags else _blank_out_padding)
+    onnx_graph.write(parts, folder, description.precision, adapter)
     return Exported(
         how_to_load=examples.for_onnx(description.model, tags),
         checks=[graphs.what_was_checked(description.precision)],

@@ -19,7 +19,8 @@ from ds_train.utils.patching import Patches
 
 Inputs = tuple[torch.Tensor, ...]
 Outputs = tuple[torch.Tensor, torch.Tensor]  # scores of shape (batch, position, token), and each utterance's length
-Finish = Callable[[Outputs], Outputs]
+Preprocess = Callable[[torch.Tensor], torch.Tensor]  # of the features
+Postprocess = Callable[[Outputs], Outputs]
 
 # Test batches, as frames per utterance. The trace has two utterances of up to 30, and FunASR's masks are made for 512.
 _BATCHES = ((17,), (90, 41, 63), (600,))
@@ -28,35 +29,35 @@ _EVENT_AND_EMOTION = (1, 2)
 _WITHOUT_TEXT_NORM = 15
 
 
-class Fitting(NamedTuple):
-    """The first and the last step of a graph, which fit the model to a runtime."""
+class Adapter(NamedTuple):
+    """The first and the last step of a graph, which adapt the model to a runtime."""
 
-    floor: torch.Tensor | None = None  # each feature is raised to at least this
-    finish: Finish | None = None
+    preprocess: Preprocess | None = None
+    postprocess: Postprocess | None = None
 
     def before(self, inputs: Inputs) -> Inputs:
         """Return the model's inputs for those of the graph."""
         features, *others = inputs
-        return inputs if self.floor is None else (torch.maximum(features, self.floor), *others)
+        return (self.preprocess(features), *others) if self.preprocess else inputs
 
     def after(self, outputs: Outputs) -> Outputs:
         """Return the graph's outputs for those of the model."""
-        return self.finish(outputs) if self.finish else outputs
+        return self.postprocess(outputs) if self.postprocess else outputs
 
 
 def write(
-    parts: ModelParts, folder: Path, precision: str, fitting: Fitting, metadata: Mapping[str, str] | None = None
+    parts: ModelParts, folder: Path, precision: str, adapter: Adapter, metadata: Mapping[str, str] | None = None
 ) -> None:
     """Trace the model, compare the graph with torch in fp32, and write it into the folder in this precision."""
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as traced:
         announce("tracing the model")
-        _export(parts, fitting, Path(traced))
+        _export(parts, adapter, Path(traced))
         announce("comparing onnxruntime with torch")
-        _require_same_outputs(parts, fitting, Path(traced))
+        _require_same_outputs(parts, adapter, Path(traced))
         graphs.save(Path(traced), folder, precision, metadata)
 
 
-def _export(parts: ModelParts, fitting: Fitting, folder: Path) -> None:
+def _export(parts: ModelParts, adapter: Adapter, folder: Path) -> None:
     """Write model.onnx into the folder with FunASR's exporter. The exporter modifies its model, so it gets a copy."""
     names = {key: parts.options.get(key) for key in ("encoder", "predictor", "decoder")}
     try:
@@ -64,7 +65,7 @@ def _export(parts: ModelParts, fitting: Fitting, folder: Path) -> None:
             from funasr.utils.export_utils import export  # importing it turns all warnings off
 
             warnings.simplefilter("ignore")
-            patches.wrap(torch.onnx, "export", partial(_trace, parts, fitting))
+            patches.wrap(torch.onnx, "export", partial(_trace, parts, adapter))
             export(copy.deepcopy(parts.model), output_dir=str(folder), init_param="", device="cpu", **names)
     except Exception as error:
         raise RunError(f"FunASR's exporter failed: {one_line(error)}") from error
@@ -72,7 +73,7 @@ def _export(parts: ModelParts, fitting: Fitting, folder: Path) -> None:
 
 def _trace(
     parts: ModelParts,
-    fitting: Fitting,
+    adapter: Adapter,
     export: Callable[..., Any],
     model: nn.Module,
     _: Inputs,
@@ -83,8 +84,8 @@ def _trace(
 
     FunASR's example inputs fit only the released models, and it does not select the tracer that its code needs.
     """
-    model.register_forward_pre_hook(lambda _model, inputs: fitting.before(inputs))
-    model.register_forward_hook(lambda _model, _inputs, outputs: fitting.after(outputs))
+    model.register_forward_pre_hook(lambda _model, inputs: adapter.before(inputs))
+    model.register_forward_hook(lambda _model, _inputs, outputs: adapter.after(outputs))
     export(model, _test_inputs(parts, (6, 30)), path, **options, dynamo=False)
 
 
@@ -106,7 +107,7 @@ def _test_inputs(parts: ModelParts, frames: tuple[int, ...]) -> Inputs:
     return features, lengths.int(), *queries
 
 
-def _require_same_outputs(parts: ModelParts, fitting: Fitting, folder: Path) -> None:
+def _require_same_outputs(parts: ModelParts, adapter: Adapter, folder: Path) -> None:
     """Raise a RunError unless the exported graph and the torch model agree on a few test batches."""
     session = graphs.open_session(folder)
     in_torch = _run_sense_voice if parts.family.has_tags else _run_paraformer
@@ -115,12 +116,12 @@ def _require_same_outputs(parts: ModelParts, fitting: Fitting, folder: Path) -> 
     for frames in _BATCHES:
         inputs = _test_inputs(parts, frames)
         with torch.no_grad():
-            expected = in_torch(parts.model, *fitting.before(inputs))
+            expected = in_torch(parts.model, *adapter.before(inputs))
         if expected is None:
             continue
         feed = {port.name: tensor.numpy() for port, tensor in zip(session.get_inputs(), inputs, strict=True)}
         scores, counts = graphs.run(session, feed)
-        _require_close((scores, counts), fitting.after(expected))
+        _require_close((scores, counts), adapter.after(expected))
         compared += 1
     if not compared:
         raise RunError("this Paraformer predicts no token for any test input, so its graph cannot be checked")

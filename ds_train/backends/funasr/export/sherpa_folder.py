@@ -1,5 +1,6 @@
 """Writes the folder for `export --format sherpa`: the graph with sherpa-onnx's metadata, and the tokens."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,11 @@ import yaml
 
 from ds_train.backends.base import Exported
 from ds_train.backends.funasr.export import examples, onnx_graph, onnx_model, sherpa_tokens
-from ds_train.backends.funasr.export.onnx_graph import Fitting
+from ds_train.backends.funasr.export.onnx_graph import Adapter, Preprocess
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.runtimes import graphs, sense_voice
 from ds_train.backends.runtimes.base import SHERPA, Description
-from ds_train.backends.runtimes.sherpa import TOKENS
+from ds_train.backends.runtimes.sherpa import MODEL_TYPES, TOKENS
 from ds_train.checkpoint.folder import RECIPE, write_assets
 from ds_train.data.seeds import seed_host
 from ds_train.utils.errors import UserError
@@ -29,9 +30,9 @@ def write(parts: ModelParts, description: Description, folder: Path) -> Exported
                 f"sherpa-onnx cannot compute this model's features, which depend on frontend_conf.{name}={value}. "
                 f"It has only {fixed}. Use --format onnx."
             )
-    tokens, finish = sherpa_tokens.spelling_of(parts)
-    floor = _noise_floor(parts.frontend) if parts.frontend.dither else None
-    onnx_graph.write(parts, folder, description.precision, Fitting(floor, finish), _metadata(parts, len(tokens)))
+    tokens, postprocess = sherpa_tokens.token_table(parts)
+    adapter = Adapter(in_place_of_dither(parts.frontend) if parts.frontend.dither else None, postprocess)
+    onnx_graph.write(parts, folder, description.precision, adapter, _metadata(parts, len(tokens)))
 
     description = description.model_copy(update={"mels": parts.frontend.n_mels})
     tags = onnx_model.default_tags(parts)
@@ -47,15 +48,18 @@ def write(parts: ModelParts, description: Description, folder: Path) -> Exported
     )
 
 
-def _noise_floor(frontend: Any) -> torch.Tensor:
-    """Return the mean features that the frontend's dither gives for silence.
+def in_place_of_dither(frontend: Any) -> Preprocess:
+    """Return a step that adds the mean power of the frontend's dither to each mel bin of normalised features.
 
     sherpa-onnx adds no dither, so its features of exact silence are far below any that the model has seen.
     """
+    _, scale = torch.tensor(onnx_model.cmvn_of(frontend))
     samples = _SECONDS_OF_DITHER * frontend.fs
     seed_host(0)
-    features, _ = frontend(torch.zeros(1, samples), [samples])
-    return features[0].mean(dim=0)
+    (of_dither,), _ = frontend(torch.zeros(1, samples), [samples])
+    # Without their scale, features are logarithms of power. CMVN's shift is a factor that is common to both terms.
+    level = (of_dither / scale).logsumexp(dim=0) - math.log(len(of_dither))
+    return lambda features: features + scale * torch.nn.functional.softplus(level - features / scale)
 
 
 def _metadata(parts: ModelParts, token_count: int) -> dict[str, str]:
@@ -63,7 +67,7 @@ def _metadata(parts: ModelParts, token_count: int) -> dict[str, str]:
     frontend, model = parts.frontend, parts.model
     shift, scale = (",".join(map(str, values)) for values in onnx_model.cmvn_of(frontend))
     values = {
-        "model_type": "sense_voice_ctc" if parts.family.has_tags else "paraformer",
+        "model_type": MODEL_TYPES[parts.options["model"]],
         "vocab_size": token_count,
         "lfr_window_size": frontend.lfr_m,
         "lfr_window_shift": frontend.lfr_n,

@@ -1,7 +1,7 @@
-"""Suits a model's tokens, and the scores that choose among them, to the way sherpa-onnx joins tokens into text.
+"""Builds the token list of an export for sherpa-onnx, so that it joins a Paraformer's tokens as FunASR does.
 
-For a Paraformer, sherpa-onnx writes every token up to the first end token, and has other rules for spaces than FunASR.
-It adds none after a token that ends in `@@`, and writes a leading `▁` as one. With these marks, the export decides.
+sherpa-onnx writes every token up to the first end token, and has its own rules for spaces. It adds no space after a
+token that ends in `@@`, and it writes a leading `▁` as a space. So each token gets `@@`, and each space is a `▁`.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ import torch
 from funasr.utils.postprocess_utils import isAllAlpha, isAllChinese
 
 from ds_train.backends.funasr.export import onnx_model
-from ds_train.backends.funasr.export.onnx_graph import Finish, Outputs
+from ds_train.backends.funasr.export.onnx_graph import Outputs, Postprocess
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.runtimes.base import SHERPA
 from ds_train.utils.errors import UserError
@@ -20,37 +20,40 @@ from ds_train.utils.errors import UserError
 _END = "</s>"
 _JOINS_THE_NEXT = "@@"
 _SPACE = "▁"
+_FIRST_BYTE = "<0x00>"
 _NEVER_WRITTEN = ("<s>", _END, "<unk>", "<OOV>")  # by FunASR, unless the tokenizer is SentencePiece
 
 
-class Spelling(NamedTuple):
+class TokenTable(NamedTuple):
     """The tokens of tokens.txt, and the graph's last step, which gives a score for each of them."""
 
     tokens: list[str]
-    finish: Finish | None = None
+    postprocess: Postprocess | None = None
 
 
-def spelling_of(parts: ModelParts) -> Spelling:
-    """Return the spelling with which sherpa-onnx writes the model's text, or raise a UserError if there is none."""
+def token_table(parts: ModelParts) -> TokenTable:
+    """Return the table with which sherpa-onnx writes the model's text, or raise a UserError if there is none."""
     tokens = onnx_model.tokens_of(parts, SHERPA.name)
     for token in tokens:
         if len(token.encode().split()) > 1:
             raise UserError(f"sherpa-onnx cannot read the token {token!r}, which has white space in it")
-    tokens = [token.strip(" \t\r\n") for token in tokens]  # it reads a line without a token as a space
+    tokens = [token.strip(" \t\r\n") or _SPACE for token in tokens]
     if parts.family.has_tags:
-        return Spelling(tokens)
+        return TokenTable(tokens)
     if _END not in tokens:
         raise UserError(f"sherpa-onnx needs the token {_END} to end a Paraformer's text, and this model has none")
+    if _FIRST_BYTE in tokens:
+        raise UserError("sherpa-onnx cannot join the bytes of a Paraformer whose tokenizer has byte_fallback")
 
     model: Any = parts.model
     has_pieces = hasattr(parts.tokenizer, "bpemodel")  # those of SentencePiece bring their own spaces
     dropped = {model.blank_id, model.sos, model.eos}
     if not has_pieces:
         dropped |= {number for number, token in enumerate(tokens) if token in _NEVER_WRITTEN}
-    text_then_ends = partial(_text_then_ends, dropped, tokens.index(_END))
+    end_tokens_last = partial(_end_tokens_last, dropped, tokens.index(_END))
     if has_pieces or not any(map(isAllAlpha, tokens)):
-        return Spelling(list(map(_joined, tokens)), text_then_ends)
-    return _with_own_spaces(tokens, text_then_ends)
+        return TokenTable(list(map(_joined, tokens)), end_tokens_last)
+    return _with_own_spaces(tokens, end_tokens_last)
 
 
 def _joined(token: str) -> str:
@@ -67,10 +70,10 @@ def _is_a_subword(token: str) -> bool:
 
 
 def _may_follow_a_space(token: str) -> bool:
-    return token != _END and not isAllChinese(token)
+    return token not in (_END, _SPACE) and not isAllChinese(token)
 
 
-def _text_then_ends(dropped: set[int], end_id: int, outputs: Outputs) -> Outputs:
+def _end_tokens_last(dropped: set[int], end_id: int, outputs: Outputs) -> Outputs:
     """Return Paraformer's scores with the text's positions first, and with the end token winning at all the others.
 
     The others are the padding, since sherpa-onnx ignores the counts, and those where a `dropped` token wins.
@@ -87,8 +90,8 @@ def _text_then_ends(dropped: set[int], end_id: int, outputs: Outputs) -> Outputs
     return scores.gather(1, order[:, :, None].expand_as(scores)), counts
 
 
-def _with_own_spaces(tokens: list[str], text_then_ends: Finish) -> Spelling:
-    """Return a spelling that lists each token twice, the second time after a space, and in which the graph chooses.
+def _with_own_spaces(tokens: list[str], end_tokens_last: Postprocess) -> TokenTable:
+    """Return a table that lists each token twice, the second time after a space, and in which the graph chooses.
 
     As in FunASR, a space follows a token of letters that is no subword, unless Chinese or a digit comes next. Words of
     one letter are joined into an abbreviation.
@@ -96,16 +99,17 @@ def _with_own_spaces(tokens: list[str], text_then_ends: Finish) -> Spelling:
     questions = (isAllAlpha, _may_follow_a_space, _is_one_letter, _is_a_subword)
     answers = torch.tensor([[float(question(token)) for question in questions] for token in tokens])
 
-    def finish(outputs: Outputs) -> Outputs:
-        scores, counts = text_then_ends(outputs)
+    def postprocess(outputs: Outputs) -> Outputs:
+        scores, counts = end_tokens_last(outputs)
         ends_a_word, takes_a_space, is_a_letter, is_a_subword = answers[scores.argmax(-1)].unbind(2)
         stands_alone = is_a_letter * (1 - _of_the_token_before(is_a_subword))
         is_in_an_abbreviation = stands_alone * _of_the_token_before(stands_alone)
         is_spaced = (_of_the_token_before(ends_a_word) * takes_a_space * (1 - is_in_an_abbreviation))[:, :, None]
+        # The copy that is not wanted scores 1 less, so the other one wins.
         return torch.cat([scores - is_spaced, scores - (1 - is_spaced)], dim=-1), counts
 
     joined = list(map(_joined, tokens))
-    return Spelling([*joined, *(_SPACE + token for token in joined)], finish)
+    return TokenTable([*joined, *(_SPACE + token for token in joined)], postprocess)
 
 
 def _of_the_token_before(values: torch.Tensor) -> torch.Tensor:
