@@ -61,7 +61,14 @@ def test_faster_whisper_opens_a_model_with_128_mel_bins_and_its_teachers_alignme
     run(follow_readme, small, str(clip)).ok()
 
     (full / "preprocessor_config.json").unlink()
-    cli_each(("transcribe", full, clip))[0].refused("has no preprocessor_config.json")
+    features = json.loads((small / "preprocessor_config.json").read_text())
+    (small / "preprocessor_config.json").write_text(json.dumps(features | {"feature_size": 80}))
+    missing, *wrong = cli_each(
+        ("transcribe", full, clip), ("transcribe", small, clip), ("transcribe", small, clip, "--format=srt")
+    )
+    missing.refused("has no preprocessor_config.json")
+    for finished in wrong:
+        finished.refused("faster-whisper cannot decode with")
 
 
 def test_a_whisper_with_another_window_is_refused(tmp_path, whisper, corpus):
