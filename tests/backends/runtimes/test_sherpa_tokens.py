@@ -16,6 +16,7 @@ VOCABULARIES = [
     "the cat cat@@+the un@@+do@@+ing don't",
     "при@@+вет да не@@+т он мир я ко@@+я",
     "caf@@+é été à la é@@+cole l'eau où y a",
+    "ƙasa da thư the",  # its highest byte is that of a byte-level BPE
     "a b c d@@+a d@@+d@@+b app 你 好 7",
     "こ ん 日 本 yes ，+こ 。+yes",  # FunASR loses a mark between a word and Chinese
     "안녕 하@@+세요 네 ok 1",

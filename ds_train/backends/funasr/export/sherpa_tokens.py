@@ -21,6 +21,7 @@ _END = "</s>"
 _JOINS_THE_NEXT = "@@"
 _SPACE = "▁"
 _FIRST_BYTE = "<0x00>"
+_HIGHEST_BYTE_OF_BYTE_BPE = 0xC6  # in UTF-8, it begins letters such as ƙ and ư
 _NEVER_WRITTEN = ("<s>", _END, "<unk>", "<OOV>")  # by FunASR, unless the tokenizer is SentencePiece
 
 
@@ -37,7 +38,10 @@ def token_table(parts: ModelParts) -> TokenTable:
     for token in tokens:
         if len(token.encode().split()) > 1:
             raise UserError(f"sherpa-onnx cannot read the token {token!r}, which has white space in it")
+    model: Any = parts.model
     tokens = [token.strip(" \t\r\n") or _SPACE for token in tokens]
+    if _looks_like_byte_bpe(tokens):
+        tokens[model.blank_id] += "∅"  # it has a higher byte, and the blank is never written
     if parts.family.has_tags:
         return TokenTable(tokens)
     if _END not in tokens:
@@ -45,7 +49,6 @@ def token_table(parts: ModelParts) -> TokenTable:
     if _FIRST_BYTE in tokens:
         raise UserError("sherpa-onnx cannot join the bytes of a Paraformer whose tokenizer has byte_fallback")
 
-    model: Any = parts.model
     has_pieces = hasattr(parts.tokenizer, "bpemodel")  # those of SentencePiece bring their own spaces
     dropped = {model.blank_id, model.sos, model.eos}
     if not has_pieces:
@@ -54,6 +57,11 @@ def token_table(parts: ModelParts) -> TokenTable:
     if has_pieces or not any(map(isAllAlpha, tokens)):
         return TokenTable(list(map(_joined, tokens)), end_tokens_last)
     return _with_own_spaces(tokens, end_tokens_last)
+
+
+def _looks_like_byte_bpe(tokens: list[str]) -> bool:
+    """Return whether sherpa-onnx would take these for the tokens of a byte-level BPE, and so write `▁` as it is."""
+    return max("".join(tokens).replace(_SPACE, "").encode()) == _HIGHEST_BYTE_OF_BYTE_BPE
 
 
 def _joined(token: str) -> str:
