@@ -10,6 +10,7 @@ from ds_train.backends.runtimes.graphs import open_session
 from ds_train.metrics.alignment import join_pieces
 from ds_train.metrics.stats import WER
 from ds_train.speech.audio.windows import cut_into_windows
+from ds_train.utils.errors import UserError
 
 
 class OnnxCtc(Runtime):
@@ -26,7 +27,14 @@ class OnnxCtc(Runtime):
         """Return the session and the processor."""
         from ds_train.backends.huggingface.kind_files import read_processor  # transformers is optional
 
-        return open_session(self.folder), read_processor(self.folder)
+        try:
+            processor = read_processor(self.folder)
+        except UserError as error:  # its advice, to take the base model's processor, can give the wrong vocabulary
+            raise UserError(
+                f"the vocabulary or the feature settings in {self.folder} are missing or damaged. "
+                "Copy the whole folder, or export it again."
+            ) from error
+        return open_session(self.folder), processor
 
     def decode(self, samples: np.ndarray, language: str = "", use_itn: bool | None = None) -> str:
         """Return the text of one clip, from the likeliest symbol of each frame. A long clip is cut at quiet points."""

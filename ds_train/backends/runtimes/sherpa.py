@@ -67,8 +67,11 @@ class Sherpa(Runtime):
         has_the_width = len(metadata["neg_mean"].split(",")) == mels * int(metadata["lfr_window_size"])
         if metadata["model_type"] != MODEL_TYPES[model] or not has_the_width:
             raise ValueError(f"{GRAPH} is not the {model} with {mels} mel bins that {RECIPE} describes")
-        if missing_ids := set(range(int(metadata["vocab_size"]))) - _token_ids(self.folder / TOKENS):
+        size, ids = int(metadata["vocab_size"]), _token_ids(self.folder / TOKENS)
+        if missing_ids := set(range(size)) - ids:
             raise ValueError(f"{TOKENS} has no token with the id {min(missing_ids)}")
+        if len(ids) > size:
+            raise ValueError(f"{TOKENS} has {len(ids)} tokens, and {GRAPH} is for {size}")
 
     def _tags(self, language: str = "", use_itn: bool | None = None) -> dict[str, Any]:
         """Return SenseVoice's tags for a clip, or none for Paraformer."""

@@ -88,6 +88,18 @@ def test_funasr_onnx_opens_other_models_that_have_no_normalization(tmp_path, fam
 
 
 @pytest.mark.matrix
+def test_funasr_onnx_writes_a_paraformers_punctuation_also_in_a_batch(tmp_path, corpus, paraformer):
+    folder = shutil.copytree(paraformer, tmp_path / "run")
+    (folder / "tokens.txt").write_text("<blank> <s> </s> , the . cat e-mail sat ? on ! mat <unk>".replace(" ", "\n"))
+    (folder / "ledger.json").write_text(json.dumps(ledger(folder) | {"asset_sizes": {}}))
+    cli("export", folder, tmp_path / "onnx", "--format", "onnx", "--no-verify").ok()
+    for size in (1, 4):
+        expected, _ = run(stock_decode, sources_of(corpus), size, model=str(folder)).value
+        assert set(",.?!") & set("".join(expected))
+        assert run(onnx_decode, tmp_path / "onnx", "Paraformer", sources_of(corpus), size).value == expected
+
+
+@pytest.mark.matrix
 @pytest.mark.learns
 def test_funasr_onnx_transcribes_real_digits_as_well_as_torch(tmp_path, digits, digit_paraformer):
     export_in_both_formats(digit_paraformer, tmp_path)

@@ -74,6 +74,17 @@ def test_the_weights_of_a_large_graph_are_beside_it_and_as_readable(tmp_path, mo
 
 
 @pytest.mark.matrix
+def test_an_export_that_has_lost_its_vocabulary_is_not_sent_to_the_base_model_for_one(tmp_path, tiny, corpus):
+    cli_all(
+        tiny_kinds.tune(tiny("wav2vec2"), corpus, tmp_path / "out", "++train_conf.max_steps=1"),
+        ("export", tmp_path / "out", tmp_path / "onnx", "--checkpoint=model.pt", "--format=onnx", "--no-verify"),
+    )
+    (tmp_path / "onnx/vocab.json").unlink()
+    (finished,) = cli_each(("evaluate", tmp_path / "onnx", corpus / "val.jsonl"))
+    finished.refused("Copy the whole folder, or export it again")
+
+
+@pytest.mark.matrix
 def test_a_model_that_generates_is_refused_for_onnx(tmp_path, tiny, corpus):
     trained, exported = cli_each(
         tiny_kinds.tune(tiny("moonshine"), corpus, tmp_path / "out", "++train_conf.max_steps=1"),

@@ -333,6 +333,7 @@ def test_files_that_do_not_fit_each_other_are_refused_by_name(tmp_path, paraform
         "is not the Paraformer with 20 mel bins": {"model_type": "sense_voice_ctc"},
         "line 2 of tokens.txt": {"tokens": "<blank> 0\nNew York 1\n"},
         "tokens.txt has no token with the id 1": {"tokens": "<blank> 0\n"},
+        "tokens.txt has 99 tokens, and model.onnx is for 14": {"tokens": "".join(f"t{n} {n}\n" for n in range(99))},
     }
     harmless = {"tokens": (export / "tokens.txt").read_text().replace("\n", "\r\n") + "\n"}
     edits = enumerate([*faults.values(), harmless])

@@ -1,1 +1,1 @@
-"""Writes model folders that stock FunASR or funasr_onnx can load."""
+"""Writes model folders that stock FunASR, funasr_onnx or sherpa-onnx can load."""

@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from ds_train.backends.base import Exported
-from ds_train.backends.funasr.export import examples, funasr_folder, onnx_graph, onnx_model
-from ds_train.backends.funasr.export.onnx_graph import Adapter, Outputs
+from ds_train.backends.funasr.export import examples, funasr_folder, onnx_graph, onnx_model, onnx_tokens
+from ds_train.backends.funasr.export.onnx_graph import Adapter
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.runtimes import graphs
 from ds_train.backends.runtimes.base import FUNASR_ONNX, Description
@@ -22,10 +21,18 @@ _FRONTEND_KEYS = ("fs", "window", "n_mels", "frame_length", "frame_shift", "lfr_
 def write(parts: ModelParts, description: Description, folder: Path) -> Exported:
     """Export the model for funasr_onnx, and check that onnxruntime gives the same outputs as torch."""
     tags = onnx_model.default_tags(parts)
-    write_assets(_assets(parts, description.with_defaults(**tags)), folder)
+    features = {key: getattr(parts.frontend, key) for key in _FRONTEND_KEYS}
+    # predictor_bias is left out. With it, funasr_onnx drops the last word if there is no end token; torch keeps it.
+    config = description.with_defaults(**tags) | {"model_conf": {}, "frontend_conf": features}
     if parts.family.has_tags:
-        funasr_folder.strip_sentencepiece_paths(folder / SENSE_VOICE_PIECES)
-    adapter = Adapter(postprocess=None if parts.family.has_tags else _blank_out_padding)
+        _write_pieces(parts, folder)
+        adapter = Adapter()
+    else:
+        table, how_to_join = onnx_tokens.token_table(parts)
+        write_assets({PARAFORMER_TOKENS: json.dumps(table.tokens)}, folder)
+        config |= how_to_join
+        adapter = Adapter(postprocess=table.postprocess)
+    write_assets({CMVN: _cmvn_text(parts.frontend), RECIPE: yaml.safe_dump(config)}, folder)
     onnx_graph.write(parts, folder, description.precision, adapter)
     return Exported(
         how_to_load=examples.for_onnx(description.model, tags),
@@ -35,34 +42,11 @@ def write(parts: ModelParts, description: Description, folder: Path) -> Exported
     )
 
 
-def _blank_out_padding(outputs: Outputs) -> Outputs:
-    """Zero Paraformer's scores at padded positions, so that they decode as blanks.
-
-    funasr_onnx drops blanks before it cuts off a batch's padding, and so would take a token from the padding.
-    """
-    scores, counts = outputs
-    is_padding = torch.arange(scores.shape[1])[None, :] >= counts[:, None]
-    return scores.masked_fill(is_padding[:, :, None], 0), counts  # argmax then picks the blank, which is token 0
-
-
-def _assets(parts: ModelParts, config: dict[str, Any]) -> dict[str, str | Path]:
-    """Return the files that funasr_onnx needs beside the graph: the CMVN, the tokens, and config.yaml with `config`.
-
-    Each name maps to a text or a path to copy. Raise a UserError if funasr_onnx cannot use the tokenizer.
-    """
-    features = {key: getattr(parts.frontend, key) for key in _FRONTEND_KEYS}
-    # predictor_bias is left out. With it, funasr_onnx drops the last word if there is no end token; torch keeps it.
-    config = config | {"model_conf": {}, "frontend_conf": features}
-    assets: dict[str, str | Path] = {CMVN: _cmvn_text(parts.frontend)}
-
-    tokens = onnx_model.tokens_of(parts, FUNASR_ONNX.name)
-    if parts.family.has_tags:
-        assets[SENSE_VOICE_PIECES] = Path(parts.tokenizer.bpemodel)
-    else:
-        assets[PARAFORMER_TOKENS] = json.dumps(tokens)
-        if hasattr(parts.tokenizer, "bpemodel"):
-            config["lang"] = "en-bpe"  # this makes funasr_onnx join pieces into words
-    return assets | {RECIPE: yaml.safe_dump(config)}
+def _write_pieces(parts: ModelParts, folder: Path) -> None:
+    """Write SenseVoice's SentencePiece model. Raise a UserError if it has another tokenizer."""
+    onnx_model.require_usable_tokenizer(parts, FUNASR_ONNX.name)
+    write_assets({SENSE_VOICE_PIECES: Path(parts.tokenizer.bpemodel)}, folder)
+    funasr_folder.strip_sentencepiece_paths(folder / SENSE_VOICE_PIECES)
 
 
 def _cmvn_text(frontend: Any) -> str:

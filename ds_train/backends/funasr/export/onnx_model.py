@@ -13,6 +13,7 @@ from ds_train.config.recipe import Recipe
 from ds_train.utils.errors import UserError
 
 _MODELS = ("Paraformer", "SenseVoiceSmall")  # funasr_onnx has classes of the same names
+_FIRST_BYTE = "<0x00>"
 
 
 def require_exportable(recipe: Recipe, kind: str) -> None:
@@ -46,13 +47,27 @@ def default_tags(parts: ModelParts) -> dict[str, Any]:
     return sense_voice.tags_for(decoding_options.defaults(parts.options, parts.family))
 
 
+def has_pieces(parts: ModelParts) -> bool:
+    """Return whether the tokens are SentencePiece's, which bring their own spaces."""
+    return hasattr(parts.tokenizer, "bpemodel")
+
+
+def require_usable_tokenizer(parts: ModelParts, runtime: str) -> None:
+    """Raise a UserError unless the tokenizer is SentencePiece or, for a Paraformer, a list of tokens."""
+    if not has_pieces(parts) and (parts.family.has_tags or not parts.tokens):
+        raise UserError(f"{runtime} cannot decode with this model's tokenizer, {type(parts.tokenizer).__name__}")
+
+
 def tokens_of(parts: ModelParts, runtime: str) -> list[str]:
     """Return the model's tokens in the order of their ids. Raise a UserError if the runtime cannot use them."""
-    if hasattr(parts.tokenizer, "bpemodel"):
-        return parts.tokenizer.sp.id_to_piece(list(range(parts.options["vocab_size"])))
-    if parts.family.has_tags or not parts.tokens:
-        raise UserError(f"{runtime} cannot decode with this model's tokenizer, {type(parts.tokenizer).__name__}")
-    return list(parts.tokens)
+    require_usable_tokenizer(parts, runtime)
+    if has_pieces(parts):
+        tokens = parts.tokenizer.sp.id_to_piece(list(range(parts.options["vocab_size"])))
+    else:
+        tokens = list(parts.tokens)
+    if _FIRST_BYTE in tokens and not parts.family.has_tags:
+        raise UserError(f"{runtime} cannot join the bytes of a Paraformer whose tokenizer has byte_fallback")
+    return tokens
 
 
 def cmvn_of(frontend: Any) -> list[list[float]]:
