@@ -251,7 +251,8 @@ def test_new_tokens_and_onnx_work_on_a_model_of_links(tmp_path, corpus, released
     cli("export", tmp_path / "out", tmp_path / "onnx", "--format", "onnx").ok()
     expected = [*TOKENS[:-1], "ab", "<unk>"]
     assert run(stock_tokens, tmp_path / "out").value == expected
-    assert json.loads((tmp_path / "onnx/tokens.json").read_text()) == expected
+    after_a_space = [f"▁{token}" for token in expected]  # funasr_onnx's own spacing would fail on the wide space
+    assert json.loads((tmp_path / "onnx/tokens.json").read_text()) == [*expected, *after_a_space]
 
 
 @pytest.mark.parametrize("name", [matrix("sensevoice"), matrix("fun_asr_nano")])

@@ -15,7 +15,7 @@ from tests.support.processes import run
 SPECIAL = ["<blank>", "<s>", "</s>", "<unk>"]
 # A `+` parts a word's tokens, and `_` stands for a space.
 VOCABULARIES = [
-    "0 1 2 33 你 好 1+_+2",
+    "0 1 2 33 你 好 1+_+2 你+\u3000+好",
     "the cat cat@@+the un@@+do@@+ing don't",
     "при@@+вет да не@@+т он мир я ко@@+я <OOV>",
     "caf@@+é été à la é@@+cole l'eau où y a",
@@ -84,7 +84,7 @@ def in_funasr_onnx(folder, tokens, ids):
 def texts_for(folder, vocabulary):
     from funasr.utils.postprocess_utils import sentence_postprocess
 
-    words = [word.replace("_", " ").split("+") for word in vocabulary.split()]
+    words = [word.replace("_", " ").split("+") for word in vocabulary.split(" ")]
     tokens = SPECIAL + sorted({token for word in words for token in word})
     said = [token for word in random.Random(0).choices(words + [[each] for each in SPECIAL], k=300) for token in word]
     ids = list(map(tokens.index, said))

@@ -9,7 +9,7 @@ from funasr.utils.postprocess_utils import isAllAlpha, isAllChinese
 
 from ds_train.backends.funasr.export import onnx_model, paraformer_text
 from ds_train.backends.funasr.export.onnx_graph import Outputs
-from ds_train.backends.funasr.export.paraformer_text import JOINS_THE_NEXT, NEVER_WRITTEN, SPACE, TokenTable
+from ds_train.backends.funasr.export.paraformer_text import JOINS_THE_NEXT, NEVER_WRITTEN, TokenTable
 from ds_train.backends.funasr.model import ModelParts
 from ds_train.backends.runtimes.base import FUNASR_ONNX
 from ds_train.utils.errors import UserError
@@ -35,7 +35,7 @@ def token_table(parts: ModelParts) -> tuple[TokenTable, dict[str, str]]:
         return TokenTable(tokens, _blank_out_padding), _AS_PIECES
     if all(number in _SKIPPED_IDS or _is_taken_by_default(token) for number, token in enumerate(tokens)):
         return TokenTable(tokens, _blank_out_padding), {}
-    table = paraformer_text.with_own_spaces([token.strip() or SPACE for token in tokens], dropped, _BLANK_ID)
+    table = paraformer_text.with_own_spaces(tokens, dropped, _BLANK_ID)
     return table._replace(tokens=[token.removesuffix(JOINS_THE_NEXT) for token in table.tokens]), _AS_PIECES
 
 
