@@ -27,7 +27,9 @@ TRAIN = ROOT / "launch/train.py"
 
 
 def arguments(corpus, output, *overrides):
-    return [*map(str, recipe(corpus, output, *PLAIN_SGD, "--deepspeed_config", "zero2", *overrides, name="paraformer"))]
+    """Not a Paraformer: two ranks round the clipped gradient otherwise than one, and its CIF would amplify that."""
+    options = (*PLAIN_SGD, "--deepspeed_config", "zero2", *overrides)
+    return [*map(str, recipe(corpus, output, *options, name="transformer"))]
 
 
 @pytest.fixture(scope="module")
