@@ -27,7 +27,10 @@ TRAIN = ROOT / "launch/train.py"
 
 
 def arguments(corpus, output, *overrides):
-    """Not a Paraformer: two ranks round the clipped gradient otherwise than one, and its CIF would amplify that."""
+    """Return the arguments that train a small Transformer at ZeRO stage 2.
+
+    One rank and two round the gradient's norm differently, and a Paraformer would amplify that difference.
+    """
     options = (*PLAIN_SGD, "--deepspeed_config", "zero2", *overrides)
     return [*map(str, recipe(corpus, output, *options, name="transformer"))]
 
